@@ -44,6 +44,8 @@ class TensorSpec(msgspec.Struct, frozen=True):
     """Further names of a tied tensor. The export has a copy under each."""
     hidden: bool = False
     """It belongs to checkpoints, and not to the exported model."""
+    gradient_mult: float = 1.0
+    """For the rules in SINGA's style, which average the gradients of a tied tensor."""
 
     @property
     def size(self) -> int:

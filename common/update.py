@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pscluster.common.plan import Segment
-from pscluster.common.rules import RULES
-from pscluster.common.tensors import Floats, Model
+from pscluster.common.rules import RULES, Rule
+from pscluster.common.tensors import Floats, Model, TensorSpec
 
 Hyper = tuple[tuple[float, ...], ...]
 """A step's options: for each parameter group, in the order of `Rule.options`."""
@@ -37,7 +37,7 @@ class Updater:
         self._groups = 1 + max((tensor.group for tensor in model.tensors), default=0)
         self._kernel = kernel
         self._hyper: Hyper = ()
-        self._coefficients: dict[tuple[int, float, float, int], Floats] = {}
+        self._coefficients: dict[tuple[int, float, float, float, int], Floats] = {}
 
     def accepts(self, hyper: Hyper) -> bool:
         return len(hyper) >= self._groups and all(len(group) == len(self.rule.options) for group in hyper)
@@ -86,14 +86,22 @@ class Updater:
 
     def _coefficients_of(self, index: int, count: int) -> Floats:
         tensor = self._tensors[index]
-        key = (tensor.group, tensor.lr_mult, tensor.decay_mult, count)
+        key = (tensor.group, tensor.lr_mult, tensor.decay_mult, tensor.gradient_mult, count)
         if key not in self._coefficients:
-            options = dict(zip(self.rule.options, self._hyper[tensor.group], strict=True))
-            if "lr" in options:  # An outer rule has none: the multipliers have applied on the workers.
-                options["lr"] *= tensor.lr_mult
-                options["weight_decay"] *= tensor.decay_mult
-            self._coefficients[key] = np.array(self.rule.coefficients(options, count), np.float32)
+            self._coefficients[key] = np.array(
+                coefficients(self.rule, self._hyper, tensor, count), np.float32
+            )
         return self._coefficients[key]
+
+
+def coefficients(rule: Rule, hyper: Hyper, tensor: TensorSpec, count: int) -> tuple[float, ...]:
+    """The last arguments of the rule's formula, for a tensor's update number `count`."""
+    options = dict(zip(rule.options, hyper[tensor.group], strict=True))
+    if "lr" in options:  # An outer rule has none: the multipliers have applied on the workers.
+        options["lr"] *= tensor.lr_mult
+        options["weight_decay"] *= tensor.decay_mult
+        options["gradient_mult"] = tensor.gradient_mult
+    return rule.coefficients(options, count)
 
 
 def clip_factor(squares: float, limit: float) -> float:

@@ -80,13 +80,14 @@ def _thinned(curve: list[Record]) -> list[Record]:
 
 
 def tested_metrics(totals: dict[str, float]) -> dict[str, float]:
-    samples = totals.get("samples", 0)
-    names = {"correct": "accuracy"}
-    return {
-        f"test_{names.get(k, k)}": total / samples
-        for k, total in sorted(totals.items())
-        if k != "samples" and samples
-    }
+    """A key is NAME for the test set, or SET:NAME. Its sum goes over "KEY count", or the set's samples."""
+    metrics = {}
+    for key, total in sorted(totals.items()):
+        prefix, colon, name = key.rpartition(":")
+        count = totals.get(f"{key} count", totals.get(f"{prefix}{colon}samples", 0))
+        if count and name != "samples" and not name.endswith(" count"):
+            metrics[f"{prefix or 'test'}_{name}"] = total / count
+    return metrics
 
 
 class History:

@@ -1,35 +1,50 @@
-"""The layer engine's samples for each turn, in passes that fit its memory, loaded ahead of time."""
+"""The layer engine's samples for each turn, in passes that fit its memory."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pscluster.common.spec.job import TrainSpec
-from pscluster.common.tensors import Floats, Model
+from pscluster.common.tensors import Model
 from pscluster.common.view import Member, Seat, View
 from pscluster.worker.data.dataset import Dataset
+from pscluster.worker.data.form import TRAIN
 from pscluster.worker.data.order import BatchOrder
-from pscluster.worker.data.prefetch import Prefetcher
+from pscluster.worker.engine.feed import Samples
+from pscluster.worker.engine.net import Net, Position
+from pscluster.worker.loader import Loader
 from pscluster.worker.session import Turn
 from pscluster.worker.work import Piece, Work
 
-LOOK_AHEAD = 2
 
+class Part(NamedTuple):
+    """One pass's samples."""
 
-class Pass(NamedTuple):
     piece: Piece
-    batch_size: int
+    samples: Samples
+    position: Position
+    first: bool
+    last: bool
+    """Whether it is its piece's first pass, and whether the last."""
 
 
 class Batches:
     """With local data, a host's workers cut a batch of their own, whose size is the sum of their shares."""
 
-    def __init__(self, me: Member, data: Dataset, train: TrainSpec, model: Model) -> None:
+    def __init__(self, me: Member, net: Net, data: Dataset, train: TrainSpec, model: Model) -> None:
         self._me, self._data, self._train, self._local = me, data, train, model.samples is None
-        self._order = BatchOrder(len(data), train.batch, train.seed, train.shuffle)
-        self._prefetcher: Prefetcher[Pass, tuple[Floats, Any]] = Prefetcher(self._load)
+        self._own_batches = model.sync.mode == "local"
+        self._order = functools.lru_cache(2)(
+            lambda size: BatchOrder(len(data), size, train.seed, train.shuffle, wrap=train.wrap)
+        )
+        self._loader: Loader[tuple[Piece, int]] = Loader(net, TRAIN, data, lambda key: self._numbers(*key))
+        self._counting = [
+            node for node in net.graph.phases[TRAIN].nodes if getattr(node.layer, "counts_vary", False)
+        ]
         self.work = Work(model, me.id, self.team, self._count)
 
     def sharing_data(self, seats: Sequence[Seat]) -> list[Seat]:
@@ -43,32 +58,45 @@ class Batches:
         """Of the piece's mean gradient."""
         return len(piece.positions) * (len(self._data) / self._count(view, piece.batch) if self._local else 1)
 
-    def passes(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, range, Floats, Any]]:
-        """Each pass of each of the turn's `pieces`: the piece, the pass's positions, and its samples."""
+    def parts(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[Part]:
+        """Each pass of each of the turn's `pieces`. One must have ended before the next is asked for."""
         size, micro = self._batch_size(turn.view), self._train.micro_batch
         due = [(piece, part) for piece in pieces for part in piece.passes(micro)]
-        later = (part for piece in self.work.after(turn) for part in piece.passes(micro))
-        parts = [*(part for _, part in due), *itertools.islice(later, LOOK_AHEAD)]
-        planned = [Pass(part, size) for part in parts]
+        # Of a short batch a worker may get a sample more than of a full one, and of a period an equal part.
+        seats = self.team(turn.view)
+        share = -(-size // len(seats)) if self._own_batches else turn.view.seat(self._me.id).share  # type: ignore[union-attr]
+        most = min(micro or size, share + (len(seats) > 1))
         for index, (piece, part) in enumerate(due):
-            x, y = self._prefetcher.get(planned[index], planned[index + 1 : index + 1 + LOOK_AHEAD])
-            yield piece, part.positions, x, y
+            later = (part for piece in self.work.after(turn) for part in piece.passes(micro))
+            upcoming = itertools.chain((part for _, part in due[index + 1 :]), later)
+            keys = ((part, size) for part in upcoming if len(part.positions) <= most)
+            samples = self._loader.get((part, size), max(most, len(part.positions)), keys)
+            own, whole = part.positions, piece.positions
+            position = Position(piece.batch, own.start, 1 / len(whole), self._counted(turn.view, piece))
+            yield Part(piece, samples, position, own.start == whole.start, own.stop == whole.stop)
 
-    def close(self) -> None:
-        self._prefetcher.close()
+    def any_samples(self, n: int) -> Samples:
+        """For a trial."""
+        n = min(n, len(self._data))
+        return self._loader.get((Piece(0, range(n)), n), n)
 
     def _batch_size(self, view: View) -> int:
         return sum(seat.share for seat in self.team(view))
 
     def _count(self, view: View, batch: int) -> int:
-        size = self._batch_size(view)
-        return min(size, len(self._data) - batch % -(-len(self._data) // size) * size)
+        return int(self._order(self._batch_size(view)).count(batch))
 
-    def _load(self, wanted: Pass) -> tuple[Floats, Any]:
-        if self._order.batch != wanted.batch_size:
-            self._order = BatchOrder(
-                len(self._data), wanted.batch_size, self._train.seed, self._train.shuffle
-            )
-        (batch, positions), _ = wanted
-        indices: np.ndarray = self._order.indices(batch)
-        return self._data.take(indices[positions.start : positions.stop])
+    def _numbers(self, piece: Piece, size: int) -> NDArray[np.int64]:
+        numbers: NDArray[np.int64] = self._order(size).indices(piece.batch)
+        return numbers[piece.positions.start : piece.positions.stop]
+
+    def _counted(self, view: View, piece: Piece) -> dict[str, float]:
+        """Every worker reads the whole batch's labels, so that none has to ask the others."""
+        shares = {}
+        for node in self._counting:
+            whole = piece if self._own_batches else Piece(piece.batch, range(self._count(view, piece.batch)))
+            numbers, form = self._numbers(whole, self._batch_size(view)), self._data.forms[node.inputs[-1]]
+            labels: NDArray[np.generic] = np.empty((len(numbers), *form.stored), form.dtype)
+            self._data.read(numbers, {node.inputs[-1]: labels})
+            shares[node.layer.name] = float(np.mean(form.apply(labels) != node.layer.ignore))  # type: ignore[attr-defined]
+        return shares

@@ -128,10 +128,15 @@ class CupyGpu:
 class CudaMirror:
     """The weights and the gradient on the GPU. Chunks cross the bus while backward and the servers work."""
 
-    def __init__(self, device: Device, layout: Layout, *, coded: bool) -> None:
-        self._device = device
-        self.weights = cupy.zeros(layout.size, np.float32)
-        self.gradient = cupy.zeros(layout.size, np.float32)
+    def __init__(
+        self, device: Device, layout: Layout, on_arrival: Callable[[], None], *, coded: bool
+    ) -> None:
+        self._device, self._size, self._on_arrival = device, layout.size, on_arrival
+        self.weights: Any = None
+        self.gradient: Any = None
+        """Made when there are servers: a lone worker has its own."""
+        self._arriving: Stamp | None = None
+        self._present: set[int] = set()
         self._up, self._down = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
         self._gpu = CupyGpu() if coded else None
         self._codec: GpuCodec | None = None
@@ -148,6 +153,8 @@ class CudaMirror:
 
     def attach(self, memory: HostMemory) -> None:
         self._memory = memory
+        if self.weights is None:
+            self.weights, self.gradient = (cupy.zeros(self._size, np.float32) for _ in range(2))
         if self._gpu and memory.payloads.codec and not self._codec:
             self._codec = GpuCodec(self._gpu, memory.payloads.codec)
         self._device.synchronize()  # The other streams must find the buffers zeroed.
@@ -159,13 +166,25 @@ class CudaMirror:
                 log.warning("cannot pin host memory (%s), so copies to the GPU will be slower", error)
 
     def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: Form) -> None:
-        """The last turn's work has ended by now, so nothing on the GPU still reads the old values."""
+        """A chunk's reply follows its push, so no work that counts still reads the old values."""
         with self._on(self._up):
             if form == "packed" and self._codec:
                 self._codec.advance(chunks, self._memory.changes, self.weights)
             elif form != "unchanged":
                 for span in self._memory.payloads.plan.spans(chunks):
                     CupyGpu.upload(weights[span], self.weights[span])
+        if stamp != self._arriving:
+            self._arriving, self._present = stamp, set()
+        self._present.update(chunks)
+        self._on_arrival()
+
+    def has(self, stamp: Stamp, tensors: Sequence[int]) -> bool:
+        """Whether these tensors of a version have come. If so, later work waits for their copies."""
+        chunks_of = self._memory.payloads.plan.chunks_of
+        if stamp != self._arriving or not all(self._present.issuperset(chunks_of[i]) for i in tensors):
+            return False
+        self.await_weights()
+        return True
 
     def await_weights(self) -> None:
         if self._error:

@@ -7,6 +7,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.rules import choose_rule
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.tensors import Model
+from pscluster.worker.data.form import LABEL, TRAIN
 from pscluster.worker.data.inspect import DataInfo, check_labels, inspect_data
 from pscluster.worker.engine.graph import Graph, build_graph
 
@@ -33,9 +34,10 @@ def declare(spec: JobSpec, checked: DataInfo | None = None) -> Declaration:
     """Raises InputError. Unless another process has `checked` the data, this reads all of it once."""
     assert spec.model and spec.data, "a script declares its own model"
     data = checked or inspect_data(spec.data)
-    graph = build_graph(spec.model, data.input_shape)
-    if checked is None:
-        check_labels(spec.data, data, graph.classes, graph.output_shape)
+    graph = build_graph(spec.model, data.inputs)
+    graph.check_trainable()
+    if checked is None and any(demand.input == LABEL for demand in graph.phases[TRAIN].demands):
+        check_labels(spec.data, data, graph.classes, data.inputs[TRAIN][LABEL].shape)
     model = Model(
         tuple(graph.tensors),
         choose_rule(spec.optimizer.type, spec.optimizer.options()).name,

@@ -145,11 +145,15 @@ class Session:
         assert self._plan is not None, "there is no plan before the first turn"
         return self._plan
 
+    @property
+    def has_news(self) -> bool:
+        return self._put_off is not None or not self._channel.inbox.empty()
+
     def next_turn(self) -> Turn:
         """Waits for the version after the last push; or, after a view change, for the one to go on from."""
         channel = self._channel
         channel.state = "waiting"
-        while self._due is None or not channel.inbox.empty():
+        while self._due is None or self.has_news:
             news, self._put_off = self._put_off or self._next_news(), None
             if isinstance(news, Order):
                 self._obey(news.message, news.arrays)
@@ -180,7 +184,7 @@ class Session:
         return self._channel.newest_view != turn.view.number
 
     def absorb(self) -> None:
-        """Gives the mirror the replies that have come so far. Only for a turn that is not wholly pushed."""
+        """Gives the mirror the replies that have come so far."""
         while self._put_off is None and not self._channel.inbox.empty():
             news = self._next_news()
             if isinstance(news, Order):
@@ -245,6 +249,23 @@ class Session:
         record = m.StepRecord(turn.view.number, step, samples, known, compute, 0.0, queued, weight)
         self._was_skipped = turn.skipped
         self._record = record, pending
+
+    def finish_burst(self, turn: Turn, steps: Sequence[tuple[int, float]], *, halted: bool) -> None:
+        """Ends a lone worker's turn in which it has applied several steps, each with its samples and loss.
+
+        If it has `halted`, the gradient of the next one was not finite.
+        """
+        assert self._solo is not None
+        self._tell(self._solo.advance(len(steps), halted=halted))
+        self._due = None if halted else turn.step + len(steps)
+        self._pushed_at, self._was_skipped = time.perf_counter(), False
+        compute = (self._pushed_at - self._began) / max(1, len(steps))
+        for step, (samples, loss) in enumerate(steps, turn.step + 1):
+            self._channel.records.append(
+                m.StepRecord(turn.view.number, step, samples, loss, compute, 0.0, 0.0)
+            )
+        if steps:
+            self._on_healthy()
 
     def log(self, step: int, figures: dict[str, float]) -> None:
         self._channel.logs.append(m.Logged(step, figures))

@@ -80,11 +80,21 @@ class Holder(ABC):
 
     def step(self, hyper: Hyper, absent: Collection[int]) -> tuple[bool, list[Send]]:
         """Applies the gradient. Returns False, with nothing changed, if that is not finite."""
+        applied = self._apply(hyper, absent)
+        return applied, self.advance(int(applied), halted=not applied)
+
+    @property
+    def armed(self) -> Collection[int]:
+        """The versions that must be seen, to be saved."""
+        return self._armed.keys()
+
+    def advance(self, steps: int, *, halted: bool) -> list[Send]:
+        """So many steps have been applied. If the worker has `halted`, the next one was not finite."""
         assert self.stamp is not None
-        if not self._apply(hyper, absent):
-            return False, [Send(COORDINATOR, m.NonFinite(self._view, self.stamp.step, (self._id,)))]
-        self.stamp = Stamp(self.stamp.step + 1, self._view)
-        return True, self._snapshot(self.stamp)
+        if steps:
+            self.stamp = Stamp(self.stamp.step + steps, self._view)
+        fault = [Send(COORDINATOR, m.NonFinite(self._view, self.stamp.step, (self._id,)))] if halted else []
+        return (self._snapshot(self.stamp) if steps else []) + fault
 
     def _go_on_restoring(self, fetches: int) -> list[Send]:
         if self._lacking:

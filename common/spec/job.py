@@ -3,7 +3,7 @@
 import re
 import shlex
 import unicodedata
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_serializer, model_validator
 
@@ -18,6 +18,13 @@ from pscluster.common.spec.validate import Refusal
 DEFAULT_STEPS = 1000
 MAX_BATCH = 2**24
 
+_NOT_FOR_SCRIPTS = {
+    "test_every": "a script evaluates when it chooses to",
+    "test_at_start": "a script evaluates when it chooses to",
+    "wrap": "a script's epochs end with a short batch, or without it if job.batches has drop_last",
+    "precision": "a script chooses its own precision, as with torch.autocast",
+}
+
 
 class TrainSpec(Section):
     steps: int | None = Field(None, ge=0, le=MAX_STEPS)
@@ -27,9 +34,16 @@ class TrainSpec(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     micro_batch: int | None = Field(None, ge=1, le=MAX_BATCH)
     test_every: int | None = Field(None, ge=0, le=MAX_STEPS)
+    test_at_start: bool = False
     shuffle: bool = True
+    wrap: bool = False
+    """An epoch's last batch is filled up from the next, so that none is short."""
+    precision: Literal["fp32", "tf32", "bf16"] | None = None
+    """Of a GPU's products and activations. None is fp32."""
 
     def total_steps(self, train_samples: int) -> int:
+        if self.epochs is not None and self.wrap:
+            return -(-self.epochs * train_samples // self.batch)
         if self.epochs is not None:
             return self.epochs * -(-train_samples // self.batch)
         return DEFAULT_STEPS if self.steps is None else self.steps
@@ -102,8 +116,9 @@ class JobSpec(Section):
                 raise Refusal(
                     f"a job with a `script` gets its {key} from that script; remove this section", key
                 )
-        if self.train.test_every is not None:
-            raise Refusal("a script evaluates when it chooses to; remove this key", "train", "test_every")
+        for key, why in _NOT_FOR_SCRIPTS.items():
+            if getattr(self.train, key) != TrainSpec.model_fields[key].default:
+                raise Refusal(f"{why}; remove this key", "train", key)
 
     def _check_sync(self) -> None:
         sync, cluster, train = self.sync, self.cluster, self.train

@@ -94,9 +94,17 @@ def load_job(job: str, overrides: Sequence[str] = ()) -> LoadedJob:
     if raw.get("name") is None:
         raw["name"] = path.stem.encode(errors="replace").decode()
     with origins.located():
-        for key in _PATH_KEYS:
+        for key in _path_keys(raw):
             _anchor(raw, key, Path() if origins.override_of(key) else path.parent)
         return LoadedJob(validate(JobSpec, raw), path.absolute(), origins)
+
+
+def _path_keys(raw: dict[str, Any]) -> Iterator[Key]:
+    yield from _PATH_KEYS
+    model = raw.get("model")
+    if isinstance(model, dict) and isinstance(plugins := model.get("plugins"), str | list):
+        model["plugins"] = [plugins] if isinstance(plugins, str) else plugins
+        yield from (("model", "plugins", index) for index in range(len(model["plugins"])))
 
 
 def _find(job: str) -> Path:
@@ -140,7 +148,8 @@ def _anchor(raw: Any, key: Key, folder: Path) -> None:
     """Make the path at `key` absolute. Whatever is not a path is left for validation to judge."""
     for part in key[:-1]:
         raw = raw.get(part) if isinstance(raw, dict) else None
-    given = raw.get(key[-1]) if isinstance(raw, dict) else None
+    in_list = isinstance(raw, list) and isinstance(key[-1], int)
+    given = raw[key[-1]] if in_list else raw.get(key[-1]) if isinstance(raw, dict) else None
     if type(given) is int:
         given = str(given)
     if not isinstance(given, str) or not given or "://" in given or given.startswith(bundled.PREFIX):

@@ -3,8 +3,9 @@
 import numpy as np
 
 from pscluster.common.spec.model import ModelSpec
+from pscluster.worker.data.form import Input
 from pscluster.worker.engine.graph import build_graph
-from pscluster.worker.engine.net import Net
+from pscluster.worker.engine.net import Net, Position
 
 SEED = 11
 
@@ -17,6 +18,21 @@ LENET = [
     {"type": "relu"},
     {"type": "dense", "name": "fc2", "units": 10},
 ]
+
+ALEXNET = [
+    {"type": "conv", "filters": 24, "kernel": 11, "stride": 4},
+    {"type": "relu"},
+    {"type": "lrn", "alpha": 0.5},
+    {"type": "pool", "kernel": 3, "stride": 2, "ceil": True},
+    {"type": "conv", "filters": 32, "kernel": 5, "padding": 2, "groups": 2},
+    {"type": "relu"},
+    {"type": "pool", "kernel": 3, "stride": 2, "ceil": True},
+    {"type": "dense", "units": 520},
+    {"type": "relu"},
+    {"type": "dropout"},
+    {"type": "dense", "units": 100},
+]
+"""Its kinds of layers, in small."""
 
 RESIDUAL = [
     {"type": "conv", "filters": 8, "kernel": 3, "padding": 1, "bias": False},
@@ -38,11 +54,13 @@ RESIDUAL = [
 class Rig:
     """Tensors are views of flat buffers at unaligned offsets, as a worker's are. Gradients start as NaN."""
 
-    def __init__(self, device, layers, input_shape, loss="softmax_cross_entropy"):
+    def __init__(self, device, layers, input_shape, loss=None, precision="fp32", inputs=None, **keys):
         self.device = device
-        self.model = {"layers": layers, "loss": loss}
-        self.graph = build_graph(ModelSpec(**self.model), input_shape)
-        self.net = Net(self.graph, device, SEED)
+        self.model = {"layers": layers, "loss": loss, **keys}
+        given = {"train": {"data": Input(input_shape), **inputs}} if inputs else input_shape
+        self.graph = build_graph(ModelSpec(**self.model), given)
+        self.inputs = self.graph.phases["train"].inputs
+        self.net = Net(self.graph, device, SEED, precision)
         self.random = np.random.default_rng(5)
         # Zero biases and unit variances would hide mistakes.
         self.initial = {
@@ -59,18 +77,25 @@ class Rig:
         return [flat[ends[i] : ends[i + 1]].reshape(t.shape) for i, t in enumerate(self.graph.tensors)]
 
     def batch(self, n):
-        x = self.random.standard_normal((n, *self.graph.input_shape), np.float32)
-        if self.graph.classes:
-            return x, self.random.integers(self.graph.classes, size=n)
-        return x, self.random.standard_normal((n, *self.graph.output_shape), np.float32)
+        """Each input by name. Class numbers and indices are drawn among those that there are."""
+        classes = {demand.input: demand.classes for demand in self.graph.phases["train"].demands}
+        return {
+            name: self.random.integers(classes[name], size=(n, *shape))
+            if classes.get(name)
+            else self.random.standard_normal((n, *shape), np.float32)
+            for name, (shape, _) in self.inputs.items()
+        }
 
-    def gradients(self, x, y, *, parts=None, step=3, ready=None):
+    def gradients(self, batch, *, parts=None, step=3, ready=None, counted=None):
         """The mean gradient by name, computed in passes of the given sizes."""
-        first = 0
-        for size in parts or [len(x)]:
-            part = slice(first, first + size)
-            options = {"step": step, "first": first, "scale": 1 / len(x), "accumulate": first > 0}
-            self.net.gradients(self.params, self.grads, x[part], y[part], ready=ready, **options)
+        first, n = 0, len(batch["data"])
+        for size in parts or [n]:
+            part = {name: array[first : first + size] for name, array in batch.items()}
+            position = Position(step, first, 1 / n, counted or {})
+            own = self.net.begin(
+                self.params, self.grads, part, position, accumulate=first > 0, split=bool(ready)
+            )
+            own.finish(ready)
             first += size
         return self.by_name(self.grads)
 
@@ -78,10 +103,10 @@ class Rig:
         return {name: self.device.to_host(array) for name, array in zip(self.initial, arrays, strict=True)}
 
 
-def assert_close(actual, expected, name=""):
-    """Within 1e-5 of the largest value, so that small gradients are held to account too."""
+def assert_close(actual, expected, name="", within=1e-5):
+    """Relative to the largest value, so that small gradients are held to account too."""
     expected = np.asarray(expected)
     assert np.shape(actual) == expected.shape, name
     assert np.isfinite(expected).all(), name
-    tolerance = 1e-5 * max(np.abs(expected).max(), 1e-2)
+    tolerance = within * max(np.abs(expected).max(), 1e-2)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=name)

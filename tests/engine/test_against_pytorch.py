@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from pscluster.worker.engine.layers.base import LAYERS
-from tests.engine.rig import LENET, RESIDUAL, SEED, Rig, assert_close
+from tests.engine.rig import ALEXNET, LENET, RESIDUAL, SEED, Rig, assert_close
 
 torch = pytest.importorskip("torch")
+from tests.engine import test_layers  # noqa: E402
 from tests.engine.twin import Twin  # noqa: E402
 
 VECTOR, IMAGE = (7,), (6, 9, 8)
@@ -64,25 +65,35 @@ CASES = {
 }
 
 
-def check(rig, n):
-    x, y = rig.batch(n)
-    twin = Twin(rig.model, rig.graph.input_shape, rig.initial, SEED).double()
+def check(rig, n, within=1e-5):
+    batch = rig.batch(n)
+    x, y = batch["data"], batch["label"][:, 0] if rig.graph.classes else batch["label"]
+    twin = Twin(rig.model, x.shape[1:], rig.initial, SEED).double()
 
     with torch.no_grad():
         output = twin.eval()(x)
-        assert_close(rig.net.predict(rig.params, x), output, "output")
-        rig.net.evaluate(rig.params, x, y)
+        assert_close(*rig.net.predict(rig.params, batch).values(), output, "output", within)
+        rig.net.evaluate(rig.params, batch)
         expected = {"samples": n, "loss": n * twin.loss(x, y, 0).item()}
         if rig.graph.classes:
-            expected["correct"] = (output.flatten(1).argmax(1).numpy() == y).sum()
-        assert rig.net.take_totals() == pytest.approx(expected, rel=1e-5)
+            scores = output.flatten(1).numpy()
+            expected["accuracy"] = ((scores >= scores[range(n), y][:, None]).sum(1) == 1).sum()
+        assert rig.net.take_totals("test") == pytest.approx(expected, rel=within, abs=within > 1e-5)
 
     loss = twin.train().loss(x, y, step=3)
     loss.backward()
     wanted = {name: param.grad for name, param in twin.named_parameters()} | dict(twin.named_buffers())
-    for name, actual in rig.gradients(x, y, step=3).items():
-        assert_close(actual, wanted[name], name)
-    assert rig.net.take_totals()["loss"] == pytest.approx(n * loss.item(), rel=1e-5)
+    for _ in range(2):  # A GPU replays the second.
+        for name, actual in rig.gradients(batch, step=3).items():
+            if (
+                within > 1e-5
+            ):  # Rounding moves a few maxima and zeros, and whole terms of a gradient with them.
+                assert (
+                    np.linalg.norm(actual - wanted[name].numpy()) < 2 * within**0.5 * wanted[name].norm()
+                ), name
+            else:
+                assert_close(actual, wanted[name], name)
+        assert rig.net.take_totals()["loss"] == pytest.approx(n * loss.item(), rel=within)
     np.testing.assert_equal(rig.by_name(rig.params), rig.initial)
 
 
@@ -99,7 +110,9 @@ def test_layer(device, case):
 
 
 def test_every_layer_type_has_a_case():
-    assert {layer["type"] for _, layer in CASES.values()} == set(LAYERS)
+    cases = [*test_layers.CASES.values(), *(case for case, _ in test_layers.LOSSES.values())]
+    layers = [*(layer for _, layer in CASES.values()), *(layer for layer, _, _ in cases)]
+    assert {layer["type"] for layer in layers} | test_layers.OTHERWISE_TESTED == set(LAYERS)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +122,25 @@ def test_whole_net_as_the_batch_size_changes(device, layers, shape):
     rig = Rig(device, layers, shape)
     for n in (3, 21, 1):
         check(rig, n)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "within"), [("fp32", 1e-5), ("tf32", 2e-3), ("bf16", 2e-2)])
+@pytest.mark.parametrize("net", ["lenet", "residual", "alexnet"])
+def test_each_precision_stays_within_its_rounding(gpu, net, precision, within):
+    layers, shape = {
+        "lenet": (LENET, (28, 28)),
+        "residual": (RESIDUAL, (3, 10, 10)),
+        "alexnet": (ALEXNET, (3, 67, 67)),
+    }[net]
+    rig = Rig(gpu, layers, shape, precision=precision)
+    check(rig, 16, within)
+    if precision != "fp32":
+        exact = Rig(gpu, layers, shape)
+        batch = rig.batch(16)
+        assert not np.array_equal(
+            *(own.net.predict(own.params, batch)[rig.graph.outputs[0]] for own in (rig, exact))
+        )
 
 
 def test_many_classes_from_a_global_pool(device):

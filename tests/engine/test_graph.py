@@ -8,10 +8,12 @@ from safetensors.numpy import save_file
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.model import ModelSpec
+from pscluster.worker.data.form import Input
 from pscluster.worker.engine.graph import build_graph
 from tests.engine.rig import LENET
 
 HEAD = {"type": "dense", "name": "head", "units": 10}
+LABELLED = {"train": {"data": Input((3, 8, 8)), "label": Input((1,), integer=True)}}
 
 
 def build(layers, shape=(3, 8, 8), **keys):
@@ -54,7 +56,8 @@ def test_multipliers_and_kinds():
 
 def test_unnamed_layers_count_within_their_type_and_yield_to_given_names():
     graph = build([dense(), {"type": "relu"}, dense(name="dense1"), dense(), dense(name="block.0/fc")])
-    assert [node.layer.name for node in graph.nodes] == ["dense1_", "relu1", "dense1", "dense3", "block.0/fc"]
+    names = [node.layer.name for node in graph.phases["train"].nodes]
+    assert names == ["dense1_", "relu1", "dense1", "dense3", "block.0/fc", "loss", "accuracy"]
 
 
 def test_initial_values_depend_on_the_seed_and_the_name_only():
@@ -75,6 +78,12 @@ def test_initial_values_depend_on_the_seed_and_the_name_only():
         ({"init": {"type": "gaussian", "mean": 1, "std": 0.2}}, 1, 0.2),
         ({"init": {"type": "uniform", "min": 1, "max": 2}}, 1.5, math.sqrt(1 / 12)),
         ({"init": 0.25}, 0.25, 0),
+        ({"init": {"type": "xavier", "fan": "out"}}, 0, math.sqrt(1 / 25_000)),
+        ({"init": {"type": "he", "fan": "average"}}, 0, math.sqrt(2 / 12_525)),
+        ({"init": {"type": "gaussian", "std": 2, "fan": "in"}}, 0, 2 / math.sqrt(50)),
+        ({"init": {"type": "uniform", "min": -1, "max": 1, "fan": "sum"}}, 0, math.sqrt(1 / 3 / 1050)),
+        ({"init": {"type": "gaussian", "std": 1, "sparse": 250}}, 0, 0.5),
+        ({"init": "positive_unitball"}, 1 / 50, math.sqrt(1 / 3) / 50),
     ],
 )
 def test_initial_distributions(keys, mean, std):
@@ -84,6 +93,34 @@ def test_initial_distributions(keys, mean, std):
     assert weight.mean() == pytest.approx(mean, abs=0.02 * std)
     assert weight.std() == pytest.approx(std, rel=0.02)
     assert (bias == 0.5).all()
+
+
+def test_a_bilinear_deconv_starts_with_the_weights_of_linear_interpolation():
+    layer = {"type": "deconv", "filters": 3, "groups": 3, "kernel": 4, "stride": 2, "init": "bilinear"}
+    weight = values(build([layer], loss="mse"))["deconv1.weight"]
+    np.testing.assert_allclose(weight[2, 0], np.outer(*[[0.25, 0.75, 0.75, 0.25]] * 2))
+
+
+def test_a_tensor_that_must_be_loaded_is_asked_for():
+    with pytest.raises(InputError, match=r"no file of weights has head\.weight"):
+        build([HEAD | {"init": "loaded"}]).check_weights()
+
+
+def test_what_training_does_not_reach_is_frozen_and_a_tied_tensor_has_every_name():
+    layers = [
+        dense(name="below", units=10),
+        {"type": "stop_gradient"},
+        HEAD,
+        dense(name="again", units=10, params=[{"name": "head.weight"}]),
+        {"type": "batch_norm", "phase": "test", "affine": False},
+    ]
+    found = {t.name: (t.kind, t.lr_mult, t.aliases) for t in build(layers).tensors}
+    assert found == {
+        **dict.fromkeys(["below.weight", "below.bias"], ("param", 0, ())),
+        "head.weight": ("param", 1, ("again.weight",)),
+        **dict.fromkeys(["head.bias", "again.bias"], ("param", 1, ())),
+        **dict.fromkeys(["batch_norm1.running_mean", "batch_norm1.running_var"], ("param", 0, ())),
+    }
 
 
 def join(kind, *inputs):
@@ -116,8 +153,8 @@ BAD_LAYERS = [
     ([dense(init={"type": "uniform", "min": 1})], (0, "init"), "min (1.0) is above max"),
     ([dense(name="a"), dense(name="a")], (1, "name"), "name of an earlier layer"),
     ([dense(name="data")], (0, "name"), "name of the net's input"),
-    ([dense(name="my layer")], (0, "name"), "may hold only letters"),
-    ([dense(name="")], (0, "name"), "may hold only letters"),
+    ([dense(name="my\nlayer")], (0, "name"), "may hold only printable"),
+    ([dense(name="")], (0, "name"), "must not be empty"),
     ([dense(name="stem"), dense(inputs=["stme"])], (1, "inputs", 0), "did you mean 'stem'"),
     ([dense(inputs="head")], (0, "inputs"), "only layers listed before it"),
     ([dense(inputs=[])], (0, "inputs"), "must not be empty"),
@@ -139,11 +176,33 @@ BAD_LAYERS = [
     ([{"type": "pool", "global": True, "stride": 2}], (0, "stride"), "no effect with `global: true`"),
     ([{"type": "pool", "globl": True}], (0, "globl"), "did you mean 'global'"),
     ([{"type": "pool", "kernel": 2, "mode": "min"}], (0, "mode"), "'max', 'avg' or 'average'"),
-    ([{"type": "pool", "kernel": 2, "padding": 2}], (0, "padding"), "at most half the kernel"),
+    ([{"type": "pool", "kernel": 2, "padding": 2}], (0, "padding"), "less than the kernel"),
     ([{"type": "pool", "kernel": 9}], (0, "kernel"), "does not fit"),
     ([{"type": "dropout", "rate": 1}], (0, "rate"), "less than 1"),
     ([{"type": "lrn", "alpha": math.nan}], (0, "alpha"), "finite"),
     ([{"type": "relu", "lr_mult": 2}], (0, "lr_mult"), "unknown key"),
+    ([{"type": "relu", "params": [{}]}], (0, "params"), "which are: none"),
+    ([dense(phase="tset")], (0, "phase"), "did you mean 'test'"),
+    ([dense(init="bilinear")], (0,), "is for a convolution's filters"),
+    ([dense(params=[{"name": "head.weight"}])], (1,), "needs head.weight as [10, 4], and it is [4, 192]"),
+    ([dense(axis=0)], (0, "axis"), "axis 0 is the batch"),
+    ([dense(), {"type": "mse"}, dense(inputs="mse1")], (2, "inputs"), "which no layer can read"),
+    ([{"type": "reshape", "shape": [5, -1]}], (0, "shape"), "cannot make [5, -1] of [3, 8, 8]"),
+    ([{"type": "slice", "part": 0, "parts": 2}], (0, "parts"), "2 equal parts cannot be cut from the 3"),
+    ([{"type": "slice", "start": 3}], (0,), "must take some of the 3 values"),
+    ([{"type": "gru", "units": 2}], (0,), "needs a sequence"),
+    ([{"type": "embedding", "vocabulary": 2, "units": 2}], (0,), "needs a vector of whole numbers"),
+    ([dense(), {"type": "accuracy", "top_k": 5}], (1, "top_k"), "at most the number of classes, 4"),
+    (
+        [{"type": "add", "inputs": ["data", "data"], "coefficients": [1]}],
+        (0, "coefficients"),
+        "each of the 2",
+    ),
+    (
+        [dense(), {"type": "scale", "inputs": ["data", "dense1"]}],
+        (1, "axis"),
+        "does not have [4] from axis 1",
+    ),
 ]
 
 
@@ -159,17 +218,24 @@ def test_a_bad_layer_is_named_and_explained(layers, place, message):
     ("layers", "keys", "key", "message"),
     [
         ([HEAD], {"loss": "cross_entropy"}, ("model", "loss"), "did you mean 'softmax_cross_entropy'"),
-        ([conv()], {}, ("model", "loss"), "gives [4, 6, 6]; end with a dense layer"),
+        ([conv()], {"shape": LABELLED}, ("model", "loss"), "gives [4, 6, 6]; end with a dense layer"),
+        ([HEAD], {"shape": LABELLED, "loss": "mse"}, ("model", "loss"), "give the last layer `units: 1`"),
+        ([HEAD], {"shape": {"train": {"data": Input((3,))}}}, ("model", "loss"), "the data has none"),
+        ([HEAD], {"shape": None}, ("model", "inputs"), "needs the shape of a sample"),
+        ([HEAD], {"shape": LABELLED, "inputs": [4]}, ("model", "inputs", "data"), "samples are [3, 8, 8]"),
+        ([HEAD], {"outputs": "haed"}, ("model", "outputs", 0), "did you mean 'head'"),
+        ([HEAD], {"loss": "none"}, ("model", "loss"), "no loss to train on"),
+        ([HEAD, {"type": "mse"}], {"loss": "mse"}, ("model", "loss"), "mse1 is a loss already"),
+        ([HEAD | {"lr_mult": 0}], {}, ("model", "layers"), "no layer has anything to learn"),
         ([dense(units=1)], {}, ("model", "loss"), "`loss: mse` for regression"),
         ([{"type": "relu"}], {}, ("model", "layers"), "no layer has anything to learn"),
-        ([HEAD], {"shape": (2, 3, 4, 5)}, ("data",), "the shape [2, 3, 4, 5]"),
         ([HEAD], {"shape": (0,)}, ("data",), "the shape [0]"),
         ([HEAD], {"shape": ()}, ("data",), "the shape []"),
     ],
 )
 def test_a_bad_model_is_explained(layers, keys, key, message):
     with pytest.raises(InputError) as caught:
-        build(layers, **keys)
+        build(layers, **keys).check_trainable()
     assert message in str(caught.value)
     assert caught.value.key == key
 

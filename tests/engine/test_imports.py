@@ -26,7 +26,7 @@ def test_checking_a_model_and_training_dense_layers_load_no_compiler():
 build_graph(ModelSpec(layers=RESIDUAL), (3, 10, 10))
 cuda_problem()
 rig = Rig(open_device("cpu", 1), LENET[4:], (28, 28))
-rig.gradients(*rig.batch(2))
+rig.gradients(rig.batch(2))
 """
     assert heavy_imports(code) == set()
 
@@ -35,7 +35,7 @@ rig.gradients(*rig.batch(2))
 def test_the_gpu_needs_neither_pytorch_nor_numba(gpu):
     code = """
 rig = Rig(open_device("cuda:0", 1), RESIDUAL, (3, 10, 10))
-assert all(np.isfinite(value).all() for value in rig.gradients(*rig.batch(2)).values())
+assert all(np.isfinite(value).all() for value in rig.gradients(rig.batch(2)).values())
 """
     assert heavy_imports(code) == {"cupy", "cudnn"}
 

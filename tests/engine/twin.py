@@ -19,7 +19,7 @@ class Twin(nn.Module):
     def __init__(self, model, input_shape, initial, seed):
         super().__init__()
         self.seed = seed
-        self.loss_name = model.get("loss", "softmax_cross_entropy")
+        self.loss_name = model.get("loss")
         self.sample_shape = (1, *input_shape) if len(input_shape) == 2 else tuple(input_shape)
         self.wiring = []
         counts, previous = Counter(), "data"

@@ -1,7 +1,7 @@
 """What a worker draws its batches from."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,12 +9,21 @@ from numpy.typing import ArrayLike, NDArray
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import DataSpec
 from pscluster.worker.data.arrays import expect_random_reads
+from pscluster.worker.data.form import DATA, LABEL, TEST, TRAIN, Form
 from pscluster.worker.data.holdout import Holdout
 from pscluster.worker.data.inspect import DataInfo, TableInfo, describe
 from pscluster.worker.data.sources import read_tables
 from pscluster.worker.data.table import Table
 
 Rows = Callable[[NDArray[np.int64]], NDArray[np.int64]]
+
+
+class Testing(NamedTuple):
+    """Where a test set departs from the usual: the samples of one test, of one pass, and the interval."""
+
+    samples: int | None = None
+    batch: int | None = None
+    every: int | None = None
 
 
 class Dataset:
@@ -39,9 +48,27 @@ class Dataset:
         self._mean = np.reshape(info.mean, per_channel)
         self._std = np.reshape(info.std, per_channel)
         expect_random_reads(table.inputs)
+        self._raw = table.inputs.dtype == np.uint8 and not self._mean.size
+        gain = np.array([scale], np.float32) if scale != 1 else None
+        self.forms = {
+            DATA: Form(self._shape, np.uint8, gain=gain) if self._raw else Form(self._shape),
+            LABEL: Form((table.labels[0].size,), np.int64 if info.tables[0].whole_labels else np.float32),
+        }
+        self.testing = Testing()
 
     def __len__(self) -> int:
         return self._samples
+
+    def read(self, indices: NDArray[np.int64], out: Mapping[str, NDArray[Any]]) -> None:
+        """Writes the samples as `forms` describes them, for those inputs that `out` names."""
+        rows = self._rows(indices) if self._rows else indices
+        for name, target in out.items():
+            if name == LABEL:
+                target[...] = self._table.labels[rows].reshape(target.shape)
+            else:
+                target[...] = (
+                    self._table.inputs[rows].reshape(target.shape) if self._raw else self.take(indices)[0]
+                )
 
     def take(self, indices: ArrayLike) -> tuple[NDArray[np.float32], NDArray[Any]]:
         """Inputs as float32 [n, *input_shape], and classes as int64 [n] or targets as float32 [n, k].
@@ -66,6 +93,12 @@ class Dataset:
         if self._classification:
             return x, np.ascontiguousarray(labels[rows], np.int64).reshape(len(rows))
         return x, np.ascontiguousarray(labels[rows], np.float32).reshape(len(rows), labels[0].size)
+
+
+def open_sets(data: DataSpec, info: DataInfo) -> dict[str, Dataset]:
+    """By phase, as `info.inputs` has them."""
+    train, test = open_data(data, info, False)
+    return {TRAIN: train} | ({TEST: test} if test else {})
 
 
 def open_data(data: DataSpec, info: DataInfo, classification: bool) -> tuple[Dataset, Dataset | None]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.spec.data import DataSpec, SourceSpec
+from pscluster.worker.data.form import DATA, LABEL, TEST, TRAIN, Input
 from pscluster.worker.data.holdout import Holdout
 from pscluster.worker.data.sources import read_tables
 from pscluster.worker.data.table import Table, scan
@@ -22,6 +23,7 @@ class TableInfo(msgspec.Struct, frozen=True):
     sample_shape: tuple[int, ...]
     label_size: int
     fingerprint: int
+    whole_labels: bool = False
 
 
 class DataInfo(msgspec.Struct, frozen=True):
@@ -38,9 +40,24 @@ class DataInfo(msgspec.Struct, frozen=True):
     tables: tuple[TableInfo, ...] = ()
     """The training file's, then the test file's if there is one."""
 
+    @property
+    def inputs(self) -> dict[str, dict[str, Input]]:
+        """The net's, for each set."""
+        own = {
+            DATA: Input(self.input_shape),
+            LABEL: Input((self.tables[0].label_size,), self.tables[0].whole_labels),
+        }
+        return dict.fromkeys((TRAIN, TEST) if self.test_samples else (TRAIN,), own)
+
 
 def describe(table: Table) -> TableInfo:
-    return TableInfo(len(table), table.inputs.shape[1:], table.labels[0].size, table.fingerprint())
+    return TableInfo(
+        len(table),
+        table.inputs.shape[1:],
+        table.labels[0].size,
+        table.fingerprint(),
+        table.labels.dtype.kind in "iub",
+    )
 
 
 def inspect_data(data: DataSpec) -> DataInfo:

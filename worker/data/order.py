@@ -65,26 +65,44 @@ def _shuffled(start: int, stop: int, samples: int, key: int) -> NDArray[np.int64
 class BatchOrder:
     """Equivalent to a DataLoader's batches: each epoch holds every sample once, and its last batch is short.
 
+    With `wrap`, that batch is filled up from the next epoch.
     Steps may be asked for in any order and from any thread.
     """
 
-    def __init__(self, samples: int, batch: int, seed: int, shuffle: bool = True) -> None:
+    def __init__(
+        self, samples: int, batch: int, seed: int, shuffle: bool = True, *, wrap: bool = False
+    ) -> None:
         if samples < 1 or batch < 1:
             raise ValueError(f"cannot make batches of {batch} from {samples} samples")
         self.samples = samples
         self.batch = batch
+        self._wrap = wrap
         self.steps_per_epoch = -(-samples // batch)
         self._key = _derive(seed, 0) if shuffle else None
         self._span = samples if samples <= _SORT_LIMIT else batch * max(_BLOCK // batch, 1)
         self._block: tuple[tuple[int, int], NDArray[np.int64]] = ((-1, 0), np.empty(0, np.int64))
 
+    def count(self, step: int) -> int:
+        """The samples in that step's batch."""
+        return (
+            self.batch
+            if self._wrap
+            else min(self.batch, self.samples - step % self.steps_per_epoch * self.batch)
+        )
+
     def indices(self, step: int) -> NDArray[np.int64]:
         """The global batch of `step`, counted from 0, as a new array."""
         epoch, number = divmod(step, self.steps_per_epoch)
-        start = number * self.batch
-        stop = min(start + self.batch, self.samples)
+        place = step * self.batch if self._wrap else epoch * self.samples + number * self.batch
+        end, runs = place + self.count(step), []
+        while place < end:
+            runs.append(self._run(*divmod(place, self.samples), end - place))
+            place += len(runs[-1])
+        return np.concatenate(runs)
+
+    def _run(self, epoch: int, start: int, most: int) -> NDArray[np.int64]:
         if self._key is None:
-            return np.arange(start, stop, dtype=np.int64)
+            return np.arange(start, min(start + most, self.samples), dtype=np.int64)
         first = start - start % self._span
         place, block = self._block
         if place != (epoch, first):
@@ -92,4 +110,4 @@ class BatchOrder:
                 first, min(first + self._span, self.samples), self.samples, _derive(self._key, epoch)
             )
             self._block = ((epoch, first), block)
-        return block[start - first : stop - first].copy()
+        return block[start - first : start - first + most]

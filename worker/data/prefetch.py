@@ -1,7 +1,7 @@
 """Loads the next batches while the current one is being computed."""
 
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -11,11 +11,12 @@ V = TypeVar("V")
 class Prefetcher(Generic[K, V]):
     """Equivalent to calling `load(key)`, which must be pure. One thread uses a Prefetcher.
 
-    `load` runs on a single background thread, so it never runs twice at once.
+    `load` runs on a single background thread, so it never runs twice at once. `discard` gets each result
+    that is not handed out.
     """
 
-    def __init__(self, load: Callable[[K], V]) -> None:
-        self._load = load
+    def __init__(self, load: Callable[[K], V], discard: Callable[[V], None] = lambda _: None) -> None:
+        self._load, self._discard = load, discard
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
         self._pending: dict[K, Future[V]] = {}
 
@@ -25,8 +26,7 @@ class Prefetcher(Generic[K, V]):
         Each result is handed out once, so the caller may write to it.
         """
         wanted = self._pending.pop(key, None)
-        for stale in self._pending.keys() - set(upcoming):
-            self._pending.pop(stale).cancel()
+        self._drop([stale for stale in self._pending if stale not in upcoming])
         if wanted is None:
             wanted = self._pool.submit(self._load, key)
         for later in upcoming:
@@ -34,7 +34,20 @@ class Prefetcher(Generic[K, V]):
                 self._pending[later] = self._pool.submit(self._load, later)
         return wanted.result()
 
+    def clear(self) -> None:
+        """Drop the queued work and wait for the load in progress."""
+        futures = list(self._pending.values())
+        self._drop(list(self._pending))
+        wait([future for future in futures if not future.cancelled()])
+
     def close(self) -> None:
-        """Drop the queued work and wait for the load in progress. May be called twice."""
-        self._pool.shutdown(cancel_futures=True)
-        self._pending.clear()
+        """As `clear`, for good. May be called twice."""
+        self.clear()
+        self._pool.shutdown()
+
+    def _drop(self, keys: Sequence[K]) -> None:
+        for future in [self._pending.pop(key) for key in reversed(keys)]:
+            if not future.cancel():
+                future.add_done_callback(
+                    lambda done: None if done.exception() else self._discard(done.result())
+                )

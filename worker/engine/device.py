@@ -1,81 +1,104 @@
-"""What a layer may ask of a device, and how to open one.
+"""What the engine and its layers may ask of a device, and how to open one.
 
 Importing this module loads neither Numba nor CuPy.
 """
 
 import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Protocol
 
+import numpy as np
 import numpy.typing as npt
 from threadpoolctl import threadpool_limits
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.cuda.libraries import cuda_problem
-from pscluster.worker.engine.shapes import Array, Window
+from pscluster.worker.engine.operations import Operations
+from pscluster.worker.engine.shapes import Array, Shape
 
-__all__ = ["Device", "cuda_problem", "open_device"]
+__all__ = ["Control", "Device", "cuda_problem", "open_device"]
 
 
-class Device(Protocol):
-    """One CPU budget or one GPU. One thread at a time may use it.
+class Control(Protocol):
+    """The few numbers that differ from one run of recorded work to the next."""
 
-    Arrays are C-contiguous float32 unless stated, images are [n, H, W, C], and filters are
-    [O, kh, kw, C / groups]. Every operation overwrites its outputs and gives the same bits on every
-    run. A GPU only queues the work: just `from_host`, `to_host` and `synchronize` wait.
-    A convolution also waits the first time that it meets a shape.
+    fields: Mapping[str, Array]
+    """On the device."""
+
+    def send(self, values: tuple[Any, ...]) -> None:
+        """One value for each field, for the next `fetch` that runs."""
+
+    def fetch(self) -> None: ...
+
+
+class Device(Operations, Protocol):
+    """One CPU budget or one GPU. One thread at a time may use it, and another may `wait` and `send`.
+
+    A GPU only queues work. A mark is a point in such a queue; on a CPU it is None.
     """
 
     name: str
     xp: ModuleType
     """NumPy or CuPy, for element-wise work."""
     stream: Any
-    """The CuPy stream that carries all of a GPU's work; None on the CPU."""
+    """The CuPy stream that carries a GPU's work; None on the CPU."""
+    tuning: bool
+    """Whether new convolutions are worth timing, which takes about a second for each."""
 
     def activate(self) -> None:
         """Makes this GPU and its stream current in the calling thread."""
 
     def synchronize(self) -> None: ...
 
+    def allocate(self, nbytes: int) -> Array:
+        """A block of uint8, for which a GPU first gives back the memory that it keeps unused."""
+
     def from_host(self, array: npt.NDArray[Any]) -> Array:
-        """A C-contiguous copy on the device."""
+        """A C-contiguous copy on the device. This and the next two wait."""
 
     def to_host(self, array: Array) -> npt.NDArray[Any]:
         """A C-contiguous copy on the host."""
 
     def upload(self, array: npt.NDArray[Any], out: Array) -> None:
-        """Copies into `out`, in its dtype. The caller may reuse `array` at once."""
+        """Copies into `out`, in its dtype."""
 
-    def matmul(self, a: Array, b: Array, out: Array) -> None:
-        """`a` and `b` may be transposed views."""
+    def staging(self, shape: Shape, dtype: type) -> tuple[npt.NDArray[Any], Array]:
+        """An array on the host, and the one on the device that `send` copies it to."""
 
-    def column_sums(self, matrix: Array, out: Array) -> None: ...
+    def send(self, pairs: Sequence[tuple[npt.NDArray[Any], Array]]) -> Any:
+        """Copies parts of staging arrays, beside the work. Returns the mark after that."""
 
-    def conv(self, window: Window, x: Array, filters: Array, y: Array) -> None: ...
+    def mark(self) -> Any: ...
 
-    def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None: ...
+    def follow(self, mark: Any) -> None:
+        """Later work comes after the mark."""
 
-    def conv_filter_gradient(self, window: Window, dy: Array, x: Array, dfilters: Array) -> None: ...
+    def wait(self, mark: Any) -> None: ...
 
-    def max_pool(self, window: Window, x: Array, y: Array, winners: Array) -> None:
-        """`winners` (int32, shaped as `y`) gets row * W + column of each first maximum. NaN wins."""
+    def control(self, dtype: np.dtype[Any]) -> Control: ...
 
-    def max_pool_gradient(self, window: Window, dy: Array, winners: Array, dx: Array) -> None: ...
+    def working(self, tf32: bool, workspaces: Sequence[Array]) -> AbstractContextManager[None]:
+        """Surrounds all operations. With two workspaces, what is done `aside` runs beside the rest."""
 
-    def average_pool(self, window: Window, x: Array, y: Array) -> None:
-        """Padding counts as zeros; what hangs over the padding does not count."""
+    def aside(self) -> AbstractContextManager[None]:
+        """Its work follows all so far. Later work follows it only after `join`, or the end of `working`."""
 
-    def average_pool_gradient(self, window: Window, dy: Array, dx: Array) -> None: ...
+    def join(self) -> None: ...
 
-    def dropout(self, x: Array, y: Array, key: int, first: int, rate: float) -> None:
-        """For [n, pixels, C] arrays: zeroes what `seeds.dropout_mask` drops, and scales up the rest."""
+    def labelled(self, layer: str, forward: bool) -> AbstractContextManager[None]:
+        """Names the work within, for a profiler."""
 
-    def softmax_cross_entropy(self, logits: Array, labels: Array, gradient: Array, scores: Array) -> None:
-        """Writes each sample's gradient, and to `scores` [n, 2] its loss and 1 if it was classed rightly."""
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Returns what does the same as `work`, which has run once before. It does not run it."""
+
+    def timer(self) -> Callable[[], Callable[[], float]]:
+        """`timer()` starts, calling that stops, and calling its result waits and gives the seconds."""
 
 
 def open_device(name: str, threads: int) -> Device:
-    """Opens "cpu" or "cuda:N". `threads` limits NumPy's BLAS, for the whole process."""
+    """Opens "cpu" or "cuda:N". `threads` limits the CPU's arithmetic, for the whole process."""
     if name != "cpu" and not re.fullmatch(r"cuda:[0-9]+", name):
         raise InputError(f"unknown device {name!r}; use 'cpu', or 'cuda:0' for the first GPU")
     if threads < 1:

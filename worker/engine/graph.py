@@ -1,188 +1,239 @@
-"""Checks a model's layers and wires them together. Loads neither Numba nor CuPy, and allocates nothing."""
+"""A checked model: its phases and their tensors. Loads neither Numba nor CuPy, and allocates nothing."""
 
 import math
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.spec.model import ModelSpec
-from pscluster.common.spec.validate import suggest, validate
+from pscluster.common.spec.validate import suggest
 from pscluster.common.tensors import Floats, TensorSpec
-from pscluster.worker.engine.initial import draw
-from pscluster.worker.engine.layers.base import LAYERS, Layer
-from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.losses import LOSSES, Loss
+from pscluster.worker.data.form import DATA, LABEL, TEST, TRAIN, Input
+from pscluster.worker.engine.initial import draw, scheme_of
+from pscluster.worker.engine.layers.base import Layer, Tensor
+from pscluster.worker.engine.layers.score import Score
+from pscluster.worker.engine.plugins import load_plugins
 from pscluster.worker.engine.seeds import derive_key
 from pscluster.worker.engine.shapes import Shape, describe
 from pscluster.worker.engine.weights import open_weights
-
-INPUT = "data"
-MAX_VALUES = 2**31 - 1
-"""Of one tensor, and of one sample anywhere in the net: kernels and BLAS count them in 32 bits."""
-
-_NAME = re.compile(r"[\w/-]+(\.[\w/-]+)*")
+from pscluster.worker.engine.wiring import MAX_VALUES, Wired, as_sample_shape, read_entries, wire
 
 
 @dataclass(frozen=True)
 class Node:
     layer: Layer[Any]
     inputs: tuple[str, ...]
-    tensors: range
+    tensors: tuple[int, ...]
     """Its places in `Graph.tensors`."""
+    key: Key
+    """Its place in the job."""
+
+
+class Demand(NamedTuple):
+    """An input whose values pick among `classes` classes or rows; or, with None, are a loss's targets."""
+
+    input: str
+    classes: int | None
+    ignore: int | None = None
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The net that one data set goes through. Every node comes after those that it reads."""
+
+    inputs: Mapping[str, Input]
+    nodes: list[Node]
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of one sample, for each input and each layer."""
+        shapes = {name: as_sample_shape(given.shape) for name, given in self.inputs.items()}
+        return shapes | {node.layer.name: node.layer.output_shape for node in self.nodes}
+
+    @property
+    def scores(self) -> list[Score[Any]]:
+        return [node.layer for node in self.nodes if isinstance(node.layer, Score)]
+
+    @property
+    def losses(self) -> list[Score[Any]]:
+        """Those that are minimised."""
+        return [layer for layer in self.scores if layer.weight]
+
+    @property
+    def demands(self) -> list[Demand]:
+        found = [Demand(node.inputs[0], node.layer.indexes) for node in self.nodes if node.layer.indexes]
+        for node in self.nodes:
+            if isinstance(node.layer, Score) and node.layer.target:
+                found.append(Demand(node.inputs[-1], node.layer.classes, node.layer.ignore))
+        return [demand for demand in dict.fromkeys(found) if demand.input in self.inputs]
+
+    def leading_to(self, names: Collection[str], *, by_gradient: bool = False) -> list[Node]:
+        """The nodes of those names and all that they read; or only all that their gradient reaches."""
+        wanted, found = set(names), []
+        for node in reversed(self.nodes):
+            if node.layer.name in wanted:
+                found.append(node)
+                for index, source in enumerate(node.inputs):
+                    if not by_gradient or not (node.layer.opaque or index in node.layer.integer_inputs):
+                        wanted.add(source)
+        return found[::-1]
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Every node comes after those that it reads, and the last one feeds the loss."""
+    """It always has the phases `train` and `test`. A tensor that training never changes has lr_mult 0."""
 
-    input_shape: Shape
-    nodes: list[Node]
-    loss: Loss
+    phases: Mapping[str, Phase]
     tensors: list[TensorSpec]
+    outputs: tuple[str, ...]
+    """The layers of the test phase whose values are the predictions."""
     weights: str | None
+    declared: list[Tensor]
+    """Each tensor as its first layer has it."""
 
     @property
     def output_shape(self) -> Shape:
-        return self.nodes[-1].layer.output_shape
+        return self.phases[TEST].shapes[self.outputs[0]]
 
     @property
     def classes(self) -> int | None:
-        return self.loss.classes
+        """How many the training labels choose among, if they do."""
+        return next((d.classes for d in self.phases[TRAIN].demands if d.input == LABEL), None)
+
+    def check_trainable(self) -> None:
+        if not self.phases[TRAIN].losses:
+            raise InputError("the model has no loss to train on; add one", key=("model", "loss"))
+        if not any(tensor.lr_mult and tensor.kind == "param" for tensor in self.tensors):
+            problem = "no layer has anything to learn; add a dense or a conv layer, or raise an lr_mult"
+            raise InputError(problem, key=("model", "layers"))
 
     def check_weights(self) -> None:
         """Raises InputError if the header of `model.weights` does not suit this graph."""
-        with open_weights(self.weights, self.tensors):
-            pass
+        with open_weights(self.weights, self.tensors) as saved:
+            self._check_loaded(saved)
 
     def initial_values(self, seed: int) -> Iterator[Floats]:
         """Each tensor in turn: from `model.weights` if it is there, or else from the seed and its name."""
         with open_weights(self.weights, self.tensors) as saved:
-            for spec, init, fan_in in (tensor for node in self.nodes for tensor in node.layer.tensors):
+            self._check_loaded(saved)
+            for spec, _, init, fan_in in self.declared:
                 if spec.name in saved:
                     yield saved[spec.name]()
                 else:
                     yield draw(init, spec.shape, fan_in, derive_key(seed, spec.name))
 
-
-def as_sample_shape(input_shape: Shape) -> Shape:
-    """(H, W) is an image of one channel."""
-    return (1, *input_shape) if len(input_shape) == 2 else input_shape
-
-
-def build_graph(model: ModelSpec, input_shape: Shape) -> Graph:
-    """Raises InputError, keyed by the place in the job, for anything that could not be trained."""
-    input_shape = tuple(map(int, input_shape))
-    if not (1 <= len(input_shape) <= 3 and min(input_shape) >= 1 and math.prod(input_shape) <= MAX_VALUES):
-        raise InputError(
-            f"a sample has the shape {describe(input_shape)}; it must be [features], [height, width] or "
-            f"[channels, height, width], with 1 to {MAX_VALUES:,} values",
-            key=("data",),
-        )
-    all_options = [_read_options(raw, _key(index)) for index, raw in enumerate(model.layers)]
-    names = _choose_names(all_options)
-    shapes = {INPUT: as_sample_shape(input_shape)}
-    nodes: list[Node] = []
-    tensors: list[TensorSpec] = []
-    for index, (name, options) in enumerate(zip(names, all_options, strict=True)):
-        try:
-            inputs = _choose_inputs(name, options, list(shapes), names)
-            layer = LAYERS[options.type](name, options, [shapes[source] for source in inputs])
-            _check_sizes(layer)
-        except InputError as error:
-            raise InputError(str(error), key=_key(index, *error.key)) from None
-        shapes[name] = layer.output_shape
-        nodes.append(Node(layer, inputs, range(len(tensors), len(tensors) + len(layer.tensors))))
-        tensors += [tensor.spec for tensor in layer.tensors]
-    _check_all_used(nodes)
-    if not tensors:
-        raise InputError(
-            "no layer has anything to learn; add a dense or a conv layer", key=("model", "layers")
-        )
-    if model.loss not in LOSSES:
-        hint = suggest(model.loss, LOSSES, "losses")
-        raise InputError(f"unknown loss {model.loss!r}; {hint}", key=("model", "loss"))
-    return Graph(input_shape, nodes, LOSSES[model.loss](shapes[names[-1]]), tensors, model.weights)
-
-
-def _key(index: int, *place: str | int) -> Key:
-    return ("model", "layers", index, *place)
-
-
-def _read_options(raw: dict[str, Any], key: Key) -> Options:
-    if "type" not in raw:
-        raise InputError(f"a layer needs a `type`; the types are {', '.join(LAYERS)}", key=key)
-    given = str(raw["type"])
-    if given not in LAYERS:
-        raise InputError(
-            f"unknown layer type {given!r}; {suggest(given, LAYERS, 'types')}", key=(*key, "type")
-        )
-    return validate(LAYERS[given].options_class, raw, key)
-
-
-def _choose_names(all_options: Sequence[Options]) -> list[str]:
-    """An unnamed layer is called by its type and its number among the layers of that type: relu2."""
-    taken = {INPUT}
-    for index, name in enumerate(options.name for options in all_options):
-        if name is None:
-            continue
-        if not _NAME.fullmatch(name):
-            problem = "may hold only letters, digits, '_', '-', '/' and dots between them"
-            raise InputError(f"the name {name!r} {problem}", key=_key(index, "name"))
-        if name in taken:
-            owner = "the net's input" if name == INPUT else "an earlier layer"
-            raise InputError(f"{name!r} is the name of {owner}; choose another", key=_key(index, "name"))
-        taken.add(name)
-    names = []
-    counts: Counter[str] = Counter()
-    for options in all_options:
-        counts[options.type] += 1
-        name = options.name or f"{options.type}{counts[options.type]}"
-        while options.name is None and name in taken:
-            name += "_"
-        taken.add(name)
-        names.append(name)
-    return names
-
-
-def _choose_inputs(name: str, options: Options, earlier: list[str], names: list[str]) -> tuple[str, ...]:
-    given = earlier[-1] if options.inputs is None else options.inputs
-    inputs = (given,) if isinstance(given, str) else tuple(given)
-    for index, source in enumerate(inputs):
-        if source in earlier:
-            continue
-        key: Key = ("inputs",) if isinstance(given, str) else ("inputs", index)
-        if source in names:
-            raise InputError(f"{name} can read only layers listed before it, and {source} is not", key=key)
-        raise InputError(f"no layer is named {source!r}; {suggest(source, earlier, 'names')}", key=key)
-    joins = LAYERS[options.type].joins
-    if joins and len(inputs) < 2:
-        raise InputError(f"{options.type} needs two or more layers, as in `inputs: [a, b]`", key=("inputs",))
-    if not joins and len(inputs) > 1:
-        raise InputError(
-            f"{options.type} reads one layer; join these with add or concat first", key=("inputs",)
-        )
-    return inputs
-
-
-def _check_sizes(layer: Layer[Any]) -> None:
-    parts = {tensor.spec.name: tensor.spec.shape for tensor in layer.tensors}
-    for part, shape in (parts | {f"a sample's output from {layer.name}": layer.output_shape}).items():
-        if math.prod(shape) > MAX_VALUES:
+    def _check_loaded(self, saved: Collection[str]) -> None:
+        lacking = [
+            t.spec.name for t in self.declared if scheme_of(t.init) == "loaded" and t.spec.name not in saved
+        ]
+        if lacking:
             raise InputError(
-                f"{part} would be {describe(shape)}, which is over the limit of {MAX_VALUES:,} values; "
-                "make this layer or its input smaller"
+                f"no file of weights has {', '.join(lacking[:20])}, and there is no other way to start them; "
+                "add the file that holds them, or give each an `init`",
+                key=("model", "weights"),
             )
 
 
-def _check_all_used(nodes: Sequence[Node]) -> None:
-    used = {source for node in nodes for source in node.inputs}
-    for index, node in enumerate(nodes[:-1]):
-        if node.layer.name not in used:
+def build_graph(model: ModelSpec, inputs: Mapping[str, Mapping[str, Input]] | Shape | None = None) -> Graph:
+    """`inputs` has each phase's, or is the shape of `data`; by default they are `model.inputs`.
+
+    Only in the first form must labels be among them. Raises InputError, keyed by the place in the job.
+    """
+    load_plugins(model.plugins or ())
+    by_phase = _inputs_by_phase(model, inputs)
+    entries = read_entries(model, list(by_phase), {name for given in by_phase.values() for name in given})
+    places: dict[str, int] = {}
+    declared: list[Tensor] = []
+    phases = {}
+    for phase, given in by_phase.items():
+        own = [entry for entry in entries if phase in entry.phases]
+        wired = wire(own, given, infer_label=not isinstance(inputs, Mapping))
+        nodes = [Node(w.layer, w.inputs, _place_tensors(w, places, declared), w.key) for w in wired]
+        phases[phase] = Phase(given, nodes)
+    outputs = _choose_outputs(model, phases[TEST])
+    _check_all_used(phases.values(), outputs)
+    return Graph(phases, _finish_tensors(declared, phases[TRAIN]), outputs, model.weights, declared)
+
+
+def _inputs_by_phase(
+    model: ModelSpec, inputs: Mapping[str, Mapping[str, Input]] | Shape | None
+) -> dict[str, dict[str, Input]]:
+    stated = {name: Input(tuple(shape)) for name, shape in (model.inputs or {}).items()}
+    if inputs is None and not stated:
+        raise InputError("without data the model needs the shape of a sample here", key=("model", "inputs"))
+    if not isinstance(inputs, Mapping):
+        inputs = {TRAIN: stated if inputs is None else stated | {DATA: Input(tuple(map(int, inputs)))}}
+    first = inputs.get(TRAIN) or next(iter(inputs.values()))
+    by_phase = {phase: dict(given) for phase, given in ({TRAIN: first, TEST: first} | dict(inputs)).items()}
+    for name, (shape, _) in (pair for given in by_phase.values() for pair in given.items()):
+        if not (shape and min(shape) >= 1 and math.prod(shape) <= MAX_VALUES):
+            problem = (
+                f"`{name}` has the shape {describe(shape)}; a sample must have 1 to {MAX_VALUES:,} values"
+            )
+            raise InputError(problem, key=("data",))
+    for name, (shape, _) in stated.items():
+        found = by_phase[TEST].get(name)
+        if found and as_sample_shape(found.shape) != as_sample_shape(shape):
+            problem = f"is {describe(shape)}, and the data's samples are {describe(found.shape)}"
+            raise InputError(f"{problem}; correct it, or remove it", key=("model", "inputs", name))
+    return by_phase
+
+
+def _place_tensors(wired: Wired, places: dict[str, int], declared: list[Tensor]) -> tuple[int, ...]:
+    for tensor in wired.layer.tensors:
+        spec = tensor.spec
+        if places.setdefault(spec.name, len(declared)) == len(declared):
+            declared.append(tensor)
+        first = declared[places[spec.name]].spec
+        if first.size != spec.size:
             raise InputError(
-                f"nothing reads the output of {node.layer.name}; name it in a later layer's `inputs`, "
-                "or remove it",
-                key=_key(index),
+                f"{wired.layer.name} needs {spec.name} as {describe(spec.shape)}, and it is "
+                f"{describe(first.shape)} elsewhere; make the layers alike, or name the tensors apart",
+                key=wired.key,
+            )
+    return tuple(places[tensor.spec.name] for tensor in wired.layer.tensors)
+
+
+def _finish_tensors(declared: Sequence[Tensor], train: Phase) -> list[TensorSpec]:
+    """Freezes what training does not reach. A tied tensor is also exported under each later layer's name."""
+    losses, names = [loss.name for loss in train.losses], {tensor.spec.name for tensor in declared}
+    run = {index for node in train.leading_to(losses) for index in node.tensors}
+    reached = {index for node in train.leading_to(losses, by_gradient=True) for index in node.tensors}
+    specs = [
+        tensor.spec
+        if index in (run if tensor.spec.kind == "buffer" else reached)
+        else replace(tensor.spec, kind="param", lr_mult=0.0)
+        for index, tensor in enumerate(declared)
+    ]
+    for node in train.nodes:
+        for index, tensor in zip(node.tensors, node.layer.tensors, strict=True):
+            alias, spec = f"{node.layer.name}.{tensor.role}", specs[index]
+            if tensor is not declared[index] and alias not in names and tensor.spec.shape == spec.shape:
+                specs[index] = replace(spec, aliases=(*spec.aliases, alias))
+    return specs
+
+
+def _choose_outputs(model: ModelSpec, test: Phase) -> tuple[str, ...]:
+    plain = [node.layer.name for node in test.nodes if not isinstance(node.layer, Score)]
+    for index, name in enumerate(model.outputs or ()):
+        if name not in plain:
+            hint = suggest(name, plain, "layers that give values")
+            raise InputError(f"{name!r} cannot be an output; {hint}", key=("model", "outputs", index))
+    scored = [node for node in test.nodes if isinstance(node.layer, Score)]
+    last = max(scored, key=lambda node: getattr(node.layer, "weight", 0)).inputs[0] if scored else None
+    return tuple(model.outputs or [last or (plain or list(test.inputs))[-1]])
+
+
+def _check_all_used(phases: Collection[Phase], outputs: Collection[str]) -> None:
+    nodes = [node for phase in phases for node in phase.nodes]
+    used = {*outputs, *(source for node in nodes for source in node.inputs)}
+    for node in nodes:
+        if node.layer.name not in used and not isinstance(node.layer, Score):
+            raise InputError(
+                f"nothing reads the output of {node.layer.name}; name it in a later layer's `inputs` or in "
+                "model.outputs, or remove it",
+                key=node.key,
             )

@@ -1,182 +1,219 @@
 """Runs a graph on a device."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
+from numpy.typing import NDArray
 
-from pscluster.common.tensors import Floats
-from pscluster.worker.engine.arena import Arena
+from pscluster.worker.data.form import TEST, TRAIN, Form
 from pscluster.worker.engine.device import Device
-from pscluster.worker.engine.graph import INPUT, Graph, Node, as_sample_shape
-from pscluster.worker.engine.layers.base import Call, Position
-from pscluster.worker.engine.shapes import Array, Shape, stored_shape
+from pscluster.worker.engine.feed import Samples, Staging
+from pscluster.worker.engine.figures import totals_of
+from pscluster.worker.engine.graph import Graph
+from pscluster.worker.engine.memory import MemoryPlan
+from pscluster.worker.engine.program import Binding, Program, Tail
+from pscluster.worker.engine.seeds import derive_key
+from pscluster.worker.engine.shapes import Array, logical
+from pscluster.worker.engine.stages import Precision, Schedule
 
-Targets = npt.NDArray[Any]
-"""Integer labels [n] for a classifier; otherwise float32 [n, *output_shape]."""
+MAX_PROGRAMS = 32
+
+Given = Samples | Mapping[str, NDArray[Any]]
+"""Rows of a feed; or host arrays by input, which are used as they are and may be overwritten at once."""
+
+
+class Position(NamedTuple):
+    """Where a pass stands in the job."""
+
+    step: int = 0
+    first: int = 0
+    """The place of its first sample in the step's global batch. With `step`, all that chance depends on."""
+    scale: float = 1.0
+    """Multiplies the gradient of the samples' summed loss."""
+    counted: Mapping[str, float] = {}
+    """For each loss whose counts vary, the share of the global batch's labels that count."""
+
+
+class Pass:
+    """A pass that has yet to run to its end. Until it is finished or dropped, no other may begin."""
+
+    def __init__(self, device: Device, program: Program, samples: Samples, control: tuple[Any, ...]) -> None:
+        self._device, self.program, self._samples, self._control = device, program, samples, control
+        self._done = 0
+        self.on_finish: Callable[[], None] = lambda: None
+
+    def run_forward(self, has: Callable[[Sequence[int]], bool]) -> None:
+        """Goes on for as long as the tensors that forward needs next are there."""
+        while (segment := self.program.segments[self._done]).forward and has(segment.reads):
+            self._advance()
+
+    def finish(self, ready: Callable[[Sequence[int]], None] | None = None) -> None:
+        """`ready` hears of tensors whose gradient is queued, and which will not be read again."""
+        for segment in self.program.segments[self._done :]:
+            self._advance()
+            if ready and segment.finishes:
+                ready(segment.finishes)
+        self.on_finish()
+
+    def drop(self) -> None:
+        self._samples.release()
+
+    def _advance(self) -> None:
+        samples, begins = self._samples, not self._done
+        if begins:
+            self._device.follow(samples.arrival)
+            self.program.control.send(self._control)
+        self.program.run(self.program.segments[self._done])
+        self._done += 1
+        if begins and samples.on_release:
+            samples.release(self._device.mark())
 
 
 class Net:
     """Owns the activations, and nothing else.
 
     `params` and `grads` are the caller's: C-contiguous device arrays, one for each of `graph.tensors`.
-    Parameters are never written, and neither list is used after the call. A diverging model gives
-    infinities and NaN without a warning; finding them is left to whoever applies the gradient.
+    Parameters are never written. Work is planned for each such list, so keep the lists from step to step.
+    A diverging model gives infinities and NaN without a warning; finding them is left to the caller.
     """
 
-    def __init__(self, graph: Graph, device: Device, seed: int) -> None:
-        self.graph = graph
-        self.device = device
-        self._seed = seed
-        self._arena = Arena(device.xp)
+    def __init__(self, graph: Graph, device: Device, seed: int, precision: Precision = "fp32") -> None:
+        self.graph, self.device, self._seed, self._precision = graph, device, seed, precision
         device.activate()
-        self._samples = 0
-        self._totals = device.xp.zeros(len(graph.loss.metrics), np.float64)
-        self._learning: set[str] = set()
-        """The layers whose output depends on a parameter. No other value needs a gradient."""
-        for node in graph.nodes:
-            if node.tensors or not self._learning.isdisjoint(node.inputs):
-                self._learning.add(node.layer.name)
+        self._schedules: dict[Hashable, Schedule] = {}
+        self._programs: OrderedDict[Hashable, Program] = OrderedDict()
+        self._block: Array = device.xp.empty(0, np.uint8)
+        self._stagings: dict[str, Staging] = {}
+        self._samples: Counter[str] = Counter()
+        sizes = {phase: len(self.schedule(phase).scores) for phase in graph.phases}
+        self._totals = {phase: device.xp.zeros((size, 2), np.float64) for phase, size in sizes.items()}
 
     @property
     def buffer_bytes(self) -> int:
-        """Device memory held for activations and their gradients."""
-        return self._arena.nbytes
+        """Device memory held for activations, their gradients and workspaces."""
+        return int(self._block.nbytes)
 
-    def gradients(
+    def schedule(self, phase: str, outputs: tuple[str, ...] = ()) -> Schedule:
+        if (phase, outputs) not in self._schedules:
+            gpu = self.device.name != "cpu"
+            schedule = Schedule(self.graph, phase, gpu=gpu, precision=self._precision, outputs=outputs)
+            self._schedules[phase, outputs] = schedule
+        return self._schedules[phase, outputs]
+
+    def begin(
         self,
         params: Sequence[Array],
         grads: Sequence[Array],
-        x: Floats,
-        y: Targets,
+        given: Given,
+        position: Position,
         *,
-        step: int,
-        first: int,
-        scale: float,
-        accumulate: bool,
-        ready: Callable[[int], None] | None = None,
-    ) -> None:
-        """Writes to `grads`, or adds to them, `scale` times the gradient of the samples' summed loss.
+        accumulate: bool = False,
+        split: bool = False,
+        tail: tuple[Tail, tuple[Any, ...]] | None = None,
+    ) -> Pass:
+        """A training pass, which writes its gradient to `grads` or adds it.
 
-        A buffer's slot gets `scale * len(x)` times its new value, so that passes and workers average it.
-        `first` is the place of x[0] in the step's global batch. `ready(index)` is called once a tensor,
-        when its gradient is complete (on a GPU: queued) and its parameter will not be read again.
+        A buffer's slot gets `scale` times the samples times its new value, so that passes and workers
+        average it. With `split` it runs in segments. `tail` comes with the values of its fields.
         """
-        with np.errstate(all="ignore"):
-            calls = self._forward(params, x, Position(self._seed, step, first))
-            dy = self._score(calls[-1].output, y)
-            dy *= scale
-            pending = {calls[-1].name: dy}
-            for node, call in zip(reversed(self.graph.nodes), reversed(calls), strict=True):
-                if call.name not in self._learning:
-                    continue
-                dy = pending.pop(call.name)
-                if node.tensors:
-                    self._tensor_gradients(node, call, dy, grads, scale * len(x), accumulate)
-                if not self._learning.isdisjoint(node.inputs):
-                    self._pass_back(node, call, dy, pending)
-                if ready is not None:
-                    for index in reversed(node.tensors):
-                        ready(index)
+        samples = self._samples_of(given, TRAIN)
+        binding = Binding(samples.feed, params, grads, self._totals[TRAIN], tail[0] if tail else None)
+        program = self._program(self.schedule(TRAIN), binding, len(samples.rows), accumulate, split)
+        own = self._pass(program, self.schedule(TRAIN), samples, position, tail[1] if tail else ())
+        own.on_finish = lambda: self._samples.update({TRAIN: len(samples.rows)})
+        return own
 
-    def evaluate(self, params: Sequence[Array], x: Floats, y: Targets) -> None:
-        """Adds the samples to the totals, in inference mode."""
-        with np.errstate(all="ignore"):
-            self._score(self._forward(params, x, None)[-1].output, y)
+    def evaluate(self, params: Sequence[Array], given: Given, phase: str = TEST, first: int = 0) -> None:
+        """Adds the samples to the phase's totals, in inference mode."""
+        self._samples[phase] += self._infer(params, given, phase, (), first)[1]
 
-    def predict(self, params: Sequence[Array], x: Floats) -> Floats:
-        """The last layer's output, [n, *output_shape], in inference mode. Waits for the device."""
-        with np.errstate(all="ignore"):
-            output = self._forward(params, x, None)[-1].output
-        return self.device.to_host(output.transpose(0, 3, 1, 2) if output.ndim == 4 else output)
+    def predict(
+        self, params: Sequence[Array], given: Given, outputs: Sequence[str] = (), first: int = 0
+    ) -> dict[str, NDArray[np.float32]]:
+        """The values of the graph's outputs, or of other layers of the test phase. Waits for the device."""
+        program, _ = self._infer(params, given, TEST, tuple(outputs or self.graph.outputs), first)
+        results = {name: self.device.to_host(value) for name, value in program.results.items()}
+        return {name: np.ascontiguousarray(logical(value)) for name, value in results.items()}
 
-    def take_totals(self) -> dict[str, float]:
-        """Sums since the last call: samples, loss, and for a classifier correct. Waits for the device."""
+    def take_totals(self, phase: str = TRAIN) -> dict[str, float]:
+        """The sums since the last call, as `figures.totals_of` gives them. Waits for the device."""
+        sums = self.device.to_host(self._totals[phase]).tolist()
+        self._totals[phase].fill(0)
+        return totals_of(self.schedule(phase).scores, sums, self._samples.pop(phase, 0))
+
+    def blank(self, n: int, phase: str = TRAIN) -> dict[str, NDArray[Any]]:
+        """Samples of zeros, which suit any net."""
+        inputs = self.graph.phases[phase].inputs.items()
+        return {
+            name: np.zeros((n, *shape), np.int64 if whole else np.float32) for name, (shape, whole) in inputs
+        }
+
+    def forget(self) -> None:
+        """Lets go of the arrays of earlier passes. Kernels and plans stay loaded."""
+        self.device.synchronize()
+        self._programs.clear()
+        self._stagings.clear()
+
+    def _infer(
+        self, params: Sequence[Array], given: Given, phase: str, outputs: tuple[str, ...], first: int
+    ) -> tuple[Program, int]:
+        samples, schedule = self._samples_of(given, phase), self.schedule(phase, outputs)
+        binding = Binding(samples.feed, params, (), self._totals[phase], None)
+        program = self._program(schedule, binding, len(samples.rows), False, False)
+        self._pass(program, schedule, samples, Position(first=first), ()).finish()
+        return program, len(samples.rows)
+
+    def _pass(
+        self, program: Program, schedule: Schedule, samples: Samples, at: Position, more: tuple[Any, ...]
+    ) -> Pass:
+        keys = [(derive_key(self._seed, name, at.step), at.first) for name in program.random]
+        factors = [
+            at.scale * s.weight * s.multiplier / s.output_shape[0] / (at.counted.get(s.name) or 1)
+            for s in schedule.scores
+        ]
+        control = (samples.rows, [*keys, (0, 0)], [*factors, 0], at.scale * len(samples.rows), *more)
+        return Pass(self.device, program, samples, control)
+
+    def _program(
+        self, schedule: Schedule, binding: Binding, n: int, accumulate: bool, split: bool
+    ) -> Program:
         self.device.activate()
-        sums = self.device.to_host(self._totals).tolist()
-        totals = {"samples": float(self._samples), **dict(zip(self.graph.loss.metrics, sums, strict=True))}
-        self._samples = 0
-        self._totals.fill(0)
-        return totals
-
-    def warm_up(self, params: Sequence[Array], grads: Sequence[Array], n: int) -> None:
-        """Loads the kernels, plans and buffers for `n` samples. Overwrites `grads`, but not the totals."""
-        self.device.activate()
-        kept = self._samples, self._totals.copy()
-        x = np.zeros((n, *self.graph.input_shape), np.float32)
-        y = (
-            np.zeros(n, np.int64)
-            if self.graph.classes
-            else np.zeros((n, *self.graph.output_shape), np.float32)
+        key = (id(schedule), *map(id, binding), n, accumulate, split)  # A program keeps these alive.
+        if key in self._programs:
+            self._programs.move_to_end(key)
+            return self._programs[key]
+        plan = MemoryPlan(schedule, n, accumulate=accumulate)
+        self.device.synchronize()
+        if plan.nbytes > self._block.nbytes:
+            self._programs.clear()
+            self._block = self.device.xp.empty(0, np.uint8)
+            self._block = self.device.allocate(plan.nbytes)
+        while len(self._programs) >= MAX_PROGRAMS:
+            self._programs.popitem(last=False)
+        program = Program(
+            self.device, schedule, plan, self._block, binding, n=n, accumulate=accumulate, split=split
         )
-        self.gradients(params, grads, x, y, step=0, first=0, scale=0.0, accumulate=False)
-        self._samples, self._totals = kept
+        self._programs[key] = program
+        return program
 
-    def _forward(self, params: Sequence[Array], x: Floats, position: Position | None) -> list[Call]:
-        if x.shape[1:] != self.graph.input_shape or len(x) == 0:
-            raise ValueError(f"expected one or more samples of shape {self.graph.input_shape}, not {x.shape}")
-        self.device.activate()
-        values = {INPUT: self._upload("x", x, as_sample_shape(self.graph.input_shape))}
-        calls = []
-        for node in self.graph.nodes:
-            inputs = [values[source] for source in node.inputs]
-            own = [params[index] for index in node.tensors]
-            call = Call(self.device, self._arena, node.layer.name, inputs, own, position)
-            call.output = values[call.name] = node.layer.forward(call)
-            calls.append(call)
-        return calls
+    def _samples_of(self, given: Given, phase: str) -> Samples:
+        if isinstance(given, Samples):
+            return given
+        inputs, n = self.graph.phases[phase].inputs, len(next(iter(given.values())))
+        for name, array in given.items():
+            if not n or len(array) != n or array.size != n * np.prod(inputs[name].shape):
+                raise ValueError(
+                    f"expected one or more samples of {name} {inputs[name].shape}, not {array.shape}"
+                )
+        staging = self._stagings.get(phase)
+        if staging is None or staging.capacity < n or staging.forms.keys() != given.keys():
+            forms = {k: Form(inputs[k].shape, np.int64 if inputs[k].integer else np.float32) for k in given}
+            staging = self._stagings[phase] = Staging(self.device, forms, n, slots=2)
 
-    def _upload(self, name: str, batch: Floats, sample: Shape) -> Array:
-        n = len(batch)
-        stored = self._arena.get(name, stored_shape(n, sample))
-        if len(sample) == 1 or sample[0] == 1:
-            self.device.upload(batch.reshape(stored.shape), stored)
-        else:
-            planes = self._arena.get("planes", (n, *sample))
-            self.device.upload(batch.reshape(planes.shape), planes)
-            self.device.xp.copyto(stored, planes.transpose(0, 2, 3, 1))
-        return stored
+        def read(_: object, out: Mapping[str, NDArray[Any]]) -> None:
+            for name, array in out.items():
+                array[...] = given[name].reshape(array.shape)
 
-    def _score(self, output: Array, y: Targets) -> Array:
-        """Adds to the totals, and returns the gradient of the summed loss."""
-        n, classes = len(output), self.graph.classes
-        expected = (n,) if classes else (n, *self.graph.output_shape)
-        if y.shape != expected:
-            raise ValueError(f"expected targets of shape {expected}, not {y.shape}")
-        if classes is None:
-            target = self._upload("y", y, self.graph.output_shape)
-        elif y.min() < 0 or y.max() >= classes:
-            raise ValueError(f"labels must be from 0 to {classes - 1}, not from {y.min()} to {y.max()}")
-        else:
-            target = self._arena.get("y", expected, np.int64)
-            self.device.upload(y, target)
-        dy, sums = self._arena.get("dy", output.shape), self._arena.get("sums", self._totals.shape)
-        self.graph.loss.score(
-            self.device, self._arena, output.reshape(n, -1), target, dy.reshape(n, -1), sums
-        )
-        self._samples += n
-        self._totals += sums
-        return dy
-
-    def _tensor_gradients(
-        self, node: Node, call: Call, dy: Array, grads: Sequence[Array], weight: float, accumulate: bool
-    ) -> None:
-        own = [grads[index] for index in node.tensors]
-        fresh = [self._arena.get(f"grad{i}", grad.shape) for i, grad in enumerate(own)] if accumulate else own
-        node.layer.tensor_gradients(call, dy, fresh)
-        for tensor, grad, value in zip(node.layer.tensors, own, fresh, strict=True):
-            if tensor.spec.kind == "buffer":
-                value *= weight
-            if accumulate:
-                grad += value
-
-    def _pass_back(self, node: Node, call: Call, dy: Array, pending: dict[str, Array]) -> None:
-        for source, dx in zip(node.inputs, node.layer.input_gradients(call, dy), strict=True):
-            if source not in self._learning:
-                continue
-            if source in pending:
-                # Either term may also be another layer's gradient, so the sum has its own buffer.
-                total = self._arena.get((source, "summed dy"), dx.shape)
-                dx = self.device.xp.add(pending[source], dx, out=total)
-            pending[source] = dx
+        return staging.load(read, np.arange(n))

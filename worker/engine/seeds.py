@@ -6,9 +6,10 @@ import math
 import numpy as np
 import numpy.typing as npt
 
+from pscluster.worker.data.form import Form
 from pscluster.worker.engine.shapes import Shape
 
-# SplitMix64's constants. cpu/kernels.py and cuda/kernels.cu compute the same hash.
+# SplitMix64's constants. cpu/kernels.py and cuda/kernels/common.cuh compute the same hash.
 INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 FIRST_MULTIPLIER = np.uint64(0xBF58476D1CE4E5B9)
 SECOND_MULTIPLIER = np.uint64(0x94D049BB133111EB)
@@ -32,10 +33,28 @@ def dropout_mask(
 
     `shape` is [n, features] or [n, C, H, W], and `first` is the first sample's place in the global batch.
     """
-    samples = np.arange(first, first + shape[0], dtype=np.uint64)
-    elements = np.arange(math.prod(shape[1:]), dtype=np.uint64)
-    sample_keys = _hash(np.array([derive_key(seed, layer, step)], np.uint64), samples)
-    return (_hash(sample_keys[:, None], elements) >= np.uint64(dropout_threshold(rate))).reshape(shape)
+    bits = random_bits(derive_key(seed, layer, step), first, shape[0], math.prod(shape[1:]))
+    return (bits >= np.uint64(dropout_threshold(rate))).reshape(shape)
+
+
+def random_bits(key: int, first: int, n: int, count: int) -> npt.NDArray[np.uint64]:
+    """[n, count] hashes, for the samples from place `first` on."""
+    sample_keys = _hash(np.array([key], np.uint64), np.arange(first, first + n, dtype=np.uint64))
+    return _hash(sample_keys[:, None], np.arange(count, dtype=np.uint64))
+
+
+def uniform(key: int, first: int, n: int, count: int) -> npt.NDArray[np.float32]:
+    """[n, count] numbers between 0 and 1, and never either."""
+    return ((random_bits(key, first, n, count) >> 41).astype(np.float32) + 0.5) * np.float32(2.0**-23)
+
+
+def augmentation(form: Form, key: int, first: int, n: int) -> npt.NDArray[np.int64]:
+    """The `draws` of `Form.apply`."""
+    choices = np.array([form.slack[0] + 1, form.slack[1] + 1, 1 + form.mirror], np.uint64)
+    draws = ((random_bits(key, first, n, 3) >> 32) % choices).astype(np.int64)
+    if form.corner != "random":
+        draws[:, :2] = form.fixed_corner
+    return draws
 
 
 def _hash(key: npt.NDArray[np.uint64], counter: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:

@@ -48,7 +48,7 @@ def _check_header(path: str, file: Any, tensors: Sequence[TensorSpec]) -> set[st
         for name in shapes
         if name.endswith(".running_var")
     }
-    names = set(file.keys()) - counters
+    names = set(file.keys()) - counters - {alias for tensor in tensors for alias in tensor.aliases}
     if not names:
         raise InputError(f"{path} holds no tensors", key=KEY)
     for name in sorted(names):

@@ -19,9 +19,15 @@ kernel = jit(error_model="numpy")
 
 
 @kernel
+def _taps(start: int, kernel: int, dilation: int, size: int) -> tuple[int, int]:
+    """The range of a window's taps that lie within the image."""
+    return max(0, -(start // dilation)), min(kernel, -((start - size) // dilation))
+
+
+@kernel
 def gather_patches(window: Geometry, x: Floats, patches: Floats) -> None:
     """Copies what each window position sees into `patches`, [groups, n, out H, out W, kh * kw * depth]."""
-    kh, kw, stride_y, stride_x, pad_y, pad_x = window
+    kh, kw, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x = window
     _, height, width, channels = x.shape
     groups, n, out_height, out_width, _ = patches.shape
     depth = channels // groups
@@ -34,14 +40,17 @@ def gather_patches(window: Geometry, x: Floats, patches: Floats) -> None:
         for i in range(n):
             for oy in range(out_height):
                 top = oy * stride_y - pad_y
+                first_row, last_row = _taps(top, kh, dilation_y, height)
                 for ox in range(out_width):
                     left = ox * stride_x - pad_x
-                    low, high = max(0, -left), min(kw, width - left)
-                    # Without groups, a window's row is one run in memory.
-                    runs, length = (1, (high - low) * depth) if groups == 1 else (high - low, depth)
+                    low, high = (0, kw) if not pad_x else _taps(left, kw, dilation_x, width)
+                    # Without groups and dilation, a window's row is one run in memory.
+                    runs, length = (
+                        (1, (high - low) * depth) if groups * dilation_x == 1 else (high - low, depth)
+                    )
                     for run in range(low, low + runs):
-                        for ky in range(max(0, -top), min(kh, height - top)):
-                            pixel = (i * height + top + ky) * width + left + run
+                        for ky in range(first_row, last_row):
+                            pixel = (i * height + top + ky * dilation_y) * width + left + run * dilation_x
                             read = pixel * channels + group * depth
                             write = patch + (ky * kw + run) * depth
                             for j in range(length):
@@ -52,7 +61,7 @@ def gather_patches(window: Geometry, x: Floats, patches: Floats) -> None:
 @kernel
 def scatter_patches(window: Geometry, patches: Floats, dx: Floats) -> None:
     """The transpose of `gather_patches`: adds each patch to where it came from."""
-    kh, kw, stride_y, stride_x, pad_y, pad_x = window
+    kh, kw, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x = window
     _, height, width, channels = dx.shape
     groups, n, out_height, out_width, _ = patches.shape
     depth = channels // groups
@@ -62,13 +71,16 @@ def scatter_patches(window: Geometry, patches: Floats, dx: Floats) -> None:
         for i in range(n):
             for oy in range(out_height):
                 top = oy * stride_y - pad_y
+                first_row, last_row = _taps(top, kh, dilation_y, height)
                 for ox in range(out_width):
                     left = ox * stride_x - pad_x
-                    low, high = max(0, -left), min(kw, width - left)
-                    runs, length = (1, (high - low) * depth) if groups == 1 else (high - low, depth)
+                    low, high = (0, kw) if not pad_x else _taps(left, kw, dilation_x, width)
+                    runs, length = (
+                        (1, (high - low) * depth) if groups * dilation_x == 1 else (high - low, depth)
+                    )
                     for run in range(low, low + runs):
-                        for ky in range(max(0, -top), min(kh, height - top)):
-                            pixel = (i * height + top + ky) * width + left + run
+                        for ky in range(first_row, last_row):
+                            pixel = (i * height + top + ky * dilation_y) * width + left + run * dilation_x
                             write = pixel * channels + group * depth
                             read = patch + (ky * kw + run) * depth
                             for j in range(length):
@@ -120,7 +132,9 @@ def max_pool_gradient(dy: Floats, winners: Indices, dx: Floats) -> None:
 
 
 @kernel
-def average_pool(window: Geometry, image: Floats, pooled: Floats, backward: bool) -> None:
+def average_pool(
+    window: Geometry, count_padding: bool, image: Floats, pooled: Floats, backward: bool
+) -> None:
     """Adds each window's mean to `pooled`; or, backward, spreads `pooled` over the windows of `image`."""
     kh, kw, stride_y, stride_x, pad_y, pad_x = window
     n, height, width, channels = image.shape
@@ -131,7 +145,10 @@ def average_pool(window: Geometry, image: Floats, pooled: Floats, backward: bool
             top = oy * stride_y - pad_y
             for ox in range(pooled.shape[2]):
                 left = ox * stride_x - pad_x
-                share = np.float32(1 / (min(kh, height + pad_y - top) * min(kw, width + pad_x - left)))
+                area = min(kh, height + pad_y - top) * min(kw, width + pad_x - left)
+                if not count_padding:
+                    area = (min(top + kh, height) - max(top, 0)) * (min(left + kw, width) - max(left, 0))
+                share = np.float32(1 / area)
                 for row in range(max(top, 0), min(top + kh, height)):
                     for column in range(max(left, 0), min(left + kw, width)):
                         pixel = ((i * height + row) * width + column) * channels
@@ -142,6 +159,55 @@ def average_pool(window: Geometry, image: Floats, pooled: Floats, backward: bool
                             for c in range(channels):
                                 small[uint64(cell + c)] += share * large[uint64(pixel + c)]
                 cell += channels
+
+
+@kernel
+def _sum_neighbours(padded: Floats, span: int, sums: Floats) -> None:
+    for c in range(len(sums)):
+        sums[uint64(c)] = padded[uint64(c)]
+    for offset in range(1, span):
+        for c in range(len(sums)):
+            sums[uint64(c)] += padded[uint64(c + offset)]
+
+
+@kernel
+def lrn_bases(before: int, after: int, gain: np.float32, k: np.float32, image: Floats, bases: Floats) -> None:
+    channels = image.shape[-1]
+    source, target = image.reshape(-1), bases.reshape(-1)
+    padded, sums = np.zeros(before + channels + after, np.float32), np.zeros(channels, np.float32)
+    for pixel in range(0, source.size, channels):
+        for c in range(channels):
+            padded[uint64(before + c)] = source[uint64(pixel + c)] * source[uint64(pixel + c)]
+        _sum_neighbours(padded, before + after + 1, sums)
+        for c in range(channels):
+            target[uint64(pixel + c)] = k + gain * sums[uint64(c)]
+
+
+@kernel
+def lrn_gradient(
+    before: int, after: int, factor: np.float32, image: Floats, given: Floats, bases: Floats, out: Floats
+) -> None:
+    """`out` comes with the bases' powers. A channel is felt by those whose window holds it: its mirror."""
+    channels = image.shape[-1]
+    x, dy, base, dx = image.reshape(-1), given.reshape(-1), bases.reshape(-1), out.reshape(-1)
+    padded, sums = np.zeros(after + channels + before, np.float32), np.zeros(channels, np.float32)
+    for pixel in range(0, x.size, channels):
+        for c in range(channels):
+            at = uint64(pixel + c)
+            dx[at] *= dy[at]
+            padded[uint64(after + c)] = dx[at] * x[at] / base[at]
+        _sum_neighbours(padded, before + after + 1, sums)
+        for c in range(channels):
+            dx[uint64(pixel + c)] += factor * x[uint64(pixel + c)] * sums[uint64(c)]
+
+
+@kernel
+def sum_rows(rows: Floats, indices: npt.NDArray[np.int64], table: Floats) -> None:
+    for i in range(len(indices)):
+        if 0 <= indices[i] < len(table):
+            target, source = table[indices[i]], rows[i]
+            for j in range(len(source)):
+                target[uint64(j)] += source[uint64(j)]
 
 
 @kernel

@@ -1,31 +1,29 @@
-"""The `Device` operations on one NVIDIA GPU."""
+"""One NVIDIA GPU as a `Device`: its streams, its memory, and CUDA graphs."""
 
-from collections import deque
-from functools import cache, cached_property
-from importlib.resources import files
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 import cupy
+import cupyx
 import numpy as np
 import numpy.typing as npt
-from cupy import cublas
+from cupy.cuda import nvtx
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.arena import Arena
-from pscluster.worker.engine.cuda.convolution import Convolutions
-from pscluster.worker.engine.seeds import dropout_threshold
-from pscluster.worker.engine.shapes import Array, Window
+from pscluster.worker.engine.cuda.control import RingControl
+from pscluster.worker.engine.cuda.lanes import Lane
+from pscluster.worker.engine.cuda.operations import CudaOperations
+from pscluster.worker.engine.shapes import Array, Shape
 
-WARP = 32
-BLOCK = 256
-BAND_ROWS = 1024
-"""The fewest rows that are worth a block of their own in `column_sums`."""
-
-_POOLING = np.dtype([("fields", np.int32, 11)])
+EAGER = "PSCLUSTER_EAGER"
+"""With this variable set, no graphs are made, so that a profiler sees each layer's range at every step."""
 
 
-class CudaDevice:
+class CudaDevice(CudaOperations):
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"
         self.xp: ModuleType = cupy
@@ -37,17 +35,13 @@ class CudaDevice:
             raise InputError(f"there is no GPU {index}: this process sees {count}, numbered from 0")
         self._gpu = cupy.cuda.Device(index)
         self._gpu.use()
-        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._main, self._side = Lane(priority=-1), Lane()
+        super().__init__(cupy.cuda.runtime.getDeviceProperties(index)["name"].decode(), self._main)
+        self.stream, self._uploads = self._main.stream, cupy.cuda.Stream(non_blocking=True)
+        self._forked = False
+        self.temporaries = cupy.cuda.MemoryPool()
+        """For what layers allocate as they run. Graphs keep those addresses, so nothing else gets them."""
         self.activate()
-        self._scratch = Arena(cupy)
-        source = files("pscluster.worker.engine.cuda").joinpath("kernels.cu").read_text()
-        self._kernel = cache(cupy.RawModule(code=source, options=("--std=c++17",)).get_function)
-        self._uploads: deque[tuple[Any, Any]] = deque()
-        """Pinned memory that a queued copy may still read, each behind the event that frees it."""
-
-    @cached_property
-    def _convolutions(self) -> Convolutions:
-        return Convolutions(self.stream, self._scratch, self._launch)
 
     def activate(self) -> None:
         self._gpu.use()
@@ -56,12 +50,14 @@ class CudaDevice:
     def synchronize(self) -> None:
         self.stream.synchronize()
 
+    def allocate(self, nbytes: int) -> Array:
+        cupy.get_default_memory_pool().free_all_blocks()
+        return cupy.empty(nbytes, np.uint8)
+
     def from_host(self, array: npt.NDArray[Any]) -> Array:
         self.activate()
         copy = cupy.empty(array.shape, array.dtype)
-        # Not through `upload`: CuPy's pool would keep a model's worth of pinned memory for good.
-        copy.set(np.asarray(array, order="C"), self.stream)
-        self.synchronize()
+        self.upload(array, copy)
         return copy
 
     def to_host(self, array: Array) -> npt.NDArray[Any]:
@@ -69,61 +65,95 @@ class CudaDevice:
         return array.get(self.stream, order="C", blocking=True)
 
     def upload(self, array: npt.NDArray[Any], out: Array) -> None:
-        while self._uploads and self._uploads[0][0].done:
-            self._uploads.popleft()
-        pinned = cupy.cuda.alloc_pinned_memory(out.nbytes)
-        np.copyto(np.frombuffer(pinned, out.dtype, out.size).reshape(out.shape), array)
-        out.data.copy_from_host_async(pinned.ptr, out.nbytes, self.stream)
-        self._uploads.append((self.stream.record(), pinned))
+        out.set(np.ascontiguousarray(array, out.dtype).reshape(out.shape), self.stream)
+        self.synchronize()
 
-    def matmul(self, a: Array, b: Array, out: Array) -> None:
-        cublas.gemm("N", "N", a, b, out)
+    def staging(self, shape: Shape, dtype: type) -> tuple[npt.NDArray[Any], Array]:
+        self.activate()
+        self.synchronize()  # The pool may hand out what queued work still uses, and copies do not wait.
+        return cupyx.empty_pinned(shape, dtype), cupy.empty(shape, dtype)
 
-    def column_sums(self, matrix: Array, out: Array) -> None:
-        rows, columns = matrix.shape
-        # With at most BAND_ROWS bands, a second round always ends the sum.
-        band = max(BAND_ROWS, -(-rows // BAND_ROWS))
-        bands = -(-rows // band)
-        sums = out if bands == 1 else self._scratch.get("bands", (bands, columns))
-        kernel = self._kernel("column_sums")
-        kernel((-(-columns // WARP), bands), (WARP, WARP), (rows, columns, band, matrix, sums))
-        if bands > 1:
-            self.column_sums(sums, out)
+    def send(self, pairs: Sequence[tuple[npt.NDArray[Any], Array]]) -> Any:
+        self._gpu.use()
+        for host, table in pairs:
+            table.data.copy_from_host_async(host.ctypes.data, host.nbytes, self._uploads)
+        return self._uploads.record()
 
-    def conv(self, window: Window, x: Array, filters: Array, y: Array) -> None:
-        self._convolutions.run("y", window, x, filters, y)
+    def mark(self) -> Any:
+        return self.stream.record()
 
-    def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None:
-        self._convolutions.run("x", window, dx, filters, dy)
+    def follow(self, mark: Any) -> None:
+        if mark is not None:
+            self.stream.wait_event(mark)
 
-    def conv_filter_gradient(self, window: Window, dy: Array, x: Array, dfilters: Array) -> None:
-        self._convolutions.run("filters", window, x, dfilters, dy)
+    def wait(self, mark: Any) -> None:
+        if mark is not None:
+            mark.synchronize()
 
-    def max_pool(self, window: Window, x: Array, y: Array, winners: Array) -> None:
-        self._launch("max_pool", y.size, _pooling(window, x, y), x, y, winners)
+    def control(self, dtype: np.dtype[Any]) -> RingControl:
+        return RingControl(dtype, self.stream)
 
-    def max_pool_gradient(self, window: Window, dy: Array, winners: Array, dx: Array) -> None:
-        self._launch("max_pool_gradient", dx.size, _pooling(window, dx, dy), dy, winners, dx)
+    @contextlib.contextmanager
+    def working(self, tf32: bool, workspaces: Sequence[Array]) -> Iterator[None]:
+        for lane, workspace in zip((self._main, self._side), [*workspaces, None, None], strict=False):
+            lane.tf32, lane.workspace = tf32, workspace
+            lane.sums  # noqa: B018  Made here, so that they are not among the temporaries.
+        try:
+            with cupy.cuda.using_allocator(self.temporaries.malloc):
+                yield
+        finally:
+            self.join()
+            self._main.tf32, self._main.workspace, self._side.workspace = False, None, None
 
-    def average_pool(self, window: Window, x: Array, y: Array) -> None:
-        self._launch("average_pool", y.size, _pooling(window, x, y), x, y)
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        if self._side.workspace is None or self._lane is self._side:
+            yield
+            return
+        self._side.stream.wait_event(self.stream.record())
+        self._lane, self._forked = self._side, True
+        self._side.stream.use()
+        try:
+            yield
+        finally:
+            self._lane = self._main
+            self.stream.use()
 
-    def average_pool_gradient(self, window: Window, dy: Array, dx: Array) -> None:
-        self._launch("average_pool_gradient", dx.size, _pooling(window, dx, dy), dy, dx)
+    def join(self) -> None:
+        if self._forked:
+            self._forked = False
+            self.stream.wait_event(self._side.stream.record())
 
-    def dropout(self, x: Array, y: Array, key: int, first: int, rate: float) -> None:
-        threshold, gain = np.uint64(dropout_threshold(rate)), np.float32(1 / (1 - rate))
-        self._launch("dropout", x.size, *x.shape[1:], np.uint64(key), np.int64(first), threshold, gain, x, y)
+    @contextlib.contextmanager
+    def labelled(self, layer: str, forward: bool) -> Iterator[None]:
+        nvtx.RangePush(f"{layer} {'forward' if forward else 'backward'}")
+        try:
+            yield
+        finally:
+            nvtx.RangePop()
 
-    def softmax_cross_entropy(self, logits: Array, labels: Array, gradient: Array, scores: Array) -> None:
-        n, classes = logits.shape
-        self._launch("softmax_cross_entropy", n * WARP, classes, logits, labels, gradient, scores)
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        if os.environ.get(EAGER):
+            return work
+        self.stream.begin_capture()
+        try:
+            work()
+        except BaseException:
+            with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+                self.stream.end_capture()
+            raise
+        return functools.partial(self.stream.end_capture().launch, self.stream)
 
-    def _launch(self, name: str, threads: int, *arguments: object) -> None:
-        """The kernel's first argument is its number of threads. CuPy passes a Python int as 64 bits."""
-        self._kernel(name)((-(-threads // BLOCK),), (BLOCK,), (threads, *arguments))
+    def timer(self) -> Callable[[], Callable[[], float]]:
+        began = self.stream.record(cupy.cuda.Event())
 
+        def stop() -> Callable[[], float]:
+            ended = self.stream.record(cupy.cuda.Event())
 
-def _pooling(window: Window, x: Array, y: Array) -> npt.NDArray[Any]:
-    """The `Pooling` struct of kernels.cu. CuPy passes a host array of one element by value."""
-    return np.array([*x.shape[1:], *y.shape[1:3], *window], np.int32).view(_POOLING)
+            def seconds() -> float:
+                ended.synchronize()
+                return float(cupy.cuda.get_elapsed_time(began, ended)) / 1e3
+
+            return seconds
+
+        return stop

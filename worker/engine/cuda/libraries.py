@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import functools
 import importlib
 import importlib.util
 import sys
@@ -27,6 +28,13 @@ def cuda_problem() -> str | None:
     return f"training on a GPU needs {missing}, which {sys.executable} does not have; {INSTALL}"
 
 
+def open_cublas() -> ctypes.CDLL:
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+
+
+@functools.cache
 def import_cudnn() -> ModuleType:
     """Imports the cuDNN frontend, with the libraries that it opens by bare name already loaded."""
     from cuda.pathfinder import load_nvidia_dynamic_lib

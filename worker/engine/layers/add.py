@@ -1,33 +1,41 @@
-"""The sum of inputs of one shape."""
+"""The sum of inputs of one shape, each perhaps times a coefficient."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.layers.base import Call, Layer, register
+from pscluster.worker.engine.layers.base import Layer, register
+from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.shapes import Array, Shape, describe
+from pscluster.worker.engine.shapes import Shape
 
 
-@register("add")
-class Add(Layer[Options]):
-    joins = True
+class AddOptions(Options):
+    coefficients: list[float] | None = None
+
+
+@register("add", AddOptions)
+class Add(Layer[AddOptions]):
+    arity = (2, None)
+    reads = "neither"
 
     def set_up(self) -> Shape:
-        first = self.input_shapes[0]
-        for index, shape in enumerate(self.input_shapes):
-            if shape != first:
-                raise InputError(
-                    f"{self.name} cannot add {describe(first)} and {describe(shape)}; give both branches "
-                    "one shape, with padding, a 1x1 conv or a dense layer",
-                    key=("inputs", index),
-                )
-        return first
+        count, given = len(self.input_shapes), self.options.coefficients
+        if given is not None and len(given) != count:
+            raise InputError(f"needs one number for each of the {count} inputs", key=("coefficients",))
+        self.coefficients = given or [1.0] * count
+        return self.check_alike("add")
 
-    def forward(self, call: Call) -> Array:
-        y = call.xp.add(call.inputs[0], call.inputs[1], out=self.output_buffer(call))
-        for x in call.inputs[2:]:
-            y += x
-        return y
+    def rooms(self, use: Use) -> Mapping[str, Room]:
+        return {"term": self.like_input(use, "forward")} if self.options.coefficients else {}
 
-    def input_gradients(self, call: Call, dy: Array) -> Sequence[Array]:
-        return [dy] * len(call.inputs)
+    def forward(self, call: Call) -> None:
+        xp, y, total = call.xp, call.output, None
+        for x, coefficient in zip(call.inputs, self.coefficients, strict=True):
+            if coefficient != 1:
+                x = xp.multiply(x, coefficient, out=y if total is None else call.rooms["term"])
+            total = x if total is None else xp.add(total, x, out=y)
+
+    def backward(self, call: Call) -> None:
+        for dx, coefficient in zip(call.dx, self.coefficients, strict=True):
+            if dx is not None:
+                call.xp.multiply(call.dy, coefficient, out=dx)

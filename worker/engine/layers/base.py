@@ -1,22 +1,15 @@
-"""What a layer is, what it is given when it runs, and the registry of layer types."""
+"""What a layer is, and the registry of layer types."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
-
-import numpy as np
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from pscluster.common.errors import InputError
 from pscluster.common.tensors import TensorSpec
-from pscluster.worker.engine.arena import Arena
-from pscluster.worker.engine.initial import Init
-from pscluster.worker.engine.layers.options import LearnedOptions, Options
+from pscluster.worker.engine.initial import Init, scheme_of
+from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.options import LearnedOptions, Options, Param
 from pscluster.worker.engine.shapes import Array, Shape, Window, describe, stored_shape
-
-if TYPE_CHECKING:
-    from pscluster.worker.engine.device import Device
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 LayerT = TypeVar("LayerT", bound="type[Layer[Any]]")
@@ -24,96 +17,145 @@ LayerT = TypeVar("LayerT", bound="type[Layer[Any]]")
 
 class Tensor(NamedTuple):
     spec: TensorSpec
+    role: str
     init: Init
-    fan_in: int = 1
-
-
-class Position(NamedTuple):
-    """Where a training pass stands in the job; all that a layer's randomness may depend on."""
-
-    seed: int
-    step: int
-    first: int
-
-
-@dataclass(slots=True)
-class Call:
-    """One layer's part in one pass. Forward and backward get the same object."""
-
-    device: "Device"
-    arena: Arena
-    name: str
-    inputs: Sequence[Array]
-    params: Sequence[Array]
-    position: Position | None
-    """None in inference."""
-    output: Array = None
-    """What forward returned."""
-
-    @property
-    def xp(self) -> ModuleType:
-        return self.device.xp
-
-    def buffer(self, name: str, shape: Shape, dtype: type = np.float32) -> Array:
-        """This layer's own memory, which keeps its contents until the end of the pass."""
-        return self.arena.get((self.name, name), shape, dtype)
-
-    def scratch(self, name: str, shape: Shape) -> Array:
-        """Memory that the next layer to run may overwrite."""
-        return self.arena.get(name, shape)
+    fan_in: int
 
 
 class Layer(ABC, Generic[OptionsT]):
     """A layer's description and arithmetic. It holds no arrays, so one instance serves any device.
 
-    A layer never writes its inputs, its parameters or `dy`, and may therefore return them as its result.
+    It never writes its inputs or its parameters. The attributes below are safe for any layer as they stand.
     """
 
     options_class: ClassVar[type[Options]]
-    joins: ClassVar[bool] = False
-    """Whether it takes two or more inputs, rather than exactly one."""
+    arity: ClassVar[tuple[int, int | None]] = (1, 1)
+    """The fewest inputs and the most."""
+    integer_inputs: ClassVar[tuple[int, ...]] = ()
+    """The inputs that it gets as int64."""
+    precision: ClassVar[Literal["float32", "either", "narrow"]] = "float32"
+    """In a bf16 job it gets float32, or whichever its input is in, or bfloat16."""
+    fuses_relu: ClassVar[bool] = False
+    reads: Literal["inputs", "output", "both", "neither"] = "both"
+    """What backward needs of forward. The rest is overwritten by then."""
+    opaque: ClassVar[bool] = False
+    """Whether no gradient passes through it."""
+    random = False
+    """Whether it uses `call.key`."""
+    indexes: int | None = None
+    """If its first input picks among so many rows or classes."""
 
     def __init__(self, name: str, options: OptionsT, input_shapes: Sequence[Shape]) -> None:
         self.name = name
         self.options = options
         self.input_shapes = input_shapes
         self.tensors: list[Tensor] = []
-        self.output_shape = self.set_up()
+        self.output_shape = tuple(self.set_up())
+        if len(options.params or ()) > len(self.tensors):
+            roles = ", ".join(tensor.role for tensor in self.tensors) or "none"
+            raise InputError(f"lists more than the tensors of {name}, which are: {roles}", key=("params",))
 
     def set_up(self) -> Shape:
-        """Fills `tensors` and returns the output's shape, or raises InputError keyed within the layer."""
+        """Adds the tensors and returns one sample's output shape, or raises InputError keyed in the layer."""
         return self.input_shapes[0]
 
-    @abstractmethod
-    def forward(self, call: Call) -> Array: ...
+    def rooms(self, use: Use) -> Mapping[str, Room]:
+        """Further memory, which the calls will have under these names."""
+        return {}
+
+    def needs(self, use: Use) -> tuple[bool, bool]:
+        """Whether backward reads the inputs, and whether the output."""
+        return self.reads in ("inputs", "both"), self.reads in ("output", "both") or use.relu
+
+    def prepare(self, call: Call) -> None:
+        """Runs once, before a call's first use. It may wait, and may overwrite all but the tensors."""
 
     @abstractmethod
-    def input_gradients(self, call: Call, dy: Array) -> Sequence[Array]:
-        """One array for each input. Runs after `tensor_gradients`, and only if the result is needed."""
+    def forward(self, call: Call) -> None:
+        """Fills `call.output`."""
 
-    def tensor_gradients(self, call: Call, dy: Array, grads: Sequence[Array]) -> None:
-        """Overwrites one array for each tensor: a parameter's gradient, or a buffer's new value."""
-        raise NotImplementedError(f"{type(self).__name__} has tensors, so it must define tensor_gradients")
+    @abstractmethod
+    def backward(self, call: Call) -> None:
+        """Fills `call.dx` and `call.grads`. It runs only if one of those is needed."""
 
-    def output_buffer(self, call: Call) -> Array:
-        return call.buffer("y", stored_shape(len(call.inputs[0]), self.output_shape))
+    def statistics(self, call: Call, new: Sequence[Array]) -> None:
+        """After forward in training: fills the new value of each tensor that is a buffer."""
+        raise NotImplementedError(f"{type(self).__name__} has buffers, so it must define statistics")
 
-    def add_weight_and_bias(self, options: LearnedOptions, shape: Shape, fan_in: int) -> None:
-        parts = [("weight", shape, options.init), ("bias", shape[:1], options.bias_init)]
-        for index, (role, size, init) in enumerate(parts if options.bias else parts[:1]):
-            lr, decay = (
-                m[index] if isinstance(m, list) else m for m in (options.lr_mult, options.decay_mult)
+    def add_tensor(
+        self,
+        role: str,
+        shape: Shape,
+        init: Init = "xavier",
+        *,
+        fan_in: int = 1,
+        kind: Literal["param", "buffer", "constant"] = "param",
+    ) -> None:
+        """Appends NAME.ROLE to `call.params`. A role that starts with "bias" has the biases' multipliers."""
+        index, given = len(self.tensors), self.options.params or ()
+        own = given[index] if index < len(given) else Param.model_construct()
+
+        def multiplier(key: str) -> float:
+            value: Any = getattr(self.options, key, 1.0) if getattr(own, key) is None else getattr(own, key)
+            return value[role.startswith("bias")] if isinstance(value, list) else value
+
+        init, name = init if own.init is None else own.init, own.name or f"{self.name}.{role}"
+        if scheme_of(init) == "bilinear" and len(shape) != 4:
+            raise InputError(f"`bilinear` is for a convolution's filters, and {name} is {describe(shape)}")
+        if kind == "param":
+            rate, decay = multiplier("lr_mult"), multiplier("decay_mult")
+            spec = TensorSpec(name, tuple(shape), "param", rate, decay, gradient_mult=own.gradient_mult)
+        elif own.lr_mult or own.decay_mult:
+            raise InputError(f"{name} is not learned, so it has no multipliers", key=("params", index))
+        else:
+            spec = (
+                TensorSpec(name, shape, "buffer") if kind == "buffer" else TensorSpec(name, shape, lr_mult=0)
             )
-            spec = TensorSpec(f"{self.name}.{role}", size, lr_mult=lr, decay_mult=decay)
-            self.tensors.append(Tensor(spec, init, fan_in))
+        self.tensors.append(Tensor(spec, role, init, fan_in))
+
+    def add_weight_and_bias(self, options: LearnedOptions, shape: Shape, outputs: int, fan_in: int) -> None:
+        self.add_tensor("weight", shape, options.init, fan_in=fan_in)
+        if options.bias:
+            self.add_tensor("bias", (outputs,), options.bias_init, fan_in=fan_in)
+
+    def like_input(self, use: Use, span: Literal["forward", "backward", "both"]) -> Room:
+        return Room(stored_shape(use.n, self.input_shapes[0]), span)
+
+    def check_axis(self, axis: int, key: str = "axis") -> int:
+        """An axis of the first input, counted with the batch as 0 or from the end. Returns it from 0."""
+        shape = self.input_shapes[0]
+        if not 1 <= (found := axis + (len(shape) + 1) * (axis < 0)) <= len(shape):
+            raise InputError(
+                f"{self.name} gets samples of {describe(shape)}, whose axes are 1 to {len(shape)}, not "
+                f"{axis}; axis 0 is the batch, which workers share",
+                key=(key,),
+            )
+        return found
+
+    def class_axis(self, axis: int | None) -> int:
+        """By default the channels of an image, and the last axis of anything else."""
+        return self.check_axis((1 if len(self.input_shapes[0]) == 3 else -1) if axis is None else axis)
+
+    def check_alike(self, verb: str) -> Shape:
+        """The shape that all inputs must have."""
+        first = self.input_shapes[0]
+        for index, shape in enumerate(self.input_shapes):
+            if shape != first:
+                raise InputError(
+                    f"{self.name} cannot {verb} {describe(first)} and {describe(shape)}; give both branches "
+                    "one shape, with padding, a 1x1 conv or a dense layer",
+                    key=("inputs", index),
+                )
+        return first
 
     def image_shape(self) -> Shape:
         """The input's shape, which must be an image's."""
         shape = self.input_shapes[0]
         if len(shape) != 3:
             raise InputError(
-                f"{self.name} needs an image, [channels, height, width], but gets the vector "
-                f"{describe(shape)}; give the data an image's shape, and put this layer before any dense one"
+                f"{self.name} needs an image, [channels, height, width], but gets "
+                f"{'the vector ' * (len(shape) == 1)}{describe(shape)}; give the data an image's shape, and "
+                "put this layer before any dense one"
             )
         return shape
 
@@ -122,8 +164,8 @@ class Layer(ABC, Generic[OptionsT]):
         positions = window.positions(shape[1], shape[2], ceil=ceil)
         if min(positions) < 1:
             raise InputError(
-                f"the kernel {describe(window[:2])} of {self.name} does not fit its input {describe(shape)}; "
-                "use a smaller kernel or more padding, or shrink the image less in earlier layers",
+                f"the kernel {describe(window.reach)} of {self.name} does not fit its input "
+                f"{describe(shape)}; use a smaller kernel or more padding, or shrink the image less before",
                 key=("kernel",),
             )
         return positions

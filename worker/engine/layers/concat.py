@@ -1,39 +1,43 @@
-"""Joins vectors end to end, or images along their channels."""
+"""Joins its inputs along one axis: by default, vectors end to end and images by channel."""
 
 import itertools
-from collections.abc import Sequence
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.layers.base import Call, Layer, register
+from pscluster.worker.engine.layers.base import Layer, register
+from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.shapes import Array, Shape, describe
+from pscluster.worker.engine.shapes import Shape, describe, logical
 
 
-@register("concat")
-class Concat(Layer[Options]):
-    joins = True
+class ConcatOptions(Options):
+    axis: int | None = None
+
+
+@register("concat", ConcatOptions)
+class Concat(Layer[ConcatOptions]):
+    arity = (2, None)
+    precision = "either"
+    reads = "neither"
 
     def set_up(self) -> Shape:
-        first = self.input_shapes[0]
+        first, at = self.input_shapes[0], self.class_axis(self.options.axis) - 1
         for index, shape in enumerate(self.input_shapes):
-            if shape[1:] != first[1:]:
+            if len(shape) != len(first) or (shape[:at], shape[at + 1 :]) != (first[:at], first[at + 1 :]):
                 raise InputError(
                     f"{self.name} cannot join {describe(first)} and {describe(shape)}; the inputs must be "
-                    "all vectors, or all images of one height and width (adjust padding or stride)",
+                    f"alike in all but axis {at + 1}, such as images of one height and width (adjust padding "
+                    "or stride)",
                     key=("inputs", index),
                 )
-        edges = [0, *itertools.accumulate(shape[0] for shape in self.input_shapes)]
-        self.spans = [slice(*pair) for pair in itertools.pairwise(edges)]
-        return (edges[-1], *first[1:])
+        edges = [0, *itertools.accumulate(shape[at] for shape in self.input_shapes)]
+        self.parts = [(*[slice(None)] * (at + 1), slice(*pair)) for pair in itertools.pairwise(edges)]
+        return (*first[:at], edges[-1], *first[at + 1 :])
 
-    def forward(self, call: Call) -> Array:
-        y = self.output_buffer(call)
-        for span, x in zip(self.spans, call.inputs, strict=True):
-            y[..., span] = x
-        return y
+    def forward(self, call: Call) -> None:
+        for part, x in zip(self.parts, call.inputs, strict=True):
+            logical(call.output)[part] = logical(x)
 
-    def input_gradients(self, call: Call, dy: Array) -> Sequence[Array]:
-        dxs = [call.buffer(f"dx{index}", x.shape) for index, x in enumerate(call.inputs)]
-        for span, dx in zip(self.spans, dxs, strict=True):
-            dx[...] = dy[..., span]
-        return dxs
+    def backward(self, call: Call) -> None:
+        for part, dx in zip(self.parts, call.dx, strict=True):
+            if dx is not None:
+                logical(dx)[...] = logical(call.dy)[part]

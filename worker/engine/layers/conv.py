@@ -1,11 +1,14 @@
 """Cross-correlation over an image, as torch.nn.Conv2d."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.layers.base import Call, Layer, register
+from pscluster.worker.engine.layers.affine import Affine
+from pscluster.worker.engine.layers.base import register
+from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import Extents, LearnedOptions, Margins, Width, make_window
+from pscluster.worker.engine.packing import Packing, choose_packing
 from pscluster.worker.engine.shapes import Array, Shape
 
 
@@ -14,12 +17,13 @@ class ConvOptions(LearnedOptions):
     kernel: Extents
     stride: Extents = 1
     padding: Margins = 0
+    dilation: Extents = 1
     groups: Width = 1
 
 
-@register("conv", ConvOptions)
-class Conv(Layer[ConvOptions]):
-    def set_up(self) -> Shape:
+class Convolution(Affine[ConvOptions]):
+    def set_up_window(self) -> int:
+        """Returns the input's channels."""
         options, channels = self.options, self.image_shape()[0]
         if channels % options.groups or options.filters % options.groups:
             raise InputError(
@@ -27,28 +31,71 @@ class Conv(Layer[ConvOptions]):
                 f"{options.filters} filters of {self.name}",
                 key=("groups",),
             )
-        self.window = make_window(options.kernel, options.stride, options.padding)
-        kernel, depth = self.window[:2], channels // options.groups
-        self.filters_shape = (options.filters, *kernel, depth)
-        self.add_weight_and_bias(options, (options.filters, depth, *kernel), depth * math.prod(kernel))
+        self.window = make_window(options.kernel, options.stride, options.padding, options.dilation)
+        return channels
+
+
+@register("conv", ConvOptions)
+class Conv(Convolution):
+    def set_up(self) -> Shape:
+        options, depth = self.options, self.set_up_window() // self.options.groups
+        shape = (options.filters, depth, *self.window[:2])
+        self.add_weight_and_bias(options, shape, options.filters, math.prod(shape[1:]))
         return (options.filters, *self.window_positions(self.window))
 
-    def forward(self, call: Call) -> Array:
-        filters, y = call.buffer("filters", self.filters_shape), self.output_buffer(call)
-        call.xp.copyto(filters, call.params[0].transpose(0, 2, 3, 1))
-        call.device.conv(self.window, call.inputs[0], filters, y)
-        if self.options.bias:
-            y += call.params[1]
-        return y
+    def rooms(self, use: Use) -> Mapping[str, Room]:
+        packing = self._packing(use)
+        shape = packing.filters_shape(self.options.filters)
+        rooms = {"filters": Room(shape, "both", use.dtype), "dfilters": Room(shape, "backward", use.dtype)}
+        if packing.unfolds:
+            shape = packing.unfolded_shape(use.n, self.output_shape[1:])
+            rooms["unfolded"] = Room(shape, "both" if use.learns else "forward", use.dtype)
+            if use.passes_back:
+                rooms["dunfolded"] = Room(shape, "backward", use.dtype)
+        return rooms
 
-    def tensor_gradients(self, call: Call, dy: Array, grads: Sequence[Array]) -> None:
-        dfilters = call.scratch("dfilters", self.filters_shape)
-        call.device.conv_filter_gradient(self.window, dy, call.inputs[0], dfilters)
-        call.xp.copyto(grads[0], dfilters.transpose(0, 3, 1, 2))
-        if self.options.bias:
-            call.device.column_sums(dy.reshape(-1, self.options.filters), grads[1])
+    def needs(self, use: Use) -> tuple[bool, bool]:
+        return use.learns and not self._packing(use).unfolds, use.relu
 
-    def input_gradients(self, call: Call, dy: Array) -> Sequence[Array]:
-        dx = call.buffer("dx", call.inputs[0].shape)
-        call.device.conv_input_gradient(self.window, dy, call.buffer("filters", self.filters_shape), dx)
-        return [dx]
+    def prepare(self, call: Call) -> None:
+        window, x, rooms = self._packing(call.use).packed_window, self._image(call), call.rooms
+        call.device.plan_conv("y", window, x, rooms["filters"], call.output)
+        if call.use.learns:
+            call.device.plan_conv("filters", window, x, rooms["dfilters"], call.dy)
+        if call.use.passes_back:
+            call.device.plan_conv("x", window, rooms.get("dunfolded", call.dx[0]), rooms["filters"], call.dy)
+
+    def forward(self, call: Call) -> None:
+        device, packing, filters = call.device, self._packing(call.use), call.rooms["filters"]
+        device.pack_filters(packing, call.params[0], filters)
+        if packing.unfolds:
+            device.unfold(packing, call.inputs[0], call.rooms["unfolded"])
+        device.conv(packing.packed_window, self._image(call), filters, call.output)
+        self.finish_forward(call, self.options.filters)
+
+    def backward(self, call: Call) -> None:
+        device, packing, rooms, dx = call.device, self._packing(call.use), call.rooms, call.dx[0]
+        self.begin_backward(call, self.options.filters)
+        if call.grads:
+            with call.aside():
+                device.conv_filter_gradient(
+                    packing.packed_window, call.dy, self._image(call), rooms["dfilters"]
+                )
+                device.unpack_filters(packing, rooms["dfilters"], call.grads[0])
+        if dx is not None:
+            device.conv_input_gradient(
+                packing.packed_window, call.dy, rooms["filters"], rooms.get("dunfolded", dx)
+            )
+            if packing.unfolds:
+                device.fold(packing, rooms["dunfolded"], dx)
+
+    def _packing(self, use: Use) -> Packing:
+        channels, groups = self.input_shapes[0][0], self.options.groups
+        return (
+            choose_packing(self.window, channels, groups)
+            if use.gpu
+            else Packing(self.window, channels // groups)
+        )
+
+    def _image(self, call: Call) -> Array:
+        return call.rooms.get("unfolded", call.inputs[0])

@@ -1,51 +1,100 @@
-"""y = x W' + b, as torch.nn.Linear after torch.flatten."""
+"""y = x W' + b, as torch.nn.Linear after torch.flatten; on a sequence, at each step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
-from pscluster.worker.engine.layers.base import Call, Layer, register
+import numpy as np
+
+from pscluster.worker.engine.layers.affine import Affine
+from pscluster.worker.engine.layers.base import register
+from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import LearnedOptions, Width
-from pscluster.worker.engine.shapes import Array, Shape
+from pscluster.worker.engine.shapes import Array, Shape, is_reordered
 
 
 class DenseOptions(LearnedOptions):
     units: Width
+    axis: int | None = None
+    """The axes from this one on are the features."""
+    transpose: bool = False
+    """The weight is [features, units]."""
 
 
 @register("dense", DenseOptions)
-class Dense(Layer[DenseOptions]):
+class Dense(Affine[DenseOptions]):
     def set_up(self) -> Shape:
-        shape = self.input_shapes[0]
-        self.features = math.prod(shape)
+        options, shape = self.options, self.input_shapes[0]
+        kept = self.check_axis((2 if len(shape) == 2 else 1) if options.axis is None else options.axis) - 1
+        self.features, self.steps = math.prod(shape[kept:]), math.prod(shape[:kept])
+        output = (*shape[:kept], options.units)
         # The weight's columns are in C, H, W order and images are stored as H, W, C.
-        self.reorders = 1 < shape[0] < self.features
-        self.add_weight_and_bias(self.options, (self.options.units, self.features), self.features)
-        return (self.options.units,)
+        self.reorders, self.reorders_output = is_reordered(shape), is_reordered(output)
+        sizes = (self.features, options.units) if options.transpose else (options.units, self.features)
+        self.add_weight_and_bias(options, sizes, options.units, self.features)
+        return output
 
-    def forward(self, call: Call) -> Array:
+    def rooms(self, use: Use) -> Mapping[str, Room]:
+        rooms, rows = {}, use.n * self.steps
         if self.reorders:
-            planes = call.inputs[0].transpose(0, 3, 1, 2)
-            call.xp.copyto(self._rows(call).reshape(planes.shape), planes)
-        y = self.output_buffer(call)
-        call.device.matmul(self._rows(call), call.params[0].T, y)
-        if self.options.bias:
-            y += call.params[1]
-        return y
+            rooms["rows"] = Room((rows, self.features), "both", use.dtype)
+            rooms["drows"] = Room((rows, self.features), "backward", use.dtype)
+        if self.reorders_output:
+            rooms["y"] = rooms["dy"] = Room((rows, self.options.units), "both", use.dtype)
+        if use.dtype is not np.float32:
+            rooms["weight"] = Room(self.tensors[0].spec.shape, "both", use.dtype)
+        return rooms
 
-    def tensor_gradients(self, call: Call, dy: Array, grads: Sequence[Array]) -> None:
-        call.device.matmul(dy.T, self._rows(call), grads[0])
-        if self.options.bias:
-            call.device.column_sums(dy, grads[1])
+    def needs(self, use: Use) -> tuple[bool, bool]:
+        return use.learns and not self.reorders, use.relu
 
-    def input_gradients(self, call: Call, dy: Array) -> Sequence[Array]:
-        n = len(dy)
-        dx = call.buffer("dx", call.inputs[0].shape)
-        rows = call.scratch("rows", (n, self.features)) if self.reorders else dx.reshape(n, -1)
-        call.device.matmul(dy, call.params[0], rows)
+    def forward(self, call: Call) -> None:
+        device, inner = call.device, self._inner(call)
         if self.reorders:
-            call.xp.copyto(dx, rows.reshape(n, *self.input_shapes[0]).transpose(0, 2, 3, 1))
-        return [dx]
+            _to_planes(call, call.inputs[0], call.rooms["rows"])
+        if "weight" in call.rooms:
+            device.convert(call.params[0], call.rooms["weight"])
+        device.matmul(self._rows(call), self._weight(call).T, inner.output.reshape(-1, self.options.units))
+        self.finish_forward(inner, self.options.units)
+        if self.reorders_output:
+            _from_planes(call, inner.output, call.output)
+
+    def backward(self, call: Call) -> None:
+        device, inner, dx = call.device, self._inner(call), call.dx[0]
+        if self.reorders_output:
+            _to_planes(call, call.dy, inner.dy)
+        self.begin_backward(inner, self.options.units)
+        dy = inner.dy.reshape(-1, self.options.units)
+        if call.grads:
+            left, right = (self._rows(call), dy) if self.options.transpose else (dy, self._rows(call))
+            with call.aside():
+                device.matmul(left.T, right, call.grads[0])
+        if dx is not None:
+            drows = call.rooms["drows"] if self.reorders else dx.reshape(-1, self.features)
+            device.matmul(dy, self._weight(call), drows)
+            if self.reorders:
+                _from_planes(call, drows, dx)
+
+    def _inner(self, call: Call) -> Call:
+        """With the output and its gradient in the users' order."""
+        if not self.reorders_output:
+            return call
+        return replace(call, output=call.rooms["y"], dy=call.rooms["dy"])
 
     def _rows(self, call: Call) -> Array:
-        shape = (len(call.inputs[0]), self.features)
-        return call.buffer("rows", shape) if self.reorders else call.inputs[0].reshape(shape)
+        return call.rooms["rows"] if self.reorders else call.inputs[0].reshape(-1, self.features)
+
+    def _weight(self, call: Call) -> Array:
+        """As [units, features]."""
+        weight = call.rooms.get("weight", call.params[0])
+        return weight.T if self.options.transpose else weight
+
+
+def _to_planes(call: Call, images: Array, out: Array) -> None:
+    n, channels = len(images), images.shape[-1]
+    call.device.transpose(images.reshape(n, -1, channels), out.reshape(n, channels, -1))
+
+
+def _from_planes(call: Call, planes: Array, out: Array) -> None:
+    n, channels = len(out), out.shape[-1]
+    call.device.transpose(planes.reshape(n, channels, -1), out.reshape(n, -1, channels))

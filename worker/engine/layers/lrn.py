@@ -1,12 +1,14 @@
-"""y = x (k + alpha/size S)^-beta, where S sums x^2 over nearby channels, as torch.nn.LocalResponseNorm."""
+"""Local response normalisation: y = x (k + alpha M)^-beta, where M is the mean of x^2 nearby."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from pydantic import Field
 
-from pscluster.worker.engine.layers.base import Call, Layer, register
-from pscluster.worker.engine.layers.options import MAX_WINDOW, Options
-from pscluster.worker.engine.shapes import Array, Shape
+from pscluster.common.errors import InputError
+from pscluster.worker.engine.layers.base import Layer, register
+from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.options import MAX_WINDOW, Options, make_window
+from pscluster.worker.engine.shapes import Normalization, Shape
 
 
 class LrnOptions(Options):
@@ -18,39 +20,52 @@ class LrnOptions(Options):
 
 @register("lrn", LrnOptions)
 class Lrn(Layer[LrnOptions]):
+    """Over `size` channels, as torch.nn.LocalResponseNorm."""
+
+    precision = "either"
+    reads = "inputs"
+
     def set_up(self) -> Shape:
-        self.before, self.after = self.options.size // 2, (self.options.size - 1) // 2
+        options, shape = self.options, self.image_shape()
+        before, after = (min(reach // 2, shape[0] - 1) for reach in (options.size, options.size - 1))
+        self.terms = Normalization(before, after, options.alpha / options.size, options.beta, options.k)
+        return shape
+
+    def forward(self, call: Call) -> None:
+        call.device.lrn(self.terms, call.inputs[0], call.output)
+
+    def backward(self, call: Call) -> None:
+        call.device.lrn_gradient(self.terms, call.inputs[0], call.dy, call.dx[0])
+
+
+@register("spatial_lrn", LrnOptions)
+class SpatialLrn(Layer[LrnOptions]):
+    """Over `size` by `size` pixels of one channel, with zeros beyond the edges."""
+
+    def set_up(self) -> Shape:
+        if self.options.size % 2 == 0:
+            raise InputError("must be odd, so that the window has a centre", key=("size",))
+        self.window = make_window(self.options.size, 1, self.options.size // 2)
         return self.image_shape()
 
-    def forward(self, call: Call) -> Array:
-        xp, options, x = call.xp, self.options, call.inputs[0]
-        base = call.buffer("base", x.shape)
-        squares = xp.multiply(x, x, out=call.scratch("terms", x.shape))
-        _sum_neighbours(squares, self.before, self.after, base)
-        base *= options.alpha / options.size
-        base += options.k
-        gain = xp.power(base, -options.beta, out=call.buffer("gain", x.shape))
-        return xp.multiply(x, gain, out=self.output_buffer(call))
+    def rooms(self, use: Use) -> Mapping[str, Room]:
+        return {"base": self.like_input(use, "both"), "terms": self.like_input(use, "backward")}
 
-    def input_gradients(self, call: Call, dy: Array) -> Sequence[Array]:
-        xp, options = call.xp, self.options
-        dx = call.buffer("dx", dy.shape)
-        terms = xp.multiply(dy, call.output, out=call.scratch("terms", dy.shape))
-        terms /= call.buffer("base", dy.shape)
-        # A channel is felt by those whose window holds it, which mirrors an uneven window.
-        _sum_neighbours(terms, self.after, self.before, dx)
+    def forward(self, call: Call) -> None:
+        xp, x, y, base = call.xp, call.inputs[0], call.output, call.rooms["base"]
+        call.device.average_pool(self.window, True, xp.multiply(x, x, out=y), base)
+        base *= self.options.alpha
+        base += self.options.k
+        xp.power(base, -self.options.beta, out=y)
+        y *= x
+
+    def backward(self, call: Call) -> None:
+        xp, options, base, dx = call.xp, self.options, call.rooms["base"], call.dx[0]
+        terms = xp.multiply(call.dy, call.output, out=call.rooms["terms"])
+        terms /= base
+        call.device.average_pool_gradient(self.window, True, terms, dx)
         dx *= call.inputs[0]
-        dx *= -2 * options.alpha * options.beta / options.size
-        dx += xp.multiply(dy, call.buffer("gain", dy.shape), out=terms)
-        return [dx]
-
-
-def _sum_neighbours(values: Array, before: int, after: int, out: Array) -> None:
-    furthest = values.shape[-1] - 1
-    out[...] = values
-    for distance in range(1, min(before, furthest) + 1):
-        felt = out[..., distance:]
-        felt += values[..., :-distance]
-    for distance in range(1, min(after, furthest) + 1):
-        felt = out[..., :-distance]
-        felt += values[..., distance:]
+        dx *= -2 * options.alpha * options.beta
+        xp.power(base, -options.beta, out=terms)
+        terms *= call.dy
+        dx += terms

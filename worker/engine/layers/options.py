@@ -13,6 +13,7 @@ MAX_WIDTH = 1 << 24
 MAX_WINDOW = 4096
 
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+Name = Annotated[str, Field(min_length=1, max_length=200)]
 _Extent = Annotated[int, Field(ge=1, le=MAX_WINDOW)]
 _Margin = Annotated[int, Field(ge=0, le=MAX_WINDOW)]
 _Multiplier = Annotated[float, Field(ge=0)]
@@ -23,17 +24,34 @@ Margins = _Margin | Annotated[list[_Margin], _TWO]
 Multipliers = _Multiplier | Annotated[list[_Multiplier], _TWO]
 
 
+class Param(Section):
+    """Settings of one tensor, in place of the layer's. Tensors of one name are one tensor."""
+
+    name: Name | None = None
+    init: Init | None = None
+    lr_mult: _Multiplier | None = None
+    decay_mult: _Multiplier | None = None
+    gradient_mult: _Multiplier = 1.0
+
+
 class Options(Section):
     type: str
-    name: str | None = Field(None, max_length=200)
+    name: Name | None = None
     inputs: str | Annotated[list[str], Field(min_length=1)] | None = None
+    phase: str | Annotated[list[str], Field(min_length=1)] | None = None
+    params: list[Param] | None = Field(None, min_length=1)
 
 
-class LearnedOptions(Options):
-    """For a layer with a weight and a bias. Each multiplier is one number, or [weight, bias]."""
+class TrainedOptions(Options):
+    """For a layer with tensors. Each multiplier is one number, or [weights, biases]."""
 
     lr_mult: Multipliers = 1.0
     decay_mult: Multipliers = 1.0
+
+
+class LearnedOptions(TrainedOptions):
+    """For a layer with a weight and a bias."""
+
     init: Init = "xavier"
     bias_init: Init = 0.0
     bias: bool = True
@@ -50,6 +68,7 @@ class LearnedOptions(Options):
         return self
 
 
-def make_window(kernel: int | list[int], stride: int | list[int], padding: int | list[int]) -> Window:
-    pairs = (value if isinstance(value, list) else [value, value] for value in (kernel, stride, padding))
+def make_window(*values: int | list[int]) -> Window:
+    """From the kernel, the stride, the padding and perhaps the dilation."""
+    pairs = (value if isinstance(value, list) else [value, value] for value in values)
     return Window(*(number for pair in pairs for number in pair))

@@ -1,20 +1,20 @@
 """The maximum or the mean of each window, as torch.nn.MaxPool2d and AvgPool2d."""
 
-from collections.abc import Sequence
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.validate import Refusal
-from pscluster.worker.engine.layers.base import Call, Layer, register
+from pscluster.worker.engine.layers.base import Layer, register
+from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import Extents, Margins, Options, make_window
-from pscluster.worker.engine.shapes import Array, Shape, describe
+from pscluster.worker.engine.shapes import Shape, describe, stored_shape
 
 
-class PoolOptions(Options):
-    mode: Literal["max", "avg", "average"] = "max"
+class WindowOptions(Options):
     kernel: Extents | None = None
     stride: Extents | None = None
     padding: Margins = 0
@@ -31,32 +31,52 @@ class PoolOptions(Options):
         return self
 
 
-@register("pool", PoolOptions)
-class Pool(Layer[PoolOptions]):
+class PoolOptions(WindowOptions):
+    mode: Literal["max", "avg", "average"] = "max"
+    count_padding: bool = True
+
+    @model_validator(mode="after")
+    def _check_mode(self) -> Self:
+        if self.mode == "max" and "count_padding" in self.model_fields_set:
+            raise Refusal("has no effect on a maximum; remove it, or use `mode: avg`", "count_padding")
+        return self
+
+
+WindowT = TypeVar("WindowT", bound=WindowOptions)
+
+
+class Pooling(Layer[WindowT]):
     def set_up(self) -> Shape:
         options, (channels, *size) = self.options, self.image_shape()
         kernel = options.kernel or size
         self.window = window = make_window(kernel, options.stride or kernel, options.padding)
         # This rule is what keeps at least one real pixel in every window.
-        if 2 * window.pad_y > window.height or 2 * window.pad_x > window.width:
+        if window.pad_y >= window.height or window.pad_x >= window.width:
             raise InputError(
-                f"the padding {describe(window[4:])} may be at most half the kernel {describe(window[:2])}",
+                f"the padding {describe(window[4:6])} must be less than the kernel {describe(window[:2])}",
                 key=("padding",),
             )
         return (channels, *self.window_positions(window, ceil=options.ceil))
 
-    def forward(self, call: Call) -> Array:
-        y = self.output_buffer(call)
-        if self.options.mode == "max":
-            call.device.max_pool(self.window, call.inputs[0], y, call.buffer("winners", y.shape, np.int32))
-        else:
-            call.device.average_pool(self.window, call.inputs[0], y)
-        return y
 
-    def input_gradients(self, call: Call, dy: Array) -> Sequence[Array]:
-        dx = call.buffer("dx", call.inputs[0].shape)
+@register("pool", PoolOptions)
+class Pool(Pooling[PoolOptions]):
+    precision = "either"
+    reads = "neither"
+
+    def rooms(self, use: Use) -> Mapping[str, Room]:
+        dtype = np.uint8 if use.gpu and self.window.height * self.window.width <= 256 else np.int32
+        winners = Room(stored_shape(use.n, self.output_shape), "both", dtype)
+        return {"winners": winners} if self.options.mode == "max" else {}
+
+    def forward(self, call: Call) -> None:
         if self.options.mode == "max":
-            call.device.max_pool_gradient(self.window, dy, call.buffer("winners", dy.shape, np.int32), dx)
+            call.device.max_pool(self.window, call.inputs[0], call.output, call.rooms["winners"])
         else:
-            call.device.average_pool_gradient(self.window, dy, dx)
-        return [dx]
+            call.device.average_pool(self.window, self.options.count_padding, call.inputs[0], call.output)
+
+    def backward(self, call: Call) -> None:
+        if self.options.mode == "max":
+            call.device.max_pool_gradient(self.window, call.dy, call.rooms["winners"], call.dx[0])
+        else:
+            call.device.average_pool_gradient(self.window, self.options.count_padding, call.dy, call.dx[0])

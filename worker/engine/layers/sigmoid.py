@@ -1,23 +1,28 @@
 """y = 1 / (1 + exp(-x))."""
 
-from collections.abc import Sequence
+from types import ModuleType
 
-from pscluster.worker.engine.layers.base import Call, Layer, register
+from pscluster.worker.engine.layers.base import Layer, register
+from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.options import Options
 from pscluster.worker.engine.shapes import Array
 
 
+def sigmoid(xp: ModuleType, x: Array, out: Array) -> Array:
+    """Far below zero exp overflows to infinity, whose reciprocal is the right answer."""
+    xp.exp(xp.negative(x, out=out), out=out)
+    out += 1
+    return xp.reciprocal(out, out=out)
+
+
 @register("sigmoid")
 class Sigmoid(Layer[Options]):
-    def forward(self, call: Call) -> Array:
-        # Far below zero exp overflows to infinity, whose reciprocal is the right answer.
-        y = call.xp.negative(call.inputs[0], out=self.output_buffer(call))
-        call.xp.exp(y, out=y)
-        y += 1
-        return call.xp.reciprocal(y, out=y)
+    reads = "output"
 
-    def input_gradients(self, call: Call, dy: Array) -> Sequence[Array]:
-        dx = call.xp.subtract(1, call.output, out=call.buffer("dx", dy.shape))
+    def forward(self, call: Call) -> None:
+        sigmoid(call.xp, call.inputs[0], call.output)
+
+    def backward(self, call: Call) -> None:
+        dx = call.xp.subtract(1, call.output, out=call.dx[0])
         dx *= call.output
-        dx *= dy
-        return [dx]
+        dx *= call.dy

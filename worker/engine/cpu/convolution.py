@@ -1,0 +1,91 @@
+"""Convolutions on the CPU: a few samples' patches at a time, and a matrix product."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from types import ModuleType
+
+import numpy as np
+
+from pscluster.worker.engine.arena import Arena
+from pscluster.worker.engine.operations import ConvResult
+from pscluster.worker.engine.packing import Packing
+from pscluster.worker.engine.shapes import Array, Window
+
+PATCH_VALUES = 1 << 17
+"""A convolution unrolls about this many values at a time, so that its patches stay in the cache."""
+PATCH_ROWS = 512
+"""But at least this many positions, below which BLAS spends its time packing the filters."""
+
+
+class CpuConvolution:
+    def __init__(self) -> None:
+        self._scratch = Arena(np)
+
+    @cached_property
+    def _kernels(self) -> ModuleType:
+        """Imported late, since a net of dense layers can start without Numba."""
+        from pscluster.worker.engine.cpu import kernels
+
+        return kernels
+
+    def pack_filters(self, packing: Packing, weight: Array, filters: Array) -> None:
+        np.copyto(filters, weight.transpose(0, 2, 3, 1))
+
+    def unpack_filters(self, packing: Packing, filters: Array, weight: Array) -> None:
+        np.copyto(weight, filters.transpose(0, 3, 1, 2))
+
+    def unfold(self, packing: Packing, x: Array, unfolded: Array) -> None:
+        raise AssertionError("only a GPU's convolutions are unfolded")
+
+    def fold(self, packing: Packing, unfolded: Array, dx: Array) -> None:
+        raise AssertionError("only a GPU's convolutions are unfolded")
+
+    def plan_conv(self, result: ConvResult, window: Window, x: Array, filters: Array, y: Array) -> None:
+        """There is only one way."""
+
+    def conv(self, window: Window, x: Array, filters: Array, y: Array) -> None:
+        matrices = _filter_matrices(filters, x).mT
+        for part, patches in self._parts(x, filters, y):
+            self._kernels.gather_patches(tuple(window), x[part], patches)
+            np.matmul(_rows(patches), matrices, out=_by_group(y[part], len(patches)))
+
+    def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None:
+        matrices = _filter_matrices(filters, dx)
+        for part, patches in self._parts(dx, filters, dy):
+            np.matmul(_by_group(dy[part], len(patches)), matrices, out=_rows(patches))
+            dx[part] = 0
+            self._kernels.scatter_patches(tuple(window), patches, dx[part])
+
+    def conv_filter_gradient(self, window: Window, dy: Array, x: Array, dfilters: Array) -> None:
+        total = _filter_matrices(dfilters, x)
+        term = self._scratch.get("term", total.shape)
+        total.fill(0)
+        for part, patches in self._parts(x, dfilters, dy):
+            self._kernels.gather_patches(tuple(window), x[part], patches)
+            total += np.matmul(_by_group(dy[part], len(patches)).mT, _rows(patches), out=term)
+
+    def _parts(self, x: Array, filters: Array, y: Array) -> Iterator[tuple[slice, Array]]:
+        """Cuts a batch into runs of samples, each with room for its patches."""
+        n, height, width, _ = y.shape
+        groups, patch = x.shape[3] // filters.shape[3], filters[0].size
+        rows = max(PATCH_ROWS, PATCH_VALUES // (groups * patch))
+        samples = max(1, rows // (height * width))
+        for start in range(0, n, samples):
+            shape = (groups, min(samples, n - start), height, width, patch)
+            yield slice(start, start + samples), self._scratch.get("patches", shape)
+
+
+def _filter_matrices(filters: Array, x: Array) -> Array:
+    """A view as [groups, filters of a group, patch]."""
+    groups = x.shape[3] // filters.shape[3]
+    return filters.reshape(groups, len(filters) // groups, -1)
+
+
+def _rows(patches: Array) -> Array:
+    """A view as [groups, positions, patch]."""
+    return patches.reshape(len(patches), -1, patches.shape[-1])
+
+
+def _by_group(images: Array, groups: int) -> Array:
+    """A view as [groups, positions, channels of a group]."""
+    return images.reshape(-1, groups, images.shape[3] // groups).transpose(1, 0, 2)

@@ -1,0 +1,98 @@
+"""A stream with what the libraries need to work on it, and matrix products through cuBLAS.
+
+CuPy's own products cannot be recorded in a CUDA graph, so cuBLAS is called directly.
+"""
+
+import ctypes
+from ctypes import c_int, c_size_t, c_void_p
+from functools import cache, cached_property
+from typing import Any
+
+import cupy
+import numpy as np
+
+from pscluster.common.errors import JobFailed
+from pscluster.worker.engine.cuda.libraries import import_cudnn, open_cublas
+from pscluster.worker.engine.shapes import BF16, Array
+
+SUM_BLOCKS = 1024
+"""The most blocks among which a sum of columns is shared. Each has at most 512 columns."""
+
+_DATA_TYPES = {np.float32: 0, BF16: 14}
+_COMPUTE_FP32, _COMPUTE_TF32, _ANY_ALGORITHM = 68, 77, -1
+_FULL_PRECISION_SUMS = 16
+_ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
+
+
+@cache
+def _cublas() -> Any:
+    library = open_cublas()
+    matrix: list[Any] = [c_void_p, c_int, c_int]
+    library.cublasGemmEx.argtypes = [
+        c_void_p,
+        *[matrix[1]] * 5,
+        c_void_p,
+        *matrix * 2,
+        c_void_p,
+        *matrix,
+        c_int,
+        c_int,
+    ]
+    library.cublasSetStream_v2.argtypes = [c_void_p, c_void_p]
+    library.cublasSetWorkspace_v2.argtypes = [c_void_p, c_void_p, c_size_t]
+    library.cublasSetMathMode.argtypes = [c_void_p, c_int]
+    return library
+
+
+def _check(status: int) -> None:
+    if status:
+        raise JobFailed(f"cuBLAS failed with status {status}{', for lack of GPU memory' * (status == 3)}")
+
+
+class Lane:
+    def __init__(self, priority: int = 0) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
+        self.workspace: Array = None
+        self.tf32 = False
+
+    @cached_property
+    def sums(self) -> tuple[Array, Array]:
+        """Partial sums, and counters of the blocks that have finished."""
+        return cupy.empty(SUM_BLOCKS * 512, np.float32), cupy.zeros(SUM_BLOCKS, np.uint32)
+
+    @cached_property
+    def cudnn_handle(self) -> Any:
+        cudnn = import_cudnn()
+        handle = cudnn.create_handle()
+        cudnn.set_stream(handle=handle, stream=self.stream.ptr)
+        return handle
+
+    @cached_property
+    def _cublas_handle(self) -> c_void_p:
+        handle = c_void_p()
+        _check(_cublas().cublasCreate_v2(ctypes.byref(handle)))
+        _check(_cublas().cublasSetStream_v2(handle, self.stream.ptr))
+        _check(_cublas().cublasSetMathMode(handle, _FULL_PRECISION_SUMS))
+        return handle
+
+    def matmul(self, a: Array, b: Array, out: Array) -> None:
+        """cuBLAS counts by columns, so it is asked for the transpose. Rows may lie any distance apart."""
+        library, handle = _cublas(), self._cublas_handle
+        if self.workspace is not None:
+            _check(library.cublasSetWorkspace_v2(handle, self.workspace.data.ptr, self.workspace.nbytes))
+        (flip_a, of_a), (flip_b, of_b), (_, of_out) = _describe(a), _describe(b), _describe(out)
+        compute = _COMPUTE_TF32 if self.tf32 and a.dtype == np.float32 else _COMPUTE_FP32
+        sizes, one, zero = (b.shape[1], *a.shape), ctypes.byref(_ONE), ctypes.byref(_ZERO)
+        _check(
+            library.cublasGemmEx(
+                handle, flip_b, flip_a, *sizes, one, *of_b, *of_a, zero, *of_out, compute, _ANY_ALGORITHM
+            )
+        )
+
+
+def _describe(matrix: Array) -> tuple[bool, tuple[int, int, int]]:
+    """Whether it is a transposed view; and its address, type and leading dimension."""
+    (rows, columns), (down, across) = matrix.shape, (stride // matrix.itemsize for stride in matrix.strides)
+    flipped = across != 1 and columns > 1
+    leading = max(across, rows) if flipped else max(down, columns) if rows > 1 else columns
+    return flipped, (matrix.data.ptr, _DATA_TYPES[matrix.dtype.type], leading)

@@ -1,0 +1,280 @@
+"""The `Operations` on a GPU: each picks its kernel's constants, and launches it on the current lane."""
+
+import math
+import weakref
+from functools import cached_property
+
+import cupy
+import numpy as np
+
+from pscluster.worker.data.form import Form
+from pscluster.worker.engine.cuda.compiler import BLOCK, WARP, Kernels, kernels, pack_width
+from pscluster.worker.engine.cuda.convolution import Arrays, Convolutions
+from pscluster.worker.engine.cuda.lanes import SUM_BLOCKS, Lane
+from pscluster.worker.engine.operations import ConvResult
+from pscluster.worker.engine.packing import Packing
+from pscluster.worker.engine.seeds import dropout_threshold
+from pscluster.worker.engine.shapes import Array, Normalization, Window, is_reordered
+
+ROWS_A_THREAD = 8
+"""The fewest that are worth one more band of blocks in a sum of columns."""
+
+
+class CudaOperations:
+    def __init__(self, model: str, lane: Lane) -> None:
+        self._model, self._lane = model, lane
+        self.tuning = False
+        self._means: weakref.WeakKeyDictionary[Form, list[Array]] = weakref.WeakKeyDictionary()
+
+    @cached_property
+    def _convolutions(self) -> Convolutions:
+        return Convolutions(self._model)
+
+    def load_input(self, form: Form, table: Array, rows: Array, key: Array, out: Array) -> None:
+        if form not in self._means:
+            self._means[form] = [
+                None if v is None else cupy.asarray(v.ravel()) for v in (form.mean, form.gain)
+            ]
+        mean, gain = self._means[form]
+        by_channel = any(
+            values is not None and 1 < values.size < math.prod(form.stored) for values in (mean, gain)
+        )
+        if len(form.stored) == 3 and (is_reordered(form.stored) or form.crop or form.mirror or by_channel):
+            (channels, height, width), size = form.stored, form.input.shape[1:]
+        else:
+            channels, height, width, size = 1, 1, math.prod(form.stored), (1, math.prod(form.stored))
+        kernels(
+            "input",
+            out,
+            From=table.dtype,
+            To=out.dtype,
+            **dict(
+                zip(
+                    ("C", "H", "W", "OH", "OW", "TOP", "LEFT"),
+                    (channels, height, width, *size, *form.fixed_corner),
+                    strict=True,
+                )
+            ),
+            RANDOM=form.corner == "random",
+            MIRROR=form.mirror,
+            MEANS=0 if mean is None else mean.size,
+            GAINS=0 if gain is None else gain.size,
+        ).each("load_input", out.size // channels, table, rows, key, mean, gain, out)
+
+    def convert(self, source: Array, out: Array) -> None:
+        _pairwise("convert", source, out)
+
+    def add(self, source: Array, total: Array) -> None:
+        _pairwise("add", source, total)
+
+    def transpose(self, source: Array, out: Array) -> None:
+        own = kernels("transpose", out, T=out.dtype, ROWS=source.shape[1], COLUMNS=source.shape[2])
+        own.each("transpose", out.size, source, out)
+
+    def matmul(self, a: Array, b: Array, out: Array) -> None:
+        self._lane.matmul(a, b, out)
+
+    def column_sums(self, matrix: Array, out: Array) -> None:
+        self._sum_columns(matrix, None, None, out)
+
+    def bias_relu(self, x: Array, bias: Array | None, relu: bool, y: Array) -> None:
+        own, width, _ = _activation(x, y)
+        own.each("bias_relu", x.size // width, x, bias, int(relu), y)
+
+    def relu_gradient(self, dy: Array, y: Array, dx: Array, dbias: Array | None) -> None:
+        self._sum_columns(dy, y, dx, dbias)
+
+    def _sum_columns(self, matrix: Array, y: Array | None, masked: Array | None, out: Array | None) -> None:
+        own, width, block = _activation(matrix, y, masked)
+        rows, across = matrix.size // matrix.shape[-1], -(-matrix.shape[-1] // (width * block[0]))
+        bands = max(1, min(SUM_BLOCKS // across, rows // (block[1] * ROWS_A_THREAD)))
+        own.get("column_sums")((across, bands), block, (rows, matrix, y, masked, *self._lane.sums, out))
+
+    def pack_filters(self, packing: Packing, weight: Array, filters: Array) -> None:
+        _filters(packing, filters).each("pack_filters", filters.size, weight, filters)
+
+    def unpack_filters(self, packing: Packing, filters: Array, weight: Array) -> None:
+        _filters(packing, filters).each("unpack_filters", weight.size, filters, weight)
+
+    def unfold(self, packing: Packing, x: Array, unfolded: Array) -> None:
+        _unfolding(packing, x, unfolded).each("unfold", unfolded.nbytes // 16, x, unfolded)
+
+    def fold(self, packing: Packing, unfolded: Array, dx: Array) -> None:
+        _unfolding(packing, dx, unfolded).each("fold", dx.size, unfolded, dx)
+
+    def plan_conv(self, result: ConvResult, window: Window, x: Array, filters: Array, y: Array) -> None:
+        self._convolutions.plan(self._lane, result, window, Arrays(x, filters, y), tune=self.tuning)
+
+    def conv(self, window: Window, x: Array, filters: Array, y: Array) -> None:
+        self._convolutions.run(self._lane, "y", window, Arrays(x, filters, y))
+
+    def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None:
+        self._convolutions.run(self._lane, "x", window, Arrays(dx, filters, dy))
+
+    def conv_filter_gradient(self, window: Window, dy: Array, x: Array, dfilters: Array) -> None:
+        self._convolutions.run(self._lane, "filters", window, Arrays(x, dfilters, dy))
+
+    def max_pool(self, window: Window, x: Array, y: Array, winners: Array) -> None:
+        own, width = _pooling(window, True, x, y, winners.dtype)
+        own.each("max_pool", y.size // width, x, y, winners)
+
+    def max_pool_gradient(self, window: Window, dy: Array, winners: Array, dx: Array) -> None:
+        own, width = _pooling(window, True, dx, dy, winners.dtype)
+        own.each("max_pool_gradient", dx.size // width, dy, winners, dx)
+
+    def average_pool(self, window: Window, count_padding: bool, x: Array, y: Array) -> None:
+        own, width = _pooling(window, count_padding, x, y, np.dtype(np.uint8))
+        own.each("average_pool", y.size // width, x, y)
+
+    def average_pool_gradient(self, window: Window, count_padding: bool, dy: Array, dx: Array) -> None:
+        own, width = _pooling(window, count_padding, dx, dy, np.dtype(np.uint8))
+        own.each("average_pool_gradient", dx.size // width, dy, dx)
+
+    def lrn(self, terms: Normalization, x: Array, y: Array) -> None:
+        _normalize("lrn", terms, x, y)
+
+    def lrn_gradient(self, terms: Normalization, x: Array, dy: Array, dx: Array) -> None:
+        _normalize("lrn_gradient", terms, x, dy, dx)
+
+    def dropout(self, x: Array, y: Array, key: Array, rate: float) -> None:
+        threshold, gain = np.uint64(dropout_threshold(rate)), np.float32(1 / (1 - rate))
+        own = kernels("random", x, T=x.dtype, PIXELS=x.shape[1], C=x.shape[2])
+        own.each("dropout", x.size, key, threshold, gain, x, y)
+
+    def uniform(self, key: Array, out: Array) -> None:
+        kernels("random", out, T=out.dtype, PIXELS=1, C=out.shape[1]).each("uniform", out.size, key, out)
+
+    def take_rows(self, table: Array, indices: Array, out: Array) -> None:
+        kernels("rows", out, ROWS=len(table), UNITS=table.shape[1]).each(
+            "take_rows", out.size, table, indices, out
+        )
+
+    def sum_rows(self, rows: Array, indices: Array, table: Array) -> None:
+        table.fill(0)
+        threads = len(rows) * -(-rows.shape[1] // WARP) * WARP
+        own = kernels("rows", rows, ROWS=len(table), UNITS=table.shape[1])
+        own.each("sum_rows", threads, len(rows), rows, indices, table)
+
+    def gru(
+        self,
+        weight: Array,
+        input_bias: Array | None,
+        state_bias: Array | None,
+        gates: Array,
+        before: Array,
+        recurrent: Array,
+        work: Array,
+        states: Array,
+    ) -> None:
+        n, steps, units = states.shape
+        own = kernels("gru", gates, STEPS=steps, UNITS=units)
+        for step in range(steps):
+            if step:
+                self.matmul(before[:, step], weight.T, work)
+            own.each(
+                "gru_cell", n * units, step, input_bias, state_bias, work, gates, before, recurrent, states
+            )
+
+    def gru_gradient(
+        self,
+        weight: Array,
+        dstates: Array,
+        gates: Array,
+        before: Array,
+        recurrent: Array,
+        work: Array,
+        dhidden: Array,
+    ) -> None:
+        n, steps, units = dstates.shape
+        own, (carried, through, _) = (
+            kernels("gru", gates, STEPS=steps, UNITS=units),
+            work.reshape(3, n, units),
+        )
+        for step in reversed(range(steps)):
+            own.each(
+                "gru_cell_gradient",
+                n * units,
+                step,
+                dstates,
+                before,
+                recurrent,
+                gates,
+                carried,
+                through,
+                dhidden,
+            )
+            if step:
+                self.matmul(dhidden[:, step], weight, through)
+
+    def softmax_cross_entropy(
+        self,
+        logits: Array,
+        labels: Array,
+        ignore: int | None,
+        count_ignored: bool,
+        factor: Array,
+        gradient: Array | None,
+        scores: Array,
+    ) -> None:
+        arguments = logits, labels, int(count_ignored), factor, gradient, scores
+        _classes(logits, ignore).each("softmax_cross_entropy", len(logits) * WARP, *arguments)
+
+    def accuracy(self, logits: Array, labels: Array, ignore: int | None, top_k: int, scores: Array) -> None:
+        _classes(logits, ignore).each("accuracy", len(logits) * WARP, logits, labels, top_k, scores)
+
+    def tally(self, scores: Array, totals: Array) -> None:
+        kernels("step").get("tally")((1,), (BLOCK,), (scores.size // 2, scores, totals))
+
+
+def _named(names: str, *values: int) -> dict[str, int]:
+    return dict(zip(names.split(), values, strict=True))
+
+
+def _pairwise(name: str, source: Array, out: Array) -> None:
+    width = pack_width(out.size, source, out)
+    kernels("convert", out, From=source.dtype, To=out.dtype, V=width).each(
+        name, out.size // width, source, out
+    )
+
+
+def _activation(matrix: Array, *others: Array | None) -> tuple[Kernels, int, tuple[int, int]]:
+    """The kernels, the values a thread, and the shape of a block that sums columns."""
+    columns = matrix.shape[-1]
+    width = pack_width(columns, matrix, *others)
+    lanes = columns // width if columns // width <= 2 * WARP else WARP
+    own = kernels(
+        "activation", matrix, T=matrix.dtype, COLUMNS=columns, V=width, LANES=lanes, DEPTH=BLOCK // lanes
+    )
+    return own, width, (lanes, BLOCK // lanes)
+
+
+def _filters(packing: Packing, filters: Array) -> Kernels:
+    sizes = packing.depth, *packing.window[:2], *packing.block, *filters.shape[1:]
+    return kernels("filters", filters, T=filters.dtype, **_named("DEPTH KH KW BH BW PH PW CHANNELS", *sizes))
+
+
+def _unfolding(packing: Packing, x: Array, unfolded: Array) -> Kernels:
+    sizes = *x.shape[1:], *packing.block, *packing.window[2:6], *unfolded.shape[1:], 16 // x.itemsize
+    return kernels(
+        "unfold", x, unfolded, T=x.dtype, **_named("H W C BH BW SY SX PY PX UH UW CHANNELS V", *sizes)
+    )
+
+
+def _pooling(window: Window, count_padding: bool, x: Array, y: Array, winner: object) -> tuple[Kernels, int]:
+    width = pack_width(x.shape[3], x, y)
+    sizes = _named("H W C OH OW KH KW SY SX PY PX", *x.shape[1:], *y.shape[1:3], *window[:6])
+    return kernels(
+        "pool", x, y, T=x.dtype, Winner=winner, COUNT_PADDING=count_padding, V=width, **sizes
+    ), width
+
+
+def _normalize(name: str, terms: Normalization, x: Array, *others: Array) -> None:
+    width = pack_width(x.shape[3], x, *others)
+    own = kernels("lrn", x, T=x.dtype, C=x.shape[3], BEFORE=terms.before, AFTER=terms.after, V=width)
+    own.each(name, x.size // width, *map(np.float32, terms[2:]), x, *others)
+
+
+def _classes(logits: Array, ignore: int | None) -> Kernels:
+    threads = np.broadcast_to(0, (len(logits), WARP))
+    sizes = _named("CLASSES IGNORES IGNORED", logits.shape[1], ignore is not None, ignore or 0)
+    return kernels("classes", threads, T=logits.dtype, **sizes)

@@ -1,0 +1,30 @@
+"""What dense and conv layers share: a bias, and the ReLU that may follow, in one pass over memory."""
+
+from typing import TypeVar
+
+from pscluster.worker.engine.layers.base import Layer
+from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.options import LearnedOptions
+
+LearnedT = TypeVar("LearnedT", bound=LearnedOptions)
+
+
+class Affine(Layer[LearnedT]):
+    precision = "narrow"
+    fuses_relu = True
+    reads = "inputs"
+
+    def finish_forward(self, call: Call, outputs: int) -> None:
+        if self.options.bias or call.use.relu:
+            y = call.output.reshape(-1, outputs)
+            call.device.bias_relu(y, call.params[1] if self.options.bias else None, call.use.relu, y)
+
+    def begin_backward(self, call: Call, outputs: int) -> None:
+        """Leaves in `dy` the gradient of the product."""
+        dy = call.dy.reshape(-1, outputs)
+        dbias = call.grads[1] if self.options.bias and call.grads else None
+        if call.use.relu:
+            call.device.relu_gradient(dy, call.output.reshape(dy.shape), dy, dbias)
+        elif dbias is not None:
+            with call.aside():
+                call.device.column_sums(dy, dbias)

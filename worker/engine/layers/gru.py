@@ -1,0 +1,102 @@
+"""A gated recurrent unit over a sequence, as torch.nn.GRU. The state starts at zero in every sample."""
+
+from collections.abc import Mapping, Sequence
+
+from pscluster.common.errors import InputError
+from pscluster.worker.engine.initial import Init
+from pscluster.worker.engine.layers.base import Layer, register
+from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.options import LearnedOptions, Width
+from pscluster.worker.engine.shapes import Array, Shape, describe
+
+_JOINED = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
+_GATES = {"z": 1, "r": 0, "c": 2}
+"""Where each gate of a split layer lies in PyTorch's order: reset, update, candidate."""
+
+
+class GruOptions(LearnedOptions):
+    units: Width
+    init: Init = "pytorch"
+    bias_init: Init = "pytorch"
+    last: bool = False
+    """It gives only the last state."""
+    split: bool = False
+    """Each gate has tensors of its own, and the state's side has no bias, as in SINGA."""
+
+
+@register("gru", GruOptions)
+class Gru(Layer[GruOptions]):
+    reads = "inputs"
+
+    def set_up(self) -> Shape:
+        options, shape = self.options, self.input_shapes[0]
+        if len(shape) != 2:
+            raise InputError(
+                f"{self.name} needs a sequence, [steps, features], but gets {describe(shape)}; put an "
+                "embedding, a one_hot or a reshape layer before it"
+            )
+        units, biases = options.units, (2 - options.split) * options.bias
+        self.joined = dict(
+            zip(_JOINED, [(3 * units, shape[1]), (3 * units, units), *[(3 * units,)] * biases], strict=False)
+        )
+        for role, (rows, *columns) in self.joined.items():
+            init = options.init if columns else options.bias_init
+            for gate in _GATES if options.split else ():
+                self.add_tensor(f"{role.removesuffix('l0')}{gate}", (units, *columns), init, fan_in=units)
+            if not options.split:
+                self.add_tensor(role, (rows, *columns), init, fan_in=units)
+        return (units,) if options.last else (shape[0], units)
+
+    def rooms(self, use: Use) -> Mapping[str, Room]:
+        states = (use.n, self.input_shapes[0][0], self.options.units)
+        gates = (*states[:2], 3 * self.options.units)
+        rooms = {"gates": Room(gates), "before": Room(states), "recurrent": Room(states)}
+        rooms["dhidden"] = Room(gates, "backward")
+        if self.options.last:
+            rooms |= {"states": Room(states, "forward"), "dstates": Room(states, "backward")}
+        for role, shape in self.joined.items() if self.options.split else ():
+            rooms |= {role: Room(shape), f"d{role}": Room(shape, "backward")}
+        return rooms | {"work": Room((use.n, 3 * self.options.units))}
+
+    def forward(self, call: Call) -> None:
+        rooms, split = call.rooms, self.options.split
+        joined = [rooms[role] for role in self.joined] if split else call.params
+        for part, param in zip(self._parts(joined), call.params, strict=True) if split else ():
+            part[...] = param
+        call.device.matmul(_rows(call.inputs[0]), joined[0].T, _rows(rooms["gates"]))
+        states = rooms.get("states", call.output)
+        biases = [*joined[2:], None, None][:2]
+        kept = rooms["gates"], rooms["before"], rooms["recurrent"]
+        call.device.gru(joined[1], biases[0], biases[1], *kept, rooms["work"], states)
+        if self.options.last:
+            call.output[...] = states[:, -1]
+
+    def backward(self, call: Call) -> None:
+        device, rooms, split = call.device, call.rooms, self.options.split
+        joined = [rooms[role] for role in self.joined] if split else call.params
+        dstates = rooms.get("dstates", call.dy)
+        if self.options.last:
+            dstates.fill(0)
+            dstates[:, -1] = call.dy
+        kept = rooms["gates"], rooms["before"], rooms["recurrent"]
+        device.gru_gradient(joined[1], dstates, *kept, rooms["work"], rooms["dhidden"])
+        sides = _rows(rooms["gates"]), _rows(rooms["dhidden"])
+        if call.grads:
+            grads = [rooms[f"d{role}"] for role in self.joined] if split else call.grads
+            with call.aside():
+                for side, source, grad in zip(sides, (call.inputs[0], rooms["before"]), grads, strict=False):
+                    device.matmul(side.T, _rows(source), grad)
+                for side, grad in zip(sides, grads[2:], strict=False):
+                    device.column_sums(side, grad)
+                for part, grad in zip(self._parts(grads), call.grads, strict=True) if split else ():
+                    grad[...] = part
+        if call.dx[0] is not None:
+            device.matmul(sides[0], joined[0], _rows(call.dx[0]))
+
+    def _parts(self, joined: Sequence[Array]) -> list[Array]:
+        units = self.options.units
+        return [array[at * units : (at + 1) * units] for array in joined for at in _GATES.values()]
+
+
+def _rows(sequences: Array) -> Array:
+    return sequences.reshape(-1, sequences.shape[-1])

@@ -1,0 +1,31 @@
+"""The largest of inputs of one shape. Of several equal ones, the first gets the gradient."""
+
+from collections.abc import Mapping
+
+from pscluster.worker.engine.layers.base import Layer, register
+from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.options import Options
+from pscluster.worker.engine.shapes import Shape
+
+
+@register("maximum")
+class Maximum(Layer[Options]):
+    arity = (2, None)
+
+    def set_up(self) -> Shape:
+        return self.check_alike("compare")
+
+    def rooms(self, use: Use) -> Mapping[str, Room]:
+        return {"unwanted": self.like_input(use, "backward")}
+
+    def forward(self, call: Call) -> None:
+        largest = call.inputs[0]
+        for x in call.inputs[1:]:
+            largest = call.xp.maximum(largest, x, out=call.output)
+
+    def backward(self, call: Call) -> None:
+        left = call.dy
+        for x, dx in zip(call.inputs, call.dx, strict=True):
+            taken = call.xp.equal(x, call.output, out=call.rooms["unwanted"] if dx is None else dx)
+            taken *= left
+            left -= taken
