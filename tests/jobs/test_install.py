@@ -57,4 +57,4 @@ def test_digits_trains_outside_the_checkout(tmp_path, repository, source, starte
     (result,) = Path(work, "runs").glob("digits-*/result.json")
     assert json.loads(result.read_text())["metrics"]["test_accuracy"] >= 0.96
     assert list(site.glob("pscluster/common/__pycache__/*.nbi")), "another copy of the package ran"
-    assert (site / "pscluster/worker/engine/cuda/kernels.cu").is_file()
+    assert (site / "pscluster/worker/engine/cuda/kernels/common.cuh").is_file()
