@@ -63,6 +63,7 @@ class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.job = self.path / "job.yaml"
+        self.data = self.path / "data.json"
         self.status_url = self.path / "status_url"
         self.model = self.path / "model.safetensors"
         self.result = self.path / "result.json"
