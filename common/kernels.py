@@ -108,6 +108,20 @@ class _Lanes:
         greater = self.builder.fcmp_ordered(">", self.value, other.value)
         return _Lanes(self.builder, self.builder.select(greater, self.value, other.value))
 
+    def minimum(self, other: "_Lanes") -> "_Lanes":
+        less = self.builder.fcmp_ordered("<", self.value, other.value)
+        return _Lanes(self.builder, self.builder.select(less, self.value, other.value))
+
+    def __abs__(self) -> "_Lanes":
+        return _Lanes(self.builder, self._call("fabs"))
+
+    def sign(self) -> "_Lanes":
+        builder, zero = self.builder, ir.Constant(_VECTOR, None)
+        above, below = (
+            builder.uitofp(builder.fcmp_ordered(test, self.value, zero), _VECTOR) for test in "><"
+        )
+        return _Lanes(builder, builder.fsub(above, below))
+
     def flushed(self) -> "_Lanes":
         """Zero in place of a subnormal: a dead unit's momentum would stay one, and they are slow."""
         tiny = self.builder.fcmp_ordered("<", self._call("fabs"), ir.Constant(_VECTOR, [_SMALLEST] * _LANES))
@@ -140,7 +154,7 @@ def _emit_loop(rule: Rule, streaming: bool, context: Any, builder: Any, signatur
     start, stop = args[8:]
     with cgutils.for_range_slice(builder, start, stop, start.type(_LANES)) as (index, _):
         loaded = [_Lanes(builder, builder.load(at(base, index), align=4)) for base in inputs]
-        weight, *rest = rule.formula(*loaded, *constants)
+        weight, *rest = rule.step(*loaded, *constants)
         for base, result in zip(outputs, [weight, *(value.flushed() for value in rest)], strict=True):
             store = builder.store(result.value, at(base, index), align=4 * _LANES)
             if streaming:

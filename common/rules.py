@@ -1,4 +1,4 @@
-"""The update rules, with the formulas and option names of `torch.optim`.
+"""The update rules: those of `torch.optim` here, Caffe's and SINGA's in `classic`.
 
 A rule has two halves. `coefficients` runs once for a tensor and a step, in float64, and settles every
 branch. `formula` is straight-line arithmetic on one element. It is never run on numbers: the CPU and
@@ -10,31 +10,63 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from pscluster.common import classic
+
 Symbol = Any
-"""Supports + - * / with another symbol, `sqrt()` and `maximum(other)`."""
+"""Supports + - * / with another symbol, abs, `sqrt()`, `sign()`, `maximum(other)` and `minimum(other)`."""
 Options = Mapping[str, float]
 S = Symbol
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What becomes of the gradient before a rule's formula sees it."""
+
+    coefficients: Callable[[Options], tuple[float, ...]]
+    formula: Callable[..., Symbol]
+    """(weight, gradient, *coefficients) -> gradient"""
+
+
+_AS_IT_IS = Intake(lambda o: (), lambda w, g: g)
+_SCALED = Intake(lambda o: (o["gradient_mult"],), lambda w, g, mult: mult * g)
+_CLASSIC = {
+    "caffe": (("regularization",), Intake(classic.decayed_coefficients, classic.decayed)),
+    "singa": (("clip_low", "clip_high"), Intake(classic.clamped_coefficients, classic.clamped)),
+}
 
 
 @dataclass(frozen=True)
 class Rule:
     name: str
     options: tuple[str, ...]
-    """The order in which a push carries a parameter group's options."""
+    """The order in which a push carries a parameter group's options. Async mode damps the first."""
     state: tuple[str, ...]
     coefficients: Callable[[Options, int], tuple[float, ...]]
     """(options, the number of this tensor's update, from 1) -> the formula's last arguments."""
     formula: Callable[..., tuple[Symbol, ...]]
     """(weight, gradient, *state, *coefficients) -> (weight, *state)"""
+    intake: Intake = _SCALED
 
     @property
     def coefficient_count(self) -> int:
-        return len(inspect.signature(self.formula).parameters) - 2 - len(self.state)
+        """The formula's, and after them the intake's."""
+        return _arguments(self.formula) - len(self.state) + _arguments(self.intake.formula)
+
+    def step(self, w: S, g: S, *rest: S) -> tuple[S, ...]:
+        """The whole update: (weight, gradient, *state, *coefficients) -> (weight, *state)"""
+        own = _arguments(self.formula)
+        return self.formula(w, self.intake.formula(w, g, *rest[own:]), *rest[:own])
 
     def pack(self, options: Options) -> tuple[float, ...]:
         return tuple(float(options[name]) for name in self.options)
+
+
+def _arguments(formula: Callable[..., Any]) -> int:
+    """Beyond the weight and the gradient."""
+    return len(inspect.signature(formula).parameters) - 2
 
 
 def _sgd(w: S, g: S, decay: S, lr: S) -> tuple[S, ...]:
@@ -174,6 +206,38 @@ _ADAGRAD = (*_BASE, "lr_decay", "initial_accumulator_value", "eps")
 _RMSPROP = (*_BASE, "alpha", "eps", "momentum")
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _RMS_STATE = ("square_avg", "momentum_buffer", "grad_avg")
+_DELTAS = ("square_avg", "acc_delta")
+
+
+def _classic_rules(style: str) -> list[Rule]:
+    """State shares a name with PyTorch's where it means the same, so that such a run can be resumed."""
+    further, intake = _CLASSIC[style]
+    root = partial(classic.rooted_coefficients, style)
+    moments = partial(classic.adam_coefficients, style)
+    betas = ("beta1", "beta2", "eps")
+    table: list[tuple[str, tuple[str, ...], tuple[str, ...], Any, Any]] = [
+        ("sgd_{}", (), (), classic.sgd_coefficients, classic.sgd),
+        (
+            "sgd_{}_momentum",
+            ("momentum", "nesterov"),
+            ("velocity",),
+            classic.momentum_coefficients,
+            classic.momentum,
+        ),
+        ("adagrad_{}", ("eps",), ("sum",), root, classic.rooted),
+        ("rmsprop_{}", ("alpha", "eps"), _RMS_STATE[:1], root, classic.rooted),
+        ("adadelta_{}", ("rho", "eps"), _DELTAS, classic.adadelta_coefficients, classic.adadelta),
+        ("adam_{}", betas, _MOMENTS, moments, classic.adam),
+    ]
+    if style == "singa":
+        table.append(
+            ("adamax_{}", betas, ("exp_avg", "exp_inf"), classic.adamax_coefficients, classic.adamax)
+        )
+    return [
+        Rule(name.format(style), (*_BASE, *options, *further), state, coefficients, formula, intake)
+        for name, options, state, coefficients, formula in table
+    ]
+
 
 RULES = {
     rule.name: rule
@@ -188,18 +252,19 @@ RULES = {
         Rule("rmsprop", _RMSPROP, _RMS_STATE[:1], _rmsprop_coefficients, _rmsprop),
         Rule("rmsprop_momentum", _RMSPROP, _RMS_STATE[:2], _rmsprop_coefficients, _rmsprop_momentum),
         Rule("rmsprop_centered", _RMSPROP, _RMS_STATE, _rmsprop_coefficients, _rmsprop_centered),
-        Rule(
-            "adadelta", (*_BASE, "rho", "eps"), ("square_avg", "acc_delta"), _adadelta_coefficients, _adadelta
-        ),
+        Rule("adadelta", (*_BASE, "rho", "eps"), _DELTAS, _adadelta_coefficients, _adadelta),
+        *_classic_rules("caffe"),
+        *_classic_rules("singa"),
         # Local mode's. Their state has its own name, since a checkpoint's inner momentum would not fit it.
-        Rule("outer", _OUTER[:1], (), _as_given, _outer),
-        Rule("outer_momentum", _OUTER, ("outer_momentum",), _as_given, _outer_momentum),
+        Rule("outer", _OUTER[:1], (), _as_given, _outer, _AS_IT_IS),
+        Rule("outer_momentum", _OUTER, ("outer_momentum",), _as_given, _outer_momentum, _AS_IT_IS),
     )
 }
 
 
 def choose_rule(optimizer: str, options: Options) -> Rule:
     """The variant of `optimizer` with the least state that these options need."""
+    optimizer += "".join(f"_{style}" for style in _CLASSIC if options.get(style))
     for variant in ("centered", "amsgrad", "momentum"):
         if options.get(variant):
             return RULES[f"{optimizer}_{variant}"]
@@ -230,9 +295,18 @@ class Expression:
     def maximum(self, other: "Expression") -> "Expression":
         return Expression(f"fmaxf({self.text}, {other.text})")
 
+    def minimum(self, other: "Expression") -> "Expression":
+        return Expression(f"fminf({self.text}, {other.text})")
+
+    def __abs__(self) -> "Expression":
+        return Expression(f"fabsf({self.text})")
+
+    def sign(self) -> "Expression":
+        return Expression(f"(float)(({self.text} > 0.f) - ({self.text} < 0.f))")
+
 
 def spell(rule: Rule) -> list[str]:
     """C expressions for the new weight and state, over `w`, `g`, `s0`, `s1`... and `c0`, `c1`..."""
     state = [f"s{i}" for i in range(len(rule.state))]
     coefficients = [f"c{i}" for i in range(rule.coefficient_count)]
-    return [out.text for out in rule.formula(*map(Expression, ["w", "g", *state, *coefficients]))]
+    return [out.text for out in rule.step(*map(Expression, ["w", "g", *state, *coefficients]))]

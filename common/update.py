@@ -95,13 +95,13 @@ class Updater:
 
 
 def coefficients(rule: Rule, hyper: Hyper, tensor: TensorSpec, count: int) -> tuple[float, ...]:
-    """The last arguments of the rule's formula, for a tensor's update number `count`."""
+    """The last arguments of `rule.step`, for a tensor's update number `count`."""
     options = dict(zip(rule.options, hyper[tensor.group], strict=True))
     if "lr" in options:  # An outer rule has none: the multipliers have applied on the workers.
         options["lr"] *= tensor.lr_mult
         options["weight_decay"] *= tensor.decay_mult
         options["gradient_mult"] = tensor.gradient_mult
-    return rule.coefficients(options, count)
+    return *rule.coefficients(options, count), *rule.intake.coefficients(options)
 
 
 def clip_factor(squares: float, limit: float) -> float:

@@ -9,8 +9,6 @@ from pscluster.common.rules import RULES, choose_rule
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.tensors import Model, TensorSpec
 from pscluster.common.update import Updater, Version
-from pscluster.deploy.devices import look
-from pscluster.worker.flat import HostArithmetic
 from tests.oracle import torch_optimizer
 
 DECAY = {"weight_decay": 0.05}
@@ -33,31 +31,14 @@ TENSORS = (
     TensorSpec("matrix", (37, 53)),
     TensorSpec("scalar", (), lr_mult=2, decay_mult=0),
     TensorSpec("empty", (0, 3)),
-    TensorSpec("sometimes", (19,), lr_mult=0.5, decay_mult=3),
+    TensorSpec("sometimes", (19,), lr_mult=0.5, decay_mult=3, gradient_mult=0.25),
 )
-
-
-@pytest.fixture(params=["cpu", "cpu, streaming", pytest.param("gpu", marks=pytest.mark.gpu)])
-def arithmetic(request):
-    if request.param == "gpu":
-        if not look().gpus or look().gpu_problem:
-            pytest.skip("needs an NVIDIA GPU and a CUDA extra")
-        from pscluster.worker.cuda import CudaArithmetic
-        from pscluster.worker.engine.device import open_device
-
-        return CudaArithmetic(open_device("cuda:0", 1))
-
-    class Streaming(HostArithmetic):
-        def update_kernel(self, rule):
-            return kernels.update_kernel(rule, True)
-
-    return HostArithmetic() if request.param == "cpu" else Streaming()
 
 
 def test_the_cases_cover_every_rule():
     specs = [OptimizerSpec(**options) for options in OPTIMIZERS]
     assert {choose_rule(spec.type, spec.options()).name for spec in specs} == {
-        n for n in RULES if "outer" not in n
+        n for n in RULES if not any(word in n for word in ("outer", "caffe", "singa"))
     }
 
 
@@ -92,6 +73,7 @@ def test_a_rule_equals_pytorch(given, arithmetic):
     for step in range(12):
         rate, absent = options["lr"] * 0.9**step, [3] if step % 3 == 0 else []
         for index, (group, grad) in enumerate(zip(optimizer.param_groups, draw(gradient), strict=True)):
+            grad *= TENSORS[index].gradient_mult
             group["lr"], params[index].grad = rate * TENSORS[index].lr_mult, None if index in absent else grad
         optimizer.step()
         updater.apply(segments, old, gradient, new, (rule.pack({**options, "lr": rate}),), absent)
