@@ -1,0 +1,305 @@
+"""Reads protobuf's text format into blocks that know each field's line, and which fields were looked at."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf import text_format
+
+from pscluster.common.errors import InputError
+from pscluster.common.spec.text import decode
+from pscluster.common.spec.validate import nearest
+
+MAX_BYTES = 4 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 200_000
+MAX_FAULTS = 100
+"""So many are listed in one message."""
+
+_CLOSING = {"{": "}", "<": ">"}
+_FLOAT_LIMIT = float(np.finfo(np.float32).max)
+
+
+class Place(NamedTuple):
+    file: str
+    line: int = 0
+    """0 in a binary file, or for the file as a whole."""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+class Faults:
+    """Gathers all that is wrong with some files, so that one run tells the user all of it."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[Place, str], None] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def add(self, place: Place, text: str) -> None:
+        self._found[place, text] = None
+
+    def add_unknown(self, block: "Block") -> None:
+        for place, text in block.unknown():
+            self.add(place, text)
+
+    def check(self) -> None:
+        """Raises one InputError with them all."""
+        lines = [f"{place}: {text}" for place, text in sorted(self._found, key=lambda fault: fault[0])]
+        if len(lines) > 1:
+            more = [f"and {len(lines) - MAX_FAULTS} more"] * (len(lines) > MAX_FAULTS)
+            lines = [f"{len(lines)} things cannot be run as they are:", *lines[:MAX_FAULTS], *more]
+        if lines:
+            raise InputError("\n  ".join(lines))
+
+
+class Block:
+    """A message. `block.NAME` is a field's value or default, or the list of a repeated field.
+
+    An inner message is a block, which is empty if it was not given. An enum is its word. A float is the
+    shortest decimal of its float32, so that 0.01 stays 0.01.
+    """
+
+    def __init__(self, descriptor: Any, place: Place) -> None:
+        self._descriptor, self._place = descriptor, place
+        self._values: dict[str, list[tuple[Any, int]]] = {}
+        self._unknown: list[tuple[Place, str]] = []
+        self._read: set[str] = set()
+
+    @classmethod
+    def of(cls, message: Any, file: str) -> "Block":
+        """From a message that was read in binary."""
+        block = cls(message.DESCRIPTOR, Place(file))
+        for field, given in message.ListFields():
+            block._values[field.name] = [
+                (cls.of(value, file) if field.message_type else _plain(field, value), 0)
+                for value in (given if _repeats(field) else [given])
+            ]
+        return block
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._descriptor.fields_by_name:
+            raise AttributeError(name)
+        field = self._descriptor.fields_by_name[name]
+        self._read.add(name)
+        values = [value for value, _ in self._values.get(name, ())]
+        if _repeats(field):
+            return values
+        if values:
+            return values[0]
+        return (
+            Block(field.message_type, self._place)
+            if field.message_type
+            else _plain(field, field.default_value)
+        )
+
+    def has(self, name: str) -> bool:
+        """Whether the file gives this field."""
+        return name in self._values
+
+    def place(self, name: str = "", index: int = 0) -> Place:
+        """Of that field; or of the block, if the file does not give it."""
+        values = self._values.get(name, ())
+        return Place(self._place.file, values[index][1]) if index < len(values) else self._place
+
+    def ignore(self, *names: str) -> None:
+        """Marks fields that cannot change a result as read, with all that is in them."""
+        self._read.update(names)
+        for name, inner in self._inner():
+            if name in names:
+                inner.ignore(*inner._values)
+
+    def unknown(self, *, deep: bool = True) -> Iterator[tuple[Place, str]]:
+        """The fields that the schema lacks, that have a wrong value or that are given twice, in words."""
+        yield from self._unknown
+        for _, inner in self._inner() if deep else ():
+            yield from inner.unknown()
+
+    def unread(self) -> Iterator[tuple[Place, str]]:
+        """The names of the fields that the file gives and that nothing has asked for, at any depth."""
+        yield from ((self.place(name), name) for name in self._values if name not in self._read)
+        for name, inner in self._inner():
+            if name in self._read:
+                yield from inner.unread()
+
+    def _inner(self) -> Iterator[tuple[str, "Block"]]:
+        for name, values in self._values.items():
+            yield from ((name, value) for value, _ in values if isinstance(value, Block))
+
+
+def _repeats(field: Any) -> bool:
+    return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED)
+
+
+def _plain(field: Any, value: Any) -> Any:
+    if field.enum_type:
+        return field.enum_type.values_by_number[value].name
+    if field.type == field.TYPE_STRING and isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return float(str(np.float32(value))) if field.type == field.TYPE_FLOAT else value
+
+
+def load_text(path: Path | str) -> str:
+    """Raises InputError."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"is larger than {MAX_BYTES >> 20} MiB, the limit for a file in text format")
+        return decode(data)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path} {error}") from None
+
+
+def read_text(path: Path | str, message: Any) -> Block:
+    return parse_text(load_text(path), message, str(path))
+
+
+def parse_text(text: str, message: Any, file: str) -> Block:
+    """`message` is a class of a `Schema`. Only broken syntax raises InputError; see `Block.unknown`."""
+    block = Block(message.DESCRIPTOR, Place(file))
+    _Parser(text, file).fill(block, "", 0)
+    return block
+
+
+class _Parser:
+    """The library's own parser stops at the first unknown field and keeps no lines, so this drives its
+    tokenizer instead."""
+
+    def __init__(self, text: str, file: str) -> None:
+        self._file, self._line, self._values = file, 0, 0
+        self._tokens: Any = text_format.Tokenizer(self._lines(text))
+
+    def _lines(self, text: str) -> Iterator[str]:
+        """The tokenizer takes a line only when its next token is on it."""
+        for self._line, line in enumerate(text.split("\n"), 1):
+            yield line
+
+    def _fail(self, text: str, line: int = 0) -> InputError:
+        return InputError(f"{self._file}:{line or self._line}: {text}")
+
+    def _found(self) -> str:
+        return repr(self._tokens.token[:40]) if self._tokens.token else "the end of the file"
+
+    def fill(self, block: Block | None, closing: str, depth: int) -> None:
+        """Without a block, the fields are passed over."""
+        tokens, opened = self._tokens, self._line
+        if depth > MAX_DEPTH:
+            raise self._fail(f"nested more than {MAX_DEPTH} levels deep")
+        if closing:
+            tokens.NextToken()
+        while tokens.token != closing:
+            if tokens.AtEnd():
+                raise self._fail(
+                    f"the block that begins here has no `{closing}`; is the file cut off?", opened
+                )
+            self._field(block, depth)
+            tokens.TryConsume(",") or tokens.TryConsume(";")
+        tokens.NextToken()
+
+    def _field(self, block: Block | None, depth: int) -> None:
+        tokens, line = self._tokens, self._line
+        name = self._name()
+        field = block._descriptor.fields_by_name.get(name) if block else None
+        if block and not field:
+            close = nearest(name, block._descriptor.fields_by_name) if len(block._unknown) < 20 else None
+            hint = f"did you mean `{close}`?" if close else "remove it if the job can do without"
+            block._unknown.append((Place(self._file, line), f"`{name}` is not a supported field; {hint}"))
+        if not tokens.TryConsume(":") and tokens.token not in ("{", "<", "["):
+            raise self._fail(f"expected `:` or `{{` after {name}, not {self._found()}", line)
+        if not tokens.TryConsume("["):
+            return self._value(block if field else None, field, line, depth)
+        while not tokens.TryConsume("]"):
+            self._value(block if field else None, field, self._line, depth)
+            if not tokens.TryConsume(",") and tokens.token != "]":
+                raise self._fail(f"expected `,` or `]` in the list of {name}, not {self._found()}")
+
+    def _name(self) -> str:
+        tokens = self._tokens
+        if tokens.TryConsume("["):  # An extension, which belongs to somebody's own C++ class.
+            name = "["
+            while not name.endswith("]") and tokens.token and len(name) < 200:
+                name += tokens.token
+                tokens.NextToken()
+            return name
+        if not (name := str(tokens.token)).isidentifier():
+            raise self._fail(f"expected a field's name, not {self._found()}; check the braces and quotes")
+        tokens.NextToken()
+        return name[:100]
+
+    def _value(self, block: Block | None, field: Any, line: int, depth: int) -> None:
+        place, found = Place(self._file, line), self._found()
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise self._fail(f"more than {MAX_VALUES:,} values, the limit for a file in text format")
+        value: Any
+        if closing := _CLOSING.get(self._tokens.token):
+            value = Block(field.message_type, place) if block and field.message_type else None
+            self.fill(value, closing, depth + 1)
+        else:
+            value = self._scalar(field)
+        if block is None:
+            return
+        if value is None:
+            block._unknown.append((place, f"`{field.name}` must be {_expected(field)}, not {found}"))
+        elif block.has(field.name) and not _repeats(field):
+            first = block.place(field.name).line
+            block._unknown.append((place, f"`{field.name}` is given twice, first on line {first}; keep one"))
+        else:
+            block._values.setdefault(field.name, []).append((value, line))
+
+    def _scalar(self, field: Any) -> Any:
+        """None if it is not of the field's type."""
+        tokens, word = self._tokens, self._tokens.token
+        if word[:1] in ("'", '"'):
+            try:
+                data = tokens.ConsumeByteString()
+            except (text_format.ParseError, UnicodeError):
+                raise self._fail("this text lacks its closing quote, or has a stray backslash") from None
+            if field and field.type in (field.TYPE_STRING, field.TYPE_BYTES):
+                return _plain(field, data)
+            return None
+        if not (word[:1].isalnum() or word[:1] in ("+", "-", ".", "_")):
+            raise self._fail(f"expected a value, not {self._found()}; text needs straight quotes")
+        tokens.NextToken()
+        try:
+            return _word(field, word) if field else None
+        except ValueError:
+            return None
+
+
+def _word(field: Any, word: str) -> Any:
+    parse: Any = text_format
+    if field.enum_type:
+        return _plain(field, parse.ParseEnum(field, word))
+    if field.type == field.TYPE_BOOL:
+        return parse.ParseBool(word)
+    if field.type in (field.TYPE_FLOAT, field.TYPE_DOUBLE):
+        value = parse.ParseFloat(word)
+        return _plain(field, value) if math.isfinite(value) and abs(value) <= _FLOAT_LIMIT else None
+    if field.type in (field.TYPE_INT32, field.TYPE_INT64, field.TYPE_UINT32, field.TYPE_UINT64):
+        signed = field.type in (field.TYPE_INT32, field.TYPE_INT64)
+        return parse.ParseInteger(word, signed, field.type in (field.TYPE_INT64, field.TYPE_UINT64))
+    return None
+
+
+def _expected(field: Any) -> str:
+    if field.enum_type:
+        return f"one of {', '.join(word.name for word in field.enum_type.values)}, without quotes"
+    unsigned = "a whole number from 0 on"
+    return {
+        field.TYPE_MESSAGE: "a block in { }",
+        field.TYPE_STRING: "text in quotes",
+        field.TYPE_BYTES: "text in quotes",
+        field.TYPE_BOOL: "true or false",
+        field.TYPE_FLOAT: "a finite number",
+        field.TYPE_DOUBLE: "a finite number",
+        field.TYPE_UINT32: unsigned,
+        field.TYPE_UINT64: unsigned,
+    }.get(field.type, "a whole number")
