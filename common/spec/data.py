@@ -1,21 +1,63 @@
 """The `data` section: which files hold the samples, and how to read them."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
+from pscluster.common.errors import Key
 from pscluster.common.spec.base import Section
 from pscluster.common.spec.validate import Refusal
 
 MAX_CLASSES = 100_000
+MAX_SIDE = 16_384
+BYTES = "bytes"
+"""The `encoding` of a text whose every byte is a character."""
 
 Text = Annotated[str, Field(min_length=1, max_length=4096)]
 Column = int | Text
+Columns = Column | Annotated[list[Column], Field(min_length=1)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+Size = Side | Annotated[list[Side], Field(min_length=2, max_length=2)]
+Format = Literal["idx", "npy", "csv", "lmdb", "kvfile", "images", "hdf5", "text"]
 
-FILE_KEYS = ("inputs", "labels", "path")
-_CSV_KEYS = ("path", "label", "columns", "ignore", "delimiter", "decimal", "header", "skip", "encoding")
+FILE_KEYS = ("inputs", "labels", "path", "root", "vocabulary", "mean", "std")
+NUMBER_OR_FILE = ("mean", "std")
+TESTING_KEYS = ("samples", "batch", "every")
+_PREPARATION = ("shape", "mean", "std", "crop", "corner", "mirror")
+_IMAGE_KEYS = ("color", "resize", "antialias")
+_KEYS_OF: dict[str, tuple[str, ...]] = {
+    "idx": ("inputs", "labels", "color"),
+    "npy": ("inputs", "labels", "color"),
+    "csv": (
+        *("path", "label", "columns", "ignore", "categorical", "indexed"),
+        *("delimiter", "decimal", "header", "skip", "encoding"),
+    ),
+    "lmdb": ("path", "records", *_IMAGE_KEYS),
+    "kvfile": ("path", "records", *_IMAGE_KEYS),
+    "images": ("path", "root", *_IMAGE_KEYS),
+    "hdf5": ("path", "root", "datasets", "color"),
+    "text": ("path", "window", "stride", "streams", "vocabulary", "encoding"),
+}
+# A test set takes a group from the training set unless it sets a key of that group.
+_INHERITED = (
+    ("scale",),
+    ("shape",),
+    ("classes",),
+    ("standardize", "standardise"),
+    ("mean",),
+    ("std",),
+    ("crop",),
+)
+_INHERITED_IN_ONE_FORMAT = (
+    ("columns", "ignore"),
+    *((key,) for key in ("label", "categorical", "indexed", "records", *_IMAGE_KEYS)),
+    *((key,) for key in ("datasets", "window", "vocabulary")),
+)
+INHERITED_KEYS = frozenset(("format", "encoding")).union(*_INHERITED, *_INHERITED_IN_ONE_FORMAT)
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
 
@@ -57,22 +99,77 @@ def _has_host(url: str) -> bool:
 
 
 DataFile = Text | RemoteFile
+PerValue = float | Annotated[list[float], Field(min_length=1)] | DataFile
+
+
+def _implied_format(name: str, given: dict[str, Any]) -> str | None:
+    """What a file's name and the other keys of its set say about its format."""
+    name = name.rstrip("/").rsplit("/", 1)[-1].lower()
+    if re.search(r"\.np[yz](\.gz)?$", name):
+        return "npy"
+    if re.search(r"\.[ct]sv(\.gz)?$", name):
+        return "csv"
+    if given.get("path") is None:
+        return "idx" if re.search(r"(ubyte|[.-]idx\d?(-\w+)?)(\.gz)?$", name) else None
+    if given.get("label") is not None:
+        return "csv"
+    if given.get("window") is not None:
+        return "text"
+    if given.get("datasets") is not None or name.endswith((".h5", ".hdf5")):
+        return "hdf5"
+    if name.endswith(("lmdb", ".mdb")):
+        return "lmdb"
+    return "kvfile" if name.endswith((".bin", ".kvfile", "shard.dat")) else None
+
+
+def height_and_width(size: int | list[int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 class SourceSpec(Section):
-    """One set of samples: a pair of arrays (`inputs`, `labels`) or a table (`path`, `label`)."""
+    """One set of samples. It gives the net `data`, perhaps `label`, and perhaps further named inputs."""
 
-    format: Literal["idx", "npy", "csv"] | None = None
+    format: Format | None = None
     inputs: DataFile | None = None
     labels: DataFile | None = None
     path: DataFile | None = None
-    label: Column | Annotated[list[Column], Field(min_length=1)] | None = None
-    columns: Column | Annotated[list[Column], Field(min_length=1)] | None = None
+    root: Text | None = None
+    """The folder that the names in a list of files are relative to; by default the list's own."""
+    label: Columns | None = None
+    columns: Columns | None = None
     ignore: Column | list[Column] | None = None
+    categorical: dict[str, Columns] | None = None
+    """Inputs of int64 keys, by name."""
+    indexed: dict[str, Columns] | None = None
+    """Likewise, but the training set's values are numbered from 1, and any other is 0."""
+    datasets: dict[str, Text] | None = Field(None, min_length=1)
+    """The HDF5 data set behind each input."""
+    records: Literal["caffe", "singa"] | None = None
+    color: Literal["rgb", "bgr", "gray"] | None = None
+    resize: Size | None = None
+    antialias: bool | None = None
+    window: Count | None = None
+    stride: Count | None = None
+    streams: Count | None = None
+    vocabulary: DataFile | None = None
     classes: list[Text] | None = Field(None, min_length=1, max_length=MAX_CLASSES)
-    scale: float = 1.0
     shape: list[Annotated[int, Field(ge=1)]] | None = Field(None, min_length=1, max_length=8)
+    mean: PerValue | None = None
+    std: PerValue | None = None
+    scale: float = 1.0
+    """The net gets (x - mean) / std * scale."""
     standardize: bool = False
+    crop: Size | None = None
+    corner: Literal["random", "centre", "top_left"] | None = None
+    """By default random in training, and the centre in a test."""
+    mirror: bool | None = None
+    start: int | None = Field(None, ge=0, lt=2**62)
+    """The sample that comes first; those before it come last."""
+    extra: dict[str, "SourceSpec"] | None = Field(None, max_length=64)
+    """Further files, read row by row beside these. One's `data` is NAME, and its `label` NAME_label."""
+    samples: Count | None = None
+    batch: Count | None = None
+    every: Count | None = None
     delimiter: str | None = None
     decimal: Literal[".", ","] | None = None
     header: bool | None = None
@@ -81,19 +178,18 @@ class SourceSpec(Section):
 
     @property
     def files(self) -> dict[str, str | RemoteFile]:
-        """The files that are named, by key."""
-        return {key: file for key in FILE_KEYS if (file := getattr(self, key)) is not None}
+        """The files and folders that are named, by key; without those of `extra`."""
+        return {key: file for key in FILE_KEYS if isinstance(file := getattr(self, key), str | RemoteFile)}
+
+    @property
+    def kind(self) -> str:
+        """The format of the main file."""
+        return self.format_of(self.path or self.inputs or self.labels or "") or "csv"
 
     def format_of(self, file: str | RemoteFile) -> str | None:
         """The stated format, or else the one that the keys and the file's name imply."""
-        name = (file.rsplit("/", 1)[-1] if isinstance(file, str) else file.name).lower()
-        if self.format:
-            return self.format
-        if re.search(r"\.np[yz](\.gz)?$", name):
-            return "npy"
-        if self.path is not None or re.search(r"\.[ct]sv(\.gz)?$", name):
-            return "csv"
-        return "idx" if re.search(r"(ubyte|[.-]idx\d?(-\w+)?)(\.gz)?$", name) else None
+        implied = _implied_format(file if isinstance(file, str) else file.name, vars(self))
+        return self.format or implied or (None if self.path is None else "csv")
 
     @model_validator(mode="before")
     @classmethod
@@ -118,55 +214,154 @@ class SourceSpec(Section):
     @classmethod
     def _known_encoding(cls, name: str | None) -> str | None:
         try:
-            "".encode("utf-8" if name is None else name)
+            "".encode("utf-8" if name in (None, BYTES) else str(name))
         except (LookupError, ValueError):
             raise ValueError(
                 f"unknown encoding {name!r}; use a name such as utf-8, cp1252 or shift_jis"
             ) from None
         return name
 
+    @field_validator("color", "corner", mode="before")
+    @classmethod
+    def _either_side_of_the_ocean(cls, raw: Any) -> Any:
+        return {"grey": "gray", "center": "centre"}.get(raw, raw) if isinstance(raw, str) else raw
+
+    @field_validator("categorical", "indexed", "datasets", mode="before")
+    @classmethod
+    def _named_after_themselves(cls, raw: Any) -> Any:
+        items = [raw] if isinstance(raw, str | int) else raw
+        if isinstance(items, list) and all(type(item) in (str, int) for item in items):
+            return {item if isinstance(item, str) else f"column{item}": item for item in items}
+        return raw
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.files:
-            raise ValueError(
-                "name the files: `path` and `label` for csv, or `inputs` and `labels` for idx and npy"
-            )
+        main = {key: file for key, file in self.files.items() if key in ("inputs", "labels", "path")}
+        if not main:
+            raise ValueError("name the files: `inputs` and `labels` for idx and npy, or else `path`")
         for key, file in self.files.items():
             if isinstance(file, str) and re.match(r"\w+://", file):
                 raise Refusal("write a download as {url: ADDRESS, sha256: CHECKSUM}, over http or https", key)
-            if self.format_of(file) is None:
+            if key in main and self.format_of(file) is None:
                 raise Refusal(
                     "the file's name does not tell its format; add `format: idx` or `format: npy`", key
                 )
-        kinds = {self.format_of(file) for file in self.files.values()}
-        if "csv" in kinds:
-            self._check_keys("csv data is", ("path", "label"), ("inputs", "labels"))
-        else:
-            self._check_keys("idx and npy data are", ("inputs", "labels"), _CSV_KEYS)
+        self._check_keys("csv" if "csv" in map(self.format_of, main.values()) else self.kind)
+        self._check_names()
+        self._check_preparation()
         if self.columns is not None and self.ignore:
             raise Refusal("give the `columns` to use or those to `ignore`, not both", "ignore")
         if self.classes and len(set(self.classes)) < len(self.classes):
             raise Refusal("a class is listed twice", "classes")
         if self.classes and isinstance(self.label, list) and len(self.label) > 1:
             raise Refusal("class names need a single label column", "classes")
-        if self.scale == 0:
-            raise Refusal("must not be 0: the inputs are multiplied by it", "scale")
         return self
 
-    def _check_keys(self, subject: str, needed: tuple[str, str], foreign: tuple[str, ...]) -> None:
-        rule = f"{subject} given by `{needed[0]}` and `{needed[1]}`"
-        for key in foreign:
-            if getattr(self, key) is not None:
-                raise Refusal(f"this key is for another format; {rule}", key)
-        for key in needed:
+    def _check_keys(self, kind: str) -> None:
+        own = _KEYS_OF[kind]
+        for key in dict.fromkeys(key for keys in _KEYS_OF.values() for key in keys):
+            if key not in own and getattr(self, key) is not None:
+                taken = "" if self.format else "this is taken for "
+                cure = "" if self.format else "; if it is something else, set `format`"
+                listed = ", ".join(f"`{name}`" for name in own)
+                raise Refusal(
+                    f"this key is for another format; {taken}{kind}, whose keys are {listed}{cure}", key
+                )
+        for key in own[: 1 + (kind == "text")]:
             if getattr(self, key) is None:
-                hint = " (a column's name, or its number from 0; -1 is the last)" if key == "label" else ""
-                raise Refusal(f"this key is required: {rule}{hint}", key)
+                raise Refusal(f"this key is required for {kind} data", key)
+        if kind != "text":
+            if self.encoding == BYTES:
+                raise Refusal("this encoding is for `format: text`; use a name such as cp1252", "encoding")
+            return
+        for key in (*_PREPARATION, "classes", "scale", "standardize"):
+            if getattr(self, key) != SourceSpec.model_fields[key].default:
+                raise Refusal("a text's characters reach the net as their numbers; remove this key", key)
+
+    def _check_names(self) -> None:
+        taken = set() if self.datasets else {"data", "label"}
+        for key in ("datasets", "categorical", "indexed", "extra"):
+            for name in getattr(self, key) or ():
+                if (
+                    not name
+                    or name != name.strip()
+                    or not name.isprintable()
+                    or (key == "extra" and "." in name)
+                ):
+                    raise Refusal("an input's name must be a plain word", key, name)
+                if name in taken - ({"label"} if key == "extra" else set()):
+                    raise Refusal("another input has this name; write {NAME: ...} with a new one", key, name)
+                taken.add(name)
+        for name, source in (self.extra or {}).items():
+            for key in ("extra", "start", "standardize", "classes", "indexed", "window", *TESTING_KEYS):
+                if getattr(source, key):
+                    raise Refusal("this key belongs to the set's main file", "extra", name, key)
+
+    def _check_preparation(self) -> None:
+        if self.scale == 0:
+            raise Refusal("must not be 0: the inputs are multiplied by it", "scale")
+        if self.std == 0 or (isinstance(self.std, list) and 0 in self.std):
+            raise Refusal("must not be 0: the inputs are divided by it", "std")
+        for key in NUMBER_OR_FILE:
+            if self.standardize and getattr(self, key) is not None:
+                raise Refusal("`standardize` works this out from the data; keep one of the two", key)
+        if self.corner and not self.crop:
+            raise Refusal("this places the `crop`, and there is none; add it, or remove this key", "corner")
+        if self.antialias and not self.resize:
+            raise Refusal("this is for `resize`, and there is none; add it, or remove this key", "antialias")
+
+
+def _raw_format(raw: dict[str, Any]) -> Any:
+    file = raw.get("path") or raw.get("inputs")
+    name = file.get("url") if isinstance(file, dict) else file
+    return raw.get("format") or _implied_format(
+        str(name[0] if isinstance(name, list) and name else name), raw
+    )
+
+
+def _following(train: Any, test: Any) -> Any:
+    """A test set that is prepared differently by an oversight would give wrong metrics silently."""
+    if not (isinstance(train, dict) and isinstance(test, dict)):
+        return test
+    groups: list[tuple[str, ...]] = list(_INHERITED)
+    if train.get("path") is not None and test.get("path") is not None:
+        kind, own = _raw_format(train), _raw_format(test)
+        if own is None and kind is not None and "format" not in test:
+            test = {"format": kind, **test}
+        if own in (None, kind or "csv"):
+            groups += [*_INHERITED_IN_ONE_FORMAT, *([("encoding",)] if kind == "text" else [])]
+    unset = [key for group in groups if not any(key in test for key in group) for key in group]
+    test = {**{key: train[key] for key in unset if key in train}, **test}
+    if isinstance(train.get("extra"), dict) and isinstance(test.get("extra"), dict):
+        test["extra"] = {
+            name: _following(train["extra"].get(name), raw) for name, raw in test["extra"].items()
+        }
+    return test
+
+
+def raw_sources(data: Any) -> Iterator[tuple[Key, dict[str, Any]]]:
+    """Every source of a `data` section that is not validated yet, by its key within that section."""
+
+    def sections(raw: Any) -> dict[str, Any]:
+        return {k: v for k, v in raw.items() if isinstance(v, dict)} if isinstance(raw, dict) else {}
+
+    sets: dict[Key, Any] = {(name,): raw for name, raw in sections(data).items() if name in ("train", "test")}
+    sets |= {("tests", name): raw for name, raw in sections(sections(data).get("tests")).items()}
+    for key, raw in sets.items():
+        yield key, raw
+        yield from (((*key, "extra", name), extra) for name, extra in sections(raw.get("extra")).items())
+
+
+def set_key(phase: str) -> Key:
+    """Where a phase's set is, within the `data` section."""
+    return (phase,) if phase in ("train", "test") else ("tests", phase)
 
 
 class DataSpec(Section):
     train: SourceSpec
     test: SourceSpec | None = None
+    tests: dict[str, SourceSpec] | None = Field(None, max_length=64)
+    """Further test sets, each a phase of that name."""
     holdout: float | None = Field(None, ge=0, lt=1)
     folder: Text | None = None
     """Holds copies of the files that would otherwise be downloaded."""
@@ -175,45 +370,71 @@ class DataSpec(Section):
 
     @property
     def sources(self) -> dict[str, SourceSpec]:
-        return {"train": self.train} if self.test is None else {"train": self.train, "test": self.test}
+        """By phase. A holdout has none of its own."""
+        return {"train": self.train} | ({"test": self.test} if self.test else {}) | (self.tests or {})
+
+    @property
+    def files(self) -> dict[Key, str | RemoteFile]:
+        """Every file and folder that a set names, by its key within this section."""
+        found: dict[Key, str | RemoteFile] = {}
+        for phase, source in self.sources.items():
+            found |= {(*set_key(phase), key): file for key, file in source.files.items()}
+            for name, extra in (source.extra or {}).items():
+                found |= {(*set_key(phase), "extra", name, key): file for key, file in extra.files.items()}
+        return found
+
+    @property
+    def is_tested(self) -> bool:
+        return bool(self.test or self.tests or self.holdout)
 
     @model_validator(mode="before")
     @classmethod
-    def _test_follows_train(cls, raw: Any) -> Any:
-        """A test set that is prepared differently by an oversight would give wrong metrics silently."""
-        if not (
-            isinstance(raw, dict) and isinstance(raw.get("train"), dict) and isinstance(raw.get("test"), dict)
-        ):
+    def _tests_follow_train(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
             return raw
-        train, test = raw["train"], raw["test"]
-        groups: list[tuple[str, ...]] = [("scale",), ("shape",), ("classes",), ("standardize", "standardise")]
-        if test.get("path") is not None:
-            groups += [("label",), ("columns", "ignore")]
-        unset = [key for group in groups if not any(key in test for key in group) for key in group]
-        return {**raw, "test": {**{key: train[key] for key in unset if key in train}, **test}}
+        raw, train = dict(raw), raw.get("train")
+        if "test" in raw:
+            raw["test"] = _following(train, raw["test"])
+        if isinstance(raw.get("tests"), dict):
+            raw["tests"] = {name: _following(train, test) for name, test in raw["tests"].items()}
+        return raw
+
+    def _check_test(self, phase: str, test: SourceSpec) -> None:
+        if test.standardize != self.train.standardize:
+            problem = "the test set is standardised as the training set is; set this in data.train only"
+            raise Refusal(problem, *set_key(phase), "standardize")
+        if test.classes not in (None, self.train.classes):
+            problem = "the test set has the training set's classes; list them in data.train only"
+            raise Refusal(problem, *set_key(phase), "classes")
+        if unknown := (test.indexed or {}).keys() - (self.train.indexed or {}).keys():
+            problem = "indexes come from the training set; add this input to data.train.indexed"
+            raise Refusal(problem, *set_key(phase), "indexed", min(unknown))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.test and self.holdout:
             raise Refusal("give a `test` set or a `holdout`, not both", "holdout")
-        if self.test and self.test.standardize != self.train.standardize:
-            raise Refusal(
-                "the test set is standardised as the training set is; set this in data.train only",
-                "test",
-                "standardize",
-            )
-        if self.test and self.test.classes not in (None, self.train.classes):
-            raise Refusal(
-                "the test set has the training set's classes; list them in data.train only", "test", "classes"
-            )
+        for name in self.tests or ():
+            if name in ("train", "test") or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name):
+                problem = "a set's name is a word of letters, digits, `_` and `-`, other than train and test"
+                raise Refusal(problem, "tests", name)
+        for phase, source in self.sources.items():
+            self._check_test(phase, source)
+        for key in TESTING_KEYS:
+            if getattr(self.train, key):
+                raise Refusal(
+                    "this key is for test sets; training is set up in the `train` section", "train", key
+                )
         if self.local and self.train.standardize:
             raise Refusal(
                 "with data.local each host would standardise differently; use `scale`, or prepare the files",
                 "train",
                 "standardize",
             )
-        files = [file for source in self.sources.values() for file in source.files.values()]
-        if self.folder and not any(isinstance(file, RemoteFile) for file in files):
+        if self.local and self.train.indexed:
+            problem = "with data.local each host would number the values differently; use `categorical`"
+            raise Refusal(problem, "train", "indexed")
+        if self.folder and not any(isinstance(file, RemoteFile) for file in self.files.values()):
             raise Refusal(
                 "this stands in for downloads, and the job has none; put the folder in each path", "folder"
             )

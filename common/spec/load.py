@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,12 @@ from pydantic import BaseModel
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.spec import bundled
-from pscluster.common.spec.data import FILE_KEYS
+from pscluster.common.spec.data import FILE_KEYS, INHERITED_KEYS, NUMBER_OR_FILE, raw_sources
 from pscluster.common.spec.document import MAX_BYTES, Document, YamlError, dotted, dump_yaml, parse_yaml
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.overrides import apply_overrides
 from pscluster.common.spec.text import decode
 from pscluster.common.spec.validate import nearest, validate
-
-_PATH_KEYS: tuple[Key, ...] = (
-    ("script",),
-    ("model", "weights"),
-    ("data", "folder"),
-    *(("data", part, key) for part in ("train", "test") for key in FILE_KEYS),
-)
 
 
 @dataclass(frozen=True)
@@ -33,6 +26,8 @@ class Origins:
     file: str
     lines: Mapping[Key, int]
     overrides: Mapping[Key, str]
+    files: Mapping[Key, str] = field(default_factory=dict)
+    """For those of `lines` that are not in `file`."""
 
     def override_of(self, key: Key) -> str | None:
         """The last `--set` that gave `key` its value, or that created it on the way to a key inside."""
@@ -46,7 +41,7 @@ class Origins:
             return f"--set {text}"
         while key and key not in self.lines:
             key = key[:-1]
-        return f"{self.file}:{self.lines[key]}" if key else self.file
+        return f"{self.files.get(key, self.file)}:{self.lines[key]}" if key else self.file
 
     @contextmanager
     def located(self) -> Iterator[None]:
@@ -72,6 +67,7 @@ class LoadedJob:
             plain["train"] = self.spec.train.model_dump(exclude_unset=True, exclude_none=True)
         else:
             del plain["args"]
+            _keep_from_inheriting(plain["data"])
         return dump_yaml(plain)
 
     def located(self) -> AbstractContextManager[None]:
@@ -84,30 +80,53 @@ def load_job(job: str, overrides: Sequence[str] = ()) -> LoadedJob:
 
     No data file is opened, and the layers are left to the layer engine.
     """
-    path = _find(job)
+    path = find_job(job)
     raw: Any = {"script": path.name}
     lines: Mapping[Key, int] = {}
     if path.suffix != ".py":
         document = _read(path)
         raw, lines = document.value, document.lines
-    origins = Origins(str(path), lines, apply_overrides(raw, list(overrides)))
+    return job_from(raw, path, lines, overrides)
+
+
+def job_from(
+    raw: dict[str, Any],
+    path: Path,
+    lines: Mapping[Key, int],
+    overrides: Sequence[str] = (),
+    *,
+    files: Mapping[Key, str] | None = None,
+    folder: Path | None = None,
+) -> LoadedJob:
+    """Overrides, anchors and validates `raw`, in place: a job that was parsed or translated from `path`.
+
+    `files` names the file of each key of `lines` that was written elsewhere. Relative paths start from
+    `folder`, by default that of `path`. Raises InputError, already located.
+    """
+    origins = Origins(str(path), lines, apply_overrides(raw, list(overrides)), files or {})
     if raw.get("name") is None:
         raw["name"] = path.stem.encode(errors="replace").decode()
     with origins.located():
         for key in _path_keys(raw):
-            _anchor(raw, key, Path() if origins.override_of(key) else path.parent)
+            _anchor(raw, key, Path() if origins.override_of(key) else folder or path.parent)
         return LoadedJob(validate(JobSpec, raw), path.absolute(), origins)
 
 
 def _path_keys(raw: dict[str, Any]) -> Iterator[Key]:
-    yield from _PATH_KEYS
+    yield from (("script",), ("data", "folder"))
+    for place, source in raw_sources(raw.get("data")):
+        named = (key for key in FILE_KEYS if key not in NUMBER_OR_FILE or isinstance(source.get(key), str))
+        yield from (("data", *place, key) for key in named)
     model = raw.get("model")
-    if isinstance(model, dict) and isinstance(plugins := model.get("plugins"), str | list):
-        model["plugins"] = [plugins] if isinstance(plugins, str) else plugins
-        yield from (("model", "plugins", index) for index in range(len(model["plugins"])))
+    for key in ("weights", "plugins") if isinstance(model, dict) else ():
+        if isinstance(files := raw["model"].get(key), list):
+            yield from (("model", key, index) for index in range(len(files)))
+        else:
+            yield ("model", key)
 
 
-def _find(job: str) -> Path:
+def find_job(job: str) -> Path:
+    """The file that a command's JOB stands for. Raises InputError."""
     path = Path(os.path.expanduser(job))
     jobs = bundled.bundled_jobs()
     if os.path.exists(path) and not os.path.isdir(path):
@@ -160,6 +179,14 @@ def _anchor(raw: Any, key: Key, folder: Path) -> None:
     # A link keeps its own name, which may tell the format; only the folders are resolved.
     path = Path(os.path.realpath(path.parent), path.name)
     raw[key[-1]] = bundled.portable(path) if key[0] == "data" else str(path)
+
+
+def _keep_from_inheriting(data: dict[str, Any]) -> None:
+    """A key that a test set has unset must not come back from the training set when the job is read again."""
+    sources = dict(raw_sources(data))
+    for key, source in sources.items():
+        like = sources.get(("train", *key[2 if key[0] == "tests" else 1 :]), {})
+        source.update({name: None for name in like if name in INHERITED_KEYS and name not in source})
 
 
 def _plain(value: object) -> object:

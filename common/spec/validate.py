@@ -107,6 +107,14 @@ def _item(annotation: Any, index: int) -> Any:
     return annotation
 
 
+def _member(annotation: Any, name: Any) -> Any:
+    """What a section's key holds, or what any key of a mapping does."""
+    for option in _options(annotation):
+        if get_origin(option) is dict:
+            return get_args(option)[1]
+    return _fields(annotation).get(name, Any)
+
+
 def _tidy(annotation: Any, value: object, key: Key) -> object:
     """Accept the spellings that mean one thing only, and refuse the booleans that pydantic would count."""
     options = list(_options(annotation))
@@ -116,7 +124,7 @@ def _tidy(annotation: Any, value: object, key: Key) -> object:
     if value is None and fields and type(None) not in options:
         return {}
     if isinstance(value, Mapping):
-        return {k: _tidy(fields.get(k, Any), v, (*key, k)) for k, v in value.items()}
+        return {k: _tidy(_member(annotation, k), v, (*key, k)) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_tidy(_item(annotation, i), item, (*key, i)) for i, item in enumerate(value)]
     words = [word for option in options if get_origin(option) is Literal for word in get_args(option)]
@@ -174,9 +182,7 @@ def _explain(cls: type[BaseModel], raw: object, errors: Sequence[ErrorDetails]) 
         if error["type"] in ("extra_forbidden", "invalid_key"):
             annotation: Any = cls
             for part in place[:-1]:
-                annotation = (
-                    _item(annotation, part) if isinstance(part, int) else _fields(annotation).get(part)
-                )
+                annotation = _item(annotation, part) if isinstance(part, int) else _member(annotation, part)
             return place, _unknown(str(error["loc"][-1]), list(_fields(annotation)))
     # Each member of a union objects; the one that got deepest is the one that was meant.
     first = placed[0][0]

@@ -43,7 +43,7 @@ BAD = [
     (JOB.replace("batch", "bacth"), "job.yaml:12: train.bacth: unknown key; did you mean 'batch'?"),
     (JOB.replace("32", "true"), "job.yaml:12: train.batch: expected a whole number, not true"),
     (JOB.replace("0.001", "0,001"), "decimal point"),
-    (JOB.replace("    label: y\n", ""), "job.yaml:7: data.train.label: this key is required"),
+    (JOB.replace("label: y", "format: text"), "job.yaml:7: data.train.window: this key is required"),
     (JOB + "train: {}\n", "job.yaml:15: train is given twice, first on line 10"),
     (JOB + "cluster: {workers:2}\n", "a colon and then a space"),
     (JOB + "cluster: {workers: 2\n", "begins on line 15"),
