@@ -1,0 +1,126 @@
+"""One worker's whole step, with its update, against PyTorch at its best.
+
+python -m benchmarks.step [--ours] [--profile] [--json FILE] [lenet:tf32 alexnet:bf16 lenet:cpu ...]
+
+Every contestant is a process of its own. They compile side by side, and then each has the machine to itself.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import statistics
+import time
+
+from benchmarks.jobs import hardware
+from benchmarks.nets import NETS
+
+CASES = ["lenet:tf32", "cifar10_quick:tf32", "alexnet:tf32", "alexnet:bf16", "gru:tf32", "lenet:cpu"]
+ROUNDS, ROUND_SECONDS, PATIENCE = 5, 0.15, 900
+
+
+def variants(case):
+    net, _, precision = case.partition(":")
+    if net == "alexnet":
+        return ["compiled", "compiled, shifted LRN"]
+    return ["eager"] if net == "gru" or precision == "cpu" else ["eager", "compiled"]
+
+
+def make_step(case, variant):
+    net, _, precision = case.partition(":")
+    if variant == "ours":
+        from benchmarks.engine_step import make_step
+    else:
+        from benchmarks.peers.torch_step import make_step
+    return make_step(NETS[net], *(("cpu", "fp32") if precision == "cpu" else ("cuda", precision)), variant)
+
+
+def seconds(step, wait, steps):
+    wait()
+    began = time.perf_counter()
+    for _ in range(steps):
+        step()
+    wait()
+    return (time.perf_counter() - began) / steps
+
+
+def profile(step, wait):
+    """The last of three steps' kernels: start and length in microseconds."""
+    import torch
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        seconds(step, wait, 3)
+    events = [e for e in profiler.events() if e.device_type.name == "CUDA" and "Memcpy DtoH" not in e.name]
+    events = sorted(events, key=lambda event: event.time_range.start)[-(len(events) // 3) :]
+    first = events[0].time_range.start
+    return [
+        f"{e.time_range.start - first:8.1f} {e.time_range.elapsed_us():7.1f} {e.name[:72]}" for e in events
+    ]
+
+
+def contestant(case, variant, pipe):
+    # Choices that were timed on a crowded GPU must not outlast the first making.
+    os.environ["TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE"] = "0"
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    while order := pipe.recv():
+        step, wait, peak = make_step(case, variant)
+        if order == "compile":
+            return pipe.send(None)
+        steps = max(3, int(ROUND_SECONDS / min(seconds(step, wait, 3) for _ in range(2))))
+        median = statistics.median(seconds(step, wait, steps) for _ in range(ROUNDS))
+        return pipe.send((median, peak(), profile(step, wait) if order == "profile" else []))
+
+
+@contextlib.contextmanager
+def started(entries):
+    """For each entry, a function that gives its process an order, and returns what waits for the answer."""
+    context, processes, orders = multiprocessing.get_context("spawn"), [], {}
+
+    def order(pipe, word):
+        pipe.send(word)
+        return lambda: pipe.recv() if pipe.poll(PATIENCE) else 1 / 0
+
+    try:
+        for entry in entries:
+            near, far = context.Pipe()
+            processes.append(context.Process(target=contestant, args=(*entry, far)))
+            processes[-1].start()
+            far.close()
+            orders[entry] = lambda word, pipe=near: order(pipe, word)
+        yield orders
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--ours", action="store_true", help="leave out the peer")
+    parser.add_argument("--profile", action="store_true", help="list a step's kernels")
+    parser.add_argument("--json", help="also write the figures here")
+    options = parser.parse_args()
+    entries = [(c, v) for c in options.cases for v in ["ours", *(() if options.ours else variants(c))]]
+    print(hardware())
+    figures = {}
+    with started([entry for entry in entries if "compiled" in entry[1]]) as orders:
+        for answer in [order("compile") for order in orders.values()]:
+            answer()
+    with started(entries) as orders:
+        for (case, variant), order in orders.items():
+            listing = options.profile and variant == "ours" and not case.endswith("cpu")
+            median, peak, kernels = order("profile" if listing else "time")()
+            figures.setdefault(case, {})[variant] = {"ms": median * 1e3, "peak_mb": peak / 1e6}
+            ratio = figures[case]["ours"]["ms"] / (median * 1e3)
+            print(
+                f"{case:20}{variant:24}{median * 1e3:9.3f} ms{peak / 1e6:8.0f} MB   ours takes {ratio:.2f}x"
+            )
+            print(*kernels, sep="\n", end="\n" * bool(kernels), flush=True)
+    if options.json:
+        with open(options.json, "w") as file:
+            json.dump(figures, file, indent=1)
+
+
+if __name__ == "__main__":
+    main()
