@@ -50,6 +50,25 @@ class ClusterSpec(Section):
         return 1.5 * self.session_timeout
 
 
+class ExportSpec(Section):
+    """Checkpoints are also written in another framework's format, to `snapshots` in the run's folder."""
+
+    format: Literal["caffe", "caffe_hdf5", "singa"] = "caffe"
+    prefix: str | None = Field(None, pattern=r"^[^/\x00-\x1f]*$", max_length=200)
+    """Begins the names of Caffe's files. By default it is the job's name."""
+    periodic: bool = True
+    last: bool = True
+    """Whether the checkpoints before the job's last step are exported, and whether the final model is."""
+    copy_to: str | None = Field(None, min_length=1)
+    """A folder that gets each file too, unless it has one of that name."""
+
+
 class CheckpointSpec(Section):
     every: int = Field(1000, ge=0)
     keep: int = Field(3, ge=1)
+    export: ExportSpec | None = None
+
+    @field_validator("export", mode="before")
+    @classmethod
+    def _by_format(cls, raw: Any) -> Any:
+        return None if raw in ("none", False) else {"format": raw} if isinstance(raw, str) else raw

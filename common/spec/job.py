@@ -17,13 +17,27 @@ from pscluster.common.spec.validate import Refusal
 
 DEFAULT_STEPS = 1000
 MAX_BATCH = 2**24
+REQUIRED = "this key is required, unless the job has a `script`"
 
 _NOT_FOR_SCRIPTS = {
     "test_every": "a script evaluates when it chooses to",
     "test_at_start": "a script evaluates when it chooses to",
     "wrap": "a script's epochs end with a short batch, or without it if job.batches has drop_last",
     "precision": "a script chooses its own precision, as with torch.autocast",
+    "display": "a script prints its own lines",
 }
+
+
+class DisplaySpec(Section):
+    """Log lines in the words of another framework, which its users' scripts can parse."""
+
+    style: Literal["caffe", "singa"] = "caffe"
+    every: int = Field(100, ge=0, le=MAX_STEPS)
+    average: int = Field(1, ge=1, le=1_000_000)
+    """The loss that is shown is the mean of so many steps."""
+    tests: list[str] | None = None
+    """The test sets in the order in which the lines number them, if that is not the job's."""
+    test_loss: bool = False
 
 
 class TrainSpec(Section):
@@ -40,6 +54,7 @@ class TrainSpec(Section):
     """An epoch's last batch is filled up from the next, so that none is short."""
     precision: Literal["fp32", "tf32", "bf16"] | None = None
     """Of a GPU's products and activations. None is fp32."""
+    display: DisplaySpec | None = None
 
     def total_steps(self, train_samples: int) -> int:
         if self.epochs is not None and self.wrap:
@@ -119,6 +134,8 @@ class JobSpec(Section):
         for key, why in _NOT_FOR_SCRIPTS.items():
             if getattr(self.train, key) != TrainSpec.model_fields[key].default:
                 raise Refusal(f"{why}; remove this key", "train", key)
+        if self.checkpoint.export:
+            raise Refusal("only a job with a `model` has layers to export; remove it", "checkpoint", "export")
 
     def _check_sync(self) -> None:
         sync, cluster, train = self.sync, self.cluster, self.train
@@ -148,11 +165,12 @@ class JobSpec(Section):
         if self.script:
             self._check_script()
             return self
-        if self.model is None or self.data is None:
-            key = "model" if self.model is None else "data"
-            raise Refusal("this key is required, unless the job has a `script`", key)
+        if self.model is None or (self.data is None and not self.model.inputs):
+            raise Refusal(REQUIRED, "model" if self.model is None else "data")
         if self.args:
             raise Refusal("these are a script's arguments, and the job has no `script`", "args")
+        if self.data is None:  # The model's tools can work on it, though it cannot be trained.
+            return self
         if self.data.local and self.train.epochs is not None:
             raise Refusal("with data.local each host has epochs of its own; give `steps`", "train", "epochs")
         if self.data.local and self.cluster.balance == "on":

@@ -21,10 +21,16 @@ class ModelSpec(Section):
     """The layers whose values are the model's predictions. Nothing need read them."""
     plugins: list[str] | None = Field(None, min_length=1, max_length=64)
     """Python files that register further layer types."""
-    weights: str | None = None
-    """A safetensors file whose tensors replace the seeded initial values."""
+    unused: list[str] | None = Field(None, min_length=1)
+    """Further layers that nothing need read."""
+    weights: str | Annotated[list[str], Field(min_length=1, max_length=64)] | None = None
+    """Files whose tensors replace the seeded initial values: safetensors, Caffe's or SINGA's."""
 
-    @field_validator("outputs", "plugins", mode="before")
+    @property
+    def weight_files(self) -> tuple[str, ...]:
+        return (self.weights,) if isinstance(self.weights, str) else tuple(self.weights or ())
+
+    @field_validator("outputs", "unused", "plugins", mode="before")
     @classmethod
     def _one_or_several(cls, raw: Any) -> Any:
         return [raw] if isinstance(raw, str) else raw

@@ -90,7 +90,8 @@ class Graph:
     tensors: list[TensorSpec]
     outputs: tuple[str, ...]
     """The layers of the test phase whose values are the predictions."""
-    weights: str | None
+    weights: tuple[str, ...]
+    """Files of starting values. A later one wins."""
     declared: list[Tensor]
     """Each tensor as its first layer has it."""
 
@@ -110,14 +111,15 @@ class Graph:
             problem = "no layer has anything to learn; add a dense or a conv layer, or raise an lr_mult"
             raise InputError(problem, key=("model", "layers"))
 
-    def check_weights(self) -> None:
-        """Raises InputError if the header of `model.weights` does not suit this graph."""
-        with open_weights(self.weights, self.tensors) as saved:
+    def check_weights(self) -> list[str]:
+        """Raises InputError if `model.weights` does not suit this graph. Returns the tensors that it lacks."""
+        with open_weights(self) as saved:
             self._check_loaded(saved)
+            return [tensor.name for tensor in self.tensors if tensor.name not in saved]
 
     def initial_values(self, seed: int) -> Iterator[Floats]:
         """Each tensor in turn: from `model.weights` if it is there, or else from the seed and its name."""
-        with open_weights(self.weights, self.tensors) as saved:
+        with open_weights(self) as saved:
             self._check_loaded(saved)
             for spec, _, init, fan_in in self.declared:
                 if spec.name in saved:
@@ -154,8 +156,8 @@ def build_graph(model: ModelSpec, inputs: Mapping[str, Mapping[str, Input]] | Sh
         nodes = [Node(w.layer, w.inputs, _place_tensors(w, places, declared), w.key) for w in wired]
         phases[phase] = Phase(given, nodes)
     outputs = _choose_outputs(model, phases[TEST])
-    _check_all_used(phases.values(), outputs)
-    return Graph(phases, _finish_tensors(declared, phases[TRAIN]), outputs, model.weights, declared)
+    _check_all_used(phases.values(), (*outputs, *(model.unused or ())))
+    return Graph(phases, _finish_tensors(declared, phases[TRAIN]), outputs, model.weight_files, declared)
 
 
 def _inputs_by_phase(

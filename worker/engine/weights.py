@@ -1,10 +1,17 @@
-"""Reads starting values from a safetensors file. Unknown names are refused; absent ones are allowed."""
+"""Reads starting values from files of three kinds, told apart by content. Each has its own matching rule.
+
+| safetensors | by tensor name; a name that the model lacks is refused |
+| Caffe       | by layer name; other layers are passed over            |
+| SINGA       | by tensor name; other names are passed over            |
+
+In all of them a tensor may be absent.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -13,27 +20,70 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.validate import suggest
 from pscluster.common.tensors import Floats, TensorSpec
 from pscluster.worker.engine.shapes import describe
+from pscluster.worker.proto.binary import SIZED, Malformed, fields, mapped
+
+if TYPE_CHECKING:
+    from pscluster.worker.engine.graph import Graph
 
 KEY = ("model", "weights")
 DTYPES = ("F16", "F32", "F64")
+_SINGA_BLOB = 5
+
+Readers = dict[str, Callable[[], Floats]]
 
 
 @contextmanager
-def open_weights(
-    path: str | None, tensors: Sequence[TensorSpec]
-) -> Iterator[dict[str, Callable[[], Floats]]]:
-    """Checks the header and the length, and gives a reader for each tensor in the file, if there is one."""
-    if path is None:
-        yield {}
-        return
-    if not Path(path).is_file():
-        raise InputError(f"there is no file {path}", key=KEY)
+def open_weights(graph: "Graph") -> Iterator[Readers]:
+    """Checks headers and lengths, and gives a reader for each of the graph's tensors that a file has."""
+    readers: Readers = {}
+    with ExitStack() as stack:
+        for path in graph.weights:
+            if not Path(path).is_file():
+                raise InputError(f"there is no file {path}", key=KEY)
+            try:
+                readers |= _open(path, graph, stack)
+            except Malformed as error:
+                raise InputError(f"{path} {error}; fetch or write it again", key=KEY) from None
+        yield readers
+
+
+def _open(path: str, graph: "Graph", stack: ExitStack) -> Readers:
     try:
-        opened = safe_open(path, framework="numpy")
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is truncated, or is not a safetensors file ({error})", key=KEY) from None
-    with opened as file:
-        yield {name: partial(_read, file, name) for name in _check_header(path, file, tensors)}
+        with open(path, "rb") as file:
+            head = file.read(9)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}", key=KEY) from None
+    if head[5:] == b"\0\0\0{" or path.endswith(".safetensors"):
+        try:
+            opened = stack.enter_context(safe_open(path, framework="numpy"))
+        except (SafetensorError, OSError) as error:
+            problem = f"{path} is truncated, or is not a safetensors file ({error})"
+            raise InputError(problem, key=KEY) from None
+        return {name: partial(_read, opened, name) for name in _check_header(path, opened, graph.tensors)}
+    from pscluster.worker.engine.caffe_weights import match_caffemodel
+    from pscluster.worker.proto.caffemodel import is_hdf5
+
+    if not is_hdf5(path) and any(field[:2] == (_SINGA_BLOB, SIZED) for field in fields(mapped(path))):
+        return _match_singa(path, graph.tensors)
+    return match_caffemodel(path, graph)
+
+
+def _match_singa(path: str, tensors: Sequence[TensorSpec]) -> Readers:
+    """SINGA keeps filters as matrices, so only the number of values must agree."""
+    from pscluster.worker.proto.singa import read_checkpoint
+
+    saved, readers = read_checkpoint(path), Readers()
+    for tensor in tensors:
+        if (values := saved.get(tensor.name)) is None:
+            continue
+        if values.size != tensor.size:
+            raise InputError(
+                f"{tensor.name} is {describe(values.shape)} in {path} but {describe(tensor.shape)} in the "
+                "model; change the layer to match, or give that tensor another name",
+                key=KEY,
+            )
+        readers[tensor.name] = partial(np.array, values.reshape(tensor.shape), np.float32)
+    return readers
 
 
 def _read(file: Any, name: str) -> Floats:

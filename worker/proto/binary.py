@@ -39,10 +39,10 @@ def mapped(path: Path | str) -> memoryview:
         raise Malformed(f"cannot be read: {error.strerror}") from None
 
 
-def fields(data: memoryview) -> Iterator[Field]:
+def fields(data: memoryview, most: int = MAX_FIELDS) -> Iterator[Field]:
     """Raises Malformed."""
     at = 0
-    for _ in range(MAX_FIELDS):
+    for _ in range(most):
         if at == len(data):
             return
         tag, start = _varint(data, at)
@@ -57,7 +57,7 @@ def fields(data: memoryview) -> Iterator[Field]:
             raise Malformed(f"is truncated: a field of {size:,} bytes has only {len(data) - start:,}")
         yield Field(number, kind, data[start : start + size], data[at : start + size])
         at = start + size
-    raise Malformed(f"has a message of {MAX_FIELDS:,} fields or more, which is over the limit")
+    raise Malformed(f"has a message of {most:,} fields or more, which is over the limit")
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
