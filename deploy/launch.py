@@ -18,11 +18,11 @@ from pscluster.common.registry.embedded import RegistryServer
 from pscluster.common.runfolder import RunFolder
 from pscluster.common.spec.bundled import local_path
 from pscluster.common.spec.job import JobSpec
-from pscluster.common.spec.load import LoadedJob, load_job
 from pscluster.common.tensors import Model
 from pscluster.deploy import devices, local, private_zookeeper
 from pscluster.deploy.detach import detach, findable
 from pscluster.deploy.display import Display, plain
+from pscluster.deploy.escort import Escort, for_coordinator, starting_point, weights_notices
 from pscluster.deploy.fleet import Fleet
 from pscluster.deploy.folder import FolderTaken, check_resumable, choose_folder, open_folder
 from pscluster.deploy.host import Host
@@ -33,6 +33,8 @@ from pscluster.deploy.preflight import find_hosts
 from pscluster.deploy.probe import is_loopback
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.declare import check_script, declare
+from pscluster.worker.engine.graph import Graph
+from pscluster.worker.importers import OpenedJob, open_job
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Request:
     zookeeper: str | None = None
     install: bool = False
     detach: bool = False
+    weights: Sequence[str] = ()
+    snapshot: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class _Plan:
     fleet: Fleet | None
     data: DataInfo | None
     model: Model | None
+    graph: Graph | None
     zookeeper_command: list[str] | None = None
     address: str | None = None
     """Where the members of a job on this machine alone listen, if the job says so."""
@@ -62,14 +67,21 @@ class _Plan:
 
 def launch(request: Request) -> int:
     """Returns the exit status. Raises InputError only while nothing has been started."""
-    job = _load(request)
+    overrides, snapshot = starting_point(request.overrides, request.weights, request.snapshot, request.resume)
+    job = _load(request, overrides)
     spec, folder = job.spec, choose_folder(job, request.out, request.resume)
     with job.located():
         plan = _plan(job, request)
         check_team(spec.sync, *(len(plan.deployment.of(role)) for role in ("worker", "server")))
         if not request.dry_run:
             local.check_status(spec.cluster)
-    notices = plan.deployment.notices + (check_resumable(folder, plan.model) if request.resume else [])
+        fresh = weights_notices(plan.graph) if plan.graph else []
+    if snapshot:
+        snapshot.check(spec, plan.graph, plan.model)
+    notices = [*job.notices, *plan.deployment.notices]
+    if job.without_gpu and all(slot.device == "cpu" for slot in plan.deployment.slots):
+        notices.append(job.without_gpu)
+    notices += check_resumable(folder, plan.model) if request.resume else fresh
     if request.dry_run:
         print(plain("\n".join([*notices, describe(plan.deployment, threads=plan.fleet is None)])))
         return 0
@@ -82,6 +94,8 @@ def launch(request: Request) -> int:
                 if request.out or request.resume:
                     raise
                 folder = choose_folder(job, None, False)
+        if snapshot and plan.graph and plan.model:
+            snapshot.install(folder, plan.graph, plan.model)
         if request.detach:
             for notice in notices:
                 _tell(notice)
@@ -103,7 +117,8 @@ def launch(request: Request) -> int:
             display.line(notice, error=True)
         options = {"--hosts": request.hosts, "--ssh": request.ssh}
         again = [word for option, value in options.items() if value for word in (option, str(value))]
-        return Launcher(job_id, hosts, folder, spec.cluster, display, again).run()
+        escort = Escort(spec, plan.graph, plan.model, folder)
+        return Launcher(job_id, hosts, folder, spec.cluster, display, escort, again).run()
 
 
 def describe(deployment: Deployment, *, threads: bool = True) -> str:
@@ -117,18 +132,17 @@ def _tell(text: str) -> None:
         print(plain(text), file=sys.stderr, flush=True)
 
 
-def _load(request: Request) -> LoadedJob:
-    overrides = list(request.overrides)
+def _load(request: Request, overrides: list[str]) -> OpenedJob:
     if request.zookeeper is not None:
         if not request.zookeeper.strip():
             raise InputError("--zookeeper is empty; write HOST:PORT,..., or drop the option")
         if any(text.partition("=")[0].strip() == "cluster.zookeeper" for text in overrides):
             raise InputError("both --zookeeper and --set cluster.zookeeper name an ensemble; drop one")
         overrides.append(f"cluster.zookeeper={json.dumps(request.zookeeper)}")
-    return load_job(request.job, overrides)
+    return open_job(request.job, overrides)
 
 
-def _plan(job: LoadedJob, request: Request) -> _Plan:
+def _plan(job: OpenedJob, request: Request) -> _Plan:
     spec, entries = job.spec, find_hosts(request.hosts, request.ssh)
     if request.install and not entries:
         raise InputError("--install needs --hosts FILE; add it, or drop --install")
@@ -141,35 +155,32 @@ def _plan(job: LoadedJob, request: Request) -> _Plan:
             found = msgspec.structs.replace(found, gpu_problem=None)  # A script brings its own GPU library.
         deployment = on_this_host(spec.cluster, found, needs_servers=spec.sync.needs_servers)
         address = local.listening_address(spec.cluster)
-        data, model = _declared(spec, None)
+        data, model, graph = _declared(spec, None)
         if model:
             local.check_memory(model, deployment, spec.cluster.replicas or 1)
-        return _Plan(deployment, None, data, model, address=address)
+        return _Plan(deployment, None, data, model, graph, address=address)
     fleet = Fleet(job, entries, request.hosts, request.ssh)
     if request.dry_run:
         deployment = fleet.imagine()
         if _has_data_here(spec):
             return _Plan(deployment, fleet, *_declared(spec, None))
         deployment.notices.append("the data is not on this machine, so it and the model were not checked")
-        return _Plan(deployment, fleet, None, None)
+        return _Plan(deployment, fleet, None, None, None)
     deployment = fleet.plan(request.install, _tell)
     command = None if spec.cluster.zookeeper or fleet.all_here else private_zookeeper.find()
     return _Plan(deployment, fleet, *_declared(spec, fleet.data), command)
 
 
 def _has_data_here(spec: JobSpec) -> bool:
-    files = (
-        [file for source in spec.data.sources.values() for file in source.files.values()] if spec.data else []
-    )
+    files = list(spec.data.files.values()) if spec.data else []
     return all(isinstance(file, str) and os.path.exists(local_path(file)) for file in files)
 
 
-def _declared(spec: JobSpec, checked: DataInfo | None) -> tuple[DataInfo | None, Model | None]:
+def _declared(spec: JobSpec, checked: DataInfo | None) -> tuple[DataInfo | None, Model | None, Graph | None]:
     if spec.script:
-        return None, None
+        return None, None, None
     data, graph, model = declare(spec, checked)
-    graph.check_weights()
-    return data, model
+    return data, model, graph
 
 
 def _own_registry(
@@ -190,7 +201,7 @@ def _charter(spec: JobSpec, plan: _Plan, folder: RunFolder) -> Charter:
     networked = bool(cluster.zookeeper or plan.zookeeper_command)
     exposed = networked or bool(plan.address and not is_loopback(plan.address))
     return Charter(
-        spec.model_dump_json(),
+        for_coordinator(spec),
         msgspec.json.encode(plan.data).decode() if shared_data else "",
         str(folder.path),
         len(workers),

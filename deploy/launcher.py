@@ -17,6 +17,7 @@ from pscluster.common.errors import EXIT_STATUS
 from pscluster.common.runfolder import RunFolder, append_line
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.display import Display, figure
+from pscluster.deploy.escort import Escort
 from pscluster.deploy.host import Host
 from pscluster.deploy.orders import TRACEBACK_FOLLOWS, Exited, Output, Report, Signal, Start, Started
 from pscluster.deploy.watch import EventTail, fetch_status
@@ -46,10 +47,11 @@ class Launcher:
         folder: RunFolder,
         cluster: ClusterSpec,
         display: Display,
+        escort: Escort,
         again: Sequence[str] = (),
     ) -> None:
         """`again` holds the options that a resumed job would need too."""
-        self._job_id, self._again = job_id, again
+        self._job_id, self._escort, self._again = job_id, escort, again
         self._hosts, self._folder, self._cluster, self._display = hosts, folder, cluster, display
         self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
         self._events = EventTail(folder.events)
@@ -92,6 +94,7 @@ class Launcher:
             while not self._news.empty():
                 if isinstance(news := self._news.get(), tuple) and isinstance(news[1], Output):
                     self._on_output(news[1].name, news[1].line)
+            self._escort.finish()
             self._show_events()
             self._display.close()
         return self._conclude()
@@ -158,8 +161,9 @@ class Launcher:
 
     def _show_events(self) -> None:
         for event in self._events.read():
+            lines = self._escort.lines(event)
             if event.get("kind") != "end":
-                self._display.line(event.get("text", ""))
+                self._display.line("\n".join(lines))
 
     def _note(self, kind: str, text: str, **facts: object) -> None:
         append_line(self._folder.events, {"time": round(time.time(), 3), "kind": kind, "text": text, **facts})

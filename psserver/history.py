@@ -12,6 +12,7 @@ from typing import Any
 
 from pscluster.common.messages import Beat, StepRecord
 from pscluster.common.runfolder import RunFolder, append_line, json_safe, read_lines
+from pscluster.common.spec.job import DisplaySpec
 from pscluster.psserver.logbook import Logbook
 
 MAX_EVENTS, MAX_POINTS = 1000, 2000
@@ -91,8 +92,9 @@ def tested_metrics(totals: dict[str, float]) -> dict[str, float]:
 
 
 class History:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, display: DisplaySpec | None = None) -> None:
+        self._folder, self._every = folder, display.every if display else 0
+        self._losses: deque[tuple[int, float]] = deque(maxlen=display.average if display else 1)
         self.events: deque[Record] = deque(maxlen=MAX_EVENTS)
         self.train: list[Record] = []
         self.tests: list[Record] = []
@@ -104,7 +106,8 @@ class History:
         self._refused: dict[str, int] = {}
         self.started = time.time()
         for event in read_lines(folder.events):
-            self.events.append(event)
+            if event.get("kind") != "display":
+                self.events.append(event)
             self.started = event.get("time", self.started) if event.get("kind") == "start" else self.started
         for point in read_lines(folder.metrics):
             if isinstance(point.get("step"), int):
@@ -146,6 +149,8 @@ class History:
         if step < self._closed:
             self._bucket = [0.0, 0.0]
         self._closed = min(self._closed, step)
+        while self._losses and self._losses[-1][0] > step:
+            self._losses.pop()
         self._reached = {worker: min(reached, step) for worker, reached in self._reached.items()}
         for later in [open_step for open_step in self._open_steps if open_step > step]:
             del self._open_steps[later]
@@ -212,6 +217,8 @@ class History:
         self._closed, speed = through, None
         for step in sorted(step for step in self._open_steps if step <= through):
             loss, samples = self._open_steps.pop(step)
+            if self._every and samples:
+                self._display(step, loss / samples, workers)
             self._bucket = [self._bucket[0] + loss, self._bucket[1] + samples]
             stretch, before = max(1, steps // 1000), self.train[-1]["step"] if self.train else 0
             due = step // stretch > before // stretch or step == steps
@@ -222,6 +229,16 @@ class History:
                     {"step": step, "time": round(time.time(), 3), "loss": mean, "samples_per_second": speed}
                 )
                 self._bucket, self._point_at = [0.0, 0.0], time.monotonic()
+
+    def _display(self, version: int, loss: float, workers: Sequence[str]) -> None:
+        """For `train.display`, which numbers steps from 0. These events would crowd out the dashboard's."""
+        step, before = version - 1, self._losses[-1][0] - 1 if self._losses else version - 2
+        self._losses.append((version, loss))
+        if step // self._every > before // self._every:
+            mean, pace = sum(own for _, own in self._losses) / len(self._losses), self.pace(workers[0])
+            event = {"time": round(time.time(), 3), "kind": "display", "text": f"step {step}: loss {mean:g}"}
+            facts = {"step": step, "loss": mean, "last_loss": loss, "step_seconds": pace.compute + pace.wait}
+            append_line(self._folder.events, event | facts)
 
     def _add(self, point: Record) -> None:
         point = json_safe(point)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import ByteSize, Field, field_validator
 
 from pscluster.common.spec.base import Section
 
@@ -17,7 +17,11 @@ class ClusterSpec(Section):
     cpu_workers: int = Field(0, ge=0, le=MAX_MEMBERS)
     servers: int | None = Field(None, ge=0, le=MAX_MEMBERS)
     replicas: int | None = Field(None, ge=1, le=8)
+    server_memory: ByteSize | None = Field(None, ge=1 << 20)
+    """What one server may hold of embedding tables, as bytes or as text such as `8GB` or `512MiB`."""
     gpus: Literal["auto", "none", "only"] | list[Annotated[int, Field(ge=0)]] = "auto"
+    gpus_optional: bool = False
+    """Whether a host that lacks the listed GPUs trains on what it has, with a notice."""
     threads: int | None = Field(None, ge=1, le=4096)
     balance: Literal["auto", "on", "off"] = "auto"
     transport: Literal["auto", "tcp"] = "auto"
@@ -38,6 +42,11 @@ class ClusterSpec(Section):
     @classmethod
     def _switch(cls, value: Any) -> Any:
         return {True: "on", False: "off"}[value] if isinstance(value, bool) else value
+
+    @field_validator("server_memory")
+    @classmethod
+    def _plain_bytes(cls, size: int | None) -> int | None:
+        return size and int(size)
 
     @field_validator("gpus", mode="before")
     @classmethod
@@ -61,6 +70,8 @@ class ExportSpec(Section):
     """Whether the checkpoints before the job's last step are exported, and whether the final model is."""
     copy_to: str | None = Field(None, min_length=1)
     """A folder that gets each file too, unless it has one of that name."""
+    step_divisor: int = Field(1, ge=1, le=MAX_MEMBERS)
+    """SINGA's names count each group's steps: so many of the job's are one of those."""
 
 
 class CheckpointSpec(Section):

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_serializer, model_validator
 
 from pscluster.common.spec.base import Section
-from pscluster.common.spec.cluster import CheckpointSpec, ClusterSpec
+from pscluster.common.spec.cluster import MAX_MEMBERS, CheckpointSpec, ClusterSpec
 from pscluster.common.spec.data import DataSpec
 from pscluster.common.spec.model import ModelSpec
 from pscluster.common.spec.optimizer import MAX_STEPS, OptimizerSpec
@@ -38,6 +38,8 @@ class DisplaySpec(Section):
     tests: list[str] | None = None
     """The test sets in the order in which the lines number them, if that is not the job's."""
     test_loss: bool = False
+    step_divisor: int = Field(1, ge=1, le=MAX_MEMBERS)
+    """SINGA's lines count each group's steps: so many of the job's are one of those."""
 
 
 class TrainSpec(Section):
@@ -99,10 +101,14 @@ class JobSpec(Section):
         """The job as one host sees it: `paths` has that host's files, by keys such as `data.train.inputs`."""
 
         def put(section: Any, key: str, path: str) -> Any:
+            if not key:
+                return path
             name, _, rest = key.partition(".")
-            return section.model_copy(
-                update={name: put(getattr(section, name), rest, path) if rest else path}
-            )
+            if isinstance(section, dict):
+                return section | {name: put(section[name], rest, path)}
+            if isinstance(section, list):
+                return [put(item, rest, path) if str(at) == name else item for at, item in enumerate(section)]
+            return section.model_copy(update={name: put(getattr(section, name), rest, path)})
 
         for key, path in paths.items():
             self = put(self, key, path)
@@ -177,7 +183,7 @@ class JobSpec(Section):
             raise Refusal(
                 "with data.local shares follow the hosts' data; remove this key", "cluster", "balance"
             )
-        if self.train.test_every and not (self.data.test or self.data.holdout):
+        if self.train.test_every and not self.data.is_tested:
             raise Refusal(
                 "there is no test set; add data.test or data.holdout, or remove this key",
                 "train",

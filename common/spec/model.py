@@ -1,6 +1,6 @@
 """The `model` section. The layer engine checks the layers, since it owns their registry."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, field_validator
 
@@ -9,6 +9,10 @@ from pscluster.common.spec.base import Section
 MAX_LAYERS = 4000
 
 SampleShape = Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1, max_length=8)]
+if TYPE_CHECKING:
+    WeightFiles = Any
+else:
+    WeightFiles = str | Annotated[list[str], Field(min_length=1, max_length=64)]
 
 
 class ModelSpec(Section):
@@ -23,7 +27,7 @@ class ModelSpec(Section):
     """Python files that register further layer types."""
     unused: list[str] | None = Field(None, min_length=1)
     """Further layers that nothing need read."""
-    weights: str | Annotated[list[str], Field(min_length=1, max_length=64)] | None = None
+    weights: WeightFiles | None = None
     """Files whose tensors replace the seeded initial values: safetensors, Caffe's or SINGA's."""
 
     @property

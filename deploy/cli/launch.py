@@ -11,7 +11,10 @@ from pscluster.deploy.cli import VERSION, run
 
 def command(
     job: Annotated[
-        str | None, typer.Argument(help="A job.yaml, a run's folder, or a bundled job such as digits.")
+        str | None,
+        typer.Argument(
+            help="A job.yaml, a Caffe solver, a SINGA job.conf, a run's folder, or a bundled job."
+        ),
     ] = None,
     hosts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Run over ssh on these hosts, one a line.")
@@ -23,6 +26,15 @@ def command(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the job.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the newest checkpoint.")] = False,
+    weights: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE", help="Start from these: safetensors, a .caffemodel or a SINGA checkpoint."
+        ),
+    ] = None,
+    snapshot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Go on from a Caffe .solverstate, in a new run.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the job and print which process would run where.")
     ] = False,
@@ -46,7 +58,9 @@ def command(
     Exit status: 0 finished, 1 failed, 2 bad input (nothing was started), 130 interrupted.
     """
     if stop is not None:
-        if any((job, hosts, out, overrides, resume, dry_run, ssh, zookeeper, install, detach)):
+        if any(
+            (job, hosts, out, overrides, resume, dry_run, ssh, zookeeper, install, detach, weights, snapshot)
+        ):
             raise InputError("--stop takes only the run's folder; drop the other arguments")
         from pscluster.deploy import detach as detached
 
@@ -55,7 +69,8 @@ def command(
         raise InputError("name a job, as in `ps-launch digits`; --help lists the options")
     from pscluster.deploy.launch import Request, launch
 
-    request = Request(job, out, overrides or (), resume, dry_run, hosts, ssh, zookeeper, install, detach)
+    where = hosts, ssh, zookeeper, install, detach
+    request = Request(job, out, overrides or (), resume, dry_run, *where, weights or (), snapshot)
     raise typer.Exit(launch(request))
 
 

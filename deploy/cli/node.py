@@ -10,7 +10,17 @@ from pscluster.deploy.cli import VERSION, run
 
 Role = Annotated[str, typer.Argument(metavar="coordinator|server|worker", show_default=False)]
 _ONLY_FOR = {
-    ("coordinator",): ("JOB", "--out", "--set", "--resume", "--dry-run", "--workers", "--servers"),
+    ("coordinator",): (
+        "JOB",
+        "--out",
+        "--set",
+        "--resume",
+        "--dry-run",
+        "--workers",
+        "--servers",
+        "--weights",
+        "--snapshot",
+    ),
     ("server", "worker"): ("--run", "--start-timeout", "--max-restarts"),
     ("coordinator", "server"): ("--address", "--bind", "--port"),
     ("worker",): ("--gpu", "--threads"),
@@ -41,7 +51,7 @@ def _refuse_others(role: str, given: dict[str, object]) -> None:
 def command(
     role: Role,
     job: Annotated[
-        str | None, typer.Argument(help="Coordinator: a job.yaml, a run's folder, or a bundled job.")
+        str | None, typer.Argument(help="Coordinator: a job, in any of the forms that ps-launch takes.")
     ] = None,
     zookeeper: Annotated[
         str | None, _option("HOST:PORT,...", "The ensemble. Default: $PSCLUSTER_ZOOKEEPER.")
@@ -66,6 +76,8 @@ def command(
     resume: Annotated[
         bool, typer.Option("--resume", help="Coordinator: go on from the newest checkpoint.")
     ] = False,
+    weights: Annotated[list[str] | None, _option("FILE", "Coordinator: the weights to start from.")] = None,
+    snapshot: Annotated[Path | None, _option("FILE", "Coordinator: go on from a Caffe .solverstate.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Coordinator: check the job and its data, and start nothing.")
     ] = False,
@@ -120,6 +132,8 @@ def command(
         "--set": overrides or None,
         "--workers": workers,
         "--servers": servers,
+        "--weights": weights or None,
+        "--snapshot": snapshot,
     }
     given |= {"--resume": resume or None, "--dry-run": dry_run or None, "--run": ticket, "--gpu": gpu}
     given |= {"--threads": threads, "--address": address, "--bind": bind, "--port": port}
@@ -134,7 +148,9 @@ def command(
         if job is None:
             raise InputError("a coordinator needs a job, as in `ps-node coordinator digits --zookeeper ADDR`")
         what = job, out, overrides or (), resume, dry_run, workers, servers
-        request = Request(*what, zookeeper, job_name, secret_file, name, host, listening)
+        request = Request(
+            *what, zookeeper, job_name, secret_file, name, host, listening, weights or (), snapshot
+        )
         raise typer.Exit(coordinate(request, leave_status))
 
     from pscluster.deploy.node.joiner import Joiner, join

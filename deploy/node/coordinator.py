@@ -16,10 +16,10 @@ from pscluster.common.node import Charter, NodeConfig
 from pscluster.common.registry.entry import Clerk
 from pscluster.common.runfolder import RunFolder
 from pscluster.common.spec.cluster import ClusterSpec
-from pscluster.common.spec.load import LoadedJob, load_job
 from pscluster.common.tensors import Model
 from pscluster.deploy import member
 from pscluster.deploy.display import figure, plain
+from pscluster.deploy.escort import Escort, for_coordinator, starting_point, weights_notices
 from pscluster.deploy.layout import check_counts, check_team
 from pscluster.deploy.node.access import Listening, by_name, identity
 from pscluster.deploy.node.apart import apart
@@ -27,7 +27,9 @@ from pscluster.deploy.node.claim import FOUNDER_SECONDS, Claim, Claimant, occupy
 from pscluster.deploy.node.keeper import POLL_SECONDS, Keeper
 from pscluster.deploy.probe import check_listening
 from pscluster.deploy.watch import EventTail, fetch_status
+from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.declare import check_script, declare
+from pscluster.worker.importers import OpenedJob, open_job
 
 log = logging.getLogger(__name__)
 
@@ -55,17 +57,26 @@ class Request:
     name: str | None
     host: str | None
     listening: Listening
+    weights: Sequence[str] = ()
+    snapshot: Path | None = None
 
 
 def coordinate(request: Request, leave_status: int) -> int:
     """Returns the exit status. Raises InputError or JobFailed only while nothing has been started."""
-    job = _load(request)
+    overrides, snapshot = starting_point(request.overrides, request.weights, request.snapshot, request.resume)
+    job = _load(request, overrides)
     spec, cluster = job.spec, job.spec.cluster
     access = by_name(request.zookeeper or cluster.zookeeper, request.job_name, request.secret_file)
     ticket, (name, host) = access.ticket, identity("coordinator", request.name, request.host)
     listening = replace(request.listening, address=request.listening.address or cluster.address).checked(None)
     workers, servers = _counts(job)
-    data, model = apart(lambda: _declare(job), tuple[str, Model | None])
+    data, model, fresh = apart(lambda: _declare(job), tuple[str, Model | None, list[str]])
+    escorted = data and (snapshot or spec.train.display or spec.checkpoint.export)
+    graph = declare(spec, msgspec.json.decode(data, type=DataInfo)).graph if escorted else None
+    if snapshot:
+        snapshot.check(spec, graph, model)
+    for notice in (*job.notices, *fresh * (not request.resume)):
+        log.warning("%s", notice)
     if request.dry_run:
         print(f"{plain(spec.name)} is sound; it would start with workers: {workers}, servers: {servers}")
         return 0
@@ -83,6 +94,8 @@ def coordinate(request: Request, leave_status: int) -> int:
         cure = "change cluster.status_address or cluster.status_port"
         check_listening(cluster.status_address, port, place, cure)
         occupy(claim, job, request.resume)
+        if snapshot and graph and model and not claim.taken_over:
+            snapshot.install(RunFolder(claim.out), graph, model)
     except InputError:
         if claim.founder:
             with contextlib.suppress(JobFailed):
@@ -108,22 +121,23 @@ def coordinate(request: Request, leave_status: int) -> int:
         start_timeout=cluster.start_timeout,
         max_restarts=cluster.max_restarts,
         charter=Charter(
-            spec.model_dump_json(), data, claim.out, workers, servers, encrypt=encrypt, trial=trial
+            for_coordinator(spec), data, claim.out, workers, servers, encrypt=encrypt, trial=trial
         ),
         note="the loss of the last coordinator" if claim.bereft else "",
     )
-    keeper = CoordinatorKeeper(config, lambda: access.has_ended(claim.run), RunFolder(claim.out), cluster)
+    folder = RunFolder(claim.out)
+    escort = Escort(spec, graph, model, folder)
+    keeper = CoordinatorKeeper(config, lambda: access.has_ended(claim.run), folder, cluster, escort)
     return keeper.run(leave_status)
 
 
-def _load(request: Request) -> LoadedJob:
-    overrides = list(request.overrides)
+def _load(request: Request, overrides: list[str]) -> OpenedJob:
     given = {"workers": request.workers, "servers": request.servers}
     for key, value in {**given, "zookeeper": request.zookeeper, "address": request.listening.address}.items():
         if value is not None and any(text.startswith(f"cluster.{key}=") for text in request.overrides):
             raise InputError(f"both --{key} and --set cluster.{key} are given; drop one")
     overrides += [f"cluster.{key}={value}" for key, value in given.items() if value is not None]
-    job = load_job(request.job, overrides)
+    job = open_job(request.job, overrides)
     for key, cure in _LAUNCHER_KEYS.items():
         if getattr(job.spec.cluster, key) not in (None, [], "auto", "none"):
             text = f"{job.origins.place(('cluster', key))}: cluster.{key} is for ps-launch; {cure}"
@@ -133,7 +147,7 @@ def _load(request: Request) -> LoadedJob:
     return job
 
 
-def _counts(job: LoadedJob) -> tuple[int, int]:
+def _counts(job: OpenedJob) -> tuple[int, int]:
     cluster = job.spec.cluster
     workers = (cluster.workers or 0) + cluster.cpu_workers or 1
     servers = (cluster.replicas or 1) if cluster.servers is None else cluster.servers
@@ -143,30 +157,35 @@ def _counts(job: LoadedJob) -> tuple[int, int]:
     return workers, servers
 
 
-def _declare(job: LoadedJob) -> tuple[str, Model | None]:
+def _declare(job: OpenedJob) -> tuple[str, Model | None, list[str]]:
     with job.located():
         if job.spec.script:
             check_script(job.spec.script)
-            return "", None
+            return "", None, []
         data, graph, model = declare(job.spec)
-        graph.check_weights()
-    return msgspec.json.encode(data).decode(), model
+        return msgspec.json.encode(data).decode(), model, weights_notices(graph)
 
 
 class CoordinatorKeeper(Keeper):
     """Ctrl-C saves a checkpoint and ends the job; any other stop signal leaves it to another coordinator."""
 
     def __init__(
-        self, config: NodeConfig, has_ended: Callable[[], bool], folder: RunFolder, cluster: ClusterSpec
+        self,
+        config: NodeConfig,
+        has_ended: Callable[[], bool],
+        folder: RunFolder,
+        cluster: ClusterSpec,
+        escort: Escort,
     ) -> None:
         super().__init__(config, has_ended)
-        self._folder, self._cluster = folder, cluster
+        self._folder, self._cluster, self._escort = folder, cluster, escort
         self._events = EventTail(folder.events)
         self._job_status: dict[str, Any] = {}
         self._next_look = 0.0
 
     def run(self, leave_status: int) -> int:
         status = super().run(leave_status)
+        self._escort.finish()
         self._show_events()
         folder, result = self._folder, self._folder.read_result()
         if result is None:
@@ -206,4 +225,4 @@ class CoordinatorKeeper(Keeper):
 
     def _show_events(self) -> None:
         for event in self._events.read():
-            self.display.line(event.get("text", ""))
+            self.display.line("\n".join(self._escort.lines(event)))

@@ -71,7 +71,9 @@ def match_caffemodel(path: str, graph: "Graph") -> dict[str, Callable[[], Floats
     saved = caffemodel.read_weights(path, own)
     if not saved:
         names = ", ".join(list(own)[:10]) or "none"
-        problem = f"{path} is not a file of weights, or has none of the model's layers that need some ({names})"
+        problem = (
+            f"{path} is not a file of weights, or has none of the model's layers that need some ({names})"
+        )
         raise InputError(f"{problem}; Caffe's files match by layer name", key=KEY)
     readers: dict[str, Callable[[], Floats]] = {}
     misfits, sparse = [], caffemodel.is_hdf5(path)
@@ -82,7 +84,8 @@ def match_caffemodel(path: str, graph: "Graph") -> dict[str, Callable[[], Floats
             blobs = [*blobs, *[None] * (len(shapes) - len(blobs))]
         tied = [graph.tensors[index].name in readers for index in holder.tensors] + [False] * holder.means
         if len(blobs) != len(shapes) or not all(
-            blob.fits(shape) if blob else earlier for blob, shape, earlier in zip(blobs, shapes, tied, strict=True)
+            blob.fits(shape) if blob else earlier
+            for blob, shape, earlier in zip(blobs, shapes, tied, strict=True)
         ):
             there = ", ".join(describe(blob.shape) for blob in blobs if blob) or "no blobs"
             misfits.append(f"{name} has {there} there, and {', '.join(map(describe, shapes))} in the model")
@@ -125,7 +128,7 @@ def write_caffemodel(
     write_whole(path, lambda part: caffemodel.write_weights(part, name, layers(), hdf5=path.suffix == ".h5"))
 
 
-def write_whole(path: Path, write: Callable[[Path], None]) -> None:
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     part = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         write(part)

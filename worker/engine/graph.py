@@ -112,7 +112,7 @@ class Graph:
             raise InputError(problem, key=("model", "layers"))
 
     def check_weights(self) -> list[str]:
-        """Raises InputError if `model.weights` does not suit this graph. Returns the tensors that it lacks."""
+        """Raises InputError if `model.weights` does not suit this graph. Returns the tensors it lacks."""
         with open_weights(self) as saved:
             self._check_loaded(saved)
             return [tensor.name for tensor in self.tensors if tensor.name not in saved]

@@ -37,6 +37,8 @@ class OpenedJob(LoadedJob):
     """The samples of one pass in each phase, as an imported file has them."""
     tops: "Callable[[str, int | None], list[Tops]] | None" = None
     """Of a Caffe net: `tops(phase, batch)` is its table of data bytes, by default at its own batch."""
+    without_gpu: str = ""
+    """A notice for the case that no worker gets a GPU."""
 
     def graph(self) -> "Graph":
         """The model without its data. Raises InputError, already located."""
@@ -129,4 +131,14 @@ def _open(
     job = job_from(draft.raw, path, lines, overrides, files=files, folder=Path())
     with job.located():
         spec = draft.settle(job.spec, job.origins) if draft.settle else job.spec
-    return OpenedJob(spec, job.path, job.origins, kind, draft.notices, draft.inputs, draft.batches, draft.tops)
+    return OpenedJob(
+        spec,
+        job.path,
+        job.origins,
+        kind,
+        draft.notices,
+        draft.inputs,
+        draft.batches,
+        draft.tops,
+        draft.without_gpu,
+    )

@@ -47,6 +47,8 @@ class Draft:
     batches: dict[str, int] = field(default_factory=dict)
     """The samples of one pass, for each phase."""
     tops: Callable[[str, int | None], list[Tops]] | None = None
+    without_gpu: str = ""
+    """A notice for the case that no worker gets a GPU."""
     settle: Callable[[JobSpec, Origins], JobSpec] | None = None
     """The last word, once the overrides are in. It may add notices."""
 

@@ -254,7 +254,7 @@ def write_state(
         import h5py
 
         with h5py.File(path, "w", locking=False) as file:
-            file["iter"], file["current_step"] = np.int32([iteration]), np.int32([steps_down])
+            file["iter"], file["current_step"] = np.array([[iteration], [steps_down]], np.int32)
             file["learned_net"] = np.bytes_(weights.encode(errors="replace") + b"\0")
             group = file.create_group("history")
             for index, values in enumerate(history):
