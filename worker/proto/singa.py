@@ -145,5 +145,6 @@ def _read_blob(name: str, blob: memoryview) -> Floats:
 def checkpoint_parts(tensors: Iterable[tuple[str, Floats]], step: int) -> Iterator[bytes]:
     """A checkpoint's bytes, a tensor at a time: messages end to end are read as one."""
     for name, values in tensors:
-        blob = SINGA.RawBlob(shape=values.shape, data=values.astype("<f4", copy=False).tobytes())
+        shape = values.shape if values.ndim < 3 else (len(values), values[0].size)  # Filters are rows.
+        blob = SINGA.RawBlob(shape=shape, data=values.astype("<f4", copy=False).tobytes())
         yield SINGA.Checkpoint(version=[step], name=[_PREFIX + name], blob=[blob]).SerializeToString()
