@@ -52,8 +52,23 @@ def thread_budget(cluster: ClusterSpec, cores: int, workers: Sequence[str], serv
     return cluster.threads or max(1, (cores - (reserved if cores > 2 else 0)) // max(cpu_workers, 1))
 
 
+def _making_do(cluster: ClusterSpec, wanted: list[int], devices: Devices, notices: list[str]) -> ClusterSpec:
+    """With `gpus_optional`, as many workers run on the GPUs that the host has, or else on its CPU."""
+    workers = cluster.workers or len(wanted)
+    present = [] if devices.gpu_problem else [gpu.index for gpu in devices.gpus]
+    gpus = wanted = wanted[:workers]
+    if lacking := [gpu for gpu in wanted if gpu not in present]:
+        gpus = sorted(present, key=lambda gpu: gpu not in wanted)[:workers]
+        instead = f"GPU {', '.join(map(str, gpus))}" if gpus else "the CPU"
+        why = devices.gpu_problem or f"the job asks for GPU {lacking[0]}, which {devices.host} lacks"
+        notices.append(f"training on {instead}: {why}")
+    return cluster.model_copy(update={"workers": workers, "gpus": gpus or "none"})
+
+
 def worker_devices(cluster: ClusterSpec, devices: Devices, notices: list[str]) -> list[str]:
     """One host's workers. Raises InputError with a key."""
+    if cluster.gpus_optional and isinstance(cluster.gpus, list):
+        cluster = _making_do(cluster, cluster.gpus, devices, notices)
     gpus = cluster.gpus if isinstance(cluster.gpus, list) else [gpu.index for gpu in devices.gpus]
     if cluster.gpus == "none":
         gpus = []

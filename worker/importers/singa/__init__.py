@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pscluster.common.errors import InputError, Key
 from pscluster.common.spec.data import FILE_KEYS, raw_sources, set_key
 from pscluster.worker.data.form import DATA, TEST, TRAIN
 from pscluster.worker.importers.draft import Draft, Wish
@@ -91,7 +90,9 @@ def _data_section(job: Block, nets: dict[str, PhaseNet], draft: Draft, batch: in
         key, own = set_key(phase), draft.batches[phase]
         source = net.feeds.source(("data", *key), batch if phase == TRAIN else own)
         if phase != TRAIN:
-            steps, every = (max(getattr(job, f"{_TESTS[phase][1]}_{field}"), 0) for field in ("steps", "freq"))
+            steps, every = (
+                max(getattr(job, f"{_TESTS[phase][1]}_{field}"), 0) for field in ("steps", "freq")
+            )
             source |= {"samples": steps * own or None, "batch": own, "every": every * stretch or None}
             draft.places["data", *key, "samples"] = job.place(f"{_TESTS[phase][1]}_steps")
         (data.setdefault("tests", {}) if len(key) > 1 else data)[phase] = source
@@ -124,7 +125,7 @@ def _checkpoint_section(job: Block, report: Report, stretch: int) -> dict[str, A
 def _tell_offset(job: Block, word: str, report: Report) -> None:
     after, every = getattr(job, f"{word}_after"), getattr(job, f"{word}_freq")
     if every > 0 and after not in (0, every):
-        why = f"`{word}_after` is not followed: this happens at every multiple of {every}, and changes no result"
+        why = f"`{word}_after` has no effect: that happens at every multiple of {every}"
         report.notice(job.place(f"{word}_after"), why)
 
 
@@ -140,12 +141,12 @@ def _find_files(job: Block, draft: Draft) -> None:
     if paths := [draft.find(path, job.place()) for path in job.checkpoint_path]:
         draft.put(("model", "weights"), paths, job.place("checkpoint_path"))
     if (workspace := job.cluster.workspace) and "checkpoint" in draft.raw:
-        key: Key = ("checkpoint", "export", "copy_to")
-        if "\0" in workspace:
-            raise InputError(f"{job.cluster.place('workspace')}: a path cannot hold a zero byte; remove it")
-        draft.put(key, os.path.abspath(Path(root, workspace, "checkpoint")), job.cluster.place("workspace"))
+        folder = os.path.abspath(Path(root, workspace, "checkpoint"))
+        draft.put(("checkpoint", "export", "copy_to"), folder, job.cluster.place("workspace"))
 
 
 def _inputs(nets: dict[str, PhaseNet], wish: Wish) -> dict[str, Any]:
-    inputs = {phase: net.feeds.inputs({DATA: wish.shape} if wish.shape else {}) for phase, net in nets.items()}
+    inputs = {
+        phase: net.feeds.inputs({DATA: wish.shape} if wish.shape else {}) for phase, net in nets.items()
+    }
     return inputs if all(inputs.values()) else {}

@@ -32,7 +32,9 @@ UNKNOWN = Value("?")
 
 
 class Builder:
-    def __init__(self, job: Block, report: Report, feeds: Feeds, params: Params, names: Collection[str]) -> None:
+    def __init__(
+        self, job: Block, report: Report, feeds: Feeds, params: Params, names: Collection[str]
+    ) -> None:
         self.job, self.report, self.feeds, self.params = job, report, feeds, params
         self.entries: list[tuple[dict[str, Any], Place]] = []
         self.values: dict[Block, Value] = {}
@@ -56,7 +58,7 @@ class Builder:
         while name in self._used or (name != layer.name and name in self._theirs) or _INPUT.fullmatch(name):
             name += "_"
         self._used.add(name)
-        sources = [value.name or self.feeds.features(value.feed) for value in inputs if value.feed or value.name]
+        sources = [self.feeds.features(value.feed) if value.feed else value.name for value in inputs]
         entry = {"type": kind, "name": name, "inputs": sources if len(sources) > 1 else sources[0], **options}
         self.entries.append((entry, layer.place()))
         return Value(name, inputs[0].steps, inputs[0].image)
@@ -88,7 +90,9 @@ class Builder:
         if value.name == UNKNOWN.name:
             return value._replace(steps=steps)
         if value.feed and value.feed.is_text:
-            return self.refuse(layer, "cannot read a kCharRNN; put a kOneHot or a kEmbedding between", "srclayers")
+            return self.refuse(
+                layer, "cannot read a kCharRNN; put a kOneHot or a kEmbedding between", "srclayers"
+            )
         if kind == "kUnrollOneToAll" and value.steps == 1:
             return self._repeat(layer, value, steps)
         first = {"kUnrollOneToOne": -shift, "kUnrollFirstToLast": value.steps - 1}.get(kind, -1)
@@ -113,4 +117,6 @@ class Builder:
         if len(layer.param) not in counts:
             wanted = " or ".join(map(str, counts))
             self.refuse(layer, f"needs {wanted} `param` blocks, not {len(layer.param)}", "param")
-        return [self.params.settings(param, matrix=index < matrices) for index, param in enumerate(layer.param)]
+        return [
+            self.params.settings(param, matrix=index < matrices) for index, param in enumerate(layer.param)
+        ]

@@ -84,7 +84,8 @@ class Feeds:
         source = self._source(main, key, batch)
         if others:
             source["extra"] = {
-                self.names[feed]: self._source(feed, (*key, "extra", self.names[feed]), batch) for feed in others
+                self.names[feed]: self._source(feed, (*key, "extra", self.names[feed]), batch)
+                for feed in others
             }
         skips = {0 if feed.is_text else feed.conf.random_skip for feed in self.names}
         for feed in others:
@@ -104,12 +105,16 @@ class Feeds:
             why = "shares of the batch follow the workers' measured speed, and every sample weighs the same"
             self._report.notice(place, why)
         elif len(sizes) == 1 and sizes[0] < workers:
-            self._report.refuse(place, f"a batch of {sizes[0]} cannot be shared by {workers} workers; raise it")
+            self._report.refuse(
+                place, f"a batch of {sizes[0]} cannot be shared by {workers} workers; raise it"
+            )
         elif len(sizes) == 1 and sizes[0] % workers:
             own = feed.layer.partition_dim
             if (own if feed.layer.has("partition_dim") else partition_dim) == 0:
                 sizes = [sizes[0] // workers * workers]
-                self._report.notice(place, f"{workers} workers take equal parts, so a batch has {sizes[0]} samples")
+                self._report.notice(
+                    place, f"{workers} workers take equal parts, so a batch has {sizes[0]} samples"
+                )
         return max(sum(sizes), 1)
 
     def _source(self, feed: Feed, key: Key, batch: int) -> dict[str, Any]:
@@ -119,7 +124,11 @@ class Feeds:
         fields = {"path": "path"}
         if feed.is_text:
             fields |= {"vocabulary": "vocab_path", "window": "unroll_len"}
-            source |= {"format": "text", "vocabulary": report.required(conf, "vocab_path"), "encoding": "bytes"}
+            source |= {
+                "format": "text",
+                "vocabulary": report.required(conf, "vocab_path"),
+                "encoding": "bytes",
+            }
             source |= {"window": conf.unroll_len, "streams": batch}
         else:
             conf.ignore("prefetching")
@@ -139,12 +148,20 @@ class Feeds:
         kind = backends.get(conf.backend or next(iter(backends)))
         if kind is None:
             why = f"{feed.layer.type} cannot read the backend {conf.backend!r} here"
-            self._report.refuse(conf.place("backend"), f"{why}; use {' or '.join(backends)}, which ps-data makes")
+            self._report.refuse(
+                conf.place("backend"), f"{why}; use {' or '.join(backends)}, which ps-data makes"
+            )
         if kind != "csv":
             conf.ignore("has_label")
             return {"format": kind, "records": "singa"}
         label = 0 if conf.has_label else None
-        return {"format": kind, "label": label, "header": False, "delimiter": conf.separator or ",", "decimal": "."}
+        return {
+            "format": kind,
+            "label": label,
+            "header": False,
+            "delimiter": conf.separator or ",",
+            "decimal": ".",
+        }
 
     def _preparation(self, feed: Feed) -> dict[str, Any]:
         if feed.preprocess is None:

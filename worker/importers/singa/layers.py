@@ -58,13 +58,17 @@ def _weight_and_bias(net: Builder, layer: Block, conf: Block) -> dict[str, Any]:
     if len(layer.param) == 1 and not conf.bias_term:
         return {"bias": False, "params": net.tensors(layer, 1, [1])}
     if conf.has("bias_term") and not conf.bias_term:
-        net.report.notice(conf.place("bias_term"), f"{layer.name} keeps its bias, as in SINGA, since it lists one")
+        net.report.notice(
+            conf.place("bias_term"), f"{layer.name} keeps its bias, as in SINGA, since it lists one"
+        )
     return {"params": net.tensors(layer, 1, [2])}
 
 
 def _one_image(net: Builder, layer: Block) -> Value:
     (x,) = net.read(layer)
-    return x if x.steps == 1 else net.refuse(layer, "cannot be unrolled; give it `unroll_len: 1`", "unroll_len")
+    return (
+        x if x.steps == 1 else net.refuse(layer, "cannot be unrolled; give it `unroll_len: 1`", "unroll_len")
+    )
 
 
 @_translates("kConvolution", "kCConvolution", "kCudnnConv")
@@ -105,7 +109,10 @@ def _batch_norm(net: Builder, layer: Block) -> Value:
 @_translates("kInnerProduct")
 def _inner_product(net: Builder, layer: Block) -> Value:
     conf = layer.innerproduct_conf
-    options = {"units": net.report.count(conf, "num_output"), **({"transpose": True} if conf.transpose else {})}
+    options: dict[str, Any] = {
+        "units": net.report.count(conf, "num_output"),
+        **({"transpose": True} if conf.transpose else {}),
+    }
     y = net.add(layer, "dense", *net.read(layer), **options, **_weight_and_bias(net, layer, conf))
     return y._replace(image=False)
 
@@ -172,7 +179,9 @@ def _lookup(net: Builder, layer: Block) -> Value:
 def _next_characters(net: Builder, layer: Block) -> Value:
     text = _characters(net, layer)
     if text is None or text.feed is None:
-        return UNKNOWN if UNKNOWN in net.given(layer) else net.refuse(layer, "must read a kCharRNN", "srclayers")
+        return (
+            UNKNOWN if UNKNOWN in net.given(layer) else net.refuse(layer, "must read a kCharRNN", "srclayers")
+        )
     return Value(net.feeds.labels(text.feed), text.steps, is_label=True)
 
 
@@ -197,7 +206,7 @@ def _scores_and_labels(net: Builder, layer: Block) -> tuple[Value, Value]:
     return net.flat(layer, net.link(layer, 0, scores)), net.link(layer, 1, labels)
 
 
-def _weight(net: Builder, weight: float) -> dict[str, float]:
+def _weight(net: Builder, weight: float) -> dict[str, Any]:
     """Contrastive divergence trains only the RBM."""
     weight *= net.job.train_one_batch.alg != "kCD"
     return {} if weight == 1 else {"weight": weight}
@@ -205,7 +214,7 @@ def _weight(net: Builder, weight: float) -> dict[str, float]:
 
 @_translates("kSoftmaxLoss", "kCudnnSoftmaxLoss")
 def _softmax_loss(net: Builder, layer: Block) -> Value:
-    pair, options = _scores_and_labels(net, layer), dict[str, Any](_weight(net, 1))
+    pair, options = _scores_and_labels(net, layer), _weight(net, 1)
     if pair[0].steps > 1:
         options["reduce"] = "sum"
     if layer.type == "kSoftmaxLoss" and layer.softmaxloss_conf.scale != 1:

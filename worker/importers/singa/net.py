@@ -59,7 +59,9 @@ class PhaseNet:
         elif kind in OUTPUTS and layer in self.kept:
             net.refuse(layer, "is an output layer, which no other layer can read")
         elif kind in OUTPUTS:
-            net.report.notice(layer.place(), f"{layer.name} is left out; `ps-model predict` writes predictions")
+            net.report.notice(
+                layer.place(), f"{layer.name} is left out; `ps-model predict` writes predictions"
+            )
         elif layer in self.kept:
             for index, source in enumerate(net.sources[layer]):
                 if source.type in SCORES and (source.type, kind) != ("kRBMVis", "kRBMHid"):
@@ -67,7 +69,9 @@ class PhaseNet:
                     net.report.refuse(layer.place("srclayers", index), f"{why}; read its source")
             net.values[layer] = TRANSLATORS[kind](net, layer)
         elif not wanted and kind not in INPUT_TYPES:
-            net.report.notice(layer.place(), f"{layer.name} is left out, since no loss or metric depends on it")
+            net.report.notice(
+                layer.place(), f"{layer.name} is left out, since no loss or metric depends on it"
+            )
 
 
 def model_section(phases: Mapping[str, PhaseNet], report: Report) -> tuple[dict[str, Any], float]:
@@ -84,7 +88,12 @@ def model_section(phases: Mapping[str, PhaseNet], report: Report) -> tuple[dict[
             if (mult := factor * mults.get(param.get("name"), 1)) != 1:
                 param["gradient_mult"] = mult
     test = phases[TEST]
-    return {"layers": layers, "loss": "none", "inputs": test.feeds.shapes, "outputs": test.outputs or None}, factor
+    return {
+        "layers": layers,
+        "loss": "none",
+        "inputs": test.feeds.shapes,
+        "outputs": test.outputs or None,
+    }, factor
 
 
 def _report_whole_losses(layers: list[dict[str, Any]]) -> float:

@@ -66,7 +66,9 @@ class Params:
         if kind not in _FILLERS:
             self._report.refuse_own(init, "an `init`", _FILLERS)
         if kind in _FANS and not matrix:
-            self._report.refuse(init.place("type"), f"{kind} is for a weight matrix; use kUniform or kGaussian")
+            self._report.refuse(
+                init.place("type"), f"{kind} is for a weight matrix; use kUniform or kGaussian"
+            )
         fan = {"fan": _FANS[kind]} if kind in _FANS else {}
         if kind.startswith("kGaussian"):
             return {"type": "gaussian", "mean": value * init.mean, "std": abs(value * init.std), **fan}

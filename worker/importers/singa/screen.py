@@ -18,17 +18,19 @@ def refuse_other_files(job: Block, path: Path) -> None:
         for place, text in job.unknown(deep=False):
             if text.startswith("`model`"):
                 raise InputError(
-                    f"{place}: a `model` block is of a SINGA before 0.1, and 0.3 cannot read it either. Move its "
-                    "fields to the top level and give them 0.3's names, as in SINGA's examples/rbm/rbm1.conf"
+                    f"{place}: a `model` block is of an older SINGA, and 0.3 cannot read it either. Move "
+                    "its fields to the top level and give them 0.3's names, as in examples/rbm/rbm1.conf"
                 )
         if not job.has("neuralnet") or not any(job.unknown()):
-            raise InputError(f"{path} has no `neuralnet` with layers, so it is not a SINGA job; name a job.conf")
+            raise InputError(
+                f"{path} has no `neuralnet` with layers, so it is not a SINGA job; name a job.conf"
+            )
     for layer in job.neuralnet.layer:
         if layer.type == "kRNNDummy":
             weights = shlex.quote([*job.checkpoint_path, "CHECKPOINT"][0])
             raise InputError(
-                f"{layer.place('type')}: {layer.name} (kRNNDummy) samples text from a trained model. Do that with "
-                f"the file that trained it: ps-model predict job.conf --weights {weights} "
+                f"{layer.place('type')}: {layer.name} (kRNNDummy) samples text from a trained model. "
+                f"Do that with the file that trained it: ps-model predict job.conf --weights {weights} "
                 f"--sample {job.test_steps or 100}"
             )
 
@@ -40,7 +42,9 @@ def check_training(job: Block, report: Report) -> None:
     report.count(job, "train_steps", required=False, least=0)
     for field in ("resume", "step"):
         if getattr(job, field):
-            report.refuse(job.place(field), f"`{field}` is SINGA's own; remove it, and use ps-launch --resume")
+            report.refuse(
+                job.place(field), f"`{field}` is SINGA's own; remove it, and use ps-launch --resume"
+            )
     _check_algorithm(job, report)
     net = job.neuralnet
     for block in (net, *net.layer):

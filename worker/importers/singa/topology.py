@@ -23,7 +23,11 @@ class Topology:
         """Our steps to one of SINGA's."""
         self.batches = self.groups if self.mode == "local" else 1
         """SINGA's batches in one of ours."""
-        cluster.ignore("nservers_per_procs", "nservers_per_process", "share_memory", "start_port", "poll_time")
+        cluster.ignore(
+            "nservers_per_procs", "nservers_per_process", "share_memory", "start_port", "poll_time"
+        )
+        if not cluster.workspace.isprintable():
+            report.refuse(cluster.place("workspace"), "the path holds a control character; write it with /")
         for section in ("cluster", "sync"):
             report.mark((section,), cluster.place())
         report.mark(("cluster", "gpus"), job.place("gpu"))
@@ -37,7 +41,7 @@ class Topology:
         if self.groups * self.group_size > self._copies:
             self._report.notice(
                 cluster.place("nserver_groups"),
-                "between two syncs every worker trains a copy of its own, where SINGA has one for each server group",
+                "between syncs each worker trains its own copy, where SINGA has one for each server group",
             )
         return {
             "mode": "local",
@@ -71,6 +75,8 @@ class Topology:
         whole, rest = divmod(workers, size)
         on_gpus = whole * min(len(job.gpu), size) + min(len(job.gpu), rest)
         if len(job.gpu) > on_gpus:
-            report.notice(job.place("gpu", on_gpus), "no worker is left for this GPU; raise nworkers_per_group")
+            report.notice(
+                job.place("gpu", on_gpus), "no worker is left for this GPU; raise nworkers_per_group"
+            )
         counts = {"workers": on_gpus, "cpu_workers": workers - on_gpus} if workers > 1 else {}
         return {"gpus": job.gpu[:on_gpus], "gpus_optional": True, **counts}

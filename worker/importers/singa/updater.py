@@ -26,7 +26,12 @@ def optimizer_section(updater: Block, report: Report, *, stretch: int, summed: f
     section |= _options(updater, report) | _rate(updater.learning_rate, report, stretch)
     if rule in _CLIPPING and updater.clip_high > updater.clip_low:
         section["clip_value"] = [updater.clip_low / summed, updater.clip_high / summed]
-    for key, field in (("momentum",) * 2, ("weight_decay",) * 2, ("eps", "delta"), ("clip_value", "clip_low")):
+    for key, field in (
+        ("momentum",) * 2,
+        ("weight_decay",) * 2,
+        ("eps", "delta"),
+        ("clip_value", "clip_low"),
+    ):
         report.mark(("optimizer", key), updater.place(field))
     report.mark(("optimizer",), updater.place())
     return section
@@ -66,7 +71,11 @@ def _rate(rate: Block, report: Report, stretch: int) -> dict[str, Any]:
         case "kExponential":
             schedule = {"type": "exponential", "gamma": 0.5 ** (1 / period(rate.exponential_conf))}
         case "kInverse":
-            schedule = {"type": "inv", "gamma": rate.inverse_conf.gamma / stretch, "power": rate.inverse_conf.pow}
+            schedule = {
+                "type": "inv",
+                "gamma": rate.inverse_conf.gamma / stretch,
+                "power": rate.inverse_conf.pow,
+            }
         case "kInverseT" if rate.inverset_conf.final_lr > 0:
             schedule = {"type": "inv", "gamma": 1 / (rate.inverset_conf.final_lr * stretch), "power": 1}
         case "kInverseT":
