@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import zmq
 from zmq.utils import z85
 
+from pscluster.common import trace
 from pscluster.common.gate import Gate
 from pscluster.common.keys import Keys
 from pscluster.common.messages import Greet, Message, Refused
@@ -88,7 +89,14 @@ class Network:
         else:
             caller.plain_username, caller.plain_password = b"member", self._password
 
-    def send(self, through: Any, message: Message, arrays: Sequence[Floats]) -> None:
+    def send(self, through: Any, message: Message, arrays: Sequence[Floats], caller: str) -> None:
+        """`caller` is the member that made the connection."""
+        if not trace.ON:
+            return self._send(through, message, arrays)
+        with trace.passing(caller, message, arrays, sent=True):
+            self._send(through, message, arrays)
+
+    def _send(self, through: Any, message: Message, arrays: Sequence[Floats]) -> None:
         header = self.wire.encode(message)
         through.send(header, _NOW | _MORE if arrays else _NOW)
         self.bytes_sent += len(header)
@@ -115,6 +123,8 @@ class Network:
         return decoded
 
     def close(self) -> None:
+        if trace.ON:
+            trace.flush()
         if self._gate:
             self._gate.close()
         self.context.destroy()
@@ -147,7 +157,7 @@ class Listener:
     def send(self, to: str, message: Message, arrays: Sequence[Floats] = ()) -> None:
         """Drops the message if `to` is not connected; the other end's `Link` sees that and reports it."""
         self.socket.send(to.encode(), _NOW | _MORE)
-        self._network.send(self.socket, message, arrays)
+        self._network.send(self.socket, message, arrays, to)
 
     def receive(self) -> Iterator[Received]:
         for identity, *frames in self._network.receive(self.socket):
@@ -157,6 +167,9 @@ class Listener:
             sender = identity.bytes.decode(errors="replace")
             if isinstance(decoded[0], Greet):
                 self._meet(sender, frames[0].get(zmq.SRCFD))
+            elif trace.ON:  # The owner deals with a message before it asks for the next.
+                with trace.passing(sender, *decoded, sent=False):
+                    yield Received(sender, *decoded)
             else:
                 yield Received(sender, *decoded)
 
@@ -204,11 +217,15 @@ class Link:
         if not self.broken:
             # After a failed handshake there is no queue; `check` is about to find the link broken.
             with contextlib.suppress(zmq.Again):
-                self._network.send(self.socket, message, arrays)
+                self._network.send(self.socket, message, arrays, self._network.member_id)
 
     def receive(self) -> Iterator[tuple[Message, list[Floats]]]:
         for frames in self._network.receive(self.socket):
-            if decoded := self._network.decode(frames):
+            decoded = self._network.decode(frames)
+            if decoded and trace.ON:
+                with trace.passing(self._network.member_id, *decoded, sent=False):
+                    yield decoded
+            elif decoded:
                 yield decoded
 
     def check(self) -> None:

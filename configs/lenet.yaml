@@ -3,6 +3,7 @@
 # MNIST is by Yann LeCun, Corinna Cortes and Christopher Burges.
 name: lenet
 model:
+  inputs: [1, 28, 28]
   layers:  # biases learn at twice the rate
     - {type: conv, name: conv1, filters: 20, kernel: 5, lr_mult: [1, 2]}
     - {type: pool, mode: max, kernel: 2, stride: 2}

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 
+from pscluster.common import trace
 from pscluster.common.node import NodeConfig
 from pscluster.common.spec.job import JobSpec
 from pscluster.worker.script import run_script
 from pscluster.worker.session import Session
+from pscluster.worker.tools.traced import TracedSession
 from pscluster.worker.trainer import Trainer
 
 
 def run_worker(config: NodeConfig, on_healthy: Callable[[], None]) -> None:
     """Ends by raising `Ended`, `JobFailed`, `InputError`, or whatever a script raises."""
-    session = Session(config, on_healthy)
+    session = (TracedSession if trace.ON else Session)(config, on_healthy)
     try:
         welcome = session.welcome()
         spec = JobSpec.model_validate_json(welcome.job).with_paths(config.paths)

@@ -3,8 +3,9 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -22,12 +23,22 @@ def _print_version(asked: bool) -> None:
 VERSION = typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
 
 
-def run(command: Callable[..., None]) -> None:
+def _only_version(version: Annotated[bool, VERSION] = False) -> None:
+    pass
+
+
+def run(command: Callable[..., None] | Mapping[str, Callable[..., None]], summary: str = "") -> None:
+    """Runs one command; or one of several subcommands, which `summary` describes together."""
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     logging.getLogger("pscluster").setLevel(logging.INFO)
     settings = {"help_option_names": ["-h", "--help"]}
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command(context_settings=settings)(command)
+    if isinstance(command, Mapping):
+        app.callback(help=summary, context_settings=settings, no_args_is_help=True)(_only_version)
+        for name, subcommand in command.items():
+            app.command(name, context_settings=settings)(subcommand)
+    else:
+        app.command(context_settings=settings)(command)
     try:
         app()
     except (InputError, JobFailed) as error:

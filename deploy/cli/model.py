@@ -1,0 +1,332 @@
+"""`ps-model`"""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from pscluster.common.errors import InputError
+from pscluster.common.runfolder import json_safe
+from pscluster.deploy.cli import run
+from pscluster.deploy.display import plain
+
+if TYPE_CHECKING:
+    from pscluster.deploy.model.subject import Subject
+
+SUMMARY = """Work on a model outside training.
+
+MODEL is a job.yaml, a bundled job, a run's folder, a Caffe solver or net, or a SINGA job.
+
+Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted.
+"""
+_CAFFE_FLAG = re.compile(r"-(model|weights|iterations|gpu|phase|level|stage)(=|$)")
+
+Model = Annotated[str | None, typer.Argument(help="A job, a run's folder, or a Caffe or SINGA file.")]
+ModelFlag = Annotated[str | None, Option("--model", hidden=True)]
+Weights = Annotated[
+    list[str] | None, Option(metavar="FILE", help="Of any format, or a run's folder. A later one wins.")
+]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key of the job.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Level = Annotated[int | None, Option(metavar="N", help="A Caffe net's level.")]
+Stages = Annotated[list[str] | None, Option("--stage", metavar="A,B", help="A Caffe net's stages.")]
+Shape = Annotated[
+    str | None, Option(metavar="C,H,W", help="Of one sample, where there is no data to tell it.")
+]
+Batch = Annotated[int | None, Option(metavar="N", min=1, max=2**24, help="Samples at a time.")]
+Device = Annotated[
+    str | None, Option(metavar="cpu|cuda:N", help="Default: as the job, a GPU if there is one.")
+]
+Gpu = Annotated[int | None, Option(metavar="N", min=0, help="The same as --device cuda:N.")]
+Threads = Annotated[int | None, Option(metavar="N", min=1, max=4096, help="For each worker on a CPU.")]
+Workers = Annotated[int | None, Option(metavar="N", min=1, max=1024, help="Spread over so many processes.")]
+Hosts = Annotated[Path | None, Option(metavar="FILE", help="Spread over these hosts, through ssh.")]
+Ssh = Annotated[str | None, Option(metavar="COMMAND", help="What to run in place of ssh.")]
+Phase = Annotated[str | None, Option(metavar="train|test", help="Default: train.")]
+
+
+def _tell(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(plain(text), file=sys.stderr, flush=True)
+
+
+def _show(found: dict[str, Any], text: str, as_json: bool) -> None:
+    print(json.dumps(json_safe(found)) if as_json else plain(text))
+
+
+def _device(device: str | None, gpu: int | None) -> str | None:
+    if device is not None and gpu is not None:
+        raise InputError("both --device and --gpu are given; drop one")
+    return device if gpu is None else f"cuda:{gpu}"
+
+
+def _refuse(why: str, **options: object) -> None:
+    if given := [f"--{name}" for name, value in options.items() if value is not None and value is not False]:
+        raise InputError(f"{', '.join(given)} cannot be used {why}")
+
+
+@contextlib.contextmanager
+def _opened(
+    names: tuple[str | None, ...],
+    weights: list[str] | None,
+    overrides: list[str] | None,
+    level: int | None,
+    stages: list[str] | None,
+    shape: str | None = None,
+) -> Iterator["Subject"]:
+    from pscluster.deploy.model.subject import Subject, parse_shape
+
+    given = [name for name in names if name is not None]
+    if len(given) != 1:
+        raise InputError("name one model, as in `ps-model memory lenet`; --help lists the options")
+    files = [part for text in weights or () for part in ([text] if os.path.exists(text) else text.split(","))]
+    named = [stage for text in stages or () for stage in text.split(",") if stage]
+    subject = Subject(
+        given[0], _tell, files, overrides or (), level=level, stages=named, shape=parse_shape(shape)
+    )
+    with subject.located():
+        try:
+            yield subject
+        except BrokenPipeError:  # As after `| head`.
+            raise typer.Exit from None
+
+
+def test(
+    model: Model = None,
+    weights: Weights = None,
+    phase: Annotated[str | None, Option(metavar="NAME", help="One of several test sets.")] = None,
+    iterations: Annotated[
+        int | None, Option(metavar="N", min=1, help="Batches. Default: a whole test.")
+    ] = None,
+    batch: Batch = None,
+    device: Device = None,
+    gpu: Gpu = None,
+    threads: Threads = None,
+    workers: Workers = None,
+    hosts: Hosts = None,
+    ssh: Ssh = None,
+    overrides: Overrides = None,
+    level: Level = None,
+    stages: Stages = None,
+    as_json: Json = False,
+    flag: ModelFlag = None,
+) -> None:
+    """Score trained weights on the job's test set."""
+    from pscluster.deploy.model import scoring
+
+    where = scoring.Where(_device(device, gpu), threads, workers, hosts, ssh)
+    with _opened((model, flag), weights, overrides, level, stages) as subject:
+        found = scoring.run_test(subject, where, phase, batch, iterations)
+        _show(found, scoring.describe_test(found), as_json)
+
+
+def predict(
+    model: Model = None,
+    more: Annotated[list[Path] | None, typer.Argument(metavar="[FILES]...", help="Further inputs.")] = None,
+    weights: Weights = None,
+    inputs: Annotated[
+        list[Path] | None, Option("--input", "-i", metavar="FILE", help="An array, a table, or images.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "--out", "-o", metavar="FILE", help=".npy, .csv or .tsv. Default: print."),
+    ] = None,
+    layer: Annotated[str | None, Option(metavar="NAME", help="Give this layer's values.")] = None,
+    softmax: Annotated[bool, Option("--softmax", help="Write probabilities, not logits.")] = False,
+    top: Annotated[int | None, Option(metavar="K", min=1, help="Give the best classes. Printed: 5.")] = None,
+    labels: Annotated[Path | None, Option(metavar="FILE", help="The class names, one a line.")] = None,
+    mean: Annotated[str | None, Option(metavar="FILE|A,B,C", help="To subtract from the inputs.")] = None,
+    scale: Annotated[float | None, Option(metavar="X", help="Multiplies the inputs, after --mean.")] = None,
+    color: Annotated[str | None, Option(metavar="rgb|bgr|gray", help="How images are decoded.")] = None,
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="For a character model to go on from.")] = None,
+    length: Annotated[
+        int | None, Option(metavar="N", min=0, help="Characters to draw. Default: 500.")
+    ] = None,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="0 takes the likeliest. Default: 1.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", min=0, help="Of the text. Default: the job's.")] = None,
+    batch: Batch = None,
+    device: Device = None,
+    gpu: Gpu = None,
+    threads: Threads = None,
+    workers: Workers = None,
+    hosts: Hosts = None,
+    ssh: Ssh = None,
+    overrides: Overrides = None,
+    level: Level = None,
+    stages: Stages = None,
+    shape: Shape = None,
+    as_json: Json = False,
+) -> None:
+    """Compute a trained model's outputs for new samples, or draw text from a character model."""
+    from pscluster.deploy.model import predicting, scoring
+
+    where, paths = (
+        scoring.Where(_device(device, gpu), threads, workers, hosts, ssh),
+        (inputs or []) + (more or []),
+    )
+    with _opened((model,), weights, overrides, level, stages, shape) as subject:
+        if paths:
+            _refuse("with --input", prompt=prompt, length=length, temperature=temperature, seed=seed)
+            wish = predicting.Wish(
+                paths, output, layer, softmax, top, labels, mean, scale, color, batch, as_json
+            )
+            if found := predicting.predict(subject, wish, where):
+                _show(
+                    found, f"wrote {found['samples']:,} predictions of {found['layer']} to {output}", as_json
+                )
+            return
+        from pscluster.deploy.model import writing
+
+        writing.check_writes(subject)
+        _refuse("for drawing text", layer=layer, softmax=softmax, top=top, labels=labels, mean=mean)
+        _refuse(
+            "for drawing text", scale=scale, color=color, batch=batch, workers=workers, hosts=hosts, ssh=ssh
+        )
+        writing.write_text(subject, writing.Wish(prompt, length, temperature, seed, output, as_json), where)
+
+
+def time(
+    model: Model = None,
+    iterations: Annotated[
+        int | None, Option(metavar="N", min=1, max=10**6, help="Default: 50, or 5 steps for a trace.")
+    ] = None,
+    phase: Phase = None,
+    batch: Batch = None,
+    shape: Shape = None,
+    device: Device = None,
+    gpu: Gpu = None,
+    threads: Threads = None,
+    weights: Weights = None,
+    trace: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Run the job itself for a few steps, and write a Chrome trace."),
+    ] = None,
+    workers: Workers = None,
+    hosts: Hosts = None,
+    ssh: Ssh = None,
+    overrides: Overrides = None,
+    level: Level = None,
+    stages: Stages = None,
+    as_json: Json = False,
+    flag: ModelFlag = None,
+) -> None:
+    """Time each layer's forward and backward pass, as `caffe time` does. It needs no data."""
+    device = _device(device, gpu)
+    with _opened((model, flag), weights, overrides, level, stages, shape) as subject:
+        if trace:
+            from pscluster.deploy.model import tracing
+
+            _refuse("with --trace", phase=phase, shape=shape, level=level, stage=stages, weights=weights)
+            wish = tracing.Wish(overrides or (), device, threads, workers, batch, hosts, ssh)
+            found = tracing.write_trace(subject, wish, iterations or 5, trace)
+            return _show(found, tracing.describe(found), as_json)
+        _refuse("without --trace", workers=workers, hosts=hosts, ssh=ssh)
+        from pscluster.deploy.model import place, timing, workload
+
+        sources, graph = workload.sources_and_graph(subject)
+        phase = workload.choose_phase(graph, phase or "train")
+        here = place.choose_place(subject.spec.cluster, device, threads, _tell)
+        work = workload.workload(subject, sources, graph, phase, gpu=here.device != "cpu", batch=batch)
+        found = timing.time_model(subject, work, here, iterations or 50, quiet=as_json)
+        if as_json:
+            _show(found, "", as_json)
+
+
+def memory(
+    model: Model = None,
+    phase: Phase = None,
+    batch: Batch = None,
+    shape: Shape = None,
+    device: Device = None,
+    gpu: Gpu = None,
+    workers: Annotated[
+        int, Option(metavar="N", min=1, max=1024, help="For one of so many workers that share the batch.")
+    ] = 1,
+    limit: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Such as 16GiB, for the largest batch. Default: what is free."),
+    ] = None,
+    measure: Annotated[bool, Option("--measure", help="Also take real steps, and read the peak.")] = False,
+    weights: Weights = None,
+    overrides: Overrides = None,
+    level: Level = None,
+    stages: Stages = None,
+    as_json: Json = False,
+    flag: ModelFlag = None,
+) -> None:
+    """Work out the memory that a model needs. It needs neither the data nor the device."""
+    from pscluster.deploy.model import memory as accounts
+    from pscluster.deploy.model import place, workload
+
+    with _opened((model, flag), weights, overrides, level, stages, shape) as subject:
+        sources, graph = workload.sources_and_graph(subject)
+        if weights:
+            graph.check_weights()
+        phase = workload.choose_phase(graph, phase or ("train" if graph.phases["train"].losses else "test"))
+        if workers > 1 and (measure or phase != "train"):
+            raise InputError("--workers is for training, and cannot be measured here; drop it")
+        here = place.choose_place(subject.spec.cluster, _device(device, gpu), None, _tell, real=measure)
+        work = workload.workload(
+            subject, sources, graph, phase, gpu=here.device != "cpu", batch=batch, workers=workers
+        )
+        room = here.free if limit is None else accounts.parse_size(limit)
+        found = accounts.report(subject, graph, work, here, room, measure=measure)
+        _show(found, accounts.describe(found, work), as_json)
+
+
+def convert(
+    model: Model = None,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "--out",
+            "-o",
+            metavar="FILE",
+            help=".yaml, .safetensors or .caffemodel. Default: print.",
+        ),
+    ] = None,
+    weights: Weights = None,
+    force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
+    overrides: Overrides = None,
+    level: Level = None,
+    stages: Stages = None,
+    shape: Shape = None,
+    as_json: Json = False,
+) -> None:
+    """Write a Caffe or SINGA file as job.yaml, or a model's weights in another format."""
+    from pscluster.deploy.model import convert as converting
+
+    with _opened((model,), weights, overrides, level, stages, shape) as subject:
+        if output:
+            found = converting.convert(subject, output, force=force)
+            return _show(found, f"wrote {found['output']}", as_json)
+        _refuse("without --output", force=force)
+        from pscluster.common.spec.document import parse_yaml
+
+        text = converting.job_text(subject)
+        _show(parse_yaml(text).value, text.rstrip("\n"), as_json)
+
+
+def main() -> None:
+    sys.argv[1:] = [f"-{word}" if _CAFFE_FLAG.match(word) else word for word in sys.argv[1:]]
+    for number in (signal.SIGTERM, signal.SIGHUP):  # So that no half-written file stays.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    run({command.__name__: command for command in (test, predict, time, memory, convert)}, SUMMARY)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""`ps-model convert`: a job as job.yaml, or its weights in another format."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from pscluster.common.errors import InputError
+from pscluster.common.plan import Layout
+from pscluster.common.tensorfile import TensorFile
+from pscluster.deploy.model.outputs import replacing
+from pscluster.deploy.model.subject import Subject
+from pscluster.deploy.model.workload import sources_and_graph
+from pscluster.worker.engine.caffe_weights import write_caffemodel
+
+JOB_SUFFIXES, WEIGHT_SUFFIXES = (".yaml", ".yml"), (".safetensors", ".caffemodel", ".h5")
+
+
+def job_text(subject: Subject) -> str:
+    return dataclasses.replace(subject.job, spec=subject.spec).dump()
+
+
+def convert(subject: Subject, output: Path, *, force: bool) -> dict[str, Any]:
+    if output.is_dir():
+        output /= "job.yaml"
+    suffix = output.suffix.lower()
+    if suffix not in JOB_SUFFIXES + WEIGHT_SUFFIXES:
+        raise InputError(
+            f"--output {output}: the name must end in .yaml for the job, or for its weights in .safetensors, "
+            ".caffemodel or .caffemodel.h5"
+        )
+    if os.path.lexists(output) and not force:
+        raise InputError(f"{output} already exists; choose another --output, or add --force to replace it")
+    if suffix in JOB_SUFFIXES:
+        with replacing(output) as part:
+            part.write_text(job_text(subject), encoding="utf-8")
+        return {"output": str(output)}
+    graph = subject.graph() if subject.job.inputs or subject.stored_data() else sources_and_graph(subject)[1]
+    values = Layout(graph.tensors).split(subject.trained(graph))
+    with replacing(output) as part:
+        if suffix == ".safetensors":
+            part.unlink()
+            file = TensorFile.create(part, graph.tensors)
+            try:
+                for tensor, array in zip(graph.tensors, values, strict=True):
+                    file.write(tensor, 0, array.reshape(-1))
+            finally:
+                file.close()
+        else:
+            write_caffemodel(part, graph, values, subject.spec.name)
+    return {"output": str(output), "tensors": len(values), "values": sum(array.size for array in values)}

@@ -1,0 +1,153 @@
+"""`ps-model memory`"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pscluster.common.errors import InputError
+from pscluster.deploy.model.place import Place
+from pscluster.deploy.model.subject import Subject
+from pscluster.deploy.table import size
+from pscluster.worker.engine.graph import Graph, Phase
+from pscluster.worker.engine.layers.score import Score
+from pscluster.worker.engine.shapes import Shape
+from pscluster.worker.tools.footprint import Workload, footprint, largest_batch
+
+_PARTS = {"optimizer": "optimiser state", "rounding": "allocator rounding"}
+
+
+class Tops(NamedTuple):
+    """A layer's outputs as Caffe counts them, each with its batch."""
+
+    name: str
+    shapes: list[Shape]
+
+
+def tops_of(phase: Phase, n: int, *, training: bool) -> list[Tops]:
+    """Caffe's rule for a net of our own: a value with several readers is copied for each."""
+    if training and phase.losses:  # Training does not run the metrics.
+        phase = Phase(phase.inputs, phase.leading_to([loss.name for loss in phase.losses]))
+    readers = Counter(source for node in phase.nodes for source in node.inputs)
+    scores = {node.layer.name for node in phase.nodes if isinstance(node.layer, Score)}
+    rows = []
+    for name, shape in phase.shapes.items():
+        batch = () if name in scores else (n,) if shape == (1,) and name in phase.inputs else (n, *shape)
+        rows.append(Tops(name, [batch]))
+        if readers[name] > 1:
+            rows.append(Tops(f"{name}_split", [batch] * readers[name]))
+    return rows
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]*)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    nbytes = (
+        int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")) if found else 0
+    )
+    if not nbytes:
+        raise InputError(f"--limit {text}: write a size such as 16GiB, 500MB or a number of bytes")
+    return nbytes
+
+
+def report(
+    subject: Subject, graph: Graph, work: Workload, place: Place, room: int, *, measure: bool
+) -> dict[str, Any]:
+    """`graph` is the model as it was written; the workload's may have a loss added."""
+    phase = next(iter(work.sources))
+    need, n = footprint(work), work.pass_size(phase)
+    table = (
+        [row[:2] for row in subject.job.tops(phase, n)]
+        if subject.job.tops
+        else tops_of(graph.phases[phase], n, training=work.trains)
+    )
+    owners: dict[int, str] = {}
+    for node in (node for own in (phase, *graph.phases) for node in graph.phases[own].nodes):
+        owners.update({index: node.layer.name for index in node.tensors if index not in owners})
+    parameters: Counter[str] = Counter()
+    for index, name in owners.items():
+        parameters[name] += graph.tensors[index].size * (graph.declared[index].spec.kind == "param")
+    layers = [
+        {
+            "name": name,
+            "outputs": shapes,
+            "data_bytes": 4 * sum(map(math.prod, shapes)),
+            "parameters": parameters[name],
+            "buffer_bytes": need.layers.get(name, 0),
+        }
+        for name, shapes in table
+    ]
+    found = {
+        "phase": phase,
+        "device": place.device,
+        "batch": n,
+        "data_bytes": sum(layer["data_bytes"] for layer in layers),  # type: ignore[misc]
+        "parameters": parameters.total(),
+        "peak_bytes": need.peak,
+        "parts": need.parts,
+        "overhead_bytes": need.overhead,
+        "available_bytes": room or None,
+        "largest_batch": largest_batch(work, room) if room else None,
+        "measured_bytes": None,
+        "measured_overhead_bytes": None,
+        "layers": layers,
+    }
+    if measure:
+        from pscluster.worker.tools import rehearsal
+
+        with rehearsal.short_of_memory("give a smaller --batch"):
+            real = rehearsal.measure(work, place.device, place.threads, place.free)
+        found |= {"measured_bytes": real.peak, "measured_overhead_bytes": real.overhead}
+    return found
+
+
+def _aligned(rows: Sequence[Sequence[str]], words: int) -> list[str]:
+    """The first columns hold words, and the others figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if index < words else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def describe(found: dict[str, Any], work: Workload) -> str:
+    rows, running = [("LAYER", "OUTPUT", "PARAMETERS", "DATA", "DATA SO FAR", "BUFFERS")], 0
+    for layer in found["layers"]:
+        running += layer["data_bytes"]
+        shapes = Counter("x".join(map(str, shape)) or "1" for shape in layer["outputs"])
+        outputs = ", ".join(f"{count} of {text}" if count > 1 else text for text, count in shapes.items())
+        count, buffers = layer["parameters"], layer["buffer_bytes"]
+        figures = f"{count:,}" * bool(count), size(layer["data_bytes"]), f"{running:,} B"
+        rows.append((layer["name"], outputs, *figures, size(buffers) * bool(buffers)))
+    overhead = "the CUDA context and its libraries" if work.gpu else "Python and its libraries"
+    amounts = {f"  {_PARTS.get(name, name)}": nbytes for name, nbytes in found["parts"].items() if nbytes}
+    amounts = {
+        "Peak": found["peak_bytes"],
+        **amounts,
+        f"Allowed on top, for {overhead}": found["overhead_bytes"],
+        "Measured peak": found["measured_bytes"],
+        f"Measured on top, for {overhead}": found["measured_overhead_bytes"],
+    }
+    lines = [(name, size(n), f"{n:,} B") for name, n in amounts.items() if n is not None]
+    doing = "trains" if work.trains else "predicts" if work.outputs else "tests"
+    doing += " with servers" if work.servers else " alone" * work.trains
+    largest = found["largest_batch"]
+    return "\n".join(
+        [
+            *_aligned(rows, 2),
+            "",
+            f"Memory required for data: {found['data_bytes']} bytes ({size(found['data_bytes'])})",
+            f"Parameters: {found['parameters']:,}",
+            "",
+            f"One worker that {doing} on {found['device']}, {found['batch']:,} samples at a time:",
+            *_aligned(lines, 1),
+            "For the largest batch that fits, give the GPU's size with --limit."
+            if largest is None
+            else f"The largest batch that fits in {size(found['available_bytes'])} is {largest:,}."
+            if largest
+            else f"Not even one sample fits in {size(found['available_bytes'])}.",
+        ]
+    )

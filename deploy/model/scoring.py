@@ -1,0 +1,139 @@
+"""Runs a task where the options say: in this process, or spread over workers. And `ps-model test`."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pscluster.common.errors import InputError
+from pscluster.common.tensors import Floats
+from pscluster.deploy.model.place import choose_place
+from pscluster.deploy.model.subject import Subject
+from pscluster.deploy.model.workload import choose_phase
+from pscluster.psserver.history import tested_metrics
+from pscluster.worker.data.dataset import open_sets
+from pscluster.worker.data.form import TEST, TRAIN, Form
+from pscluster.worker.data.inspect import inspect_data
+from pscluster.worker.engine.device import open_device
+from pscluster.worker.engine.graph import Graph
+from pscluster.worker.engine.stages import Schedule
+from pscluster.worker.tools.rehearsal import short_of_memory
+from pscluster.worker.tools.scorer import Answer, Data, Scorer, Task
+
+MAX_BATCH_BYTES = 1 << 30
+
+
+class Where(NamedTuple):
+    device: str | None = None
+    threads: int | None = None
+    workers: int | None = None
+    hosts: Path | None = None
+    ssh: str | None = None
+
+    @property
+    def spreads(self) -> bool:
+        if self.ssh is not None and not self.hosts:
+            raise InputError("--ssh needs --hosts FILE; add it, or drop --ssh")
+        return bool(self.hosts or (self.workers or 1) > 1)
+
+
+def make_task(
+    subject: Subject,
+    graph: Graph,
+    forms: Mapping[str, Form],
+    phase: str,
+    outputs: tuple[str, ...],
+    batch: int,
+) -> Task:
+    train = subject.spec.train
+    schedule = Schedule(graph, phase, gpu=False, precision="fp32", outputs=outputs)
+    forms = {name: forms[name] for name in schedule.loads}
+    values = sum(math.prod(graph.phases[phase].shapes[name]) for name in outputs)
+    batch = max(1, min(batch, MAX_BATCH_BYTES // max(4 * values, sum(f.nbytes for f in forms.values()))))
+    return Task(subject.model, graph, forms, phase, outputs, batch, train.seed, train.precision or "fp32")
+
+
+def usual_batch(subject: Subject, phase: str) -> int:
+    data, train = subject.spec.data, subject.spec.train
+    source = data.sources.get(phase) if data else None
+    batch = (source.batch if source else None) or subject.job.batches.get(phase) or train.batch
+    return min(batch, train.micro_batch or batch)
+
+
+def open_scorer(subject: Subject, task: Task, weights: Floats, where: Where) -> Scorer:
+    place = choose_place(subject.spec.cluster, where.device, where.threads, subject.tell)
+    scorer = Scorer(task, open_device(place.device, place.threads))
+    scorer.load(0, weights)
+    return scorer
+
+
+@contextlib.contextmanager
+def scoring(subject: Subject, task: Task, data: Data, count: int, where: Where) -> Iterator[Iterator[Answer]]:
+    """The answers for the first `count` samples, in their order."""
+    scores = [layer.name for layer in task.graph.phases[task.phase].scores]
+    weights, cluster = subject.trained(task.graph, task.phase, task.outputs or scores), subject.spec.cluster
+    with short_of_memory("give a smaller --batch"):
+        if not where.spreads:
+            answers = open_scorer(subject, task, weights, where).answers(data, count)
+        else:
+            from pscluster.deploy.model import crew
+
+            own = crew.cluster_for(cluster, where.device, where.threads, where.workers)
+            posts = (
+                crew.posts_on(where.hosts, where.ssh, own, subject.tell)
+                if where.hosts
+                else crew.posts_here(own, subject.tell)
+            )
+            answers = crew.Crew(posts, task, weights, cluster, subject.tell).answers(data, count)
+        del weights
+        with contextlib.closing(answers):
+            yield answers
+
+
+def run_test(
+    subject: Subject, where: Where, phase: str | None, batch: int | None, iterations: int | None
+) -> dict[str, Any]:
+    spec = subject.spec
+    if not (subject.model and spec.data and spec.data.is_tested):
+        raise InputError(
+            f"{subject.name} has no test set; add data.test or data.holdout, name a Caffe net that has a "
+            "TEST data layer, or use `ps-model predict`"
+        )
+    info = inspect_data(spec.data)
+    graph, sets = subject.graph(info.inputs), open_sets(spec.data, info)
+    tests = [name for name in sets if name != TRAIN]
+    if (phase := choose_phase(graph, phase) if phase else tests[0]) not in tests:
+        raise InputError(f"--phase {phase}: the test sets are {', '.join(tests)}")
+    if not graph.phases[phase].scores:
+        raise InputError(f"{subject.name} has no loss or accuracy to report; use `ps-model predict`")
+    data, began = sets[phase], time.monotonic()
+    task = make_task(subject, graph, data.forms, phase, (), batch or usual_batch(subject, phase))
+    count = iterations * task.batch if iterations else data.testing.samples or len(data)
+    task, totals = task._replace(batch=min(task.batch, count)), dict[str, float]()
+    with scoring(subject, task, data, count, where) as answers:
+        for answer in answers:
+            totals |= {name: totals.get(name, 0) + total for name, total in answer.totals.items()}
+    figures = {name.removeprefix(f"{TEST}_"): value for name, value in tested_metrics(totals).items()}
+    found: dict[str, Any] = {
+        "phase": phase,
+        "samples": count,
+        **{k: figures[k] for k in ("loss", "accuracy") if k in figures},
+    }
+    if "accuracy" in figures and math.isclose(right := totals["accuracy"], round(right), abs_tol=1e-9):
+        found |= {"correct": round(right)} if _one_label(graph, phase) else {}
+    metrics = {f"{phase}_{name}": value for name, value in figures.items()}
+    return found | {"metrics": metrics, "seconds": round(time.monotonic() - began, 3)}
+
+
+def _one_label(graph: Graph, phase: str) -> bool:
+    return all(layer.output_shape[0] == 1 for layer in graph.phases[phase].scores)
+
+
+def describe_test(found: dict[str, Any]) -> str:
+    lines = [
+        f"{name.removeprefix(found['phase'] + '_')} = {value:.6g}" for name, value in found["metrics"].items()
+    ]
+    right = f"{found['correct']:,} of " if "correct" in found else ""
+    return "\n".join([*lines, f"{right}{found['samples']:,} samples{' right' * bool(right)}"])

@@ -1,0 +1,180 @@
+"""The model that a subcommand is about: its job, its weights, and what is known of its data."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from pscluster.common.checkpoint import WEIGHTS, list_checkpoints
+from pscluster.common.errors import InputError
+from pscluster.common.plan import Layout
+from pscluster.common.runfolder import RunFolder
+from pscluster.common.spec.model import ModelSpec
+from pscluster.common.tensors import Floats
+from pscluster.worker.data.form import Input
+from pscluster.worker.data.inspect import DataInfo
+from pscluster.worker.engine.graph import Graph, build_graph
+from pscluster.worker.engine.shapes import Shape
+from pscluster.worker.engine.weights import KEY
+from pscluster.worker.importers import open_model
+
+Tell = Callable[[str], None]
+Inputs = Mapping[str, Mapping[str, Input]]
+
+
+class _StoredData(msgspec.Struct):
+    format: int
+    data: msgspec.Raw
+
+
+def parse_shape(text: str | None) -> Shape | None:
+    if text is None:
+        return None
+    words = re.split(r"[\s,x]+", text.strip("[]() \t"))
+    if not (len(words) <= 8 and all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words)):
+        raise InputError(f"--shape {text}: write one sample's sizes, without the batch, such as 3,227,227")
+    return tuple(map(int, words))
+
+
+def weights_in(folder: Path, tell: Tell) -> Path | None:
+    """Of a run or a checkpoint. A run that has not finished gives its newest checkpoint's."""
+    if (folder / WEIGHTS).is_file():
+        return folder / WEIGHTS
+    for step, path in list_checkpoints(RunFolder(folder).checkpoints):
+        tell(f"{folder} has no final model, so the weights are those of step {step}")
+        return path / WEIGHTS
+    return None
+
+
+class Subject:
+    """Its methods raise InputError, which `located` words."""
+
+    def __init__(
+        self,
+        name: str,
+        tell: Tell,
+        weights: Sequence[str] = (),
+        overrides: Sequence[str] = (),
+        *,
+        level: int | None = None,
+        stages: Sequence[str] = (),
+        shape: Shape | None = None,
+    ) -> None:
+        self.name, self.tell, self.shape = name, tell, shape
+        self.job = job = open_model(name, overrides, level=level, stages=stages, shape=shape)
+        for notice in job.notices:
+            tell(notice)
+        folder = RunFolder(job.path.parent)
+        self.run = folder if job.path == folder.job and folder.logs.is_dir() else None
+        self.spec, self._given = job.spec, [self._weights_file(text) for text in weights]
+        if self.run and not weights and not job.origins.override_of(KEY) and job.spec.model:
+            self._given = [str(path) for path in [weights_in(self.run.path, tell)] if path]
+        if job.spec.model and (self._given or (self.run and not job.origins.override_of(KEY))):
+            files = self._given[0] if len(self._given) == 1 else self._given or None
+            model = job.spec.model.model_copy(update={"weights": files})
+            self.spec = job.spec.model_copy(update={"model": model})
+
+    def _weights_file(self, text: str) -> str:
+        path = Path(os.path.expanduser(text))
+        if not os.path.exists(path) or not text:
+            raise InputError(f"--weights {text}: there is no such file")
+        if (found := weights_in(path, self.tell) if path.is_dir() else path) is None:
+            raise InputError(f"--weights {text}: this folder has no {WEIGHTS} and no checkpoint; name a file")
+        return os.path.abspath(found)
+
+    @property
+    def model(self) -> ModelSpec:
+        if self.spec.model is None:
+            raise InputError(
+                f"{self.name} has a script and no layers; of ps-model, only time --trace takes it"
+            )
+        return self.spec.model
+
+    @contextlib.contextmanager
+    def located(self) -> Iterator[None]:
+        """A fault in weights that the job does not name is not blamed on the job."""
+        with self.job.located():
+            try:
+                yield
+            except InputError as error:
+                if self._given and error.key[:2] == KEY:
+                    raise InputError(str(error)) from None
+                raise
+
+    def stored_data(self) -> DataInfo | None:
+        """What the run learned of its training data, unless an override makes that another."""
+        if not self.run or any(key[:2] == ("data", "train") for key in self.job.origins.overrides):
+            return None
+        try:
+            stored = msgspec.json.decode(self.run.data.read_bytes(), type=_StoredData)
+            if stored.format != 1:
+                raise InputError(f"{self.run.data} is from a newer pscluster; upgrade this one")
+            return msgspec.json.decode(stored.data, type=DataInfo)
+        except FileNotFoundError:
+            return None
+        except (OSError, msgspec.DecodeError) as error:
+            problem = f"cannot read {self.run.data} ({error}); remove it, and the training data is read again"
+            raise InputError(problem) from None
+
+    def graph(self, inputs: Inputs | None = None) -> Graph:
+        """Without `inputs`, with the shapes that --shape, the run or the model's own file gives."""
+        if inputs is None and self.shape is None and (stored := self.stored_data()):
+            inputs = stored.inputs
+        if found := inputs or self.job.inputs:
+            return build_graph(self.model, found)
+        shape = self.shape or (None if self.model.inputs else self._stated_shape())
+        if shape is None and not self.model.inputs:
+            problem = "without the data, the shape of a sample is not known; give it, as in --shape 3,227,227"
+            raise InputError(problem, key=("data",))
+        return build_graph(self.model, shape)
+
+    def _stated_shape(self) -> Shape | None:
+        source = self.spec.data.train if self.spec.data else None
+        if source is None or source.window:
+            return (source.window,) if source and source.window else None
+        side = source.crop or source.resize
+        if side and (source.shape or source.color or source.format == "images"):
+            channels = source.shape[0] if source.shape else 1 if source.color == "gray" else 3
+            return (channels, *([side] * 2 if isinstance(side, int) else side))
+        return tuple(source.shape) if source.shape else None
+
+    def trained(self, graph: Graph, phase: str = "", names: Sequence[str] = ()) -> Floats:
+        """The flat weights. The files must have every tensor, or with a `phase` those that `names` need."""
+        if not graph.weights and graph.tensors:
+            where = (
+                f"{self.run.path} has no model and no checkpoint"
+                if self.run
+                else f"{self.name} has no weights"
+            )
+            raise InputError(f"{where}; name them with --weights FILE")
+        nodes = graph.phases[phase].leading_to(names) if phase else ()
+        needed = {graph.tensors[index].name for node in nodes for index in node.tensors}
+        if lacking := [name for name in graph.check_weights() if name in needed or not phase]:
+            raise InputError(
+                f"{' and '.join(graph.weights)} {'have' if graph.weights[1:] else 'has'} no "
+                f"{', '.join(lacking[:8])}{', ...' * (len(lacking) > 8)}; give weights that were trained for "
+                "this model, whose layers have the same names"
+            )
+        layout = Layout(graph.tensors)
+        flat = np.zeros(layout.size, np.float32)
+        for target, values in zip(
+            layout.split(flat), graph.initial_values(self.spec.train.seed), strict=True
+        ):
+            target[...] = values
+        return flat
+
+    def any_values(self, graph: Graph) -> Iterator[Floats]:
+        """For timing, which needs none of the files of weights that a job names."""
+        try:
+            graph.check_weights()
+        except InputError:
+            if self._given:
+                raise
+            declared = [tensor._replace(init="pytorch") for tensor in graph.declared]
+            graph = dataclasses.replace(graph, weights=(), declared=declared)
+        return graph.initial_values(self.spec.train.seed)

@@ -1,0 +1,66 @@
+"""`ps-model time`, with the lines of `caffe time`."""
+
+from typing import Any
+
+from pscluster.deploy.display import plain
+from pscluster.deploy.model.place import Place
+from pscluster.deploy.model.subject import Subject
+from pscluster.worker.engine.device import open_device
+from pscluster.worker.tools.footprint import Workload
+from pscluster.worker.tools.rehearsal import Rehearsal, short_of_memory
+from pscluster.worker.tools.timing import Stopwatch
+
+
+def time_model(
+    subject: Subject, work: Workload, place: Place, iterations: int, *, quiet: bool
+) -> dict[str, Any]:
+    def say(text: str) -> None:
+        if not quiet:
+            print(plain(text), flush=True)
+
+    phase, device = next(iter(work.sources)), open_device(place.device, place.threads)
+    say(f"Use GPU with device ID {place.device.removeprefix('cuda:')}" if work.gpu else "Use CPU.")
+    with short_of_memory("give a smaller --batch; `ps-model memory` finds the largest"):
+        rehearsal = Rehearsal(work, device)
+        rehearsal.load(subject.any_values(work.graph))
+        say("Performing Forward")
+        watch = Stopwatch(rehearsal, phase)
+        say(f"Initial loss: {watch.loss:g}")
+        if work.trains:
+            say("Performing Backward")
+        say(f"*** Benchmark begins ***\nTesting for {iterations} iterations.")
+        for number, seconds in enumerate(watch.iterations(iterations), 1):
+            say(f"Iteration: {number} forward-backward time: {1e3 * seconds:g} ms.")
+        layers = watch.layers()
+        say("Average time per layer: ")
+        for layer in layers:
+            say(f"{layer.name:>10}\tforward: {1e3 * layer.forward:g} ms.")
+            say(f"{layer.name:>10}\tbackward: {1e3 * layer.backward:g} ms.")
+        forward, backward = 1e3 * sum(t.forward for t in layers), 1e3 * sum(t.backward for t in layers)
+        say(f"Average Forward pass: {forward:g} ms.\nAverage Backward pass: {backward:g} ms.")
+        say(f"Average Forward-Backward: {forward + backward:g} ms.")
+        say(f"Total Time: {(forward + backward) * iterations:g} ms.\n*** Benchmark ends ***")
+        for layer in layers:
+            if layer.note:
+                say(f"{layer.name} {layer.note}.")
+        n, whole = work.pass_size(phase), 1e3 * watch.whole_pass(iterations)
+        say(f"Whole pass: {whole:g} ms for {n:,} samples, {1e3 * n / whole:,.0f} a second.")
+        step = 1e3 * watch.whole_step(iterations) if work.trains else None
+    if step:
+        rate = 1e3 * work.share / step
+        say(f"Whole step, with the update: {step:g} ms for {work.share:,} samples, {rate:,.0f} a second.")
+    return {
+        "phase": phase,
+        "device": place.device,
+        "threads": place.threads,
+        "batch": n,
+        "iterations": iterations,
+        "forward_ms": forward,
+        "backward_ms": backward,
+        "pass_ms": whole,
+        "step_ms": step,
+        "layers": [
+            {"name": t.name, "forward_ms": 1e3 * t.forward, "backward_ms": 1e3 * t.backward, "note": t.note}
+            for t in layers
+        ],
+    }

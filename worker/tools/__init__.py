@@ -1,0 +1,1 @@
+"""What `ps-model` does on a device, and what it works out without one."""
