@@ -32,4 +32,7 @@ def warm_up(net: Net, batches: Batches, size: int, *, trial: bool) -> tuple[tupl
         n = max(2, size if gpu else min(size, n * 8))
     net.take_totals()
     net.forget()
+    params.clear()
+    grads.clear()
+    device.allocate(0)
     return tuple(timings)

@@ -52,10 +52,12 @@ RESIDUAL = [
 
 
 class Rig:
-    """Tensors are views of flat buffers at unaligned offsets, as a worker's are. Gradients start as NaN."""
+    """Tensors are views of flat buffers at unaligned offsets. Gradients start as NaN."""
 
-    def __init__(self, device, layers, input_shape, loss=None, precision="fp32", inputs=None, **keys):
-        self.device = device
+    def __init__(
+        self, device, layers, input_shape, loss=None, precision="fp32", inputs=None, offset=1, **keys
+    ):
+        self.device, self.offset = device, offset
         self.model = {"layers": layers, "loss": loss, **keys}
         given = {"train": {"data": Input(input_shape), **inputs}} if inputs else input_shape
         self.graph = build_graph(ModelSpec(**self.model), given)
@@ -72,8 +74,10 @@ class Rig:
         self.grads = self._views(np.full_like(value, np.nan) for value in self.initial.values())
 
     def _views(self, arrays):
-        flat = self.device.from_host(np.concatenate([np.zeros(1, np.float32), *(a.ravel() for a in arrays)]))
-        ends = np.cumsum([1, *(tensor.size for tensor in self.graph.tensors)]).tolist()
+        flat = self.device.from_host(
+            np.concatenate([np.zeros(self.offset, np.float32), *(a.ravel() for a in arrays)])
+        )
+        ends = np.cumsum([self.offset, *(tensor.size for tensor in self.graph.tensors)]).tolist()
         return [flat[ends[i] : ends[i + 1]].reshape(t.shape) for i, t in enumerate(self.graph.tensors)]
 
     def batch(self, n):

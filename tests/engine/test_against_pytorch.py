@@ -143,6 +143,33 @@ def test_each_precision_stays_within_its_rounding(gpu, net, precision, within):
         )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", range(5))
+def test_every_way_to_run_a_convolution(gpu, way, monkeypatch, tmp_path):
+    from pscluster.worker.engine.cuda import convolution
+    from pscluster.worker.engine.device import open_device
+
+    wanted, used = convolution.WAYS[way], []
+
+    def first(search):
+        plain = search._plain()
+        used.append(next(search._candidates(wanted), plain)[0])
+        return used[-1]
+
+    monkeypatch.setenv("PSCLUSTER_CACHE", str(tmp_path))
+    monkeypatch.setattr(convolution._Search, "fastest", first)
+    device = open_device("cuda:0", 1)
+    device.tuning = True
+    layers = [
+        {"type": "conv", "filters": 32, "kernel": 1},
+        {"type": "conv", "filters": 64, "kernel": 3, "padding": 1, "groups": 2},
+        {"type": "relu"},
+    ]
+    check(Rig(device, layers, (16, 9, 8), "mse", "tf32", offset=0), 4, 2e-3)
+    gpu.activate()
+    assert wanted in {choice.way for choice in used}
+
+
 def test_many_classes_from_a_global_pool(device):
     layers = [{"type": "conv", "filters": 1000, "kernel": 1}, {"type": "pool", "mode": "avg", "global": True}]
     check(Rig(device, layers, (3, 2, 2)), 4)

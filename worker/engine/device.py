@@ -80,10 +80,13 @@ class Device(Operations, Protocol):
     def control(self, dtype: np.dtype[Any]) -> Control: ...
 
     def working(self, tf32: bool, workspaces: Sequence[Array]) -> AbstractContextManager[None]:
-        """Surrounds all operations. With two workspaces, what is done `aside` runs beside the rest."""
+        """Surrounds all operations. With several workspaces, what is done `aside` runs beside the rest."""
 
     def aside(self) -> AbstractContextManager[None]:
-        """Its work follows all so far. Later work follows it only after `join`, or the end of `working`."""
+        """Its work follows all so far that was not aside. Later work follows it only after `join`.
+
+        With exactly two workspaces, it also follows what was aside. The end of `working` joins.
+        """
 
     def join(self) -> None: ...
 

@@ -16,6 +16,7 @@ from pscluster.worker.engine.stages import Schedule, Stage, is_learned
 ALIGNMENT = 512
 SMALL_SAMPLE_BYTES = 2 << 20
 """A net whose sample needs less leaves a GPU half idle, so it finds its tensors' gradients on the side."""
+SIDE_LANES = 3
 MIN_WORKSPACE_BYTES, MAX_WORKSPACE_BYTES = 32 << 20, 128 << 20
 
 
@@ -66,7 +67,9 @@ class MemoryPlan:
             buffer.last = self._end if buffer.last > len(stages) else buffer.last
         largest = max(buffer.nbytes for key, buffer in self.buffers.items() if key[0] == "y")  # type: ignore[index]
         workspace = MAX_WORKSPACE_BYTES if largest > MIN_WORKSPACE_BYTES else MIN_WORKSPACE_BYTES
-        for lane in range(schedule.gpu + self.concurrent):
+        # Gradients that are added to others must come in order, which one lane keeps.
+        ordered = any(key[0] == "grad" for key in self.buffers)  # type: ignore[index]
+        for lane in range(schedule.gpu + self.concurrent * (1 if ordered else SIDE_LANES)):
             self.buffers["workspace", lane] = Buffer((workspace,), np.uint8, 0, self._end, "")
         self.nbytes = _pack(list(self.buffers.values()))
 

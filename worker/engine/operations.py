@@ -1,6 +1,6 @@
 """The arithmetic that both devices offer."""
 
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from pscluster.worker.data.form import Form
 from pscluster.worker.engine.packing import Packing
@@ -8,6 +8,16 @@ from pscluster.worker.engine.shapes import Array, Normalization, Window
 
 ConvResult = Literal["y", "x", "filters"]
 """Which of a convolution's arrays a pass writes: y in forward, or the gradient that has that one's shape."""
+
+
+class Finish(NamedTuple):
+    """What follows a convolution's forward pass."""
+
+    bias: Array | None = None
+    relu: bool = False
+
+
+AS_IT_IS = Finish()
 
 
 class Operations(Protocol):
@@ -48,10 +58,18 @@ class Operations(Protocol):
     def fold(self, packing: Packing, unfolded: Array, dx: Array) -> None:
         """The transpose of `unfold`."""
 
-    def plan_conv(self, result: ConvResult, window: Window, x: Array, filters: Array, y: Array) -> None:
+    def plan_conv(
+        self,
+        result: ConvResult,
+        window: Window,
+        x: Array,
+        filters: Array,
+        y: Array,
+        finish: Finish = AS_IT_IS,
+    ) -> None:
         """Comes before a pass is first run on such shapes. It may wait, and overwrite all three arrays."""
 
-    def conv(self, window: Window, x: Array, filters: Array, y: Array) -> None: ...
+    def conv(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish = AS_IT_IS) -> None: ...
 
     def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None: ...
 

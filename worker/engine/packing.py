@@ -11,6 +11,8 @@ ALIGNMENT = 8
 """Tensor cores read channels in whole 16-byte words."""
 FEW_CHANNELS = 4
 MAX_UNFOLDED = 128
+SMALL_SAMPLE = 1 << 16
+"""Up to so many values of a sample are unfolded where cuDNN would pad the channels in passes of its own."""
 
 
 class Packing(NamedTuple):
@@ -45,12 +47,15 @@ class Packing(NamedTuple):
         return (n, positions[0] + height - 1, positions[1] + width - 1, self.channels)
 
 
-def choose_packing(window: Window, channels: int, groups: int) -> Packing:
+def choose_packing(window: Window, channels: int, groups: int, positions: int) -> Packing:
     """For a GPU. A block is one stride, or else the whole kernel: then the pass is a matrix product."""
     plain = Packing(window, channels // groups)
-    if groups > 1 or channels > FEW_CHANNELS or window.reach != window[:2]:
-        return plain
     height, width, stride_y, stride_x = window[:4]
+    if groups > 1 or window.reach != window[:2]:
+        return plain
+    if channels > FEW_CHANNELS:
+        small = channels % ALIGNMENT and positions * height * width * channels <= SMALL_SAMPLE
+        return plain._replace(block=(height, width)) if small else plain
     blocks = [(height, width), (min(stride_y, height), width), (min(stride_y, height), min(stride_x, width))]
     fitting = (block for block in blocks if block[0] * block[1] * channels <= MAX_UNFOLDED)
     return plain._replace(block=next(fitting, (1, 1)))

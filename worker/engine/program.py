@@ -85,9 +85,7 @@ class Program:
     ) -> None:
         self._device, self._schedule, self._binding, self._accumulate = device, schedule, binding, accumulate
         self._arrays = {key: buffer.within(block) for key, buffer in plan.buffers.items()}
-        self._workspaces = [
-            self._arrays["workspace", i] for i in range(2) if ("workspace", i) in self._arrays
-        ]
+        self._workspaces = [array for key, array in self._arrays.items() if key[0] == "workspace"]  # type: ignore[index]
         self.random = [name for name in schedule.loads if binding.feed.forms[name].random]
         self.random += [stage.layer.name for stage in schedule.stages if stage.layer.random]
         fields = [

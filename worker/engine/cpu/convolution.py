@@ -7,7 +7,7 @@ from types import ModuleType
 import numpy as np
 
 from pscluster.worker.engine.arena import Arena
-from pscluster.worker.engine.operations import ConvResult
+from pscluster.worker.engine.operations import AS_IT_IS, ConvResult, Finish
 from pscluster.worker.engine.packing import Packing
 from pscluster.worker.engine.shapes import Array, Window
 
@@ -40,14 +40,25 @@ class CpuConvolution:
     def fold(self, packing: Packing, unfolded: Array, dx: Array) -> None:
         raise AssertionError("only a GPU's convolutions are unfolded")
 
-    def plan_conv(self, result: ConvResult, window: Window, x: Array, filters: Array, y: Array) -> None:
+    def plan_conv(
+        self,
+        result: ConvResult,
+        window: Window,
+        x: Array,
+        filters: Array,
+        y: Array,
+        finish: Finish = AS_IT_IS,
+    ) -> None:
         """There is only one way."""
 
-    def conv(self, window: Window, x: Array, filters: Array, y: Array) -> None:
+    def conv(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish = AS_IT_IS) -> None:
         matrices = _filter_matrices(filters, x).mT
         for part, patches in self._parts(x, filters, y):
             self._kernels.gather_patches(tuple(window), x[part], patches)
             np.matmul(_rows(patches), matrices, out=_by_group(y[part], len(patches)))
+            if finish.bias is not None or finish.relu:  # While these outputs are in the cache.
+                bias = np.zeros(len(filters), np.float32) if finish.bias is None else finish.bias
+                self._kernels.finish_rows(y[part], bias, finish.relu)
 
     def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None:
         matrices = _filter_matrices(filters, dx)

@@ -89,6 +89,15 @@ def scatter_patches(window: Geometry, patches: Floats, dx: Floats) -> None:
 
 
 @kernel
+def finish_rows(y: Floats, bias: Floats, relu: bool) -> None:
+    values = y.reshape(-1)
+    for row in range(0, values.size, len(bias)):
+        for c in range(len(bias)):
+            value = values[uint64(row + c)] + bias[uint64(c)]
+            values[uint64(row + c)] = np.float32(0) if relu & (value < 0) else value
+
+
+@kernel
 def max_pool(window: Geometry, x: Floats, y: Floats, winners: Indices) -> None:
     kh, kw, stride_y, stride_x, pad_y, pad_x = window
     n, height, width, channels = x.shape

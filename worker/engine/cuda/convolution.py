@@ -1,7 +1,10 @@
 """Convolutions through cuDNN or, for a 1x1 kernel, cuBLAS: the fastest plan that is exact and repeatable."""
 
+import logging
 import math
+import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import cupy
@@ -10,193 +13,231 @@ import numpy as np
 from pscluster.common.errors import JobFailed
 from pscluster.worker.engine.cuda import choices
 from pscluster.worker.engine.cuda.compiler import kernels
+from pscluster.worker.engine.cuda.cudnn_graph import BIAS, FILTERS, Problem, X, Y, describe
 from pscluster.worker.engine.cuda.lanes import Lane
 from pscluster.worker.engine.cuda.libraries import import_cudnn
-from pscluster.worker.engine.operations import ConvResult
-from pscluster.worker.engine.shapes import Array, Shape, Window
+from pscluster.worker.engine.operations import ConvResult, Finish
+from pscluster.worker.engine.shapes import Array, Window
 
-MAX_CANDIDATES = 12
+log = logging.getLogger(__name__)
+
+MAX_CANDIDATES, WAY_SECONDS = 12, 0.4
+"""Of one way, no more plans are tried once either is reached. cuDNN compiles some, for a second each."""
 TIMED_RUNS = 4
-MATRIX_PRODUCT = -1
-"""The choice of cuBLAS. Any other is a place in cuDNN's list."""
-_ROUNDS_INPUTS = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
-_BARRED = (
-    "REDUCED_PRECISION_REDUCTION",
-    "NONDETERMINISTIC",
-    # These transforms lose a digit or two.
-    "FFT",
-    "WINOGRAD",
-    "WINOGRAD_TILE_4x4",
-    "WINOGRAD_TILE_6x6",
-    "WINOGRAD_TILE_13x13",
-)
+MAX_PARTS = 4
+
+Run = Callable[[Lane, "Arrays"], None]
 
 
 class Arrays(NamedTuple):
-    """cuDNN knows each by its place here, from 1."""
-
     x: Array
     filters: Array
     y: Array
+    finish: Finish = Finish()
 
 
-Run = Callable[[Lane, Arrays], None]
+class Way(NamedTuple):
+    """How a pass is put to a library."""
+
+    product: bool = False
+    """As a matrix product, to cuBLAS."""
+    apart: bool = False
+    """One call for each group, since cuDNN's best kernels know no groups."""
+    fused: bool = False
+    """The library also adds the bias and applies the ReLU."""
 
 
-class Problem(NamedTuple):
-    result: ConvResult
-    window: Window
-    shapes: tuple[Shape, ...]
-    itemsize: int
-    tf32: bool
-    workspace_bytes: int
+PLAIN, PRODUCT = Way(), Way(product=True)
+WAYS = (PLAIN, PRODUCT, Way(apart=True), Way(fused=True), Way(apart=True, fused=True))
+
+
+class Choice(NamedTuple):
+    way: Way
+    plan: int
+    """A place in cuDNN's list."""
+
+    def pack(self) -> int:
+        return self.plan * len(WAYS) + WAYS.index(self.way)
 
     @classmethod
-    def of(cls, lane: Lane, result: ConvResult, window: Window, arrays: Arrays) -> "Problem":
-        shapes = tuple(array.shape for array in arrays)
-        return cls(result, window, shapes, arrays.x.itemsize, lane.tf32, lane.workspace.nbytes)
-
-    @property
-    def is_matrix_product(self) -> bool:
-        return self.window == Window(1, 1) and self.shapes[0][3] == self.shapes[1][3]
+    def unpack(cls, number: int) -> "Choice":
+        return cls(WAYS[number % len(WAYS)], number // len(WAYS))
 
 
 class Convolutions:
-    def __init__(self, gpu: str) -> None:
-        self._gpu, self._cudnn = gpu, import_cudnn()
-        self._plans: dict[Problem, Run] = {}
+    """`finish` does to y what a plan that is not fused leaves undone."""
+
+    def __init__(self, gpu: str, finish: Callable[[Array, Finish], None]) -> None:
+        cudnn = import_cudnn()
+        self._versions, self._finish = (gpu, cudnn.__version__, cudnn.backend_version(), WAYS), finish
+        self._plans: dict[tuple[Problem, bool], Run] = {}
+        self._best_ways: dict[Problem, Way] = {}
 
     def run(self, lane: Lane, result: ConvResult, window: Window, arrays: Arrays) -> None:
-        """The arrays must start on 16-byte boundaries, as a memory plan's do."""
-        self._plans[Problem.of(lane, result, window, arrays)](lane, arrays)
+        """The images and filters must start on 16-byte boundaries, as a memory plan's do."""
+        self._plans[_key(lane, result, window, arrays)](lane, arrays)
 
     def plan(self, lane: Lane, result: ConvResult, window: Window, arrays: Arrays, *, tune: bool) -> None:
-        """Without `tune` or a choice on disk, it takes the first plan that will do."""
-        problem = Problem.of(lane, result, window, arrays)
-        if problem in self._plans:
+        """Without `tune` or a choice on disk: the first plan of the way that was best at another batch."""
+        problem, aligned = key = _key(lane, result, window, arrays)
+        if key in self._plans:
             return
-        question = (self._gpu, self._cudnn.__version__, self._cudnn.backend_version(), problem)
-        choice = choices.recall(question)
-        if problem.is_matrix_product and (choice == MATRIX_PRODUCT or (choice is None and not tune)):
-            self._plans[problem] = _product(result)
-            return
-        graph = self._describe(lane, problem)
-        candidates = self._candidates(lane, problem, graph, arrays)
-        if choice is None and tune:
-            choice = choices.decide_once(question, lambda: _fastest(lane, arrays, candidates))
-        run = None if choice is None else self._build(problem, graph, choice)
-        self._plans[problem] = run or next(self._candidates(lane, problem, graph, arrays))[1]
+        search, question = _Search(lane, problem, aligned, arrays, self._finish), (self._versions, key)
+        number = choices.recall(question)
+        if number is None and tune:
+            number = choices.decide_once(question, lambda: search.fastest().pack())
+        kin = problem._replace(shapes=tuple(shape[1:] for shape in problem.shapes), workspace_bytes=0)
+        if number is not None and (run := search.build(Choice.unpack(number))):
+            self._best_ways[kin] = Choice.unpack(number).way
+        else:
+            run = search.first(self._best_ways.get(kin, PRODUCT))
+        self._plans[key] = run
 
-    def _build(self, problem: Problem, graph: Any, choice: int) -> Run | None:
-        if choice == MATRIX_PRODUCT:
-            return _product(problem.result) if problem.is_matrix_product else None
-        if not 0 <= choice < graph.get_execution_plan_count():
+
+def _key(lane: Lane, result: ConvResult, window: Window, arrays: Arrays) -> tuple[Problem, bool]:
+    """With whether cuDNN can read the bias where it lies."""
+    shapes, (bias, relu) = tuple(array.shape for array in arrays[:3]), arrays.finish
+    sizes = arrays.x.itemsize, lane.tf32, lane.workspace.nbytes
+    return Problem(
+        result, window, shapes, *sizes, bias is not None, relu
+    ), bias is None or not bias.data.ptr % 16
+
+
+class _Search:
+    """For one problem's plan. Trials overwrite the images and the filters."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        problem: Problem,
+        aligned: bool,
+        arrays: Arrays,
+        finish: Callable[[Array, Finish], None],
+    ) -> None:
+        self._lane, self._problem, self._aligned, self._finish = lane, problem, aligned, finish
+        bias = cupy.empty(len(arrays.filters), np.float32) if problem.bias else None
+        self._arrays = arrays._replace(finish=Finish(bias, problem.relu))
+        self._refusals = (import_cudnn().cudnnGraphNotSupportedError, RuntimeError, ValueError)
+        self._graph = cache(self._describe)
+        self._expected: int | None = None
+
+    def first(self, way: Way) -> Run:
+        if way.product and (run := self.build(Choice(way, 0))):
+            return run
+        plain = self._plain()
+        return (plain if way is PLAIN else next(self._candidates(way), plain))[1]
+
+    def fastest(self) -> Choice:
+        times: dict[Choice, float] = {}
+        self._plain()
+        for way in WAYS:
+            deadline = time.monotonic() + WAY_SECONDS
+            for count, (choice, run) in enumerate(self._candidates(way), 1):
+                times[choice] = self._time(run, min(times.values(), default=math.inf))
+                if count == MAX_CANDIDATES or time.monotonic() > deadline:
+                    break
+        log.debug("%s: %s", self._problem, {choice.pack(): round(ms * 1e3) for choice, ms in times.items()})
+        return min(times, key=times.__getitem__)
+
+    def build(self, choice: Choice) -> Run | None:
+        (way, plan), problem, finish = choice, self._problem, self._finish
+        if way.product:
+            return self._product() if problem.is_matrix_product and not plan else None
+        graph = self._graph(way)
+        if graph is None or not 0 <= plan < graph.get_execution_plan_count():
             return None
         try:
-            graph.build_plan_at_index(choice)
-        except (self._cudnn.cudnnGraphNotSupportedError, RuntimeError):
+            graph.build_plan_at_index(plan)
+        except self._refusals:
             return None
-        if graph.get_workspace_size_plan_at_index(choice) > problem.workspace_bytes:
+        if graph.get_workspace_size_plan_at_index(plan) > problem.workspace_bytes:
             return None
+        parts, (depth, outputs) = problem.groups if way.apart else 1, (s[3] for s in problem.shapes[::2])
+        strides = {X: depth, FILTERS: math.prod(problem.shapes[1]), Y: outputs}
+        strides = {uid: values // parts * problem.itemsize for uid, values in strides.items()}
+        strides |= {BIAS: outputs // parts * 4} if way.fused and problem.bias else {}
 
         def run(lane: Lane, arrays: Arrays) -> None:
-            pointers = {uid: array.data.ptr for uid, array in enumerate(arrays, 1)}
-            graph.execute_plan_at_index(pointers, lane.workspace.data.ptr, choice, handle=lane.cudnn_handle)
+            given = {X: arrays.x, FILTERS: arrays.filters, Y: arrays.y, BIAS: arrays.finish.bias}
+            for part in range(parts):
+                pointers = {uid: given[uid].data.ptr + part * stride for uid, stride in strides.items()}
+                graph.execute_plan_at_index(pointers, lane.workspace.data.ptr, plan, handle=lane.cudnn_handle)
+            if not way.fused:
+                finish(arrays.y, arrays.finish)
 
         return run
 
-    def _candidates(
-        self, lane: Lane, problem: Problem, graph: Any, arrays: Arrays
-    ) -> Iterator[tuple[int, Run]]:
-        """At least one. Whole numbers must give whole numbers, as they do under plain sums in any order.
+    def _describe(self, way: Way) -> Any:
+        problem, groups = self._problem, self._problem.groups
+        whole_words = not any(shape[3] // groups * problem.itemsize % 16 for shape in problem.shapes[::2])
+        if way.apart and not (1 < groups <= MAX_PARTS and whole_words):
+            return None
+        if way.fused and not (self._aligned and (problem.bias or problem.relu)):
+            return None
+        try:
+            return describe(self._lane, problem, groups if way.apart else 1, way.fused)
+        except self._refusals:
+            return None
+
+    def _product(self) -> Run:
+        result, finish = self._problem.result, self._finish
+
+        def run(lane: Lane, arrays: Arrays) -> None:
+            x, filters, y = (array.reshape(-1, array.shape[3]) for array in arrays[:3])
+            lane.matmul(*{"y": (x, filters.T, y), "x": (y, filters, x), "filters": (y.T, x, filters)}[result])
+            finish(arrays.y, arrays.finish)
+
+        return run
+
+    def _plain(self) -> tuple[Choice, Run]:
+        """Fills the arrays for the trials, and finds the answer that all other ways must give."""
+        arrays = self._arrays
+        probe = kernels("probe", *arrays[:3], T=arrays.x.dtype)
+        for key, array in enumerate(arrays[:3]):
+            probe.each("fill_with_whole_numbers", array.size, key, array)
+        if (bias := arrays.finish.bias) is not None:
+            kernels("probe", bias, T=bias.dtype).each("fill_with_whole_numbers", bias.size, 3, bias)
+        for way in (PRODUCT, PLAIN):
+            if found := next(self._candidates(way), None):
+                return found
+        raise JobFailed(
+            f"cuDNN has no exact, repeatable plan for filters {arrays.filters.shape} on images "
+            f"{arrays.x.shape}; try a smaller train.micro_batch, another train.precision, or the CPU"
+        )
+
+    def _candidates(self, way: Way) -> Iterator[tuple[Choice, Run]]:
+        """Whole numbers must give whole numbers, as they do under plain sums in any order.
 
         The notes are not enough: cuDNN 9.19 has a filter-gradient engine that carries none, yet is off
         by up to 1% of the largest value on 5x5 kernels.
         """
-        probe, result, count = kernels("probe", *arrays, T=arrays.x.dtype), getattr(arrays, problem.result), 0
-        for key, array in enumerate(arrays):
-            probe.each("fill_with_whole_numbers", array.size, key, array)
-        for choice in range(MATRIX_PRODUCT, graph.get_execution_plan_count()):
-            if count < MAX_CANDIDATES and (run := self._build(problem, graph, choice)):
-                found = cupy.zeros(1, np.int32)
-                run(lane, arrays)
-                probe.each("find_fraction", result.size, result, found)
-                if not found.get()[0]:
-                    count += 1
-                    yield choice, run
-        if not count:
-            raise JobFailed(
-                f"cuDNN has no exact, repeatable plan for filters {arrays.filters.shape} on images "
-                f"{arrays.x.shape}; try a smaller train.micro_batch, another train.precision, or the CPU"
-            )
+        arrays, graph = self._arrays, None if way.product else self._graph(way)
+        probe, result = kernels("probe", *arrays[:3], T=arrays.x.dtype), getattr(arrays, self._problem.result)
+        for plan in range(1 if graph is None else graph.get_execution_plan_count()):
+            if run := self.build(Choice(way, plan)):
+                found = cupy.zeros(2, np.uint64)
+                probe.each("fill_with_halves", result.size, result)
+                run(self._lane, arrays)
+                probe.each("examine", result.size, int(self._problem.bias), result, found)
+                fraction, checksum = found.get().tolist()
+                if self._expected is None and not fraction:
+                    self._expected = checksum
+                if not fraction and (checksum == self._expected or not (way.apart or way.fused)):
+                    yield Choice(way, plan), run
 
-    def _describe(self, lane: Lane, problem: Problem) -> Any:
-        """A cuDNN graph of the one pass, with its candidate plans listed but not built."""
-        cudnn, window = self._cudnn, problem.window
-        float32 = cudnn.data_type.FLOAT
-        stored = float32 if problem.itemsize == 4 else cudnn.data_type.BFLOAT16
-        graph = cudnn.pygraph(
-            handle=lane.cudnn_handle,
-            io_data_type=stored,
-            intermediate_data_type=float32,
-            compute_data_type=float32,
-        )
-        places = {
-            name: (uid, _layout(shape))
-            for uid, (name, shape) in enumerate(zip(Arrays._fields, problem.shapes, strict=True), 1)
-        }
-        given = {
-            name: graph.tensor(*layout, data_type=stored, name=name, uid=uid)
-            for name, (uid, layout) in places.items()
-            if name != problem.result
-        }
-        stride, padding, dilation = list(window[2:4]), list(window[4:6]), list(window[6:])
-        geometry = {"stride": stride, "pre_padding": padding, "post_padding": padding, "dilation": dilation}
-        if problem.result == "y":
-            output = graph.conv_fprop(image=given["x"], weight=given["filters"], **geometry)
-        elif problem.result == "x":
-            output = graph.conv_dgrad(loss=given["y"], filter=given["filters"], **geometry)
-        else:
-            output = graph.conv_wgrad(image=given["x"], loss=given["y"], **geometry)
-        uid, (sizes, strides) = places[problem.result]
-        output.set_output(True).set_dim(sizes).set_stride(strides).set_uid(uid)
-        graph.validate()
-        graph.build_operation_graph()
-        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        barred = _BARRED if problem.tf32 else (*_BARRED, *_ROUNDS_INPUTS)
-        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in barred])
-        graph.deselect_workspace_greater_than(problem.workspace_bytes)
-        return graph
-
-
-def _product(result: ConvResult) -> Run:
-    def run(lane: Lane, arrays: Arrays) -> None:
-        x, filters, y = (array.reshape(-1, array.shape[3]) for array in arrays)
-        lane.matmul(*{"y": (x, filters.T, y), "x": (y, filters, x), "filters": (y.T, x, filters)}[result])
-
-    return run
-
-
-def _fastest(lane: Lane, arrays: Arrays, candidates: Iterator[tuple[int, Run]]) -> int:
-    """Each is timed within a CUDA graph, as it will run."""
-    times: dict[int, float] = {}
-    for choice, run in candidates:
-        lane.stream.begin_capture()
+    def _time(self, run: Run, best: float) -> float:
+        """Milliseconds, within a CUDA graph, as it will run."""
+        stream, least = self._lane.stream, math.inf
+        stream.begin_capture()
         for _ in range(TIMED_RUNS):
-            run(lane, arrays)
-        graph = lane.stream.end_capture()
+            run(self._lane, self._arrays)
+        graph = stream.end_capture()
         for _ in range(3):
-            began = lane.stream.record(cupy.cuda.Event())
-            graph.launch(lane.stream)
-            ended = lane.stream.record(cupy.cuda.Event())
+            began = stream.record(cupy.cuda.Event())
+            graph.launch(stream)
+            ended = stream.record(cupy.cuda.Event())
             ended.synchronize()
-            times[choice] = min(times.get(choice, math.inf), cupy.cuda.get_elapsed_time(began, ended))
-            if times[choice] > 2 * min(times.values()) + 0.1:
+            least = min(least, cupy.cuda.get_elapsed_time(began, ended) / TIMED_RUNS)
+            if least > 2 * best + 0.03:
                 break
-    return min(times, key=times.__getitem__)
-
-
-def _layout(shape: Shape) -> tuple[list[int], list[int]]:
-    """cuDNN lists sizes and strides in N, C, H, W order, whatever the order in memory."""
-    n, height, width, channels = shape
-    return [n, channels, height, width], [height * width * channels, 1, width * channels, channels]
+        return least

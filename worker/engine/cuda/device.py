@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -17,6 +18,7 @@ from pscluster.common.errors import InputError
 from pscluster.worker.engine.cuda.control import RingControl
 from pscluster.worker.engine.cuda.lanes import Lane
 from pscluster.worker.engine.cuda.operations import CudaOperations
+from pscluster.worker.engine.memory import SIDE_LANES
 from pscluster.worker.engine.shapes import Array, Shape
 
 EAGER = "PSCLUSTER_EAGER"
@@ -35,10 +37,11 @@ class CudaDevice(CudaOperations):
             raise InputError(f"there is no GPU {index}: this process sees {count}, numbered from 0")
         self._gpu = cupy.cuda.Device(index)
         self._gpu.use()
-        self._main, self._side = Lane(priority=-1), Lane()
+        self._main, self._sides = Lane(priority=-1), [Lane() for _ in range(SIDE_LANES)]
         super().__init__(cupy.cuda.runtime.getDeviceProperties(index)["name"].decode(), self._main)
         self.stream, self._uploads = self._main.stream, cupy.cuda.Stream(non_blocking=True)
-        self._forked = False
+        self._turns: deque[Lane] = deque()
+        self._forked: set[Lane] = set()
         self.temporaries = cupy.cuda.MemoryPool()
         """For what layers allocate as they run. Graphs keep those addresses, so nothing else gets them."""
         self.activate()
@@ -95,24 +98,33 @@ class CudaDevice(CudaOperations):
 
     @contextlib.contextmanager
     def working(self, tf32: bool, workspaces: Sequence[Array]) -> Iterator[None]:
-        for lane, workspace in zip((self._main, self._side), [*workspaces, None, None], strict=False):
+        for lane, workspace in zip((self._main, *self._sides), workspaces, strict=False):
             lane.tf32, lane.workspace = tf32, workspace
             lane.sums  # noqa: B018  Made here, so that they are not among the temporaries.
+        self._turns.extend(self._sides[: max(0, len(workspaces) - 1)])
         try:
             with cupy.cuda.using_allocator(self.temporaries.malloc):
                 yield
         finally:
             self.join()
-            self._main.tf32, self._main.workspace, self._side.workspace = False, None, None
+            self._turns.clear()
+            for lane in (self._main, *self._sides):
+                lane.tf32, lane.workspace = False, None
+
+    @property
+    def _has_side_lanes(self) -> bool:
+        return bool(self._turns)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        if self._side.workspace is None or self._lane is self._side:
+        if not self._turns or self._lane is not self._main:
             yield
             return
-        self._side.stream.wait_event(self.stream.record())
-        self._lane, self._forked = self._side, True
-        self._side.stream.use()
+        self._turns.rotate()
+        self._lane = side = self._turns[0]
+        side.stream.wait_event(self.stream.record())
+        self._forked.add(side)
+        side.stream.use()
         try:
             yield
         finally:
@@ -120,9 +132,8 @@ class CudaDevice(CudaOperations):
             self.stream.use()
 
     def join(self) -> None:
-        if self._forked:
-            self._forked = False
-            self.stream.wait_event(self._side.stream.record())
+        while self._forked:
+            self.stream.wait_event(self._forked.pop().stream.record())
 
     @contextlib.contextmanager
     def labelled(self, layer: str, forward: bool) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 import math
 import weakref
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from functools import cached_property
 
 import cupy
@@ -11,24 +13,37 @@ from pscluster.worker.data.form import Form
 from pscluster.worker.engine.cuda.compiler import BLOCK, WARP, Kernels, kernels, pack_width
 from pscluster.worker.engine.cuda.convolution import Arrays, Convolutions
 from pscluster.worker.engine.cuda.lanes import SUM_BLOCKS, Lane
-from pscluster.worker.engine.operations import ConvResult
+from pscluster.worker.engine.operations import AS_IT_IS, ConvResult, Finish
 from pscluster.worker.engine.packing import Packing
 from pscluster.worker.engine.seeds import dropout_threshold
 from pscluster.worker.engine.shapes import Array, Normalization, Window, is_reordered
 
 ROWS_A_THREAD = 8
 """The fewest that are worth one more band of blocks in a sum of columns."""
+SMALL_PRODUCT, SMALL_DEPTH = 1 << 19, 1024
+"""Up to so many multiplications in all, and terms in a sum, our kernel is quicker than cuBLAS."""
 
 
-class CudaOperations:
+class CudaOperations(ABC):
     def __init__(self, model: str, lane: Lane) -> None:
         self._model, self._lane = model, lane
         self.tuning = False
         self._means: weakref.WeakKeyDictionary[Form, list[Array]] = weakref.WeakKeyDictionary()
 
+    @property
+    @abstractmethod
+    def _has_side_lanes(self) -> bool: ...
+
+    @abstractmethod
+    def aside(self) -> AbstractContextManager[None]: ...
+
     @cached_property
     def _convolutions(self) -> Convolutions:
-        return Convolutions(self._model)
+        return Convolutions(self._model, self._finish)
+
+    def _finish(self, y: Array, finish: Finish) -> None:
+        if finish.bias is not None or finish.relu:
+            self.bias_relu(y, *finish, y)
 
     def load_input(self, form: Form, table: Array, rows: Array, key: Array, out: Array) -> None:
         if form not in self._means:
@@ -72,7 +87,14 @@ class CudaOperations:
         own.each("transpose", out.size, source, out)
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
-        self._lane.matmul(a, b, out)
+        depth = len(b)
+        if out.size * depth > SMALL_PRODUCT or depth > SMALL_DEPTH:
+            return self._lane.matmul(a, b, out)
+        lanes = WARP if depth >= WARP else 1
+        own = kernels("product", T=a.dtype, To=out.dtype, LANES=lanes)
+        own.each(
+            "product", out.size * lanes, out.shape[1], depth, *_strided(a), *_strided(b), *_strided(out)[:2]
+        )
 
     def column_sums(self, matrix: Array, out: Array) -> None:
         self._sum_columns(matrix, None, None, out)
@@ -82,7 +104,13 @@ class CudaOperations:
         own.each("bias_relu", x.size // width, x, bias, int(relu), y)
 
     def relu_gradient(self, dy: Array, y: Array, dx: Array, dbias: Array | None) -> None:
-        self._sum_columns(dy, y, dx, dbias)
+        if dbias is not None and not self._has_side_lanes:
+            return self._sum_columns(dy, y, dx, dbias)
+        own, width, _ = _activation(dy, y, dx)
+        own.each("relu_gradient", dy.size // width, dy, y, dx)
+        if dbias is not None:
+            with self.aside():
+                self.column_sums(dx, dbias)
 
     def _sum_columns(self, matrix: Array, y: Array | None, masked: Array | None, out: Array | None) -> None:
         own, width, block = _activation(matrix, y, masked)
@@ -102,11 +130,19 @@ class CudaOperations:
     def fold(self, packing: Packing, unfolded: Array, dx: Array) -> None:
         _unfolding(packing, dx, unfolded).each("fold", dx.size, unfolded, dx)
 
-    def plan_conv(self, result: ConvResult, window: Window, x: Array, filters: Array, y: Array) -> None:
-        self._convolutions.plan(self._lane, result, window, Arrays(x, filters, y), tune=self.tuning)
+    def plan_conv(
+        self,
+        result: ConvResult,
+        window: Window,
+        x: Array,
+        filters: Array,
+        y: Array,
+        finish: Finish = AS_IT_IS,
+    ) -> None:
+        self._convolutions.plan(self._lane, result, window, Arrays(x, filters, y, finish), tune=self.tuning)
 
-    def conv(self, window: Window, x: Array, filters: Array, y: Array) -> None:
-        self._convolutions.run(self._lane, "y", window, Arrays(x, filters, y))
+    def conv(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish = AS_IT_IS) -> None:
+        self._convolutions.run(self._lane, "y", window, Arrays(x, filters, y, finish))
 
     def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None:
         self._convolutions.run(self._lane, "x", window, Arrays(dx, filters, dy))
@@ -228,6 +264,10 @@ class CudaOperations:
 
 def _named(names: str, *values: int) -> dict[str, int]:
     return dict(zip(names.split(), values, strict=True))
+
+
+def _strided(matrix: Array) -> tuple[Array, ...]:
+    return matrix, *(stride // matrix.itemsize for stride in matrix.strides)
 
 
 def _pairwise(name: str, source: Array, out: Array) -> None:

@@ -5,6 +5,7 @@ from typing import TypeVar
 from pscluster.worker.engine.layers.base import Layer
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.options import LearnedOptions
+from pscluster.worker.engine.operations import Finish
 
 LearnedT = TypeVar("LearnedT", bound=LearnedOptions)
 
@@ -14,10 +15,13 @@ class Affine(Layer[LearnedT]):
     fuses_relu = True
     reads = "inputs"
 
+    def finish(self, call: Call) -> Finish:
+        return Finish(call.params[1] if self.options.bias else None, call.use.relu)
+
     def finish_forward(self, call: Call, outputs: int) -> None:
         if self.options.bias or call.use.relu:
             y = call.output.reshape(-1, outputs)
-            call.device.bias_relu(y, call.params[1] if self.options.bias else None, call.use.relu, y)
+            call.device.bias_relu(y, *self.finish(call), y)
 
     def begin_backward(self, call: Call, outputs: int) -> None:
         """Leaves in `dy` the gradient of the product."""
@@ -26,5 +30,5 @@ class Affine(Layer[LearnedT]):
         if call.use.relu:
             call.device.relu_gradient(dy, call.output.reshape(dy.shape), dy, dbias)
         elif dbias is not None:
-            with call.aside():
+            with call.device.aside():
                 call.device.column_sums(dy, dbias)

@@ -1,7 +1,7 @@
 """What a layer is told of the memory that it may plan for, and what it is given when it runs."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -70,5 +70,5 @@ class Call:
         return self.use.training
 
     def aside(self) -> AbstractContextManager[None]:
-        """For work that only fills `grads`. A GPU may run it beside the rest of backward."""
-        return self.device.aside()
+        """For work that only fills `grads`. A GPU may run it beside the rest, and beside other such work."""
+        return self.device.aside() if self.use.passes_back else nullcontext()

@@ -59,7 +59,7 @@ class Conv(Convolution):
 
     def prepare(self, call: Call) -> None:
         window, x, rooms = self._packing(call.use).packed_window, self._image(call), call.rooms
-        call.device.plan_conv("y", window, x, rooms["filters"], call.output)
+        call.device.plan_conv("y", window, x, rooms["filters"], call.output, self.finish(call))
         if call.use.learns:
             call.device.plan_conv("filters", window, x, rooms["dfilters"], call.dy)
         if call.use.passes_back:
@@ -70,8 +70,7 @@ class Conv(Convolution):
         device.pack_filters(packing, call.params[0], filters)
         if packing.unfolds:
             device.unfold(packing, call.inputs[0], call.rooms["unfolded"])
-        device.conv(packing.packed_window, self._image(call), filters, call.output)
-        self.finish_forward(call, self.options.filters)
+        device.conv(packing.packed_window, self._image(call), filters, call.output, self.finish(call))
 
     def backward(self, call: Call) -> None:
         device, packing, rooms, dx = call.device, self._packing(call.use), call.rooms, call.dx[0]
@@ -92,7 +91,7 @@ class Conv(Convolution):
     def _packing(self, use: Use) -> Packing:
         channels, groups = self.input_shapes[0][0], self.options.groups
         return (
-            choose_packing(self.window, channels, groups)
+            choose_packing(self.window, channels, groups, math.prod(self.output_shape[1:]))
             if use.gpu
             else Packing(self.window, channels // groups)
         )

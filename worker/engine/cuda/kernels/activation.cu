@@ -13,6 +13,15 @@ KERNEL bias_relu(Long count, const T* x, const float* bias, Long relu, T* y) {
     store<V>(values, y + i * V);
 }
 
+KERNEL relu_gradient(Long count, const T* dy, const T* y, T* dx) {
+    ITEM(i, count);
+    float values[V], outputs[V];
+    load<V>(dy + i * V, values);
+    load<V>(y + i * V, outputs);
+    for (int k = 0; k < V; ++k) values[k] *= outputs[k] > 0;
+    store<V>(values, dx + i * V);
+}
+
 // The first row of the block's threads gets the sums of all its rows.
 INLINE void sum_down(float* sums) {
     __shared__ float parts[DEPTH][LANES * V];
