@@ -62,6 +62,8 @@ class Replica:
         """Made when there are servers: a lone worker needs none of its memory."""
         self.codec: GpuCodec | None = None
         self._gpu = _open_gpu(inventory.device) if sync.codec != "none" else None
+        self._left: set[int] = set()
+        """The parameters that the arriving version leaves alone."""
         self._edits: list[int] = []
         self._audits = 0
         self._skipped: set[int] | None = None
@@ -72,7 +74,9 @@ class Replica:
 
     def attach(self, memory: HostMemory) -> None:
         self.memory, self._plan = memory, memory.payloads.plan
-        self.bus = self.bus or Bus(self._inventory)
+        self.bus = self.bus or Bus(
+            self._inventory, may_be_roomy=self._mode == "sync" and not memory.payloads.codec
+        )
         if self._gpu and memory.payloads.codec and not self.codec:
             self.codec = GpuCodec(self._gpu, memory.payloads.codec)
             self._flat, self.flat_gradient = (
@@ -96,10 +100,17 @@ class Replica:
             )
             if self.pushed and self.pushed.stamp != stamp:
                 self.pushed = None
-            self._lane.follow_compute()
-        left = set(
-            inventory.optimized if self.keeps_parameters else self.pushed.frozen if self.pushed else ()
-        )
+            self._left = set(
+                inventory.optimized if self.keeps_parameters else self.pushed.frozen if self.pushed else ()
+            )
+            if not (self.pushed and self.bus and self.bus.roomy):
+                self._lane.follow_compute()
+        left = self._left
+        if self.bus and self.bus.roomy:
+            segments = self._plan.segments
+            wanted = [c for c in chunks if not left or any(part.tensor not in left for part in segments[c])]
+            with self._lane.copying():
+                return self.bus.land(list(self._plan.spans(wanted)), weights)
         whole = []
         for index, *_ in (segment for chunk in chunks for segment in self._plan.segments[chunk]):
             self._lacking[index] -= 1
@@ -130,7 +141,10 @@ class Replica:
         """Completes the turn's version in the model. Raises InputError if workers pushed different states."""
         inventory, pushed, self.pushed = self._inventory, self.pushed, None
         self._lane.precede_compute()
-        if self.bus:
+        if self.bus and self.bus.roomy:
+            self.bus.unload_all(self._left)
+            self._lane.follow_compute()
+        elif self.bus:
             self.bus.unload()
         exact, state = turn.weights[inventory.exact_span], inventory.read_state(turn.weights)
         if self._mode != "sync":
