@@ -12,15 +12,21 @@ from pscluster.common.errors import InputError
 from pscluster.common.node import NodeConfig
 from pscluster.common.registry import address_towards
 from pscluster.common.spec.bundled import FOLDER
+from pscluster.common.spec.data import set_key
 from pscluster.common.spec.document import dotted
+from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.load import LoadedJob
 from pscluster.deploy import local, preflight, probe, remote, slurm, spread, wheel, workfolder
+from pscluster.deploy.devices import Devices
 from pscluster.deploy.host import Host, Tether
 from pscluster.deploy.hostsfile import Entry
 from pscluster.deploy.layout import Deployment, Slot
 from pscluster.deploy.orders import Enter, Order
 from pscluster.deploy.preflight import Survey, Tell
+from pscluster.worker.data.files import blame, reading
 from pscluster.worker.data.inspect import DataInfo
+
+_OF_A_HOST = (("model", "weights"), ("model", "plugins"))  # A plugin may import what a host lacks.
 
 
 class Fleet:
@@ -32,13 +38,14 @@ class Fleet:
         self._insisted = [key for key in ("workers", "servers") if job.origins.override_of(("cluster", key))]
         self._notices: list[str] = []
         variables = remote.exports(self._cluster.env, self._notices)
-        weights = self._spec.model.weights if self._spec.model else None
-        large = (
-            weights is not None
-            and os.path.isfile(weights)
-            and os.path.getsize(weights) > workfolder.MAX_WEIGHTS_BYTES
-        )
-        self._weights = None if large else weights
+        weights = workfolder.weights_by_key(self._spec)
+        large = [
+            key
+            for key, path in weights.items()
+            if os.path.isfile(path) and os.path.getsize(path) > workfolder.MAX_WEIGHTS_BYTES
+        ]
+        self._weights = {key: path for key, path in weights.items() if key not in large}
+        self._plugins = _read_plugins(self._spec)
         self._surveys: dict[str, Survey] = {}
         for entry in entries:
             patience = self._cluster.recovery_timeout
@@ -52,10 +59,12 @@ class Fleet:
         self.address = "127.0.0.1"
         """This machine's, as the hosts reach it."""
         self.data: DataInfo | None = None
+        self.devices: dict[str, Devices] = {}
+        """By the slots' `host`, once the hosts have been asked."""
         self._files: dict[str, bytes] = {}
         self._sent_paths: dict[str, str] = {}
 
-    def _question(self, entry: Entry, route: remote.Route, own_weights: bool) -> probe.Question:
+    def _question(self, entry: Entry, route: remote.Route, own_weights: list[str]) -> probe.Question:
         data = self._spec.data
         return probe.Question(
             via=route.via,
@@ -69,6 +78,7 @@ class Fleet:
             data=entry.data,
             home=os.path.realpath(os.path.expanduser("~")),
             own_weights=own_weights,
+            plugins=self._plugins,
         )
 
     def imagine(self) -> Deployment:
@@ -104,6 +114,7 @@ class Fleet:
                     self._notices.append(f"{survey.entry.label} is the same machine as {name}")
         if any(survey.problems for survey in surveys):
             self._check_data(surveys)
+        self.devices = {site.devices.host: site.devices for site in sites}
         deployment = spread.across_hosts(cluster, sites, self._source, self._insisted)
         working = [
             self._surveys[label] for label in dict.fromkeys(slot.entry for slot in deployment.of("worker"))
@@ -132,7 +143,7 @@ class Fleet:
                     if findings.key
                     else ""
                 )
-                if findings.key[:1] not in ((), ("data",)) and findings.key != ("model", "weights"):
+                if findings.key[:1] not in ((), ("data",)) and findings.key[:2] not in _OF_A_HOST:
                     raise InputError(findings.problem, key=findings.key)  # The job's own fault, on any host.
                 survey.problems.append(place + findings.problem)
             elif findings:
@@ -205,8 +216,12 @@ class Fleet:
         if script:
             name = self._sent_paths["script"] = os.path.relpath(script, root)
             self._files[name] = Path(script).read_bytes()
-        if self._weights:
-            self._sent_paths["model.weights"] = workfolder.WEIGHTS
+        for index, path in enumerate(self._spec.model.plugins or () if self._spec.model else ()):
+            name = self._sent_paths[f"model.plugins.{index}"] = workfolder.sent_name(
+                f"model.plugins.{index}", path
+            )
+            self._files[name] = self._plugins[index]
+        self._sent_paths |= {key: workfolder.sent_name(key, path) for key, path in self._weights.items()}
 
     def _note_oddities(self) -> None:
         surveys = self._surveys.values()
@@ -247,17 +262,25 @@ class Fleet:
             yield from workfolder.pieces(self._files, self._weights)
 
 
+def _read_plugins(spec: JobSpec) -> list[bytes]:
+    sources = []
+    for index, path in enumerate(spec.model.plugins or () if spec.model else ()):
+        with blame("model", "plugins", index), reading(Path(path)):
+            sources.append(Path(path).read_bytes())
+    return sources
+
+
 def _other_copy(found: probe.Findings, expected: probe.Findings, host: str) -> str | None:
-    for part, (rows, checksum), (due, due_checksum) in zip(
-        ("train", "test"), found.tables, expected.tables, strict=False
-    ):
+    for phase, (rows, checksum) in found.tables.items():
+        due, due_checksum = expected.tables[phase]
         if (rows, checksum) != (due, due_checksum):
             how = (
                 f"{abs(rows - due):,} {'more' if rows > due else 'fewer'} samples"
                 if rows != due
                 else "other values"
             )
-            return f"data.{part} has {how} than on {host}; copy the same files, or set data.local: true"
+            where = dotted(("data", *set_key(phase)))
+            return f"{where} has {how} than on {host}; copy the same files, or set data.local: true"
     return None
 
 
@@ -266,7 +289,9 @@ def _other_kind(found: DataInfo, expected: DataInfo, host: str) -> str | None:
         shapes = list(found.input_shape), list(expected.input_shape)
         return f"its samples have the shape {shapes[0]}, and {host}'s {shapes[1]}; make them alike"
     if found.class_names != expected.class_names:
-        return f"its class names differ from {host}'s; list all of them in data.train.classes"
+        return f"its class names differ from {host}'s; list all of them in data.train.classes or `vocabulary`"
     if found.columns != expected.columns:
         return f"its columns differ from {host}'s; name them, in one order, in data.train.columns"
+    if found.inputs != expected.inputs:
+        return f"its labels or further inputs differ from {host}'s in shape or type; make them alike"
     return None

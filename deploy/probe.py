@@ -5,8 +5,10 @@ import ipaddress
 import os
 import socket
 import sys
+import tempfile
 import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import msgspec
@@ -14,6 +16,9 @@ import msgspec
 from pscluster.common.errors import InputError, Key
 from pscluster.deploy.devices import Devices, look
 from pscluster.deploy.wheel import code_digest
+
+if TYPE_CHECKING:
+    from pscluster.common.spec.job import JobSpec
 
 REACH_SECONDS = 3.0
 
@@ -32,8 +37,10 @@ class Question(msgspec.Struct, kw_only=True):
     data: str | None = None
     home: str = ""
     """The user's home on the launcher's machine."""
-    own_weights: bool = False
-    """`model.weights` is not going to be sent."""
+    own_weights: list[str] = []
+    """The keys of those files of `model.weights` that are not going to be sent."""
+    plugins: list[bytes] = []
+    """The sources of `model.plugins`, which the host gets as files only when the job starts."""
 
 
 class Facts(msgspec.Struct, tag=True):
@@ -52,7 +59,7 @@ class Findings(msgspec.Struct, tag=True):
     """By key, the job's files that lie elsewhere on this host."""
     info: str = ""
     """After a thorough look, a DataInfo as JSON."""
-    tables: list[tuple[int, int]] = []
+    tables: dict[str, tuple[int, int]] = {}
     """The rows and the fingerprint of each set."""
     problem: str = ""
     key: Key = ()
@@ -168,6 +175,7 @@ def _find(path: str, key: Key, question: Question, *, in_data: bool) -> str:
     if question.data and in_data:
         folder = Path(os.path.expanduser(question.data)).absolute()
         places = [folder.joinpath(*given.parts[start:]) for start in range(1, len(given.parts))]
+        places += [folder] if key[-1] == "root" else []
         fault = f"there is no {given.name} in {folder}; copy it there, or correct `data=`"
     else:
         places = [given]
@@ -181,34 +189,57 @@ def _find(path: str, key: Key, question: Question, *, in_data: bool) -> str:
     raise InputError(fault, key=key)
 
 
-def _findings(question: Question) -> Findings:
+def _paths(spec: "JobSpec", question: Question) -> dict[str, str]:
     from pscluster.common.spec.bundled import PREFIX
+    from pscluster.common.spec.document import dotted
+    from pscluster.deploy.workfolder import weights_by_key
+
+    assert spec.data, "a script finds its own data"
+    data, paths, taken = spec.data, dict[str, str](), dict[str, str]()
+    for place, file in data.files.items():
+        key = ("data", *place)
+        if isinstance(file, str) and not file.startswith(PREFIX):
+            found = paths[dotted(key)] = _find(file, key, question, in_data=True)
+            if key[-1] != "root" and taken.setdefault(found, file) != file:
+                raise InputError(f"{found} would stand for {taken[found]} too; keep their folders", key=key)
+        elif not isinstance(file, str) and question.data:
+            paths["data.folder"] = os.path.abspath(os.path.expanduser(question.data))
+        elif not isinstance(file, str) and data.folder and not data.folder.startswith(PREFIX):
+            paths["data.folder"] = _find(data.folder, ("data", "folder"), question, in_data=True)
+    for name in question.own_weights:
+        paths[name] = _find(weights_by_key(spec)[name], ("model", "weights"), question, in_data=False)
+    return paths
+
+
+def _load_plugins(sources: list[bytes], paths: list[str]) -> None:
+    from pscluster.worker.engine.plugins import load_plugins
+
+    with tempfile.TemporaryDirectory() as folder:
+        copies = [os.path.join(folder, f"{index}.py") for index in range(len(sources))]
+        for copy, source in zip(copies, sources, strict=True):
+            Path(copy).write_bytes(source)
+        try:
+            load_plugins(copies)
+        except InputError as error:
+            at = int(error.key[-1])
+            raise InputError(str(error).replace(copies[at], paths[at]), key=error.key) from None
+
+
+def _findings(question: Question) -> Findings:
     from pscluster.common.spec.job import JobSpec
     from pscluster.worker.data.sources import read_tables
     from pscluster.worker.declare import declare
 
-    spec, paths = JobSpec.model_validate_json(question.job), {}
-    assert spec.data and spec.model, "a script finds its own data"
-    data, taken = spec.data, dict[str, str]()
-    for part, source in data.sources.items():
-        for name, file in source.files.items():
-            if isinstance(file, str) and not file.startswith(PREFIX):
-                key = ("data", part, name)
-                found = paths[".".join(key)] = _find(file, key, question, in_data=True)
-                if taken.setdefault(found, file) != file:
-                    raise InputError(
-                        f"{found} would stand for {taken[found]} too; keep their folders", key=key
-                    )
-            elif not isinstance(file, str) and question.data:
-                paths["data.folder"] = os.path.abspath(os.path.expanduser(question.data))
-            elif not isinstance(file, str) and data.folder and not data.folder.startswith(PREFIX):
-                paths["data.folder"] = _find(data.folder, ("data", "folder"), question, in_data=True)
-    if spec.model.weights and question.own_weights:
-        paths["model.weights"] = _find(spec.model.weights, ("model", "weights"), question, in_data=False)
-    spec = spec.with_paths(paths)
-    assert spec.data
-    info = msgspec.json.encode(declare(spec).data).decode() if question.thorough else ""
-    return Findings(paths, info, [(len(t), t.fingerprint()) for t in read_tables(spec.data).values()])
+    spec = JobSpec.model_validate_json(question.job)
+    spec = spec.with_paths(paths := _paths(spec, question))
+    assert spec.data and spec.model
+    if spec.model.plugins:
+        _load_plugins(question.plugins, spec.model.plugins)
+    loaded = spec.model_copy(update={"model": spec.model.model_copy(update={"plugins": None})})
+    info = msgspec.json.encode(declare(loaded).data).decode() if question.thorough else ""
+    return Findings(
+        paths, info, {phase: (len(t), t.fingerprint()) for phase, t in read_tables(spec.data).items()}
+    )
 
 
 def _answer(value: Facts | Findings) -> None:
@@ -231,7 +262,8 @@ def main() -> None:
         try:
             _answer(_findings(question))
         except InputError as error:
-            _answer(Findings(problem=str(error), key=error.key))
+            # A file's name need not be valid text, and JSON must be.
+            _answer(Findings(problem=str(error).encode(errors="replace").decode(), key=error.key))
     os._exit(0)
 
 

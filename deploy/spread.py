@@ -41,7 +41,7 @@ def unseen(cluster: ClusterSpec, entry: Entry) -> Site:
 
 def gpu_problem(cluster: ClusterSpec, site: Site) -> str | None:
     gpus = _gpus(cluster, site.entry)
-    if site.entry.workers == 0:
+    if site.entry.workers == 0 or (cluster.gpus_optional and site.entry.gpus is None):
         return None
     try:
         check_gpus(gpus if isinstance(gpus, list) else [], site.devices)

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pscluster.common.node import WORK_FOLDER
+from pscluster.common.spec.job import JobSpec
 from pscluster.deploy.orders import Piece
 
 SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".conf", ".prototxt")
@@ -20,7 +21,7 @@ MAX_SOURCES_BYTES = 16 << 20
 MAX_SOURCES = 2000
 MAX_LOOKED_AT = 20_000
 MAX_WEIGHTS_BYTES = 1 << 30
-WEIGHTS = ".pscluster/weights.safetensors"
+_SENT = ".pscluster"
 _PIECE_BYTES = 192 << 10
 _FOREIGN_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 
@@ -70,15 +71,28 @@ def sources(job: Path, notices: list[str]) -> dict[str, bytes]:
     return files
 
 
-def pieces(files: Mapping[str, bytes], weights: str | None) -> Iterator[Piece]:
-    """The weights are read as they are sent. Raises OSError."""
+def weights_by_key(spec: JobSpec) -> dict[str, str]:
+    """The files of `model.weights`, by their keys for `JobSpec.with_paths`."""
+    weights = spec.model.weights if spec.model else None
+    if isinstance(weights, str):
+        return {"model.weights": weights}
+    return {f"model.weights.{index}": file for index, file in enumerate(weights or ())}
+
+
+def sent_name(key: str, path: str) -> str:
+    """Where the file of that key lies in a work folder. It keeps its name, which messages show."""
+    return f"{_SENT}/{key}/{os.fsencode(os.path.basename(path)).decode(errors='replace')}"
+
+
+def pieces(files: Mapping[str, bytes], weights: Mapping[str, str]) -> Iterator[Piece]:
+    """`weights` has paths by key, and they are read as they are sent. Raises OSError."""
     for name, data in files.items():
         for start in range(0, len(data) or 1, _PIECE_BYTES):
             yield Piece(name, data[start : start + _PIECE_BYTES])
-    if weights:
-        with open(weights, "rb") as file:
+    for key, path in weights.items():
+        with open(path, "rb") as file:
             while data := file.read(_PIECE_BYTES):
-                yield Piece(WEIGHTS, data)
+                yield Piece(sent_name(key, path), data)
 
 
 class WorkFolder:

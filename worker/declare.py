@@ -5,11 +5,20 @@ from typing import NamedTuple
 
 from pscluster.common.errors import InputError
 from pscluster.common.rules import choose_rule
+from pscluster.common.spec.data import set_key
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.tensors import Model
-from pscluster.worker.data.form import LABEL, TRAIN
-from pscluster.worker.data.inspect import DataInfo, check_labels, inspect_data
-from pscluster.worker.engine.graph import Graph, build_graph
+from pscluster.worker.data.demands import check_classes, check_indexes, check_targets
+from pscluster.worker.data.form import LABEL, TEST, TRAIN
+from pscluster.worker.data.inspect import DataInfo, inspect_data
+from pscluster.worker.data.sources import read_tables
+from pscluster.worker.data.table import Table
+from pscluster.worker.engine.graph import Graph, Phase, build_graph
+
+_LABEL_KEYS = {
+    "csv": ("label", "a column's name, or its number from 0; -1 is the last"),
+    **dict.fromkeys(("idx", "npy"), ("labels", "the file that holds them")),
+}
 
 
 class Declaration(NamedTuple):
@@ -30,14 +39,52 @@ def check_script(path: str) -> None:
         raise InputError(f"{path} is not a Python program", key=("script",)) from None
 
 
+def check_demands(phase: Phase, table: Table) -> None:
+    """Raises InputError unless the table's labels and indexes suit the layers that read them."""
+    looked_up = {(node.inputs[0], node.layer.indexes) for node in phase.nodes}
+    for name, classes, ignore in phase.demands:
+        if classes is None:
+            check_targets(table, name)
+        elif (name, classes) in looked_up:
+            check_indexes(table, name, classes)
+        else:
+            check_classes(table, name, classes, ignore)
+
+
+def _graph_of(spec: JobSpec, data: DataInfo) -> Graph:
+    """Where labels are lacking, the cure lies in the data's keys and not in the model's."""
+    assert spec.model and spec.data
+    try:
+        return build_graph(spec.model, data.inputs)
+    except InputError as error:
+        for phase, source in spec.data.sources.items():
+            if (
+                "needs labels" in str(error)
+                and LABEL not in data.inputs[phase]
+                and source.kind in _LABEL_KEYS
+            ):
+                key, hint = _LABEL_KEYS[source.kind]
+                problem = f"this key is required, since the model needs labels: {hint}"
+                raise InputError(problem, key=("data", *set_key(phase), key)) from None
+        raise
+
+
 def declare(spec: JobSpec, checked: DataInfo | None = None) -> Declaration:
     """Raises InputError. Unless another process has `checked` the data, this reads all of it once."""
     assert spec.model and spec.data, "a script declares its own model"
     data = checked or inspect_data(spec.data)
-    graph = build_graph(spec.model, data.inputs)
+    graph = _graph_of(spec, data)
     graph.check_trainable()
-    if checked is None and any(demand.input == LABEL for demand in graph.phases[TRAIN].demands):
-        check_labels(spec.data, data, graph.classes, data.inputs[TRAIN][LABEL].shape)
+    if checked is None:
+        tables = read_tables(spec.data)
+        for phase, table in tables.items():
+            check_demands(graph.phases[phase], table)
+        if (
+            spec.data.holdout
+            and TEST not in tables
+            and graph.phases[TEST].demands != graph.phases[TRAIN].demands
+        ):
+            check_demands(graph.phases[TEST], tables[TRAIN])
     model = Model(
         tuple(graph.tensors),
         choose_rule(spec.optimizer.type, spec.optimizer.options()).name,

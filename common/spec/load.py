@@ -86,7 +86,9 @@ def load_job(job: str, overrides: Sequence[str] = ()) -> LoadedJob:
     if path.suffix != ".py":
         document = _read(path)
         raw, lines = document.value, document.lines
-    return job_from(raw, path, lines, overrides)
+    # A bundled job names its own files with a prefix, so any other path is one of the user's.
+    folder = Path() if path.resolve().parent == bundled.FOLDER else None
+    return job_from(raw, path, lines, overrides, folder=folder)
 
 
 def job_from(

@@ -17,7 +17,7 @@ def decode(data: bytes, encoding: str | None = None) -> str:
 
     Raises ValueError, worded to follow the file's name, if `data` is not text.
     """
-    encoding = encoding or _evident_encoding(data)
+    encoding = encoding or evident_encoding(data)
     try:
         text = data.decode(encoding or "utf-8")
     except UnicodeError:
@@ -30,7 +30,7 @@ def decode(data: bytes, encoding: str | None = None) -> str:
     return text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _evident_encoding(data: bytes) -> str | None:
+def evident_encoding(data: bytes) -> str | None:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding

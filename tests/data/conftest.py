@@ -1,12 +1,14 @@
+import io
 import struct
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import DataSpec
 from pscluster.common.spec.validate import validate
-from pscluster.worker.data.dataset import open_data
+from pscluster.worker.data.dataset import open_data, open_sets
 from pscluster.worker.data.inspect import check_labels, inspect_data
 
 
@@ -30,6 +32,33 @@ def read(train, outputs=3, classification=True, **others):
     check_labels(spec, info, outputs if classification else None, (outputs,))
     sets = open_data(spec, info, classification)
     return info, *(None if part is None else part.take(np.arange(len(part))) for part in sets)
+
+
+def sets_of(train, **others):
+    spec = validate(DataSpec, {"train": train, **others})
+    return open_sets(spec, inspect_data(spec))
+
+
+def everything(data, name="data"):
+    return data.prepared(np.arange(len(data)), name)
+
+
+def objection(train, **others):
+    """Of the files alone, whatever the model."""
+    with pytest.raises(InputError) as caught:
+        sets_of(train, **others)
+    return f"{'.'.join(map(str, caught.value.key))}: {caught.value}"
+
+
+def picture(pixels, kind="PNG", **options):
+    """The file of an image [C, H, W]."""
+    file = io.BytesIO()
+    Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(file, kind, **options)
+    return file.getvalue()
+
+
+def pixels(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
 
 
 def refusal(train, **others):

@@ -26,7 +26,7 @@ def test_a_new_supervisor_dismisses_its_forerunner_and_clears_what_a_power_cut_l
     first, other, second = folders = [WorkFolder(tag) for tag in ("job-1", "job-10", "job-1")]
     assert (first.replaced, other.replaced, second.replaced) == (True, False, False)
     files = {"empty.py": b"", "a/long.py": bytes(range(256)) * 2000}
-    for piece in pieces(files, None):
+    for piece in pieces(files, {}):
         second.add(piece)
     assert {name: (second.path / name).read_bytes() for name in files} == files
     for folder in folders:

@@ -1,13 +1,10 @@
 """Memory-maps idx and npy files. A header is believed only once the file's size agrees with it."""
 
-import contextlib
 import gzip
-import hashlib
 import math
 import mmap
 import os
 import struct
-import tempfile
 from io import BufferedIOBase
 from pathlib import Path
 from typing import IO, Any
@@ -16,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
-from pscluster.worker.data.cache import cache_folder, make_once
+from pscluster.worker.data.derived import derived
 from pscluster.worker.data.files import GZIP_MAGIC, reading, stamp
 
 MAX_AXES = 9
@@ -151,25 +148,4 @@ def _unpacked(path: Path, packed: BufferedIOBase, size: int) -> IO[bytes]:
         _check_size(path, done, size)
         file.flush()
 
-    folder = cache_folder() / "unpacked" / _digest(os.path.realpath(path))
-    target = folder / _digest(stamp(path))
-    # A read-only home is common in containers. Each process then unpacks a private copy.
-    with contextlib.suppress(OSError):
-        make_once(target, write)
-        for outdated in folder.glob("[!.]*"):
-            if outdated != target:
-                outdated.unlink(missing_ok=True)
-        return open(target, "rb")
-    try:
-        with tempfile.TemporaryFile() as private:
-            write(private)
-            return open(os.dup(private.fileno()), "rb")
-    except OSError as error:
-        raise InputError(
-            f"cannot unpack {path}: {error.strerror}; set PSCLUSTER_CACHE to a folder with room for {size:,} "
-            "bytes"
-        ) from None
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
+    return derived("unpacked", path, None, stamp(path), write)

@@ -32,7 +32,10 @@ def number_classes(
     position = {name: number for number, name in enumerate(classes)}
     numbers: dict[str, int] = {}
     for label, row in first_row.items():
-        if (name := clean(label)) not in position:
+        name = clean(label)
+        if name not in position and name.removesuffix(".") in position:  # as in the UCI's test files
+            name = name.removesuffix(".")
+        if name not in position:
             fault = (
                 f"{name[:60]!r} is not one of the training set's classes" if name else "the label is empty"
             )

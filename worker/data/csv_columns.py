@@ -28,17 +28,23 @@ class Columns:
         self._by_name: dict[str, list[int]] = {}
         for column, name in enumerate(layout.header or ()):
             self._by_name.setdefault(name.casefold(), []).append(column)
-        self.labels = self._find_all(source, "label")
-        self.inputs = self._find_all(source, "columns")
-        if both := set(self.labels) & set(self.inputs):
-            raise InputError(
-                f"column {self.title(min(both))} is the label, and cannot be an input too", key=("columns",)
-            )
+        self.labels = self._find_all(source.label, "label")
+        self.inputs = self._find_all(source.columns, "columns")
+        self.groups = {
+            (key, name): self._find_all(given, key, name)
+            for key in ("categorical", "indexed")
+            for name, given in (getattr(source, key) or {}).items()
+        }
+        """The columns of each input of categories."""
+        for key, own in [(("columns",), self.inputs), *self.groups.items()]:
+            if both := set(self.labels) & set(own):
+                problem = f"column {self.title(min(both))} is the label, and cannot be an input too"
+                raise InputError(problem, key=key)
         if not self.inputs:
-            unused = {*self.labels, *self._find_all(source, "ignore")}
+            unused = set(self._find_all(source.ignore, "ignore")).union(self.labels, *self.groups.values())
             self.inputs = [column for column in range(self._count) if column not in unused]
             self._refuse_unnamed()
-        if not self.inputs:
+        if not (self.inputs or self.groups):
             cure = "set `delimiter`" if self._count == 1 else "check `label` and `ignore`"
             raise InputError(f"{path} has no column left for the inputs; {cure}")
         if like and self._header:
@@ -53,9 +59,9 @@ class Columns:
             return repr(self._header[column][:60])
         return f"{column} (counting from 0)"
 
-    def _find_all(self, source: SourceSpec, key: str) -> list[int]:
-        with blame(key):
-            found = [self._find(given) for given in as_list(getattr(source, key))]
+    def _find_all(self, columns: int | str | Sequence[int | str] | None, *key: str) -> list[int]:
+        with blame(*key):
+            found = [self._find(given) for given in as_list(columns)]
             if len(set(found)) < len(found):
                 raise InputError("a column is listed twice")
         return found

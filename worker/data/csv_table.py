@@ -1,12 +1,13 @@
 """Reads a CSV file into memory. Every cell that is used is a number or a class name, or is reported."""
 
 import contextlib
+import functools
 import gzip
 import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ from numpy.typing import NDArray
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import SourceSpec
 from pscluster.common.spec.text import decode
+from pscluster.worker.data.categories import MAX_INDEXED, indexes_of, keys_of
 from pscluster.worker.data.classes import MISSING, number_classes
 from pscluster.worker.data.csv_columns import Columns, as_list
-from pscluster.worker.data.csv_layout import Record, find_layout, header_names, is_comment, records
+from pscluster.worker.data.csv_layout import Layout, Record, find_layout, header_names, is_comment, records
 from pscluster.worker.data.csv_numbers import is_number, parse_number
 from pscluster.worker.data.files import GZIP_MAGIC, reading
-from pscluster.worker.data.table import Table
+from pscluster.worker.data.form import DATA, LABEL
+from pscluster.worker.data.table import Field, Known, ParsedField, Table
 
 MAX_CSV_BYTES = 1 << 30  # unpacked
 
@@ -35,9 +38,12 @@ _OTHER_FORMATS = {
 }
 
 
-def read_csv(path: Path, source: SourceSpec, classes: Sequence[str] = (), like: Sequence[str] = ()) -> Table:
-    """`classes` and `like` are the class names and input columns, where they are known already."""
-    return _Reader(path, source, like).table(classes)
+Adapt = Callable[[SourceSpec, Layout], SourceSpec]
+
+
+def read_csv(path: Path, source: SourceSpec, known: Known, adapt: Adapt | None = None) -> Table:
+    """`known` is what is settled already. `adapt` may choose other columns once it sees the file's."""
+    return _Reader(path, source, known, adapt).table()
 
 
 def _read_text(path: Path, encoding: str | None) -> str:
@@ -62,45 +68,72 @@ def _read_text(path: Path, encoding: str | None) -> str:
         raise InputError(f"{path} {error}") from None
 
 
+def _distinct(name: str, keys: NDArray[np.int64]) -> bytes:
+    found = np.unique(keys)
+    if len(found) > MAX_INDEXED:
+        problem = f"there are {len(found):,} different values, and the limit is {MAX_INDEXED:,}"
+        raise InputError(f"{problem}; use `categorical` and a sharded embedding", key=("indexed", name))
+    return found.astype("<i8").tobytes()
+
+
 class _Reader:
-    def __init__(self, path: Path, source: SourceSpec, like: Sequence[str]) -> None:
-        self._path = path
+    def __init__(self, path: Path, source: SourceSpec, known: Known, adapt: Adapt | None) -> None:
+        self._path, self._known = path, known
         self._text = _read_text(path, source.encoding)
-        names = [given for given in as_list(source.label) if isinstance(given, str)]
-        self._layout = find_layout(path, self._text, source, names)
-        self._columns = Columns(path, self._layout, source, like)
+        groups = [*(source.categorical or {}).values(), *(source.indexed or {}).values()]
+        named = [column for given in groups for column in as_list(given)] + as_list(
+            None if adapt else source.label
+        )
+        self._layout = find_layout(
+            path, self._text, source, [name for name in named if isinstance(name, str)]
+        )
+        self._columns = Columns(
+            path, self._layout, adapt(source, self._layout) if adapt else source, known.columns
+        )
         self._decimal = source.decimal or self._find_decimal()
 
-    def table(self, classes: Sequence[str]) -> Table:
+    def table(self) -> Table:
         columns, rows = self._columns, self._rows()
         lines: list[int] = []
         inputs: list[NDArray[np.float64]] = []
         labels: list[list[str]] = []
+        keys: dict[tuple[str, str], list[NDArray[np.int64]]] = {group: [] for group in columns.groups}
         while run := list(itertools.islice(rows, _RUN_CELLS // len(self._layout.positions) + 1)):
-            numbers = [line for line, _ in run]
-            inputs.append(
-                self._numbers(
-                    [[cells[i] for i in columns.inputs] for _, cells in run], numbers, columns.inputs
-                )
-            )
-            labels += ([cells[i] for i in columns.labels] for _, cells in run)
+            numbers, cells = [line for line, _ in run], [row for _, row in run]
+            if columns.inputs:
+                own = [[row[i] for i in columns.inputs] for row in cells]
+                inputs.append(self._numbers(own, numbers, columns.inputs))
+            for group, members in columns.groups.items():
+                keys[group].append(keys_of(cells, members))
+            labels += ([row[i] for i in columns.labels] for row in cells)
             lines += numbers
             last = run[-1]
         if not lines:
             raise InputError(f"{self._path} holds no samples")
         self._refuse_summary(last, labels)
-        values, classes = self._labels(labels, lines, classes)
-        titles = tuple(map(columns.title, columns.labels))
-        return Table(
-            np.concatenate(inputs),
-            values,
-            self._path,
-            self._path,
-            classes,
-            columns.names,
-            titles,
-            np.array(lines),
-        )
+        field = functools.partial(self._field, np.array(lines))
+        fields = {DATA: field(np.concatenate(inputs), (), "path")} if inputs else {}
+        classes, indexes = self._known.classes, dict(self._known.indexes)
+        for (key, name), parts in keys.items():
+            values = np.concatenate(parts)
+            if key == "indexed":
+                values = indexes_of(
+                    values, indexes.get(name) or indexes.setdefault(name, _distinct(name, values))
+                )
+            fields[name] = field(values, columns.groups[key, name], key, name)
+        if columns.labels:
+            targets, classes = self._labels(labels, lines, classes)
+            fields[LABEL] = field(targets, columns.labels, "label")
+        return Table(fields, Known(classes, columns.names, indexes, len(self._layout.positions)))
+
+    def _field(
+        self, lines: NDArray[np.int64], values: NDArray[Any], columns: Sequence[int], *key: str
+    ) -> Field:
+        # The field must not keep the reader, and so the file's text, alive.
+        path, column = self._path, f", column {self._columns.title(columns[0])}" if len(columns) == 1 else ""
+        field = ParsedField(path, values, lambda row: f"{path}, row {lines[row]}{column}")
+        field.key = key
+        return field
 
     def _place(self, line: int, column: int) -> str:
         return f"{self._path}, row {line}, column {self._columns.title(column)}"
@@ -183,7 +216,7 @@ class _Reader:
         cell = cell.strip()
         cure = "correct it or remove the row"
         if column in self._columns.inputs:
-            cure += ", or leave the column out with `ignore`"
+            cure += ", or list the column under `ignore` or `categorical`"
         if not cell:
             fault = "the cell is empty"
         elif value is not None:
@@ -225,7 +258,8 @@ class _Reader:
     def _refuse_summary(self, last: Record, labels: list[list[str]]) -> None:
         """A spreadsheet's row of totals passes for a sample if its caption is in a column of text."""
         line, cells = last
-        for cell in cells:
+        categories = {column for group in self._columns.groups.values() for column in group}
+        for cell in (cell for column, cell in enumerate(cells) if column not in categories):
             if _SUMMARY.fullmatch(cell.strip()) and not any(cell in row for row in labels[:-1]):
                 raise InputError(
                     f"{self._path}, row {line}: {cell.strip()!r} marks a row of totals; remove the row"

@@ -1,21 +1,25 @@
 """What a worker draws its batches from."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pscluster.common.errors import InputError
-from pscluster.common.spec.data import DataSpec
+from pscluster.common.spec.data import DataSpec, SourceSpec, set_key
 from pscluster.worker.data.arrays import expect_random_reads
 from pscluster.worker.data.form import DATA, LABEL, TEST, TRAIN, Form
+from pscluster.worker.data.gather import in_parts
 from pscluster.worker.data.holdout import Holdout
 from pscluster.worker.data.inspect import DataInfo, TableInfo, describe
+from pscluster.worker.data.order import mix
+from pscluster.worker.data.prepare import for_testing, with_arithmetic
 from pscluster.worker.data.sources import read_tables
-from pscluster.worker.data.table import Table
+from pscluster.worker.data.table import ArrayField, Field, Numbers, Table
 
-Rows = Callable[[NDArray[np.int64]], NDArray[np.int64]]
+Rows = Callable[[Numbers], Numbers]
 
 
 class Testing(NamedTuple):
@@ -32,99 +36,128 @@ class Dataset:
     def __init__(
         self,
         table: Table,
-        info: DataInfo,
-        scale: float,
-        classification: bool,
-        samples: int,
-        rows: Rows | None = None,
+        source: SourceSpec,
+        info: DataInfo | None,
+        part: tuple[int, Rows] | None = None,
+        *,
+        classification: bool = False,
     ) -> None:
-        self._table = table
-        self._shape = info.input_shape
-        self._scale = scale
-        self._classification = classification
-        self._samples = samples
-        self._rows = rows
-        per_channel = (-1,) + (1,) * (len(self._shape) - 1)
-        self._mean = np.reshape(info.mean, per_channel)
-        self._std = np.reshape(info.std, per_channel)
-        expect_random_reads(table.inputs)
-        self._raw = table.inputs.dtype == np.uint8 and not self._mean.size
-        gain = np.array([scale], np.float32) if scale != 1 else None
-        self.forms = {
-            DATA: Form(self._shape, np.uint8, gain=gain) if self._raw else Form(self._shape),
-            LABEL: Form((table.labels[0].size,), np.int64 if info.tables[0].whole_labels else np.float32),
-        }
-        self.testing = Testing()
+        """`part` is the length and the rows of one side of a holdout. `info` has the statistics, if any."""
+        self._fields, self._classification, self._start = table.fields, classification, source.start or 0
+        self._samples, self._rows = part[0] if part else len(table), part[1] if part else None
+        self.forms = dict(table.forms)
+        self.testing = Testing(source.samples, source.batch, source.every)
+        self.varies = any(
+            f.unlike and self.forms[name].corner == "random" for name, f in table.fields.items()
+        )
+        """Whether `read` depends on its `draw`, so that its samples cannot be read once and kept."""
+        self._standard: tuple[NDArray[Any], NDArray[Any]] | None = None
+        if info and info.mean:
+            self._standardise(np.array(info.mean) / source.scale, source.scale / np.array(info.std))
+        for field in table.fields.values():
+            if isinstance(field, ArrayField):
+                expect_random_reads(field.values)
+
+    def _standardise(self, mean: NDArray[Any], gain: NDArray[Any]) -> None:
+        form = self.forms[DATA]
+        if form.dtype is np.uint8:
+            self.forms[DATA] = with_arithmetic(form, mean, gain)
+        else:
+            per_channel = (-1,) + (1,) * (len(form.stored) - 1)
+            self._standard = mean.reshape(per_channel), gain.reshape(per_channel)
+            self.forms[DATA] = replace(form, gain=None)
 
     def __len__(self) -> int:
         return self._samples
 
-    def read(self, indices: NDArray[np.int64], out: Mapping[str, NDArray[Any]]) -> None:
-        """Writes the samples as `forms` describes them, for those inputs that `out` names."""
-        rows = self._rows(indices) if self._rows else indices
+    def read(self, indices: Numbers, out: Mapping[str, NDArray[Any]], draw: int = 0) -> None:
+        """Writes the samples as `forms` describes them, for those inputs that `out` names.
+
+        Images that differ in size are cropped here: at random by `draw`, 64 bits, and their numbers.
+        """
+        rows = (indices + self._start) % self._samples if self._start else indices
+        rows = self._rows(rows) if self._rows else rows
         for name, target in out.items():
-            if name == LABEL:
-                target[...] = self._table.labels[rows].reshape(target.shape)
+            field = self._fields[name]
+            if field.unlike:
+                _read_crops(field, self.forms[name], rows, draw, target)
+            elif name == DATA and self._standard:
+                # Centring comes before the rounding to float32, which would lose a small spread around a
+                # large mean.
+                target[...] = (field.take(rows).reshape(target.shape) - self._standard[0]) * self._standard[1]
             else:
-                target[...] = (
-                    self._table.inputs[rows].reshape(target.shape) if self._raw else self.take(indices)[0]
-                )
+                field.read(rows, target)
+
+    def prepared(self, indices: ArrayLike, name: str = DATA) -> NDArray[Any]:
+        """One input as the net gets it, in a new array; but a random crop of equal images is the centre."""
+        rows, form = np.asarray(indices, np.int64), self.forms[name]
+        if rows.size and not (rows.min() >= 0 and rows.max() < self._samples):
+            raise IndexError(f"samples {rows.min()} to {rows.max()} asked of a set of {self._samples}")
+        stored: NDArray[Any] = np.empty((len(rows), *form.stored), form.dtype)
+        self.read(rows, {name: stored})
+        return form.apply(stored)
 
     def take(self, indices: ArrayLike) -> tuple[NDArray[np.float32], NDArray[Any]]:
         """Inputs as float32 [n, *input_shape], and classes as int64 [n] or targets as float32 [n, k].
 
         The arrays are new and C-contiguous. Only the rows asked for are read, and n may be 0.
         """
-        rows = np.asarray(indices, np.int64)
-        if rows.size and not (rows.min() >= 0 and rows.max() < self._samples):
-            raise IndexError(f"samples {rows.min()} to {rows.max()} asked of a set of {self._samples}")
-        if self._rows:
-            rows = self._rows(rows)
-        # Centring comes before the rounding to float32, which would lose a small spread around a large mean.
-        precision = np.float64 if self._mean.size else np.float32
-        x: NDArray[Any] = np.ascontiguousarray(self._table.inputs[rows], precision).reshape(
-            len(rows), *self._shape
-        )
-        if self._scale != 1:
-            x *= self._scale
-        if self._mean.size:
-            x = ((x - self._mean) / self._std).astype(np.float32)
-        labels = self._table.labels
-        if self._classification:
-            return x, np.ascontiguousarray(labels[rows], np.int64).reshape(len(rows))
-        return x, np.ascontiguousarray(labels[rows], np.float32).reshape(len(rows), labels[0].size)
+        x, y = self.prepared(indices).astype(np.float32, copy=False), self.prepared(indices, LABEL)
+        return x, y.astype(np.int64).reshape(len(y)) if self._classification else y.astype(np.float32)
 
 
-def open_sets(data: DataSpec, info: DataInfo) -> dict[str, Dataset]:
-    """By phase, as `info.inputs` has them."""
-    train, test = open_data(data, info, False)
-    return {TRAIN: train} | ({TEST: test} if test else {})
+def _read_crops(field: Field, form: Form, rows: Numbers, draw: int, out: NDArray[Any]) -> None:
+    _, height, width = form.stored
+    bits = mix(mix(rows.astype(np.uint64) + np.uint64(1)) ^ np.uint64(draw)).tolist()
+
+    def work(part: range) -> None:
+        for at in part:
+            sample = field.sample(int(rows[at]))
+            slack = sample.shape[1] - height, sample.shape[2] - width
+            top, left = (0, 0) if form.corner == "top_left" else (slack[0] // 2, slack[1] // 2)
+            if form.corner == "random":
+                top, left = (bits[at] >> 32) % (slack[0] + 1), (bits[at] & 0xFFFFFFFF) % (slack[1] + 1)
+            out[at] = sample[:, top : top + height, left : left + width]
+
+    in_parts(len(rows), work)
 
 
-def open_data(data: DataSpec, info: DataInfo, classification: bool) -> tuple[Dataset, Dataset | None]:
-    """The training set and the test set. Raises InputError if this host's files are not those of `info`."""
+def open_sets(data: DataSpec, info: DataInfo, *, classification: bool = False) -> dict[str, Dataset]:
+    """By phase, as `info.inputs` has them. Raises InputError if this host's files are not those of `info`."""
     tables = read_tables(data)
-    for (part, table), expected in zip(tables.items(), info.tables, strict=True):
-        if difference := _difference(table, expected, info):
-            names = " or ".join(dict.fromkeys(map(str, (table.inputs_path, table.labels_path))))
+    for phase, table in tables.items():
+        if difference := _difference(table, info.tables[phase], info):
+            names = " or ".join(dict.fromkeys(str(field.path) for field in table.fields.values()))
             raise InputError(
                 f"{names} is not the file that the job was started with: {difference}; "
                 "every host needs the same copy",
-                key=("data", part),
+                key=("data", *set_key(phase if phase in data.sources else TRAIN)),
             )
-    train, scale = tables["train"], data.train.scale
-    if data.holdout:
-        split = Holdout(len(train), info.test_samples)
-        return (
-            Dataset(train, info, scale, classification, info.train_samples, split.train_rows),
-            Dataset(train, info, scale, classification, info.test_samples, split.test_rows),
-        )
-    test = (
-        Dataset(tables["test"], info, data.test.scale, classification, info.test_samples)
-        if data.test
-        else None
-    )
-    return Dataset(train, info, scale, classification, info.train_samples), test
+    sets = datasets_of(data, tables, info, classification=classification)
+    return {phase: sets[phase] for phase in info.inputs}
+
+
+def datasets_of(
+    data: DataSpec, tables: Mapping[str, Table], info: DataInfo | None, *, classification: bool = False
+) -> dict[str, Dataset]:
+    """Of these tables, and of the holdout if the training table is among them."""
+    sources = {TEST: data.train.model_copy(update={"start": None})} | data.sources
+    tables, parts = dict(tables), dict[str, tuple[int, Rows]]()
+    if data.holdout and TRAIN in tables and TEST not in tables:
+        train = tables[TRAIN]
+        split = Holdout.of(len(train), data.holdout)
+        parts = {TRAIN: (len(train) - split.held, split.train_rows), TEST: (split.held, split.test_rows)}
+        tables[TEST] = replace(train, forms={name: for_testing(form) for name, form in train.forms.items()})
+    return {
+        phase: Dataset(table, sources[phase], info, parts.get(phase), classification=classification)
+        for phase, table in tables.items()
+    }
+
+
+def open_data(data: DataSpec, info: DataInfo, classification: bool) -> tuple[Dataset, Dataset | None]:
+    """The training set and the test set, of `open_sets`."""
+    sets = open_sets(data, info, classification=classification)
+    return sets[TRAIN], sets.get(TEST)
 
 
 def _difference(table: Table, expected: TableInfo, info: DataInfo) -> str | None:
@@ -133,6 +166,6 @@ def _difference(table: Table, expected: TableInfo, info: DataInfo) -> str | None
         return f"it has {found.rows:,} samples and not {expected.rows:,}"
     if found.sample_shape != expected.sample_shape:
         return f"its samples have the shape {list(found.sample_shape)} and not {list(expected.sample_shape)}"
-    if table.classes != info.class_names:
+    if table.known.classes != info.class_names:
         return "its class names differ"
     return "its values differ" if found != expected else None

@@ -31,12 +31,14 @@ class _MirrorFailed(Exception):
     pass
 
 
-def fetch(remote: RemoteFile) -> Path:
+def fetch(remote: RemoteFile, *, download: bool = True) -> Path:
     """The cached copy, downloaded if need be from the first mirror that works. Raises InputError."""
     algorithm = "sha256" if remote.sha256 else "md5"
     checksum = (remote.sha256 or remote.md5 or "").lower()
     name = re.sub(r"[^\w.-]+", "_", remote.name, flags=re.ASCII).lstrip(".")[-100:] or "file"
     target = cache_folder() / "downloads" / checksum / name
+    if not download and not target.exists():
+        raise InputError(f"{name} has not been downloaded yet")
 
     def write(file: BinaryIO) -> None:
         faults = []

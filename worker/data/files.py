@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.spec.bundled import local_path
-from pscluster.common.spec.data import DataSpec, RemoteFile
+from pscluster.common.spec.data import DataSpec, RemoteFile, set_key
 from pscluster.common.spec.validate import nearest
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -42,18 +42,20 @@ def stamp(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def locate(data: DataSpec) -> dict[Key, Path]:
-    """Every file by its key under `data`, such as ("train", "inputs"). Downloads come last of all checks."""
-    named: dict[Key, str | RemoteFile] = {
-        (part, key): file for part, source in data.sources.items() for key, file in source.files.items()
-    }
+def locate(data: DataSpec, phase: str | None = None, *, download: bool = True) -> dict[Key, Path]:
+    """Every file, or one set's, by its key under `data`, such as ("train", "inputs").
+
+    Downloads come last of all checks. Without `download`, one that is not in the cache is an error.
+    """
+    within = set_key(phase) if phase else ()
+    named = {key: file for key, file in data.files.items() if key[: len(within)] == within}
     paths: dict[Key, Path] = {}
     remote = {key: file for key, file in named.items() if isinstance(file, RemoteFile)}
     for key, file in named.items():
         if isinstance(file, str):
             with blame("data", *key):
-                paths[key] = _existing(local_path(file))
-    if data.folder:
+                paths[key] = existing(local_path(file), folder=_may_be_folder(data, key))
+    if data.folder and remote:
         with blame("data", "folder"):
             paths |= _copies(local_path(data.folder), remote)
     for key, file in remote.items():
@@ -61,11 +63,21 @@ def locate(data: DataSpec) -> dict[Key, Path]:
             from pscluster.worker.data.download import fetch
 
             with blame("data", *key):
-                paths[key] = fetch(file)
+                paths[key] = fetch(file, download=download)
     return paths
 
 
-def _existing(path: Path) -> Path:
+def _may_be_folder(data: DataSpec, key: Key) -> bool:
+    source = data.sources[str(key[key[0] == "tests"])]
+    if source.extra and len(key) > 3:
+        source = source.extra[str(key[-2])]
+    return key[-1] in ("root", "mean", "std") or (
+        key[-1] == "path" and source.kind in ("lmdb", "kvfile", "images")
+    )
+
+
+def existing(path: Path, *, folder: bool = False) -> Path:
+    """`path` if it is a file or, with `folder`, a folder. Raises InputError."""
     with reading(path):
         try:
             mode = path.stat().st_mode
@@ -75,10 +87,10 @@ def _existing(path: Path) -> Path:
             close = nearest(path.name, os.listdir(path.parent)[:2000])
             hint = f"did you mean {close!r}?" if close else "a job's paths are relative to its file"
             raise InputError(f"{path} does not exist; {hint}") from None
-    if not stat.S_ISREG(mode):
-        raise InputError(
-            f"{path} is {'a folder' if stat.S_ISDIR(mode) else 'a pipe or a device'}; name a file"
-        )
+    if stat.S_ISDIR(mode) and not folder:
+        raise InputError(f"{path} is a folder; name a file, or set `format` to images, lmdb or kvfile")
+    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+        raise InputError(f"{path} is a pipe or a device; name a file")
     return path
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pscluster.common.errors import InputError
 from pscluster.worker.data.order import mix
 
 _SEED = 0x686F6C646F7574  # fixed, so that jobs with different seeds are tested on the same rows
@@ -20,6 +21,19 @@ class Holdout:
 
     rows: int
     held: int
+
+    @classmethod
+    def of(cls, rows: int, fraction: float) -> "Holdout":
+        held = round(rows * fraction)
+        if not 0 < held < rows:
+            raise InputError(
+                f"{fraction:g} of the {rows:,} samples leaves nothing to {'train' if held else 'test'} on; "
+                f"choose a {'smaller' if held else 'larger'} part",
+                key=("data", "holdout"),
+            )
+        if held * rows >= 2**63:
+            raise InputError("too many samples to split; hold out a smaller part", key=("data", "holdout"))
+        return cls(rows, held)
 
     def test_rows(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         start = indices * self.rows // self.held

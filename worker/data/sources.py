@@ -1,22 +1,28 @@
-"""Reads a job's training and test tables, once in each process."""
+"""Reads a job's sets as tables, once in each process. A format's reader is loaded when it is needed."""
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError, Key
-from pscluster.common.spec.data import DataSpec, SourceSpec
+from pscluster.common.spec.data import DataSpec, SourceSpec, set_key
 from pscluster.worker.data.arrays import read_idx, read_npy
 from pscluster.worker.data.classes import number_classes
 from pscluster.worker.data.csv_table import read_csv
 from pscluster.worker.data.files import blame, locate, stamp
-from pscluster.worker.data.table import Table
+from pscluster.worker.data.form import DATA, LABEL, TEST, TRAIN
+from pscluster.worker.data.prepare import data_form, plain_form, preparing_keys
+from pscluster.worker.data.table import ArrayField, Field, Known, Table
 
 
-def read_tables(data: DataSpec) -> dict[str, Table]:
-    """The table of "train" and, if the job names one, of "test", with the same columns and classes."""
+def read_tables(data: DataSpec, *, afresh: bool = False) -> dict[str, Table]:
+    """By phase, with the same columns and classes. Of a holdout, only a text's has a table of its own."""
+    if afresh:  # A stamp does not show a change to the files in a folder or a list.
+        _read_tables.cache_clear()
     files = tuple((key, path, stamp(path)) for key, path in locate(data).items())
     return _read_tables(data.model_dump_json(), files)
 
@@ -24,25 +30,107 @@ def read_tables(data: DataSpec) -> dict[str, Table]:
 @functools.lru_cache(maxsize=1)
 def _read_tables(spec: str, files: tuple[tuple[Key, Path, object], ...]) -> dict[str, Table]:
     """The files' stamps are among the arguments so that a file that has changed is read again."""
-    paths = {key: path for key, path, _ in files}
+    data, paths = DataSpec.model_validate_json(spec), {key: path for key, path, _ in files}
     tables: dict[str, Table] = {}
-    for part, source in DataSpec.model_validate_json(spec).sources.items():
-        train = tables.get("train")
-        classes = train.classes if train is not None else tuple(source.classes or ())
-        with blame("data", part):
-            if source.path is not None:
-                table = read_csv(
-                    paths[part, "path"], source, classes, train.columns if train is not None else ()
-                )
-            else:
-                table = _read_arrays(paths[part, "inputs"], paths[part, "labels"], source, classes)
-            if train is not None and table.classes and not train.classes:
-                raise InputError(
-                    f"{table.label_place(0)}: the labels are class names, and the training set's are "
-                    "numbers; use one kind in both"
-                )
-        tables[part] = table
+    for phase in data.sources:
+        tables |= read_set(data, phase, paths, tables[TRAIN].known if tables else None)
     return tables
+
+
+def read_set(
+    data: DataSpec, phase: str, paths: Mapping[Key, Path], known: Known | None, *, glance: bool = False
+) -> dict[str, Table]:
+    """That phase's table; for a text with a holdout, also the test's. `known` is the training set's."""
+    source, key = data.sources[phase], set_key(phase)
+    given, holdout = known or Known(tuple(source.classes or ())), data.holdout if phase == TRAIN else None
+    with blame("data", *key):
+        tables = _read_main(source, _within(paths, key), given, holdout, glance)
+        tables = [prepared(t, source, _within(paths, key), ("data", *key), phase == TRAIN) for t in tables]
+        if known is not None and tables[0].known.classes and not known.classes and LABEL in tables[0].fields:
+            raise InputError(
+                f"{tables[0].fields[LABEL].place(0)}: the labels are class names, and the training set's are "
+                "numbers; use one kind in both"
+            )
+        for name, extra in (source.extra or {}).items():
+            own_key = (*key, "extra", name)
+            with blame("extra", name):
+                own = _within(paths, own_key)
+                table = read_source(extra, own, Known(), glance=glance)
+                table = prepared(table, extra, own, ("data", *own_key), phase == TRAIN)
+                tables[0] = _joined(tables[0], name, table, check=not glance)
+    return dict(zip((phase, TEST), tables, strict=False))
+
+
+def read_source(
+    source: SourceSpec, paths: Mapping[str, Path], known: Known, *, glance: bool = False
+) -> Table:
+    """The fields of a source's own files, with no forms yet. A `glance` finds only shapes and a length."""
+    return _read_main(source, paths, known, None, glance)[0]
+
+
+def _within(paths: Mapping[Key, Path], key: Key) -> dict[str, Path]:
+    return {str(place[-1]): path for place, path in paths.items() if place[:-1] == key}
+
+
+def _read_main(
+    source: SourceSpec, paths: Mapping[str, Path], known: Known, holdout: float | None, glance: bool
+) -> list[Table]:
+    kind, classes = source.kind, known.classes
+    if kind in ("idx", "npy"):
+        return [_read_arrays(source, paths, classes)]
+    path = paths["path"]
+    if kind == "csv":
+        return [read_csv(path, source, known)]
+    if kind == "text":
+        from pscluster.worker.data.text import read_text
+
+        return read_text(path, paths.get("vocabulary"), source, classes, holdout)
+    if kind == "images":
+        from pscluster.worker.data.images import read_images
+
+        return [read_images(path, paths.get("root"), source, classes, glance=glance)]
+    if kind == "hdf5":
+        from pscluster.worker.data.hdf5 import read_hdf5
+
+        return [Table(read_hdf5(path, paths.get("root"), source, glance=glance), Known(classes))]
+    from pscluster.worker.data.records import read_records
+
+    return [Table(read_records(path, source, glance=glance), Known(classes))]
+
+
+def prepared(table: Table, source: SourceSpec, paths: Mapping[str, Path], key: Key, training: bool) -> Table:
+    """The table with its forms, and its fields with their keys in the job."""
+    if DATA not in table.fields and (keys := preparing_keys(source)):
+        has = ", ".join(table.fields)
+        raise InputError(
+            f"this prepares the input `data`, and the set has only {has}; remove it", key=(keys[0],)
+        )
+    forms = {}
+    for name, field in table.fields.items():
+        field.key = (*key, *(field.key or ("path",)))
+        if name == DATA:
+            forms[name] = data_form(field, source, paths, training=training)
+        else:
+            forms[name] = plain_form(field, None if source.kind == "hdf5" else (field.size,))
+    return Table(table.fields, table.known, forms)
+
+
+def _joined(main: Table, name: str, extra: Table, *, check: bool) -> Table:
+    first, other = (next(iter(table.fields.values())) for table in (main, extra))
+    if check and len(extra) != len(main):
+        raise InputError(
+            f"{other.path} has {len(extra):,} samples, and {first.path} has {len(main):,}; check that the "
+            "two "
+            "belong together"
+        )
+    names = {own: {DATA: name, LABEL: f"{name}_label"}.get(own, own) for own in extra.fields}
+    if taken := (main.fields.keys() - {LABEL}) & set(names.values()):
+        raise InputError(f"the set has an input named {min(taken)!r} already; choose another name")
+    return Table(
+        main.fields | {names[own]: field for own, field in extra.fields.items()},
+        replace(main.known, classes=()) if name == LABEL and LABEL in main.fields else main.known,
+        main.forms | {names[own]: form for own, form in extra.forms.items()},
+    )
 
 
 def _read_array(path: Path, source: SourceSpec, key: str) -> NDArray[Any]:
@@ -54,25 +142,34 @@ def _read_array(path: Path, source: SourceSpec, key: str) -> NDArray[Any]:
         return array[:, None] if array.ndim == 3 else array
 
 
-def _read_arrays(inputs_path: Path, labels_path: Path, source: SourceSpec, classes: tuple[str, ...]) -> Table:
-    inputs = _read_array(inputs_path, source, "inputs")
-    labels = _read_array(labels_path, source, "labels")
+def _read_arrays(source: SourceSpec, paths: Mapping[str, Path], classes: tuple[str, ...]) -> Table:
+    inputs = ArrayField(paths["inputs"], _read_array(paths["inputs"], source, "inputs"))
+    inputs.key = ("inputs",)
     if inputs.dtype.kind in "US":
-        raise InputError(f"{inputs_path} holds text; inputs must be numbers", key=("inputs",))
-    if len(inputs) != len(labels):
-        raise InputError(
-            f"{inputs_path} has {len(inputs):,} samples, and {labels_path} has {len(labels):,} labels; "
-            "check that the two belong together",
-            key=("labels",),
-        )
-    table = Table(inputs, labels, inputs_path, labels_path, classes)
-    if labels.dtype.kind not in "US":
-        return table
+        raise InputError(f"{inputs.path} holds text; inputs must be numbers", key=inputs.key)
+    if "labels" not in paths:
+        return Table({DATA: inputs}, Known(classes))
+    labels = ArrayField(paths["labels"], _read_array(paths["labels"], source, "labels"))
     with blame("labels"):
-        if labels[0:1].size != 1:
+        if inputs.rows != labels.rows:
             raise InputError(
-                f"{labels_path} has the shape {list(labels.shape)}; give each sample one class name"
+                f"{inputs.path} has {inputs.rows:,} samples, and {labels.path} has {labels.rows:,} labels; "
+                "check that the two belong together"
             )
-        names = [n.decode(errors="replace") if isinstance(n, bytes) else n for n in labels.ravel().tolist()]
-        numbers, classes = number_classes(names, classes, table.label_place)
-    return Table(inputs, numbers, inputs_path, labels_path, classes)
+        if labels.dtype.kind in "US":
+            labels, classes = _numbered(labels, classes)
+    labels.key = ("labels",)
+    fields: dict[str, Field] = {DATA: inputs, LABEL: labels}
+    return Table(fields, Known(classes))
+
+
+def _numbered(labels: ArrayField, classes: tuple[str, ...]) -> tuple[ArrayField, tuple[str, ...]]:
+    if labels.size != 1:
+        raise InputError(
+            f"{labels.path} has the shape {list(labels.values.shape)}; give each sample one class name"
+        )
+    names = [
+        n.decode(errors="replace") if isinstance(n, bytes) else n for n in labels.values.ravel().tolist()
+    ]
+    numbers, classes = number_classes(names, classes, labels.place)
+    return ArrayField(labels.path, numbers), classes

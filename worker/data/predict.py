@@ -1,0 +1,233 @@
+"""Opens samples to make predictions for, prepared as a job's test set is."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pscluster.common.errors import InputError
+from pscluster.common.spec.data import DataSpec, SourceSpec
+from pscluster.worker.data.alone import class_names, training_info
+from pscluster.worker.data.csv_columns import as_list
+from pscluster.worker.data.csv_layout import Layout
+from pscluster.worker.data.csv_table import read_csv
+from pscluster.worker.data.dataset import Dataset
+from pscluster.worker.data.files import existing, locate
+from pscluster.worker.data.form import DATA, TEST, TRAIN, Input
+from pscluster.worker.data.images import Images, Listed, images_below, images_in_list
+from pscluster.worker.data.inspect import DataInfo, check_finite
+from pscluster.worker.data.listing import listed_lines
+from pscluster.worker.data.means import read_mean
+from pscluster.worker.data.pictures import SUFFIXES, Decoding
+from pscluster.worker.data.prepare import same_layout
+from pscluster.worker.data.sources import prepared, read_source
+from pscluster.worker.data.table import ArrayField, Known, Table
+
+_PREPARATION = ("shape", "mean", "std", "scale", "crop", "corner", "color")
+_AS_IN_THE_JOB = {
+    "csv": ("label", "columns", "ignore", "categorical", "indexed"),
+    "hdf5": ("datasets",),
+    "lmdb": ("records", "resize", "antialias"),
+    "kvfile": ("records", "resize", "antialias"),
+    "text": ("window", "encoding"),
+}
+
+
+class Unlabelled(NamedTuple):
+    data: Dataset
+    names: list[str]
+    """The path of each image; empty for other samples."""
+
+
+def open_inputs(
+    paths: Sequence[Path],
+    wanted: Mapping[str, Input],
+    data: DataSpec | None = None,
+    info: DataInfo | None = None,
+    *,
+    mean: str | Path | float | list[float] | None = None,
+    scale: float | None = None,
+    color: str | None = None,
+) -> Unlabelled:
+    """One file of samples, or any number of images, folders of them and lists. Raises InputError.
+
+    `wanted` has the inputs that the net reads. `mean`, `scale` and `color` replace those of `data`.
+    """
+    info = training_info(data, info) if data else info
+    given = {"mean": str(mean) if isinstance(mean, Path) else mean, "scale": scale, "color": color}
+    like = _test_source(data).model_copy(update={k: v for k, v in given.items() if v is not None})
+    if info and info.mean and (mean is not None or scale is not None):
+        raise InputError("the job standardises its inputs, so a mean or a scale does not apply; drop it")
+    try:
+        return _open(paths, wanted, like, data, info)
+    except InputError as error:
+        about = [part for part in error.key if part in (*_PREPARATION, "resize")]
+        raise InputError(f"{about[-1]}: {error}" if about else str(error)) from None
+
+
+def _test_source(data: DataSpec | None) -> SourceSpec:
+    if data is None:
+        return SourceSpec.model_construct(format="npy")
+    source = data.test or next(iter((data.tests or {}).values()), data.train)
+    return source.model_copy(update={"corner": None if source.corner == "random" else source.corner})
+
+
+def _open(
+    paths: Sequence[Path],
+    wanted: Mapping[str, Input],
+    like: SourceSpec,
+    data: DataSpec | None,
+    info: DataInfo | None,
+) -> Unlabelled:
+    kinds = [_kind(existing(path, folder=True), like) for path in paths]
+    if len(paths) > 1 and set(kinds) != {"images"}:
+        raise InputError(
+            "only images can be given as several files; join the others, or predict each in turn"
+        )
+    kind, path = kinds[0], paths[0]
+    keys = _PREPARATION + (_AS_IN_THE_JOB.get(kind, ()) if kind == like.kind else ())
+    source = SourceSpec.model_construct(**{key: getattr(like, key) for key in keys}).model_copy(
+        update={"format": kind}
+    )
+    means = DataSpec.model_construct(train=source, folder=data.folder if data else None)
+    files = {str(key[-1]): file for key, file in locate(means, TRAIN).items()}
+    shape, known = wanted[DATA].shape if DATA in wanted else (), info.known if info else Known()
+    mean_shape = read_mean(files["mean"]).shape[-3:] if "mean" in files else ()
+    names = []
+    if kind == "images":
+        how = _decoding(like, shape, mean_shape, info)
+        images = Images(path, Path(), functools.partial(_images, paths), how, cached=False)
+        table, names = Table({DATA: images}), [images.name(row) for row in range(images.rows)]
+    elif kind == "csv":
+        size = math.prod(source.shape or (_stored_shape(info) if source.crop else ()) or shape) * bool(shape)
+        table = read_csv(path, source, known, functools.partial(_without_labels, known, size))
+    else:
+        key = "inputs" if kind in ("idx", "npy") else "path"
+        if kind == "text" and data:
+            known = Known(class_names(data, info))
+        table = read_source(source.model_copy(update={key: str(path)}), {key: path}, known)
+    if lacking := [name for name in wanted if name not in table.fields]:
+        raise InputError(f"the model reads `{lacking[0]}`, and {path} gives only {', '.join(table.fields)}")
+    table = Table({name: table.fields[name] for name in wanted})
+    if shape:
+        source = _fitted(source, table, shape, mean_shape)
+    table = prepared(table, source, files, (), training=False)
+    for name, form in table.forms.items():
+        if not same_layout(form.input.shape, wanted[name].shape):
+            raise InputError(
+                f"the samples of {path} have the shape {list(form.input.shape)}, and the model takes "
+                f"{list(wanted[name].shape)}; the first axis counts samples, and images have their channels "
+                "first"
+            )
+    check_finite(table)
+    return Unlabelled(Dataset(table, source, info), names)
+
+
+def _kind(path: Path, like: SourceSpec) -> str:
+    if path.is_dir():
+        stores = {"data.mdb": "lmdb", "CURRENT": "lmdb", "shard.dat": "kvfile"}
+        return next((kind for name, kind in stores.items() if (path / name).exists()), "images")
+    if path.name.lower().endswith(SUFFIXES):
+        return "images"
+    as_array = SourceSpec.model_construct().format_of(str(path))
+    kind = as_array or SourceSpec.model_construct(path=str(path)).kind
+    if as_array or kind != "csv" or like.kind == "csv":
+        return kind
+    if like.kind == "text":
+        return "text"
+    first = next(listed_lines(path), (0, "0"))[1].replace(",", " ").replace(";", " ").split()
+    if any(word.strip('"').lower().endswith((".h5", ".hdf5")) for word in first):
+        return "hdf5"
+    return "images" if any(word.strip('"').lower().endswith(SUFFIXES) for word in first) else "csv"
+
+
+def _images(paths: Sequence[Path]) -> Iterator[Listed]:
+    for path in paths:
+        if path.is_dir():
+            yield from images_below(Path(), str(path))
+        elif path.name.lower().endswith(SUFFIXES):
+            yield Listed(str(path), None, path.stat())
+        else:
+            yield from (
+                one._replace(name=str(path.parent / one.name)) for one in images_in_list(path, path.parent)
+            )
+
+
+def _stored_shape(info: DataInfo | None) -> tuple[int, ...]:
+    table = info.tables.get(TEST, info.tables[TRAIN]) if info else None
+    return table.sample_shape if table and not table.varied else ()
+
+
+def _decoding(
+    like: SourceSpec, shape: tuple[int, ...], mean_shape: tuple[int, ...], info: DataInfo | None
+) -> Decoding:
+    """An image gets the size that the job's test images had before their crop, if that is known."""
+    uncropped = info and info.tables.get(TEST, info.tables[TRAIN]).varied
+    shapes = (tuple(like.shape or ()), _stored_shape(info), mean_shape, shape)
+    stored = next(((1, *own)[-3:] for own in shapes if len(own) in (2, 3) and math.prod(own[-2:]) > 1), ())
+    if not stored or stored[0] not in (1, 3):
+        raise InputError(
+            f"the model takes samples of the shape {list(shape)}, which are not images; use .npy"
+        )
+    how = Decoding.of(like, "gray" if stored[0] == 1 else "bgr" if like.kind == "lmdb" else "rgb")
+    how = how._replace(color="gray") if stored[0] == 1 else how
+    if how.resize or uncropped or (like.kind == "images" and like.crop and not info and len(mean_shape) < 2):
+        return how
+    return how._replace(resize=(stored[1], stored[2]))
+
+
+def _fitted(
+    source: SourceSpec, table: Table, shape: tuple[int, ...], mean_shape: tuple[int, ...]
+) -> SourceSpec:
+    """Takes a lone sample as a set of one, and gives flat samples their shape. It may change `table`."""
+    field = table.fields[DATA]
+    # A net that comes without its data's keys, and with a larger mean, was trained on crops.
+    if (
+        not source.crop
+        and len(shape) == len(mean_shape) == 3
+        and min(mean_shape[1:]) > 1
+        and mean_shape[1:] != shape[1:]
+    ):
+        source = source.model_copy(update={"crop": list(shape[1:])})
+    stored = tuple(source.shape or (shape if not source.crop else mean_shape if len(mean_shape) == 3 else ()))
+    if (
+        stored
+        and isinstance(field, ArrayField)
+        and field.rows * field.size == math.prod(stored) != field.size
+    ):
+        field = table.fields[DATA] = ArrayField(field.path, field.values[None])
+    fits = stored and not field.unlike and same_layout(field.shape, stored)
+    return source.model_copy(update={"shape": list(stored)}) if fits else source
+
+
+def _without_labels(known: Known, size: int, source: SourceSpec, layout: Layout) -> SourceSpec:
+    """The job's choice of columns, for a file whose label columns may be there, empty or absent."""
+    width, labels = len(layout.positions), as_list(source.label)
+    groups = {key: getattr(source, key) or {} for key in ("categorical", "indexed")}
+    grouped = sum(len(as_list(columns)) for group in groups.values() for columns in group.values())
+    by_name = bool(layout.header and known.columns)
+    if width == size and not grouped and not by_name:
+        return source.model_copy(update=dict.fromkeys(("label", "columns", "ignore")))
+    full = known.width or (
+        width if source.columns else size + grouped + len(labels) + len(as_list(source.ignore))
+    )
+    gone = [c % full for c in labels if isinstance(c, int)] if width == full - len(labels) else []
+    header = {name.casefold() for name in layout.header or ()}
+
+    def moved(columns: Any) -> list[int | str]:
+        return [
+            c % full - sum(g < c % full for g in gone) if gone and isinstance(c, int) else c
+            for c in as_list(columns)
+        ]
+
+    unused = moved(source.ignore) + [c for c in labels if not (gone and isinstance(c, int))]
+    update: dict[str, Any] = {
+        "label": None,
+        "columns": list(known.columns) if by_name else moved(source.columns) or None,
+        "ignore": [c for c in unused if isinstance(c, int) or c.casefold() in header],
+    }
+    return source.model_copy(
+        update=update
+        | {key: {name: moved(own) for name, own in group.items()} for key, group in groups.items()}
+    )
