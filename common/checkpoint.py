@@ -3,6 +3,7 @@
     checkpoints/step-00001000/model.safetensors      the weights and buffers
                               optimizer.safetensors  "fc1.weight/exp_avg", ..., and hidden tensors
                               manifest.json          the step, the settings and both files' SHA-256
+                              tables/                embedding tables, if any; see `tables.files`
 
 A checkpoint is written under a hidden name and renamed when all of it is on the disk.
 """
@@ -18,15 +19,20 @@ import msgspec
 import numpy as np
 
 from pscluster.common.errors import InputError
-from pscluster.common.messages import Part
+from pscluster.common.messages import Part, RowsSaved, SaveRows
 from pscluster.common.plan import Plan
 from pscluster.common.rules import RULES
 from pscluster.common.runfolder import sync_folder, write_atomically
+from pscluster.common.tables import files
+from pscluster.common.tables.files import TABLES, BucketReader, TableWriter
+from pscluster.common.tables.frames import one_array
+from pscluster.common.tables.terms import width
 from pscluster.common.tensorfile import TensorFile, checksum
 from pscluster.common.tensors import Floats, Model, TensorSpec, tensor_difference
 from pscluster.common.view import Natural, Stamp
 
-FORMAT = 1
+FORMAT = 2
+"""Only a checkpoint with tables has it, so that earlier releases still open the others."""
 WEIGHTS, STATE, MANIFEST = "model.safetensors", "optimizer.safetensors", "manifest.json"
 _PARTIAL = ".partial-"
 
@@ -37,6 +43,14 @@ class StoredTensor(msgspec.Struct, frozen=True):
     updates: Natural
     kind: str
     dtype: str
+
+
+class TableEntry(msgspec.Struct, frozen=True):
+    name: str
+    dim: Natural
+    rule: str
+    rows: Natural
+    updates: Natural
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -52,6 +66,7 @@ class Manifest(msgspec.Struct, frozen=True):
     """Of this manifest's compact JSON, with this field empty."""
     pending: tuple[Natural, ...] | msgspec.UnsetType = msgspec.UNSET
     """In async mode, the batches that later ones had overtaken, if there were any."""
+    tables: tuple[TableEntry, ...] | msgspec.UnsetType = msgspec.UNSET
 
     def sealed(self) -> "Manifest":
         blank = msgspec.json.encode(msgspec.structs.replace(self, manifest_sha256=""))
@@ -104,14 +119,32 @@ class CheckpointWriter:
         self._files: dict[str, TensorFile] = {}
         self._updates = [0] * len(model.tensors)
         self._pending: tuple[int, ...] = ()
+        self._tables: list[TableWriter] = []
+        self._table_updates: tuple[int, ...] = ()
 
-    def write(self, part: Part, arrays: Sequence[Floats]) -> None:
-        self._pending = part.pending
+    def write(self, part: Part | SaveRows | RowsSaved, arrays: Sequence[Floats]) -> None:
         if not self._files:
-            self._partial.mkdir(parents=True)
-            for name in self._names:
-                entries = [entry for rows in self._rows for file, entry in rows if file == name]
-                self._files[name] = TensorFile.create(self._partial / name, entries)
+            self._create()
+        if isinstance(part, SaveRows):
+            columns = width(self._model.tables[part.table], with_state=STATE in self._names)
+            self._tables[part.table].write(one_array(arrays, part.count, columns))
+        elif isinstance(part, RowsSaved):
+            self._table_updates = part.updates
+        else:
+            self._write_chunk(part, arrays)
+
+    def _create(self) -> None:
+        self._partial.mkdir(parents=True)
+        for name in self._names:
+            entries = [entry for rows in self._rows for file, entry in rows if file == name]
+            self._files[name] = TensorFile.create(self._partial / name, entries)
+        self._tables = [
+            TableWriter(self._partial / TABLES, table, self._model.seed, STATE in self._names)
+            for table in self._model.tables
+        ]
+
+    def _write_chunk(self, part: Part, arrays: Sequence[Floats]) -> None:
+        self._pending = part.pending
         for segment, count in zip(self._plan.segments[part.chunk], part.counts, strict=True):
             self._updates[segment.tensor] = count
             for (file, entry), row in zip(self._rows[segment.tensor], arrays, strict=False):
@@ -120,6 +153,8 @@ class CheckpointWriter:
 
     def export(self, path: Path) -> None:
         """Makes the weights a model file of their own. Call it before `commit`."""
+        if self._tables:
+            self._export_tables(path.parent / TABLES)
         source = self._partial / WEIGHTS
         if STATE in self._files:
             source = Path(shutil.copyfile(source, self._partial / "export"))
@@ -127,6 +162,15 @@ class CheckpointWriter:
             os.fsync(file.fileno())
         shutil.move(source, path)
         sync_folder(path.parent)
+
+    def _export_tables(self, target: Path) -> None:
+        source = self._partial / TABLES
+        for table in self._tables:
+            table.finish()
+        if STATE in self._files:
+            source = self._partial / "exported-tables"
+            files.copy_export(self._partial / TABLES, source)
+        files.put_in_place(source, target)
 
     def commit(self, keep: int) -> Path:
         """Older checkpoints beyond `keep` go only when this one is durable."""
@@ -138,10 +182,16 @@ class CheckpointWriter:
             for t, n in zip(model.tensors, self._updates, strict=True)
         ]
         sums = {name: checksum(self._partial / name) for name in self._files}
+        for file_path in (own for table in self._tables for own in table.finish()):
+            sums[str(file_path.relative_to(self._partial))] = checksum(file_path)
+        triples = zip(model.tables, self._tables, self._table_updates, strict=True)
+        tables = tuple(TableEntry(t.name, t.dim, t.rule, writer.rows, n) for t, writer, n in triples)
         manifest = Manifest(
-            FORMAT, self._step, model.rule, model.batch, model.seed, model.samples, tensors, sums
+            FORMAT if tables else 1,
+            *(self._step, model.rule, model.batch, model.seed, model.samples, tensors, sums),
+            pending=self._pending or msgspec.UNSET,
+            tables=tables or msgspec.UNSET,
         )
-        manifest = msgspec.structs.replace(manifest, pending=self._pending or msgspec.UNSET)
         write_atomically(
             self._partial / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest.sealed())).decode()
         )
@@ -174,7 +224,7 @@ class Checkpoint:
             self.manifest = msgspec.json.decode(text, type=Manifest)
             if self.manifest != self.manifest.sealed() or self.manifest.rule not in RULES:
                 raise Corrupt(f"{MANIFEST} does not match its checksum")
-            for name in (WEIGHTS, STATE):
+            for name in dict.fromkeys((WEIGHTS, STATE, *self.manifest.sha256)):
                 if checksum(path / name) != self.manifest.sha256.get(name):
                     raise Corrupt(f"{name} does not match its checksum")
             self._files = {name: TensorFile.open(path / name) for name in (WEIGHTS, STATE)}
@@ -183,12 +233,15 @@ class Checkpoint:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise Corrupt(f"{MANIFEST} cannot be read: {error}") from None
         self._updates = {tensor.name: tensor.updates for tensor in self.manifest.tensors}
+        self._tables = {table.name: table for table in self.manifest.tables or ()}
+        self._readers: dict[int, BucketReader] = {}
 
     def check_fits(self, model: Model) -> list[str]:
         """Raises InputError if the job cannot go on from here. Returns what will differ if it does."""
         manifest = self.manifest
         stored = [TensorSpec(tensor.name, tensor.shape) for tensor in manifest.tensors]
         fault = tensor_difference(model.tensors, stored) or self._type_difference(model)
+        fault = self._table_difference(model) or fault
         was_local = manifest.rule.startswith("outer")
         if not fault and was_local != (model.sync.mode == "local"):
             fault = f"it was {'' if was_local else 'not '}taken in local mode, whose optimiser is another"
@@ -232,6 +285,25 @@ class Checkpoint:
                     f"its tensor {tensor.name} is {'' if found.kind == 'param' else 'not '}in the optimiser"
                 )
         return None
+
+    def _table_difference(self, model: Model) -> str | None:
+        for table in model.tables:
+            if (found := self._tables.get(table.name)) is None:
+                return f"it has no table {table.name}"
+            if found.dim != table.dim:
+                return f"its table {table.name} has rows of {found.dim} values, not {table.dim}"
+            if found.rule != table.rule:
+                return f"the optimiser of its table {table.name} is {found.rule}, not {table.rule}"
+        extra = self._tables.keys() - {table.name for table in model.tables}
+        return f"it has an extra table {min(extra)}" if extra else None
+
+    def table_updates(self, model: Model) -> tuple[int, ...]:
+        return tuple(self._tables[table.name].updates for table in model.tables)
+
+    def table(self, model: Model, index: int, buckets: int) -> BucketReader:
+        if index not in self._readers:
+            self._readers[index] = BucketReader(self.path / TABLES, model.tables[index], buckets)
+        return self._readers[index]
 
     def read(self, model: Model, plan: Plan, chunk: int) -> tuple[tuple[int, ...], list[Floats]]:
         """A chunk's update counts, and its weights followed by its state."""

@@ -186,6 +186,99 @@ class Stored(InView, frozen=True):
     """The coordinator has dealt with one part, and has room for another."""
 
 
+# Embedding tables. Their buckets count as chunks in a view change. Keys travel as raw bytes in a frame.
+
+
+class Lookup(InView, frozen=True):
+    """Asks a primary for the newest rows of so many keys of each table. It makes no row."""
+
+    ticket: Natural
+    counts: tuple[Natural, ...]
+
+
+class Scan(InView, frozen=True):
+    """Asks a primary for some of the keys and rows that a bucket has."""
+
+    ticket: Natural
+    bucket: Natural
+    table: Natural
+    start: Natural
+
+
+class Rows(InView, frozen=True):
+    """The answer to a `Lookup`; or to a `Scan`, with its `count` of records and where to go on."""
+
+    ticket: Natural
+    count: Natural = 0
+    following: Natural | None = None
+
+
+class PushRows(InView, frozen=True):
+    """For each table, distinct keys and their mean gradient. One with no options had no gradient at all.
+
+    The reply is `Values` for the first of the primary's buckets.
+    """
+
+    step: Natural
+    weight: Amount
+    counts: tuple[Natural, ...]
+    options: Hyper
+
+
+class ForwardRows(InView, frozen=True):
+    step: Natural
+    counts: tuple[Natural, ...]
+    options: Hyper
+    factor: Amount
+    pending: tuple[Natural, ...]
+
+
+class ConfirmRows(InView, frozen=True):
+    step: Natural
+
+
+class FetchRows(InView, frozen=True):
+    """`start` is 0, or what the part before has given as `following`."""
+
+    stamp: Stamp
+    bucket: Natural
+    table: Natural
+    start: Natural
+
+
+class RowPart(InView, frozen=True):
+    """So many records for a new owner: keys, rows and the optimiser's state."""
+
+    asked: FetchRows
+    count: Natural
+    following: Natural | None
+    updates: tuple[Natural, ...]
+    pending: tuple[Natural, ...]
+
+
+class SaveRows(InView, frozen=True):
+    """So many records for the coordinator, which answers `Stored`."""
+
+    stamp: Stamp
+    table: Natural
+    count: Natural
+
+
+class RowsSaved(InView, frozen=True):
+    """The sender has sent all `count` records of these buckets."""
+
+    stamp: Stamp
+    chunks: tuple[Natural, ...]
+    count: Natural
+    updates: tuple[Natural, ...]
+
+
+class Full(InView, frozen=True):
+    """The sender's tables have outgrown their memory. It answers no more pushes."""
+
+    reason: str
+
+
 # A view change.
 
 
@@ -299,6 +392,8 @@ class Beat(Message, frozen=True):
     busy: Amount = 0.0
     """Seconds that a server has spent on messages and arithmetic."""
     logs: tuple[Logged, ...] = ()
+    tables: tuple[tuple[Natural, Natural], ...] = ()
+    """For each, the rows whose primary the sender is, and the bytes that it holds."""
 
 
 class Evaluated(InView, frozen=True):

@@ -1,6 +1,7 @@
 """Sending a version to the coordinator, for a checkpoint or the final model, while steps go on."""
 
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -35,18 +36,20 @@ def check_part(plan: Plan, state_rows: int, part: Part, arrays: list[Floats]) ->
 class SnapshotQueue:
     """One view's parts that wait for their turn. It keeps copies: their versions are soon overwritten."""
 
-    def __init__(self) -> None:
+    def __init__(self, more: Callable[[], Send | None] = lambda: None) -> None:
+        """`more` gives parts that are made only when there is room for them."""
+        self._more = more
         self._waiting: deque[Send] = deque()
         self._room = WINDOW
         self._slab = np.empty(0, np.float32)
 
     def add(self, part: Part, arrays: list[Floats]) -> list[Send]:
         self._waiting.append(Send(COORDINATOR, part, [self._copy(array) for array in arrays]))
-        return self._release()
+        return self.release()
 
     def stored(self) -> list[Send]:
         self._room += 1
-        return self._release()
+        return self.release()
 
     def _copy(self, array: Floats) -> Floats:
         if not self._waiting:
@@ -57,8 +60,10 @@ class SnapshotQueue:
         copy[:] = array
         return copy
 
-    def _release(self) -> list[Send]:
+    def release(self) -> list[Send]:
         sends = [self._waiting.popleft() for _ in range(min(self._room, len(self._waiting)))]
+        while len(sends) < self._room and (send := self._more()):
+            sends.append(send)
         self._room -= len(sends)
         if not self._waiting:
             self._slab = np.empty(0, np.float32)

@@ -53,6 +53,16 @@ class TensorSpec(msgspec.Struct, frozen=True):
         return math.prod(self.shape) * (ITEM_BYTES[self.dtype] if self.kind == "bytes" else 1)
 
 
+class TableSpec(msgspec.Struct, frozen=True):
+    """An embedding table: `dim` values for every int64 key, which start out near normal."""
+
+    name: str
+    dim: int
+    rule: Literal["sgd", "adagrad", "adam"] = "adagrad"
+    std: float = 0.01
+    mean: float = 0.0
+
+
 class Sync(msgspec.Struct, frozen=True):
     """The part of a job's `sync` section that the protocol goes by."""
 
@@ -88,6 +98,7 @@ class Model(msgspec.Struct, frozen=True):
     max_skipped: int = MAX_SKIPPED_IN_A_ROW
     """A step whose gradient is not finite is skipped; so many in a row fail the job."""
     sync: Sync = Sync()
+    tables: tuple[TableSpec, ...] = ()
 
     def version_from(self, step: int) -> int:
         """The first version at `step` or later. In local mode only the end of a period has one."""

@@ -9,7 +9,7 @@ from pscluster.deploy.display import clock, figure, one_line
 from pscluster.deploy.watch import Status
 
 SHOWN_EVENTS = 5
-_WORDS = {"WORKER", "SERVER", "HOST", "DEVICE", "STATE"}
+_WORDS = {"WORKER", "SERVER", "HOST", "DEVICE", "STATE", "TABLE", "OPTIMIZER"}
 
 
 def size(count: float) -> str:
@@ -48,6 +48,10 @@ def _server(server: dict[str, Any]) -> list[object]:
     ]
 
 
+def _table(table: dict[str, Any]) -> list[object]:
+    return [table["name"], table["optimizer"], table["dim"], f"{table['rows']:,}", size(table["bytes"])]
+
+
 def _heading(status: Status) -> list[str]:
     ended = status["state"] in EXIT_STATUS
     of = f" of {status['steps']}" if status.get("steps") is not None else ""
@@ -82,6 +86,7 @@ def _lines(status: Status) -> list[str]:
     workers, servers = [*map(_worker, status["workers"])], [*map(_server, status["servers"])]
     lines += _columns("WORKER HOST DEVICE STATE STEP SHARE SAMPLES/S COMPUTE WAIT", workers)
     lines += _columns("SERVER HOST STATE LOAD HELD RECEIVED SENT", servers)
+    lines += _columns("TABLE OPTIMIZER DIM ROWS HELD", [*map(_table, status.get("tables", []))])
     if events := status.get("events", [])[-SHOWN_EVENTS:]:
         lines.append("")
     for event in events:

@@ -7,7 +7,8 @@ for x, y in job.batches(dataset):
     job.step(loss=loss)
 """
 
+from pscluster.worker.torch.embedding import Embedding, EmbeddingBag
 from pscluster.worker.torch.job import Job
 from pscluster.worker.torch.join import join
 
-__all__ = ["Job", "join"]
+__all__ = ["Embedding", "EmbeddingBag", "Job", "join"]

@@ -5,6 +5,7 @@ A view change throws this object away. The batches that were under way are then 
 
 import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,9 +16,13 @@ from pscluster.common.tensors import Floats
 from pscluster.psserver.chain import Chain
 from pscluster.psserver.sequencer import Sequencer
 
+if TYPE_CHECKING:
+    from pscluster.psserver.rows import Pushes, RowChain, RowMean
+
 
 @dataclass
 class _Group:
+    members: list[str]
     collector: Collector
     gradient: dict[int, Floats]
     weights: dict[int, Floats] = field(default_factory=dict)
@@ -31,11 +36,16 @@ class _Group:
     """Its members that have pushed or pulled, and have had no answer."""
     touched: set[int] = field(default_factory=set)
     """The chunks that have had a gradient since it was last answered."""
+    awaiting_rows: set[str] = field(default_factory=set)
+    """As `waiting`. Every member pushes its own rows, also one whose team's lead pushes the rest."""
+    row_pushes: "Pushes" = field(default_factory=dict)
+    rows: "RowMean | None" = None
 
 
 class Arrivals:
-    def __init__(self, chain: Chain) -> None:
+    def __init__(self, chain: Chain, rows: "RowChain | None" = None) -> None:
         self.chain, view = chain, chain.view
+        self._rows, self._led = rows, rows if rows and rows.leads else None
         self._view, self._model, self._plan = view.number, chain.payloads.model, chain.payloads.plan
         self._head = view.primaries[0]
         self._groups: dict[int, _Group] = {}
@@ -43,23 +53,33 @@ class Arrivals:
         self._order: m.Apply | None = None
         self._unsettled = 0
         self._poisoned = False
-        if not chain.backups:
+        if not chain.backups and not self._led:
             return
         self._of = {seat.member.id: seat.group for seat in view.workers}
         for number in set(self._of.values()):
             members = [worker for worker, group in self._of.items() if group == number]
             buffers = {chunk: np.empty(self._plan.length(chunk), np.float32) for chunk in chain.backups}
-            self._groups[number] = _Group(Collector(chain.payloads, members), buffers)
-        first = min(chain.backups)
-        self._step = chain.steps[first]
-        pending = chain.store.version(first, self._step).pending
+            self._groups[number] = _Group(members, Collector(chain.payloads, members), buffers)
+        if self._led:
+            self._step, pending = self._led.step, self._led.pending
+        else:
+            first = min(chain.backups)
+            self._step = chain.steps[first]
+            pending = chain.store.version(first, self._step).pending
         self._sequencer = Sequencer(self._model, view, self._step, pending)
         for handout in self._sequencer.handouts:
             self._give(handout)
 
     def handle(self, sender: str, message: m.InView, arrays: list[Floats]) -> list[Send]:
+        return self._deliver_own(self._handle(sender, message, arrays))
+
+    def resume(self) -> list[Send]:
+        """Ends an update that has waited for a checkpoint to catch up."""
+        return self._deliver_own(self._conclude())
+
+    def _deliver_own(self, sends: list[Send]) -> list[Send]:
         """What a primary says to itself is dealt with at once."""
-        sends, me = self._handle(sender, message, arrays), self.chain.me.id
+        me = self.chain.me.id
         for send in sends:
             if send.to == me and isinstance(send.message, m.InView):
                 sends += self._handle(me, send.message, [])
@@ -71,7 +91,9 @@ class Arrivals:
             case m.Push() if sender in self._of:
                 return self._push(sender, message, arrays)
             case m.Pull() if sender in self._of:
-                return self._pull(sender, self._groups[self._of[sender]])
+                return self._pull(sender, self._groups[self._of[sender]], message)
+            case m.PushRows() if sender in self._of and self._led:
+                return self._push_rows(self._led, sender, message, arrays)
             case m.Forward():
                 return self.chain.forward(sender, message, arrays)
             case m.Confirm():
@@ -83,16 +105,21 @@ class Arrivals:
                 return self._announce(self._sequencer.applied(sender, message))
             case m.Apply() if sender == self._head and self._groups:
                 return self._apply(message)
+            case _ if self._rows:
+                return self._rows.handle(sender, message, arrays) + self._conclude()
         raise Refused(f"an unexpected {type(message).__name__}")
 
     def _announce(self, order: m.Apply | None) -> list[Send]:
         return [Send(primary, order) for primary in self.chain.view.primaries] if order else []
 
-    def _pull(self, sender: str, group: _Group) -> list[Send]:
-        """A worker's first message in a view, which stands for all of this server's chunks."""
+    def _pull(self, sender: str, group: _Group, pull: m.Pull) -> list[Send]:
+        """A worker's first message in a view, which stands for all of this server's chunks, or buckets."""
+        for_rows = self._led and pull.chunks == (self._led.first,)
         if group.handout is None:
-            group.waiting.add(sender)
+            (group.awaiting_rows if for_rows else group.waiting).add(sender)
             return []
+        if self._led and for_rows:
+            return [Send(sender, self._led.reply(group.step, group.handout))]
         return [
             Send(sender, m.Values(self._view, group.step, (chunk,), "whole", group.handout), [weights])
             for chunk, weights in group.weights.items()
@@ -115,13 +142,35 @@ class Arrivals:
         except NotFinite as fault:
             self._poisoned = True
             return [*sends, Send(COORDINATOR, m.NonFinite(self._view, group.handout.batch, fault.workers))]
-        if len(group.means) == len(chain.backups):
-            sends.append(Send(self._head, m.Offer(self._view, group.handout.group, math.fsum(group.squares))))
-        return sends
+        return sends + self._offer(group, group.handout)
+
+    def _push_rows(self, rows: "RowChain", sender: str, push: m.PushRows, arrays: list[Floats]) -> list[Send]:
+        group = self._groups[self._of[sender]]
+        if group.handout is None or group.handout.batch is None or push.step != group.step:
+            raise Refused("a push out of turn")
+        rows.collect(group.row_pushes, sender, push, arrays)
+        group.awaiting_rows.add(sender)
+        if self._poisoned or len(group.row_pushes) < len(group.members):
+            return []
+        try:
+            group.rows = rows.mean(group.row_pushes, group.members)
+        except NotFinite as fault:
+            self._poisoned = True
+            return [Send(COORDINATOR, m.NonFinite(self._view, group.handout.batch, fault.workers))]
+        group.squares.append(group.rows.squares)
+        return self._offer(group, group.handout)
+
+    def _is_whole(self, group: _Group) -> bool:
+        return len(group.means) == len(self.chain.backups) and bool(group.rows or not self._led)
+
+    def _offer(self, group: _Group, handout: m.Handout) -> list[Send]:
+        if not self._is_whole(group):
+            return []
+        return [Send(self._head, m.Offer(self._view, handout.group, math.fsum(group.squares)))]
 
     def _apply(self, order: m.Apply) -> list[Send]:
         chain, group = self.chain, self._groups.get(order.group)
-        if not group or self._order or order.step != self._step or len(group.means) < len(chain.backups):
+        if not group or self._order or order.step != self._step or not self._is_whole(group):
             raise Refused("an update out of turn")
         if any(handout.group not in self._groups for handout in order.handouts):
             raise Refused("a batch for a group outside the view")
@@ -132,11 +181,14 @@ class Arrivals:
             group.collector.reopen(chunk)
             scaled = mean._replace(hyper=tuple((rate / divisor, *rest) for rate, *rest in mean.hyper))
             sends += chain.apply(chunk, group.gradient[chunk], scaled, order.factor, order.pending)
+        if self._led and group.rows:
+            sends += self._led.apply(group.rows, order.factor, order.pending, divisor)
+            group.rows, group.row_pushes, self._unsettled = None, {}, self._unsettled + 1
         return sends + self._conclude()
 
     def _conclude(self) -> list[Send]:
         settled = self.chain.settled()
-        self._unsettled -= len(settled)
+        self._unsettled -= len(settled) + bool(self._led and self._led.settled())
         for group in self._groups.values():
             group.touched.update(chunk for chunk, reply in settled.items() if reply.form != "unchanged")
         if self._order is None or self._unsettled:
@@ -163,5 +215,7 @@ class Arrivals:
                 own[:], arrays = master, [own]
             values = m.Values(self._view, self._step, (chunk,), form, handout)
             sends += [Send(worker, values, arrays) for worker in sorted(group.waiting)]
-        group.waiting, group.touched = set(), set()
+        if self._led:
+            sends += [Send(w, self._led.reply(self._step, handout)) for w in sorted(group.awaiting_rows)]
+        group.waiting, group.touched, group.awaiting_rows = set(), set(), set()
         return sends

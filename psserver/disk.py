@@ -14,6 +14,8 @@ from pscluster.common.errors import InputError
 from pscluster.common.messages import Send
 from pscluster.common.plan import Plan
 from pscluster.common.runfolder import RunFolder
+from pscluster.common.tables.frames import to_frames
+from pscluster.common.tables.terms import Limits
 from pscluster.common.tensors import Model
 from pscluster.common.view import Stamp, View
 from pscluster.psserver.coordinator import events as e
@@ -84,6 +86,13 @@ class Disk:
                 self._report(
                     Send(to, m.Part(number, stamp, chunk, counts, checkpoint.pending(model)), arrays)
                 )
+            case e.LoadRows(to, fetch, buckets) if self._loaded:
+                checkpoint, model, _ = self._loaded
+                reader = checkpoint.table(model, fetch.table, buckets)
+                records, following = reader.read(fetch.bucket, fetch.start, Limits().part_bytes)
+                version = checkpoint.table_updates(model), checkpoint.pending(model)
+                rows = m.RowPart(fetch.view, fetch, len(records), following, *version)
+                self._report(Send(to, rows, to_frames([records])))
 
     def _plan_of(self, view: View, model: Model) -> Plan:
         self._plan = self._plan or Plan(model.tensors, view.chunk_values)

@@ -14,6 +14,8 @@ from pscluster.common.messages import COORDINATOR, Refused
 from pscluster.common.node import NodeConfig
 from pscluster.common.payload import Outboxes
 from pscluster.common.registry import address_towards
+from pscluster.common.tables.memory import Allowance
+from pscluster.common.tables.terms import Limits
 from pscluster.common.tensors import Floats
 from pscluster.common.transport import Listener, wait
 from pscluster.psserver.shard import Shard
@@ -28,7 +30,8 @@ class Server:
         self._listener = Listener(self._network, address, config.port, bind=config.bind)
         self._me = attendance.member = replace(attendance.member, endpoint=self._listener.endpoint)
         self._peers = Peers(self._network, self._me)
-        self._shard = Shard(self._me, attendance.segment)
+        self._allowance = Allowance()
+        self._shard = Shard(self._me, attendance.segment, Limits(self._allowance))
         self._on_healthy = on_healthy
         self._outboxes = Outboxes(self._me)
         self._moved = self._shared_in = self._shared_out = 0
@@ -67,23 +70,27 @@ class Server:
 
     def _beat(self, stepped: bool) -> None:
         shard, network = self._shard, self._network
-        if shard.rounds and (stepped or not shard.rounds.chain.steps):
+        if shard.rounds and (stepped or not shard.steps):
             self._on_healthy()
         if self._attendance.connected:
+            tables = shard.keeper.figures() if shard.keeper else ()
             beat = m.Beat(
                 "serving" if shard.rounds else "restoring" if shard.view else "ready",
-                min(shard.rounds.chain.steps.values(), default=0) if shard.rounds else 0,
+                min(shard.steps, default=0),
                 moved=self._moved,
-                bytes_held=shard.store.bytes_held if shard.store else 0,
+                bytes_held=shard.store.bytes_held + sum(size for _, size in tables) if shard.store else 0,
                 bytes_received=network.bytes_received + self._shared_in,
                 bytes_sent=network.bytes_sent + self._shared_out,
                 refused=network.refused,
                 busy=self._busy,
+                tables=tables,
             )
             self._attendance.send(beat)
 
     def _handle(self, sender: str, message: m.Message, arrays: list[Floats]) -> None:
         if isinstance(message, m.Welcome):
+            if sender == COORDINATOR:
+                self._allowance.set_limit(message.job)
             return
         shard, before = self._shard, self._shard.view
         try:
@@ -104,6 +111,8 @@ class Server:
             shm.return_freed_memory()  # The first version comes with no window, so all of it may have queued.
         for to, reply, lent in sends:
             if to == COORDINATOR:
+                if isinstance(reply, m.RowsSaved):  # The last status then has the final figures.
+                    self._beat(stepped=False)
                 self._attendance.send(reply, lent)
             elif to in self._peers:
                 self._peers.link(to).send(reply, lent)

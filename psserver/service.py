@@ -171,6 +171,8 @@ class CoordinatorService:
         self._show()
         self._endpoint.start()
         with contextlib.suppress(OSError):
+            if charter.data:
+                write_atomically(folder.data, f'{{"format": 1, "data": {charter.data}}}\n')
             write_atomically(folder.status_url, self._endpoint.url + "\n")
 
     def _lead(self) -> e.End:

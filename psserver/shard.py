@@ -5,6 +5,7 @@ This file has the server's half of a view change, and its snapshots; `rounds` ha
 """
 
 from collections import deque
+from typing import TYPE_CHECKING
 
 from pscluster.common import kernels
 from pscluster.common import messages as m
@@ -13,6 +14,7 @@ from pscluster.common.payload import Payloads
 from pscluster.common.plan import Plan
 from pscluster.common.shm import Segment
 from pscluster.common.snapshot import SnapshotQueue, check_part, lend_part
+from pscluster.common.tables.terms import Limits
 from pscluster.common.tensors import Floats, Model
 from pscluster.common.update import Updater
 from pscluster.common.view import Member, Stamp, View
@@ -20,6 +22,9 @@ from pscluster.psserver.arrivals import Arrivals
 from pscluster.psserver.chain import Chain
 from pscluster.psserver.rounds import Rounds
 from pscluster.psserver.store import Store
+
+if TYPE_CHECKING:
+    from pscluster.common.tables.keeper import Keeper
 
 FETCHES = 8
 """Chunks that a new owner asks for at once."""
@@ -30,12 +35,21 @@ STREAMING_VALUES = 2 << 20
 class Shard:
     """Has no state until the first `Prepare` names the model."""
 
-    def __init__(self, me: Member, segment: Segment | None = None) -> None:
-        self._me, self._segment = me, segment
+    def __init__(self, me: Member, segment: Segment | None = None, limits: Limits | None = None) -> None:
+        self._me, self._segment, self._limits = me, segment, limits or Limits()
+        self.keeper: Keeper | None = None
         self.view: View | None = None
         self.store: Store | None = None
         self.rounds: Rounds | Arrivals | None = None
         """Set from when this server has confirmed the view's version, until the next view."""
+
+    @property
+    def steps(self) -> list[int]:
+        """The newest versions of the chunks that are here, and of the buckets that this server leads."""
+        if self.rounds is None:
+            return []
+        rows = [self.keeper.newest.stamp.step] if self.keeper and self.keeper.led else []
+        return [*self.rounds.chain.steps.values(), *rows]
 
     def handle(self, sender: str, message: m.Message, arrays: list[Floats]) -> list[Send]:
         """Raises `Refused`, with nothing changed, for a message that no correct member sends."""
@@ -54,10 +68,16 @@ class Shard:
                 return self._serve(self.store, sender, message)
             case m.Part() if not self.rounds and message.chunk in self._owned:
                 return self._receive(self.view, self.store, message, arrays)
+            case m.FetchRows() if self.keeper and sender in self.view.members:
+                return self.keeper.serve(sender, message)
+            case m.RowPart() if self.keeper and not self.rounds:
+                sends = self.keeper.receive(sender, message, arrays)
+                return sends + self._go_on_restoring(self.view, self.store, 0)
             case m.Arm() if self.rounds and sender == COORDINATOR:
                 return self._arm(self.store, self.rounds.chain, message)
             case m.Stored() if sender == COORDINATOR:
-                return self._snapshots.stored()
+                sends = self._snapshots.stored()
+                return sends + self.rounds.resume() if self.keeper and self.rounds else sends
             case _ if self.rounds:
                 return self.rounds.handle(sender, message, arrays)
         raise Refused(f"an unexpected {type(message).__name__}")
@@ -74,8 +94,14 @@ class Shard:
             )
             self.payloads = Payloads(model, self.plan)
             self.store = Store(model, self.plan, self._segment)
+            if model.tables:
+                from pscluster.common.tables import keeper
+
+                self.keeper = keeper.Keeper(self._me.id, model, view, self._limits)
         elif self._since != seat.since:
             self.store.keep_only(())
+            if self.keeper:
+                self.keeper.store.keep_only(())
         self._since: int = seat.since
         self.view, self.rounds = view, None
         self._owned = {chunk for chunk in self.plan.chunks if self._me.id in view.owners(chunk)}
@@ -83,8 +109,11 @@ class Shard:
         self._lacking: set[int] = set()
         self._fetches: deque[Send] = deque()
         self._armed: dict[int, bool] = {}
-        self._snapshots = SnapshotQueue()
-        return [Send(COORDINATOR, m.Holding(view.number, self.store.holdings()))]
+        self._snapshots, held = SnapshotQueue(), self.store.holdings()
+        if self.keeper:
+            self.keeper.enter(view)
+            self._snapshots, held = SnapshotQueue(self.keeper.next_part), held + self.keeper.holdings()
+        return [Send(COORDINATOR, m.Holding(view.number, held))]
 
     def _restore(self, view: View, store: Store, restore: m.Restore) -> list[Send]:
         if self._target is not None:
@@ -94,7 +123,8 @@ class Shard:
         self._lacking = {chunk for chunk in self._owned if store.stamp(chunk, stamp.step) != stamp}
         for chunk in sorted(self._lacking & restore.sources.keys()):
             self._fetches.append(Send(restore.sources[chunk], m.Fetch(view.number, stamp, chunk)))
-        return self._go_on_restoring(view, store, FETCHES)
+        sends = self.keeper.restore(restore) if self.keeper else []
+        return sends + self._go_on_restoring(view, store, FETCHES)
 
     def _serve(self, store: Store, sender: str, fetch: m.Fetch) -> list[Send]:
         if store.stamp(fetch.chunk, fetch.stamp.step) != fetch.stamp:
@@ -112,26 +142,41 @@ class Shard:
         return self._go_on_restoring(view, store, 1)
 
     def _go_on_restoring(self, view: View, store: Store, fetches: int) -> list[Send]:
-        if self._target is None or self._lacking:
+        if self._target is None or self._lacking or (self.keeper and self.keeper.restoring):
             return [self._fetches.popleft() for _ in range(min(fetches, len(self._fetches)))]
         chain = Chain(self._me, view, self.payloads, store, self._updater, self._target.step, self._snapshot)
-        self.rounds = Arrivals(chain) if self._model.sync.mode == "async" else Rounds(chain)
+        rows = None
+        if self.keeper:
+            from pscluster.psserver.rows import RowChain
+
+            rows = RowChain(self._me.id, view, self._model, self.keeper, self._snapshot_rows)
+        self.rounds = Arrivals(chain, rows) if self._model.sync.mode == "async" else Rounds(chain, rows)
         return [Send(COORDINATOR, m.Restored(view.number))]
 
     def _activate(self, number: int) -> list[Send]:
         if self.view and self.store and self.view.number == number:
             self.store.keep_only(self._owned)
+            if self.keeper:
+                self.keeper.store.keep_only(self.keeper.owned)
         return []
 
     def _arm(self, store: Store, chain: Chain, arm: m.Arm) -> list[Send]:
         passed = [chunk for chunk in chain.backups if chain.steps[chunk] >= arm.step]
         stamps = {chunk: stamp for chunk in passed if (stamp := store.stamp(chunk, arm.step))}
-        if len(stamps) < len(passed):
-            return [Send(COORDINATOR, m.Missed(arm.view, arm.step, max(chain.steps.values())))]
-        oldest = min(chain.steps.values(), default=0)
+        steps = self.steps
+        if len(stamps) < len(passed) or (self.keeper and not self.keeper.can_save(arm.step)):
+            return [Send(COORDINATOR, m.Missed(arm.view, arm.step, max(steps)))]
+        oldest = min(steps, default=0)
         self._armed = {step: state for step, state in self._armed.items() if step >= oldest}
         self._armed[arm.step] = arm.with_state
-        return [send for chunk, stamp in stamps.items() for send in self._snapshot(chunk, stamp)]
+        sends = [send for chunk, stamp in stamps.items() for send in self._snapshot(chunk, stamp)]
+        return sends + self._snapshot_rows(arm.step)
+
+    def _snapshot_rows(self, step: int) -> list[Send]:
+        if self.keeper is None or step not in self._armed:
+            return []
+        self.keeper.save(step, self._armed[step])
+        return self._snapshots.release()
 
     def _snapshot(self, chunk: int, stamp: Stamp) -> list[Send]:
         if stamp.step not in self._armed or self.view is None or self.store is None:

@@ -50,6 +50,21 @@ def _member(machine: Coordinator, entry: Entry, now: float) -> Status:
     }
 
 
+def _tables(machine: Coordinator) -> list[Status]:
+    """`bytes` counts every copy, with its index and the optimiser's state."""
+    reports = [entry.beat.tables for entry in machine.roster.seated(machine.view) if entry.beat.tables]
+    return [
+        {
+            "name": table.name,
+            "dim": table.dim,
+            "optimizer": table.rule,
+            "rows": sum(rows for report in reports for rows, _ in report[index : index + 1]),
+            "bytes": sum(size for report in reports for _, size in report[index : index + 1]),
+        }
+        for index, table in enumerate(machine.model.tables if machine.model else ())
+    ]
+
+
 def describe(name: str, config: NodeConfig, machine: Coordinator, history: History, refused: int) -> Status:
     now, view = time.monotonic(), machine.view
     shares = {seat.member.id: seat.share for seat in view.workers} if view else {}
@@ -110,6 +125,7 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
         "coordinator": {"id": config.name, "host": config.host, "pid": os.getpid()},
         "workers": workers,
         "servers": servers,
+        "tables": _tables(machine),
         "events": list(history.events)[-SHOWN_EVENTS:],
     }
     return dict(json_safe(status))

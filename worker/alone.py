@@ -3,10 +3,13 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from pscluster.common import messages as m
 from pscluster.common.errors import JobFailed
 from pscluster.common.plan import Layout, Plan
+from pscluster.common.tables.memory import Allowance
+from pscluster.common.tables.terms import Limits
 from pscluster.common.tensors import Floats
 from pscluster.common.update import Hyper
 from pscluster.common.view import Member, Seat, Stamp, View
@@ -14,7 +17,13 @@ from pscluster.worker.exchange import seed
 from pscluster.worker.session import Loss, Mirror, Turn
 from pscluster.worker.solo import MakeHolder, host_holder
 
+if TYPE_CHECKING:
+    from pscluster.worker.tables import Tables
+
 log = logging.getLogger(__name__)
+
+BUCKETS = 16
+"""Of tables. Each one's index grows by itself, so that no step waits for a large one."""
 
 
 class Alone:
@@ -36,14 +45,24 @@ class Alone:
         assert model is not None
         self.plan = Plan(model.tensors, Layout(model.tensors).size)
         seats = (Seat(self.me, 1, model.batch),)
-        self._view = View(1, seats, seats, ((0,),), self.plan.values, model.digest)
+        self._view = View(1, seats, seats, ((0,),) * BUCKETS, self.plan.values, model.digest)
         self._solo, self._max_skipped = holder(self.me.id, model, self.plan), model.max_skipped
+        self._solo.keep_tables(model, self._view, Limits(Allowance()))
         self._solo.handle(m.Prepare(self._view, model), [])
         self._solo.handle(m.Restore(1, Stamp(0, 1), {}), [])
         for _, part, arrays in seed(self._view, self.plan, initial()):
             self._solo.handle(part, list(arrays))
 
+    @property
+    def tables(self) -> "Tables":
+        assert self._solo.tables is not None, "the model has no tables"
+        return self._solo.tables
+
     def next_turn(self) -> Turn:
+        if not self._solo.may_go_on:
+            raise JobFailed(
+                "the tables have filled this machine's memory; spread them over servers with ps-launch"
+            )
         assert self._solo.stamp is not None
         step = self._solo.stamp.step
         return Turn(self._view, step, self._solo.weights, self._solo.gradient, step)

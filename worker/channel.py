@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,6 +19,9 @@ from pscluster.common.payload import Outboxes
 from pscluster.common.tensors import Floats
 from pscluster.common.transport import Link, Listener, Received, wait
 from pscluster.worker.exchange import Exchange
+
+if TYPE_CHECKING:
+    from pscluster.worker.lookups import Answer, Lookups
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +67,10 @@ class Channel:
         """What the team has sent in a view that this worker has yet to enter."""
         self.inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
         self.exchange: Exchange | None = None
+        self.lookups: Lookups | None = None
+        self.answers: queue.SimpleQueue[Answer | BaseException] = queue.SimpleQueue()
+        self.tables: tuple[tuple[int, int], ...] = ()
+        """The figures of a worker that holds the tables itself."""
         self.announce_each = False
         """Whether `inbox` hears of every chunk, or only of complete versions."""
         self.state, self.step = "starting", 0
@@ -113,7 +120,9 @@ class Channel:
         records = tuple(self.records.popleft() for _ in range(min(len(self.records), MAX_IN_A_BEAT)))
         logs = tuple(self.logs.popleft() for _ in range(min(len(self.logs), MAX_IN_A_BEAT)))
         refused = self.attendance.network.refused
-        beat = m.Beat(self.state, self.step, records, self._moved, refused=refused, logs=logs)
+        beat = m.Beat(
+            self.state, self.step, records, self._moved, refused=refused, logs=logs, tables=self.tables
+        )
         return [Send(COORDINATOR, beat)]
 
     def _run(self) -> None:
@@ -121,6 +130,7 @@ class Channel:
             self._loop()
         except BaseException as error:
             self.inbox.put(error)
+            self.answers.put(error)
             if isinstance(error, Ended) and error.restart:
                 self._end_if_hung(error)
         finally:
@@ -151,6 +161,8 @@ class Channel:
             posted = bool(self._work)
             while self._work:
                 self._send(self._work.popleft()())
+            if self.lookups and (answer := self.lookups.take()):
+                self.answers.put(answer)
             for report in self.peers.breaks(news):
                 attendance.send(report)
             now = time.monotonic()
@@ -179,6 +191,12 @@ class Channel:
             self.newest_view = message.next.number
             if self.exchange:  # Nothing may be written to the weights while they are mapped anew.
                 self.exchange.pause()
+        # The computing thread may be waiting for rows, and obeys nothing until it has them.
+        if self.lookups and isinstance(message, m.Seed):
+            self.lookups.enter(None)
+        elif self.lookups and isinstance(message, m.Activate) and not message.next.solo:
+            self.peers.enter(message.next)
+            self._send(self.lookups.enter(message.next))
         self.inbox.put(Order(message, arrays))
 
     def _take_from_team(self, received: Received) -> None:
@@ -201,10 +219,13 @@ class Channel:
         self._moved += 1
         missing = len(exchange.missing)
         try:
+            if self.lookups and isinstance(message, m.Rows):
+                return self.lookups.handle(peer, message, arrays)
             self._send(exchange.handle(peer, message, arrays))
         except Refused as why:
             return self.attendance.network.refuse(why)
         fresh = len(exchange.missing) < missing
         if isinstance(message, m.Values) and fresh and (self.announce_each or not exchange.missing):
             view, step, chunks = message.view, message.step, message.chunks
+            chunks = chunks if chunks[0] in exchange.chunks else ()
             self.inbox.put(Arrived(view, step, chunks, not exchange.missing, message.form, message.handout))

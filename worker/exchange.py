@@ -8,6 +8,7 @@ from pscluster.common import messages as m
 from pscluster.common.messages import Refused, Send
 from pscluster.common.payload import Payloads
 from pscluster.common.plan import Plan
+from pscluster.common.tables.terms import bucket_chunks
 from pscluster.common.tensors import Floats, Model
 from pscluster.common.update import Hyper
 from pscluster.common.view import Member, Stamp, View
@@ -82,6 +83,8 @@ class Exchange:
         self._copies: list[dict[int, Stamp]] = [{}, {}]
         self._entered = -1
         self._routes: list[Route] = []
+        self._row_sources: dict[int, str] = {}
+        """The primaries of tables, by their first bucket, which stands for the rest among the `missing`."""
         self._relay: Relay | None = None
         self._windows: dict[str, Window] = defaultdict(lambda: Window(window))
 
@@ -112,7 +115,11 @@ class Exchange:
                 lacking[peer.id].append(chunk)
         self.missing = {chunk for chunks in lacking.values() for chunk in chunks}
         self._lead(view, stamp.step)
-        return [Send(to, m.Pull(view.number, stamp.step, tuple(chunks))) for to, chunks in lacking.items()]
+        firsts = {view.owners(chunk)[0]: chunk for chunk in reversed(bucket_chunks(self._model, view))}
+        self._row_sources = {chunk: server for server, chunk in firsts.items()}
+        pulls = [*lacking.items(), *((to, [chunk]) for to, chunk in firsts.items() if self._async)]
+        self.missing.update(self._row_sources if self._async else ())
+        return [Send(to, m.Pull(view.number, stamp.step, tuple(chunks))) for to, chunks in pulls]
 
     def push(
         self,
@@ -124,11 +131,8 @@ class Exchange:
         absent: Sequence[int] = (),
     ) -> list[Send]:
         """Sends some chunks of the gradient at version `step`. Does nothing if the view has changed."""
-        if self.view is None or self.view.number != view:
+        if not self._begin_push(view, step):
             return []
-        if not self.missing:
-            self._base, self._stamp = step, Stamp(self._model.after(step), view)
-            self.step, self.missing = None if self._async else self._stamp.step, set(self.chunks)
         notices, sends = defaultdict(list), []
         for chunk in chunks:
             peer, relayed = self._routes[chunk].peer, self._relay and chunk in self._relay.chunks
@@ -146,6 +150,19 @@ class Exchange:
                 some = tuple(own[start : start + NOTICE_CHUNKS])
                 sends.append(Send(to, m.Push(view, step, some, weight, hyper, self._within(some, absent))))
         return sends
+
+    def push_rows(self, view: int, step: int, pushes: list[Send]) -> list[Send]:
+        """Lets out the step's push to each primary of tables, unless the view has changed."""
+        return pushes if self._begin_push(view, step) else []
+
+    def _begin_push(self, view: int, step: int) -> bool:
+        if self.view is None or self.view.number != view:
+            return False
+        if not self.missing:
+            self._base, self._stamp = step, Stamp(self._model.after(step), view)
+            self.step = None if self._async else self._stamp.step
+            self.missing = {*self.chunks, *self._row_sources}
+        return True
 
     def handle(self, sender: str, message: m.Message, arrays: list[Floats]) -> list[Send]:
         if not isinstance(message, m.Credit | m.Values | m.Push | m.Pull):
@@ -188,7 +205,11 @@ class Exchange:
         chunks, codec = values.chunks, self.payloads.codec
         if self.step not in (None, values.step) or not chunks or not self.missing.issuperset(chunks):
             raise Refused("values out of turn")
-        if any(self._routes[chunk].peer.id != sender for chunk in chunks):
+        if self._row_sources.get(chunks[0]) == sender and len(chunks) == 1:
+            self.step, self._handout = values.step, values.handout
+            self.missing.remove(chunks[0])
+            return []
+        if any(chunk not in self.chunks or self._routes[chunk].peer.id != sender for chunk in chunks):
             raise Refused("values from another than their source")
         if values.form != "whole" and (self._base is None or (values.form == "packed" and not codec)):
             raise Refused("a change to nothing")

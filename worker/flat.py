@@ -62,21 +62,26 @@ class FlatOptimizer:
         state = arithmetic.zeros(len(RULES[model.rule].state), layout.size)
         self.version = Version(arithmetic.zeros(layout.size), state, [0] * len(model.tensors))
         self.gradient = arithmetic.zeros(layout.size)
+        self.factor = 1.0
+        """What clipping multiplied the last gradient by."""
 
-    def apply(self, hyper: Hyper, absent: Collection[int]) -> bool:
-        """Returns False, with nothing changed, if the gradient is not finite."""
+    def apply(self, hyper: Hyper, absent: Collection[int], beside: float = 0.0) -> bool:
+        """Returns False, with nothing changed, if the gradient is not finite.
+
+        `beside` is the sum of squares of the tables' gradient, which counts towards the norm.
+        """
         if len(absent) < len(self._segments):
             squares = self._arithmetic.squares(self.gradient)
-            if not math.isfinite(squares):
+            if not math.isfinite(squares + beside):
                 return False
             if self._clip_norm is not None:
-                self._clip(squares, self._clip_norm)
+                self._clip(squares, beside, self._clip_norm)
             self._updater.apply(self._segments, self.version, self.gradient, self.version, hyper, absent)
         return True
 
-    def _clip(self, squares: float, limit: float) -> None:
+    def _clip(self, squares: float, beside: float, limit: float) -> None:
         if self.trained != [slice(0, self._size)]:
             squares = sum(self._arithmetic.squares(self.gradient[run]) for run in self.trained)
-        factor = clip_factor(squares, limit)
+        factor = self.factor = clip_factor(squares + beside, limit)
         for run in self.trained if factor < 1 else ():
             self.gradient[run] *= float(np.float32(factor))

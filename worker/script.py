@@ -21,6 +21,7 @@ from pscluster.common.node import NodeConfig
 from pscluster.common.spec.job import JobSpec, TrainSpec
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.common.spec.validate import validate
+from pscluster.common.tables.terms import check_tables
 from pscluster.common.tensors import Floats, Model
 from pscluster.common.view import View
 from pscluster.worker.alone import Alone
@@ -72,6 +73,7 @@ class Place:
         self.model = model = self.sync.declare(model)
         if misfit := self.sync.misfit(model.steps):
             raise InputError(f"{'.'.join(map(str, misfit.place))}: {misfit}")
+        check_tables(model)
         me = self.session.me.id
         self.work = Work(model, me, lambda view: view.group(me), self._count)
         self._order = order = BatchOrder(model.samples or model.batch, model.batch, model.seed, shuffle)

@@ -19,6 +19,8 @@ from pscluster.common.messages import COORDINATOR, Send
 from pscluster.common.node import NodeConfig
 from pscluster.common.payload import Payloads
 from pscluster.common.plan import Layout, Plan
+from pscluster.common.tables.memory import Allowance
+from pscluster.common.tables.terms import Limits
 from pscluster.common.tensors import Floats, Model
 from pscluster.common.update import Hyper
 from pscluster.common.view import Stamp, View
@@ -29,6 +31,7 @@ from pscluster.worker.solo import Holder, MakeHolder, host_holder
 
 if TYPE_CHECKING:
     from pscluster.common.codec.host import Encoder
+    from pscluster.worker.tables import ServedTables, Tables
 
 WINDOW_CHUNKS, ON_ONE_HOST = 2, 4
 """Pushes to one server that may be on their way at once, until the link shows that it needs more."""
@@ -99,6 +102,8 @@ class Session:
         self._encoder: Encoder | None = None
         self._memory: HostMemory | None = None
         self._solo: Holder | None = None
+        self._served: ServedTables | None = None
+        self._allowance = Allowance()
         self._view: View | None = None
         self._due: int | None = None
         self._put_off: Order | None = None
@@ -114,6 +119,7 @@ class Session:
         while True:
             news = self._next_news()
             if isinstance(news, Order) and isinstance(news.message, m.Welcome):
+                self._allowance.set_limit(news.message.job)
                 return news.message
 
     def join(
@@ -131,6 +137,10 @@ class Session:
         self._own = reserve(Layout(ready.model.tensors).size, self._attendance.segment)
         if ready.model.sync.codec != "none":
             importlib.import_module("pscluster.common.codec.host")  # Compiles now, while nobody waits.
+        if ready.model.tables:
+            from pscluster.worker import tables
+
+            self._served = tables.ServedTables(ready.model, self._channel)
         self._channel.announce_each = mirror is not None
         self._channel.state = "waiting"
 
@@ -146,6 +156,12 @@ class Session:
         return self._plan
 
     @property
+    def tables(self) -> "Tables":
+        tables = self._solo.tables if self._solo else self._served
+        assert tables is not None, "the model has no tables"
+        return tables
+
+    @property
     def has_news(self) -> bool:
         return self._put_off is not None or not self._channel.inbox.empty()
 
@@ -153,7 +169,7 @@ class Session:
         """Waits for the version after the last push; or, after a view change, for the one to go on from."""
         channel = self._channel
         channel.state = "waiting"
-        while self._due is None or self.has_news:
+        while self._due is None or self.has_news or (self._solo and not self._solo.may_go_on):
             news, self._put_off = self._put_off or self._next_news(), None
             if isinstance(news, Order):
                 self._obey(news.message, news.arrays)
@@ -241,6 +257,8 @@ class Session:
             applied, sends = self._solo.step(hyper, absent if samples else range(len(self._model.tensors)))
             self._due = turn.step + 1 if applied else None
             self._tell(sends)
+        elif self._served:
+            self._served.end_turn(turn.view, turn.step)
         self._pushed_at = time.perf_counter()
         compute = self._pushed_at - self._began
         queued = min(compute, max(0.0, self._seconds_queued() - self._queued))
@@ -314,6 +332,10 @@ class Session:
             self._due, self._handout = news.step if news.complete else None, news.handout
 
     def _tell(self, sends: Sequence[Send]) -> None:
+        if self._solo and self._solo.tables:
+            self._channel.tables = self._solo.tables.keeper.figures()
+            if any(isinstance(send.message, m.RowsSaved) for send in sends):
+                self._channel.post(self._channel.flush)  # The last status then has the final figures.
         if sends:
             self._channel.post(lambda: sends)
 
@@ -335,8 +357,9 @@ class Session:
         if isinstance(message, m.Prepare | m.Seed | m.Activate):
             self._plan = self._plan or Plan(self._model.tensors, message.next.chunk_values)
             self._view, self._due = None, None
-        if isinstance(message, m.Prepare):
-            self._solo = self._solo or self._holder(self.me.id, self._model, self.plan)
+        if isinstance(message, m.Prepare) and not self._solo:
+            self._solo = self._holder(self.me.id, self._model, self.plan)
+            self._solo.keep_tables(self._model, message.next, Limits(self._allowance))
         if isinstance(message, m.Activate):
             self._activate(message)
         elif isinstance(message, m.Seed):
@@ -361,6 +384,8 @@ class Session:
             self._view, self._due = view, order.stamp.step
             return
         self._solo = None
+        if self._served:
+            self._served.buckets = len(view.placement)
         fresh = self._memory is None
         if self._memory is None:
             payloads, for_gpu = Payloads(self._model, self.plan), self.me.device != "cpu"

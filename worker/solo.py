@@ -6,7 +6,7 @@ To the coordinator it is the view's only server, so view changes and checkpoints
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,10 +14,14 @@ from pscluster.common import messages as m
 from pscluster.common.messages import COORDINATOR, Send
 from pscluster.common.plan import Plan
 from pscluster.common.snapshot import WINDOW, SnapshotQueue
+from pscluster.common.tables.terms import Limits
 from pscluster.common.tensors import Floats, Model
 from pscluster.common.update import Hyper
-from pscluster.common.view import Stamp
+from pscluster.common.view import Stamp, View
 from pscluster.worker.flat import Arithmetic, FlatOptimizer, HostArithmetic
+
+if TYPE_CHECKING:
+    from pscluster.worker.tables import OwnTables
 
 
 class Holder(ABC):
@@ -26,6 +30,8 @@ class Holder(ABC):
     weights: Any = None
     gradient: Any = None
     """Flat arrays on the device, for a holder that has such."""
+    tables: "OwnTables | None" = None
+    """If the model has any, `_apply` must allow for their gradient."""
 
     def __init__(self, member_id: str, plan: Plan) -> None:
         self._id, self._plan = member_id, plan
@@ -44,18 +50,28 @@ class Holder(ABC):
     def _export(self, with_state: bool) -> tuple[Sequence[Floats], Sequence[int]]:
         """The weights and the state's rows, flat and on the host; and each tensor's count of updates."""
 
+    def keep_tables(self, model: Model, view: View, limits: Limits) -> None:
+        """Before the first view."""
+        if model.tables:
+            from pscluster.worker import tables
+
+            self.tables = tables.OwnTables(self._id, model, view, limits)
+
     def _enter(self, view: int) -> None:
         self._view = view
         self._target: Stamp | None = None
         self._lacking: set[int] = set()
         self._fetches: deque[Send] = deque()
         self._armed: dict[int, bool] = {}
-        self._snapshots = SnapshotQueue()
+        self._snapshots = SnapshotQueue(self.tables.keeper.next_part) if self.tables else SnapshotQueue()
 
     def handle(self, message: m.Message, arrays: list[Floats]) -> list[Send]:
         if isinstance(message, m.Prepare):
             self._enter(message.next.number)
             held = ((self.stamp, tuple(self._plan.chunks)),) if self.stamp else ()
+            if self.tables:
+                self.tables.keeper.enter(message.next)
+                return [Send(COORDINATOR, m.Holding(self._view, held + self.tables.keeper.holdings()))]
             return [Send(COORDINATOR, m.Holding(self._view, held))]
         if not isinstance(message, m.InView) or message.view != self._view:
             return []
@@ -63,8 +79,12 @@ class Holder(ABC):
             case m.Restore(view, stamp, sources):
                 if stamp != self.stamp:
                     self.stamp, self._target, self._lacking = None, stamp, set(self._plan.chunks)
-                    self._fetches.extend(Send(COORDINATOR, m.Fetch(view, stamp, chunk)) for chunk in sources)
-                return self._go_on_restoring(WINDOW)
+                    dense = (chunk for chunk in sources if chunk in self._plan.chunks)
+                    self._fetches.extend(Send(COORDINATOR, m.Fetch(view, stamp, chunk)) for chunk in dense)
+                sends = self.tables.keeper.restore(message) if self.tables else []
+                return sends + self._go_on_restoring(WINDOW)
+            case m.RowPart() if self.tables:
+                return self.tables.keeper.receive(COORDINATOR, message, arrays) + self._go_on_restoring(0)
             case m.Part(_, stamp, chunk, counts) if stamp == self._target and chunk in self._lacking:
                 self._lacking.remove(chunk)
                 self._load(chunk, counts, arrays)
@@ -81,7 +101,12 @@ class Holder(ABC):
     def step(self, hyper: Hyper, absent: Collection[int]) -> tuple[bool, list[Send]]:
         """Applies the gradient. Returns False, with nothing changed, if that is not finite."""
         applied = self._apply(hyper, absent)
-        return applied, self.advance(int(applied), halted=not applied)
+        sends = self.tables.end_step(applied) if self.tables else []
+        return applied, sends + self.advance(int(applied), halted=not applied)
+
+    @property
+    def may_go_on(self) -> bool:
+        return self.tables is None or self.tables.keeper.may_go_on
 
     @property
     def armed(self) -> Collection[int]:
@@ -97,7 +122,7 @@ class Holder(ABC):
         return (self._snapshot(self.stamp) if steps else []) + fault
 
     def _go_on_restoring(self, fetches: int) -> list[Send]:
-        if self._lacking:
+        if self._lacking or (self.tables and self.tables.keeper.restoring):
             return [self._fetches.popleft() for _ in range(min(fetches, len(self._fetches)))]
         self.stamp = self.stamp or self._target
         return [Send(COORDINATOR, m.Restored(self._view))]
@@ -105,13 +130,16 @@ class Holder(ABC):
     def _snapshot(self, stamp: Stamp) -> list[Send]:
         if stamp.step not in self._armed:
             return []
-        rows, counts = self._export(self._armed.pop(stamp.step))
+        with_state = self._armed.pop(stamp.step)
+        rows, counts = self._export(with_state)
         sends = []
         for chunk in self._plan.chunks:
             own = tuple(counts[segment.tensor] for segment in self._plan.segments[chunk])
             part = m.Part(self._view, stamp, chunk, own)
             sends += self._snapshots.add(part, [row[self._plan.span(chunk)] for row in rows])
-        return sends
+        if self.tables:
+            self.tables.keeper.save(stamp.step, with_state)
+        return sends + self._snapshots.release()
 
 
 class Solo(Holder):
@@ -124,7 +152,10 @@ class Solo(Holder):
         self.weights, self.gradient = self.version.weights, self._optimizer.gradient
 
     def _apply(self, hyper: Hyper, absent: Collection[int]) -> bool:
-        return self._optimizer.apply(hyper, absent)
+        applied = self._optimizer.apply(hyper, absent, self.tables.squares if self.tables else 0.0)
+        if self.tables and len(absent) < len(self._plan.tensors):
+            self.tables.factor = self._optimizer.factor
+        return applied
 
     def _load(self, chunk: int, counts: tuple[int, ...], arrays: list[Floats]) -> None:
         span = self._plan.span(chunk)

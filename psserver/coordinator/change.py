@@ -6,6 +6,7 @@ from typing import Literal
 from pscluster.common import messages as m
 from pscluster.common.messages import COORDINATOR, Send
 from pscluster.common.plan import Plan
+from pscluster.common.tables.terms import bucket_chunks
 from pscluster.common.tensors import Model
 from pscluster.common.view import Stamp, View
 from pscluster.psserver.coordinator.events import Effect, FindCheckpoint
@@ -13,7 +14,9 @@ from pscluster.psserver.coordinator.events import Effect, FindCheckpoint
 
 class ViewChange:
     def __init__(self, view: View, model: Model, plan: Plan) -> None:
-        self.view, self._model, self._plan = view, model, plan
+        self.view, self._model = view, model
+        self._buckets = bucket_chunks(model, view)
+        self._chunks = [*plan.chunks, *self._buckets]
         self.phase: Literal["publishing", "asking", "finding", "restoring", "restored"] = "publishing"
         self.unanswered = {seat.member.id for seat in view.servers}
         self.stamp = Stamp(0, view.number)
@@ -40,12 +43,20 @@ class ViewChange:
         if self.unanswered:
             return []
         self.newest_step = max((stamp.step for stamp in self._holders), default=0)
-        complete = [stamp for stamp, held in self._holders.items() if held.keys() == set(self._plan.chunks)]
+        complete = [stamp for stamp, held in self._holders.items() if held.keys() == set(self._chunks)]
         if not complete:
             self.phase = "finding"
             return [FindCheckpoint(self.view, self._model)]
-        self.stamp = max(complete)
+        # A backup that has missed only the last step would have to copy whole buckets. No worker has had that
+        # step, and doing it again costs far less.
+        newest = max(complete)
+        recent = sorted((stamp for stamp in complete if stamp.step >= newest.step - 1), reverse=True)
+        self.stamp = min(recent, key=self._buckets_to_copy)
         return self._restore()
+
+    def _buckets_to_copy(self, stamp: Stamp) -> int:
+        held = self._holders[stamp]
+        return sum(owner not in held[chunk] for chunk in self._buckets for owner in self.view.owners(chunk))
 
     def found(self, step: int | None) -> list[Effect]:
         """Without a checkpoint the job begins at version 0, which the view's first worker sends."""
@@ -70,7 +81,7 @@ class ViewChange:
         self.unanswered = {seat.member.id for seat in self.view.servers}
         sources: dict[str, dict[int, str]] = {seat.member.id: {} for seat in self.view.servers}
         served: Counter[str] = Counter()
-        for chunk in self._plan.chunks if self.source != "start" else ():
+        for chunk in self._chunks if self.source != "start" else ():
             holders = self._holders[self.stamp][chunk]
             for owner in self.view.owners(chunk):
                 if owner not in holders:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pscluster.common.messages import Message, Outcome, Part, Send, Welcome
+from pscluster.common.messages import FetchRows, Message, Outcome, Part, RowsSaved, SaveRows, Send, Welcome
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.tensors import Floats, Model
 from pscluster.common.view import Stamp, View
@@ -24,6 +24,8 @@ class Settings:
     """The user did not ask for servers, so a worker that gets the whole batch may do without them."""
     local_data: bool = False
     first_view: int = 1
+    buckets: int = 64
+    """The fewest that embedding tables are dealt into."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,15 @@ class Load:
 
 
 @dataclass(frozen=True)
+class LoadRows:
+    """Answer a fetch from the checkpoint that was found, for tables in so many buckets."""
+
+    to: str
+    fetch: FetchRows
+    buckets: int
+
+
+@dataclass(frozen=True)
 class Begin:
     """Make room for a version. `final` also makes it the run's model."""
 
@@ -120,7 +131,7 @@ class Write:
     """Write a part, and then tell its sender `Stored`."""
 
     sender: str
-    part: Part
+    part: Part | SaveRows | RowsSaved
     arrays: Sequence[Floats]
 
 
@@ -157,5 +168,5 @@ class End:
     reason: str = ""
 
 
-Disk = FindCheckpoint | Load | Begin | Write | Commit | Abandon
+Disk = FindCheckpoint | Load | LoadRows | Begin | Write | Commit | Abandon
 Effect = Send | Publish | Disk | Note | Tested | End

@@ -10,7 +10,7 @@ from pscluster.common.view import View
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.change import ViewChange
 from pscluster.psserver.coordinator.membership import Quorum, last_holders_leave, quorum, to_leave_out
-from pscluster.psserver.coordinator.planner import table_of
+from pscluster.psserver.coordinator.planner import held_by, table_of
 from pscluster.psserver.coordinator.proposer import Proposer
 from pscluster.psserver.coordinator.reception import Reception, dismiss
 from pscluster.psserver.coordinator.results import Results
@@ -69,7 +69,7 @@ class Coordinator:
                 return self._out
             case e.Heard(sender, message, arrays):
                 self._heard(sender, message, arrays)
-                if isinstance(message, m.Part | m.Fetch):
+                if isinstance(message, m.Part | m.Fetch | m.SaveRows | m.FetchRows):
                     return self._out
             case e.Disconnected(member) if member in self.roster.entries:
                 self.roster.entries[member].connected = False
@@ -152,11 +152,20 @@ class Coordinator:
                 self._emit(change.holding(sender, message))
             case m.Fetch(view, stamp, chunk) if change.source == "checkpoint" and chunk in self._plan.chunks:
                 self._emit([e.Load(sender, view, stamp, chunk)])
+            case m.FetchRows() if change.source == "checkpoint" and self.model:
+                if message.table >= len(self.model.tables):
+                    raise Refused("a fetch of what is not here")
+                self._emit([e.LoadRows(sender, message, len(change.view.placement))])
             case m.Restored():
                 if change.restored(sender):
                     self._restored(change)
             case m.Part() if self._saves:
                 self._emit(self._saves.part(sender, message, arrays))
+            case m.SaveRows() | m.RowsSaved() if self._saves:
+                self._emit(self._saves.rows(sender, message, arrays))
+            case m.Full(_, reason):
+                if not self.stopping:
+                    self._interrupt(e.Interrupt(f"{entry.member.name} is out of memory: {reason}"))
             case m.Missed() if self._saves:
                 self._emit(self._saves.missed(message))
             case m.Evaluated() if entry.member.role == "worker":
@@ -241,6 +250,8 @@ class Coordinator:
     def _change(self, found: Quorum, model: Model, causes: list[str]) -> None:
         if not self._clock.allows_another_view():
             return self._end("failed", f"no step finished in {MAX_FRUITLESS_VIEWS} views; last, {causes[0]}")
+        if self.view and self.stopping and model.tables:  # Copies that were under way may not fit.
+            self.view = held_by(self.view, self._holders)
         view = self._proposer.needed(self.view, found, model)
         self._publish(view, model, causes, since=self._clock.stepped_at if found.lost else self._now)
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from pscluster.common.plan import Layout
 from pscluster.common.tensors import Model
 from pscluster.common.view import Seat, View
@@ -18,6 +20,13 @@ NETWORK_CHUNK_BYTES = {"none": 512 << 10, "bf16": 1 << 20, "onebit": 2 << 20}
 
 def table_of(view: View) -> placement.Table:
     return [view.owners(slot) for slot in range(len(view.placement))]
+
+
+def held_by(view: View, holders: placement.Table) -> View:
+    """The view with each chunk left where it is now, if every one is somewhere."""
+    index = {seat.member.id: position for position, seat in enumerate(view.servers)}
+    rows = tuple(tuple(index[holder] for holder in row) for row in holders)
+    return replace(view, placement=rows) if rows and all(rows) else view
 
 
 def shares_by_data(workers: Sequence[Entry], batch: int) -> dict[str, int]:
@@ -90,7 +99,12 @@ def next_view(
         chunk_values = layout.chunk_values(
             len(staying), LOCAL_CHUNK_BYTES if one_host else NETWORK_CHUNK_BYTES[model.sync.codec]
         )
-        table = [[] for _ in range(min(-(-layout.size // chunk_values), placement.MAX_SLOTS))]
+        slots = -(-layout.size // chunk_values)
+        if model.tables:  # Each slot has one bucket, so that even slots make even shards.
+            slots = len(staying) * -(
+                -max(settings.buckets, len(staying) * settings.buckets // 8) // len(staying)
+            )
+        table = [[] for _ in range(min(slots, placement.MAX_SLOTS))]
     if repair_only and last and all(hosts.keys() & set(row) for row in table):
         table = placement.repair(table, hosts)
     else:

@@ -1,5 +1,6 @@
 """Which versions to ask the servers for, and when all parts of one have come."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from pscluster.common import messages as m
@@ -7,6 +8,8 @@ from pscluster.common.messages import Refused, Send
 from pscluster.common.plan import Plan
 from pscluster.common.rules import RULES
 from pscluster.common.snapshot import check_part
+from pscluster.common.tables.frames import one_array
+from pscluster.common.tables.terms import bucket_chunks, width
 from pscluster.common.tensors import Floats, Model
 from pscluster.common.view import Stamp, View
 from pscluster.psserver.coordinator.events import Abandon, Begin, Commit, Effect, Write
@@ -22,9 +25,10 @@ class Saves:
         self._view, self._model, self._plan, self._every = view, model, plan, every
         self._last = view.last_step(model)
         self._state_rows = len(RULES[model.rule].state)
-        self._backlog = max(
-            1, min(BACKLOG_VERSIONS, BACKLOG_BYTES // (4 * plan.size * (1 + self._state_rows)))
-        )
+        self._buckets = bucket_chunks(model, view)
+        self._rows: Counter[tuple[Stamp, str]] = Counter()
+        self._table_bytes: Counter[Stamp] = Counter()
+        self._backlog = self._backlog_with(BACKLOG_BYTES if model.tables else 0)
         self._armed: dict[int, bool] = {}
         self._parts: dict[Stamp, set[int]] = {}
         self.committing: set[Stamp] = set()
@@ -55,18 +59,44 @@ class Saves:
             return [Send(sender, m.Stored(part.view))]
         if part.chunk in self._parts.get(part.stamp, ()):
             raise Refused("a part that came before")
+        return self._write(Write(sender, part, arrays), [part.chunk])
+
+    def rows(self, sender: str, part: m.SaveRows | m.RowsSaved, arrays: Sequence[Floats]) -> list[Effect]:
+        """A sender's buckets count only if all the rows that it has sent have come."""
+        stamp, tables = part.stamp, self._model.tables
+        if stamp.step not in self._armed or stamp in self.committing:
+            return [Send(sender, m.Stored(part.view))]
+        if isinstance(part, m.RowsSaved):
+            if len(part.updates) != len(tables) or any(chunk not in self._buckets for chunk in part.chunks):
+                raise Refused("a part that does not fit the tables")
+            whole = self._rows.pop((stamp, sender), 0) == part.count
+            return self._write(Write(sender, part, ()), part.chunks if whole else ())
+        if part.table >= len(tables):
+            raise Refused("a part that does not fit the tables")
+        records = one_array(arrays, part.count, width(tables[part.table], with_state=self._armed[stamp.step]))
+        self._rows[stamp, sender] += part.count
+        self._table_bytes[stamp] += records.nbytes
+        return self._write(Write(sender, part, arrays), ())
+
+    def _write(self, write: Write, chunks: Sequence[int]) -> list[Effect]:
+        stamp = write.part.stamp
         effects: list[Effect] = []
-        if part.stamp not in self._parts:
-            self._parts[part.stamp] = set()
-            final = step == self._last
-            effects.append(Begin(part.stamp, self._view, self._model, self._armed[step], final))
-        self._parts[part.stamp].add(part.chunk)
-        effects.append(Write(sender, part, arrays))
-        if len(self._parts[part.stamp]) == len(self._plan.chunks):
-            del self._parts[part.stamp]
-            self.committing.add(part.stamp)
-            effects.append(Commit(part.stamp))
+        if stamp not in self._parts:
+            self._parts[stamp] = set()
+            final = stamp.step == self._last
+            effects.append(Begin(stamp, self._view, self._model, self._armed[stamp.step], final))
+        self._parts[stamp].update(chunks)
+        effects.append(write)
+        if len(self._parts[stamp]) == len(self._plan.chunks) + len(self._buckets):
+            del self._parts[stamp]
+            self._backlog = self._backlog_with(self._table_bytes.pop(stamp, 0))
+            self.committing.add(stamp)
+            effects.append(Commit(stamp))
         return effects
+
+    def _backlog_with(self, table_bytes: int) -> int:
+        size = 4 * self._plan.size * (1 + self._state_rows) + table_bytes
+        return max(1, min(BACKLOG_VERSIONS, BACKLOG_BYTES // size))
 
     def missed(self, missed: m.Missed) -> list[Effect]:
         if self._armed.pop(missed.step, None) is None:

@@ -131,17 +131,28 @@ const SERVER_COLUMNS = [
   ["Traffic", "number optional", (server) => `${bytes(server.bytes_per_second)}/s`],
   ["Load", "wide", (server) => meter([["first", server.load]], `busy ${percent(server.load)}`)],
 ];
+const TABLE_COLUMNS = [
+  ["Table", "name", (table) => table.name],
+  ["Optimiser", "name optional", (table) => table.optimizer],
+  ["Values in a row", "number optional", (table) => whole(table.dim)],
+  ["Rows", "number", (table) => whole(table.rows)],
+  ["Holds", "number", (table) => bytes(table.bytes)],
+];
 
 function showMembers(selector, members, columns) {
   const gone = members.filter((member) => tone(member.state) === "bad").length;
   const hosts = count(new Set(members.map((member) => member.host)).size, "host");
+  say(`${selector} small`, `${whole(members.length)} on ${hosts}${gone ? `, ${gone} gone` : ""}`);
+  showRows(selector, members, columns);
+}
+
+function showRows(selector, members, columns) {
   const cell = (member, [, classes, content]) => {
     const made = element("td", classes, content(member));
     if (made.classList.contains("name")) made.title = made.textContent;
     return made;
   };
   find(selector).hidden = !members.length;
-  say(`${selector} small`, `${whole(members.length)} on ${hosts}${gone ? `, ${gone} gone` : ""}`);
   find(`${selector} table`).replaceChildren(
     element("thead", "", element("tr", "", ...columns.map(([title, classes]) => element("th", classes, title)))),
     element("tbody", "", ...members.map((member) => element("tr", "", ...columns.map((c) => cell(member, c))))),
@@ -168,6 +179,7 @@ function show({ status, history: changes }) {
   showCharts();
   showMembers("#workers", status.workers, WORKER_COLUMNS);
   showMembers("#servers", status.servers, SERVER_COLUMNS);
+  showRows("#tables", status.tables ?? [], TABLE_COLUMNS);
   if (eventsChanged) showEvents();
 }
 

@@ -37,6 +37,10 @@ _SERVER = [
     ("received_bytes_total", "bytes_received", "What the server has received."),
     ("sent_bytes_total", "bytes_sent", "What the server has sent."),
 ]
+_TABLE = [
+    ("rows", "rows", "The rows that an embedding table has."),
+    ("held_bytes", "bytes", "Every copy of its rows, with their index and optimiser state."),
+]
 
 
 def _text(value: str) -> str:
@@ -76,6 +80,9 @@ class _Snapshot(Collector):
             for name, field, words in rows:
                 samples = [([*key], member[field]) for key, member in members.items()]
                 yield self._family(f"{role}_{name}", words, [role, "host"], samples)
+        for name, field, words in _TABLE if status.get("tables") else ():
+            samples = [([table["name"]], table[field]) for table in status["tables"]]
+            yield self._family(f"table_{name}", words, ["table"], samples)
 
 
 def exposition(status: dict[str, Any]) -> bytes:

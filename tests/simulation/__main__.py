@@ -1,6 +1,7 @@
 """Runs many schedules and lists those that violate an invariant; or traces one."""
 
 import argparse
+import functools
 import gc
 import multiprocessing
 import sys
@@ -13,12 +14,12 @@ from tests.simulation.world import World
 BLOCK, SHOWN = 250, 20
 
 
-def run_block(seeds):
+def run_block(tables, seeds):
     seen, violations = Counter(), []
     gc.freeze()  # Otherwise each full collection walks all of Numba.
     for seed in seeds:
         try:
-            seen += World(seed).run().seen
+            seen += World(seed, tables=tables).run().seen
         except Violation as violation:
             violations.append(f"seed {seed}: {violation}")
         except Exception as error:
@@ -32,15 +33,16 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="processes to use")
     parser.add_argument("--trace", type=int, metavar="SEED", help="print every event of one schedule")
+    parser.add_argument("--tables", action="store_true", help="give the model embedding tables")
     options = parser.parse_args()
     if options.trace is not None:
-        World(options.trace, tracing=True).run()
+        World(options.trace, tracing=True, tables=options.tables).run()
         return 0
     seeds = range(options.first, options.first + options.schedules)
     blocks = [seeds[start : start + BLOCK] for start in range(0, len(seeds), BLOCK)]
     began, seen, violations = time.monotonic(), Counter(), []
     with multiprocessing.Pool(options.jobs) as pool:
-        for more, found in pool.imap(run_block, blocks):
+        for more, found in pool.imap(functools.partial(run_block, options.tables), blocks):
             for line in found[: max(0, SHOWN - len(violations))]:
                 print(line[:300], flush=True)
             seen += more

@@ -2,8 +2,12 @@
 
 from collections import deque
 
+import numpy as np
+
 from pscluster.common import messages as m
 from pscluster.common.plan import Plan
+from pscluster.common.tables.frames import to_frames
+from pscluster.common.tables.terms import buckets_of, keys_of, width
 from pscluster.psserver.coordinator import events as e
 from tests.simulation.oracle import Violation
 
@@ -48,6 +52,21 @@ class Disk:
 
     def _do(self, effect):
         match effect:
+            case e.Write(sender, m.SaveRows() as part, arrays):
+                parts = self._writers[part.stamp][1]
+                parts.setdefault(("rows", part.table), []).append(arrays[0].reshape(part.count, -1))
+                return m.Send(sender, m.Stored(part.view))
+            case e.Write(sender, m.RowsSaved() as part):
+                self._writers[part.stamp][1]["updates"] = part.updates
+                return m.Send(sender, m.Stored(part.view))
+            case e.LoadRows(to, fetch, buckets):
+                records = self._records(self._loaded, fetch.table, True)
+                own = records[buckets_of(keys_of(records), buckets) == fetch.bucket][fetch.start :]
+                following = fetch.start + 4 if len(own) > 4 else None
+                version = self._loaded["updates"], self._loaded[0][0].pending
+                return m.Send(
+                    to, m.RowPart(fetch.view, fetch, len(own[:4]), following, *version), to_frames([own[:4]])
+                )
             case e.Write(sender, part, arrays):
                 self._writers[part.stamp][1][part.chunk] = part, arrays
                 return m.Send(sender, m.Stored(part.view))
@@ -69,6 +88,10 @@ class Disk:
                 return m.Send(to, m.Part(view, stamp, chunk, part.counts, part.pending), arrays)
         return None
 
+    def _records(self, parts, table, with_state):
+        none = np.empty((0, width(self.world.oracle.model.tables[table], with_state=with_state)), np.float32)
+        return np.concatenate([none, *parts.get(("rows", table), ())])
+
     def _commit(self, begin, parts):
         plan, oracle = Plan(begin.model.tensors, begin.view.chunk_values), self.world.oracle
         for chunk in plan.chunks:
@@ -76,6 +99,9 @@ class Disk:
             whole = len(arrays) == 1 + begin.with_state
             if not whole or not oracle.has_chunk(begin.stamp, plan.span(chunk), part.counts, arrays):
                 raise Violation("checkpoint", f"chunk {chunk} of what was saved is not {begin.stamp}")
+        records = [self._records(parts, table, begin.with_state) for table in range(len(begin.model.tables))]
+        if records and not oracle.has_rows(begin.stamp, parts["updates"], records):
+            raise Violation("checkpoint", f"the rows that were saved are not those of {begin.stamp}")
         if self.world.clock.now < self.folder.full_until:
             return "No space left on device"
         if begin.final:

@@ -211,3 +211,8 @@ class Faults:
         self.world.log("fault: interrupt")
         self.clock.after(0.0, leader.run, None, leader.feed, e.Interrupt())
         return 0.0
+
+    def fill_memory(self):
+        """From now on, any holder that adds to its tables has too many bytes."""
+        self.world.memory_is_full = True
+        return 0.0

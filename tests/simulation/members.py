@@ -1,5 +1,7 @@
 """What `common.attendance` and `psserver.server` do around a shard."""
 
+import numpy as np
+
 from pscluster.common import messages as m
 from pscluster.common.attendance import BEAT_SECONDS
 from pscluster.common.messages import COORDINATOR
@@ -134,7 +136,7 @@ class ServerProcess(MemberProcess):
     def __init__(self, world, name):
         super().__init__(world, name)
         self.segment = Segment() if self.member.domain else None
-        self.shard = Shard(self.member, self.segment)
+        self.shard = Shard(self.member, self.segment, world.limits)
         self.declare(m.Ready())
 
     def beat(self):
@@ -153,6 +155,8 @@ class ServerProcess(MemberProcess):
             self._watch_order(shard.rounds, shard.view)
             if self.world.is_newest(shard.view):
                 self.check(self.world.oracle.starts[shard.view.number])
+        if shard.keeper:
+            self.world.seen["step waits for the disk"] += not shard.keeper.may_go_on and not shard.keeper.full
         self.send(sends)
 
     def _watch_order(self, rounds, view):
@@ -173,3 +177,9 @@ class ServerProcess(MemberProcess):
             if not oracle.has_chunk(stamp, span, version.counts, [version.weights, *version.state]):
                 raise Violation("copy", f"chunk {chunk} on {self.id} is not {stamp}")
             oracle.check_published(stamp, chunk, version.published)
+        keeper = self.shard.keeper
+        for bucket in keeper.owned if keeper else ():
+            records = [np.array(table.records(bucket)) for table in keeper.store.tables]
+            version = keeper.store.versions[bucket]
+            if not oracle.has_rows(stamp, version.updates, records, [bucket], len(keeper.chunks)):
+                raise Violation("copy", f"bucket {bucket} on {self.id} is not {stamp}")

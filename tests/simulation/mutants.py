@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 from pscluster.common.collector import Collector
 from pscluster.common.snapshot import SnapshotQueue
+from pscluster.common.tables.keeper import Keeper
+from pscluster.common.tables.table import Table
 from pscluster.psserver.chain import Chain
 from pscluster.psserver.coordinator.change import ViewChange
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.proposer import Proposer
 from pscluster.psserver.coordinator.roster import Roster
 from pscluster.psserver.coordinator.saves import Saves
+from pscluster.psserver.rows import RowChain
 from pscluster.psserver.sequencer import Sequencer
 from pscluster.psserver.shard import Shard
 from pscluster.psserver.store import Store
@@ -35,6 +38,7 @@ class Mutant(NamedTuple):
     edits: list[Edit]
     first_seed: int = 0
     """Where the search starts, for a race that few schedules hit. It only saves time."""
+    tables: bool = False
 
 
 MUTANTS = {
@@ -127,6 +131,17 @@ MUTANTS = {
         {"batches"}, [Edit(Sequencer._next, "tuple(sorted(self._pending))", "()")]
     ),
     "the staleness has no bound": Mutant({"staleness"}, [Edit(Sequencer._hand_out, "if ahead or", "if")]),
+    "a rollback keeps the rows that its step made": Mutant(
+        WRONG, [Edit(Table.undo, "undo.sizes[bucket]", "self.sizes[bucket]")], tables=True
+    ),
+    "a step overwrites rows that a snapshot has yet to send": Mutant(
+        {"checkpoint"}, [Edit(Keeper.advance, "snapshot.keep(version.undo)", "pass")], tables=True
+    ),
+    "rows are answered before their backups have them": Mutant(
+        {"redone"},
+        [Edit(RowChain.settled, "self._unconfirmed != set()", "self._unconfirmed is None")],
+        tables=True,
+    ),
     "a view is active once one server confirms": Mutant(
         WRONG,
         [Edit(ViewChange.restored, "self.unanswered.discard(sender)", "self.unanswered.clear()")],

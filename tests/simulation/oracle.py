@@ -1,7 +1,7 @@
 """The model that is trained, and what one process would have made of it, in plain NumPy."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from pscluster.common.plan import GRAIN
 from pscluster.common.tensors import Model, TensorSpec
 from pscluster.common.view import Stamp
+from tests.simulation import tables
 
 BATCH = 7
 RATE, MOMENTUM, DAMPENING = 0.1, 0.5, 0.25
@@ -28,6 +29,7 @@ class Truth(NamedTuple):
     momentum: np.ndarray
     updates: int
     batches: tuple[int, ...] = ()
+    tables: tuple = (tables.TableTruth({}),) * len(tables.TABLES)
 
 
 def model_of(schedule):
@@ -35,7 +37,15 @@ def model_of(schedule):
     tensors = tuple(TensorSpec(f"t{index}", (size,)) for index, size in enumerate(sizes))
     period = schedule.sync.period
     steps = schedule.steps * period - schedule.chunks % period  # The last period may be short.
-    return Model(tensors, "sgd_momentum", steps, BATCH, clip_norm=schedule.clip_norm, sync=schedule.sync)
+    return Model(
+        tensors,
+        "sgd_momentum",
+        steps,
+        BATCH,
+        clip_norm=schedule.clip_norm,
+        sync=schedule.sync,
+        tables=tables.TABLES if schedule.buckets else (),
+    )
 
 
 @functools.cache
@@ -56,9 +66,31 @@ class Oracle:
         self.starts = {}
         self._versions = {}
         self.computing, self._arrivals, self._clocks, self._published = {}, {}, Counter(), {}
+        self.row_pushes = defaultdict(list)
+        """By view and batch. They are taken from the run too, once the rows behind them have been checked."""
+        self._tolerance = TOLERANCE if model.sync.codec == "none" else WITH_BF16
 
     def _close(self, found, expected):
-        return np.abs(found - expected).max() <= (TOLERANCE if self.model.sync.codec == "none" else WITH_BF16)
+        return np.abs(found - expected).max() <= self._tolerance
+
+    def check_rows(self, view, step, keys, rows):
+        """In async mode each row may also be of a later version."""
+        steps = [step]
+        while Stamp(steps[-1] + 1, view) in self._arrivals:
+            steps.append(steps[-1] + 1)
+        versions = [self.version(self.stamp(view, own)).tables for own in steps]
+        for index, (own, found) in enumerate(zip(keys, rows, strict=True)):
+            for key, row in zip(own.tolist(), found, strict=True):
+                if not any(self._close(row, tables.record(v, index, key)[: len(row)]) for v in versions):
+                    raise Violation("weights", f"the row of {key} is not that of step {step} in view {view}")
+
+    def has_rows(self, stamp, updates, records, own=(0,), buckets=1):
+        """`records` has each table's, of the buckets in `own`."""
+        return all(
+            count == truth.updates
+            and tables.holds(truth, found, tables.in_buckets(truth.records, own, buckets), self._tolerance)
+            for truth, count, found in zip(self.version(stamp).tables, updates, records, strict=True)
+        )
 
     def arrived(self, view, step, group):
         self._arrivals[Stamp(step + 1, view.number)] = self.computing.pop((view.number, group))
@@ -108,10 +140,16 @@ class Oracle:
         if batch in self.bad_steps:
             return old
         gradient = self.gradient(base.weights, batch, range(BATCH), view)
+        sums, factor = tables.mean(self.row_pushes[view, batch]), 1.0
         if self.model.clip_norm:
-            gradient *= min(1.0, self.model.clip_norm / (float(np.square(gradient).sum()) ** 0.5 + 1e-6))
+            squares = sum(
+                float(np.square(g).sum()) for g in (gradient, *(g for s in sums for g in s.values()))
+            )
+            factor = min(1.0, self.model.clip_norm / (squares**0.5 + 1e-6))
+        gradient *= factor
+        rows = tables.step(old.tables, sums, factor, RATE / rate)
         momentum = MOMENTUM * old.momentum + (1 - DAMPENING) * gradient if old.updates else gradient
-        return Truth(old.weights - rate * momentum, momentum, old.updates + 1)
+        return Truth(old.weights - rate * momentum, momentum, old.updates + 1, tables=rows)
 
     def has_weights(self, stamp, weights):
         return self._close(weights, self.version(stamp).weights)

@@ -9,6 +9,7 @@ from pscluster.common.tensors import Sync
 
 IN_A_STEP = (m.Push, m.Values, m.Values, m.Forward, m.Confirm, m.Norm, m.Part, m.Stored, m.Evaluated)
 IN_ASYNC = (*IN_A_STEP, m.Offer, m.Apply, m.Applied)
+WITH_TABLES = (m.Lookup, m.Rows, m.PushRows, m.ForwardRows, m.ConfirmRows, m.SaveRows, m.RowsSaved)
 IN_A_CHANGE = (m.Prepare, m.Holding, m.Restore, m.Fetch, m.Part, m.Restored, m.Activate, m.Pull)
 
 KINDS = {
@@ -60,6 +61,8 @@ class Schedule(NamedTuple):
     faults: tuple[Fault, ...]
     sync: Sync
     """With a period, `steps`, `bad_steps` and the faults' steps count periods."""
+    buckets: int = 0
+    """Of the embedding tables. With 0 the model has none."""
 
 
 def draw_sync(rng):
@@ -111,3 +114,14 @@ def draw(rng):
         faults=tuple(faults),
         sync=sync,
     )
+
+
+def add_tables(rng, schedule):
+    """Half of the faults then wait for a message about rows, and half of the interrupts are a full memory."""
+    faults = []
+    for kind, step, trigger in schedule.faults:
+        own = (m.FetchRows, m.RowPart) if trigger in IN_A_CHANGE else WITH_TABLES
+        kind = rng.choice((kind, "fill_memory")) if kind == "interrupt" else kind
+        faults.append(Fault(kind, step, rng.choice((trigger, rng.choice(own)))))
+    sync = replace(schedule.sync, mode="sync", period=1) if schedule.sync.mode == "local" else schedule.sync
+    return schedule._replace(faults=tuple(faults), sync=sync, buckets=rng.choice((2, 4, 7)))

@@ -7,7 +7,7 @@ from tests.simulation.oracle import Violation
 from tests.simulation.schedule import KINDS, LAST_KINDS
 from tests.simulation.world import World
 
-SCHEDULES, SEEDS_FOR_A_MUTANT = 400, 4000
+SCHEDULES, SCHEDULES_WITH_TABLES, SEEDS_FOR_A_MUTANT = 400, 100, 4000
 CONSEQUENCES = (
     "view from checkpoint",
     "step redone",
@@ -23,6 +23,17 @@ CONSEQUENCES = (
     "local",
     "codec bf16",
 )
+OF_TABLES = (
+    "view from checkpoint",
+    "step redone",
+    "chunks copied",
+    "non_finite",
+    "team",
+    "stale push",
+    "lookup asked again",
+    "step waits for the disk",
+    "failed",
+)
 
 
 def test_no_schedule_violates_an_invariant():
@@ -36,6 +47,17 @@ def test_no_schedule_violates_an_invariant():
     assert [name for name in (*KINDS, *LAST_KINDS, *CONSEQUENCES) if seen[name] < 5] == []
 
 
+def test_no_schedule_violates_an_invariant_of_tables():
+    seen = Counter()
+    for seed in range(SCHEDULES_WITH_TABLES):
+        try:
+            seen += World(seed, tables=True).run().seen
+        except Exception as error:
+            error.add_note(f"python -m tests.simulation --tables --trace {seed}")
+            raise
+    assert [name for name in (*KINDS, *OF_TABLES) if not seen[name]] == []
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_seed_gives_the_same_run_each_time(seed, capsys):
     traces = []
@@ -46,9 +68,9 @@ def test_a_seed_gives_the_same_run_each_time(seed, capsys):
     assert traces[0] == traces[1]
 
 
-def violation_of(seed):
+def violation_of(seed, tables):
     try:
-        World(seed).run()
+        World(seed, tables=tables).run()
     except Violation as violation:
         return violation.kind
     except Exception:
@@ -58,9 +80,9 @@ def violation_of(seed):
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_each_rule_is_needed(name):
-    shows, edits, first = MUTANTS[name]
+    shows, edits, first, tables = MUTANTS[name]
     with mutated(edits):
         seeds = range(first, first + SEEDS_FOR_A_MUTANT)
-        seed = next((seed for seed in seeds if violation_of(seed) in shows), None)
+        seed = next((seed for seed in seeds if violation_of(seed, tables) in shows), None)
     assert seed is not None, "no schedule misses this rule"
-    assert violation_of(seed) is None
+    assert violation_of(seed, tables) is None

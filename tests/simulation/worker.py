@@ -8,11 +8,14 @@ from pscluster.common import messages as m
 from pscluster.common.messages import COORDINATOR
 from pscluster.common.payload import Payloads
 from pscluster.common.plan import Plan
+from pscluster.common.tables.gradient import Gradient
 from pscluster.common.view import cut
 from pscluster.worker.channel import Arrived, Order
 from pscluster.worker.exchange import Buffers, Exchange, routes, seed
 from pscluster.worker.flat import HostArithmetic
+from pscluster.worker.lookups import Lookups, Spread
 from pscluster.worker.solo import Solo
+from tests.simulation import tables
 from tests.simulation.members import MemberProcess
 from tests.simulation.oracle import BATCH, HYPER, Violation
 
@@ -28,6 +31,7 @@ class WorkerProcess(MemberProcess):
         self.plan = self.exchange = self.solo = self.view = self.due = self._pushed = None
         self._newest_view, self._welcomed = 0, False
         self._mapped, self._early, self._entered, self._handout = {}, [], 0, None
+        self.lookups, self._with_rows = Lookups(self.model) if self.model.tables else None, None
 
     # The network thread.
 
@@ -37,6 +41,9 @@ class WorkerProcess(MemberProcess):
 
     def handle(self, sender, message, arrays):
         exchange = self.exchange
+        if isinstance(message, m.Rows):
+            self.lookups.handle(sender, message, arrays)
+            return self._answer()
         if sender != COORDINATOR:
             if isinstance(message, m.Push | m.Pull) and message.view > self._entered:
                 return self._early.append((sender, message, arrays))
@@ -62,8 +69,18 @@ class WorkerProcess(MemberProcess):
                 if exchange:
                     exchange.pause()
             self.inbox.append(Order(message, arrays))
-        if self.state == "waiting":
+            if self.lookups and isinstance(message, m.Seed | m.Activate) and not message.next.solo:
+                self.world.seen["lookup asked again"] += bool(self._with_rows)
+                self.enter(message.next)
+                self.send(self.lookups.enter(message.next if isinstance(message, m.Activate) else None))
+                self._answer()
+        if self.state == "waiting" and not self._with_rows:
             self._next_turn()
+
+    def _answer(self):
+        if answer := self.lookups.take():
+            self.after(0.0, self._with_rows, answer.rows)
+            self.state, self._with_rows = "computing", None
 
     # The computing thread.
 
@@ -76,7 +93,7 @@ class WorkerProcess(MemberProcess):
             elif self.view and news.view == self.view.number:
                 self.due, self._handout = news.step if news.complete else None, news.handout
         self.state = "waiting"
-        if self.due is not None:
+        if self.due is not None and (not self.solo or self.solo.may_go_on):
             self.step, self.due, self.state = self.due, None, "computing"
             if self._pushed == self.view.number:
                 self.records.append(m.StepRecord(self.view.number, self.step, 1, None, 0.0, 0.0, 0.0))
@@ -89,8 +106,9 @@ class WorkerProcess(MemberProcess):
         if isinstance(message, m.Prepare | m.Seed | m.Activate):
             self.plan = self.plan or Plan(self.model.tensors, message.next.chunk_values)
             self.view = self.due = None
-        if isinstance(message, m.Prepare):
-            self.solo = self.solo or Solo(self.id, self.model, self.plan, HostArithmetic())
+        if isinstance(message, m.Prepare) and not self.solo:
+            self.solo = Solo(self.id, self.model, self.plan, HostArithmetic())
+            self.solo.keep_tables(self.model, message.next, self.world.limits)
         if isinstance(message, m.Activate):
             self._activate(message.next, message.stamp)
         elif isinstance(message, m.Seed):
@@ -173,9 +191,36 @@ class WorkerProcess(MemberProcess):
             self.world.seen["stale push"] += batch != step
         samples = range(0) if batch in view.skipped else cut(view.group(self.id), self.id, BATCH)
         gradient = self.oracle.gradient(weights, batch, samples, view.number) if samples else None
+        if not self.lookups:
+            return self._finish(batch, samples, gradient, None)
+        keys = [own for own, _ in tables.keys_of_samples(batch, samples)]
+
+        def with_rows(rows):
+            if self.world.is_newest(view):
+                self.oracle.check_rows(view.number, step, keys, rows)
+            own = tables.gradient_of(batch, samples, rows, view.number) if samples else None
+            self._finish(batch, samples, gradient, own or Gradient.absent(tables.TABLES))
+
+        if view.solo:
+            return with_rows(self.solo.tables.read(keys))
+        self.state, self._with_rows = "waiting", with_rows
+        self.send(self.lookups.ask(keys))
+        self._answer()
+
+    def _finish(self, batch, samples, gradient, rows):
+        view, step = self.view, self.step
         if batch in self.oracle.bad_steps and batch % BATCH in samples:
-            gradient[batch * 997 % len(gradient)] = np.nan if batch % 2 else np.inf
+            spoiled = rows.rows[0].values.reshape(-1) if rows and batch % 3 else gradient
+            spoiled[batch * 997 % len(spoiled)] = np.nan if batch % 2 else np.inf
             self.world.poisoned.add(batch)
+        if rows and samples:
+            self.oracle.row_pushes[view.number, batch].append((rows, len(samples)))
+        if rows and view.solo:
+            self.solo.tables.push(view, step, len(samples), rows)
+        elif rows:
+            pushes = Spread(view).push(step, len(samples), rows)
+            late = self.rng.random() * self.rng.choice((0.0, 0.03))  # Before the other chunks, or after.
+            self.after(late, lambda: self.send(self.exchange.push_rows(view.number, step, pushes)))
         self._pushed = view.number
         if view.solo:
             self.solo.gradient[:] = gradient if samples else 0

@@ -9,6 +9,7 @@ import numpy as np
 
 from pscluster.common import messages as m
 from pscluster.common.spec.cluster import ClusterSpec
+from pscluster.common.tables.terms import Limits
 from pscluster.common.tensors import Sync
 from pscluster.psserver.coordinator.events import Settings
 from tests.simulation.coordinator import CoordinatorProcess
@@ -18,7 +19,7 @@ from tests.simulation.members import ServerProcess
 from tests.simulation.network import SESSION_TIMEOUT, Clock, Network
 from tests.simulation.oracle import Oracle, Violation, model_of
 from tests.simulation.registry import Registry
-from tests.simulation.schedule import draw
+from tests.simulation.schedule import add_tables, draw
 from tests.simulation.worker import WorkerProcess
 
 HANG_SECONDS = 90.0
@@ -27,9 +28,11 @@ TIMEOUTS = {"session_timeout": SESSION_TIMEOUT, "stall_timeout": 4, "recovery_ti
 
 
 class World:
-    def __init__(self, seed, tracing=False):
+    def __init__(self, seed, tracing=False, tables=False):
         self.rng, self.clock, self.tracing = random.Random(seed), Clock(), tracing
-        self.schedule = schedule = draw(self.rng)
+        self.schedule = schedule = add_tables(self.rng, draw(self.rng)) if tables else draw(self.rng)
+        self.memory_is_full = False
+        self.limits = Limits(lambda _: "it is full" if self.memory_is_full else None, 150, 0, 0.1)
         self.settings = Settings(
             ClusterSpec(replicas=schedule.replicas, balance="on" if schedule.uneven else "off", **TIMEOUTS),
             schedule.workers,
@@ -37,6 +40,7 @@ class World:
             m.Welcome("", ""),
             checkpoint_every=schedule.checkpoint_every,
             alone_if_faster=schedule.uneven and schedule.workers > 1 and schedule.sync == Sync(),
+            buckets=schedule.buckets,
         )
         self.oracle = Oracle(model_of(schedule), {step * schedule.sync.period for step in schedule.bad_steps})
         self.processes, self.incarnations = {}, itertools.count()
@@ -125,7 +129,9 @@ class World:
             if used != list(range(0, model.steps, model.sync.period)):
                 raise Violation("batches", f"the model has had the batches {used}")
             self._check_copies(machine.view)
-        elif end.outcome == "failed" or "interrupt" not in self.faults.fired:
+        elif not (
+            "it is full" in end.reason if end.outcome == "failed" else "interrupt" in self.faults.fired
+        ):
             raise Violation("failure", end.reason)
         elif must_save and max(map(self.count, self.folder.checkpoints), default=-1) < self.progress:
             raise Violation("result", f"an interrupt did not save step {self.progress}: {end.reason}")

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import save_file
@@ -20,6 +20,7 @@ from pscluster.common.tensors import MAX_SKIPPED_IN_A_ROW, Model
 from pscluster.common.update import Hyper
 from pscluster.worker.script import Place
 from pscluster.worker.session import Session, Turn
+from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.gradients import Gradients
 from pscluster.worker.torch.habits import check_loop
 from pscluster.worker.torch.inventory import Inventory, clean
@@ -31,6 +32,9 @@ from pscluster.worker.torch.replica import Replica
 from pscluster.worker.torch.sender import Sender
 from pscluster.worker.torch.streams import Reading
 from pscluster.worker.work import Piece
+
+if TYPE_CHECKING:
+    from pscluster.worker.torch.tables import ModelTables
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +83,11 @@ class Job:
         self._state.dump()
         self._optimizer.guard()
         self._lone: Lone | None = None
+        self._tables: ModelTables | None = None
+        if modules := tables_in(model):
+            from pscluster.worker.torch import tables  # Here, since its kernels take time to load.
+
+            self._tables = tables.ModelTables(modules, place, self._state)
         self._samples: int | None = None
         """Of the pass that has been handed out, until its `step`."""
         self._inspected = self._overlapping = False
@@ -135,8 +144,10 @@ class Job:
             samples,
             train.seed,
             self._clip_norm,
-            setup=f"{state.begin()}, shuffle {train.shuffle}, drop_last {drop_last}",
+            setup=f"{state.begin()}, shuffle {train.shuffle}, drop_last {drop_last}"
+            + (self._tables.describe() if self._tables else ""),
             max_skipped=MAX_OVERFLOWS_IN_A_ROW if state.scaler else MAX_SKIPPED_IN_A_ROW,
+            tables=self._tables.specs if self._tables else (),
         )
         inner = self._optimizer.inner
         self._gradients = Gradients(inventory, keep_sparse=isinstance(inner, torch.optim.SparseAdam))
@@ -188,6 +199,8 @@ class Job:
         self._step_samples += samples
         if weight and loss is not None:
             self._losses.append((loss.detach() if isinstance(loss, Tensor) else float(loss), weight))
+        if self._tables:
+            self._tables.end_pass(weight)
         if not self._last_pass:
             if self._state.unscaled():
                 raise InputError("job.step() unscales the gradients; remove scaler.unscale_()")
@@ -202,7 +215,10 @@ class Job:
         self._place.log(figures)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """On the chief, writes the model's `state_dict` as a safetensors file, whole or not at all."""
+        """On the chief, writes the model's `state_dict` as a safetensors file, whole or not at all.
+
+        Embedding tables go to the folder of the same name with the suffix `.tables`.
+        """
         if not self.is_chief:
             return
         if self._lone:
@@ -216,6 +232,8 @@ class Job:
             log.warning("%s goes with this host's work folder when the job ends; give an absolute path", path)
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{target.name}.{os.getpid()}")
+        if self._tables:
+            self._tables.save(target.with_suffix(".tables"))
         try:
             save_file(tensors, partial, {"format": "pt"})
             partial.replace(target)
@@ -226,13 +244,20 @@ class Job:
         """`model` is as the servers know it."""
 
     def _hold(self, member_id: str, model: Model, plan: Plan) -> Lone:
-        self._lone = Lone(member_id, model, plan, self._inventory, self._optimizer, self._state)
+        kind: type[Lone] = Lone
+        if self._tables:
+            from pscluster.worker.torch import tables
+
+            kind = tables.LoneWithTables
+        self._lone = kind(member_id, model, plan, self._inventory, self._optimizer, self._state)
         return self._lone
 
     def _loop(self, loader: Loader) -> Iterator[Any]:
         place, session = self._place, self._place.session
         self._advance()
         self._decorrelate()
+        if self._tables:
+            self._tables.connect()
         try:
             while not place.done:
                 turn = self._turn
@@ -321,6 +346,8 @@ class Job:
 
     def _finish(self, turn: Turn, weight: float) -> None:
         total = self._gradients.held_weight + weight
+        if self._tables:
+            self._tables.push(turn)
         if self._lone and turn.view.solo:
             if not weight:
                 self._gradients.clear()

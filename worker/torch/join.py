@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from pscluster.common.errors import InputError
 from pscluster.worker.script import place
+from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.job import Job
 from pscluster.worker.torch.local import LocalJob
 
 
 def join(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | None = None,
     *,
     scheduler: Any = None,
     clip_norm: float | None = None,
@@ -22,7 +24,14 @@ def join(
     """Hands the optimiser's work to the job. Raises InputError for what cannot be trained rightly.
 
     `clip_norm` applies to the whole batch's gradient. `overlap` sends gradients while backward runs.
+    A model that trains nothing but embedding tables needs no `optimizer`.
     """
+    if optimizer is None:
+        anchors = [table.anchor for table in tables_in(model)]
+        trained = [param for param in model.parameters() if param.requires_grad] if anchors else []
+        if not anchors or any(param.numel() for param in trained):
+            raise InputError("join() needs the model's optimiser; only embedding tables bring their own")
+        optimizer = torch.optim.SGD(anchors, lr=0)
     own = place()
     kind = LocalJob if own.sync.mode == "local" else Job
     return kind(own, model, optimizer, scheduler, clip_norm, scaler, overlap)

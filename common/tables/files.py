@@ -1,0 +1,184 @@
+"""Tables on disk, as `.npy` files that plain NumPy reads. Nothing in them depends on the cluster's layout.
+
+tables/NAME/table.json   the format, the numbers of rows and values, and what gives a missing row
+            keys.npy     int64 [rows], in no particular order
+            rows.npy     float32 [rows, dim]
+            sum.npy ...  in a checkpoint, the optimiser's state in the same shape
+"""
+
+import io
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.lib import format as npy
+
+from pscluster.common.errors import InputError
+from pscluster.common.runfolder import sync_folder, write_atomically
+from pscluster.common.tables import terms
+from pscluster.common.tables.terms import KEY_VALUES, STATE, Keys
+from pscluster.common.tensors import Floats, TableSpec
+from pscluster.common.view import Natural
+
+FORMAT = 1
+TABLES, ABOUT, KEYS, ROWS = "tables", "table.json", "keys.npy", "rows.npy"
+EXPORTED = (ABOUT, KEYS, ROWS)
+SCANNED_KEYS = 1 << 20
+
+
+class About(msgspec.Struct, frozen=True):
+    format: int
+    name: str
+    dim: Natural
+    rows: Natural
+    seed: int
+    mean: float
+    std: float
+
+
+def value_files(table: TableSpec, with_state: bool = True) -> list[str]:
+    return [ROWS, *(f"{name}.npy" for name in STATE[table.rule] if with_state)]
+
+
+def _header(dtype: type, shape: tuple[int, ...]) -> bytes:
+    """Its length does not depend on the first axis."""
+    out = io.BytesIO()
+    npy.write_array_header_1_0(out, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
+    return out.getvalue()
+
+
+class TableWriter:
+    """Appends records as they come. Methods raise OSError."""
+
+    def __init__(self, folder: Path, table: TableSpec, seed: int, with_state: bool) -> None:
+        self._folder, self._table, self._seed = folder / table.name, table, seed
+        self._names = [KEYS, *value_files(table, with_state)]
+        self.rows = 0
+        self._folder.mkdir(parents=True)
+        for name in self._names:
+            (self._folder / name).write_bytes(self._header(name))
+
+    def write(self, records: Floats) -> None:
+        values = np.split(records[:, KEY_VALUES:], len(self._names) - 1, axis=1)
+        for name, columns in zip(self._names, [records[:, :KEY_VALUES], *values], strict=True):
+            with (self._folder / name).open("ab") as file:
+                file.write(np.ascontiguousarray(columns).data)
+        self.rows += len(records)
+
+    def finish(self) -> list[Path]:
+        """Makes the files complete and durable, and returns them."""
+        for name in self._names:
+            with (self._folder / name).open("r+b") as file:
+                file.write(self._header(name))
+                file.flush()
+                os.fsync(file.fileno())
+        table = self._table
+        about = About(FORMAT, table.name, table.dim, self.rows, self._seed, table.mean, table.std)
+        write_atomically(
+            self._folder / ABOUT, msgspec.json.format(msgspec.json.encode(about)).decode() + "\n"
+        )
+        sync_folder(self._folder)
+        sync_folder(self._folder.parent)
+        return [self._folder / name for name in (ABOUT, *self._names)]
+
+    def _header(self, name: str) -> bytes:
+        if name == KEYS:
+            return _header(np.int64, (self.rows,))
+        return _header(np.float32, (self.rows, self._table.dim))
+
+
+def copy_export(source: Path, target: Path) -> None:
+    """Copies a checkpoint's tables without their optimiser's state."""
+    for table in source.iterdir():
+        (target / table.name).mkdir(parents=True)
+        for name in EXPORTED:
+            with shutil.copyfile(table / name, target / table.name / name).open("rb") as file:
+                os.fsync(file.fileno())
+        sync_folder(target / table.name)
+
+
+def put_in_place(source: Path, target: Path) -> None:
+    """Moves each finished table into the folder `target`, in place of any of its name."""
+    target.mkdir(exist_ok=True)
+    for table in list(source.iterdir()):
+        if (old := target / table.name).exists():
+            shutil.move(old, source / f".old-{table.name}")
+        shutil.move(table, old)
+    sync_folder(target)
+    shutil.rmtree(source)
+
+
+class BucketReader:
+    """Gives a checkpoint's table bucket by bucket, however many those are. It keeps two bytes a row."""
+
+    def __init__(self, folder: Path, table: TableSpec, buckets: int) -> None:
+        self._table = table
+        self._paths = [folder / table.name / name for name in (KEYS, *value_files(table))]
+        keys = np.load(self._paths[0], "r")
+        self._buckets = np.empty(len(keys), np.uint16)
+        for start in range(0, len(keys), SCANNED_KEYS):
+            part = slice(start, start + SCANNED_KEYS)
+            self._buckets[part] = terms.buckets_of(np.asarray(keys[part]), buckets)
+
+    def read(self, bucket: int, start: int, size: int) -> tuple[Floats, int | None]:
+        """About `size` bytes of records from row `start` of the files on, and where to go on from."""
+        most, rows = max(1, size // (4 * terms.width(self._table))), np.empty(0, np.int64)
+        while start < len(self._buckets) and not len(rows):
+            rows = start + np.flatnonzero(self._buckets[start : start + SCANNED_KEYS] == bucket)
+            start = int(rows[most]) if len(rows) > most else start + SCANNED_KEYS
+        # Mapped anew each time, so that what has been read does not stay in this process.
+        keys, *values = (np.load(path, "r")[rows[:most]] for path in self._paths)
+        records = np.concatenate([keys.view(np.float32).reshape(-1, KEY_VALUES), *values], axis=1)
+        return records, start if start < len(self._buckets) else None
+
+
+class StoredTable:
+    """An exported table, or one of a checkpoint. `keys` and `rows` are mapped from their files."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        """`folder` has `table.json`. Raises InputError."""
+        path = Path(folder)
+        try:
+            text = (path / ABOUT).read_bytes()
+            version = msgspec.json.decode(text, type=dict).get("format")
+            if isinstance(version, int) and version > FORMAT:
+                raise InputError(
+                    f"{path} has format {version}; this pscluster reads up to {FORMAT}. Upgrade it"
+                )
+            about = msgspec.json.decode(text, type=About)
+            self.keys: Keys = np.load(path / KEYS, "r")
+            self.rows: Floats = np.load(path / ROWS, "r")
+        except OSError as error:
+            raise InputError(
+                f"cannot read {error.filename or path}: {error.strerror}; a finished run has its tables in "
+                f"{TABLES}/NAME"
+            ) from None
+        except (msgspec.DecodeError, ValueError, EOFError, RecursionError) as error:
+            raise InputError(f"{path} is damaged ({error}); export it again, or use a checkpoint's") from None
+        found = [(array.dtype, array.shape) for array in (self.keys, self.rows)]
+        if found != [(np.int64, (about.rows,)), (np.float32, (about.rows, about.dim))]:
+            raise InputError(
+                f"the files in {path} do not fit its {ABOUT}; export it again, or use a checkpoint's"
+            )
+        self.spec, self.seed = TableSpec(about.name, about.dim, "sgd", about.std, about.mean), about.seed
+        self._order: Keys | None = None
+
+    def lookup(self, keys: Sequence[int] | Any) -> Floats:
+        """The rows of whole numbers of any shape. A key that no step touched gives its first value."""
+        given = np.asarray(keys)
+        if given.size and given.dtype.kind not in "iu":
+            raise InputError(f"the keys of {self.spec.name} must be whole numbers, not {given.dtype}")
+        flat = given.astype(np.int64).reshape(-1)
+        out, known = np.empty((len(flat), self.spec.dim), np.float32), np.zeros(len(flat), bool)
+        if len(self.keys):
+            self._order = np.argsort(self.keys) if self._order is None else self._order
+            places = np.searchsorted(self.keys, flat, sorter=self._order)
+            rows = self._order[np.minimum(places, len(self.keys) - 1)]
+            known = self.keys[rows] == flat
+            out[known] = self.rows[rows[known]]
+        out[~known] = terms.initial_rows(self.spec, self.seed, flat[~known])
+        return out.reshape(*given.shape, self.spec.dim)

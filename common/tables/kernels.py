@@ -1,0 +1,286 @@
+"""The tables' compiled loops. As in `common.kernels`, nothing is fused or reordered in an update.
+
+A table's `directory` has a line for each bucket: where its index and its records lie, the index's mask, and
+the number of rows. So one call serves all buckets. An index is probed linearly; an entry holds a row's
+number plus one under the mask, and bits of the key's hash above it.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import carray, njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from pscluster.common.jit import jit
+from pscluster.common.tables.terms import DRAW_MEAN, GOLDEN, KEY_VALUES, MIX_1, MIX_2
+
+INDEX, MASK, RECORDS, SIZE = range(4)
+SGD, ADAGRAD, ADAM = range(3)
+_AHEAD = 12
+"""How many keys ahead memory is asked for. A large table's every row is a cache miss."""
+
+_I, _U, _F = types.int64, np.uint64, types.float32
+_KEYS = types.Array(_I, 1, "C", readonly=True)
+_INTS = types.Array(_I, 1, "C")
+_DIRECTORY = types.Array(_I, 2, "C")
+_ROWS_IN = types.Array(_F, 2, "C", readonly=True)
+_ROWS = types.Array(_F, 2, "C")
+_VALUES = types.Array(_F, 1, "C", readonly=True)
+_inline = njit(forceinline=True)
+
+
+@intrinsic
+def _pointer(typing: Any, address: Any) -> Any:
+    return types.voidptr(address), lambda _, builder, __, args: builder.inttoptr(args[0], cgutils.voidptr_t)
+
+
+@intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), word(0), word(3), word(1)])
+
+    return types.void(address), emit
+
+
+@intrinsic
+def _load_key(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), align=4)
+
+    return _I(address), emit
+
+
+@_inline
+def _mix(x: Any) -> Any:
+    x = (x ^ (x >> _U(30))) * MIX_1
+    x = (x ^ (x >> _U(27))) * MIX_2
+    return x ^ (x >> _U(31))
+
+
+@_inline
+def _hash(key: Any) -> Any:
+    return np.int64(_mix(_U(key) + GOLDEN) & _U(0xFFFFFFFF))
+
+
+@_inline
+def _index(directory: Any, bucket: Any) -> Any:
+    return carray(_pointer(directory[bucket, INDEX]), directory[bucket, MASK] + 1, np.uint32)
+
+
+@_inline
+def _floats(address: Any, count: Any) -> Any:
+    return carray(_pointer(address), count, np.float32)
+
+
+@_inline
+def _address(directory: Any, width: Any, bucket: Any, row: Any) -> Any:
+    return directory[bucket, RECORDS] + 4 * width * row
+
+
+@_inline
+def _enter(directory: Any, bucket: Any, key: Any, row: Any) -> None:
+    index, mask, code = _index(directory, bucket), directory[bucket, MASK], _hash(key)
+    slot = code & mask
+    while index[slot]:
+        slot = (slot + 1) & mask
+    index[slot] = (code & ~mask) | (row + 1)
+
+
+@_inline
+def _first_values(out: Any, key: Any, seed: Any, scale: Any, mean: Any) -> None:
+    base = _mix(_U(key) + _U(seed))
+    for j in range(len(out)):
+        bits = _mix(base + _U(j + 1) * GOLDEN)
+        pairs = (bits & _U(0x0000FFFF0000FFFF)) + ((bits >> _U(16)) & _U(0x0000FFFF0000FFFF))
+        draw = np.int32((pairs & _U(0xFFFFFFFF)) + (pairs >> _U(32))) - np.int32(DRAW_MEAN)
+        out[j] = np.float32(draw) * scale + mean
+
+
+@jit(_INTS(_KEYS, _I))
+def buckets_of(keys: Any, buckets: int) -> Any:
+    out = np.empty(len(keys), np.int64)
+    for i in range(len(keys)):
+        out[i] = (_mix(_U(keys[i]) + GOLDEN) >> _U(32)) * _U(buckets) >> _U(32)
+    return out
+
+
+@jit(_I(_KEYS, _INTS, _INTS))
+def unique(keys: Any, distinct: Any, places: Any) -> int:
+    """Writes the distinct keys in the order of their first use, and each key's place among them."""
+    shift, count = 60, 0
+    while 1 << (64 - shift) < 2 * len(keys):
+        shift -= 1
+    seen = np.zeros(1 << (64 - shift), np.uint32)
+    for i in range(len(keys)):
+        key = keys[i]
+        slot = np.int64(_mix(_U(key)) >> _U(shift))
+        while seen[slot] and distinct[seen[slot] - 1] != key:
+            slot = (slot + 1) & (len(seen) - 1)
+        if not seen[slot]:
+            distinct[count] = key
+            count += 1
+            seen[slot] = count
+        places[i] = seen[slot] - 1
+    return count
+
+
+@jit(types.void(_ROWS, _KEYS, _ROWS_IN, _F))
+def add_rows(out: Any, places: Any, rows: Any, scale: float) -> None:
+    for i in range(len(places)):
+        target, row = out[places[i]], rows[i]
+        for j in range(len(row)):
+            target[j] += row[j] * scale
+
+
+@jit(types.void(_ROWS, _KEYS, _ROWS_IN))
+def put_rows(out: Any, places: Any, rows: Any) -> None:
+    for i in range(len(places)):
+        target, row = out[places[i]], rows[i]
+        for j in range(len(row)):
+            target[j] = row[j]
+
+
+@jit(_INTS(_DIRECTORY, _I, _KEYS, _KEYS))
+def locate(directory: Any, width: int, keys: Any, buckets: Any) -> Any:
+    """Each key's row in its bucket, or -1. A first sweep guesses by the hash, and a second makes sure."""
+    count = len(keys)
+    rows = np.full(count, -1, np.int64)
+    for exact in range(2):
+        for i in range(count):
+            ahead = i + _AHEAD
+            if ahead < count:
+                line = directory[buckets[ahead]]
+                if not exact:
+                    _prefetch(line[INDEX] + 4 * (_hash(keys[ahead]) & line[MASK]))
+                elif rows[ahead] >= 0:
+                    _prefetch(line[RECORDS] + 4 * width * rows[ahead])
+            bucket, key = buckets[i], keys[i]
+            if not directory[bucket, SIZE]:
+                continue
+            if exact and (rows[i] < 0 or _load_key(_address(directory, width, bucket, rows[i])) == key):
+                continue
+            index, mask, code = _index(directory, bucket), directory[bucket, MASK], _hash(key)
+            slot, rows[i] = code & mask, -1
+            while index[slot]:
+                entry = np.int64(index[slot])
+                row = (entry & mask) - 1
+                if not (entry ^ code) & ~mask and (
+                    not exact or _load_key(_address(directory, width, bucket, row)) == key
+                ):
+                    rows[i] = row
+                    break
+                slot = (slot + 1) & mask
+    return rows
+
+
+@jit(types.void(_DIRECTORY, _I, _KEYS, _KEYS, _KEYS, _I, _F, _F, _ROWS))
+def read(
+    directory: Any,
+    width: int,
+    keys: Any,
+    buckets: Any,
+    rows: Any,
+    seed: int,
+    scale: float,
+    mean: float,
+    out: Any,
+) -> None:
+    dim = out.shape[1]
+    for i in range(len(keys)):
+        ahead = i + _AHEAD
+        if ahead < len(keys) and rows[ahead] >= 0:
+            start = _address(directory, width, buckets[ahead], rows[ahead])
+            for offset in range(0, 4 * (KEY_VALUES + dim) + 60, 64):
+                _prefetch(start + offset)
+        target = out[i]
+        if rows[i] < 0:
+            _first_values(target, keys[i], seed, scale, mean)
+        else:
+            row = _floats(_address(directory, width, buckets[i], rows[i]) + 4 * KEY_VALUES, dim)
+            for j in range(dim):
+                target[j] = row[j]
+
+
+@jit(
+    types.void(_DIRECTORY, _KEYS, _KEYS, _KEYS, _I, _F, _F, _I, _VALUES, _ROWS_IN, _ROWS),
+    error_model="numpy",
+)
+def update(
+    directory: Any,
+    keys: Any,
+    buckets: Any,
+    rows: Any,
+    seed: int,
+    scale: float,
+    mean: float,
+    rule: int,
+    coefficients: Any,
+    gradients: Any,
+    old: Any,
+) -> None:
+    """Keeps in `old` the records that were there, and appends the others. There must be room for those."""
+    dim, width = gradients.shape[1], old.shape[1]
+    factor, decay, lr, eps, take1, take2, start = coefficients
+    for i in range(len(keys)):
+        ahead = i + _AHEAD
+        if ahead < len(keys) and rows[ahead] >= 0:
+            first = _address(directory, width, buckets[ahead], rows[ahead])
+            for offset in range(0, 4 * width + 60, 64):
+                _prefetch(first + offset)
+        bucket, row = buckets[i], rows[i]
+        address = _address(directory, width, bucket, row if row >= 0 else directory[bucket, SIZE])
+        record, w = _floats(address, width), _floats(address + 4 * KEY_VALUES, dim)
+        if row >= 0:
+            kept = old[i]
+            for j in range(width):
+                kept[j] = record[j]
+        else:
+            halves = carray(_pointer(address), KEY_VALUES, np.uint32)
+            halves[0], halves[1] = keys[i] & 0xFFFFFFFF, (keys[i] >> 32) & 0xFFFFFFFF
+            _first_values(w, keys[i], seed, scale, mean)
+            for j in range(KEY_VALUES + dim, width):
+                record[j] = start
+            _enter(directory, bucket, keys[i], directory[bucket, SIZE])
+            directory[bucket, SIZE] += 1
+        gradient, m = gradients[i], _floats(address + 4 * (KEY_VALUES + dim), dim)
+        if rule == SGD:
+            for j in range(dim):
+                w[j] -= lr * (gradient[j] * factor + decay * w[j])
+        elif rule == ADAGRAD:
+            for j in range(dim):
+                g = gradient[j] * factor + decay * w[j]
+                total = m[j] + g * g
+                m[j] = total
+                w[j] -= lr * (g / (np.sqrt(total) + eps))
+        else:
+            v = _floats(address + 4 * (KEY_VALUES + 2 * dim), dim)
+            for j in range(dim):
+                g = gradient[j] * factor + decay * w[j]
+                first_moment, second = m[j] + (g - m[j]) * take1, v[j] + (g * g - v[j]) * take2
+                m[j], v[j] = first_moment, second
+                w[j] -= lr * (first_moment / (np.sqrt(second) + eps))
+
+
+@jit(types.void(_DIRECTORY, _I, _I, _I))
+def enter_rows(directory: Any, width: int, bucket: int, first: int) -> None:
+    """Puts a bucket's rows from `first` on into its index."""
+    for row in range(first, directory[bucket, SIZE]):
+        _prefetch(_address(directory, width, bucket, row + 2 * _AHEAD))
+        _enter(directory, bucket, _load_key(_address(directory, width, bucket, row)), row)
+
+
+@jit(types.void(_DIRECTORY, _I, _I, _I))
+def truncate(directory: Any, width: int, bucket: int, size: int) -> None:
+    """Rows always enter an index in their order, so no older one's probe passes over the newest."""
+    index, mask = _index(directory, bucket), directory[bucket, MASK]
+    for row in range(directory[bucket, SIZE] - 1, size - 1, -1):
+        slot = _hash(_load_key(_address(directory, width, bucket, row))) & mask
+        while index[slot] & mask != row + 1:
+            slot = (slot + 1) & mask
+        index[slot] = 0
+    directory[bucket, SIZE] = size

@@ -1,0 +1,129 @@
+"""One table's rows in one process: for each bucket, records in the order of their making, and an index."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pscluster.common.tables import kernels
+from pscluster.common.tables.kernels import INDEX, MASK, RECORDS, SIZE
+from pscluster.common.tables.terms import DRAW_STD, STATE, Keys, Options, table_seed, width
+from pscluster.common.tensors import Floats, TableSpec
+
+MAX_LOAD = 0.7
+HUGE_BYTES = 16 << 20
+"""From this size on, a bucket has huge pages; what its last one wastes is little by then."""
+
+
+class Undo(NamedTuple):
+    """What one update overwrote."""
+
+    sizes: Keys
+    buckets: Keys
+    rows: Keys
+    """-1 for a row that it made."""
+    records: Floats
+
+
+def _coefficients(rule: str, options: Options, count: int, factor: float) -> Floats:
+    """As `torch.optim`'s SGD and Adagrad treat a sparse gradient, and as its SparseAdam does."""
+    rate, start = options.lr, 0.0
+    if rule == "adagrad":
+        rate, start = rate / (1 + (count - 1) * options.lr_decay), options.initial_accumulator_value
+    elif rule == "adam":
+        rate *= math.sqrt(1 - options.beta2**count) / (1 - options.beta1**count)
+    takes = 1 - options.beta1, 1 - options.beta2
+    return np.array([factor, options.weight_decay, rate, options.eps, *takes, start], np.float32)
+
+
+class Table:
+    """A bucket's records lie in a mapping of their own, which the kernel extends without copying.
+
+    Pages cost nothing until they are written, so growing never needs a second copy of anything large.
+    """
+
+    def __init__(self, spec: TableSpec, seed: int, buckets: int) -> None:
+        self.spec, self.width = spec, width(spec)
+        self._first = table_seed(spec, seed), spec.std / DRAW_STD, spec.mean
+        self._directory = np.zeros((buckets, 4), np.int64)
+        self.sizes: Keys = self._directory[:, SIZE]
+        self._room = np.zeros(buckets, np.int64)
+        self._memory: dict[int, mmap.mmap] = {}
+        self._indexes: dict[int, Any] = {}
+        self._index_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.sizes.sum()) * 4 * self.width + self._index_bytes
+
+    def buckets_of(self, keys: Keys) -> Keys:
+        buckets: Keys = kernels.buckets_of(keys, len(self.sizes))
+        return buckets
+
+    def read(self, keys: Keys, buckets: Keys) -> Floats:
+        """A key without a row gets its first value, and no row."""
+        out = np.empty((len(keys), self.spec.dim), np.float32)
+        rows = kernels.locate(self._directory, self.width, keys, buckets)
+        kernels.read(self._directory, self.width, keys, buckets, rows, *self._first, out)
+        return out
+
+    def update(
+        self, keys: Keys, buckets: Keys, gradients: Floats, options: Options, count: int, factor: float
+    ) -> Undo:
+        """The table's update number `count`, from 1, for distinct keys. `factor` multiplies the gradients."""
+        rows = kernels.locate(self._directory, self.width, keys, buckets)
+        needed = self.sizes + np.bincount(buckets[rows < 0], minlength=len(self.sizes))
+        for bucket in np.flatnonzero(needed > self._room).tolist():
+            self._grow(bucket, int(needed[bucket]))
+        undo = Undo(self.sizes.copy(), buckets, rows, np.empty((len(keys), self.width), np.float32))
+        rule = list(STATE).index(self.spec.rule), _coefficients(self.spec.rule, options, count, factor)
+        kernels.update(self._directory, keys, buckets, rows, *self._first, *rule, gradients, undo.records)
+        return undo
+
+    def undo(self, undo: Undo, buckets: Collection[int]) -> None:
+        for bucket in self._memory.keys() & buckets:
+            own = (undo.buckets == bucket) & (undo.rows >= 0)
+            self.records(bucket)[undo.rows[own]] = undo.records[own]
+            kernels.truncate(self._directory, self.width, bucket, undo.sizes[bucket])
+
+    def records(self, bucket: int) -> Floats:
+        """A view, which must be let go before the next update."""
+        count = int(self.sizes[bucket]) * self.width
+        return np.frombuffer(self._memory.get(bucket, b""), np.float32, count).reshape(-1, self.width)
+
+    def append(self, bucket: int, records: Floats) -> None:
+        """For records whose keys belong to the bucket, and are not in it yet."""
+        if len(records):
+            first = int(self.sizes[bucket])
+            if first + len(records) > self._room[bucket]:
+                self._grow(bucket, first + len(records))
+            self.sizes[bucket] += len(records)
+            self.records(bucket)[first:] = records
+            kernels.enter_rows(self._directory, self.width, bucket, first)
+
+    def clear(self, bucket: int) -> None:
+        if self._memory.pop(bucket, None) is not None:
+            self._index_bytes -= self._indexes.pop(bucket).nbytes
+            self._directory[bucket] = self._room[bucket] = 0
+
+    def _grow(self, bucket: int, rows: int) -> None:
+        slots = max(16, 1 << math.ceil(rows / MAX_LOAD).bit_length())
+        room = int(slots * MAX_LOAD)
+        size = room * 4 * self.width
+        memory = self._memory.get(bucket)
+        if memory is None:
+            memory = self._memory[bucket] = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        else:
+            memory.resize(size if size < HUGE_BYTES else -(-size >> 21) << 21)
+        if size >= HUGE_BYTES:
+            with contextlib.suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        self._index_bytes += 4 * slots - (self._indexes[bucket].nbytes if bucket in self._indexes else 0)
+        index = self._indexes[bucket] = np.frombuffer(mmap.mmap(-1, 4 * slots, mmap.MAP_PRIVATE), np.uint32)
+        line, self._room[bucket] = self._directory[bucket], room
+        line[INDEX], line[MASK] = index.ctypes.data, slots - 1
+        line[RECORDS] = np.frombuffer(memory, np.uint8).ctypes.data
+        kernels.enter_rows(self._directory, self.width, bucket, 0)

@@ -1,0 +1,103 @@
+"""PyTorch scripts with tables, under ps-launch."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pscluster.deploy.table import render
+from pscluster.psserver.web.metrics import exposition
+from pscluster.tables import StoredTable
+from tests.harness import assert_close
+from tests.tables import recipe
+
+SCRIPT = Path(recipe.__file__)
+
+
+def check(run, name, steps=None):
+    """The export, what the chief saved, and what its model gave after the loop."""
+    expected, folder = recipe.expected(recipe.RECIPES[name], steps), run.out.parent
+    head = {key: value for key, value in run.weights.items() if value.size}
+    for tables in (run.out / "tables", folder / "saved.tables"):
+        rows = {
+            f"{own.name}.weight": StoredTable(tables / own.name).lookup(recipe.POOL) for own in recipe.SPECS
+        }
+        assert_close(head | rows, expected)
+    assert_close(dict(np.load(folder / "seen.npz")), expected)
+    status = json.loads((run.out / "status.json").read_text())
+    assert not status["refused"]
+    for table in status["tables"]:
+        keys = np.load(run.out / "tables" / table["name"] / "keys.npy")
+        assert table["rows"] == len(keys) == len(set(keys) & set(recipe.POOL))
+        assert table["bytes"] > 4 * table["dim"] * len(keys)
+    return status
+
+
+def test_a_killed_server_and_a_resume_on_other_servers_change_nothing(device, script_job, launch, tmp_path):
+    cluster = {"workers": 2, "servers": 3, "replicas": 2}
+    job = script_job(SCRIPT, ["hard", tmp_path, "--kill-server", 9], device, cluster=cluster)
+    run = launch(job, out=tmp_path / "run", train__steps=20).wait()
+    assert [event for event in run.events("left") if event["member"].startswith("server")]
+    assert [event["step"] for event in run.events("skipped")] == [4]
+    assert {event["source"] for event in run.events("view")[1:]} == {"servers"}
+    status = check(run, "hard", 20)
+    assert any(line.split()[:3] == ["users", "adagrad", "4"] for line in render(status))
+    assert b'pscluster_table_rows{name="' in exposition(status)
+
+    other = {"cluster__workers": 1, "cluster__servers": 2, "cluster__replicas": 1}
+    run = launch(job, "--resume", out=tmp_path / "run", **other).wait()
+    assert run.events("view")[-1]["source"] == "checkpoint"
+    check(run, "hard")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "fault", "sections"),
+    [
+        ("plain", "--kill-worker", {"cluster": {"workers": 3, "servers": 2, "transport": "tcp"}}),
+        ("scaled", "--kill-server", {"cluster": {"workers": 2, "servers": 2}, "checkpoint": {"every": 7}}),
+        ("plain", "--kill-server", {"cluster": {"workers": 2, "servers": 1}}),
+        (
+            "hard",
+            "--kill-server",
+            {
+                "cluster": {"workers": 2, "servers": 3, "replicas": 2},
+                "sync": {"mode": "async", "group_size": 2},
+            },
+        ),
+    ],
+)
+def test_faults_in_other_layouts(name, fault, sections, device, script_job, launch, tmp_path):
+    """With one copy, a server's death takes the job back. One async group is as exact as sync mode."""
+    run = launch(
+        script_job(SCRIPT, [name, tmp_path, fault, 17], device, **sections), out=tmp_path / "run"
+    ).wait()
+    assert run.events("left")
+    check(run, name)
+
+
+@pytest.mark.slow
+def test_one_worker_and_servers_resume_each_other(device, script_job, launch, tmp_path):
+    job, out = script_job(SCRIPT, ["hard", tmp_path], device, cluster={"workers": 1}), tmp_path / "run"
+    run = launch(job, out=out, train__steps=10).wait()
+    assert "on its own" in run.events("view")[0]["text"]
+    check(run, "hard", 10)
+    check(launch(job, "--resume", out=out, train__steps=20, cluster__servers=2).wait(), "hard", 20)
+    check(launch(job, "--resume", out=out).wait(), "hard")
+
+
+@pytest.mark.slow
+def test_shares_may_be_empty(script_job, launch, tmp_path):
+    source = """
+import torch, pscluster.torch as ps
+table = ps.Embedding("t", 1, "sgd", 1.0, std=0)
+job = ps.join(table)
+for keys in job.batches(torch.tensor([5, 5, 6, 7]), batch=3, epochs=2, shuffle=False):
+    table(keys).mean().backward()
+    job.step()
+"""
+    run = launch(script_job(source, cluster={"workers": 3, "servers": 2})).wait()
+    np.testing.assert_allclose(
+        StoredTable(run.out / "tables" / "t").lookup([5, 6, 7])[:, 0], [-4 / 3, -2 / 3, -2], 1e-6
+    )

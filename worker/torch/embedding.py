@@ -1,0 +1,207 @@
+"""PyTorch modules whose rows lie on the servers. A forward pass fetches only those of its keys."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any, Self, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pscluster.common.errors import InputError
+from pscluster.common.tables.files import StoredTable
+from pscluster.common.tables.terms import Keys, Options, check_table, initial_rows
+from pscluster.common.tensors import Floats, TableSpec
+
+_OWN_OPTIONS: dict[str, dict[str, Any]] = {
+    "sgd": {},
+    "adagrad": {"eps": 1e-10, "lr_decay": 0.0, "initial_accumulator_value": 0.0},
+    "adam": {"eps": 1e-8, "betas": (0.9, 0.999)},
+}
+
+
+class Source:
+    """Gives the rows of distinct keys. A copy of the model reads the same table."""
+
+    def __init__(self, read: Callable[[Keys], Floats], *, stored: bool = False) -> None:
+        self.read, self.stored = read, stored
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+class _Fetched(torch.autograd.Function):
+    """Makes fetched rows part of the graph, and hands their gradient to their module."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, rows: Tensor, module: "Table", keys: Keys) -> Tensor:
+        ctx.module, ctx.keys = module, keys
+        return rows.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.module._record(ctx.keys, gradient)
+        return torch.zeros_like(ctx.module.anchor), None, None, None
+
+
+def _number(table: str, name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real | Tensor)
+        or not low <= float(value) < high
+    ):
+        limit = "" if low < 0 else " from 0 to below 1" if high == 1 else ", and at least 0"
+        raise InputError(f"{name} of the table {table} must be a finite number{limit}, not {value!r}")
+    return float(value)
+
+
+class Table(nn.Module):
+    """What both modules share. `lr` may be changed at the top of the loop's body, on every worker alike.
+
+    Its one parameter, `anchor`, has no values. It follows `to()`, `requires_grad_()` and `zero_grad()`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dim: int,
+        optimizer: str = "adagrad",
+        lr: float = 0.05,
+        *,
+        std: float = 0.01,
+        mean: float = 0.0,
+        padding_idx: int | None = None,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        spread = _number(name, "std", std, high=1e30), _number(name, "mean", mean, -1e30, 1e30)
+        self.spec = TableSpec(name, dim, cast(Any, optimizer), *spread)
+        check_table(self.spec)
+        for unknown in options.keys() - _OWN_OPTIONS[optimizer].keys():
+            known = ", ".join(["lr", "weight_decay", *_OWN_OPTIONS[optimizer]])
+            raise InputError(f"the table {name} has no option {unknown}; those of {optimizer} are {known}")
+        if padding_idx is not None and not (isinstance(padding_idx, int) and -(2**63) <= padding_idx < 2**63):
+            raise InputError(f"padding_idx of the table {name} must be an int64 key, not {padding_idx!r}")
+        own: dict[str, Any] = {**_OWN_OPTIONS[optimizer], **options, "weight_decay": weight_decay}
+        betas = own.pop("betas", (0.9, 0.999))
+        if not isinstance(betas, tuple | list) or len(betas) != 2:
+            raise InputError(f"betas of the table {name} must be two numbers, not {betas!r}")
+        first, second = (_number(name, "each of betas", beta, high=1) for beta in betas)
+        checked = {key: _number(name, key, value) for key, value in own.items()}
+        self._options = Options(_number(name, "lr", lr), beta1=first, beta2=second, **checked)
+        if not np.float32(self._options.eps):
+            raise InputError(f"eps of the table {name} must be above 0, or a zero gradient would give NaN")
+        self.embedding_dim, self.lr, self.padding_idx = dim, lr, padding_idx
+        self.anchor = nn.Parameter(torch.empty(0))
+        self.source: Source | None = None
+        self._gradients: list[tuple[Keys, Tensor]] = []
+        self._backward = -1
+
+    def extra_repr(self) -> str:
+        return f"{self.spec.name!r}, {self.spec.dim}, optimizer={self.spec.rule!r}, lr={self.lr}"
+
+    def options(self) -> Options:
+        return self._options._replace(lr=_number(self.spec.name, "lr", self.lr))
+
+    def load(self, folder: str | os.PathLike[str]) -> Self:
+        """Reads rows from an export from now on, for inference. `folder` is a run's `tables`."""
+        stored = StoredTable(os.path.join(folder, self.spec.name))
+        if stored.spec.dim != self.spec.dim:
+            raise InputError(
+                f"the table {self.spec.name} in {folder} has rows of {stored.spec.dim} values, "
+                f"not {self.spec.dim}"
+            )
+        self.source = Source(stored.lookup, stored=True)
+        return self
+
+    def take_gradients(self) -> list[tuple[Keys, Floats]] | None:
+        """On the host, those of each forward pass that backward has reached. None if there was none."""
+        found, self._gradients = self._gradients, []
+        if self.anchor.grad is None or not found:
+            return None
+        pairs = [(keys, rows.to("cpu", torch.float32).contiguous().numpy()) for keys, rows in found]
+        if self.padding_idx is None:
+            return pairs
+        return [(keys[keys != self.padding_idx], rows[keys != self.padding_idx]) for keys, rows in pairs]
+
+    def _record(self, keys: Keys, gradient: Tensor) -> None:
+        backward = torch._C._current_graph_task_id()
+        if backward != self._backward and self.anchor.grad is None:  # The gradients have been zeroed.
+            self._gradients = []
+        self._backward = backward
+        self._gradients.append((keys, gradient.detach()))
+
+    def _fetch(self, keys: Tensor) -> tuple[Tensor, Tensor, int | None]:
+        """The distinct keys' rows, each key's place among them, and the place of the padding."""
+        from pscluster.common.tables.gradient import distinct
+
+        if (
+            not isinstance(keys, Tensor)
+            or keys.is_floating_point()
+            or keys.is_complex()
+            or keys.dtype == torch.bool
+        ):
+            kind = keys.dtype if isinstance(keys, Tensor) else f"a {type(keys).__name__}"
+            raise InputError(
+                f"the keys of the table {self.spec.name} must be a tensor of whole numbers, not {kind}; keep "
+                "them as int64 from the start, since a float cannot hold a large key"
+            )
+        own, places = distinct(keys.to("cpu", torch.int64).contiguous().view(-1).numpy())
+        values = self.source.read(own) if self.source else initial_rows(self.spec, 0, own)
+        padding = None
+        for padding in (
+            np.flatnonzero(own == self.padding_idx).tolist() if self.padding_idx is not None else ()
+        ):
+            values[padding] = 0
+        rows = torch.from_numpy(values).to(self.anchor.device, self.anchor.dtype)
+        if torch.is_grad_enabled() and self.anchor.requires_grad:
+            rows = _Fetched.apply(self.anchor, rows, self, own)
+        return rows, torch.from_numpy(places).to(self.anchor.device).view(keys.shape), padding
+
+
+class Embedding(Table):
+    """As `nn.Embedding(sparse=True)` with a row for every int64, under its own sparse optimiser."""
+
+    @torch._disable_dynamo
+    def forward(self, keys: Tensor) -> Tensor:
+        """The keys may be on the CPU, whatever device the module is on."""
+        rows, places, _ = self._fetch(keys)
+        return F.embedding(places, rows)
+
+
+class EmbeddingBag(Table):
+    """As `nn.EmbeddingBag(sparse=True)`. An empty bag gives zeros."""
+
+    def __init__(
+        self, *arguments: Any, mode: str = "mean", include_last_offset: bool = False, **options: Any
+    ) -> None:
+        super().__init__(*arguments, **options)
+        if mode not in ("sum", "mean", "max"):
+            raise InputError(f"the mode of the table {self.spec.name} must be sum, mean or max, not {mode!r}")
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @torch._disable_dynamo
+    def forward(
+        self, keys: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        rows, places, padding = self._fetch(keys)
+        if not places.numel() and (places.dim() == 2 or offsets is not None):
+            bags = len(places) if offsets is None else len(offsets) - self.include_last_offset
+            return rows.sum(0).repeat(bags, 1)
+        return F.embedding_bag(
+            places,
+            rows,
+            None if offsets is None else offsets.to(places),
+            mode=self.mode,
+            per_sample_weights=None if per_sample_weights is None else per_sample_weights.to(rows),
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding,
+        )
+
+
+def tables_in(model: Any) -> list[Table]:
+    return [own for own in model.modules() if isinstance(own, Table)] if isinstance(model, nn.Module) else []

@@ -1,0 +1,119 @@
+"""A model's embedding tables within a job: where their modules read, and what a step pushes."""
+
+import functools
+import math
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from pscluster.common.errors import InputError
+from pscluster.common.plan import Plan
+from pscluster.common.tables.files import TableWriter, put_in_place
+from pscluster.common.tables.gradient import Gradient, Rows, mean_of, weighted_sum
+from pscluster.common.tables.terms import Keys
+from pscluster.common.tensors import Floats, Model
+from pscluster.common.update import Hyper, clip_factor
+from pscluster.worker.script import Place
+from pscluster.worker.session import Turn
+from pscluster.worker.torch.embedding import Source, Table
+from pscluster.worker.torch.lone import Lone
+from pscluster.worker.torch.loopstate import LoopState
+
+
+class ModelTables:
+    """Modules of one name share a table."""
+
+    def __init__(self, modules: list[Table], place: Place, state: LoopState) -> None:
+        self._place, self._state = place, state
+        self._named: dict[str, list[Table]] = {}
+        for module in modules:
+            name = module.spec.name
+            first = self._named.setdefault(name.lower(), [module])[0]
+            if (module.spec, module.options()) != (first.spec, first.options()):
+                raise InputError(f"two tables are called {name}, with different options; rename one")
+            if module.source and module.source.stored:
+                raise InputError(
+                    f"the table {name} was loaded from an export, which serves inference only; "
+                    "remove load(), and go on from a run's checkpoint with --resume"
+                )
+            self._named[name.lower()] += [module] if module is not first else []
+        self.specs = tuple(own[0].spec for own in self._named.values())
+        self._passes: list[tuple[Gradient, float]] = []
+
+    def describe(self) -> str:
+        return f", tables {[tuple(own[0].options()) for own in self._named.values()]}"
+
+    def connect(self) -> None:
+        for index, modules in enumerate(self._named.values()):
+            for module in modules:
+                module.source = Source(functools.partial(self._read, index))
+
+    def end_pass(self, weight: float) -> None:
+        rows, options = [], []
+        for spec, modules in zip(self.specs, self._named.values(), strict=True):
+            found = [module.take_gradients() for module in modules]
+            rows.append(weighted_sum(spec, [(Rows(*pair), 1.0) for own in found for pair in own or ()]))
+            options.append(tuple(modules[0].options()) if any(found) else ())
+        self._passes.append((Gradient(rows, tuple(options)), weight))
+
+    def push(self, turn: Turn) -> None:
+        passes, self._passes = [] if turn.skipped else self._passes, []
+        gradient, scaler = mean_of(self.specs, passes), self._state.scaler
+        if scaler:
+            inverse = np.float32(1 / scaler.get_scale())
+            gradient = gradient._replace(
+                rows=[Rows(keys, values * inverse) for keys, values in gradient.rows]
+            )
+        self._place.session.tables.push(turn.view, turn.step, sum(weight for _, weight in passes), gradient)
+
+    def save(self, folder: Path) -> None:
+        assert self._place.model is not None
+        partial = folder.with_name(f".{folder.name}.{os.getpid()}")
+        try:
+            for index, spec in enumerate(self.specs):
+                writer = TableWriter(partial, spec, self._place.model.seed, with_state=False)
+                for records in self._place.session.tables.scan(index):
+                    writer.write(records)
+                writer.finish()
+            put_in_place(partial, folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _read(self, index: int, keys: Keys) -> Floats:
+        wanted = [keys if own == index else keys[:0] for own in range(len(self.specs))]
+        return self._place.session.tables.read(wanted)[index]
+
+
+class LoneWithTables(Lone):
+    """The tables' gradient is on the host, so each step waits for the device, and any can be skipped."""
+
+    def __init__(self, member_id: str, model: Model, plan: Plan, *more: Any) -> None:
+        super().__init__(member_id, replace(model, clip_norm=None), plan, *more)
+        self._limit, self._can_skip = model.clip_norm, not self._state.scaler
+
+    def _apply(self, hyper: Hyper, absent: Collection[int]) -> bool:
+        assert self.tables is not None
+        everything, scaler = range(len(self._plan.tensors)), self._state.scaler
+        if len(absent) == len(everything):
+            return super()._apply(hyper, absent)
+        grads = [param.grad for param in self._params if param.grad is not None and param.numel()]
+        norms = [torch.linalg.vector_norm(grad, dtype=torch.float64) for grad in grads]
+        norm = float(torch.stack(norms).norm()) if grads else 0.0
+        norm /= scaler.get_scale() if scaler and not self._state.unscaled() else 1
+        squares = norm * norm + self.tables.squares
+        if not math.isfinite(squares):
+            return super()._apply(hyper, everything) if scaler else self._refuse()
+        self.tables.factor = 1.0 if self._limit is None else clip_factor(squares, self._limit)
+        if grads and self.tables.factor < 1:
+            torch._foreach_mul_(grads, self.tables.factor)
+        return super()._apply(hyper, absent)
+
+    def _refuse(self) -> bool:
+        """Has `Lone` find a gradient that is not finite, so that it takes back what the pass changed."""
+        return self._finite([self._one * math.nan], 0)
