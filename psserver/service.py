@@ -146,7 +146,10 @@ class CoordinatorService:
         )
         saved = max((step for step, _ in list_checkpoints(folder.checkpoints)), default=0)
         self._machine = Coordinator(settings, last, saved, time.monotonic())
-        self._history, self._tensorboard = History(folder), TensorBoard(folder.tensorboard)
+        self._history, self._tensorboard = (
+            History(folder, spec.train.display),
+            TensorBoard(folder.tensorboard),
+        )
         self._disk = Disk(folder, spec.checkpoint.keep, self._post)
         former_port = urlsplit(folder.read_status_url() or "").port or 0
         cluster = spec.cluster

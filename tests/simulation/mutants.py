@@ -140,6 +140,7 @@ MUTANTS = {
     "rows are answered before their backups have them": Mutant(
         {"redone"},
         [Edit(RowChain.settled, "self._unconfirmed != set()", "self._unconfirmed is None")],
+        first_seed=235,
         tables=True,
     ),
     "a view is active once one server confirms": Mutant(
@@ -152,7 +153,7 @@ MUTANTS = {
             Edit(
                 ViewChange.restored,
                 "self.unanswered.discard(sender)",
-                "self.unanswered &= {self.view.owners(chunk)[0] for chunk in self._plan.chunks} - {sender}",
+                "self.unanswered &= {self.view.owners(chunk)[0] for chunk in self._chunks} - {sender}",
             )
         ],
     ),

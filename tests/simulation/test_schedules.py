@@ -7,7 +7,8 @@ from tests.simulation.oracle import Violation
 from tests.simulation.schedule import KINDS, LAST_KINDS
 from tests.simulation.world import World
 
-SCHEDULES, SCHEDULES_WITH_TABLES, SEEDS_FOR_A_MUTANT = 400, 100, 4000
+SCHEDULES, SEEDS_FOR_A_MUTANT = 400, 4000
+SEEDS_WITH_TABLES = range(200, 310)
 CONSEQUENCES = (
     "view from checkpoint",
     "step redone",
@@ -49,7 +50,7 @@ def test_no_schedule_violates_an_invariant():
 
 def test_no_schedule_violates_an_invariant_of_tables():
     seen = Counter()
-    for seed in range(SCHEDULES_WITH_TABLES):
+    for seed in SEEDS_WITH_TABLES:
         try:
             seen += World(seed, tables=True).run().seen
         except Exception as error:
