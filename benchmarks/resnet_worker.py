@@ -4,7 +4,8 @@ import argparse
 import json
 import statistics
 
-from resnet_step import BLOCK, BLOCKS, WARM_UP, Step, block, measure
+from resnet_step import BATCH, BLOCK, BLOCKS, WARM_UP, Step, block, measure
+from torch.utils.data import DataLoader
 
 import pscluster.torch as ps
 
@@ -29,8 +30,14 @@ def step():
 
 if options.beside_plain:
     other = Step(options.optimizer)
-    block(step, WARM_UP), block(other.plain, WARM_UP)
-    ours, plain = zip(*((block(step), block(other.plain)) for _ in range(PAIRS)), strict=True)
+    loader = iter(DataLoader(range(10**7), BATCH, collate_fn=len))
+
+    def plain_step():
+        next(loader)
+        other.plain()
+
+    block(step, WARM_UP), block(plain_step, WARM_UP)
+    ours, plain = zip(*((block(step), block(plain_step)) for _ in range(PAIRS)), strict=True)
     found = {"seconds": statistics.median(ours), "plain_seconds": statistics.median(plain)}
 else:
     found = measure(step)

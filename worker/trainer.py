@@ -69,7 +69,13 @@ class Trainer:
         local = spec.sync.mode == "local"  # There shares count steps, which no trial pass has a cost for.
         size = min(welcome.share, len(train), spec.train.micro_batch or len(train))
         timings = (
-            warm_up(self._net, self._batches, size, trial=welcome.trial and not local)
+            warm_up(
+                self._net,
+                self._batches,
+                size,
+                trial=welcome.trial and not local,
+                accumulate=size < min(welcome.share, len(train)),
+            )
             if self._model.steps
             else ()
         )

@@ -10,14 +10,19 @@ TRIAL_SECONDS = 0.05
 """Trial passes stop growing at the first that takes so long."""
 
 
-def warm_up(net: Net, batches: Batches, size: int, *, trial: bool) -> tuple[tuple[int, float], ...]:
-    """For passes of `size` samples. A trial returns the seconds that passes of several sizes took."""
+def warm_up(
+    net: Net, batches: Batches, size: int, *, trial: bool, accumulate: bool
+) -> tuple[tuple[int, float], ...]:
+    """For passes of `size` samples. A trial returns the seconds that passes of several sizes took.
+
+    Passes that `accumulate` need more memory, which is thus taken once.
+    """
     device, layout = net.device, Layout(net.graph.tensors)
     params, grads = (layout.split(device.xp.zeros(layout.size, np.float32)) for _ in range(2))
     gpu = device.name != "cpu"
 
     def timed(n: int) -> float:
-        own = net.begin(params, grads, batches.any_samples(n), Position(scale=0.0))
+        own = net.begin(params, grads, batches.any_samples(n), Position(scale=0.0), accumulate=accumulate)
         stop = device.timer()
         own.finish()
         return stop()()

@@ -17,7 +17,8 @@ ALIGNMENT = 512
 SMALL_SAMPLE_BYTES = 2 << 20
 """A net whose sample needs less leaves a GPU half idle, so it finds its tensors' gradients on the side."""
 SIDE_LANES = 3
-MIN_WORKSPACE_BYTES, MAX_WORKSPACE_BYTES = 32 << 20, 128 << 20
+MIN_WORKSPACE_BYTES = 32 << 20
+"""Or as much as the largest value: without room to copy that, cuDNN may have only very slow plans."""
 
 
 @dataclass
@@ -66,7 +67,7 @@ class MemoryPlan:
         for buffer in self.buffers.values() if self.concurrent else ():
             buffer.last = self._end if buffer.last > len(stages) else buffer.last
         largest = max(buffer.nbytes for key, buffer in self.buffers.items() if key[0] == "y")  # type: ignore[index]
-        workspace = MAX_WORKSPACE_BYTES if largest > MIN_WORKSPACE_BYTES else MIN_WORKSPACE_BYTES
+        workspace = max(MIN_WORKSPACE_BYTES, largest)
         # Gradients that are added to others must come in order, which one lane keeps.
         ordered = any(key[0] == "grad" for key in self.buffers)  # type: ignore[index]
         for lane in range(schedule.gpu + self.concurrent * (1 if ordered else SIDE_LANES)):

@@ -1,5 +1,6 @@
 """Runs a graph on a device."""
 
+import gc
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -127,13 +128,13 @@ class Net:
 
     def evaluate(self, params: Sequence[Array], given: Given, phase: str = TEST, first: int = 0) -> None:
         """Adds the samples to the phase's totals, in inference mode."""
-        self._samples[phase] += self._infer(params, given, phase, (), first)[1]
+        self._samples[phase] += self.infer(params, given, phase, (), first)[1]
 
     def predict(
         self, params: Sequence[Array], given: Given, outputs: Sequence[str] = (), first: int = 0
     ) -> dict[str, NDArray[np.float32]]:
         """The values of the graph's outputs, or of other layers of the test phase. Waits for the device."""
-        program, _ = self._infer(params, given, TEST, tuple(outputs or self.graph.outputs), first)
+        program, _ = self.infer(params, given, TEST, tuple(outputs or self.graph.outputs), first)
         results = {name: self.device.to_host(value) for name, value in program.results.items()}
         return {name: np.ascontiguousarray(logical(value)) for name, value in results.items()}
 
@@ -153,12 +154,13 @@ class Net:
     def forget(self) -> None:
         """Lets go of the arrays of earlier passes. Kernels and plans stay loaded."""
         self.device.synchronize()
-        self._programs.clear()
         self._stagings.clear()
+        self._drop_programs()
 
-    def _infer(
+    def infer(
         self, params: Sequence[Array], given: Given, phase: str, outputs: tuple[str, ...], first: int
     ) -> tuple[Program, int]:
+        """Queues a pass that scores, or that gives `outputs`. Returns its program and its samples."""
         samples, schedule = self._samples_of(given, phase), self.schedule(phase, outputs)
         binding = Binding(samples.feed, params, (), self._totals[phase], None)
         program = self._program(schedule, binding, len(samples.rows), False, False)
@@ -187,7 +189,7 @@ class Net:
         plan = MemoryPlan(schedule, n, accumulate=accumulate)
         self.device.synchronize()
         if plan.nbytes > self._block.nbytes:
-            self._programs.clear()
+            self._drop_programs()
             self._block = self.device.xp.empty(0, np.uint8)
             self._block = self.device.allocate(plan.nbytes)
         while len(self._programs) >= MAX_PROGRAMS:
@@ -197,6 +199,11 @@ class Net:
         )
         self._programs[key] = program
         return program
+
+    def _drop_programs(self) -> None:
+        if self._programs:
+            self._programs.clear()
+            gc.collect()  # A program's operations refer to it.
 
     def _samples_of(self, given: Given, phase: str) -> Samples:
         if isinstance(given, Samples):

@@ -114,7 +114,7 @@ class Rehearsal:
     def run(self, phase: str, samples: Samples, *, first: bool = True, update: bool = False) -> Program:
         """Queues one pass."""
         if phase != TRAIN:
-            return self.net._infer(self.params, samples, phase, self.work.outputs, 0)[0]
+            return self.net.infer(self.params, samples, phase, self.work.outputs, 0)[0]
         tail = (self._update, self._update.next_values(self._hyper)) if update and self._update else None
         position = Position(scale=1 / self.work.share)
         own = self.net.begin(self.params, self.grads, samples, position, accumulate=not first, tail=tail)

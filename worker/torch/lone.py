@@ -17,7 +17,7 @@ from pscluster.worker.solo import Holder
 from pscluster.worker.torch.inventory import Inventory, copy_all
 from pscluster.worker.torch.loopstate import LoopState
 from pscluster.worker.torch.optimizer import Optimizer
-from pscluster.worker.torch.streams import Reading
+from pscluster.worker.torch.readings import Reading, Readings
 
 SCALE_CHECK_STEPS = 16
 LEAST_SCALE = 2.0**-30
@@ -49,6 +49,7 @@ class Lone(Holder):
         self.closure: Callable[[], Any] | None = None
         self._old_buffers: list[Tensor] = []
         self._one = torch.ones((), device=inventory.device)
+        self.readings = Readings(inventory.device)
         self._checks: deque[tuple[int, Reading]] = deque()
         self._arriving: tuple[Floats, list[int]] | None = None
         self._kept: tuple[Stamp | None, Export] | None = None
@@ -88,13 +89,13 @@ class Lone(Holder):
         return True
 
     def _finite(self, grads: list[Tensor], step: int) -> bool:
-        found = torch.zeros_like(self._one)
+        self.check(wait=False)
+        found, reading = (torch.zeros_like(self._one), None) if self._can_skip else self.readings.open()
         with torch.no_grad():
             dense = [grad._values() if grad.is_sparse else grad for grad in grads]
             torch._amp_foreach_non_finite_check_and_unscale_(dense, found, self._one)
-        if not self._can_skip:
-            self.check(wait=False)
-            self._checks.append((step, Reading(found)))
+        if reading:
+            self._checks.append((step, reading))
         elif found:
             copy_all(self._inventory.live(self._all_buffers), self._old_buffers)
             return False

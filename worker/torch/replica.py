@@ -24,6 +24,7 @@ from pscluster.worker.torch.streams import Lane, Pins
 
 log = logging.getLogger(__name__)
 
+LANDING_CHUNKS = 24
 _PASS_COUNTER = "num_batches_tracked"
 """Batch norm counts passes, of which workers may have different numbers. The chief's count stands."""
 
@@ -62,6 +63,8 @@ class Replica:
         """Made when there are servers: a lone worker needs none of its memory."""
         self.codec: GpuCodec | None = None
         self._gpu = _open_gpu(inventory.device) if sync.codec != "none" else None
+        self._waiting: list[int] = []
+        self._form: Form = "whole"
         self._left: set[int] = set()
         """The parameters that the arriving version leaves alone."""
         self._edits: list[int] = []
@@ -69,6 +72,7 @@ class Replica:
         self._skipped: set[int] | None = None
 
     def release(self) -> None:
+        self._waiting = []
         self._lane.drain()
         self._pins.release()
 
@@ -89,10 +93,16 @@ class Replica:
         if self._mode != "local":
             self._optimizer.state.clear()
 
+    @property
+    def lands_early(self) -> bool:
+        """Whether a version may arrive while backward still runs."""
+        return self.bus is not None and self.bus.roomy
+
     def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: Form) -> None:
+        """Copies wait until there are enough of them: each call to CUDA costs as much as a few megabytes."""
         inventory = self._inventory
         if stamp != self._arriving:
-            self._arriving = stamp
+            self._arriving, self._waiting = stamp, []
             self._lacking = [len(chunks) for chunks in self._plan.chunks_of]
             # A script's own steps or passes may have changed the rest, whatever the servers did.
             self._due = set(
@@ -103,14 +113,26 @@ class Replica:
             self._left = set(
                 inventory.optimized if self.keeps_parameters else self.pushed.frozen if self.pushed else ()
             )
-            if not (self.pushed and self.bus and self.bus.roomy):
+            if not (self.pushed and self.lands_early):
                 self._lane.follow_compute()
-        left = self._left
+        if self._waiting and form != self._form:
+            self.land()
+        self._waiting += chunks
+        self._weights, self._form = weights, form
+        if len(self._waiting) >= (LANDING_CHUNKS if inventory.device.type == "cuda" else 1):
+            self.land()
+
+    def land(self) -> None:
+        """Begins to copy the chunks that have arrived."""
+        chunks, self._waiting = sorted(self._waiting), []
+        if not chunks:
+            return
+        inventory, left, weights, form = self._inventory, self._left, self._weights, self._form
         if self.bus and self.bus.roomy:
             segments = self._plan.segments
             wanted = [c for c in chunks if not left or any(part.tensor not in left for part in segments[c])]
             with self._lane.copying():
-                return self.bus.land(list(self._plan.spans(wanted)), weights)
+                return self.bus.land(self._plan.spans(wanted), weights)
         whole = []
         for index, *_ in (segment for chunk in chunks for segment in self._plan.segments[chunk]):
             self._lacking[index] -= 1
@@ -140,6 +162,7 @@ class Replica:
     def settle(self, turn: Turn) -> None:
         """Completes the turn's version in the model. Raises InputError if workers pushed different states."""
         inventory, pushed, self.pushed = self._inventory, self.pushed, None
+        self.land()
         self._lane.precede_compute()
         if self.bus and self.bus.roomy:
             self.bus.unload_all(self._left)

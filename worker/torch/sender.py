@@ -14,7 +14,6 @@ from pscluster.common.plan import Readiness
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.common.update import Hyper
 from pscluster.common.view import Stamp
-from pscluster.worker.exchange import NOTICE_CHUNKS
 from pscluster.worker.session import Session, Turn
 from pscluster.worker.torch.bus import copy_by_kind
 from pscluster.worker.torch.gradients import Gradients
@@ -25,7 +24,14 @@ from pscluster.worker.torch.streams import Lane
 
 LEAST_WEIGHT = 1e-30
 """A worker that ran the loop's body always has a weight, for the scheduler's state to go by."""
+FEWEST_CHUNKS, MOST_CHUNKS = 4, 32
+"""Hooks send in few runs, since each costs backward half a millisecond. Runs grow, so that the link is soon
+busy, and shrink again, so that little is left for the end."""
 _NO_OVERLAP = "remove overlap=True"
+
+
+def _clamp(values: int, chunk: int) -> int:
+    return max(FEWEST_CHUNKS * chunk, min(MOST_CHUNKS * chunk, values))
 
 
 class _Outlet(NamedTuple):
@@ -53,6 +59,7 @@ class Sender:
         self._replica, self._lane = replica, Lane(inventory.device)
         self._mode = sync.mode
         self._outlets: dict[bool, _Outlet] = {}
+        self._all_values = sum(param.numel() for param in inventory.params)
         self._hooked: set[int] = set()
         self.listening = False
 
@@ -75,7 +82,8 @@ class Sender:
         self._copying: deque[tuple[Any, list[int]]] = deque()
         self._seen: dict[int, tuple[Tensor, int]] = {}
         self._waiting: list[int] = []
-        self._waiting_values = 0
+        self._waiting_values = self._sent_values = 0
+        self._enough = FEWEST_CHUNKS * self._session.plan.values
         self._fixed: tuple[Hyper, list[int]] | None = None
         self._absent: list[int] = []
         for index in inventory.optimized if overlap else ():
@@ -142,6 +150,10 @@ class Sender:
         scaler = None if self._outer or state.unscaled() else state.scaler
         self._factor = 1 / scaler.get_scale() if scaler else 1.0
         self._total = max(self._gradients.held_weight + self.weight, LEAST_WEIGHT)
+        self._trained_values = self._all_values - sum(self._inventory.specs[index].size for index in frozen)
+        if self._replica.lands_early:  # `close` completes this.
+            stamp = Stamp(self._turn.step + 1, self._turn.view.number)
+            self._replica.pushed = Pushed(stamp, frozen, b"", kept_buffers=False)
         self._session.push(self._turn, self._leave_out(frozen), 0, self._hyper)
         return self._fixed
 
@@ -157,10 +169,17 @@ class Sender:
         self._seen[index] = param.grad, param.grad._version
         self._waiting.append(index)
         self._waiting_values += param.numel()
-        if self._waiting_values >= NOTICE_CHUNKS * self._session.plan.values // 2:
+        if self._waiting_values >= self._enough:
             self._check_unedited(self._waiting)
+            self._sent_values += self._waiting_values
+            wanted = min(3 * self._sent_values, (self._trained_values - self._sent_values) // 2)
+            self._enough = _clamp(wanted, self._session.plan.values)
             self._send_waiting()
-        self._push_copied(wait=False)
+            if self._replica.lands_early:
+                self._session.absorb()
+                self._replica.land()
+        if self._copying:
+            self._push_copied(wait=False)
 
     def _check_unedited(self, indices: Sequence[int]) -> None:
         for index in indices:
@@ -199,13 +218,12 @@ class Sender:
             for left, index in zip(range(len(grads) - 1, -1, -1), grads, strict=True):
                 batch.append(index)
                 chunks += self._readiness.finish(index)
-                if len(chunks) >= NOTICE_CHUNKS or not left:
+                if len(chunks) >= MOST_CHUNKS or not left:
                     self._copy_out({i: grads[i] for i in batch})
                     self._stage(chunks)
                     chunks, batch = [], []
             if chunks:
                 self._stage(chunks)
-        self._push_copied(wait=False)
 
     def _copy_out(self, grads: dict[int, Tensor]) -> None:
         if self._codec:
@@ -249,7 +267,8 @@ class Sender:
             if event and not event.query():
                 if not wait:
                     return
-                self._session.absorb()  # Early replies are queued behind backward while it still runs.
+                self._session.absorb()  # Early replies are on their way while backward still runs.
+                self._replica.land()
                 event.synchronize()
             self._copying.popleft()
             self._push(chunks)

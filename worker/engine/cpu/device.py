@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from pscluster.common import trace
 from pscluster.common.tensors import aligned_zeros
 from pscluster.worker.engine.cpu.operations import CpuOperations
 from pscluster.worker.engine.shapes import Array, Shape
@@ -83,7 +84,7 @@ class CpuDevice(CpuOperations):
         pass
 
     def labelled(self, layer: str, forward: bool) -> AbstractContextManager[None]:
-        return _PLAINLY
+        return trace.span(f"{layer} {'forward' if forward else 'backward'}") if trace.ON else _PLAINLY
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return work

@@ -21,9 +21,9 @@ from pscluster.worker.engine.shapes import Array, Window
 
 log = logging.getLogger(__name__)
 
-MAX_CANDIDATES, WAY_SECONDS = 12, 0.4
+MAX_CANDIDATES, WAY_SECONDS = 10, 0.25
 """Of one way, no more plans are tried once either is reached. cuDNN compiles some, for a second each."""
-TIMED_RUNS = 4
+TIMED_RUNS, HOPELESS = 4, 10
 MAX_PARTS = 4
 
 Run = Callable[[Lane, "Arrays"], None]
@@ -47,8 +47,9 @@ class Way(NamedTuple):
     """The library also adds the bias and applies the ReLU."""
 
 
-PLAIN, PRODUCT = Way(), Way(product=True)
-WAYS = (PLAIN, PRODUCT, Way(apart=True), Way(fused=True), Way(apart=True, fused=True))
+PLAIN, PRODUCT, APART = Way(), Way(product=True), Way(apart=True)
+WAYS = (PRODUCT, APART, PLAIN, Way(fused=True), Way(apart=True, fused=True))
+"""The likeliest to win come first, so that slow plans are soon given up."""
 
 
 class Choice(NamedTuple):
@@ -90,7 +91,7 @@ class Convolutions:
         if number is not None and (run := search.build(Choice.unpack(number))):
             self._best_ways[kin] = Choice.unpack(number).way
         else:
-            run = search.first(self._best_ways.get(kin, PRODUCT))
+            run = search.first(self._best_ways.get(kin, APART if problem.groups > 1 else PRODUCT))
         self._plans[key] = run
 
 
@@ -120,6 +121,8 @@ class _Search:
         self._refusals = (import_cudnn().cudnnGraphNotSupportedError, RuntimeError, ValueError)
         self._graph = cache(self._describe)
         self._expected: int | None = None
+        self._trials: dict[Choice, tuple[Run, float] | None] = {}
+        """Each plan that has been tried; if it is sound, with the milliseconds that it took."""
 
     def first(self, way: Way) -> Run:
         if way.product and (run := self.build(Choice(way, 0))):
@@ -133,7 +136,10 @@ class _Search:
         for way in WAYS:
             deadline = time.monotonic() + WAY_SECONDS
             for count, (choice, run) in enumerate(self._candidates(way), 1):
-                times[choice] = self._time(run, min(times.values(), default=math.inf))
+                best, trial = min(times.values(), default=math.inf), self._trials[choice]
+                assert trial is not None
+                hopeless = trial[1] > HOPELESS * best + 5
+                times[choice] = trial[1] if hopeless else self._time(run, best)
                 if count == MAX_CANDIDATES or time.monotonic() > deadline:
                     break
         log.debug("%s: %s", self._problem, {choice.pack(): round(ms * 1e3) for choice, ms in times.items()})
@@ -206,24 +212,33 @@ class _Search:
         )
 
     def _candidates(self, way: Way) -> Iterator[tuple[Choice, Run]]:
+        graph = None if way.product else self._graph(way)
+        for plan in range(1 if graph is None else graph.get_execution_plan_count()):
+            if (choice := Choice(way, plan)) not in self._trials:
+                self._trials[choice] = self._try(choice)
+            if trial := self._trials[choice]:
+                yield choice, trial[0]
+
+    def _try(self, choice: Choice) -> tuple[Run, float] | None:
         """Whole numbers must give whole numbers, as they do under plain sums in any order.
 
         The notes are not enough: cuDNN 9.19 has a filter-gradient engine that carries none, yet is off
         by up to 1% of the largest value on 5x5 kernels.
         """
-        arrays, graph = self._arrays, None if way.product else self._graph(way)
+        if not (run := self.build(choice)):
+            return None
+        arrays, stream, found = self._arrays, self._lane.stream, cupy.zeros(2, np.uint64)
         probe, result = kernels("probe", *arrays[:3], T=arrays.x.dtype), getattr(arrays, self._problem.result)
-        for plan in range(1 if graph is None else graph.get_execution_plan_count()):
-            if run := self.build(Choice(way, plan)):
-                found = cupy.zeros(2, np.uint64)
-                probe.each("fill_with_halves", result.size, result)
-                run(self._lane, arrays)
-                probe.each("examine", result.size, int(self._problem.bias), result, found)
-                fraction, checksum = found.get().tolist()
-                if self._expected is None and not fraction:
-                    self._expected = checksum
-                if not fraction and (checksum == self._expected or not (way.apart or way.fused)):
-                    yield Choice(way, plan), run
+        probe.each("fill_with_halves", result.size, result)
+        began = stream.record(cupy.cuda.Event())
+        run(self._lane, arrays)
+        ended = stream.record(cupy.cuda.Event())
+        probe.each("examine", result.size, int(self._problem.bias), result, found)
+        fraction, checksum = found.get().tolist()
+        if self._expected is None and not fraction:
+            self._expected = checksum
+        sound = not fraction and (checksum == self._expected or choice.way in (PLAIN, PRODUCT))
+        return (run, cupy.cuda.get_elapsed_time(began, ended)) if sound else None
 
     def _time(self, run: Run, best: float) -> float:
         """Milliseconds, within a CUDA graph, as it will run."""

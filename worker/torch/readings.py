@@ -1,0 +1,54 @@
+"""Numbers on their way from a GPU, which cross in batches: a copy and an event for each would slow a step."""
+
+import time
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+BATCH, BATCH_SECONDS = 64, 0.25
+"""A batch leaves when it is full, when it is this old, or when one of its numbers is needed."""
+
+
+class _Batch:
+    def __init__(self, device: torch.device) -> None:
+        self._values = torch.zeros(BATCH, dtype=torch.float32, device=device)
+        self.free = list(enumerate(self._values.unbind()))
+        self.due = time.monotonic() + BATCH_SECONDS
+        self._event: Any = None
+
+    def send(self) -> Any:
+        if self._event is None:
+            self.free, self.on_host = [], self._values.to("cpu", non_blocking=True)
+            self._event = torch.cuda.current_stream(self._values.device).record_event()
+        return self._event
+
+
+class Reading(NamedTuple):
+    batch: _Batch
+    place: int
+
+    def done(self) -> bool:
+        return (not self.batch.free or time.monotonic() > self.batch.due) and self.batch.send().query()
+
+    def result(self) -> float:
+        self.batch.send().synchronize()
+        return float(self.batch.on_host[self.place])
+
+
+class Readings:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._batch: _Batch | None = None
+
+    def open(self) -> tuple[Tensor, Reading]:
+        """A zero on the GPU, to be written at once, and its reading."""
+        if self._batch is None or not self._batch.free:
+            self._batch = _Batch(self._device)
+        place, value = self._batch.free.pop()
+        return value, Reading(self._batch, place)
+
+    def of(self, value: Tensor) -> Reading:
+        own, reading = self.open()
+        own.copy_(value.reshape(()) if value.dim() else value)
+        return reading
