@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _BLOCK, _MAX_BLOCKS = 256, 2048
 _PORTABLE = 1
+_TO_DEVICE, _TO_HOST = 1, 2
 
 _SQUARES = r"""
 extern "C" __global__ void squares(const float* values, long long count, double* partial) {
@@ -167,12 +168,11 @@ class CudaMirror:
 
     def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: Form) -> None:
         """A chunk's reply follows its push, so no work that counts still reads the old values."""
-        with self._on(self._up):
-            if form == "packed" and self._codec:
+        if form == "packed" and self._codec:
+            with self._on(self._up):
                 self._codec.advance(chunks, self._memory.changes, self.weights)
-            elif form != "unchanged":
-                for span in self._memory.payloads.plan.spans(chunks):
-                    CupyGpu.upload(weights[span], self.weights[span])
+        elif form != "unchanged":
+            self._copy(chunks, weights.ctypes.data, self.weights.data.ptr, _TO_DEVICE, self._up)
         if stamp != self._arriving:
             self._arriving, self._present = stamp, set()
         self._present.update(chunks)
@@ -195,19 +195,25 @@ class CudaMirror:
         """Copies chunks to the host once the work queued so far is done, and then has them pushed."""
         memory, codec = self._memory, self._codec if self._memory.payloads.packer(turn.step) else None
         self._down.wait_event(self._device.stream.record())
-        for start in range(0, len(chunks), NOTICE_CHUNKS):
-            some = chunks[start : start + NOTICE_CHUNKS]
-            with self._on(self._down):
-                if codec:
+        # Neighbours lie on different servers, and each server should get a few chunks in one notice.
+        run = max(NOTICE_CHUNKS, NOTICE_CHUNKS // 2 * len(turn.view.primaries))
+        for some in (chunks[start : start + run] for start in range(0, len(chunks), run)):
+            if codec:
+                with self._on(self._down):
                     codec.encode(turn.view.number, some, self.gradient, (), memory.packed)
-                for span in () if codec else memory.payloads.plan.spans(some):
-                    CupyGpu.download(self.gradient[span], memory.gradient[span])
+            else:
+                self._copy(some, self.gradient.data.ptr, memory.gradient.ctypes.data, _TO_HOST, self._down)
             push = functools.partial(session.push, turn, some, weight, hyper, packed=bool(codec))
             self._copies.put((self._down.record(), push))
 
     def drain(self) -> None:
         """Waits until the next backward may overwrite the gradient."""
         self._down.synchronize()
+
+    def _copy(self, chunks: Sequence[int], source: int, target: int, direction: int, stream: Any) -> None:
+        for span in self._memory.payloads.plan.spans(chunks):
+            start, nbytes = 4 * span.start, 4 * (span.stop - span.start)
+            cupy.cuda.runtime.memcpyAsync(target + start, source + start, nbytes, direction, stream.ptr)
 
     @contextlib.contextmanager
     def _on(self, stream: Any) -> Iterator[None]:

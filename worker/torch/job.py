@@ -30,7 +30,6 @@ from pscluster.worker.torch.loopstate import LoopState
 from pscluster.worker.torch.optimizer import Optimizer, ServedOptimizer
 from pscluster.worker.torch.replica import Replica
 from pscluster.worker.torch.sender import Sender
-from pscluster.worker.torch.streams import Reading
 from pscluster.worker.work import Piece
 
 if TYPE_CHECKING:
@@ -366,7 +365,8 @@ class Job:
             if len(self._losses) > 1:
                 loss = sum(value * (part / total) for value, part in self._losses)
             if isinstance(loss, Tensor):
-                loss = Reading(loss) if loss.is_cuda and turn.view.solo else float(loss)
+                lone = self._lone if loss.is_cuda and turn.view.solo else None
+                loss = lone.readings.of(loss) if lone else float(loss)
         absent = range(len(self._inventory.specs) if skipped else 0)
         self._place.session.finish(turn, self._step_samples, loss, hyper, absent, total)
 

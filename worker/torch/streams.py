@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pscluster.common.tensors import Floats
 
@@ -65,19 +64,3 @@ class Pins:
     def release(self) -> None:
         while self._addresses:
             torch.cuda.cudart().cudaHostUnregister(self._addresses.pop())
-
-
-class Reading:
-    """A number on its way from the device. Making one does not wait for the device."""
-
-    def __init__(self, value: Tensor) -> None:
-        self._value = value.to("cpu", non_blocking=True)
-        self._event = torch.cuda.current_stream(value.device).record_event() if value.is_cuda else None
-
-    def done(self) -> bool:
-        return self._event is None or self._event.query()
-
-    def result(self) -> float:
-        if self._event:
-            self._event.synchronize()
-        return float(self._value)

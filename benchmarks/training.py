@@ -1,0 +1,87 @@
+"""Whole jobs of the layer engine on one GPU, through `ps-launch`, with warm caches.
+
+python -m benchmarks.training [lenet] [alexnet] [--precision tf32] [--servers 12]
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.jobs import hardware
+from benchmarks.mnist import DATA
+from pscluster.deploy.devices import look
+from pscluster.worker.data.write import datum, numbered, write_lmdb
+from pscluster.worker.loader import RESIDENT_BYTES
+from tests.harness import Run
+
+ALONE = {"cluster__workers": 1, "cluster__servers": 0, "cluster__gpus": "only"}
+BATCH, STEPS, IMAGE = 256, 400, (3, 256, 256)
+
+
+def lenet(folder, options):
+    keys = {**ALONE, "data__folder": DATA, "train__precision": options.precision}
+    Run("lenet", folder / "warm", cwd=folder, train__steps=500, **keys).wait()
+    began = time.perf_counter()
+    run = Run("lenet", folder / "lenet", cwd=folder, **keys)
+    run.process.wait(300)
+    seconds, result = time.perf_counter() - began, run.wait().result
+    training = run.events("test")[-1]["time"] - run.events("view")[0]["time"]
+    print(
+        f"LeNet, {result['steps']:,} steps: {training:.2f} s of training with its {len(run.events('test'))} "
+        f"tests, {seconds:.2f} s in all; accuracy {result['metrics']['test_accuracy']:.2%}"
+    )
+
+
+def alexnet(folder, options):
+    random, few = np.random.default_rng(0), RESIDENT_BYTES // int(np.prod(IMAGE)) // BATCH * BATCH
+    images = random.integers(256, size=(64, *IMAGE), dtype=np.uint8)
+    for name, count in (("few", few), ("many", 2 * few)):
+        write_lmdb(folder / f"{name}_lmdb", numbered(datum(images[i % 64], i % 1000) for i in range(count)))
+
+    def speed(label, data, **keys):
+        source = {"path": str(folder / f"{data}_lmdb"), "mean": 128, "crop": 227, "mirror": True}
+        keys = {**ALONE, "train__batch": BATCH, **keys}
+        run = Run(
+            "alexnet",
+            folder / label,
+            cwd=folder,
+            data=json.dumps({"train": source}),
+            train__steps=STEPS * BATCH // keys["train__batch"],
+            train__test_every="null",
+            train__precision=options.precision,
+            optimizer__lr=1e-4,
+            checkpoint__every=0,
+            **keys,
+        ).wait(seconds=300)
+        points = [json.loads(line) for line in (run.out / "metrics.jsonl").read_text().splitlines()]
+        first, last = points[len(points) // 5], points[-len(points) // 10]
+        return keys["train__batch"] * (last["step"] - first["step"]) / (last["time"] - first["time"])
+
+    resident = speed("resident", "few")
+    print(f"AlexNet, data on the GPU: {resident:,.0f} samples/s")
+    streamed = speed("streamed", "many")
+    print(f"AlexNet, streamed from an LMDB: {streamed:,.0f} samples/s ({streamed / resident:.0%})")
+    for servers in options.servers:
+        keys = {"cluster__workers": 2, "cluster__servers": servers, "cluster__balance": "off"}
+        two = speed(f"two-{servers}", "few", train__batch=2 * BATCH, **keys)
+        print(f"AlexNet, two workers and {servers} servers: {two:,.0f} samples/s ({two / resident:.0%})")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["lenet", "alexnet"])
+    parser.add_argument("--precision", default="tf32")
+    parser.add_argument("--servers", type=int, nargs="*", default=[12])
+    options = parser.parse_args()
+    print(f"{look().gpus[0].name}, {hardware()}; {options.precision}")
+    with tempfile.TemporaryDirectory() as folder:
+        for part in options.parts:
+            {"lenet": lenet, "alexnet": alexnet}[part](Path(folder), options)
+
+
+if __name__ == "__main__":
+    main()
