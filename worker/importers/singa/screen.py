@@ -31,7 +31,7 @@ def refuse_other_files(job: Block, path: Path) -> None:
             raise InputError(
                 f"{layer.place('type')}: {layer.name} (kRNNDummy) samples text from a trained model. "
                 f"Do that with the file that trained it: ps-model predict job.conf --weights {weights} "
-                f"--sample {job.test_steps or 100}"
+                f"--length {job.test_steps or 100}"
             )
 
 
