@@ -89,7 +89,7 @@ def test_back_propagation():
 def test_two_workers_and_a_server_give_the_same(launch):
     path, reference = convolutional_job()
     run = launch(path).wait()
-    assert len({event["text"] for event in run.events() if "worker-1" in event["text"]}) > 0
+    assert "with 2 workers and 1 server" in run.output
     assert_close(run.weights, reference(Training(path).weights)[0], 2e-6)
 
 

@@ -85,7 +85,7 @@ def test_a_sample_trains(examples, name):
 
 
 def test_each_rbm_starts_from_those_before(examples):
-    generate("rbm/")
+    generate("rbm/rbm1")
     known = {}
     for name in CHAIN:
         training = Training(examples / "rbm" / f"{name}.conf", "train.batch=8")
