@@ -117,6 +117,7 @@ def test_a_sample_launches(examples, launch, name):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
 def test_the_rbm_chain_on_mnist(examples, shared_data, launch):
     write_mnist(shared_data)
     for name in CHAIN:
@@ -128,6 +129,7 @@ def test_the_rbm_chain_on_mnist(examples, shared_data, launch):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
 def test_the_convolutional_net_on_mnist(examples, shared_data, launch):
     write_mnist(shared_data)
     result = launch(examples / "mnist" / "conv.conf").wait(seconds=1800).result
