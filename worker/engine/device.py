@@ -44,6 +44,8 @@ class Device(Operations, Protocol):
     """NumPy or CuPy, for element-wise work."""
     stream: Any
     """The CuPy stream that carries a GPU's work; None on the CPU."""
+    has_bf16: bool
+    """A CPU says so too, since it computes every precision in float32."""
     tuning: bool
     """Whether new convolutions are worth timing, which takes about a second for each."""
 

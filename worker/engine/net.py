@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pscluster.common.errors import InputError
 from pscluster.worker.data.form import TEST, TRAIN, Form
 from pscluster.worker.engine.device import Device
 from pscluster.worker.engine.feed import Samples, Staging
@@ -81,6 +82,8 @@ class Net:
     """
 
     def __init__(self, graph: Graph, device: Device, seed: int, precision: Precision = "fp32") -> None:
+        if precision == "bf16" and not device.has_bf16:
+            raise InputError(f"{device.name} is too old for bf16; set train.precision to fp32")
         self.graph, self.device, self._seed, self._precision = graph, device, seed, precision
         device.activate()
         self._schedules: dict[Hashable, Schedule] = {}

@@ -33,7 +33,7 @@ class HostControl:
 class CpuDevice(CpuOperations):
     def __init__(self) -> None:
         super().__init__()
-        self.name, self.tuning = "cpu", False
+        self.name, self.tuning, self.has_bf16 = "cpu", False, True
         self.xp: ModuleType = np
         self.stream: Any = None
 

@@ -37,6 +37,7 @@ class CudaDevice(CudaOperations):
             raise InputError(f"there is no GPU {index}: this process sees {count}, numbered from 0")
         self._gpu = cupy.cuda.Device(index)
         self._gpu.use()
+        self.has_bf16 = int(self._gpu.compute_capability) >= 80
         self._main, self._sides = Lane(priority=-1), [Lane() for _ in range(SIDE_LANES)]
         super().__init__(cupy.cuda.runtime.getDeviceProperties(index)["name"].decode(), self._main)
         self.stream, self._uploads = self._main.stream, cupy.cuda.Stream(non_blocking=True)
