@@ -16,6 +16,7 @@ from pscluster.worker.data.form import TRAIN
 from pscluster.worker.data.order import BatchOrder
 from pscluster.worker.engine.feed import Samples
 from pscluster.worker.engine.net import Net, Position
+from pscluster.worker.engine.seeds import derive_key
 from pscluster.worker.loader import Loader
 from pscluster.worker.session import Turn
 from pscluster.worker.work import Piece, Work
@@ -41,7 +42,13 @@ class Batches:
         self._order = functools.lru_cache(2)(
             lambda size: BatchOrder(len(data), size, train.seed, train.shuffle, wrap=train.wrap)
         )
-        self._loader: Loader[tuple[Piece, int]] = Loader(net, TRAIN, data, lambda key: self._numbers(*key))
+        self._loader: Loader[tuple[Piece, int]] = Loader(
+            net,
+            TRAIN,
+            data,
+            lambda key: self._numbers(*key),
+            lambda key: derive_key(train.seed, "crop", key[0].batch),
+        )
         self._counting = [
             node for node in net.graph.phases[TRAIN].nodes if getattr(node.layer, "counts_vary", False)
         ]

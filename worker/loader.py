@@ -1,5 +1,6 @@
 """Brings a data set's samples to the layer engine's device: all at once if they fit, or ahead of need."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
@@ -23,17 +24,26 @@ def stays_on_gpu(samples: int, sample_bytes: int) -> bool:
 
 
 class Loader(Generic[K]):
-    """`numbers` says which samples a key stands for. It must be pure, and may be called from a thread."""
+    """`numbers` says which samples a key stands for. It must be pure, and may be called from a thread.
+
+    So must `draw`, which gives the key's random bits for a data set that `varies`.
+    """
 
     def __init__(
-        self, net: Net, phase: str, data: Dataset, numbers: Callable[[K], NDArray[np.int64]]
+        self,
+        net: Net,
+        phase: str,
+        data: Dataset,
+        numbers: Callable[[K], NDArray[np.int64]],
+        draw: Callable[[K], int] = lambda _: 0,
     ) -> None:
-        self._net, self._data, self._numbers = net, data, numbers
+        self._net, self._data, self._numbers, self._draw = net, data, numbers, draw
         self._forms = {name: data.forms[name] for name in net.schedule(phase).loads}
         self._resident: Resident | None = None
         self._staging: Staging | None = None
         self._prefetcher: Prefetcher[K, Samples] = Prefetcher(self._load, Samples.release)
-        if net.device.name != "cpu" and stays_on_gpu(len(data), sum(f.nbytes for f in self._forms.values())):
+        fits = stays_on_gpu(len(data), sum(form.nbytes for form in self._forms.values()))
+        if net.device.name != "cpu" and fits and not data.varies:
             self._resident = Resident(net.device, self._forms, data.read, len(data))
 
     def get(self, key: K, size: int, upcoming: Iterable[K] = ()) -> Samples:
@@ -52,4 +62,5 @@ class Loader(Generic[K]):
 
     def _load(self, key: K) -> Samples:
         assert self._staging is not None
-        return self._staging.load(self._data.read, self._numbers(key))
+        read = functools.partial(self._data.read, draw=self._draw(key))
+        return self._staging.load(read, self._numbers(key))

@@ -25,7 +25,7 @@ _WORTH_COMPILING = 256 << 20
 
 
 @functools.cache
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -36,7 +36,7 @@ def _pool() -> ThreadPoolExecutor:
 
 def in_parts(count: int, work: Callable[[range], None], threads: int = MAX_THREADS) -> None:
     """Runs `work` on parts of range(count). All have ended when this returns or raises the first's error."""
-    threads = max(min(threads, count, _cores()), 1)
+    threads = max(min(threads, count, cores()), 1)
     parts = [range(count * i // threads, count * (i + 1) // threads) for i in range(threads)]
     others = [_pool().submit(work, part) for part in parts[1:]]
     try:

@@ -17,10 +17,10 @@ from pscluster.worker.data.files import existing, locate
 from pscluster.worker.data.form import DATA, TEST, TRAIN, Input
 from pscluster.worker.data.images import Images, Listed, images_below, images_in_list
 from pscluster.worker.data.inspect import DataInfo, check_finite
-from pscluster.worker.data.listing import listed_lines
 from pscluster.worker.data.means import read_mean
 from pscluster.worker.data.pictures import SUFFIXES, Decoding
 from pscluster.worker.data.prepare import same_layout
+from pscluster.worker.data.sniff import kind_of
 from pscluster.worker.data.sources import prepared, read_source
 from pscluster.worker.data.table import ArrayField, Known, Table
 
@@ -80,7 +80,7 @@ def _open(
     data: DataSpec | None,
     info: DataInfo | None,
 ) -> Unlabelled:
-    kinds = [_kind(existing(path, folder=True), like) for path in paths]
+    kinds = [kind_of(existing(path, folder=True), like.kind) for path in paths]
     if len(paths) > 1 and set(kinds) != {"images"}:
         raise InputError(
             "only images can be given as several files; join the others, or predict each in turn"
@@ -122,24 +122,6 @@ def _open(
             )
     check_finite(table)
     return Unlabelled(Dataset(table, source, info), names)
-
-
-def _kind(path: Path, like: SourceSpec) -> str:
-    if path.is_dir():
-        stores = {"data.mdb": "lmdb", "CURRENT": "lmdb", "shard.dat": "kvfile"}
-        return next((kind for name, kind in stores.items() if (path / name).exists()), "images")
-    if path.name.lower().endswith(SUFFIXES):
-        return "images"
-    as_array = SourceSpec.model_construct().format_of(str(path))
-    kind = as_array or SourceSpec.model_construct(path=str(path)).kind
-    if as_array or kind != "csv" or like.kind == "csv":
-        return kind
-    if like.kind == "text":
-        return "text"
-    first = next(listed_lines(path), (0, "0"))[1].replace(",", " ").replace(";", " ").split()
-    if any(word.strip('"').lower().endswith((".h5", ".hdf5")) for word in first):
-        return "hdf5"
-    return "images" if any(word.strip('"').lower().endswith(SUFFIXES) for word in first) else "csv"
 
 
 def _images(paths: Sequence[Path]) -> Iterator[Listed]:
