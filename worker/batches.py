@@ -47,7 +47,7 @@ class Batches:
             TRAIN,
             data,
             lambda key: self._numbers(*key),
-            lambda key: derive_key(train.seed, "crop", key[0].batch),
+            self._draw if data.varies else None,
         )
         self._counting = [
             node for node in net.graph.phases[TRAIN].nodes if getattr(node.layer, "counts_vary", False)
@@ -96,6 +96,9 @@ class Batches:
     def _numbers(self, piece: Piece, size: int) -> NDArray[np.int64]:
         numbers: NDArray[np.int64] = self._order(size).indices(piece.batch)
         return numbers[piece.positions.start : piece.positions.stop]
+
+    def _draw(self, key: tuple[Piece, int]) -> int:
+        return derive_key(self._train.seed, "crop", key[0].batch)
 
     def _counted(self, view: View, piece: Piece) -> dict[str, float]:
         """Every worker reads the whole batch's labels, so that none has to ask the others."""

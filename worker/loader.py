@@ -26,7 +26,7 @@ def stays_on_gpu(samples: int, sample_bytes: int) -> bool:
 class Loader(Generic[K]):
     """`numbers` says which samples a key stands for. It must be pure, and may be called from a thread.
 
-    So must `draw`, which gives the key's random bits for a data set that `varies`.
+    So must `draw`, which gives the key's random bits if the data set `varies`.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class Loader(Generic[K]):
         phase: str,
         data: Dataset,
         numbers: Callable[[K], NDArray[np.int64]],
-        draw: Callable[[K], int] = lambda _: 0,
+        draw: Callable[[K], int] | None = None,
     ) -> None:
         self._net, self._data, self._numbers, self._draw = net, data, numbers, draw
         self._forms = {name: data.forms[name] for name in net.schedule(phase).loads}
@@ -43,7 +43,7 @@ class Loader(Generic[K]):
         self._staging: Staging | None = None
         self._prefetcher: Prefetcher[K, Samples] = Prefetcher(self._load, Samples.release)
         fits = stays_on_gpu(len(data), sum(form.nbytes for form in self._forms.values()))
-        if net.device.name != "cpu" and fits and not data.varies:
+        if net.device.name != "cpu" and fits and not draw:
             self._resident = Resident(net.device, self._forms, data.read, len(data))
 
     def get(self, key: K, size: int, upcoming: Iterable[K] = ()) -> Samples:
@@ -62,5 +62,5 @@ class Loader(Generic[K]):
 
     def _load(self, key: K) -> Samples:
         assert self._staging is not None
-        read = functools.partial(self._data.read, draw=self._draw(key))
+        read = functools.partial(self._data.read, draw=self._draw(key)) if self._draw else self._data.read
         return self._staging.load(read, self._numbers(key))
