@@ -18,7 +18,7 @@ from pscluster.worker.engine.net import Net, Position
 from pscluster.worker.flat import FlatOptimizer, HostArithmetic
 
 
-def make_step(case, device, precision, variant):
+def make_step(case, device, precision, variant, tune=True):
     """As the peer's. Unlike the peer, each step also gathers and prepares its batch from a resident set."""
     gpu, n, random = device != "cpu", case.batch, np.random.default_rng(0)
     device = open_device("cuda:0" if gpu else "cpu", 1)
@@ -64,6 +64,6 @@ def make_step(case, device, precision, variant):
             device.xp.get_default_memory_pool().total_bytes() + device.temporaries.total_bytes() if gpu else 0
         )
 
-    device.tuning = True
+    device.tuning = tune
     step()
     return step, wait, peak

@@ -1,6 +1,6 @@
 """One worker's whole step, with its update, against PyTorch at its best.
 
-python -m benchmarks.step [--ours] [--profile] [--json FILE] [lenet:tf32 alexnet:bf16 lenet:cpu ...]
+python -m benchmarks.step [--ours] [--profile] [--json FILE] [--plot FILE.png] [lenet:tf32 alexnet:bf16 lenet:cpu ...]
 
 Every contestant is a process of its own. They compile side by side, and then each has the machine to itself.
 """
@@ -94,12 +94,29 @@ def started(entries):
             process.kill()
 
 
+def plot(figures, path):
+    """It needs matplotlib."""
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
+    times = [
+        (own["ours"]["ms"], min(v["ms"] for k, v in own.items() if k != "ours")) for own in figures.values()
+    ]
+    bars = axes.barh([case.replace(":", ", ") for case in figures], [ours / peer for ours, peer in times])
+    axes.bar_label(bars, [f"{ours:.3g} ms against {peer:.3g}" for ours, peer in times], padding=4)
+    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    axes.invert_yaxis()
+    axes.set(xlim=(0, 1.4), xlabel="A step's time, as a share of PyTorch's best")
+    figure.savefig(path, dpi=110)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--ours", action="store_true", help="leave out the peer")
     parser.add_argument("--profile", action="store_true", help="list a step's kernels")
     parser.add_argument("--json", help="also write the figures here")
+    parser.add_argument("--plot", help="also draw them here")
     options = parser.parse_args()
     entries = [(c, v) for c in options.cases for v in ["ours", *(() if options.ours else variants(c))]]
     print(hardware())
@@ -120,6 +137,8 @@ def main():
     if options.json:
         with open(options.json, "w") as file:
             json.dump(figures, file, indent=1)
+    if options.plot:
+        plot(figures, options.plot)
 
 
 if __name__ == "__main__":

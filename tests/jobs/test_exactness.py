@@ -100,3 +100,27 @@ def test_the_exported_model_evaluates_as_the_workers_did(tmp_path, launch):
 def test_no_steps_export_the_initial_weights_whatever_the_layout(tmp_path, launch):
     job = small_job(tmp_path, train={"steps": 0}, cluster={"workers": 3})
     assert_close(launch(job).wait().weights, oracle(job), tolerance=0)
+
+
+def test_ignored_labels_and_wrapped_epochs_do_not_depend_on_the_split(tmp_path, launch, job_gpus):
+    torch = pytest.importorskip("torch")
+    layers = [
+        {"type": "dense", "name": "fc", "units": 4, "init": 0},
+        {"type": "softmax_cross_entropy", "ignore_label": 0},
+    ]
+    sections = {
+        "train": {"steps": 20, "shuffle": False, "wrap": True, "micro_batch": 4},
+        "data": {"test": {"inputs": "x.npy", "labels": "y.npy"}},
+        "cluster": {"workers": 3, "servers": 1, "gpus": job_gpus},
+    }
+    run = launch(small_job(tmp_path, model={"layers": layers}, **sections))
+    x, y = (torch.from_numpy(np.load(tmp_path / name)) for name in ("x.npy", "y.npy"))
+    fc, loss = torch.nn.Linear(96, 4), torch.nn.CrossEntropyLoss(ignore_index=0)
+    fc.load_state_dict({name: 0 * value for name, value in fc.state_dict().items()})
+    optimizer = torch.optim.SGD(fc.parameters(), lr=0.002, momentum=0.9)
+    for rows in (torch.arange(20 * 32) % len(x)).split(32):
+        optimizer.zero_grad()
+        loss(fc(x[rows]), y[rows]).backward()
+        optimizer.step()
+    assert_close(run.wait().weights, {f"fc.{name}": value.numpy() for name, value in fc.state_dict().items()})
+    assert run.result["metrics"]["test_loss"] == pytest.approx(loss(fc(x), y).item(), abs=1e-5)

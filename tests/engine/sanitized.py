@@ -1,0 +1,62 @@
+"""Launches every kernel of ours, for compute-sanitizer. Each array has an allocation to itself."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from pscluster.worker.engine import cuda
+from tests.engine.rig import ALEXNET, LENET, RESIDUAL, Rig
+
+KERNELS = {
+    name
+    for path in Path(cuda.__file__).with_name("kernels").glob("*.cu")
+    for name in re.findall(r"^KERNEL (\w+)", path.read_text(), re.MULTILINE)
+}
+FRONT = {"type": "conv", "filters": 3, "kernel": 1}
+WORDS = [{"type": "embedding", "vocabulary": 11, "units": 37}, {"type": "gru", "units": 9}]
+
+
+def main():
+    import cupy
+
+    from benchmarks.engine_step import make_step
+    from benchmarks.nets import Case
+    from pscluster.worker.data.form import Form, Input
+    from pscluster.worker.engine.cuda import compiler
+    from pscluster.worker.engine.device import open_device
+    from pscluster.worker.engine.memory import Buffer
+
+    launched, get = set(), cupy.RawModule.get_function
+
+    class Module(cupy.RawModule):
+        def get_function(self, name):
+            launched.add(name)
+            return get(self, name)
+
+    compiler.cupy.RawModule = Module
+    Buffer.within = lambda self, block: cupy.empty(self.shape, self.dtype)
+    cupy.cuda.set_allocator(None)
+    gpu = open_device("cuda:0", 1)
+    words = {"data": Input((5,), integer=True), "label": Input((5,), integer=True)}
+    rigs = [Rig(gpu, ALEXNET, (3, 67, 67), precision=precision) for precision in ("tf32", "bf16")]
+    rigs += [Rig(gpu, [FRONT, *RESIDUAL], (3, 10, 10)), Rig(gpu, WORDS, (5,), inputs=words)]
+    rigs += [Rig(gpu, [FRONT, {"type": "stochastic_pool", "kernel": 2}], (2, 5, 7), "mse")]
+    for rig in rigs:
+        batch = rig.batch(7)
+        assert all(np.isfinite(value).all() for value in rig.gradients(batch, parts=[5, 2]).values())
+        rig.net.evaluate(rig.params, batch)
+    form = Form(
+        (3, 9, 11), np.uint8, np.ones(297, np.float32), np.ones(3, np.float32), (5, 6), "random", True
+    )
+    table, out = cupy.zeros((4, *form.stored), np.uint8), cupy.empty((99, 5, 6, 3), np.float32)
+    gpu.load_input(form, table, cupy.arange(99) % 4, cupy.ones(2, np.uint64), out)
+    gpu.synchronize()
+    step, wait, _ = make_step(Case(LENET, (1, 28, 28), 10, 13), "cuda", "tf32", "ours", tune=False)
+    step()
+    wait()
+    print("not launched:", sorted(KERNELS - launched))
+
+
+if __name__ == "__main__":
+    main()
