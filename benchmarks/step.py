@@ -1,6 +1,6 @@
 """One worker's whole step, with its update, against PyTorch at its best.
 
-python -m benchmarks.step [--ours] [--profile] [--json FILE] [--plot FILE.png] [lenet:tf32 alexnet:bf16 lenet:cpu ...]
+python -m benchmarks.step [--ours] [--profile] [--json FILE] [--plot FILE] [lenet:tf32 lenet:cpu ...]
 
 Every contestant is a process of its own. They compile side by side, and then each has the machine to itself.
 """
