@@ -4,6 +4,7 @@
 # The plays are in the public domain; Andrej Karpathy compiled this file for char-rnn.
 name: char-gru
 model:
+  inputs: [50]
   layers:  # For another text, set `vocabulary` and the last `units` to the number of its characters.
     - {type: one_hot, vocabulary: 65}
     - {type: gru, name: gru, units: 128}

@@ -35,7 +35,11 @@ def convert(subject: Subject, output: Path, *, force: bool) -> dict[str, Any]:
         with replacing(output) as part:
             part.write_text(job_text(subject), encoding="utf-8")
         return {"output": str(output)}
-    graph = subject.graph() if subject.job.inputs or subject.stored_data() else sources_and_graph(subject)[1]
+    graph = (
+        subject.graph()
+        if subject.job.inputs or subject.stored_data()
+        else sources_and_graph(subject, quiet=True)[1]
+    )
     values = Layout(graph.tensors).split(subject.trained(graph))
     with replacing(output) as part:
         if suffix == ".safetensors":

@@ -138,9 +138,10 @@ class _Process:
                 banner = bytearray()
                 while not banner.endswith(frames.GREETING) and len(banner) < MAX_BANNER_BYTES:
                     banner += frames.read_exactly(pipe.fileno(), 1, cluster.start_timeout)
+                patience = cluster.start_timeout
                 while True:
-                    patience = cluster.stall_timeout if self.ready else cluster.start_timeout
-                    news.put((self, frames.read_frame(pipe.fileno(), frames.Report, patience)))
+                    news.put((self, report := frames.read_frame(pipe.fileno(), frames.Report, patience)))
+                    patience = cluster.stall_timeout if isinstance(report, frames.Ready) else patience
             except (OSError, ValueError) as error:
                 news.put((self, frames.Failed(str(error))))
             except EOFError:

@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pscluster.common.errors import InputError
+from pscluster.common.spec.data import DataSpec
 from pscluster.common.spec.text import decode
 from pscluster.common.spec.validate import suggest
 from pscluster.deploy.model import outputs
 from pscluster.deploy.model.scoring import Where, make_task, scoring, usual_batch
 from pscluster.deploy.model.subject import Subject
 from pscluster.deploy.model.workload import sources_and_graph
-from pscluster.worker.data.form import TEST
-from pscluster.worker.data.predict import open_inputs  # type: ignore[import-not-found, unused-ignore]
-from pscluster.worker.engine.graph import Graph
+from pscluster.worker.data.alone import class_names, glance, training_info
+from pscluster.worker.data.form import TEST, TRAIN
+from pscluster.worker.data.inspect import DataInfo
+from pscluster.worker.data.predict import open_inputs
+from pscluster.worker.engine.graph import Graph, build_graph
 from pscluster.worker.engine.layers.score import ClassScore, Score
 from pscluster.worker.engine.layers.softmax import Softmax
 from pscluster.worker.engine.shapes import describe
@@ -125,22 +128,34 @@ def _mean(text: str | None) -> str | list[float] | None:
     raise InputError(f"--mean {text}: there is no such file; name one, or give numbers such as 104,117,123")
 
 
+def _graph(subject: Subject, info: DataInfo | None, first: Path) -> Graph:
+    """If nothing else tells a sample's shape, an array of samples does."""
+    if info or subject.job.inputs or subject.model.inputs:
+        return subject.graph(info.inputs if info else None)
+    try:
+        return sources_and_graph(subject, quiet=True)[1]
+    except InputError as error:
+        if error.key != ("data",) or first.suffix != ".npy":
+            raise
+    (form,) = glance(
+        DataSpec.model_validate({"train": {"inputs": str(first.absolute())}}), TRAIN
+    ).forms.values()
+    return build_graph(subject.model, form.input.shape)
+
+
 def predict(subject: Subject, wish: Wish, where: Where) -> dict[str, Any] | None:
     """Returns a summary, if the predictions went to a file."""
-    suffix, info = _check(subject, wish), subject.stored_data()
-    graph = (
-        subject.graph()
-        if info or subject.job.inputs or subject.model.inputs
-        else sources_and_graph(subject)[1]
-    )
+    suffix, spec = _check(subject, wish), subject.spec.data
+    info = training_info(spec, subject.stored_data()) if spec else None
+    graph = _graph(subject, info, wish.inputs[0])
     layer = _choose_layer(subject, graph, wish.layer)
     loads = Schedule(graph, TEST, gpu=False, precision="fp32", outputs=[layer]).loads
     wanted = {name: graph.phases[TEST].inputs[name] for name in loads}
     color = wish.color or ("bgr" if subject.job.format == "caffe" and not subject.spec.data else None)
     data, names = open_inputs(
-        wish.inputs, wanted, subject.spec.data, mean=_mean(wish.mean), scale=wish.scale, color=color
+        wish.inputs, wanted, spec, info, mean=_mean(wish.mean), scale=wish.scale, color=color
     )
-    sheet = _sheet(graph, layer, wish, info.class_names if info else ())._replace(
+    sheet = _sheet(graph, layer, wish, class_names(spec, info) if spec else ())._replace(
         count=len(data), inputs=names
     )
     task = make_task(

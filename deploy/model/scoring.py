@@ -11,11 +11,10 @@ from pscluster.common.errors import InputError
 from pscluster.common.tensors import Floats
 from pscluster.deploy.model.place import choose_place
 from pscluster.deploy.model.subject import Subject
-from pscluster.deploy.model.workload import choose_phase
 from pscluster.psserver.history import tested_metrics
-from pscluster.worker.data.dataset import open_sets
+from pscluster.worker.data.alone import open_alone
 from pscluster.worker.data.form import TEST, TRAIN, Form
-from pscluster.worker.data.inspect import inspect_data
+from pscluster.worker.declare import check_demands
 from pscluster.worker.engine.device import open_device
 from pscluster.worker.engine.graph import Graph
 from pscluster.worker.engine.stages import Schedule
@@ -101,14 +100,18 @@ def run_test(
             f"{subject.name} has no test set; add data.test or data.holdout, name a Caffe net that has a "
             "TEST data layer, or use `ps-model predict`"
         )
-    info = inspect_data(spec.data)
-    graph, sets = subject.graph(info.inputs), open_sets(spec.data, info)
-    tests = [name for name in sets if name != TRAIN]
-    if (phase := choose_phase(graph, phase) if phase else tests[0]) not in tests:
+    tests = [name for name in subject.sets if name != TRAIN]
+    named = [name for name in tests if phase in (None, name, name.upper())]
+    if not named:
         raise InputError(f"--phase {phase}: the test sets are {', '.join(tests)}")
+    if phase is None and tests[1:]:
+        subject.tell(f"this is the set {named[0]}; --phase gives {', '.join(tests[1:])}")
+    phase, began = named[0], time.monotonic()
+    data, table = open_alone(spec.data, phase, subject.stored_data())
+    graph = subject.graph({phase: {name: form.input for name, form in data.forms.items()}})
+    check_demands(graph.phases[phase], table)
     if not graph.phases[phase].scores:
         raise InputError(f"{subject.name} has no loss or accuracy to report; use `ps-model predict`")
-    data, began = sets[phase], time.monotonic()
     task = make_task(subject, graph, data.forms, phase, (), batch or usual_batch(subject, phase))
     count = iterations * task.batch if iterations else data.testing.samples or len(data)
     task, totals = task._replace(batch=min(task.batch, count)), dict[str, float]()

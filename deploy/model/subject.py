@@ -16,7 +16,7 @@ from pscluster.common.plan import Layout
 from pscluster.common.runfolder import RunFolder
 from pscluster.common.spec.model import ModelSpec
 from pscluster.common.tensors import Floats
-from pscluster.worker.data.form import Input
+from pscluster.worker.data.form import TEST, Input
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.engine.graph import Graph, build_graph
 from pscluster.worker.engine.shapes import Shape
@@ -121,12 +121,16 @@ class Subject:
             problem = f"cannot read {self.run.data} ({error}); remove it, and the training data is read again"
             raise InputError(problem) from None
 
-    def graph(self, inputs: Inputs | None = None) -> Graph:
-        """Without `inputs`, with the shapes that --shape, the run or the model's own file gives."""
-        if inputs is None and self.shape is None and (stored := self.stored_data()):
-            inputs = stored.inputs
-        if found := inputs or self.job.inputs:
-            return build_graph(self.model, found)
+    @property
+    def sets(self) -> list[str]:
+        data = self.spec.data
+        return list(dict.fromkeys([*data.sources, *[TEST] * bool(data.holdout)])) if data else []
+
+    def graph(self, found: Inputs | None = None) -> Graph:
+        """`found` has the inputs of some sets. The run, the model's own file or --shape tells the others."""
+        stored = self.stored_data() if self.shape is None else None
+        if known := {**(stored.inputs if stored else self.job.inputs), **(found or {})}:
+            return build_graph(self.model, dict.fromkeys(self.sets, next(iter(known.values()))) | known)
         shape = self.shape or (None if self.model.inputs else self._stated_shape())
         if shape is None and not self.model.inputs:
             problem = "without the data, the shape of a sample is not known; give it, as in --shape 3,227,227"

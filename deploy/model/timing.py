@@ -8,7 +8,19 @@ from pscluster.deploy.model.subject import Subject
 from pscluster.worker.engine.device import open_device
 from pscluster.worker.tools.footprint import Workload
 from pscluster.worker.tools.rehearsal import Rehearsal, short_of_memory
-from pscluster.worker.tools.timing import Stopwatch
+from pscluster.worker.tools.timing import LayerTime, Stopwatch
+
+
+def _as_in_caffe(layers: list[LayerTime], names: list[str], work: Workload) -> list[LayerTime]:
+    """The inputs' time goes to Caffe's first layer, and its layers that cost nothing here get a row too."""
+    inputs = next(work.graph.phases[phase].inputs for phase in work.sources)
+    rows = [layer for layer in layers if layer.name not in inputs]
+    for before, name in zip([None, *names], names, strict=False):
+        known = [row.name for row in rows]
+        if name not in known:
+            loading = sum(layer.forward for layer in layers if layer.name in inputs and before is None)
+            rows.insert(known.index(before) + 1 if before else 0, LayerTime(name, loading, 0.0, ""))
+    return rows
 
 
 def time_model(
@@ -32,6 +44,8 @@ def time_model(
         for number, seconds in enumerate(watch.iterations(iterations), 1):
             say(f"Iteration: {number} forward-backward time: {1e3 * seconds:g} ms.")
         layers = watch.layers()
+        if subject.job.tops:
+            layers = _as_in_caffe(layers, [row.layer for row in subject.job.tops(phase, None)], work)
         say("Average time per layer: ")
         for layer in layers:
             say(f"{layer.name:>10}\tforward: {1e3 * layer.forward:g} ms.")

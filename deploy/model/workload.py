@@ -1,54 +1,50 @@
 """What `time` and `memory` work on: one worker's passes, with the job's data if it is here."""
 
-import os
-
 import numpy as np
 
 from pscluster.common.errors import InputError
-from pscluster.common.spec.bundled import local_path
-from pscluster.common.spec.data import DataSpec, RemoteFile
 from pscluster.common.spec.validate import suggest
 from pscluster.deploy.fit import share_of
 from pscluster.deploy.model.subject import Subject
-from pscluster.worker.data.dataset import open_sets
-from pscluster.worker.data.form import DATA, TEST, TRAIN, Form
-from pscluster.worker.data.inspect import inspect_data
+from pscluster.worker.data.alone import glance
+from pscluster.worker.data.form import DATA, TRAIN, Form
 from pscluster.worker.engine.graph import Graph, build_graph
+from pscluster.worker.engine.shapes import describe
 from pscluster.worker.tools.footprint import Source, Workload
 
 
-def _is_here(file: str | RemoteFile, data: DataSpec) -> bool:
-    return os.path.exists(local_path(file)) if isinstance(file, str) else bool(data.folder)
+def _glance(subject: Subject) -> tuple[dict[str, Source], str]:
+    """The sets that are on this machine, and why the first of the others is not."""
+    data, sources, lack = subject.spec.data, {}, ""
+    for phase in subject.sets:
+        assert data
+        try:
+            samples, forms = glance(data, phase)
+            sources[phase] = Source(forms, samples)
+        except InputError as error:
+            lack = lack or str(error).partition("; ")[0]
+    return sources, lack
 
 
-def _real_sources(subject: Subject) -> dict[str, Source]:
-    """Empty unless the data is on this machine."""
-    data = subject.spec.data
-    if data is None or not all(_is_here(file, data) for file in data.files.values()):
-        return {}
-    sets = open_sets(data, inspect_data(data))
-    return {phase: Source(own.forms, len(own), own.testing.batch) for phase, own in sets.items()}
-
-
-def sources_and_graph(subject: Subject) -> tuple[dict[str, Source], Graph]:
-    if sources := _real_sources(subject):
-        inputs = {phase: {k: form.input for k, form in own.forms.items()} for phase, own in sources.items()}
-        if subject.shape and subject.shape != (found := inputs[TRAIN].get(DATA, (None,))[0]):
-            raise InputError(f"the data is here, and its samples are {list(found or ())}; drop --shape")
-        return sources, subject.graph(inputs)
-    graph, data = subject.graph(), subject.spec.data
-    batches = {phase: source.batch for phase, source in data.sources.items()} if data else {}
-    for phase in dict.fromkeys([TRAIN, *batches, *[TEST] * bool(data and data.holdout)]):
-        if phase in graph.phases:
-            sources[phase] = _streamed(graph, phase, batches.get(phase))
+def sources_and_graph(subject: Subject, *, quiet: bool = False) -> tuple[dict[str, Source], Graph]:
+    """Nothing is downloaded. A set that is not here is taken to be float32, and to be streamed."""
+    (found, lack), data = _glance(subject), subject.spec.data
+    inputs = {phase: {k: form.input for k, form in own.forms.items()} for phase, own in found.items()}
+    shapes = [own[DATA].shape for own in inputs.values() if DATA in own]
+    if subject.shape and shapes and subject.shape not in shapes:
+        raise InputError(f"the data is here, and its samples are {describe(shapes[0])}; drop --shape")
+    if lack and not quiet:
+        subject.tell(f"going on without the data: {lack}")
+    graph, sources = subject.graph(inputs), {}
+    for phase in subject.sets or [TRAIN]:
+        batch = data.sources[phase].batch if data and phase in data.sources else None
+        sources[phase] = (found.get(phase) or _streamed(graph, phase))._replace(batch=batch)
     return sources, graph
 
 
-def _streamed(graph: Graph, phase: str, batch: int | None) -> Source:
+def _streamed(graph: Graph, phase: str) -> Source:
     inputs = graph.phases[phase].inputs.items()
-    return Source(
-        {k: Form(shape, np.int64 if whole else np.float32) for k, (shape, whole) in inputs}, None, batch
-    )
+    return Source({k: Form(shape, np.int64 if whole else np.float32) for k, (shape, whole) in inputs})
 
 
 def choose_phase(graph: Graph, given: str) -> str:
@@ -76,7 +72,7 @@ def workload(
             train = train.model_copy(update={"micro_batch": None})
     settings = train, spec.optimizer, spec.sync, gpu
     if phase != TRAIN:
-        source = sources.get(phase) or _streamed(graph, phase, None)
+        source = sources.get(phase) or _streamed(graph, phase)
         share = batch or source.batch or subject.job.batches.get(phase) or train.batch
         outputs = () if graph.phases[phase].scores else graph.outputs
         return Workload(graph, {phase: source}, *settings, share, outputs=outputs)

@@ -16,8 +16,8 @@ from pscluster.deploy.model.outputs import check_spared, replacing
 from pscluster.deploy.model.predicting import logits_layer
 from pscluster.deploy.model.scoring import Where, make_task, open_scorer
 from pscluster.deploy.model.subject import Subject
+from pscluster.worker.data.alone import class_names, training_info
 from pscluster.worker.data.form import DATA, TEST, Form
-from pscluster.worker.data.inspect import inspect_data
 from pscluster.worker.engine.shapes import describe
 from pscluster.worker.tools.sampling import sample
 
@@ -46,8 +46,8 @@ def write_text(subject: Subject, wish: Wish, where: Where) -> None:
         raise InputError(f"--temperature {temperature}: give 0 or more, such as 0.8")
     if wish.output:
         check_spared(wish.output, subject, [])
-    info = subject.stored_data() or inspect_data(subject.spec.data)
-    graph, vocabulary = subject.graph(info.inputs), info.class_names
+    info = training_info(subject.spec.data, subject.stored_data())
+    graph, vocabulary = subject.graph(info.inputs if info else None), class_names(subject.spec.data, info)
     layer, window = logits_layer(graph, graph.outputs[0]), graph.phases[TEST].inputs[DATA].shape[0]
     shape = graph.phases[TEST].shapes[layer]
     if len(shape) != 2 or shape[0] != window or shape[1] < len(vocabulary):

@@ -32,7 +32,10 @@ def test_bundled_nets_have_caffes_figures(ps_model, name, phase, batch, data_byt
     assert sum(found["parts"].values()) == found["peak_bytes"]
 
 
-@pytest.mark.parametrize("words", [["lenet"], ["cifar10", "--phase", "test"]])
+@pytest.mark.parametrize(
+    "words",
+    [["lenet"], ["cifar10", "--phase", "test", "--batch", 30], ["lenet", "--set", "train.micro_batch=24"]],
+)
 def test_the_peak_is_what_real_steps_take_on_a_cpu(ps_model, words):
     found = ps_model("memory", *words, "--device", "cpu", "--measure", "--json").json
     assert found["peak_bytes"] == pytest.approx(found["measured_bytes"], rel=0.1)

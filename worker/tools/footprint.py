@@ -26,8 +26,8 @@ CONTEXT_BYTES = 768 << 20
 """An allowance for the CUDA context, cuBLAS and cuDNN. The real figure depends on the GPU and the driver."""
 PROCESS_BYTES = 200 << 20
 """An allowance for Python and its libraries."""
-_LANES, _LANE_BYTES = 2, (2 << 20) + 4096
-"""A GPU's streams, each with room for partial sums."""
+_LANE_BYTES = (2 << 20) + 4096
+"""Each of a GPU's streams has room for partial sums, beside its workspace."""
 _PACKED = {"bf16": 1 / 2, "onebit": 1 / 28}
 
 
@@ -102,12 +102,14 @@ def footprint(work: Workload) -> Footprint:
     schedules = {phase: work.schedule(phase) for phase in work.sources}
     schedules = {phase: schedule for phase, schedule in schedules.items() if schedule.stages}
     plans = [
-        MemoryPlan(schedule, work.pass_size(phase), accumulate=work.accumulates(phase))
+        MemoryPlan(schedule, work.pass_size(phase), accumulate=accumulate)
         for phase, schedule in schedules.items()
+        for accumulate in ((False, True) if work.accumulates(phase) else (False,))
     ]
     block = max(plans, key=lambda plan: plan.nbytes)  # All phases take turns in one block.
     workspaces = sum(buffer.nbytes for buffer in block.buffers.values() if not buffer.layer)
-    scratch = _LANES * _LANE_BYTES if work.gpu else _cpu_scratch(work, schedules)
+    lanes = max(sum(not buffer.layer for buffer in plan.buffers.values()) for plan in plans)
+    scratch = lanes * _LANE_BYTES if work.gpu else _cpu_scratch(work, schedules)
     arrays = {
         **_copies(work),
         "activations": [block.nbytes - workspaces],
