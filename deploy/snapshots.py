@@ -1,6 +1,7 @@
 """Checkpoints in other frameworks' formats: exported while a job runs, and taken in to start one from."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import threading
@@ -163,8 +164,11 @@ class Exporter:
         yield path, f"checkpoint to {path}"
 
     def _copy(self, path: Path, folder: Path, step: int) -> None:
+        """The next job of a chain reads this place, so it must have the newest. Nothing is lost."""
         if os.path.lexists(copy := folder / path.name):
-            return self._note("warning", f"{copy} exists and stays as it is; this run's is {path}", step)
+            names = (copy.with_name(f"{copy.name}.old{n if n > 1 else ''}") for n in itertools.count(1))
+            aside = copy.rename(next(name for name in names if not os.path.lexists(name)))
+            self._note("warning", f"the earlier {copy} is now {aside.name}", step)
         folder.mkdir(parents=True, exist_ok=True)
         write_whole(copy, lambda to: shutil.copyfile(path, to))
 

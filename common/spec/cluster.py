@@ -69,7 +69,7 @@ class ExportSpec(Section):
     last: bool = True
     """Whether the checkpoints before the job's last step are exported, and whether the final model is."""
     copy_to: str | None = Field(None, min_length=1)
-    """A folder that gets each file too, unless it has one of that name."""
+    """A folder that gets each file too. One of the same name there is renamed to NAME.old."""
     step_divisor: int = Field(1, ge=1, le=MAX_MEMBERS)
     """SINGA's names count each group's steps: so many of the job's are one of those."""
 
