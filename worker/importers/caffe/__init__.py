@@ -82,7 +82,9 @@ class _Importer:
         state = state.merged(given) if given else state
         if not self._solver:  # Whoever runs a net on its own chooses the phase.
             state = state._replace(phase=phase)
-        state = State(state.phase, state.level if wish.level is None else wish.level, (*state.stages, *wish.stages))
+        state = State(
+            state.phase, state.level if wish.level is None else wish.level, (*state.stages, *wish.stages)
+        )
         return _Use(file, state, layers_in(file.block, state, self._faults, binary=file.binary), test_iter)
 
     def _lone_net(self) -> dict[str, _Use]:
@@ -90,7 +92,9 @@ class _Importer:
         uses = {TRAIN: self._use(file, "TRAIN"), TEST: self._use(file, "TEST")}
         fed = {phase: use for phase, use in uses.items() if use.is_fed}
         if file.binary and not fed:
-            raise InputError(f"{path} describes no whole net; name the net or the solver, and give weights to --weights")
+            raise InputError(
+                f"{path} describes no whole net; name the net or the solver, and give weights to --weights"
+            )
         if not (file.block.layer or file.block.layers):
             self._faults.add(file.block.place(), "this is neither a solver nor a net with layers")
             self._faults.check()
@@ -127,7 +131,9 @@ class _Importer:
         for state in (solver.train_state, *solver.test_state):
             faults.add_unknown(state)
         if len(given) != 1:
-            faults.add(solver.place(given[1] if given else ""), f"give exactly one of {', '.join(_TRAINING_NETS)}")
+            faults.add(
+                solver.place(given[1] if given else ""), f"give exactly one of {', '.join(_TRAINING_NETS)}"
+            )
             faults.check()
         main = self._named(solver, given[0])
         files = [
@@ -138,7 +144,10 @@ class _Importer:
         counts, states = solver.test_iter, solver.test_state
         files += [main] * (len(counts) - len(files)) * (given[0] in ("net", "net_param"))
         if len(counts) != len(files) or len(counts) > MAX_TEST_NETS or min(counts, default=0) < 0:
-            faults.add(solver.place("test_iter"), f"give one test_iter for each test net, and at most {MAX_TEST_NETS}")
+            faults.add(
+                solver.place("test_iter"),
+                f"give one test_iter for each test net, and at most {MAX_TEST_NETS}",
+            )
         elif len(states) not in (0, len(files)):
             faults.add(solver.place("test_state"), "give one test_state for each test_iter, or none")
         rows = zip(files[:MAX_TEST_NETS], [*states, *[None] * len(files)], counts, strict=False)
@@ -155,7 +164,9 @@ class _Importer:
             for place, text in built.unfed:
                 self._faults.add(place, text)
         if not (built.made or self._faults):
-            self._faults.add(use.file.block.place(), f"the {use.state.phase} net has no layer that computes anything")
+            self._faults.add(
+                use.file.block.place(), f"the {use.state.phase} net has no layer that computes anything"
+            )
 
     def _put_model(self, nets: dict[str, Net]) -> None:
         draft = self._draft
@@ -167,7 +178,9 @@ class _Importer:
             draft.put(("model", "loss"), "none")
         every = [made.options for net in nets.values() for made in net.built.made]
         read = {*tested.outputs, *(name for options in every for name in options["inputs"])}
-        unused = [options["name"] for options in every if options["name"] not in read and not is_score(options)]
+        unused = [
+            options["name"] for options in every if options["name"] not in read and not is_score(options)
+        ]
         for key, names in (("outputs", tested.outputs), ("unused", unused)):
             if names:
                 draft.put(("model", key), list(dict.fromkeys(names)))

@@ -134,7 +134,9 @@ class Builder:
         self, layer: Layer, name: str, roles: Sequence[str], shapes: Sequence[Shape] | None
     ) -> dict[str, Any]:
         if len(layer.params) > len(roles):
-            self.draft.notice(f"layer {name} has {len(roles)} blobs; its further params have no effect", layer.place)
+            self.draft.notice(
+                f"layer {name} has {len(roles)} blobs; its further params have no effect", layer.place
+            )
         entries = []
         for index, role in enumerate(roles):
             param = layer.params[index] if index < len(layer.params) else Param()

@@ -21,8 +21,13 @@ def _init(block: Block, key: str, *, usual_fan: bool = False) -> Any:
         case "uniform":
             return {"type": "uniform", "min": filler.min, "max": filler.max}
         case "gaussian":
-            further = {"mean": unless(filler.mean, 0), "sparse": filler.sparse if filler.sparse >= 0 else None}
-            return {"type": "gaussian", "std": filler.std} | {k: v for k, v in further.items() if v is not None}
+            further = {
+                "mean": unless(filler.mean, 0),
+                "sparse": filler.sparse if filler.sparse >= 0 else None,
+            }
+            return {"type": "gaussian", "std": filler.std} | {
+                k: v for k, v in further.items() if v is not None
+            }
         case "xavier" | "msra":
             scheme, fan = "he" if filler.type == "msra" else "xavier", _FANS[filler.variance_norm]
             return scheme if usual_fan and fan == "in" else {"type": scheme, "fan": fan}
@@ -115,7 +120,9 @@ def _batch_norm(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
         if "params" in net.made[-1].options:
             raise Refused("two layers cannot both update shared statistics; take the names off their params")
         if net.iter_size > 1:
-            net.draft.notice("BatchNorm's running sums move once an iteration, by the mean of its iter_size batches")
+            net.draft.notice(
+                "BatchNorm's running sums move once an iteration, by the mean of its iter_size batches"
+            )
     return [value]
 
 
@@ -136,7 +143,11 @@ def _scale(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block = layer.block.scale_param
     if len(inputs) == 2 and block.bias_term:
         raise Refused("beside a second bottom, the bias would have the batch as an axis; use a Bias layer")
-    return [net.add(layer, "scale", inputs, **_span(block, inputs), **_bias(block, *["weight"][len(inputs) - 1 :]))]
+    return [
+        net.add(
+            layer, "scale", inputs, **_span(block, inputs), **_bias(block, *["weight"][len(inputs) - 1 :])
+        )
+    ]
 
 
 @translates("Bias", bottoms=(1, 2), learned=True)

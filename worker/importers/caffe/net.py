@@ -54,7 +54,9 @@ class Net:
             self._record("input", block.input, values)
         for layer in layers:
             if len(built.made) > MAX_LAYERS:
-                return self.faults.add(layer.place, f"the net has over {MAX_LAYERS} layers, which is the limit")
+                return self.faults.add(
+                    layer.place, f"the net has over {MAX_LAYERS} layers, which is the limit"
+                )
             try:
                 self._translate(layer)
             except Refused as fault:
@@ -78,13 +80,19 @@ class Net:
         weights = _check_counts(layer)
         for index, name in enumerate(layer.tops):
             if name in self._blobs and layer.bottoms[index : index + 1] != [name]:
-                raise Refused(f"an earlier layer has the top {name} too; rename one", layer.block.place("top", index))
+                raise Refused(
+                    f"an earlier layer has the top {name} too; rename one", layer.block.place("top", index)
+                )
         inputs = [self._input(layer, index, top) for index, top in enumerate(read)]
         values = TYPES[layer.type].translate(self.built, layer, inputs)
         names = layer.tops or ["(automatic)"] * (layer.type in LOSSES)
         if len(values) != len(names):
-            raise Refused(f"a {layer.type} has {len(values)} top{'s' * (len(values) != 1)} here, not {len(names)}")
-        for index, (top, weight) in enumerate(zip(self._record(layer.name, names, values), weights, strict=False)):
+            raise Refused(
+                f"a {layer.type} has {len(values)} top{'s' * (len(values) != 1)} here, not {len(names)}"
+            )
+        for index, (top, weight) in enumerate(
+            zip(self._record(layer.name, names, values), weights, strict=False)
+        ):
             top.weighted = bool(weight)
             if weight and (index or layer.type not in LOSSES):
                 add_weighted_top(self.built, layer, top.name, top.value, weight)
@@ -94,7 +102,9 @@ class Net:
         if top is None:
             hint = suggest(name, self._blobs, "blobs") if self._blobs else "this state has no data layer"
             self._blobs[name] = _Top(name, Value(name, None))  # Once is enough.
-            raise Refused(f"no earlier layer of the {self.built.state.phase} net has the top {name!r}; {hint}", place)
+            raise Refused(
+                f"no earlier layer of the {self.built.state.phase} net has the top {name!r}; {hint}", place
+            )
         value = top.value
         if layer.type in _PASSING:
             return value
@@ -104,9 +114,13 @@ class Net:
             if layer.propagate_down and not layer.propagate_down[index]:
                 return self.built.add(layer, "stop_gradient", [value], name=f"{layer.name}_{name}")
         elif value.shape and len(value.shape) == 2 and not (layer.type in SCORES and index):
-            if value.name not in self._unfolded:  # The engine takes such an input for an image of one channel.
+            if (
+                value.name not in self._unfolded
+            ):  # The engine takes such an input for an image of one channel.
                 image = Value(value.name, (1, *value.shape))
-                self._unfolded[value.name] = self.built.add(layer, "reshape", [image], name=name, shape=list(value.shape))
+                self._unfolded[value.name] = self.built.add(
+                    layer, "reshape", [image], name=name, shape=list(value.shape)
+                )
             return self._unfolded[value.name]
         return value
 
@@ -122,14 +136,18 @@ class Net:
     def outputs(self) -> list[str]:
         """The layers whose tops nothing reads."""
         ends = (top.value for _, tops in self._rows for top in tops if not (top.readers or top.weighted))
-        return list(dict.fromkeys(end.name for end in ends if not end.score and end.name not in self.built.inputs))
+        return list(
+            dict.fromkeys(end.name for end in ends if not end.score and end.name not in self.built.inputs)
+        )
 
     def table(self, batch: int | None) -> list[Tops]:
         """A top that is used more than once is followed by a Split layer, with one top for each use."""
         rows: list[Tops] = []
 
         def add(name: str, tops: list[_Top]) -> None:
-            shapes = [() if t.value.score else (batch or self.built.batch, *(t.value.shape or ())) for t in tops]
+            shapes = [
+                () if t.value.score else (batch or self.built.batch, *(t.value.shape or ())) for t in tops
+            ]
             size = 4 * sum(map(math.prod, shapes))
             rows.append(Tops(name, shapes, size, size + (rows[-1].total if rows else 0)))
 
@@ -148,7 +166,11 @@ def _check_type(layer: Layer) -> None:
         if fault := next((f for f in layer.block.unknown(deep=False) if "`type`" in f[1]), None):
             raise Refused(fault[1], fault[0])
         close = nearest(layer.type, TYPES)
-        close = close if close and abs(len(close) - len(layer.type)) < 3 and close[0] == layer.type[0].upper() else None
+        close = (
+            close
+            if close and abs(len(close) - len(layer.type)) < 3 and close[0] == layer.type[0].upper()
+            else None
+        )
         hint = f"did you mean {close!r}?" if close else "docs/caffe.md lists those that are"
         raise Refused(f"the type {layer.type!r} is not supported; {hint}", layer.block.place("type"))
 

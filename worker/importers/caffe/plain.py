@@ -44,7 +44,11 @@ def _elu(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 @translates("Power")
 def _power(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block = layer.block.power_param
-    terms = {"power": unless(block.power, 1), "scale": unless(block.scale, 1), "shift": unless(block.shift, 0)}
+    terms = {
+        "power": unless(block.power, 1),
+        "scale": unless(block.scale, 1),
+        "shift": unless(block.shift, 0),
+    }
     return [net.add(layer, "power", inputs, **terms)]
 
 
@@ -88,7 +92,10 @@ def _pooling(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
             raise Refused("global_pooling takes no kernel, stride or pad", block.place("global_pooling"))
         options["global"] = True
     else:
-        kernel, ceil = pair(block, "kernel_size", "kernel", None), block.round_mode == "CEIL" and block.ceil_mode
+        kernel, ceil = (
+            pair(block, "kernel_size", "kernel", None),
+            block.round_mode == "CEIL" and block.ceil_mode,
+        )
         options |= {"kernel": kernel, "stride": stride, "padding": unless(padding, 0), "ceil": ceil or None}
     if block.pool == "STOCHASTIC" and net.is_training(layer) != (net.phase == "train"):
         raise Refused("stochastic pooling cannot have a phase other than its net's")
@@ -97,7 +104,9 @@ def _pooling(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
         window = make_window(kernel, stride, padding)
         axes = zip(inputs[0].shape[1:], value.shape[1:], window[:2], window[2:4], strict=True)
         if any(-((width - size) // step) + 1 != count for size, count, width, step in axes):
-            raise Refused("its last window lies beyond the image, where Caffe has no value; set `round_mode: FLOOR`")
+            raise Refused(
+                "its last window lies beyond the image, where Caffe has no value; set `round_mode: FLOOR`"
+            )
     return [value]
 
 
@@ -117,7 +126,9 @@ def _sample_axis(block: Block, value: Value, old: str = "") -> int | None:
         raise Refused(f"give axis or {old}, not both", block.place(old))
     key = old if block.has(old) else "axis"
     if getattr(block, key) == 0:
-        raise Refused("axis 0 is the batch, which workers share; only a sample's axes can be used", block.place(key))
+        raise Refused(
+            "axis 0 is the batch, which workers share; only a sample's axes can be used", block.place(key)
+        )
     return axis_of(getattr(block, key), value)
 
 
@@ -126,7 +137,9 @@ def _concat(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     if len(inputs) == 1:
         layer.block.ignore("concat_param")
         return inputs
-    return [net.add(layer, "concat", inputs, axis=_sample_axis(layer.block.concat_param, inputs[0], "concat_dim"))]
+    return [
+        net.add(layer, "concat", inputs, axis=_sample_axis(layer.block.concat_param, inputs[0], "concat_dim"))
+    ]
 
 
 @translates("Tile")
@@ -143,7 +156,9 @@ def _slice(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block, count = layer.block.slice_param, len(layer.tops)
     axis, points = _sample_axis(block, inputs[0], "slice_dim"), block.slice_point
     if points and len(points) != count - 1:
-        raise Refused(f"{count} tops need {count - 1} slice_points, not {len(points)}", block.place("slice_point"))
+        raise Refused(
+            f"{count} tops need {count - 1} slice_points, not {len(points)}", block.place("slice_point")
+        )
     parts: list[dict[str, Any]] = [{"part": index, "parts": count} for index in range(count)]
     if points:
         parts = [{"start": start, "stop": stop} for start, stop in itertools.pairwise([0, *points, None])]
@@ -158,19 +173,29 @@ def _crop(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     first = block.axis + len(have) + 1 if block.axis < 0 else block.axis
     axes = range(first, len(have) + 1)
     offsets = block.offset if len(block.offset) > 1 else (block.offset or [0]) * len(axes)
-    if len(have) != len(wanted) or len(offsets) != len(axes) or not axes or first < 0 or (not first and offsets[0]):
+    if (
+        len(have) != len(wanted)
+        or len(offsets) != len(axes)
+        or not axes
+        or first < 0
+        or (not first and offsets[0])
+    ):
         raise Refused(f"its axis and offsets do not suit {describe(have)} and {describe(wanted)}")
     for axis, start in zip(axes, offsets, strict=True):
         if axis:
             name = "" if axis == axes[-1] else f"{layer.name}_{axis}"
-            value = net.add(layer, "slice", [value], name=name, axis=axis, start=start, stop=start + wanted[axis - 1])
+            value = net.add(
+                layer, "slice", [value], name=name, axis=axis, start=start, stop=start + wanted[axis - 1]
+            )
     return [value]
 
 
 @translates("Flatten")
 def _flatten(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block = layer.block.flatten_param
-    return [net.add(layer, "flatten", inputs, axis=unless(block.axis, 1), end_axis=unless(block.end_axis, -1))]
+    return [
+        net.add(layer, "flatten", inputs, axis=unless(block.axis, 1), end_axis=unless(block.end_axis, -1))
+    ]
 
 
 @translates("Reshape")

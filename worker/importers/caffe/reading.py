@@ -86,7 +86,8 @@ def read_file(path: Path | str) -> File:
         data = mapped(path)
         # Field 5 is a solver's rate, and in a net a flag.
         is_solver = any(
-            (field.number in _SOLVER_NETS and field.kind == SIZED) or (field.number, len(field.body)) == (5, 4)
+            (field.number in _SOLVER_NETS and field.kind == SIZED)
+            or (field.number, len(field.body)) == (5, 4)
             for field in fields(data)
         )
         message = caffemodel.decoded(CAFFE.Solver, [data]) if is_solver else caffemodel.read_description(data)

@@ -3,7 +3,15 @@
 import math
 from typing import Any
 
-from pscluster.worker.importers.caffe.builder import Builder, Refused, Value, axis_of, known, translates, unless
+from pscluster.worker.importers.caffe.builder import (
+    Builder,
+    Refused,
+    Value,
+    axis_of,
+    known,
+    translates,
+    unless,
+)
 from pscluster.worker.importers.caffe.reading import Layer
 
 LOSSES = ("SoftmaxWithLoss", "SigmoidCrossEntropyLoss", "EuclideanLoss", "ContrastiveLoss")
@@ -21,7 +29,13 @@ def _normalized(net: Builder, layer: Layer, usual: str) -> dict[str, Any]:
     mode = usual if not block.has("normalize") else "VALID" if block.normalize else "BATCH_SIZE"
     mode = block.normalization if block.has("normalization") else mode
     ignore = block.ignore_label if block.has("ignore_label") else None
-    if ignore is not None and mode == "VALID" and net.iter_size > 1 and net.phase == "train" and net.wish.training:
+    if (
+        ignore is not None
+        and mode == "VALID"
+        and net.iter_size > 1
+        and net.phase == "train"
+        and net.wish.training
+    ):
         raise Refused(
             "with iter_size, Caffe divides each batch by its own count of labels that are not ignored, and "
             "pscluster cannot; set `normalization: FULL`, or move iter_size into batch_size",
@@ -55,7 +69,11 @@ def _euclidean_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Val
 @translates("ContrastiveLoss", bottoms=3)
 def _contrastive_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block = layer.block.contrastive_loss_param
-    return [_add_loss(net, layer, "contrastive", inputs, margin=block.margin, squared=block.legacy_version or None)]
+    return [
+        _add_loss(
+            net, layer, "contrastive", inputs, margin=block.margin, squared=block.legacy_version or None
+        )
+    ]
 
 
 @translates("Accuracy", bottoms=2)

@@ -56,7 +56,11 @@ class Solver:
         self._schedule()
         self._snapshots()
         places = (block.place("weights", index) for index in range(len(block.weights)))
-        named = ((name.strip(), place) for text, place in zip(block.weights, places, strict=True) for name in text.split(","))
+        named = (
+            (name.strip(), place)
+            for text, place in zip(block.weights, places, strict=True)
+            for name in text.split(",")
+        )
         if files := [self._draft.find(name, place) for name, place in named if name]:
             self._put(("model", "weights"), "weights", files)
         if block.solver_mode == "CPU":
@@ -90,7 +94,9 @@ class Solver:
         if block.clip_gradients == 0:
             self._refuse("clip_gradients", "this would make every gradient zero; raise it, or remove it")
         elif block.clip_gradients > 0:  # Caffe clips the sum over iter_size batches, and we their mean.
-            self._put(("optimizer", "clip_norm"), "clip_gradients", block.clip_gradients / max(block.iter_size, 1))
+            self._put(
+                ("optimizer", "clip_norm"), "clip_gradients", block.clip_gradients / max(block.iter_size, 1)
+            )
 
     def _schedule(self) -> None:
         block, word = self._block, self._block.lr_policy
@@ -125,7 +131,9 @@ class Solver:
         batch = spec.train.batch
         if not origins.override_of(("train", "batch")):
             if solvers > 1:
-                spec = spec.model_copy(update={"train": spec.train.model_copy(update={"batch": min(batch * solvers, MAX_BATCH)})})
+                spec = spec.model_copy(
+                    update={"train": spec.train.model_copy(update={"batch": min(batch * solvers, MAX_BATCH)})}
+                )
                 draft.notice(
                     f"as in Caffe, each of {solvers} workers has its own batch, so a step has {batch * solvers} "
                     f"samples; --set train.batch={batch} shares one batch, and gives one solver's result"

@@ -30,7 +30,9 @@ def for_test(source: Source, train: Source) -> Source:
     declined = {key: 1.0 if key == "scale" else None for key in train if key in INHERITED_KEYS}
     source = source | {key: value for key, value in declined.items() if key not in source}
     if extras := source.get("extra"):
-        source["extra"] = {name: for_test(own, train.get("extra", {}).get(name, {})) for name, own in extras.items()}
+        source["extra"] = {
+            name: for_test(own, train.get("extra", {}).get(name, {})) for name, own in extras.items()
+        }
     return source
 
 
@@ -49,14 +51,19 @@ def _input_names(net: Builder, tops: Sequence[str]) -> list[str]:
         raise Refused("a data layer needs a top")
     rest, chosen = [top for top in tops if top not in (DATA, LABEL)], {}
     for name in (DATA, LABEL):
-        if name not in net.inputs and (name in tops or (rest and not net.inputs and (name == DATA or len(tops) == 2))):
+        if name not in net.inputs and (
+            name in tops or (rest and not net.inputs and (name == DATA or len(tops) == 2))
+        ):
             chosen[name if name in tops else rest.pop(0)] = name
     return [chosen.get(top) or net.free(re.sub(r"[.\s]", "_", top)) for top in tops]
 
 
 def _give(net: Builder, names: Sequence[str], inputs: Sequence[Input | None]) -> list[Value]:
     net.inputs |= zip(names, inputs, strict=True)
-    return [Value(name, () if own is _CLASS else own and own.shape) for name, own in zip(names, inputs, strict=True)]
+    return [
+        Value(name, () if own is _CLASS else own and own.shape)
+        for name, own in zip(names, inputs, strict=True)
+    ]
 
 
 def _stated(net: Builder, place: Place, tops: Sequence[str], shapes: Sequence[Sequence[int]]) -> list[Value]:
@@ -66,7 +73,9 @@ def _stated(net: Builder, place: Place, tops: Sequence[str], shapes: Sequence[Se
     names, inputs = _input_names(net, tops), []
     for name, shape in zip(names, list(shapes) * (len(tops) // len(shapes)), strict=True):
         if min(shape, default=0) < 1 or len(shape) > 9:
-            raise Refused(f"the shape {describe(tuple(shape[:10]))} needs 1 to 9 sizes of 1 or more, the batch first")
+            raise Refused(
+                f"the shape {describe(tuple(shape[:10]))} needs 1 to 9 sizes of 1 or more, the batch first"
+            )
         _take_batch(net, shape[0], place)
         own = net.wish.shape if name == DATA and net.wish.shape else tuple(shape[1:])
         inputs.append(Input(own) if own else _CLASS)
@@ -79,7 +88,9 @@ def legacy_inputs(net: Builder, block: Block) -> list[Value]:
     dims = block.input_dim
     if bool(dims) == bool(block.input_shape) or (dims and len(dims) != 4 * len(block.input)):
         raise Refused("give each `input` one input_shape, or four input_dims")
-    shapes = [shape.dim for shape in block.input_shape] or [dims[at : at + 4] for at in range(0, len(dims), 4)]
+    shapes = [shape.dim for shape in block.input_shape] or [
+        dims[at : at + 4] for at in range(0, len(dims), 4)
+    ]
     return _stated(net, block.place("input"), block.input, shapes)
 
 
@@ -92,7 +103,10 @@ def _input(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
 def _dummy_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
     block, count = layer.block.dummy_data_param, len(layer.tops)
     block.ignore("data_filler")
-    axes = (own * count if len(own) == 1 else own for own in (block.num, block.channels, block.height, block.width))
+    axes = (
+        own * count if len(own) == 1 else own
+        for own in (block.num, block.channels, block.height, block.width)
+    )
     shapes = [shape.dim for shape in block.shape] or list(zip(*axes, strict=False))
     return _stated(net, layer.place, layer.tops, shapes)
 
@@ -109,12 +123,20 @@ def _transform(net: Builder, layer: Layer, block: Block) -> tuple[Source, dict[s
     own = layer.block.transform_param
     holder = {key: block if block.has(key) else own for key in _OLD_TRANSFORM}
     scale, file, crop, mirror = (getattr(holder[key], key) for key in _OLD_TRANSFORM)
-    values, places = own.mean_value, {"crop": holder["crop_size"].place("crop_size"), "scale": holder["scale"].place("scale")}
+    values, places = (
+        own.mean_value,
+        {"crop": holder["crop_size"].place("crop_size"), "scale": holder["scale"].place("scale")},
+    )
     if file and values:
         raise Refused("give a mean_file or mean_values, not both", own.place("mean_value"))
     places["mean"] = own.place("mean_value") if values else holder["mean_file"].place("mean_file")
     mean = net.draft.find(file, places["mean"]) if file else values[0] if len(values) == 1 else values or None
-    source = {"mean": mean, "scale": None if scale == 1 else scale, "crop": crop or None, "mirror": mirror or None}
+    source = {
+        "mean": mean,
+        "scale": None if scale == 1 else scale,
+        "crop": crop or None,
+        "mirror": mirror or None,
+    }
     if crop and net.is_training(layer) != (net.phase == TRAIN):
         source["corner"] = "random" if net.is_training(layer) else "centre"
     return {key: value for key, value in source.items() if value is not None}, places
@@ -125,7 +147,11 @@ def _found_root(net: Builder, listing: str, root: str, place: Place) -> str:
     if root:
         return net.draft.find(root, place)
     found = net.draft.find(listing, place)
-    return found.removesuffix(os.path.normpath(listing)) or "." if found != listing and ".." not in listing else "."
+    return (
+        found.removesuffix(os.path.normpath(listing)) or "."
+        if found != listing and ".." not in listing
+        else "."
+    )
 
 
 @translates("Data", bottoms=0)
@@ -184,7 +210,9 @@ def _hdf5_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
     block = layer.block.hdf5_data_param
     if layer.block.has("transform_param"):
         raise Refused("HDF5Data is not transformed; remove this block", layer.block.place("transform_param"))
-    source = _opened(net, block, {"format": "hdf5", "root": _found_root(net, block.source, "", block.place("source"))})
+    source = _opened(
+        net, block, {"format": "hdf5", "root": _found_root(net, block.source, "", block.place("source"))}
+    )
     names, places = _input_names(net, layer.tops), {"path": block.place("source"), "": layer.place}
     net.shuffle |= block.shuffle
     whole = source | {"datasets": dict(zip(names, layer.tops, strict=True))}
@@ -219,7 +247,9 @@ def _glance(net: Builder, source: Source, name: str) -> dict[str, Input]:
     """Empty if the files are not here, or if an override may change what they give. They are checked later."""
     from pscluster.worker.data.alone import glance
 
-    own = dotted(("data", *set_key(net.phase), *("extra", name) * (name not in (DATA, *source.get("datasets", ())))))
+    own = dotted(
+        ("data", *set_key(net.phase), *("extra", name) * (name not in (DATA, *source.get("datasets", ()))))
+    )
     for key, _, value in (text.partition("=") for text in net.wish.overrides):
         if key.strip() in (f"{own}.path", f"{own}.root"):
             source = source | {key.strip().rpartition(".")[2]: os.path.expanduser(value.strip())}
@@ -247,7 +277,11 @@ def _guess(net: Builder, source: Source, place: Place) -> Input | None:
     channels = len(mean) if isinstance(mean, list) else {"gray": 1, "bgr": 3}.get(source.get("color", ""))
     if channels and size:
         return Input((channels, *size))
-    usual = next((own for word, own in _WELL_KNOWN.items() if word in Path(source["path"]).name.lower()), None)
+    usual = next(
+        (own for word, own in _WELL_KNOWN.items() if word in Path(source["path"]).name.lower()), None
+    )
     if guess := (usual[0] if usual else 3, *size) if size else usual:
-        net.draft.notice(f"the data is not here, so a sample is taken to be {describe(guess)}; --shape sets it")
+        net.draft.notice(
+            f"the data is not here, so a sample is taken to be {describe(guess)}; --shape sets it"
+        )
     return Input(guess) if guess else None
