@@ -23,6 +23,7 @@ from pscluster.deploy import devices, local, private_zookeeper
 from pscluster.deploy.detach import detach, findable
 from pscluster.deploy.display import Display, plain
 from pscluster.deploy.escort import Escort, for_coordinator, starting_point, weights_notices
+from pscluster.deploy.fit import check_fit
 from pscluster.deploy.fleet import Fleet
 from pscluster.deploy.folder import FolderTaken, check_resumable, choose_folder, open_folder
 from pscluster.deploy.host import Host
@@ -156,8 +157,8 @@ def _plan(job: OpenedJob, request: Request) -> _Plan:
         deployment = on_this_host(spec.cluster, found, needs_servers=spec.sync.needs_servers)
         address = local.listening_address(spec.cluster)
         data, model, graph = _declared(spec, None)
-        if model:
-            local.check_memory(model, deployment, spec.cluster.replicas or 1)
+        if model and graph:
+            check_fit(spec, graph, model, deployment, {found.host: found})
         return _Plan(deployment, None, data, model, graph, address=address)
     fleet = Fleet(job, entries, request.hosts, request.ssh)
     if request.dry_run:
@@ -168,7 +169,10 @@ def _plan(job: OpenedJob, request: Request) -> _Plan:
         return _Plan(deployment, fleet, None, None, None)
     deployment = fleet.plan(request.install, _tell)
     command = None if spec.cluster.zookeeper or fleet.all_here else private_zookeeper.find()
-    return _Plan(deployment, fleet, *_declared(spec, fleet.data), command)
+    data, model, graph = _declared(spec, fleet.data)
+    if model and graph:
+        check_fit(spec, graph, model, deployment, fleet.devices)
+    return _Plan(deployment, fleet, data, model, graph, command)
 
 
 def _has_data_here(spec: JobSpec) -> bool:

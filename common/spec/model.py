@@ -1,6 +1,6 @@
 """The `model` section. The layer engine checks the layers, since it owns their registry."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
@@ -9,10 +9,7 @@ from pscluster.common.spec.base import Section
 MAX_LAYERS = 4000
 
 SampleShape = Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1, max_length=8)]
-if TYPE_CHECKING:
-    WeightFiles = Any
-else:
-    WeightFiles = str | Annotated[list[str], Field(min_length=1, max_length=64)]
+WeightFiles = str | Annotated[list[str], Field(min_length=1, max_length=64)]
 
 
 class ModelSpec(Section):

@@ -8,7 +8,11 @@ from pscluster.worker.data.write import datum, numbered, write_lmdb, write_mean
 SETS = {
     "examples/mnist/mnist_{}_lmdb": (("train", "test"), (1, 28, 28), None),
     "examples/cifar10/cifar10_{}_lmdb": (("train", "test"), (3, 32, 32), "examples/cifar10/mean.binaryproto"),
-    "examples/imagenet/ilsvrc12_{}_lmdb": (("train", "val"), (3, 256, 256), "data/ilsvrc12/imagenet_mean.binaryproto"),
+    "examples/imagenet/ilsvrc12_{}_lmdb": (
+        ("train", "val"),
+        (3, 256, 256),
+        "data/ilsvrc12/imagenet_mean.binaryproto",
+    ),
 }
 
 

@@ -9,7 +9,14 @@ import torch
 def settings_of(text):
     pairs = re.findall(r'(\w+): "?([^\s"]+)', text)
     found = {key: float(value) if re.match(r"[-.\d]", value) else value for key, value in pairs}
-    usual = {"type": "SGD", "momentum": 0, "momentum2": 0.999, "rms_decay": 0.99, "delta": 1e-8, "iter_size": 1}
+    usual = {
+        "type": "SGD",
+        "momentum": 0,
+        "momentum2": 0.999,
+        "rms_decay": 0.99,
+        "delta": 1e-8,
+        "iter_size": 1,
+    }
     usual |= {"weight_decay": 0, "regularization_type": "L2", "clip_gradients": -1}
     return usual | found | {"stepvalue": [int(value) for key, value in pairs if key == "stepvalue"]}
 
@@ -64,7 +71,9 @@ def solve(solver, initial, objective, multipliers=None, solvers=1):
         factor = s["clip_gradients"] / norm if 0 <= s["clip_gradients"] < norm else 1
         for name, g in zip(learned, sums, strict=True):
             w, (lr_mult, decay_mult) = weights[name], multipliers.get(name, (1, 1))
-            g = g * factor / size + s["weight_decay"] * decay_mult * (w.sign() if s["regularization_type"] == "L1" else w)
+            g = g * factor / size + s["weight_decay"] * decay_mult * (
+                w.sign() if s["regularization_type"] == "L1" else w
+            )
             step, *state[name] = change(s, t, rate(s, t) * lr_mult, g, *state[name])
             weights[name] = w - step
         losses.append(total.item() / size)

@@ -25,7 +25,12 @@ def layer(name, kind, bottoms="", more="", tops=None):
 
 def dense(name, bottom, units, more="", inner=""):
     fillers = 'weight_filler { type: "xavier" } bias_filler { type: "gaussian" std: 0.2 }'
-    return layer(name, "InnerProduct", bottom, f"{more} inner_product_param {{ num_output: {units} {fillers} {inner} }}")
+    return layer(
+        name,
+        "InnerProduct",
+        bottom,
+        f"{more} inner_product_param {{ num_output: {units} {fillers} {inner} }}",
+    )
 
 
 def conv(name, bottom, filters, inner, kind="Convolution", more="", tops=None):
@@ -70,7 +75,10 @@ class Trained:
         spec = job.spec
         with job.located():
             info, self.graph, model = declare(spec)
-        self.sets, self.net = open_sets(spec.data, info), Net(self.graph, open_device("cpu", 1), spec.train.seed)
+        self.sets, self.net = (
+            open_sets(spec.data, info),
+            Net(self.graph, open_device("cpu", 1), spec.train.seed),
+        )
         optimizer, layout = FlatOptimizer(model, HostArithmetic()), Layout(model.tensors)
         self.params, grads = layout.split(optimizer.version.weights), layout.split(optimizer.gradient)
         self.initial = values_of(self.graph, spec.train.seed)
@@ -89,8 +97,12 @@ class Trained:
         self.weights = dict(zip(self.initial, self.params, strict=True))
 
     def _counted(self, given):
-        nodes = (node for node in self.graph.phases["train"].nodes if getattr(node.layer, "counts_vary", False))
-        return {node.layer.name: float(np.mean(given[node.inputs[-1]] != node.layer.ignore)) for node in nodes}
+        nodes = (
+            node for node in self.graph.phases["train"].nodes if getattr(node.layer, "counts_vary", False)
+        )
+        return {
+            node.layer.name: float(np.mean(given[node.inputs[-1]] != node.layer.ignore)) for node in nodes
+        }
 
     def batch(self, phase, start, size):
         data = self.sets[phase]

@@ -21,7 +21,12 @@ def pool(name, inner):
 NETS = {
     "convolutions": IMAGE
     + conv("plain", "data", 6, "kernel_size: 3 pad: 1 stride: 2 group: 2")
-    + conv("oblong", "data", 3, "kernel_h: 1 kernel_w: 4 pad_h: 0 pad_w: 2 stride_h: 2 stride_w: 1 bias_term: false")
+    + conv(
+        "oblong",
+        "data",
+        3,
+        "kernel_h: 1 kernel_w: 4 pad_h: 0 pad_w: 2 stride_h: 2 stride_w: 1 bias_term: false",
+    )
     + conv("listed", "data", 3, "kernel_size: [3, 2] dilation: 2")
     + conv("up", "data", 6, "kernel_size: 4 stride: 2 pad: 1 group: 2", "Deconvolution"),
     "pools": IMAGE
@@ -34,7 +39,9 @@ NETS = {
     + pool("whole", "pool: AVE global_pooling: true"),
     "activations": IMAGE
     + layer("leaky", "ReLU", "data", "relu_param { negative_slope: 0.2 }")
-    + "".join(layer(kind.lower(), kind, "data") for kind in ("Sigmoid", "TanH", "AbsVal", "ELU", "PReLU", "Softmax"))
+    + "".join(
+        layer(kind.lower(), kind, "data") for kind in ("Sigmoid", "TanH", "AbsVal", "ELU", "PReLU", "Softmax")
+    )
     + layer("one_slope", "PReLU", "data", "prelu_param { channel_shared: true }")
     + layer("power", "Power", "data", "power_param { power: 2 scale: 0.5 shift: -1 }")
     + layer("across", "LRN", "data", "lrn_param { local_size: 3 alpha: 0.7 beta: 0.6 }")

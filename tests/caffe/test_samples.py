@@ -17,7 +17,10 @@ MODEL = MNIST + "lenet_iter_10000.caffemodel"
 LIGHT = [
     *(f"{MNIST}lenet_{name}.prototxt" for name in ("solver", "solver_adam", "solver_rmsprop")),
     *(f"{MNIST}lenet_{name}_solver.prototxt" for name in ("adadelta", "multistep", "consolidated")),
-    *(f"{MNIST}mnist_autoencoder_solver{name}.prototxt" for name in ("", "_adadelta", "_adagrad", "_nesterov")),
+    *(
+        f"{MNIST}mnist_autoencoder_solver{name}.prototxt"
+        for name in ("", "_adadelta", "_adagrad", "_nesterov")
+    ),
     *(f"{CIFAR}cifar10_quick_solver{name}.prototxt" for name in ("", "_lr1")),
     *(f"{CIFAR}cifar10_full_solver{name}.prototxt" for name in ("", "_lr1", "_lr2")),
 ]
@@ -27,7 +30,9 @@ BROKEN = MNIST + "lenet_auto_solver.prototxt"
 
 def mnist(shared_data, part):
     images, labels = (
-        np.frombuffer(gzip.decompress((shared_data / "mnist" / f"{part}-{name}-ubyte.gz").read_bytes()), np.uint8)
+        np.frombuffer(
+            gzip.decompress((shared_data / "mnist" / f"{part}-{name}-ubyte.gz").read_bytes()), np.uint8
+        )
         for name in ("images-idx3", "labels-idx1")
     )
     return images[16:].reshape(-1, 1, 28, 28), labels[8:]
@@ -44,7 +49,9 @@ def test_a_sample_trains_and_converts_to_the_same_job(samples, solver, monkeypat
     job = open_job(solver, ["train.steps=2", "train.batch=4"])
     trained = Trained(job)
     assert np.isfinite(trained.losses).all()
-    assert all((trained.weights[name] != start).any() for name, start in trained.initial.items() if "weight" in name)
+    assert all(
+        (trained.weights[name] != start).any() for name, start in trained.initial.items() if "weight" in name
+    )
     assert all(np.isfinite(trained.test(phase, 2)["loss"]) for phase in trained.sets if phase != "train")
     assert not any("no effect" in notice or "taken from" in notice for notice in job.notices)
     (tmp_path / "job.yaml").write_text(job.dump())
@@ -53,7 +60,9 @@ def test_a_sample_trains_and_converts_to_the_same_job(samples, solver, monkeypat
 
 
 def test_the_solver_whose_nets_do_not_exist_names_both(bare_samples):
-    with pytest.raises(InputError, match=r"(?s):2: train_net: there is no file mnist/.*:3: test_net: there is no"):
+    with pytest.raises(
+        InputError, match=r"(?s):2: train_net: there is no file mnist/.*:3: test_net: there is no"
+    ):
         open_job(str(bare_samples / BROKEN))
 
 
@@ -62,11 +71,19 @@ def test_lenets_solver_as_a_job(samples):
     train, test = job.spec.train, job.spec.data.test
     assert f"paths that the working folder lacks are taken from {samples}" in job.notices
     assert (train.steps, train.batch, train.test_every, train.test_at_start) == (10000, 64, 500, True)
-    assert (train.shuffle, train.wrap, test.samples, test.batch, test.scale) == (False, True, 10000, 100, 1 / 256)
+    assert (train.shuffle, train.wrap, test.samples, test.batch, test.scale) == (
+        False,
+        True,
+        10000,
+        100,
+        1 / 256,
+    )
     assert (job.spec.checkpoint.every, job.spec.checkpoint.export.prefix) == (5000, "lenet")
     assert [layer.get("phase") for layer in job.spec.model.layers] == [None] * 7 + ["test", None]
     older = open_job(str(samples / MNIST / "lenet_consolidated_solver.prototxt")).spec
-    assert [layer | {"phase": 0} for layer in older.model.layers] == [x | {"phase": 0} for x in job.spec.model.layers]
+    assert [layer | {"phase": 0} for layer in older.model.layers] == [
+        x | {"phase": 0} for x in job.spec.model.layers
+    ]
     assert (older.train.seed, older.data.tests["test_on_train_set"].samples) == (1701, 60000)
 
 
@@ -84,7 +101,11 @@ def test_the_test_set_proper_is_the_one_that_is_not_the_training_set(samples):
         (MNIST + "mnist_autoencoder", None, (5948008, 5948008, None, 2837314)),
         (CIFAR + "cifar10_quick_train_test", CIFAR + "cifar10_quick", (31978804, 31987608, 319824, 145578)),
         (CIFAR + "cifar10_full_train_test", CIFAR + "cifar10_full", (36049204, 36058008, 360528, 89578)),
-        ("models/bvlc_alexnet/train_val", "models/bvlc_alexnet/deploy", (2129727492, 416362808, 83232440, 60965224)),
+        (
+            "models/bvlc_alexnet/train_val",
+            "models/bvlc_alexnet/deploy",
+            (2129727492, 416362808, 83232440, 60965224),
+        ),
         (
             "models/bvlc_reference_caffenet/train_val",
             "models/bvlc_reference_caffenet/deploy",
@@ -105,15 +126,23 @@ def test_lenets_running_totals(bare_samples):
     train = [200960, 3150080, 3887360, 4706560, 4911360, 5039360, 5167360, 5169920, 5169924]
     assert [row.total for row in tops("train", None)] == train
     assert {row.layer: row.total for row in tops("test", None)} == {
-        **{"mnist": 314000, "label_mnist_1_split": 314800, "conv1": 4922800, "pool1": 6074800, "conv2": 7354800},
-        **{"pool2": 7674800, "ip1": 7874800, "relu1": 8074800, "ip2": 8078800, "ip2_ip2_0_split": 8086800},
-        **{"accuracy": 8086804, "loss": 8086808},
+
+            "mnist": 314000,
+            "label_mnist_1_split": 314800,
+            "conv1": 4922800,
+            "pool1": 6074800,
+            "conv2": 7354800
+        ,
+        "pool2": 7674800, "ip1": 7874800, "relu1": 8074800, "ip2": 8078800, "ip2_ip2_0_split": 8086800,
+        "accuracy": 8086804, "loss": 8086808,
     }
     assert tops("train", 2)[0].shapes == [(2, 1, 28, 28), (2,)]
 
 
 def test_the_sample_model_has_its_check_values_and_its_accuracy(bare_samples, shared_data):
-    graph = open_model(str(bare_samples / MNIST / "lenet.prototxt"), [f"model.weights={bare_samples / MODEL}"]).graph()
+    graph = open_model(
+        str(bare_samples / MNIST / "lenet.prototxt"), [f"model.weights={bare_samples / MODEL}"]
+    ).graph()
     values = values_of(graph)
     for name, expected in {
         "conv1": (0.048347, 1.532513, -0.093262),
@@ -124,7 +153,9 @@ def test_the_sample_model_has_its_check_values_and_its_accuracy(bare_samples, sh
         weight, bias = (values[f"{name}.{role}"].astype(np.float64) for role in ("weight", "bias"))
         assert (weight.flat[0], weight.sum(), bias.sum()) == pytest.approx(expected, abs=2e-5)
     images, labels = mnist(shared_data, "t10k")
-    chances = np.concatenate([predict(graph, values, {"data": part / 256})["prob"] for part in np.split(images, 20)])
+    chances = np.concatenate(
+        [predict(graph, values, {"data": part / 256})["prob"] for part in np.split(images, 20)]
+    )
     assert (chances.argmax(axis=1) == labels).sum() == 9914
     assert -np.log(chances[np.arange(10000), labels]).mean() == pytest.approx(0.027269, abs=2e-6)
 

@@ -16,7 +16,9 @@ BATCH = 5
 MULTIPLIERS = {"a.weight": (0.5, 2), "a.bias": (2, 0), "b.bias": (0, 1)}
 HEAD = 'net: "net.prototxt" max_iter: 6 base_lr: 0.05 weight_decay: 0.02 '
 SGD = HEAD + 'lr_policy: "fixed" momentum: 0.9'
-ACCUMULATING = HEAD + 'lr_policy: "step" stepsize: 2 gamma: 0.5 momentum: 0.9 iter_size: 3 clip_gradients: 1.2'
+ACCUMULATING = (
+    HEAD + 'lr_policy: "step" stepsize: 2 gamma: 0.5 momentum: 0.9 iter_size: 3 clip_gradients: 1.2'
+)
 
 
 def rows(array, number, batch=BATCH):
@@ -59,7 +61,8 @@ def check(net, solver, objective, multipliers=None):
         HEAD + 'lr_policy: "exp" gamma: 0.8 type: "AdaGrad" delta: 0.01',
         HEAD + 'lr_policy: "inv" gamma: 0.5 power: 0.75 type: "RMSProp" rms_decay: 0.9 delta: 0.01',
         HEAD + 'lr_policy: "poly" power: 2 type: "AdaDelta" momentum: 0.9 delta: 0.01',
-        HEAD + 'lr_policy: "sigmoid" gamma: -1 stepsize: 3 type: "Adam" momentum: 0.8 momentum2: 0.9 delta: 0.01',
+        HEAD
+        + 'lr_policy: "sigmoid" gamma: -1 stepsize: 3 type: "Adam" momentum: 0.8 momentum2: 0.9 delta: 0.01',
         ACCUMULATING,
     ],
 )
@@ -68,7 +71,9 @@ def test_each_rule_and_policy(solver):
 
 
 def test_the_older_solver_type_means_the_same():
-    old, new = (open_job(write(classifier(), f"{SGD} {t}")).spec for t in ("solver_type: ADAM", 'type: "Adam"'))
+    old, new = (
+        open_job(write(classifier(), f"{SGD} {t}")).spec for t in ("solver_type: ADAM", 'type: "Adam"')
+    )
     assert old == new
 
 
@@ -110,7 +115,9 @@ def test_loss_weights_propagate_down_and_dead_ends():
         x = rows(X, number).double()
         a = linear(w, "a", x)
         squares = ((linear(w, "b", a.detach()) - x) ** 2).sum() / (2 * BATCH)
-        entropy = F.binary_cross_entropy_with_logits(linear(w, "c", a), rows(bits, number).double(), reduction="sum")
+        entropy = F.binary_cross_entropy_with_logits(
+            linear(w, "c", a), rows(bits, number).double(), reduction="sum"
+        )
         return 0.01 * a.abs().sum() + 0.3 * squares + entropy / BATCH
 
     check(net, SGD, objective, {"idle.weight": (0, 1), "idle.bias": (0, 1)})
@@ -128,7 +135,10 @@ def test_loss_weights_propagate_down_and_dead_ends():
 )
 def test_a_segmentation_net_with_each_normalization(given, divisor):
     random = np.random.default_rng(3)
-    images, masks = random.normal(size=(7, 2, 4, 4)).astype(np.float32), random.choice([0, 1, 2, 255], (7, 4, 4))
+    images, masks = (
+        random.normal(size=(7, 2, 4, 4)).astype(np.float32),
+        random.choice([0, 1, 2, 255], (7, 4, 4)),
+    )
     net = (
         hdf5(BATCH, data=images, label=masks)
         + conv("score", "data", 3, "kernel_size: 3 stride: 2 pad: 2")
@@ -140,7 +150,9 @@ def test_a_segmentation_net_with_each_normalization(given, divisor):
     def objective(w, number):
         score = F.conv2d(rows(images, number).double(), w["score.weight"], w["score.bias"], 2, 2)
         cut, labels = F.conv_transpose2d(score, w["up.weight"], stride=2)[..., 2:6, 3:7], rows(masks, number)
-        return F.cross_entropy(cut, labels, ignore_index=255, reduction="sum") / (divisor or (labels != 255).sum())
+        return F.cross_entropy(cut, labels, ignore_index=255, reduction="sum") / (
+            divisor or (labels != 255).sum()
+        )
 
     check(net, SGD.replace("0.05", "0.002"), objective)
 
@@ -148,7 +160,9 @@ def test_a_segmentation_net_with_each_normalization(given, divisor):
 def test_batch_norm_keeps_caffes_sums():
     net = (
         hdf5(BATCH, data=X, label=Y)
-        + layer("bn", "BatchNorm", "data", "batch_norm_param { moving_average_fraction: 0.9 }" + "param {}" * 3)
+        + layer(
+            "bn", "BatchNorm", "data", "batch_norm_param { moving_average_fraction: 0.9 }" + "param {}" * 3
+        )
         + layer("scale", "Scale", "bn", "scale_param { bias_term: true }", "bn")
         + dense("b", "bn", 3)
         + layer("loss", "SoftmaxWithLoss", "b label")

@@ -10,7 +10,7 @@ Datum: 1 channels int32, 2 height int32, 3 width int32, 4 data bytes, 5 label in
     7 encoded bool
 SolverState: 1 iter int32, 2 learned_net string, 3 history RawBlob*, 4 current_step int32
 # For writing: packed floats are their bytes, so an array need not be taken apart.
-RawBlob: 7 shape Shape, 5 data bytes
+RawBlob: 7 shape Shape, 5 data bytes, 1 num int32, 2 channels int32, 3 height int32, 4 width int32
 RawLayer: 1 name string, 2 type string, 3 bottom string*, 4 top string*, 7 blobs RawBlob*
 RawNet: 1 name string, 100 layer RawLayer*
 """

@@ -24,6 +24,7 @@ LAYER, OLD_LAYER = 100, 2
 _NAME_AND_BLOBS = {LAYER: (1, 7), OLD_LAYER: (4, 6)}
 _OLDEST, _OLDEST_NAME_AND_BLOBS = 1, (1, 50)
 _VALUES = {5: "<f4", 8: "<f8"}
+_LEGACY = ("num", "channels", "height", "width")
 _SHAPE_FIELDS = (1, 2, 3, 4, 7)
 _HDF5_ERRORS = (OSError, KeyError, TypeError, ValueError, RuntimeError, IndexError)
 
@@ -90,7 +91,7 @@ def read_blob(data: memoryview) -> Blob:
         head = decoded(CAFFE.Blob, (field.whole for field in own if field.number in _SHAPE_FIELDS))
         number = max((field.number for field in own if field.number in _VALUES and field.body), default=5)
         pieces = [_values(field) for field in own if field.number == number]
-    legacy = any(map(head.HasField, ("num", "channels", "height", "width")))
+    legacy = any(map(head.HasField, _LEGACY))
     shape = (head.num, head.channels, head.height, head.width) if legacy else tuple(head.shape.dim[:33])
     if (count := sum(map(len, pieces))) != math.prod(shape) or min(shape, default=0) < 0:
         raise Malformed(f"is damaged: a blob of the shape {list(shape)} has {count:,} values")
@@ -212,7 +213,9 @@ def _hdf5_blobs(path: Path | str, group: Any) -> list[Blob | None]:
 
 
 def _raw(values: Floats) -> Any:
-    return CAFFE.RawBlob(shape={"dim": values.shape}, data=values.astype("<f4", copy=False).tobytes())
+    """OpenCV cannot read a shape with no axes. Caffe takes the legacy 1x1x1x1 for one."""
+    shape = {"shape": {"dim": values.shape}} if values.shape else dict.fromkeys(_LEGACY, 1)
+    return CAFFE.RawBlob(**shape, data=values.astype("<f4", copy=False).tobytes())
 
 
 def _write_parts(path: Path, parts: Iterable[Any]) -> None:

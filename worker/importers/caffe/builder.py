@@ -91,8 +91,8 @@ class Builder:
         **options: Any,
     ) -> Value:
         """Makes one of the engine's layers. `roles` name its tensors, in the order of Caffe's blobs."""
-        if roles and layer.name in self.reserved:
-            self.reserved.remove(layer.name)
+        if not name and TYPES[layer.type].learned:
+            self.reserved.discard(layer.name)
         name = self.free(name or layer.name or (layer.tops or [kind])[0])
         raw = {"type": kind, "name": name, "inputs": [value.name for value in inputs]}
         raw |= {key: value for key, value in options.items() if value is not None}
@@ -147,8 +147,8 @@ class Builder:
                 tensor = self.trained.get((name, index), first)
                 if shape and wanted and shape != wanted and not param.permissive:
                     raise Refused(
-                        f"the shared param {param.name} is {describe(shape)} here and {describe(wanted)} above; "
-                        "make the layers alike, or for equal counts set `share_mode: PERMISSIVE`"
+                        f"the shared param {param.name} is {describe(shape)} here and {describe(wanted)} "
+                        "above; make the layers alike, or for equal counts set `share_mode: PERMISSIVE`"
                     )
             if tensor == own and layer.name and name != layer.name:
                 raise Refused("weights go by a layer's name, and this one is taken or not plain; rename it")

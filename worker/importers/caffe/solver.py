@@ -135,8 +135,8 @@ class Solver:
                     update={"train": spec.train.model_copy(update={"batch": min(batch * solvers, MAX_BATCH)})}
                 )
                 draft.notice(
-                    f"as in Caffe, each of {solvers} workers has its own batch, so a step has {batch * solvers} "
-                    f"samples; --set train.batch={batch} shares one batch, and gives one solver's result"
+                    f"as in Caffe, each of {solvers} workers has its own batch, so a step has "
+                    f"{batch * solvers} samples; --set train.batch={batch} gives one solver's result"
                 )
             elif cluster.workers is None and spec.sync.mode != "async":
                 draft.notice(
@@ -144,7 +144,8 @@ class Solver:
                     "--set cluster.workers=N each has that many, as in Caffe"
                 )
         if block.solver_mode == "GPU" and not origins.override_of(("cluster", "gpus")):
-            draft.without_gpu = f"{block.place('solver_mode')}: solver_mode is GPU, and no worker has one; training on the CPU"
+            text = "solver_mode is GPU, and no worker has one; training on the CPU"
+            draft.without_gpu = f"{block.place('solver_mode')}: {text}"
             if block.has("device_id") and block.device_id >= 0 and (cluster.workers or 1) == 1:
                 chosen = cluster.model_copy(update={"gpus": [block.device_id], "gpus_optional": True})
                 spec = spec.model_copy(update={"cluster": chosen})

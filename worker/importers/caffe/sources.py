@@ -244,7 +244,7 @@ def _join(net: Builder, name: str, source: Source, places: Mapping[str, Place]) 
 
 
 def _glance(net: Builder, source: Source, name: str) -> dict[str, Input]:
-    """Empty if the files are not here, or if an override may change what they give. They are checked later."""
+    """Empty if the files are absent, or if an override may change what they give. They are checked later."""
     from pscluster.worker.data.alone import glance
 
     own = dotted(
