@@ -80,8 +80,12 @@ def launch(request: Request) -> int:
     if snapshot:
         snapshot.check(spec, plan.graph, plan.model)
     notices = [*job.notices, *plan.deployment.notices]
-    if job.without_gpu and all(slot.device == "cpu" for slot in plan.deployment.slots):
-        notices.append(job.without_gpu)
+    if all(slot.device == "cpu" for slot in plan.deployment.slots):
+        notices += [job.without_gpu] * bool(job.without_gpu)
+        if (precision := spec.train.precision) in ("tf32", "bf16"):
+            notices.append(
+                f"train.precision: {precision} applies to GPUs; this job's workers compute in float32"
+            )
     notices += check_resumable(folder, plan.model) if request.resume else fresh
     if request.dry_run:
         print(plain("\n".join([*notices, describe(plan.deployment, threads=plan.fleet is None)])))

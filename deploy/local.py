@@ -1,6 +1,5 @@
 """What the launcher's own machine must offer, checked while nothing has been started."""
 
-
 from pscluster.common.errors import InputError
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy import probe

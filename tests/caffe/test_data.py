@@ -15,17 +15,27 @@ TESTED = SOLVER.replace("0.1", "1e-6") + " test_iter: 2 test_interval: 2"
 
 
 def data(source, more="", tops="data label", old=""):
-    return layer(source, "Data", "", f'data_param {{ source: "{source}" batch_size: 2 backend: LMDB {old} }} {more}', tops)
+    return layer(
+        source,
+        "Data",
+        "",
+        f'data_param {{ source: "{source}" batch_size: 2 backend: LMDB {old} }} {more}',
+        tops,
+    )
 
 
 def test_each_phase_has_its_own_transform():
     write_lmdb("db", numbered(datum(x, n % 3) for n, x in enumerate(IMAGES)))
     write_mean("mean.binaryproto", IMAGES.mean(axis=0))
     old = 'scale: 0.5 mean_file: "mean.binaryproto" crop_size: 4 mirror: true'
-    net = data("db", "include { phase: TRAIN }", old=old) + data("db", "include { phase: TEST } transform_param { crop_size: 4 }")
+    net = data("db", "include { phase: TRAIN }", old=old) + data(
+        "db", "include { phase: TEST } transform_param { crop_size: 4 }"
+    )
     job = open_job(write(net + HEAD, TESTED))
     trained, centre = Trained(job), np.s_[:, :, 1:5, 2:6]
-    np.testing.assert_allclose(trained.batch("train", 0, 6)["data"], (IMAGES - IMAGES.mean(axis=0))[centre] / 2, atol=1e-4)
+    np.testing.assert_allclose(
+        trained.batch("train", 0, 6)["data"], (IMAGES - IMAGES.mean(axis=0))[centre] / 2, atol=1e-4
+    )
     np.testing.assert_array_equal(trained.batch("test", 0, 6)["data"], IMAGES[centre])
     forms = [trained.sets[phase].forms["data"] for phase in ("train", "test")]
     assert [(form.corner, form.mirror) for form in forms] == [("random", True), ("centre", False)]
@@ -50,7 +60,13 @@ def test_image_data_is_bgr_and_is_found_from_above_the_solver(monkeypatch):
         Image.fromarray(image.transpose(1, 2, 0)).save(f"pictures/{number}.png")
     Path("pictures/list.txt").write_text("".join(f"pictures/{n}.png {n % 3}\n" for n in range(6)))
     block = 'image_data_param { source: "pictures/list.txt" batch_size: 2 shuffle: true }'
-    solver = Path(write(layer("d", "ImageData", "", block + "transform_param { mean_value: [1, 2, 3] }", "data label") + HEAD, TESTED)).absolute()
+    solver = Path(
+        write(
+            layer("d", "ImageData", "", block + "transform_param { mean_value: [1, 2, 3] }", "data label")
+            + HEAD,
+            TESTED,
+        )
+    ).absolute()
     monkeypatch.chdir("pictures")
     job = open_job(str(solver))
     batch = Trained(job).batch("test", 0, 6)
@@ -65,8 +81,15 @@ def test_a_test_net_of_its_own_takes_weights_by_layer_name():
     Path("other.prototxt").write_text(
         hdf5(3, file="held", x=x, y=y) + dense("again", "x", 3) + layer("right", "Accuracy", "again y")
     )
-    net = hdf5(2, data=x, label=y) + shared + layer("sum", "Eltwise", "ip again") + layer("loss", "SoftmaxWithLoss", "sum label")
-    trained = Trained(open_job(write(net, TESTED.replace("net:", "train_net:") + ' test_net: "other.prototxt"')))
+    net = (
+        hdf5(2, data=x, label=y)
+        + shared
+        + layer("sum", "Eltwise", "ip again")
+        + layer("loss", "SoftmaxWithLoss", "sum label")
+    )
+    trained = Trained(
+        open_job(write(net, TESTED.replace("net:", "train_net:") + ' test_net: "other.prototxt"'))
+    )
     assert list(trained.weights) == ["ip.weight", "ip.bias", "again.bias"]
     scores = x @ trained.weights["ip.weight"].T + trained.weights["again.bias"]
     assert trained.test("test", 6)["accuracy"] == np.mean(scores.argmax(axis=1) == y)

@@ -126,15 +126,18 @@ def test_lenets_running_totals(bare_samples):
     train = [200960, 3150080, 3887360, 4706560, 4911360, 5039360, 5167360, 5169920, 5169924]
     assert [row.total for row in tops("train", None)] == train
     assert {row.layer: row.total for row in tops("test", None)} == {
-
-            "mnist": 314000,
-            "label_mnist_1_split": 314800,
-            "conv1": 4922800,
-            "pool1": 6074800,
-            "conv2": 7354800
-        ,
-        "pool2": 7674800, "ip1": 7874800, "relu1": 8074800, "ip2": 8078800, "ip2_ip2_0_split": 8086800,
-        "accuracy": 8086804, "loss": 8086808,
+        "mnist": 314000,
+        "label_mnist_1_split": 314800,
+        "conv1": 4922800,
+        "pool1": 6074800,
+        "conv2": 7354800,
+        "pool2": 7674800,
+        "ip1": 7874800,
+        "relu1": 8074800,
+        "ip2": 8078800,
+        "ip2_ip2_0_split": 8086800,
+        "accuracy": 8086804,
+        "loss": 8086808,
     }
     assert tops("train", 2)[0].shapes == [(2, 1, 28, 28), (2,)]
 

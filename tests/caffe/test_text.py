@@ -40,7 +40,9 @@ def test_every_fault_of_both_files_comes_in_one_message():
         + conv("c", "py", 4, "kernel_size: 3\nkernal_h: 3")
         + layer("bn", "BatchNorm", "c", "batch_norm_param { scale_bias: true }")
         + layer("act", "Relu", "bn")
-        + layer("only_deployed", "DetectionOutput", "act", 'include { stage: "deploy" } detection_output_param {}')
+        + layer(
+            "only_deployed", "DetectionOutput", "act", 'include { stage: "deploy" } detection_output_param {}'
+        )
         + dense("ip", "akt", 3)
         + LOSS
     )
@@ -79,8 +81,14 @@ def test_every_fault_of_both_files_comes_in_one_message():
         (layer("a", "TanH", "data", "exclude { phse: TEST }"), "did you mean `phase`"),
         (layer("a", "TanH", "data", 'type: "ReLU"'), "given twice"),
         (dense("a", "data", 2) + dense("a", "data", 2).replace('top: "a"', 'top: "b"'), "this one is taken"),
-        (dense("a", "data", 2, 'param { name: "w" }') + dense("b", "a", 72, 'param { name: "w" }'), "PERMISSIVE"),
-        ("".join(dense(n, "data", 2, f'param {{ name: "w" lr_mult: {ord(n)} }}') for n in "ab"), "other multipliers"),
+        (
+            dense("a", "data", 2, 'param { name: "w" }') + dense("b", "a", 72, 'param { name: "w" }'),
+            "PERMISSIVE",
+        ),
+        (
+            "".join(dense(n, "data", 2, f'param {{ name: "w" lr_mult: {ord(n)} }}') for n in "ab"),
+            "other multipliers",
+        ),
         ('layers { layer { name: "old" type: "conv" } }', "before V1"),
     ],
 )
@@ -100,7 +108,11 @@ def test_a_layer_that_cannot_be_run_is_refused_at_its_line(layers, message):
         (NET, SOLVER + "\nmomentum: 1.5", "solver.prototxt:2: optimizer.momentum"),
         (NET.replace("backend: LMDB", ""), SOLVER, "LevelDB"),
         (inputs(data=(4, 5), label=(4,)) + dense("ip", "data", 3) + LOSS, SOLVER, "nothing fills the input"),
-        (NET[:-2] + "loss_param { ignore_label: 0 } }", SOLVER + " iter_size: 2", "move iter_size into batch"),
+        (
+            NET[:-2] + "loss_param { ignore_label: 0 } }",
+            SOLVER + " iter_size: 2",
+            "move iter_size into batch",
+        ),
         (NET[:-2], SOLVER, "net.prototxt:3: the block that begins here has no `}`"),
         (NET.replace('"ip"', "“ip”"), SOLVER, "net.prototxt:2: expected a value"),
         ("layer {" + " a {" * 40, SOLVER, "nested more than 32"),
@@ -169,7 +181,9 @@ def test_levels_and_stages(level, stages, expected):
 
 
 def test_a_sequence_input_keeps_its_axes_and_a_deploy_net_converts():
-    model = model_of(inputs(words=(3, 5, 7)) + layer("p", "Softmax", "words") + dense("ip", "p", 2, inner="axis: 2"))
+    model = model_of(
+        inputs(words=(3, 5, 7)) + layer("p", "Softmax", "words") + dense("ip", "p", 2, inner="axis: 2")
+    )
     assert model.graph().output_shape == (5, 2)
     Path("job.yaml").write_text(model.dump())
     assert open_model("job.yaml").spec.model == model.spec.model
@@ -178,7 +192,7 @@ def test_a_sequence_input_keeps_its_axes_and_a_deploy_net_converts():
 
 
 def test_the_shape_of_absent_data_is_asked_for():
-    with pytest.raises(InputError, match="model.inputs|--shape"):
+    with pytest.raises(InputError, match="--shape"):
         model_of(NET).graph()
     assert model_of(NET, shape=(2, 3, 5)).graph().tensors[0].shape == (3, 30)
 
@@ -186,10 +200,14 @@ def test_the_shape_of_absent_data_is_asked_for():
 def test_fillers():
     def drawn(filler, inner=""):
         block = f"inner_product_param {{ num_output: 200 {inner} weight_filler {{ {filler} }} }}"
-        return values_of(model_of(inputs(data=(1, 50)) + layer("ip", "InnerProduct", "data", block)).graph())["ip.weight"]
+        return values_of(model_of(inputs(data=(1, 50)) + layer("ip", "InnerProduct", "data", block)).graph())[
+            "ip.weight"
+        ]
 
     assert not drawn("").any() and (drawn("value: 2") == 2).all()
-    assert (drawn('type: "uniform"').mean(), drawn('type: "gaussian"').std()) == pytest.approx((0.5, 1), abs=0.03)
+    assert (drawn('type: "uniform"').mean(), drawn('type: "gaussian"').std()) == pytest.approx(
+        (0.5, 1), abs=0.03
+    )
     assert (drawn('type: "gaussian" sparse: 20') != 0).mean() == pytest.approx(0.1, abs=0.01)
     assert drawn('type: "xavier" std: 9').max() == pytest.approx((3 / 50) ** 0.5, rel=0.01)
     assert drawn('type: "xavier"', "transpose: true").max() == pytest.approx((3 / 200) ** 0.5, rel=0.01)
@@ -206,7 +224,10 @@ def test_what_the_batch_and_the_device_mean():
     assert opened("", "cluster.workers=2").spec.train.batch == 8
     assert opened("", "cluster.workers=2", "train.batch=4").spec.train.batch == 4
     assert opened("", "cluster.workers=4", "sync.mode=async").spec.train.batch == 4
-    assert (opened("device_id: 3").spec.cluster.gpus, opened("solver_mode: CPU").spec.cluster.gpus) == ([3], "none")
+    assert (opened("device_id: 3").spec.cluster.gpus, opened("solver_mode: CPU").spec.cluster.gpus) == (
+        [3],
+        "none",
+    )
     assert opened("device_id: 3", "cluster.workers=2").spec.cluster.gpus == "auto"
     assert opened("").without_gpu and not opened("solver_mode: CPU").without_gpu
     assert "solver.prototxt:1: gamma has no effect here" in opened("gamma: 0.1").notices
@@ -224,11 +245,31 @@ SEED_NET = (
     + LOSS
 )
 WORDS = re.findall(r"\S+", SEED_NET)
-ODD = ["0", "-1", "7", "2147483647", '""', '"label"', '"loss"', '"Accuracy"', '"Split"', '"Input"', '"Scale"', "}"]
+ODD = [
+    "0",
+    "-1",
+    "7",
+    "2147483647",
+    '""',
+    '"label"',
+    '"loss"',
+    '"Accuracy"',
+    '"Split"',
+    '"Input"',
+    '"Scale"',
+    "}",
+]
 
 
 @settings(max_examples=150)
-@given(st.lists(st.tuples(st.sampled_from([i + 1 for i, w in enumerate(WORDS) if w[-1] == ":"]), st.sampled_from(ODD)), max_size=3))
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([i + 1 for i, w in enumerate(WORDS) if w[-1] == ":"]), st.sampled_from(ODD)
+        ),
+        max_size=3,
+    )
+)
 def test_a_changed_net_is_run_or_refused_and_never_crashes(tmp_path_factory, changes):
     path = tmp_path_factory.getbasetemp() / "changed.prototxt"
     path.write_text(" ".join(dict(changes).get(index, word) for index, word in enumerate(WORDS)))

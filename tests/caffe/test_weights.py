@@ -11,7 +11,8 @@ from safetensors.numpy import save_file
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.model import ModelSpec
-from pscluster.deploy.launch import Request, launch as launch_here
+from pscluster.deploy.launch import Request
+from pscluster.deploy.launch import launch as launch_here
 from pscluster.worker.engine.caffe_weights import write_caffemodel
 from pscluster.worker.engine.graph import build_graph
 from pscluster.worker.importers import open_job, open_model
@@ -59,12 +60,17 @@ def loaded(*files, net=NET):
 
 
 @pytest.mark.parametrize(
-    ("form", "version"), [("packed", 2), ("double", 2), ("pieces", 2), ("unpacked", 2), ("legacy", 1), ("legacy", 0)]
+    ("form", "version"),
+    [("packed", 2), ("double", 2), ("pieces", 2), ("unpacked", 2), ("legacy", 1), ("legacy", 0)],
 )
 def test_each_form_of_a_caffemodel(form, version):
-    graph = loaded(sized(1, b"net") + stored(b"other", [BIAS]) + stored(form=form, version=version) + sized(99, b"?"))
+    graph = loaded(
+        sized(1, b"net") + stored(b"other", [BIAS]) + stored(form=form, version=version) + sized(99, b"?")
+    )
     assert graph.check_weights() == ["top.weight", "top.bias"]
-    assert_close({k: v for k, v in values_of(graph).items() if "ip" in k}, {"ip.weight": WEIGHT, "ip.bias": BIAS}, 0)
+    assert_close(
+        {k: v for k, v in values_of(graph).items() if "ip" in k}, {"ip.weight": WEIGHT, "ip.bias": BIAS}, 0
+    )
 
 
 def test_later_files_win_whatever_their_format():
@@ -72,7 +78,9 @@ def test_later_files_win_whatever_their_format():
     with h5py.File("last.h5", "w") as file:
         file["data/top/0"], file["data/top/1"] = np.eye(2), 2 * BIAS
     values = values_of(loaded("first.safetensors", stored(), "last.h5"))
-    assert_close(values, {"ip.weight": WEIGHT, "ip.bias": BIAS, "top.weight": np.eye(2), "top.bias": 2 * BIAS}, 0)
+    assert_close(
+        values, {"ip.weight": WEIGHT, "ip.bias": BIAS, "top.weight": np.eye(2), "top.bias": 2 * BIAS}, 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -123,7 +131,11 @@ def test_a_native_batch_norm_is_exported_as_two_layers_and_read_back(name):
     values = {tensor.name: random.uniform(1, 2, tensor.shape).astype(np.float32) for tensor in graph.tensors}
     write_caffemodel(Path(name), graph, values)
     assert_close(values_of(build_graph(ModelSpec(layers=layers, weights=name), (3,))), values, 0)
-    net = inputs(data=(1, 3)) + layer("bn", "BatchNorm", "data") + layer("bn_scale", "Scale", "bn", "scale_param { bias_term: true }")
+    net = (
+        inputs(data=(1, 3))
+        + layer("bn", "BatchNorm", "data")
+        + layer("bn_scale", "Scale", "bn", "scale_param { bias_term: true }")
+    )
     theirs = loaded(name, net=net + layer("act", "PReLU", "bn_scale", "prelu_param { channel_shared: true }"))
     x = {"data": random.standard_normal((5, 3), np.float32)}
     assert_close(predict(theirs, values_of(theirs), x), predict(graph, values, x))
@@ -140,20 +152,29 @@ def job_with_state(more):
         + layer("top1", "Accuracy", "top label", "include { phase: TEST }")
         + layer("cost", "SoftmaxWithLoss", "top label", "loss_weight: 2")
     )
-    settings = 'type: "Adam" momentum: 0.9 delta: 0.01 snapshot_prefix: "out/net" test_iter: 2 test_interval: 3'
+    settings = (
+        'type: "Adam" momentum: 0.9 delta: 0.01 snapshot_prefix: "out/net" test_iter: 2 test_interval: 3'
+    )
     return write(net, f"{SOLVER.replace('max_iter: 4', 'max_iter: 7')} {settings} {more}")
 
 
 @pytest.mark.parametrize("form", ["BINARYPROTO", pytest.param("HDF5", marks=pytest.mark.slow)])
 def test_a_run_writes_snapshots_and_another_goes_on_from_one(launch, form):
-    solver, suffix = job_with_state(f"snapshot: 1 display: 3 snapshot_format: {form}"), ".h5" * (form == "HDF5")
+    solver, suffix = (
+        job_with_state(f"snapshot: 1 display: 3 snapshot_format: {form}"),
+        ".h5" * (form == "HDF5"),
+    )
     first = launch(solver, cluster__gpus="none").wait()
     kinds = [f"{kind}{suffix}" for kind in ("caffemodel", "solverstate")]
     folder = first.out / "snapshots"
-    assert {path.name for path in folder.iterdir()} == {f"net_iter_{n}.{kind}" for n in range(1, 8) for kind in kinds}
+    assert {path.name for path in folder.iterdir()} == {
+        f"net_iter_{n}.{kind}" for n in range(1, 8) for kind in kinds
+    }
     assert len(list((first.out / "checkpoints").iterdir())) == 3
     assert not Path("out").exists()
-    assert_close(first.weights, Trained(open_job(solver)).weights | {"tied.weight": first.weights["ip.weight"]})
+    assert_close(
+        first.weights, Trained(open_job(solver)).weights | {"tied.weight": first.weights["ip.weight"]}
+    )
     exported = values_of(open_model(solver, [f"model.weights={folder / f'net_iter_7.{kinds[0]}'}"]).graph())
     assert_close(exported | {"tied.weight": exported["ip.weight"]}, first.weights, 0)
     shapes = [(3, 3), (3,), (3,), (3,), (1,), (3,), (2, 3), (2,)]
@@ -166,7 +187,9 @@ def test_a_run_writes_snapshots_and_another_goes_on_from_one(launch, form):
         f"(* 2 = {test['test_loss']:g} loss)\n    Test net output #1: top1 = {test['test_accuracy']:g}\n"
     ) in first.output
     log = (first.out / "logs" / "caffe.log").read_text()
-    assert re.search(r"(?m)^I\d{4} [\d:.]{15} +\d+ \S+\] Iteration 6 \(\S+ iter/s, \S+s/3 iters\), loss = \d", log)
+    assert re.search(
+        r"(?m)^I\d{4} [\d:.]{15} +\d+ \S+\] Iteration 6 \(\S+ iter/s, \S+s/3 iters\), loss = \d", log
+    )
 
     second = launch(solver, "--snapshot", folder / f"net_iter_3.{kinds[1]}", cluster__gpus="none").wait()
     assert_close(second.weights, first.weights, 1e-6)
@@ -178,7 +201,11 @@ def test_ps_node_runs_a_solver_from_weights(zookeeper, started, tmp_path):
     solver = job_with_state("display: 1")
     Path("w.caffemodel").write_bytes(stored(b"top"))
     common, env = ["--zookeeper", zookeeper.address, "--job-name", "caffe"], {"PSCLUSTER_SECRET": "s" * 64}
-    for words in (["coordinator", solver, "--out", "run", "--weights", "w.caffemodel"], ["server"], ["worker"]):
+    for words in (
+        ["coordinator", solver, "--out", "run", "--weights", "w.caffemodel"],
+        ["server"],
+        ["worker"],
+    ):
         started.append(Process([*command("node"), *words, *common], tmp_path, env))
     assert "Iteration 6, lr = 0.1" in started[0].wait().output
     found = values_of(open_model(solver, ["model.weights=run/snapshots/net_iter_7.caffemodel"]).graph())
@@ -189,7 +216,9 @@ def test_where_a_run_cannot_start_from():
     solver = job_with_state("")
     Path("w.caffemodel").write_bytes(stored(b"top"))
     for name, step in (("w", 3), ("late", 8)):
-        Path(f"{name}.solverstate").write_bytes(CAFFE.SolverState(iter=step, learned_net="gone/w.caffemodel").SerializeToString())
+        Path(f"{name}.solverstate").write_bytes(
+            CAFFE.SolverState(iter=step, learned_net="gone/w.caffemodel").SerializeToString()
+        )
     for options, message in [
         ({"weights": ["w.caffemodel"], "snapshot": Path("w.solverstate")}, "both --weights and --snapshot"),
         ({"weights": ["w.caffemodel"], "resume": True}, "both --weights and --resume"),

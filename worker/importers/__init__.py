@@ -46,6 +46,9 @@ class OpenedJob(LoadedJob):
 
         if self.spec.model is None:
             raise InputError(f"{self.origins.file} has a script, and so no layers to work on")
+        if self.format != "pscluster" and not (self.inputs or self.spec.model.inputs):
+            problem = "its data cannot be read here, so the shape of a sample is not known"
+            raise InputError(f"{self.origins.file}: {problem}; give it with --shape, as in --shape 3,32,32")
         with self.located():
             return build_graph(self.spec.model, self.inputs or None)
 
@@ -86,14 +89,17 @@ def format_of(path: Path) -> Format:
         return "pscluster"
     try:
         with path.open("rb") as file:
-            text = re.sub(r"#.*", "", decode(file.read(HEAD_BYTES)))
+            text = decode(file.read(HEAD_BYTES))
     except OSError:
         return "pscluster"
     except ValueError:
-        return "caffe"  # Only Caffe's have a binary form.
+        return "caffe"
+    if is_binary(text):  # Only Caffe's have such a form.
+        return "caffe"
+    text = re.sub(r"#.*", "", text)
     if _SINGA.search(text):
         return "singa"
-    if not _OURS.search(text) and (_CAFFE.search(text) or is_binary(text)):
+    if not _OURS.search(text) and _CAFFE.search(text):
         return "caffe"
     if path.suffix in (".prototxt", ".pbtxt", ".caffemodel"):
         return "caffe"
