@@ -7,7 +7,7 @@ import pytest
 
 from pscluster.worker.engine import seeds
 from tests.harness import assert_close
-from tests.singa.rig import Training, conf, dense, layer, param, random_records, records, write_records
+from tests.singa.rig import Training, classifier, conf, dense, layer, param, random_records, records, write_records
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -86,11 +86,32 @@ def test_back_propagation():
     assert_close(training.weights, expected, 2e-6)
 
 
-def test_two_workers_and_a_server_give_the_same(launch):
+def test_two_workers_and_a_server_give_the_same_across_a_resume(launch):
     path, reference = convolutional_job()
-    run = launch(path).wait()
-    assert "with 2 workers and 1 server" in run.output
+    run = launch(path, "--resume", out=launch(path, train__steps=2).wait().out).wait()
+    assert "from the checkpoint of step 2 with 2 workers and 1 server" in run.output
     assert_close(run.weights, reference(Training(path).weights)[0], 2e-6)
+
+
+@pytest.mark.slow
+def test_hogwilds_groups_keep_their_momentum_and_add_their_changes(launch):
+    pixels, labels = random_records("train.bin", 50, (6,))
+    updater = "updater { type: kSGD momentum: 0.5 learning_rate { type: kFixed base_lr: 0.1 } }"
+    top = "cluster { nworker_groups: 2 nserver_groups: 2 sync_freq: 2 }"
+    path = conf(classifier(records("batchsize: 5 shape: 6 std_value: 255")), top, updater=updater)
+    shared = leaves(Training(path).weights)
+    histories = [dict.fromkeys(shared, 0) for _ in range(2)]
+    for start in (0, 2):
+        copies = [leaves(plain(shared)) for _ in histories]
+        for step in (start, start + 1):
+            for group, (w, history) in enumerate(zip(copies, histories, strict=True)):
+                rows = np.arange(5) + 10 * step + 5 * group
+                scores = torch.tensor(pixels[rows] / 255) @ w["ip_w"].T + w["ip_b"]
+                for name, g in gradients(F.cross_entropy(scores, torch.tensor(labels[rows])), w).items():
+                    history[name] = 0.5 * history[name] - 0.1 * g
+                    w[name].data += history[name]
+        shared = {name: old + sum(w[name] - old for w in copies) for name, old in shared.items()}
+    assert_close(launch(path).wait().weights, plain(shared), 2e-6)
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["one loss", "with a softmax loss"])
