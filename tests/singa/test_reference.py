@@ -5,9 +5,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pscluster.deploy.devices import look
 from pscluster.worker.engine import seeds
 from tests.harness import assert_close
-from tests.singa.rig import Training, classifier, conf, dense, layer, param, random_records, records, write_records
+from tests.singa.rig import (
+    Training,
+    classifier,
+    conf,
+    dense,
+    layer,
+    param,
+    random_records,
+    records,
+    write_records,
+)
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -91,6 +102,16 @@ def test_two_workers_and_a_server_give_the_same_across_a_resume(launch):
     run = launch(path, "--resume", out=launch(path, train__steps=2).wait().out).wait()
     assert "from the checkpoint of step 2 with 2 workers and 1 server" in run.output
     assert_close(run.weights, reference(Training(path).weights)[0], 2e-6)
+
+
+@pytest.mark.gpu
+def test_one_worker_on_a_gpu_gives_the_same(launch):
+    if not look().gpus or look().gpu_problem:
+        pytest.skip("needs an NVIDIA GPU and a CUDA extra")
+    path, reference = convolutional_job()
+    run = launch(path, cluster="{gpus: [0]}").wait()
+    assert "on its own" in run.output
+    assert_close(run.weights, reference(Training(path).weights)[0], 1e-5)
 
 
 @pytest.mark.slow
