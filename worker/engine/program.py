@@ -96,7 +96,7 @@ class Program:
             *(binding.tail.fields if binding.tail else ()),
         ]
         self.control = device.control(np.dtype(fields, align=True))
-        calls = [self._call(index, stage, n) for index, stage in enumerate(schedule.stages)]
+        self.calls = calls = [self._call(index, stage, n) for index, stage in enumerate(schedule.stages)]
         self.ops = [*self._forward(calls), *self._backward(calls)]
         self.segments = self._cut() if split else [Segment(self.ops)]
         self.results = {name: self._arrays["y", value] for name, value in schedule.results.items()}
