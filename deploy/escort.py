@@ -1,6 +1,7 @@
 """What runs beside the coordinator of a job that keeps another framework's habits: its log and its files."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,7 +28,7 @@ def starting_point(
     given = {"--weights": weights, "--snapshot": snapshot, "--resume": resume, "--set model.weights": own}
     if len(options := [option for option, value in given.items() if value]) > 1 and (weights or snapshot):
         raise InputError(f"both {options[0]} and {options[1]} say where to start from; drop one")
-    files = [name for text in weights for name in ([text] if Path(text).exists() else text.split(","))]
+    files = [name for text in weights for name in ([text] if os.path.exists(text) else text.split(","))]
     if not all(files):
         raise InputError("--weights has an empty name; give a file, or drop the option")
     state = None

@@ -183,7 +183,7 @@ class Snapshot:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise InputError(
                 f"--snapshot: there is no file {path}; a run writes its own to its folder `snapshots`"
             )

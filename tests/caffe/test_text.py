@@ -10,6 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pscluster.common.errors import InputError
+from pscluster.common.runfolder import RunFolder
+from pscluster.deploy.dialect import Dialect
+from pscluster.psserver import history
+from pscluster.worker.engine.figures import totals_of
 from pscluster.worker.engine.graph import build_graph
 from pscluster.worker.importers import format_of, open_job, open_model
 from pscluster.worker.proto import text
@@ -278,3 +282,29 @@ def test_a_changed_net_is_run_or_refused_and_never_crashes(tmp_path_factory, cha
         assert model.graph().outputs and model.tops("test", None)[-1].total > 0
     except InputError as error:
         assert changes and str(path) in str(error)
+
+
+def test_a_leveldb_can_be_replaced_by_an_override():
+    job = open_job(write(NET.replace("backend: LMDB", "")), ["data.train.path=/new_lmdb"])
+    assert (job.spec.data.train.format, job.spec.data.train.path) == ("lmdb", "/new_lmdb")
+
+
+def test_the_log_tells_each_top_from_the_figure_of_its_name(tmp_path):
+    net = (
+        inputs(data=(4, 5), label=(4,))
+        + dense("ip", "data", 6)
+        + layer("top5", "Accuracy", "ip label", "accuracy_param { top_k: 5 }", "accuracy")
+        + layer("top1", "Accuracy", "ip label")
+        + layer("loss", "SoftmaxWithLoss", "ip label", "loss_weight: 0.5")
+    )
+    model = open_model(write(net, SOLVER + " test_iter: 1 test_compute_loss: true"))
+    graph = model.graph()
+    totals = totals_of(graph.phases["test"].scores, [(3, 4), (1, 4), (8, 4)], 4)
+    event = {"kind": "test", "step": 2, **history.tested_metrics(totals)}
+    assert Dialect(model.spec, graph, 4, RunFolder(tmp_path)).lines(event) == [
+        "Iteration 2, Testing net (#0)",
+        "Test loss: 1",
+        "    Test net output #0: accuracy = 0.75",
+        "    Test net output #1: loss = 2 (* 0.5 = 1 loss)",
+        "    Test net output #2: top1 = 0.25",
+    ]

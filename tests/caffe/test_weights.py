@@ -117,6 +117,13 @@ def test_no_cut_or_changed_byte_crashes_the_reader():
                 assert "w0" in str(error)
 
 
+def test_a_cut_hdf5_file_is_refused():
+    graph = loaded(stored())
+    write_caffemodel(Path("whole.h5"), graph, values_of(graph))
+    with pytest.raises(InputError, match="truncated"):
+        loaded(Path("whole.h5").read_bytes()[:-10]).check_weights()
+
+
 def test_hdf5_links_to_other_files_are_not_followed():
     with h5py.File("other.h5", "w") as other, h5py.File("linked.h5", "w") as file:
         other["w"], file["data/ip/1"], file["data/ip/0"] = WEIGHT, BIAS, h5py.ExternalLink("other.h5", "w")

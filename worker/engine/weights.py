@@ -7,10 +7,10 @@
 In all of them a tensor may be absent.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,7 +38,7 @@ def open_weights(graph: "Graph") -> Iterator[Readers]:
     readers: Readers = {}
     with ExitStack() as stack:
         for path in graph.weights:
-            if not Path(path).is_file():
+            if not os.path.isfile(path):
                 raise InputError(f"there is no file {path}", key=KEY)
             try:
                 readers |= _open(path, graph, stack)

@@ -1,7 +1,7 @@
 """What an importer is asked for, and what it gives back."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,14 +69,12 @@ class Draft:
 
         What is found nowhere stays as it is, since other hosts may have it.
         """
+        if "\\" in given and not os.path.lexists(given):  # It was written on Windows.
+            given = given.replace("\\", "/")
         if os.path.lexists(given) or os.path.isabs(given):
             return given
-        for folder in _folders_above(place.file):
+        for folder in Path(os.path.abspath(place.file)).parents:
             if os.path.lexists(folder / given):
                 self.notice(f"paths that the working folder lacks are taken from {folder}")
                 return str(folder / given)
         return given
-
-
-def _folders_above(file: str) -> Iterator[Path]:
-    yield from Path(os.path.abspath(file)).parents

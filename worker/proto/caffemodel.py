@@ -143,14 +143,14 @@ def read_weights(path: Path | str, names: Iterable[str]) -> dict[str, list[Blob 
             data = _member(file, "data")
             groups = {name: group for name in wanted if (group := _member(data, name)) is not None}
             return {name: _hdf5_blobs(path, group) for name, group in groups.items()}
-    found: dict[str, list[Blob | None]] = {}
+    found: dict[str, list[memoryview]] = {}
     for _, own, (name_number, blobs_number) in _layers(mapped(path)):
         given = [field.body for field in own if (field.number, field.kind) == (name_number, SIZED)]
         name = bytes(given[-1][:1000]).decode(errors="replace") if given else ""
         blobs = [field.body for field in own if (field.number, field.kind) == (blobs_number, SIZED)]
         if name in wanted and (blobs or name not in found):
-            found[name] = list(map(read_blob, blobs[:100]))
-    return found
+            found[name] = blobs[:100]
+    return {name: list(map(read_blob, blobs)) for name, blobs in found.items()}
 
 
 def read_state(path: Path | str) -> State:

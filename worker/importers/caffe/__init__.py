@@ -1,5 +1,7 @@
 """Translates a Caffe solver, or a net on its own, into a job."""
 
+import functools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +17,8 @@ from pscluster.worker.importers.caffe.reading import File, Layer, State, layers_
 from pscluster.worker.importers.caffe.solver import Solver
 from pscluster.worker.importers.caffe.sources import for_test
 from pscluster.worker.importers.draft import Draft, Wish
+from pscluster.worker.proto.binary import Malformed
+from pscluster.worker.proto.caffemodel import read_weights
 from pscluster.worker.proto.text import Block, Faults
 
 MAX_TEST_NETS = 64
@@ -58,7 +62,7 @@ class _Importer:
         if solver:
             settings = Solver(solver, draft, self._faults)
             settings.translate()
-            draft.settle = settings.settle if self._wish.training or self._wish.overrides else None
+            draft.settle = functools.partial(settings.settle, tell=self._wish.training)
         uses = self._solver_nets(solver) if solver else self._lone_net()
         nets: dict[str, Net] = {}
         for phase, use in uses.items():
@@ -100,7 +104,7 @@ class _Importer:
             self._faults.check()
         if self._wish.training:
             raise InputError(f"{path} is a net, and training needs a solver; name the one whose `net` it is")
-        if file.binary and path.stat().st_size > 0 and _has_blobs(path, uses[TRAIN].layers):
+        if file.binary and _has_blobs(path, uses[TRAIN].layers):
             self._draft.put(("model", "weights"), str(path))
         if len(fed) == 1:
             (own,), (other,) = fed, uses.keys() - fed.keys()
@@ -115,7 +119,7 @@ class _Importer:
             return File(given, False, self._file.binary)
         if given not in self._files:
             path, self._files[given] = Path(self._draft.find(given, place)), None
-            if not (given and given.isprintable() and path.is_file()):
+            if not (given and given.isprintable() and os.path.isfile(path)):
                 cure = "paths start from the folder in which the command is run"
                 self._faults.add(place, f"{field}: there is no file {given}; {cure}")
             elif (file := read_file(path)).is_solver:
@@ -171,7 +175,7 @@ class _Importer:
     def _put_model(self, nets: dict[str, Net]) -> None:
         draft = self._draft
         tested = nets.get(TEST, nets[TRAIN])
-        layers = merge({phase: net.built.made for phase, net in ({TRAIN: None} | nets).items() if net})
+        layers = merge({phase: net.built.made for phase, net in nets.items()})
         draft.put(("model", "layers"), [made.options for made in layers], layers[0].place._replace(line=0))
         draft.places |= {("model", "layers", index): made.place for index, made in enumerate(layers)}
         if all(made.options["type"] == "accuracy" for made in layers if is_score(made.options)):
@@ -196,11 +200,9 @@ class _Importer:
         if train.iter_size > 1:
             draft.put(("train", "micro_batch"), train.batch)
         draft.raw["train"] |= {"shuffle": train.shuffle, "wrap": True}
-        if solver:
+        if solver and len(nets) > 1:
             solver.ignore("test_interval", "test_initialization")
-        if unfed := [pair for net in nets.values() for pair in net.built.unfed]:
-            if not (self._wish.training or draft.inputs):
-                raise InputError(f"{unfed[0][0]}: the shape of the data is not known; give it with --shape")
+        if any(net.built.stated for net in nets.values()):
             if stated := draft.inputs.get(TEST):
                 draft.put(("model", "inputs"), {name: list(given.shape) for name, given in stated.items()})
             return
@@ -232,9 +234,6 @@ class _Importer:
 
 
 def _has_blobs(path: Path, layers: list[Layer]) -> bool:
-    from pscluster.worker.proto.binary import Malformed
-    from pscluster.worker.proto.caffemodel import read_weights
-
     try:
         return any(read_weights(path, (layer.name for layer in layers)).values())
     except Malformed as error:

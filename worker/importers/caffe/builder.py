@@ -63,7 +63,9 @@ class Builder:
     source_places: dict[tuple[str, ...], Place] = field(default_factory=dict)
     inputs: dict[str, Input | None] = field(default_factory=dict)
     unfed: list[tuple[Place, str]] = field(default_factory=list)
-    """Why this net has no data that a job could read."""
+    """Why its data cannot be trained on, unless an override names other files."""
+    stated: bool = False
+    """Whether it has an input that only a program could fill."""
     multipliers: dict[str, Param] = field(default_factory=dict)
     tensors: dict[tuple[str, int], str] = field(default_factory=dict)
     _owners: dict[str, tuple[str, Shape | None]] = field(default_factory=dict)

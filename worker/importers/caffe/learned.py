@@ -108,12 +108,13 @@ def _prelu(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 def _batch_norm(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block, training = layer.block.batch_norm_param, net.phase == "train"
     running = block.use_global_stats if block.has("use_global_stats") else not net.is_training(layer)
+    usual = running != training and not block.has("use_global_stats")
     options = {
         "affine": False,
         "running": "sums",
         "momentum": round(1 - block.moving_average_fraction, 12),
         "eps": unless(block.eps, 1e-5),
-        "statistics": None if running != training else "running" if running else "batch",
+        "statistics": None if usual else "running" if running else "batch",
     }
     value = net.add(layer, "batch_norm", inputs, roles=["mean_sum", "var_sum", "sum_weight"], **options)
     if training and not running and net.wish.training:

@@ -38,8 +38,7 @@ class Net:
     def translate(self, block: Block, layers: list[Layer]) -> None:
         built = self.built
         built.reserved = {layer.name for layer in layers if layer.type in TYPES and TYPES[layer.type].learned}
-        if sum(self._is_loss(layer) for layer in layers) > 1:
-            built.taken.add("loss")  # That is then the name of their weighted sum.
+        built.taken |= _names_of_figures(layers) - built.reserved
         for layer in layers:
             try:
                 built.note_params(layer)
@@ -63,10 +62,6 @@ class Net:
                 self._refuse(layer, fault)
                 layer.block.ignore(*(name for _, name in layer.block.unread()))
                 self._record(layer.name, layer.tops, [])
-
-    @staticmethod
-    def _is_loss(layer: Layer) -> bool:
-        return any(layer.block.loss_weight or [layer.type in LOSSES])
 
     def _refuse(self, layer: Layer, fault: Refused) -> None:
         self.faults.add(fault.place or layer.place, f"layer {layer.name}: {fault}")
@@ -157,6 +152,21 @@ class Net:
                 if (uses := top.readers + top.weighted) > 1:
                     add(f"{top.name}_{layer}_{index}_split", [top] * uses)
         return rows
+
+
+def _names_of_figures(layers: list[Layer]) -> set[str]:
+    """A job's `loss` is its objective, and `accuracy` the first top-1. No other top may go by those."""
+    losses = [
+        (top, weight)
+        for layer in layers
+        for top, weight in zip(
+            layer.tops or [layer.name], layer.block.loss_weight or [layer.type in LOSSES], strict=False
+        )
+        if weight
+    ]
+    best = [own.tops for own in layers if own.type == "Accuracy" and own.block.accuracy_param.top_k == 1]
+    others = {"loss": losses not in ([], [("loss", 1)]), "accuracy": best[:1] not in ([], [["accuracy"]])}
+    return {name for name, is_other in others.items() if is_other}
 
 
 def _check_type(layer: Layer) -> None:

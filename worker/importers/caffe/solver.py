@@ -124,7 +124,7 @@ class Solver:
             }
             self._put(("checkpoint", "export"), "snapshot_prefix", export)
 
-    def settle(self, spec: JobSpec, origins: Origins) -> JobSpec:
+    def settle(self, spec: JobSpec, origins: Origins, *, tell: bool) -> JobSpec:
         """`cluster.workers=N` stands for `caffe train` on N GPUs, each of which has a batch of its own."""
         block, draft, cluster = self._block, self._draft, spec.cluster
         solvers = (spec.sync.group_size if spec.sync.mode == "async" else cluster.workers) or 1
@@ -138,7 +138,7 @@ class Solver:
                     f"as in Caffe, each of {solvers} workers has its own batch, so a step has "
                     f"{batch * solvers} samples; --set train.batch={batch} gives one solver's result"
                 )
-            elif cluster.workers is None and spec.sync.mode != "async":
+            elif tell and cluster.workers is None and spec.sync.mode != "async":
                 draft.notice(
                     f"a step has {batch} samples, however many workers share them; with "
                     "--set cluster.workers=N each has that many, as in Caffe"

@@ -79,6 +79,7 @@ def _stated(net: Builder, place: Place, tops: Sequence[str], shapes: Sequence[Se
         _take_batch(net, shape[0], place)
         own = net.wish.shape if name == DATA and net.wish.shape else tuple(shape[1:])
         inputs.append(Input(own) if own else _CLASS)
+    net.stated = True
     cure = "use a Data, ImageData or HDF5Data layer, or name the files with --set data.train={...}"
     net.unfed.append((place, f"nothing fills the input {tops[0]} in training; {cure}"))
     return _give(net, names, inputs)
@@ -164,7 +165,7 @@ def _data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
     if colors.force_gray or colors.force_color or block.force_encoded_color:
         source["color"] = "gray" if colors.force_gray else "bgr"
     path = net.draft.find(block.source, block.place("source"))
-    if block.backend != "LMDB" and not Path(path, "data.mdb").is_file():
+    if block.backend != "LMDB" and not os.path.isfile(f"{path}/data.mdb"):
         problem = "LevelDB, the default backend, is not supported; make an LMDB with `ps-data lmdb`"
         net.unfed.append((block.place("backend"), f"layer {layer.name}: {problem}, and set `backend: LMDB`"))
     return _images(net, layer, block, source)
