@@ -7,6 +7,7 @@ Every contestant is a process of its own. They compile side by side, and then ea
 
 import argparse
 import contextlib
+import importlib
 import json
 import multiprocessing
 import os
@@ -63,32 +64,36 @@ def contestant(case, variant, pipe):
     # Choices that were timed on a crowded GPU must not outlast the first making.
     os.environ["TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE"] = "0"
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    while order := pipe.recv():
-        step, wait, peak = make_step(case, variant)
-        if order == "compile":
-            return pipe.send(None)
-        steps = max(3, int(ROUND_SECONDS / min(seconds(step, wait, 3) for _ in range(2))))
-        median = statistics.median(seconds(step, wait, steps) for _ in range(ROUNDS))
-        return pipe.send((median, peak(), profile(step, wait) if order == "profile" else []))
+    importlib.import_module("benchmarks.engine_step" if variant == "ours" else "torch._inductor.compile_fx")
+    pipe.send("ready")
+    order = pipe.recv()
+    step, wait, peak = make_step(case, variant)
+    if order == "compile":
+        return pipe.send(None)
+    steps = max(3, int(ROUND_SECONDS / min(seconds(step, wait, 3) for _ in range(2))))
+    median = statistics.median(seconds(step, wait, steps) for _ in range(ROUNDS))
+    return pipe.send((median, peak(), profile(step, wait) if order == "profile" else []))
+
+
+def answer(pipe):
+    if not pipe.poll(PATIENCE):
+        raise TimeoutError(f"a contestant gave no answer for {PATIENCE} s")
+    return pipe.recv()
 
 
 @contextlib.contextmanager
 def started(entries):
-    """For each entry, a function that gives its process an order, and returns what waits for the answer."""
-    context, processes, orders = multiprocessing.get_context("spawn"), [], {}
-
-    def order(pipe, word):
-        pipe.send(word)
-        return lambda: pipe.recv() if pipe.poll(PATIENCE) else 1 / 0
-
+    """A pipe to each entry's process, once all of them are ready."""
+    context, processes, pipes = multiprocessing.get_context("spawn"), [], {}
     try:
         for entry in entries:
-            near, far = context.Pipe()
+            pipes[entry], far = context.Pipe()
             processes.append(context.Process(target=contestant, args=(*entry, far)))
             processes[-1].start()
             far.close()
-            orders[entry] = lambda word, pipe=near: order(pipe, word)
-        yield orders
+        for pipe in pipes.values():
+            answer(pipe)
+        yield pipes
     finally:
         for process in processes:
             process.kill()
@@ -121,13 +126,15 @@ def main():
     entries = [(c, v) for c in options.cases for v in ["ours", *(() if options.ours else variants(c))]]
     print(hardware())
     figures = {}
-    with started([entry for entry in entries if "compiled" in entry[1]]) as orders:
-        for answer in [order("compile") for order in orders.values()]:
-            answer()
-    with started(entries) as orders:
-        for (case, variant), order in orders.items():
-            listing = options.profile and variant == "ours" and not case.endswith("cpu")
-            median, peak, kernels = order("profile" if listing else "time")()
+    with started([entry for entry in entries if "compiled" in entry[1]]) as pipes:
+        for pipe in pipes.values():
+            pipe.send("compile")
+        for pipe in pipes.values():
+            answer(pipe)
+    with started(entries) as pipes:
+        for (case, variant), pipe in pipes.items():
+            pipe.send("profile" if options.profile and variant == "ours" and "cpu" not in case else "time")
+            median, peak, kernels = answer(pipe)
             figures.setdefault(case, {})[variant] = {"ms": median * 1e3, "peak_mb": peak / 1e6}
             ratio = figures[case]["ours"]["ms"] / (median * 1e3)
             print(
