@@ -164,3 +164,27 @@ def test_frozen_tensors_do_not_cross_the_network_in_a_step(launch, script_job):
     servers = json.loads((run.out / "status.json").read_text())["servers"]
     moved = sum(server["bytes_sent"] + server["bytes_received"] for server in servers)
     assert 4 * 2**20 < moved < 100 * 2**20  # It would be 16 MiB a step.
+
+
+@pytest.mark.parametrize("frozen", [0, pytest.param(2**25, marks=pytest.mark.slow)])
+def test_replies_that_come_while_backward_runs(frozen, device, launch, script_job):
+    """With the frozen values, a GPU has no room to land a whole version."""
+    source = script(f"""
+        import copy
+        layers = [part for _ in range(8) for part in (torch.nn.Linear(700, 700), torch.nn.Tanh())]
+        model = torch.nn.Sequential(*layers)
+        model.idle = torch.nn.Parameter(torch.ones({frozen}), requires_grad=False)
+        twin, data = copy.deepcopy(model.to(device)), torch.randn(8, 700, device=device)
+        for layer in layers[:8:2]:
+            layer.weight.register_hook(lambda grad: time.sleep(0.01))
+        own, plain = (torch.optim.SGD(net.parameters(), lr=1, momentum=0.5) for net in (model, twin))
+        job = ps.join(model, own, overlap=True)
+        for x in job.batches(data, batch=8, steps=5):
+            (model(x) - x).square().mean().backward()
+            job.step()
+            (twin(data) - data).square().mean().backward()
+            plain.step(), plain.zero_grad()
+            torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+        print("compared", job.steps_done)
+    """)
+    assert launch(script_job(source, device=device, cluster=PAIR)).wait().output.count("compared 5") == 2
