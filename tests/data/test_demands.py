@@ -64,6 +64,7 @@ def test_categories_become_keys():
     assert everything(data, "user").ravel().tolist() == [7, -(2**63), 7]
     words = everything(data, "words")
     assert words[0, 0] == words[2, 0] != words[2, 1] and len(np.unique(words)) == 4
+    assert [key_of("12,345", None), key_of("12.345", None, ",")] == [12345] * 2
     assert key_of("Up", None) == 7238187755625634533, "saved tables would no longer match their data"
 
 

@@ -43,6 +43,7 @@ CLEAN = "".join(f"{name} {label}\n" for label, name in enumerate(NAMES))
 SAVED = {
     "clean": CLEAN,
     "windows": CLEAN.replace("\n", "\r\n").replace("/", "\\").encode("utf-8-sig"),
+    "cp1252": CLEAN.encode("cp1252"),
     "utf-16 with tabs": CLEAN.replace("G ", "G\t").encode("utf-16"),
     "commas and quotes": "".join(f'"{name}",{label}\n' for label, name in enumerate(NAMES)),
     "blank lines": "# pets\n\n" + CLEAN.replace("\n", "  \n\n").strip(),

@@ -13,11 +13,17 @@ MAX_INDEXED = 1_000_000
 
 # A table that had a gap in a column of whole numbers is saved with 7.0 for 7.
 _WHOLE = re.compile(r"([-+]?[0-9]{1,19})(?:[.,]0{0,2})?")
+_GROUPED = {
+    decimal: re.compile(rf"[-+]?[1-9][0-9]{{0,2}}(?:[{mark} '][0-9]{{3}})+")
+    for decimal, mark in ((".", ","), (",", "."))
+}
 
 
-def key_of(cell: str, place: int | None) -> int:
+def key_of(cell: str, place: int | None, decimal: str = ".") -> int:
     """`place` is the column's among several that share an input. Stored tables depend on this function."""
     text = clean(cell)
+    if _GROUPED[decimal].fullmatch(text):
+        text = re.sub(r"[^-+0-9]", "", text)
     if whole := _WHOLE.fullmatch(text):
         if place is None and -(2**63) <= int(whole[1]) < 2**63:
             return int(whole[1])
@@ -26,11 +32,11 @@ def key_of(cell: str, place: int | None) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def keys_of(rows: Sequence[Sequence[str]], columns: Sequence[int]) -> NDArray[np.int64]:
+def keys_of(rows: Sequence[Sequence[str]], columns: Sequence[int], decimal: str) -> NDArray[np.int64]:
     keys = np.empty((len(rows), len(columns)), np.int64)
     for place, column in enumerate(columns):
         cells = [row[column] for row in rows]
-        known = {cell: key_of(cell, place if len(columns) > 1 else None) for cell in set(cells)}
+        known = {cell: key_of(cell, place if len(columns) > 1 else None, decimal) for cell in set(cells)}
         keys[:, place] = [known[cell] for cell in cells]
     return keys
 

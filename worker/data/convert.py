@@ -75,7 +75,7 @@ def open_samples(paths: Sequence[Path], how: Reading, usual_color: str) -> Table
             raise InputError(f"{paths[0]} has no data set named `data`")
         check_finite(Table(table.fields, forms={name: plain_form(f) for name, f in table.fields.items()}))
     except InputError as error:
-        option = error.key[-1] if error.key and error.key[-1] in given else None
+        option = next((part for part in error.key if part in given), None)
         problem = f"does not apply to {kind} data; drop it" if "another format" in str(error) else error
         raise InputError(f"--{option}: {problem}" if option else str(error)) from None
     return table

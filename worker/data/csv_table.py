@@ -104,7 +104,7 @@ class _Reader:
                 own = [[row[i] for i in columns.inputs] for row in cells]
                 inputs.append(self._numbers(own, numbers, columns.inputs))
             for group, members in columns.groups.items():
-                keys[group].append(keys_of(cells, members))
+                keys[group].append(keys_of(cells, members, self._decimal))
             labels += ([row[i] for i in columns.labels] for row in cells)
             lines += numbers
             last = run[-1]

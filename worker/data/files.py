@@ -14,6 +14,7 @@ from pscluster.common.spec.data import DataSpec, RemoteFile, set_key
 from pscluster.common.spec.validate import nearest
 
 GZIP_MAGIC = b"\x1f\x8b"
+_RELATIVE = "a job's paths are relative to its file"
 
 
 @contextmanager
@@ -54,7 +55,7 @@ def locate(data: DataSpec, phase: str | None = None, *, download: bool = True) -
     for key, file in named.items():
         if isinstance(file, str):
             with blame("data", *key):
-                paths[key] = existing(local_path(file), folder=_may_be_folder(data, key))
+                paths[key] = existing(local_path(file), folder=_may_be_folder(data, key), cure=_RELATIVE)
     if data.folder and remote:
         with blame("data", "folder"):
             paths |= _copies(local_path(data.folder), remote)
@@ -76,7 +77,7 @@ def _may_be_folder(data: DataSpec, key: Key) -> bool:
     )
 
 
-def existing(path: Path, *, folder: bool = False) -> Path:
+def existing(path: Path, *, folder: bool = False, cure: str = "check the name") -> Path:
     """`path` if it is a file or, with `folder`, a folder. Raises InputError."""
     with reading(path):
         try:
@@ -85,7 +86,7 @@ def existing(path: Path, *, folder: bool = False) -> Path:
             if not path.parent.is_dir():
                 raise InputError(f"{path} does not exist, nor does its folder") from None
             close = nearest(path.name, os.listdir(path.parent)[:2000])
-            hint = f"did you mean {close!r}?" if close else "a job's paths are relative to its file"
+            hint = f"did you mean {close!r}?" if close else cure
             raise InputError(f"{path} does not exist; {hint}") from None
     if stat.S_ISDIR(mode) and not folder:
         raise InputError(f"{path} is a folder; name a file, or set `format` to images, lmdb or kvfile")

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 import os
 import re
 import shutil
@@ -19,15 +20,18 @@ from pscluster.common.spec.validate import suggest
 from pscluster.worker.data.classes import clean
 from pscluster.worker.data.datum import ENCODED
 from pscluster.worker.data.derived import index_file, mapped
-from pscluster.worker.data.files import reading
+from pscluster.worker.data.files import reading, stamp
 from pscluster.worker.data.form import DATA, LABEL
 from pscluster.worker.data.listing import listed_file, listed_lines
 from pscluster.worker.data.pictures import INDEX, ROW, SUFFIXES, Decoding, IndexedField, decode, measure
 from pscluster.worker.data.table import Field, Known, Table
 
+log = logging.getLogger(__name__)
+
 _LINE = re.compile(r"(.*?\S)(?:\s*[,;]\s*|\s+)([-+]?[0-9]{1,9})(?:\.0*)?")
 _PROBE_BYTES = 1 << 14
 _MAX_DEPTH = 32
+_SLOW_TO_INDEX = 50_000
 
 
 class Listed(NamedTuple):
@@ -37,19 +41,22 @@ class Listed(NamedTuple):
     status: os.stat_result
 
 
-def _visible(folder: Path) -> list[tuple[str, bool]]:
-    """Names, sorted, and whether each is a folder."""
+def _visible(folder: Path) -> Iterator[tuple[str, bool]]:
+    """Names, and whether each is a folder."""
     with reading(folder), os.scandir(folder) as entries:
-        return sorted((e.name, e.is_dir()) for e in entries if not e.name.startswith((".", "__MACOSX")))
+        yield from ((e.name, e.is_dir()) for e in entries if not e.name.startswith((".", "__MACOSX")))
 
 
-def images_below(root: Path, name: str = "", label: int | None = None) -> Iterator[Listed]:
+def images_below(
+    root: Path, name: str = "", label: int | None = None, ordered: bool = True
+) -> Iterator[Listed]:
+    """Unless they are `ordered`, no folder's names are ever in memory together."""
     if name.count("/") > _MAX_DEPTH:
         raise InputError(f"{root / name} is more than {_MAX_DEPTH} folders deep; look for a link that loops")
-    for entry, is_folder in _visible(root / name):
+    for entry, is_folder in sorted(_visible(root / name)) if ordered else _visible(root / name):
         own = os.path.join(name, entry)
         if is_folder:
-            yield from images_below(root, own, label)
+            yield from images_below(root, own, label, ordered)
         elif entry.lower().endswith(SUFFIXES):
             yield Listed(own, label, listed_file(own, root, str(root))[1])
 
@@ -66,10 +73,12 @@ def images_in_list(path: Path, root: Path) -> Iterator[Listed]:
 
 
 def _class_folders(folder: Path, known: Sequence[str]) -> tuple[dict[str, int], tuple[str, ...]]:
-    entries = _visible(folder)
-    names = [name for name, is_folder in entries if is_folder]
-    if names and (loose := [n for n, is_folder in entries if not is_folder and n.lower().endswith(SUFFIXES)]):
-        raise InputError(f"{folder / loose[0]} has no class; move it into one of the subfolders")
+    names = sorted(name for name, is_folder in _visible(folder) if is_folder)
+    loose = (
+        name for name, is_folder in _visible(folder) if not is_folder and name.lower().endswith(SUFFIXES)
+    )
+    if names and (stray := min(loose, default=None)):
+        raise InputError(f"{folder / stray} has no class; move it into one of the subfolders")
     if len(names) > MAX_CLASSES:
         raise InputError(f"{folder} has more than {MAX_CLASSES:,} subfolders; each should be a class")
     classes = tuple(map(clean, known)) or tuple(dict.fromkeys(map(_class_name, names)))
@@ -104,24 +113,27 @@ class Images(IndexedField):
         self,
         path: Path,
         root: Path,
-        listing: Callable[[], Iterator[Listed]],
+        listing: Callable[[bool], Iterator[Listed]],
         how: Decoding,
         *,
         cached: bool,
         most: int | None = None,
     ) -> None:
-        """Only the first `most` images are looked at, and can be read."""
-        state, count = hashlib.sha256(), 0
-        for name, label, status in listing():
-            state.update(ascii((name, label, status.st_size, status.st_mtime_ns)).encode())
+        """`listing` is told whether the order matters. Only the first `most` images can be read."""
+        state = count = 0
+        for name, label, status in listing(False):
+            facts = ascii((name, label, status.st_size, status.st_mtime_ns)).encode()
+            state += int.from_bytes(hashlib.blake2b(facts, digest_size=16).digest())
             count += 1
         if not count:
             raise InputError(f"{path} holds no images; their names end in .jpg, .png or the like")
 
         def write(out: IO[bytes]) -> dict[str, Any]:
-            return _write_index(root, itertools.islice(listing(), most), out)
+            if (most or count) > _SLOW_TO_INDEX:
+                log.info("checking the %d images of %s", count, path)
+            return _write_index(root, itertools.islice(listing(True), most), out)
 
-        file, summary = index_file(path, ("images", str(root)), state.hexdigest(), write, keep=cached)
+        file, summary = index_file(path, ("images", str(root)), (state, stamp(path)), write, keep=cached)
         body, size = mapped(file), summary["rows"] * INDEX.itemsize
         self._root, self._names, self.labelled = root, body[size:], summary["labelled"]
         super().__init__(path, body[:size].view(INDEX), how, converts=True, any_shape=False)
@@ -153,11 +165,11 @@ def read_images(
         folders, classes = _class_folders(path, classes)
     base = path if is_folder else root or path.parent
 
-    def listing() -> Iterator[Listed]:
+    def listing(ordered: bool) -> Iterator[Listed]:
         if not is_folder:
             return images_in_list(path, base)
-        parts = (images_below(path, name, label) for name, label in folders.items())
-        return itertools.chain.from_iterable(parts) if folders else images_below(path)
+        parts = (images_below(path, name, label, ordered) for name, label in folders.items())
+        return itertools.chain.from_iterable(parts) if folders else images_below(path, ordered=ordered)
 
     images = Images(
         path, base, listing, Decoding.of(source, "rgb"), cached=not glance, most=1 if glance else None

@@ -33,7 +33,10 @@ def listed_file(name: str, root: Path, place: str) -> tuple[str, os.stat_result]
     """The name as it is here, since a list from Windows has other slashes, and its file's status."""
     if len(name) > 2 and name[0] == name[-1] == '"':
         name = name[1:-1]
-    for spelling in dict.fromkeys((name, name.replace("\\", "/"))):
+    # Whatever the locale, names on disk are most likely UTF-8; and a list that is not may be Windows-1252.
+    raw = name.encode(errors="surrogateescape")
+    names = (raw, raw.replace(b"\\", b"/"), raw.replace(b"\\", b"/").decode("cp1252", "replace").encode())
+    for spelling in map(os.fsdecode, dict.fromkeys(names)):
         try:
             status = os.stat(os.path.join(root, spelling))
         except (FileNotFoundError, NotADirectoryError):

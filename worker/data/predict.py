@@ -95,9 +95,11 @@ def _open(
     shape, known = wanted[DATA].shape if DATA in wanted else (), info.known if info else Known()
     mean_shape = read_mean(files["mean"]).shape[-3:] if "mean" in files else ()
     names = []
+    if source.color and len(shape) == 3 and shape[0] != 3:  # An order of colours says nothing about this net.
+        source = source.model_copy(update={"color": "gray" if shape[0] == 1 else None})
     if kind == "images":
         how = _decoding(like, shape, mean_shape, info)
-        images = Images(path, Path(), functools.partial(_images, paths), how, cached=False)
+        images = Images(path, Path(), lambda _: _images(paths), how, cached=False)
         table, names = Table({DATA: images}), [images.name(row) for row in range(images.rows)]
     elif kind == "csv":
         size = math.prod(source.shape or (_stored_shape(info) if source.crop else ()) or shape) * bool(shape)

@@ -103,7 +103,7 @@ class Records(IndexedField):
             raise InputError(
                 f"{path} holds raw records, and only JPEG and PNG are resized; {cure}", key=("resize",)
             )
-        if source.color and (source.shape or self.shape)[0] != (1 if source.color == "gray" else 3):
+        if source.color and len(self.shape) == 3 and self.shape[0] != (1 if source.color == "gray" else 3):
             problem = f"{path} holds raw records of the shape {list(self.shape)}, which are not converted"
             raise InputError(f"{problem}; remove this key", key=("color",))
 
