@@ -12,7 +12,7 @@ from pscluster.common.spec.data import DataSpec
 from pscluster.common.spec.text import decode
 from pscluster.common.spec.validate import suggest
 from pscluster.deploy.model import outputs
-from pscluster.deploy.model.scoring import Where, make_task, scoring, usual_batch
+from pscluster.deploy.model.scoring import Where, make_task, scoring
 from pscluster.deploy.model.subject import Subject
 from pscluster.deploy.model.workload import sources_and_graph
 from pscluster.worker.data.alone import class_names, glance, training_info
@@ -159,7 +159,7 @@ def predict(subject: Subject, wish: Wish, where: Where) -> dict[str, Any] | None
         count=len(data), inputs=names
     )
     task = make_task(
-        subject, graph, data.forms, TEST, (layer,), min(len(data), wish.batch or usual_batch(subject, TEST))
+        subject, graph, data.forms, TEST, (layer,), min(len(data), wish.batch or subject.usual_batch(TEST))
     )
     axis = -1 if len(sheet.shape) != 3 else 1
     with (

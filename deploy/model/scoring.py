@@ -54,13 +54,6 @@ def make_task(
     return Task(subject.model, graph, forms, phase, outputs, batch, train.seed, train.precision or "fp32")
 
 
-def usual_batch(subject: Subject, phase: str) -> int:
-    data, train = subject.spec.data, subject.spec.train
-    source = data.sources.get(phase) if data else None
-    batch = (source.batch if source else None) or subject.job.batches.get(phase) or train.batch
-    return min(batch, train.micro_batch or batch)
-
-
 def open_scorer(subject: Subject, task: Task, weights: Floats, where: Where) -> Scorer:
     place = choose_place(subject.spec.cluster, where.device, where.threads, subject.tell)
     scorer = Scorer(task, open_device(place.device, place.threads))
@@ -112,7 +105,7 @@ def run_test(
     check_demands(graph.phases[phase], table)
     if not graph.phases[phase].scores:
         raise InputError(f"{subject.name} has no loss or accuracy to report; use `ps-model predict`")
-    task = make_task(subject, graph, data.forms, phase, (), batch or usual_batch(subject, phase))
+    task = make_task(subject, graph, data.forms, phase, (), batch or subject.usual_batch(phase))
     count = iterations * task.batch if iterations else data.testing.samples or len(data)
     task, totals = task._replace(batch=min(task.batch, count)), dict[str, float]()
     with scoring(subject, task, data, count, where) as answers:

@@ -126,6 +126,13 @@ class Subject:
         data = self.spec.data
         return list(dict.fromkeys([*data.sources, *[TEST] * bool(data.holdout)])) if data else []
 
+    def usual_batch(self, phase: str) -> int:
+        """The samples of one pass in inference."""
+        data, train = self.spec.data, self.spec.train
+        source = data.sources.get(phase) if data else None
+        own = (source.batch if source else None) or self.job.batches.get(phase)
+        return own or min(train.batch, train.micro_batch or train.batch)
+
     def graph(self, found: Inputs | None = None) -> Graph:
         """`found` has the inputs of some sets. The run, the model's own file or --shape tells the others."""
         stored = self.stored_data() if self.shape is None else None

@@ -69,9 +69,13 @@ def _record(job: str, spec: JobSpec, options: Sequence[str], count: int) -> dict
     steps, names = _steps(spec, count), json.dumps([*spec.cluster.env, trace.VARIABLE])
     with tempfile.TemporaryDirectory(prefix="pscluster-trace-") as scratch, tempfile.TemporaryFile() as said:
         folder = RunFolder(Path(scratch, "run"))
+        keys = [f"cluster.env={names}", "cluster.status_port=0"]
+        keys += ["checkpoint.export=null"] * bool(
+            spec.checkpoint.export
+        )  # It may replace the user's snapshots.
         command = [sys.executable, "-P", "-m", "pscluster.deploy.cli.launch", *options]
         launcher = subprocess.Popen(
-            [*command, "--set", f"cluster.env={names}", "--out", str(folder.path), "--", job],
+            [*command, *(f"--set={key}" for key in keys), "--out", str(folder.path), "--", job],
             env={**os.environ, trace.VARIABLE: f"{steps.start}-{steps[-1]}"},
             stdin=subprocess.DEVNULL,
             stdout=said,

@@ -73,7 +73,7 @@ def workload(
     settings = train, spec.optimizer, spec.sync, gpu
     if phase != TRAIN:
         source = sources.get(phase) or _streamed(graph, phase)
-        share = batch or source.batch or subject.job.batches.get(phase) or train.batch
+        share = batch or subject.usual_batch(phase)
         outputs = () if graph.phases[phase].scores else graph.outputs
         return Workload(graph, {phase: source}, *settings, share, outputs=outputs)
     if not graph.phases[TRAIN].losses:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from pscluster.deploy import devices
 from pscluster.deploy.cli import model as cli
 from tests.engine.conftest import gpu  # noqa: F401
 from tests.harness import small_job
@@ -25,6 +26,7 @@ class Ran(NamedTuple):
 def ps_model(monkeypatch, capsys, tmp_path):
     """Runs the command in this process, in a new folder, and checks its exit status."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(devices, "usable_cores", lambda: 1)  # Tests run side by side.
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
     def run(*words, status=0):

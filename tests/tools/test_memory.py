@@ -1,16 +1,17 @@
 import json
 import subprocess
 
+import numpy as np
 import pytest
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.load import load_job
 from pscluster.common.tensors import Model
-from pscluster.deploy.devices import Devices, Gpu
+from pscluster.deploy.devices import Devices, Gpu, look
 from pscluster.deploy.fit import check_fit
 from pscluster.deploy.layout import on_this_host
 from pscluster.worker.engine.graph import build_graph
-from tests.harness import command
+from tests.harness import ENDLESS, command
 
 GIB = 1 << 30
 
@@ -50,6 +51,28 @@ def test_the_peak_is_what_real_steps_take_on_a_gpu(gpu, name, precision):
     found = json.loads(subprocess.run([*command("model"), *words], stdout=subprocess.PIPE, check=True).stdout)
     print(name, precision, {key: value for key, value in found.items() if key != "layers"})
     assert found["peak_bytes"] == pytest.approx(found["measured_bytes"], rel=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "shape"), [("lenet", (1, 28, 28)), ("alexnet", (3, 227, 227))])
+def test_a_jobs_own_worker_takes_what_was_worked_out(gpu, launch, tmp_path, name, shape):
+    """By the driver's count for the whole GPU, so nothing else may use it meanwhile."""
+    np.save(tmp_path / "x.npy", np.zeros((1024, *shape), np.uint8))
+    np.save(tmp_path / "y.npy", np.arange(1024) % 10)
+    files = f"{{inputs: {tmp_path}/x.npy, labels: {tmp_path}/y.npy}}"
+    sets = [f"--set=data={{train: {files}, test: {files}}}", "--set=cluster={gpus: [0]}"]
+    sets.append(f"--set=train={{steps: {ENDLESS}, batch: 256, test_every: 20}}")
+    words = [*command("model"), "memory", name, "--measure", "--json", *sets]
+    found = json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
+    free, run = look().gpus[0].free_bytes, launch(name, *sets)
+    run.until_steps(50)
+    taken = free - look().gpus[0].free_bytes - found["measured_overhead_bytes"]
+    print(
+        name,
+        f"a worker took {taken:,} beyond its context;",
+        {k: v for k, v in found.items() if k != "layers"},
+    )
+    assert found["peak_bytes"] == pytest.approx(taken, rel=0.1, abs=32 << 20)
 
 
 def test_the_largest_batch_is_the_last_that_fits(ps_model):

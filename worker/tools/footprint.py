@@ -65,11 +65,12 @@ class Workload:
         return Schedule(self.graph, phase, gpu=self.gpu, precision=precision, outputs=self.outputs)
 
     def pass_size(self, phase: str) -> int:
+        if not self.trains:
+            return self.share
         source, size = self.sources[phase], self.share
-        if self.trains and phase != TRAIN:
-            size = source.batch or max(size, MIN_PASS)
-        size = min(size, self.train.micro_batch or size)
-        return min(size, source.samples or size) if phase != TRAIN else size
+        if phase != TRAIN:
+            size = min(source.batch or max(size, MIN_PASS), source.samples or MAX_BATCH)
+        return min(size, self.train.micro_batch or size)
 
     def accumulates(self, phase: str) -> bool:
         return phase == TRAIN and self.pass_size(phase) < self.share
