@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,7 @@ def peers(path, order, out):
     if importlib.util.find_spec("torch"):
         from torch.utils.data import DataLoader
 
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         rows = (order.indices(step).tolist() for step in range(10**9))
         batches = iter(
             DataLoader(peer, batch_sampler=rows, num_workers=cores(), multiprocessing_context="fork")
