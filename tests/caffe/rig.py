@@ -63,9 +63,10 @@ def values_of(graph, seed=0):
     return {t.name: value for t, value in zip(graph.tensors, graph.initial_values(seed), strict=True)}
 
 
-def predict(graph, values, given, outputs=()):
-    net = Net(graph, open_device("cpu", 1), 0)
-    return net.predict([values[tensor.name] for tensor in graph.tensors], given, outputs)
+def predict(graph, values, given, outputs=(), device=None):
+    device = device or open_device("cpu", 1)
+    params = [device.from_host(values[tensor.name]) for tensor in graph.tensors]
+    return Net(graph, device, 0).predict(params, given, outputs)
 
 
 class Trained:

@@ -144,9 +144,10 @@ class Solver:
                     "--set cluster.workers=N each has that many, as in Caffe"
                 )
         if block.solver_mode == "GPU" and not origins.override_of(("cluster", "gpus")):
-            text = "solver_mode is GPU, and no worker has one; training on the CPU"
-            draft.without_gpu = f"{block.place('solver_mode')}: {text}"
             if block.has("device_id") and block.device_id >= 0 and (cluster.workers or 1) == 1:
                 chosen = cluster.model_copy(update={"gpus": [block.device_id], "gpus_optional": True})
                 spec = spec.model_copy(update={"cluster": chosen})
+            else:
+                text = "solver_mode is GPU, and no worker has one; training on the CPU"
+                draft.without_gpu = f"{block.place('solver_mode')}: {text}"
         return spec

@@ -45,16 +45,16 @@ def _take_batch(net: Builder, batch: int, place: Place) -> None:
     net.source_places.setdefault(("batch",), place)
 
 
-def _input_names(net: Builder, tops: Sequence[str]) -> list[str]:
-    """The net's first blob is `data`, and the one beside it `label`, unless others have these names."""
+def _input_names(net: Builder, tops: Sequence[str], *, labelled: bool = False) -> list[str]:
+    """The net's first blob is `data`, unless another has that name. With `labelled`, the next is `label`."""
     if not tops:
         raise Refused("a data layer needs a top")
     rest, chosen = [top for top in tops if top not in (DATA, LABEL)], {}
-    for name in (DATA, LABEL):
-        if name not in net.inputs and (
-            name in tops or (rest and not net.inputs and (name == DATA or len(tops) == 2))
-        ):
-            chosen[name if name in tops else rest.pop(0)] = name
+    for name in (name for name in (DATA, LABEL) if name not in net.inputs):
+        if name in tops:
+            chosen[name] = name
+        elif rest and not net.inputs and (name == DATA or labelled):
+            chosen[rest.pop(0)] = name
     return [chosen.get(top) or net.free(re.sub(r"[.\s]", "_", top)) for top in tops]
 
 
@@ -214,7 +214,8 @@ def _hdf5_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
     source = _opened(
         net, block, {"format": "hdf5", "root": _found_root(net, block.source, "", block.place("source"))}
     )
-    names, places = _input_names(net, layer.tops), {"path": block.place("source"), "": layer.place}
+    names = _input_names(net, layer.tops, labelled=len(layer.tops) == 2)
+    places = {"path": block.place("source"), "": layer.place}
     net.shuffle |= block.shuffle
     whole = source | {"datasets": dict(zip(names, layer.tops, strict=True))}
     if net.source is None:
