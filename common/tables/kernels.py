@@ -5,11 +5,12 @@ the number of rows. So one call serves all buckets. An index is probed linearly;
 number plus one under the mask, and bits of the key's hash above it.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import carray, njit, types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -28,12 +29,22 @@ _DIRECTORY = types.Array(_I, 2, "C")
 _ROWS_IN = types.Array(_F, 2, "C", readonly=True)
 _ROWS = types.Array(_F, 2, "C")
 _VALUES = types.Array(_F, 1, "C", readonly=True)
-_inline = njit(forceinline=True)
+_inline = njit(forceinline=True, _nrt=False)
+_loop = functools.partial(jit, error_model="numpy", _nrt=False)
+"""For a kernel that allocates nothing, and so need not count references to each row."""
 
 
-@intrinsic
-def _pointer(typing: Any, address: Any) -> Any:
-    return types.voidptr(address), lambda _, builder, __, args: builder.inttoptr(args[0], cgutils.voidptr_t)
+def _pointers_to(item: Any) -> Any:
+    def cast(typing: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(item)(address), emit
+
+    return intrinsic(cast)
+
+
+_floats, _words = _pointers_to(_F), _pointers_to(types.uint32)
 
 
 @intrinsic
@@ -68,23 +79,13 @@ def _hash(key: Any) -> Any:
 
 
 @_inline
-def _index(directory: Any, bucket: Any) -> Any:
-    return carray(_pointer(directory[bucket, INDEX]), directory[bucket, MASK] + 1, np.uint32)
-
-
-@_inline
-def _floats(address: Any, count: Any) -> Any:
-    return carray(_pointer(address), count, np.float32)
-
-
-@_inline
 def _address(directory: Any, width: Any, bucket: Any, row: Any) -> Any:
     return directory[bucket, RECORDS] + 4 * width * row
 
 
 @_inline
 def _enter(directory: Any, bucket: Any, key: Any, row: Any) -> None:
-    index, mask, code = _index(directory, bucket), directory[bucket, MASK], _hash(key)
+    index, mask, code = _words(directory[bucket, INDEX]), directory[bucket, MASK], _hash(key)
     slot = code & mask
     while index[slot]:
         slot = (slot + 1) & mask
@@ -92,9 +93,9 @@ def _enter(directory: Any, bucket: Any, key: Any, row: Any) -> None:
 
 
 @_inline
-def _first_values(out: Any, key: Any, seed: Any, scale: Any, mean: Any) -> None:
+def _first_values(out: Any, dim: Any, key: Any, seed: Any, scale: Any, mean: Any) -> None:
     base = _mix(_U(key) + _U(seed))
-    for j in range(len(out)):
+    for j in range(dim):
         bits = _mix(base + _U(j + 1) * GOLDEN)
         pairs = (bits & _U(0x0000FFFF0000FFFF)) + ((bits >> _U(16)) & _U(0x0000FFFF0000FFFF))
         draw = np.int32((pairs & _U(0xFFFFFFFF)) + (pairs >> _U(32))) - np.int32(DRAW_MEAN)
@@ -129,7 +130,7 @@ def unique(keys: Any, distinct: Any, places: Any) -> int:
     return count
 
 
-@jit(types.void(_ROWS, _KEYS, _ROWS_IN, _F))
+@_loop(types.void(_ROWS, _KEYS, _ROWS_IN, _F))
 def add_rows(out: Any, places: Any, rows: Any, scale: float) -> None:
     for i in range(len(places)):
         target, row = out[places[i]], rows[i]
@@ -137,7 +138,7 @@ def add_rows(out: Any, places: Any, rows: Any, scale: float) -> None:
             target[j] += row[j] * scale
 
 
-@jit(types.void(_ROWS, _KEYS, _ROWS_IN))
+@_loop(types.void(_ROWS, _KEYS, _ROWS_IN))
 def put_rows(out: Any, places: Any, rows: Any) -> None:
     for i in range(len(places)):
         target, row = out[places[i]], rows[i]
@@ -145,40 +146,39 @@ def put_rows(out: Any, places: Any, rows: Any) -> None:
             target[j] = row[j]
 
 
-@jit(_INTS(_DIRECTORY, _I, _KEYS, _KEYS))
-def locate(directory: Any, width: int, keys: Any, buckets: Any) -> Any:
-    """Each key's row in its bucket, or -1. A first sweep guesses by the hash, and a second makes sure."""
-    count = len(keys)
-    rows = np.full(count, -1, np.int64)
-    for exact in range(2):
-        for i in range(count):
-            ahead = i + _AHEAD
-            if ahead < count:
-                line = directory[buckets[ahead]]
-                if not exact:
-                    _prefetch(line[INDEX] + 4 * (_hash(keys[ahead]) & line[MASK]))
-                elif rows[ahead] >= 0:
-                    _prefetch(line[RECORDS] + 4 * width * rows[ahead])
-            bucket, key = buckets[i], keys[i]
-            if not directory[bucket, SIZE]:
-                continue
-            if exact and (rows[i] < 0 or _load_key(_address(directory, width, bucket, rows[i])) == key):
-                continue
-            index, mask, code = _index(directory, bucket), directory[bucket, MASK], _hash(key)
-            slot, rows[i] = code & mask, -1
-            while index[slot]:
-                entry = np.int64(index[slot])
-                row = (entry & mask) - 1
-                if not (entry ^ code) & ~mask and (
-                    not exact or _load_key(_address(directory, width, bucket, row)) == key
-                ):
-                    rows[i] = row
-                    break
-                slot = (slot + 1) & mask
-    return rows
+@_inline
+def _find(directory: Any, width: Any, bucket: Any, key: Any, exact: Any) -> Any:
+    index, mask, code = _words(directory[bucket, INDEX]), directory[bucket, MASK], _hash(key)
+    slot = code & mask
+    while mask and index[slot]:
+        entry = np.int64(index[slot])
+        row = (entry & mask) - 1
+        if not (entry ^ code) & ~mask and (
+            not exact or _load_key(_address(directory, width, bucket, row)) == key
+        ):
+            return row
+        slot = (slot + 1) & mask
+    return -1
 
 
-@jit(types.void(_DIRECTORY, _I, _KEYS, _KEYS, _KEYS, _I, _F, _F, _ROWS))
+@_inline
+def _confirm(directory: Any, width: Any, bucket: Any, key: Any, guess: Any) -> Any:
+    if guess < 0 or _load_key(_address(directory, width, bucket, guess)) == key:
+        return guess
+    return _find(directory, width, bucket, key, np.bool_(True))
+
+
+@_loop(types.void(_DIRECTORY, _KEYS, _KEYS, _INTS))
+def guess(directory: Any, keys: Any, buckets: Any, rows: Any) -> None:
+    """By the index alone: -1 for a key without a row, or else what is nearly always its row."""
+    for i in range(len(keys)):
+        ahead = i + 2 * _AHEAD
+        if ahead < len(keys):
+            _prefetch(directory[buckets[ahead], INDEX] + 4 * (_hash(keys[ahead]) & directory[buckets[ahead], MASK]))
+        rows[i] = _find(directory, 0, buckets[i], keys[i], np.bool_(False))
+
+
+@_loop(types.void(_DIRECTORY, _I, _KEYS, _KEYS, _KEYS, _I, _F, _F, _ROWS))
 def read(
     directory: Any,
     width: int,
@@ -197,18 +197,17 @@ def read(
             start = _address(directory, width, buckets[ahead], rows[ahead])
             for offset in range(0, 4 * (KEY_VALUES + dim) + 60, 64):
                 _prefetch(start + offset)
-        target = out[i]
-        if rows[i] < 0:
-            _first_values(target, keys[i], seed, scale, mean)
+        target, found = out[i], _confirm(directory, width, buckets[i], keys[i], rows[i])
+        if found < 0:
+            _first_values(target, dim, keys[i], seed, scale, mean)
         else:
-            row = _floats(_address(directory, width, buckets[i], rows[i]) + 4 * KEY_VALUES, dim)
+            row = _floats(_address(directory, width, buckets[i], found) + 4 * KEY_VALUES)
             for j in range(dim):
                 target[j] = row[j]
 
 
-@jit(
-    types.void(_DIRECTORY, _KEYS, _KEYS, _KEYS, _I, _F, _F, _I, _VALUES, _ROWS_IN, _ROWS),
-    error_model="numpy",
+@_loop(
+    types.void(_DIRECTORY, _KEYS, _KEYS, _INTS, _I, _F, _F, _I, _VALUES, _ROWS_IN, _ROWS),
 )
 def update(
     directory: Any,
@@ -223,7 +222,7 @@ def update(
     gradients: Any,
     old: Any,
 ) -> None:
-    """Keeps in `old` the records that were there, and appends the others. There must be room for those."""
+    """Keeps in `old` the records that were there, and appends the others. It corrects the guessed `rows`."""
     dim, width = gradients.shape[1], old.shape[1]
     factor, decay, lr, eps, take1, take2, start = coefficients
     for i in range(len(keys)):
@@ -232,22 +231,23 @@ def update(
             first = _address(directory, width, buckets[ahead], rows[ahead])
             for offset in range(0, 4 * width + 60, 64):
                 _prefetch(first + offset)
-        bucket, row = buckets[i], rows[i]
+        bucket = buckets[i]
+        row = rows[i] = _confirm(directory, width, bucket, keys[i], rows[i])
         address = _address(directory, width, bucket, row if row >= 0 else directory[bucket, SIZE])
-        record, w = _floats(address, width), _floats(address + 4 * KEY_VALUES, dim)
+        record, w = _floats(address), _floats(address + 4 * KEY_VALUES)
         if row >= 0:
             kept = old[i]
             for j in range(width):
                 kept[j] = record[j]
         else:
-            halves = carray(_pointer(address), KEY_VALUES, np.uint32)
+            halves = _words(address)
             halves[0], halves[1] = keys[i] & 0xFFFFFFFF, (keys[i] >> 32) & 0xFFFFFFFF
-            _first_values(w, keys[i], seed, scale, mean)
+            _first_values(w, dim, keys[i], seed, scale, mean)
             for j in range(KEY_VALUES + dim, width):
                 record[j] = start
             _enter(directory, bucket, keys[i], directory[bucket, SIZE])
             directory[bucket, SIZE] += 1
-        gradient, m = gradients[i], _floats(address + 4 * (KEY_VALUES + dim), dim)
+        gradient, m = gradients[i], _floats(address + 4 * (KEY_VALUES + dim))
         if rule == SGD:
             for j in range(dim):
                 w[j] -= lr * (gradient[j] * factor + decay * w[j])
@@ -258,7 +258,7 @@ def update(
                 m[j] = total
                 w[j] -= lr * (g / (np.sqrt(total) + eps))
         else:
-            v = _floats(address + 4 * (KEY_VALUES + 2 * dim), dim)
+            v = _floats(address + 4 * (KEY_VALUES + 2 * dim))
             for j in range(dim):
                 g = gradient[j] * factor + decay * w[j]
                 first_moment, second = m[j] + (g - m[j]) * take1, v[j] + (g * g - v[j]) * take2
@@ -266,7 +266,7 @@ def update(
                 w[j] -= lr * (first_moment / (np.sqrt(second) + eps))
 
 
-@jit(types.void(_DIRECTORY, _I, _I, _I))
+@_loop(types.void(_DIRECTORY, _I, _I, _I))
 def enter_rows(directory: Any, width: int, bucket: int, first: int) -> None:
     """Puts a bucket's rows from `first` on into its index."""
     for row in range(first, directory[bucket, SIZE]):
@@ -274,10 +274,10 @@ def enter_rows(directory: Any, width: int, bucket: int, first: int) -> None:
         _enter(directory, bucket, _load_key(_address(directory, width, bucket, row)), row)
 
 
-@jit(types.void(_DIRECTORY, _I, _I, _I))
+@_loop(types.void(_DIRECTORY, _I, _I, _I))
 def truncate(directory: Any, width: int, bucket: int, size: int) -> None:
     """Rows always enter an index in their order, so no older one's probe passes over the newest."""
-    index, mask = _index(directory, bucket), directory[bucket, MASK]
+    index, mask = _words(directory[bucket, INDEX]), directory[bucket, MASK]
     for row in range(directory[bucket, SIZE] - 1, size - 1, -1):
         slot = _hash(_load_key(_address(directory, width, bucket, row))) & mask
         while index[slot] & mask != row + 1:

@@ -66,7 +66,7 @@ class Table:
     def read(self, keys: Keys, buckets: Keys) -> Floats:
         """A key without a row gets its first value, and no row."""
         out = np.empty((len(keys), self.spec.dim), np.float32)
-        rows = kernels.locate(self._directory, self.width, keys, buckets)
+        rows = self._guess(keys, buckets)
         kernels.read(self._directory, self.width, keys, buckets, rows, *self._first, out)
         return out
 
@@ -74,8 +74,8 @@ class Table:
         self, keys: Keys, buckets: Keys, gradients: Floats, options: Options, count: int, factor: float
     ) -> Undo:
         """The table's update number `count`, from 1, for distinct keys. `factor` multiplies the gradients."""
-        rows = kernels.locate(self._directory, self.width, keys, buckets)
-        needed = self.sizes + np.bincount(buckets[rows < 0], minlength=len(self.sizes))
+        rows = self._guess(keys, buckets)
+        needed = self.sizes + np.bincount(buckets, minlength=len(self.sizes))  # Any guess may be wrong.
         for bucket in np.flatnonzero(needed > self._room).tolist():
             self._grow(bucket, int(needed[bucket]))
         undo = Undo(self.sizes.copy(), buckets, rows, np.empty((len(keys), self.width), np.float32))
@@ -108,6 +108,11 @@ class Table:
         if self._memory.pop(bucket, None) is not None:
             self._index_bytes -= self._indexes.pop(bucket).nbytes
             self._directory[bucket] = self._room[bucket] = 0
+
+    def _guess(self, keys: Keys, buckets: Keys) -> Keys:
+        rows = np.empty(len(keys), np.int64)
+        kernels.guess(self._directory, keys, buckets, rows)
+        return rows
 
     def _grow(self, bucket: int, rows: int) -> None:
         slots = max(16, 1 << math.ceil(rows / MAX_LOAD).bit_length())

@@ -47,6 +47,24 @@ class _Fetched(torch.autograd.Function):
         return torch.zeros_like(ctx.module.anchor), None, None, None
 
 
+class _Repeated(torch.autograd.Function):
+    """`F.embedding` for float32 on the CPU, whose own backward takes several times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
+        ctx.places, ctx.shape = places, rows.shape
+        return F.embedding(places, rows)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        from pscluster.common.tables.kernels import add_rows
+
+        total, each = np.zeros(ctx.shape, np.float32), gradient.detach().contiguous().view(-1, ctx.shape[1])
+        add_rows(total, ctx.places.view(-1).numpy(), each.numpy(), 1)
+        return torch.from_numpy(total), None
+
+
 def _number(table: str, name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
     if (
         isinstance(value, bool)
@@ -170,7 +188,8 @@ class Embedding(Table):
     def forward(self, keys: Tensor) -> Tensor:
         """The keys may be on the CPU, whatever device the module is on."""
         rows, places, _ = self._fetch(keys)
-        return F.embedding(places, rows)
+        plain = rows.is_cpu and rows.dtype == torch.float32
+        return cast(Tensor, _Repeated.apply(rows, places)) if plain else F.embedding(places, rows)
 
 
 class EmbeddingBag(Table):
