@@ -81,7 +81,9 @@ def main():
         print(f"  filling                        {own['filling']:7.1f} s")
         print(f"  slowest step in a checkpoint   {own['slowest'] * 1e3:7.1f} ms")
         for label, name in (("servers' peak, filled", "before"), ("servers' peak, checkpointing", "servers")):
-            print(f"  {label:30} {own[name] / 1e6:7.0f} MB  {own[name] / raw:.2f}x the raw {raw / 1e6:.0f} MB")
+            print(
+                f"  {label:30} {own[name] / 1e6:7.0f} MB  {own[name] / raw:.2f}x the raw {raw / 1e6:.0f} MB"
+            )
         for name in ("worker", "coordinator"):
             print(f"  {name + chr(39) + 's peak':30} {own[name] / 1e6:7.0f} MB", flush=True)
 

@@ -14,6 +14,7 @@ from pscluster.worker.data.inspect import DataInfo, inspect_data
 from pscluster.worker.data.sources import read_tables
 from pscluster.worker.data.table import Table
 from pscluster.worker.engine.graph import Graph, Phase, build_graph
+from pscluster.worker.engine.sharded import declare_tables
 
 _LABEL_KEYS = {
     "csv": ("label", "a column's name, or its number from 0; -1 is the last"),
@@ -97,4 +98,4 @@ def declare(spec: JobSpec, checked: DataInfo | None = None) -> Declaration:
     )
     if misfit := spec.sync.misfit(model.steps):  # With `epochs`, only the data says how many they are.
         raise InputError(str(misfit), key=misfit.place)
-    return Declaration(data, graph, spec.sync.declare(model))
+    return Declaration(data, graph, declare_tables(spec.sync.declare(model), graph, spec.optimizer))

@@ -25,6 +25,7 @@ from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.declare import declare
 from pscluster.worker.engine.device import open_device
 from pscluster.worker.engine.net import Net, Pass
+from pscluster.worker.engine.sharded import table_options
 from pscluster.worker.flat import Arithmetic, HostArithmetic
 from pscluster.worker.periods import FlatPeriods
 from pscluster.worker.session import Session, Turn
@@ -62,7 +63,13 @@ class Trainer:
         self._options = spec.optimizer.options()
         self._rule = choose_rule(spec.optimizer.type, self._options)
         self._device = device = open_device(config.device, config.threads)
-        self._net = Net(self._graph, device, spec.train.seed, spec.train.precision or "fp32")
+        settings = self._graph, device, spec.train.seed, spec.train.precision or "fp32"
+        self._table_net = None
+        if self._model.tables:
+            from pscluster.worker.engine.table_net import TableNet
+
+            self._table_net = TableNet(*settings)
+        self._net = self._table_net or Net(*settings)
         self._batches = Batches(session.me, self._net, train, spec.train, self._model)
         self._tests = Tests(self._net, sets, spec.train, self._model)
         self._views: dict[int, tuple[Any, list[Any]]] = {}
@@ -97,6 +104,8 @@ class Trainer:
         session.join(
             m.Ready(self._model, len(train), timings), self._initial, mirror=self._mirror, holder=self._hold
         )
+        if self._table_net:
+            self._table_net.read = lambda keys: session.tables.read(keys)
 
     def run(self) -> None:
         while True:
@@ -132,7 +141,7 @@ class Trainer:
         self._views.clear()
         self._net.forget()
         solo = Solo(member_id, model, plan, self._arithmetic())
-        if self._mirror:
+        if self._mirror and not model.tables:  # Rows go through the host at every step.
             from pscluster.worker.bursts import Bursts
 
             self._bursts = Bursts(self._session, self._net, self._batches, model, solo)
@@ -188,7 +197,12 @@ class Trainer:
         ahead, self._ahead = self._ahead, None
         for part, own in ahead.passes if ahead else self._passes(turn, pieces, weights, gradient):
             own.finish(ready if part.last and not turn.view.solo else None)
-        overlaps = self._mirror is not None and len(own.program.segments) > 1
+        if self._table_net:
+            options = table_options(
+                self._table_net.tables, self._spec.optimizer, turn.step, self._model.steps
+            )
+            self._session.tables.push(turn.view, turn.step, weight, self._table_net.gradient(options))
+        overlaps = self._mirror is not None and not self._table_net and len(own.program.segments) > 1
         end = self._device.mark() if overlaps else None
         while end and not end.done:  # Early replies cross the bus while backward goes on.
             self._session.absorb()

@@ -54,7 +54,9 @@ def step(keys, gradient, servers, push):
         return rpc.rpc_sync("0", push, (own, rows.grad))
     parts = [(own % servers == server).nonzero()[:, 0] for server in range(servers)]
     local, rows = [own[part] // servers for part in parts], torch.empty(len(own), DIM)
-    for part, reply in zip(parts, [rpc.rpc_async(str(s), pull, (k,)) for s, k in enumerate(local)], strict=True):
+    for part, reply in zip(
+        parts, [rpc.rpc_async(str(s), pull, (k,)) for s, k in enumerate(local)], strict=True
+    ):
         rows.index_copy_(0, part, reply.wait())
     rows.requires_grad_().index_select(0, places).backward(gradient)
     grads = [rows.grad.index_select(0, part) for part in parts]
@@ -79,7 +81,9 @@ def work(rank, rows, count, workers, servers, store):
                 keys, began = torch.from_numpy(skewed(rows, count, number)), time.perf_counter()
                 step(keys, gradient, servers, push)
                 times.append(time.perf_counter() - began)
-            medians[push.__name__] = min(statistics.median(times[WARM_STEPS:]), medians.get(push.__name__, 1e9))
+            medians[push.__name__] = min(
+                statistics.median(times[WARM_STEPS:]), medians.get(push.__name__, 1e9)
+            )
     if rank == servers:
         print(json.dumps(medians), flush=True)
     rpc.shutdown()

@@ -174,7 +174,9 @@ def guess(directory: Any, keys: Any, buckets: Any, rows: Any) -> None:
     for i in range(len(keys)):
         ahead = i + 2 * _AHEAD
         if ahead < len(keys):
-            _prefetch(directory[buckets[ahead], INDEX] + 4 * (_hash(keys[ahead]) & directory[buckets[ahead], MASK]))
+            _prefetch(
+                directory[buckets[ahead], INDEX] + 4 * (_hash(keys[ahead]) & directory[buckets[ahead], MASK])
+            )
         rows[i] = _find(directory, 0, buckets[i], keys[i], np.bool_(False))
 
 

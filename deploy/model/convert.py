@@ -12,6 +12,7 @@ from pscluster.deploy.model.outputs import replacing
 from pscluster.deploy.model.subject import Subject
 from pscluster.deploy.model.workload import sources_and_graph
 from pscluster.worker.engine.caffe_weights import write_caffemodel
+from pscluster.worker.engine.sharded import tables_of
 
 JOB_SUFFIXES, WEIGHT_SUFFIXES = (".yaml", ".yml"), (".safetensors", ".caffemodel", ".h5")
 
@@ -40,6 +41,8 @@ def convert(subject: Subject, output: Path, *, force: bool) -> dict[str, Any]:
         if subject.job.inputs or subject.stored_data()
         else sources_and_graph(subject, quiet=True)[1]
     )
+    if tables_of(graph):
+        raise InputError(f"{output} cannot hold sharded tables; their rows are in the run's folder `tables`")
     values = Layout(graph.tensors).split(subject.trained(graph))
     with replacing(output) as part:
         if suffix == ".safetensors":

@@ -17,6 +17,7 @@ from pscluster.worker.data.form import TEST, TRAIN, Form
 from pscluster.worker.declare import check_demands
 from pscluster.worker.engine.device import open_device
 from pscluster.worker.engine.graph import Graph
+from pscluster.worker.engine.sharded import tables_of
 from pscluster.worker.engine.stages import Schedule
 from pscluster.worker.tools.rehearsal import short_of_memory
 from pscluster.worker.tools.scorer import Answer, Data, Scorer, Task
@@ -64,6 +65,10 @@ def open_scorer(subject: Subject, task: Task, weights: Floats, where: Where) -> 
 @contextlib.contextmanager
 def scoring(subject: Subject, task: Task, data: Data, count: int, where: Where) -> Iterator[Iterator[Answer]]:
     """The answers for the first `count` samples, in their order."""
+    if where.spreads and tables_of(task.graph):
+        raise InputError(
+            "a model with sharded tables is scored beside their files; drop --workers and --hosts"
+        )
     scores = [layer.name for layer in task.graph.phases[task.phase].scores]
     weights, cluster = subject.trained(task.graph, task.phase, task.outputs or scores), subject.spec.cluster
     with short_of_memory("give a smaller --batch"):

@@ -15,6 +15,7 @@ from pscluster.worker.engine.device import Device
 from pscluster.worker.engine.feed import Read, Samples, Staging
 from pscluster.worker.engine.graph import Graph
 from pscluster.worker.engine.net import Net
+from pscluster.worker.engine.sharded import tables_of
 from pscluster.worker.engine.stages import Precision
 
 
@@ -57,6 +58,11 @@ class Scorer:
     def __init__(self, task: Task, device: Device) -> None:
         self._task, self._device, layout = task, device, Layout(task.graph.tensors)
         self._net = Net(task.graph, device, task.seed, task.precision)
+        if tables_of(task.graph):
+            from pscluster.worker.engine.table_net import TableNet
+
+            self._net = net = TableNet(task.graph, device, task.seed, task.precision)
+            net.read_stored()
         self._weights = device.xp.zeros(layout.size, np.float32)
         self._params = layout.split(self._weights)
         self._staging = Staging(device, task.forms, task.batch)
