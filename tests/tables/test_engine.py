@@ -147,6 +147,7 @@ def test_a_stored_checkpoint_and_export_still_open(tmp_path, launch):
         with pytest.raises(InputError, match=words):
             Checkpoint(folder).check_fits(replace(model, tables=tables))
 
+    (stored / "logs").mkdir()
     run = launch(job, "--resume", out=stored).wait()
     assert run.events("view")[-1]["step"] == 7
     check(run)
