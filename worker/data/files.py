@@ -14,7 +14,7 @@ from pscluster.common.spec.data import DataSpec, RemoteFile, set_key
 from pscluster.common.spec.validate import nearest
 
 GZIP_MAGIC = b"\x1f\x8b"
-_RELATIVE = "a job's paths are relative to its file"
+_CORRECT_IT = "correct the path, in the job or with --set"
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def locate(data: DataSpec, phase: str | None = None, *, download: bool = True) -
     for key, file in named.items():
         if isinstance(file, str):
             with blame("data", *key):
-                paths[key] = existing(local_path(file), folder=_may_be_folder(data, key), cure=_RELATIVE)
+                paths[key] = existing(local_path(file), folder=_may_be_folder(data, key), cure=_CORRECT_IT)
     if data.folder and remote:
         with blame("data", "folder"):
             paths |= _copies(local_path(data.folder), remote)
