@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
+from pscluster.common.errors import InputError
 from pscluster.worker.data.write import datum, numbered, write_lmdb, write_mean
-from pscluster.worker.importers import open_job
+from pscluster.worker.importers import open_job, open_model
 from tests.caffe.rig import SOLVER, Trained, dense, hdf5, layer, write
 
 IMAGES = np.random.default_rng(6).integers(0, 256, (6, 3, 7, 8), np.uint8)
@@ -93,3 +95,16 @@ def test_a_test_net_of_its_own_takes_weights_by_layer_name():
     assert list(trained.weights) == ["ip.weight", "ip.bias", "again.bias"]
     scores = x @ trained.weights["ip.weight"].T + trained.weights["again.bias"]
     assert trained.test("test", 6)["accuracy"] == np.mean(scores.argmax(axis=1) == y)
+
+
+def test_absent_data():
+    write_lmdb("here", numbered(map(datum, IMAGES)))
+    solver = write(
+        data("gone", "include { phase: TRAIN }") + data("here", "include { phase: TEST }") + HEAD, TESTED
+    )
+    model = open_model(solver)
+    assert (model.inputs["train"]["data"].shape, model.notices) == ((3, 7, 8), [])
+    with pytest.raises(
+        InputError, match=r"net.prototxt:1: .*gone does not exist; paths start from the working"
+    ):
+        Trained(open_job(solver))

@@ -73,6 +73,9 @@ class _Importer:
             nets[phase] = Net(built, self._faults)
             nets[phase].translate(use.file.block, use.layers)
             self._check_net(use, built)
+        seen = [net.built.seen for net in nets.values()]
+        if any(seen) and not all(seen) and not (self._wish.training or self._wish.shape):
+            return translate(self._path, self._wish._replace(shape=next(filter(None, seen))))
         self._faults.check()
         nets.setdefault(TRAIN, next(iter(nets.values())))
         draft.raw["name"] = next(iter(uses.values())).file.block.name[:255].strip() or None

@@ -64,6 +64,8 @@ class Builder:
     inputs: dict[str, Input | None] = field(default_factory=dict)
     unfed: list[tuple[Place, str]] = field(default_factory=list)
     """Why its data cannot be trained on, unless an override names other files."""
+    seen: Shape | None = None
+    """The shape of `data`, if it comes from the first record of an image set that is here."""
     stated: bool = False
     """Whether it has an input that only a program could fill."""
     multipliers: dict[str, Param] = field(default_factory=dict)

@@ -199,6 +199,8 @@ def _images(net: Builder, layer: Layer, block: Block, source: Source) -> list[Va
         names = [first, net.free(f"{first}_label")][: len(layer.tops)]
     _join(net, names[0], source, places | {"path": block.place("source"), "": layer.place})
     found = _glance(net, source, names[0]).get(DATA)
+    if found and names[0] == DATA:
+        net.seen = found.shape
     if names[0] == DATA and net.wish.shape:
         found = Input(_cropped(net.wish.shape, source))
     elif not (found or net.wish.training):
