@@ -19,7 +19,7 @@ from pscluster.worker.loader import RESIDENT_BYTES
 from tests.harness import Run
 
 ALONE = {"cluster__workers": 1, "cluster__servers": 0, "cluster__gpus": "only"}
-BATCH, STEPS, IMAGE = 256, 400, (3, 256, 256)
+BATCH, IMAGE = 256, (3, 256, 256)
 
 
 def lenet(folder, options):
@@ -50,7 +50,7 @@ def alexnet(folder, options):
             folder / label,
             cwd=folder,
             data=json.dumps({"train": source}),
-            train__steps=STEPS * BATCH // keys["train__batch"],
+            train__steps=options.steps * BATCH // keys["train__batch"],
             train__test_every="null",
             train__precision=options.precision,
             optimizer__lr=1e-4,
@@ -76,6 +76,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=["lenet", "alexnet"])
     parser.add_argument("--precision", default="tf32")
     parser.add_argument("--servers", type=int, nargs="*", default=[12])
+    parser.add_argument("--steps", type=int, default=400, help="of one AlexNet worker")
     options = parser.parse_args()
     print(f"{look().gpus[0].name}, {hardware()}; {options.precision}")
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
-"""Launches every kernel of ours, for compute-sanitizer. Each array has an allocation to itself."""
+"""Launches every kernel of ours, for compute-sanitizer."""
 
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -35,8 +36,9 @@ def main():
             return get(self, name)
 
     compiler.cupy.RawModule = Module
-    Buffer.within = lambda self, block: cupy.empty(self.shape, self.dtype)
-    cupy.cuda.set_allocator(None)
+    if sys.argv[1:] == ["memcheck"]:  # It knows only the ends of allocations.
+        Buffer.within = lambda self, block: cupy.empty(self.shape, self.dtype)
+        cupy.cuda.set_allocator(None)
     gpu = open_device("cuda:0", 1)
     words = {"data": Input((5,), integer=True), "label": Input((5,), integer=True)}
     rigs = [Rig(gpu, ALEXNET, (3, 67, 67), precision=precision) for precision in ("tf32", "bf16")]

@@ -21,6 +21,10 @@ CASES = {
     "conv": (IMAGE, {"type": "conv", "filters": 4, "kernel": 3}),
     "conv-1x1": (IMAGE, {"type": "conv", "filters": 1, "kernel": 1, "bias": False}),
     "conv-one-channel": ((1, 9, 8), {"type": "conv", "filters": 3, "kernel": 5, "padding": 2}),
+    "conv-one-channel-uneven": (
+        (1, 9, 3),
+        {"type": "conv", "filters": 3, "kernel": [2, 7], "stride": [2, 1], "padding": [1, 4]},
+    ),
     "conv-uneven": (
         IMAGE,
         {"type": "conv", "filters": 5, "kernel": [3, 2], "stride": [2, 3], "padding": [2, 1]},

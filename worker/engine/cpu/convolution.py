@@ -54,8 +54,7 @@ class CpuConvolution:
     def conv(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish = AS_IT_IS) -> None:
         matrices = _filter_matrices(filters, x).mT
         for part, patches in self._parts(x, filters, y):
-            self._kernels.gather_patches(tuple(window), x[part], patches)
-            np.matmul(_rows(patches), matrices, out=_by_group(y[part], len(patches)))
+            np.matmul(self._gather(window, x[part], patches), matrices, out=_by_group(y[part], len(patches)))
             if finish.bias is not None or finish.relu:  # While these outputs are in the cache.
                 bias = np.zeros(len(filters), np.float32) if finish.bias is None else finish.bias
                 self._kernels.finish_rows(y[part], bias, finish.relu)
@@ -72,8 +71,16 @@ class CpuConvolution:
         term = self._scratch.get("term", total.shape)
         total.fill(0)
         for part, patches in self._parts(x, dfilters, dy):
-            self._kernels.gather_patches(tuple(window), x[part], patches)
-            total += np.matmul(_by_group(dy[part], len(patches)).mT, _rows(patches), out=term)
+            rows = self._gather(window, x[part], patches)
+            total += np.matmul(_by_group(dy[part], len(patches)).mT, rows, out=term)
+
+    def _gather(self, window: Window, x: Array, patches: Array) -> Array:
+        """As `_rows`. One channel's patches have runs too short to copy well, so they are laid out across."""
+        if x.shape[3] == 1 and window.stride_x == 1:
+            self._kernels.gather_taps(tuple(window), x, patches.reshape(*window[:2], *patches.shape[1:4]))
+            return patches.reshape(1, patches.shape[4], -1).mT
+        self._kernels.gather_patches(tuple(window), x, patches)
+        return _rows(patches)
 
     def _parts(self, x: Array, filters: Array, y: Array) -> Iterator[tuple[slice, Array]]:
         """Cuts a batch into runs of samples, each with room for its patches."""

@@ -59,6 +59,31 @@ def gather_patches(window: Geometry, x: Floats, patches: Floats) -> None:
 
 
 @kernel
+def gather_taps(window: Geometry, x: Floats, taps: Floats) -> None:
+    """The patches' transpose, [kh, kw, n, out H, out W], for one channel at a stride of 1 along the rows."""
+    kh, kw, stride_y, _, pad_y, pad_x, dilation_y, dilation_x = window
+    n, height, width, _ = x.shape
+    out_height, out_width = taps.shape[3:]
+    source, target = x.reshape(-1), taps.reshape(-1)
+    if pad_y or pad_x:
+        for j in range(target.size):
+            target[uint64(j)] = 0
+    write = 0
+    for ky in range(kh):
+        for kx in range(kw):
+            left = kx * dilation_x - pad_x
+            low, high = max(0, -left), min(out_width, width - left)
+            for i in range(n):
+                for oy in range(out_height):
+                    row = oy * stride_y + ky * dilation_y - pad_y
+                    if 0 <= row < height:
+                        read = (i * height + row) * width + left
+                        for j in range(low, high):
+                            target[uint64(write + j)] = source[uint64(read + j)]
+                    write += out_width
+
+
+@kernel
 def scatter_patches(window: Geometry, patches: Floats, dx: Floats) -> None:
     """The transpose of `gather_patches`: adds each patch to where it came from."""
     kh, kw, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x = window
