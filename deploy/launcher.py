@@ -69,6 +69,8 @@ class Launcher:
         self._stop_by: float | None = None
         self._stop_signal = signal.SIGINT
         self._failure: str | None = None
+        self._refusal: str | None = None
+        """Why a member cannot run. The others may finish before they are stopped, and the job still fails."""
         self._done = threading.Event()
 
     def run(self) -> int:
@@ -92,8 +94,11 @@ class Launcher:
             for host in self._hosts:
                 host.wait(max(0.0, deadline - time.monotonic()))
             while not self._news.empty():
-                if isinstance(news := self._news.get(), tuple) and isinstance(news[1], Output):
-                    self._on_output(news[1].name, news[1].line)
+                match self._news.get():
+                    case (_, Output(name, line)):
+                        self._on_output(name, line)
+                    case (_, Exited() as exited):
+                        self._note_refusal(exited)
             self._escort.finish()
             self._show_events()
             self._display.close()
@@ -193,6 +198,7 @@ class Launcher:
     def _on_exit(self, exited: Exited) -> None:
         name, role = exited.name, self._roles[exited.name]
         self._failing.discard(name)
+        self._note_refusal(exited)
         if exited.detail:
             self._show_once(f"[{name}] {exited.detail.rstrip()}", exited.detail)
         if role == "coordinator" and exited.dismissed and self._folder.read_result():
@@ -209,6 +215,10 @@ class Launcher:
                 self._give_up_on(name, exited)
             elif role == "coordinator":
                 self._replace_coordinator(f"{name} left")
+
+    def _note_refusal(self, exited: Exited) -> None:
+        if exited.status == 2 and not exited.dismissed:
+            self._refusal = self._refusal or f"{exited.name} cannot run: {exited.how}"
 
     def _give_up_on(self, name: str, exited: Exited) -> None:
         """An error of the job's own would strike any replacement too. A kill may be the machine's doing."""
@@ -277,7 +287,9 @@ class Launcher:
 
     def _conclude(self) -> int:
         folder, result = self._folder, self._folder.read_result()
-        if result is None or (self._failure and result["state"] == "failed"):
+        if outrun := bool(self._refusal and result and result["state"] == "finished"):
+            self._failure = self._refusal
+        if result is None or outrun or (self._failure and result["state"] == "failed"):
             state = "interrupted" if self._stop_by and not self._failure else "failed"
             known = result or {
                 "steps": self._status.get("step", 0),
