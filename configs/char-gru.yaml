@@ -7,8 +7,8 @@ model:
   inputs: [50]
   layers:  # For another text, set `vocabulary` and the last `units` to the number of its characters.
     - {type: one_hot, vocabulary: 65}
-    - {type: gru, name: gru, units: 128}
-    - {type: dense, name: fc, units: 65, init: pytorch, bias_init: pytorch}
+    - {type: gru, name: gru, units: 128, init: xavier}
+    - {type: dense, name: fc, units: 65}
   loss: softmax_cross_entropy
 data:
   train:

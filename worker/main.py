@@ -1,8 +1,10 @@
 """A worker process: it learns the job from the coordinator, and runs the layer engine or a script."""
 
+import sys
 from collections.abc import Callable
 
 from pscluster.common import trace
+from pscluster.common.errors import InputError
 from pscluster.common.node import NodeConfig
 from pscluster.common.spec.job import JobSpec
 from pscluster.worker.script import run_script
@@ -22,4 +24,6 @@ def run_worker(config: NodeConfig, on_healthy: Callable[[], None]) -> None:
         else:
             Trainer(session, config, welcome, spec).run()
     finally:
-        session.close()
+        # After bad input the supervisor must hear why before the job goes on without this worker.
+        if not isinstance(sys.exception(), InputError):
+            session.close()

@@ -1,6 +1,7 @@
 import csv
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 from pscluster.deploy.model import crew
 from tests.harness import MARK, Process, command, marked_processes, wait_until
+
+TESTS = Path(__file__).parents[1]
 
 
 def softmax(logits):
@@ -102,6 +105,46 @@ def test_a_runs_folder_needs_no_training_data(ps_model, launch, tmp_path):
     assert header == ["class", "fc_short", "fc_tall"]
     assert [row[0] for row in rows] == [["short", "tall"][best] for best in logits.argmax(1)]
     np.testing.assert_allclose(np.array([row[1:] for row in rows], float), logits, atol=1e-4)
+
+
+def test_a_stored_description_of_the_data_still_opens(ps_model, tmp_path):
+    (tmp_path / "run/logs").mkdir(parents=True)
+    shutil.copy(TESTS / "formats/data-1.json", "run/data.json")
+    save_file({"fc.weight": np.eye(2, dtype=np.float32)}, "run/model.safetensors")
+    job = {
+        "model": {"layers": [{"type": "dense", "name": "fc", "units": 2, "bias": False}]},
+        "data": {"train": {"path": "gone.csv", "label": "kind", "standardize": True}},
+    }
+    (tmp_path / "run/job.yaml").write_text(yaml.safe_dump(job))
+    (tmp_path / "new.csv").write_text("age,height\n30,170\n")
+    ps_model("predict", "run", "--input", "new.csv", "--output", "y.csv")
+    best, *values = rows_of("y.csv")[1]
+    assert best == "tall" and [*map(float, values)] == pytest.approx([0, 1.5**0.5])
+
+
+@pytest.mark.slow
+def test_workers_get_the_plugins(ps_model, trained, tmp_path):
+    model = {
+        "plugins": str(TESTS / "engine/swish.py"),
+        "loss": "none",
+        "layers": [{"type": "swish", "name": "s"}],
+    }
+    (tmp_path / "net.yaml").write_text(yaml.safe_dump({"model": model | {"inputs": [96]}}))
+    save_file({"s.beta": np.ones(1, np.float32)}, "s.safetensors")
+    words = [
+        "predict",
+        "net.yaml",
+        "--weights",
+        "s.safetensors",
+        "-i",
+        "x.npy",
+        "-o",
+        "z.npy",
+        "--workers",
+        2,
+    ]
+    Process([*command("model"), *words], tmp_path).wait()
+    np.testing.assert_allclose(np.load(tmp_path / "z.npy"), trained.x / (1 + np.exp(-trained.x)), atol=1e-5)
 
 
 @pytest.fixture
