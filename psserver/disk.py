@@ -131,6 +131,8 @@ class Disk:
         self._loaded = checkpoint, model, self._plan_of(view, model)
         for difference in checkpoint.check_fits(model):
             self._report(e.Note("warning", difference))
+        for index in range(len(model.tables)):  # Here, since no server's wait for a part may be long.
+            checkpoint.table(model, index, len(view.placement))
         return checkpoint.manifest.step
 
     def _set_aside(self, path: Path, fault: Corrupt) -> None:

@@ -57,7 +57,7 @@ class Allowance:
         if held - self._looked_at < LOOK_EVERY_BYTES:
             return None
         self._looked_at, (free, whole) = held, free_memory()
-        if free > RESERVE_BYTES + RESERVE * whole:
+        if free > min(RESERVE_BYTES, whole / 4) + RESERVE * whole:
             return None
         return (
             f"its tables take {in_words(held)}, and only {in_words(free)} of {in_words(whole)} are free. "
