@@ -116,6 +116,8 @@ class Trainer:
             mirror = None if turn.view.solo else self._mirror
             if mirror:
                 mirror.await_weights()
+                if self._bursts:
+                    self._let_go()
             weights, gradient = (mirror.weights, mirror.gradient) if mirror else (turn.weights, turn.gradient)
             due, ended = self._tests.due(turn.step, turn.batch), turn.step == self._model.steps
             if due or ended:
@@ -138,14 +140,19 @@ class Trainer:
         return flat
 
     def _hold(self, member_id: str, model: Model, plan: Plan) -> Solo:
-        self._views.clear()
-        self._net.forget()
+        self._let_go()
         solo = Solo(member_id, model, plan, self._arithmetic())
         if self._mirror and not model.tables:  # Rows go through the host at every step.
             from pscluster.worker.bursts import Bursts
 
             self._bursts = Bursts(self._session, self._net, self._batches, model, solo)
         return solo
+
+    def _let_go(self) -> None:
+        """Of the arrays that the steps so far have used, which may be a lone worker's whole version."""
+        self._bursts = None
+        self._views.clear()
+        self._net.forget()
 
     def _split(self, flat: Any) -> list[Any]:
         if id(flat) not in self._views:

@@ -58,3 +58,16 @@ def test_forward_begins_while_later_tensors_are_on_their_way(tmp_path, launch, j
     train = {"steps": 40, "test_every": 15}
     job = small_job(tmp_path, model=model, data=data, train=train, cluster={"gpus": job_gpus})
     assert_close(launch(job).wait().weights, oracle(job))
+
+
+@gpu_only
+def test_replayed_steps_leave_the_test_sets_preparation_alone(tmp_path, launch, job_gpus):
+    """The loss allocates as it runs, and the test set's scale reaches the GPU only after that."""
+    model = {"layers": [{"type": "dense", "name": "fc", "units": 1}], "loss": "mse"}
+    source = {"inputs": "x.npy", "labels": "y.npy", "scale": 1 / 256}
+    sections = {"data": {"train": source, "test": source}, "train": {"test_every": 20}}
+    job = small_job(tmp_path, model=model, cluster={**ALONE, "gpus": job_gpus}, **sections)
+    np.save(tmp_path / "x.npy", x := np.random.default_rng(0).integers(256, size=(101, 96), dtype=np.uint8))
+    run = launch(job).wait()
+    errors = x / 256 @ run.weights["fc.weight"][0] + run.weights["fc.bias"] - np.load(tmp_path / "y.npy")
+    assert run.result["metrics"]["test_loss"] == pytest.approx(np.mean(errors**2), rel=1e-5)

@@ -47,9 +47,11 @@ class CudaOperations(ABC):
 
     def load_input(self, form: Form, table: Array, rows: Array, key: Array, out: Array) -> None:
         if form not in self._means:
-            self._means[form] = [
-                None if v is None else cupy.asarray(v.ravel()) for v in (form.mean, form.gain)
-            ]
+            # Not among the temporaries, to whose addresses recorded graphs go on writing.
+            with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+                self._means[form] = [
+                    None if v is None else cupy.asarray(v.ravel()) for v in (form.mean, form.gain)
+                ]
         mean, gain = self._means[form]
         by_channel = any(
             values is not None and 1 < values.size < math.prod(form.stored) for values in (mean, gain)
