@@ -34,4 +34,5 @@ for (number,) in job.batches(range(10**9), batch=workers, shuffle=False):
 if job.is_chief:
     timed, even = np.split(times[filled + WARM_STEPS :], [TIMED_STEPS])
     figures = {"skewed": statistics.median(timed), "slowest": max(even, default=0), "worker": max(memory)}
+    figures["worker, filled"] = memory[filled - 1]
     (folder / "figures.json").write_text(json.dumps(figures | {"filling": sum(times[:filled])}))

@@ -84,6 +84,7 @@ def main():
             print(
                 f"  {label:30} {own[name] / 1e6:7.0f} MB  {own[name] / raw:.2f}x the raw {raw / 1e6:.0f} MB"
             )
+        print(f"  worker, filled                 {own['worker, filled'] / 1e6:7.0f} MB")
         for name in ("worker", "coordinator"):
             print(f"  {name + chr(39) + 's peak':30} {own[name] / 1e6:7.0f} MB", flush=True)
 

@@ -139,6 +139,14 @@ def add_rows(out: Any, places: Any, rows: Any, scale: float) -> None:
 
 
 @_loop(types.void(_ROWS, _KEYS, _ROWS_IN))
+def take_rows(out: Any, places: Any, rows: Any) -> None:
+    for i in range(len(places)):
+        target, row = out[i], rows[places[i]]
+        for j in range(len(row)):
+            target[j] = row[j]
+
+
+@_loop(types.void(_ROWS, _KEYS, _ROWS_IN))
 def put_rows(out: Any, places: Any, rows: Any) -> None:
     for i in range(len(places)):
         target, row = out[places[i]], rows[i]

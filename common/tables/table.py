@@ -14,8 +14,10 @@ from pscluster.common.tables.terms import DRAW_STD, STATE, Keys, Options, table_
 from pscluster.common.tensors import Floats, TableSpec
 
 MAX_LOAD = 0.7
-HUGE_BYTES = 16 << 20
-"""From this size on, a bucket has huge pages; what its last one wastes is little by then."""
+PAGE, HUGE_BYTES = 2 << 20, 32 << 20
+"""Huge pages halve the time of a step. A bucket of this size gets them at once, since the waste in its last
+one is little by then. A smaller one has its pages merged as they fill."""
+_MADV_COLLAPSE = 25
 
 
 class Undo(NamedTuple):
@@ -39,6 +41,11 @@ def _coefficients(rule: str, options: Options, count: int, factor: float) -> Flo
     return np.array([factor, options.weight_decay, rate, options.eps, *takes, start], np.float32)
 
 
+def _advise(memory: mmap.mmap, *advice: int) -> None:
+    with contextlib.suppress(OSError):  # An older kernel, or no huge page is free.
+        memory.madvise(*advice)
+
+
 class Table:
     """A bucket's records lie in a mapping of their own, which the kernel extends without copying.
 
@@ -51,6 +58,7 @@ class Table:
         self._directory = np.zeros((buckets, 4), np.int64)
         self.sizes: Keys = self._directory[:, SIZE]
         self._room = np.zeros(buckets, np.int64)
+        self._merged = np.zeros(buckets, np.int64)
         self._memory: dict[int, mmap.mmap] = {}
         self._indexes: dict[int, Any] = {}
         self._index_bytes = 0
@@ -81,6 +89,7 @@ class Table:
         undo = Undo(self.sizes.copy(), buckets, rows, np.empty((len(keys), self.width), np.float32))
         rule = list(STATE).index(self.spec.rule), _coefficients(self.spec.rule, options, count, factor)
         kernels.update(self._directory, keys, buckets, rows, *self._first, *rule, gradients, undo.records)
+        self._merge_pages()
         return undo
 
     def undo(self, undo: Undo, buckets: Collection[int]) -> None:
@@ -103,31 +112,41 @@ class Table:
             self.sizes[bucket] += len(records)
             self.records(bucket)[first:] = records
             kernels.enter_rows(self._directory, self.width, bucket, first)
+            self._merge_pages()
 
     def clear(self, bucket: int) -> None:
         if self._memory.pop(bucket, None) is not None:
             self._index_bytes -= self._indexes.pop(bucket).nbytes
-            self._directory[bucket] = self._room[bucket] = 0
+            self._directory[bucket] = self._room[bucket] = self._merged[bucket] = 0
 
     def _guess(self, keys: Keys, buckets: Keys) -> Keys:
         rows = np.empty(len(keys), np.int64)
         kernels.guess(self._directory, keys, buckets, rows)
         return rows
 
+    def _merge_pages(self) -> None:
+        full = self.sizes * (4 * self.width) // PAGE * PAGE
+        for bucket in np.flatnonzero(full > self._merged).tolist():
+            start, self._merged[bucket] = int(self._merged[bucket]), full[bucket]
+            _advise(self._memory[bucket], _MADV_COLLAPSE, start, int(full[bucket]) - start)
+
     def _grow(self, bucket: int, rows: int) -> None:
         slots = max(16, 1 << math.ceil(rows / MAX_LOAD).bit_length())
         room = int(slots * MAX_LOAD)
         size = room * 4 * self.width
+        size = size if size < PAGE else -(-size // PAGE) * PAGE  # The kernel then aligns it to huge pages.
         memory = self._memory.get(bucket)
         if memory is None:
             memory = self._memory[bucket] = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         else:
-            memory.resize(size if size < HUGE_BYTES else -(-size >> 21) << 21)
+            memory.resize(size)
         if size >= HUGE_BYTES:
-            with contextlib.suppress(OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
+            _advise(memory, mmap.MADV_HUGEPAGE)
         self._index_bytes += 4 * slots - (self._indexes[bucket].nbytes if bucket in self._indexes else 0)
-        index = self._indexes[bucket] = np.frombuffer(mmap.mmap(-1, 4 * slots, mmap.MAP_PRIVATE), np.uint32)
+        entries = mmap.mmap(-1, 4 * slots, mmap.MAP_PRIVATE)
+        if len(entries) >= PAGE:
+            _advise(entries, mmap.MADV_HUGEPAGE)
+        index = self._indexes[bucket] = np.frombuffer(entries, np.uint32)
         line, self._room[bucket] = self._directory[bucket], room
         line[INDEX], line[MASK] = index.ctypes.data, slots - 1
         line[RECORDS] = np.frombuffer(memory, np.uint8).ctypes.data

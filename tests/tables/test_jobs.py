@@ -11,6 +11,7 @@ from pscluster.psserver.web.metrics import exposition
 from pscluster.tables import StoredTable
 from tests.harness import assert_close
 from tests.tables import recipe
+from tests.testbed.network import Network
 
 SCRIPT = Path(recipe.__file__)
 
@@ -101,3 +102,13 @@ for keys in job.batches(torch.tensor([5, 5, 6, 7]), batch=3, epochs=2, shuffle=F
     np.testing.assert_allclose(
         StoredTable(run.out / "tables" / "t").lookup([5, 6, 7])[:, 0], [-4 / 3, -2 / 3, -2], 1e-6
     )
+
+
+@pytest.mark.slow
+def test_a_team_on_one_of_two_hosts_outlives_a_member(script_job, tmp_path, started):
+    job = script_job(SCRIPT, ["hard", tmp_path, "--kill-worker", 11])
+    with Network(tmp_path / "network", hosts=2) as network:
+        hosts = network.hosts_file("host1 workers=3", "host2 workers=0")
+        started.append(run := network.launch(job, tmp_path / "run", "--hosts", hosts, cwd=tmp_path))
+        assert run.wait().events("left")
+        check(run, "hard")

@@ -48,12 +48,16 @@ class _Fetched(torch.autograd.Function):
 
 
 class _Repeated(torch.autograd.Function):
-    """`F.embedding` for float32 on the CPU, whose own backward takes several times as long."""
+    """`F.embedding` for float32 on the CPU, where that takes several times as long."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
+        from pscluster.common.tables.kernels import take_rows
+
         ctx.places, ctx.shape = places, rows.shape
-        return F.embedding(places, rows)
+        out = torch.empty(*places.shape, rows.shape[1], dtype=torch.float32, device="cpu")
+        take_rows(out.view(-1, rows.shape[1]).numpy(), places.view(-1).numpy(), rows.detach().numpy())
+        return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
