@@ -23,12 +23,16 @@ def assert_sound(page):
 
 def test_it_shows_the_job(page, endpoint):
     endpoint.status["seconds_left"] = 3725
+    endpoint.status["tables"] = [
+        {"name": "users", "dim": 32, "optimizer": "adam", "rows": 2000, "bytes": 800000}
+    ]
     visit(page, endpoint.url)
     tiles = " ".join(page.inner_text("#tiles").split())
     assert "Step 90 of 100 Time left 1 h 2 min" in tiles
     assert f"Test accuracy {endpoint.status['metrics']['test_accuracy']:.2%}" in tiles
     assert page.inner_text("#limit") == endpoint.status["limit"]
     assert [page.locator(f"#{role} tbody .bar").count() for role in ("workers", "servers")] == [2, 1]
+    assert page.inner_text("#tables tbody").split() == ["users", "adam", "32", "2,000", "800", "kB"]
     assert page.locator("#loss path.first:not(.raw)").get_attribute("d").count("L") == 99
     assert page.locator("#accuracy circle").count() == 4
     page.hover("#accuracy svg")
@@ -68,7 +72,7 @@ def test_a_lone_worker_with_no_accuracy_and_losses_that_are_null_flat_or_huge(pa
         tests = [{"step": 1, "test_loss": None}] if losses else []
         endpoint.history = {"train": train, "test": tests, "events": []}
         visit(page, endpoint.url)
-        assert page.is_hidden("#accuracy") and page.is_hidden("#servers")
+        assert page.is_hidden("#accuracy") and page.is_hidden("#servers") and page.is_hidden("#tables")
         assert "not finite" in page.inner_text("#tiles")
         assert page.locator("#loss circle").count() == sum(loss is not None for loss in losses)
         assert_sound(page)
