@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pscluster.worker.data.resize import resize
 from tests.data.conftest import everything, objection, picture, pixels, sets_of
 
 X = pixels(3, 3, 8, 6)
@@ -78,6 +79,13 @@ def test_images_are_what_opencv_gives_caffe(size, color):
         expected.append(np.atleast_3d(cv2.resize(image, size[::-1])).transpose(2, 0, 1))
     data = sets_of({"format": "images", "path": "all", "color": color, "resize": size})["train"]
     np.testing.assert_allclose(everything(data), expected, atol=2)
+
+
+def test_resizing_is_opencvs_to_the_bit():
+    cv2, random = pytest.importorskip("cv2"), np.random.default_rng(0)
+    for height, width, *size in [(8, 12, 4, 6), *random.integers(1, 70, (40, 4)).tolist()]:
+        x = random.integers(0, 256, (height, width, 3), np.uint8)
+        assert np.array_equal(resize(x, *size), cv2.resize(x, size[::-1])), (height, width, size)
 
 
 def bomb():

@@ -17,6 +17,7 @@ from pscluster.common.spec.data import SourceSpec, height_and_width
 from pscluster.worker.data.arrays import release
 from pscluster.worker.data.datum import ENCODED, FLOATS
 from pscluster.worker.data.gather import in_parts
+from pscluster.worker.data.resize import resize
 from pscluster.worker.data.table import ArrayField, Field, Numbers
 
 MAX_PIXELS = 1 << 26
@@ -111,14 +112,12 @@ def decode(file: Any, place: str, how: Decoding) -> NDArray[np.uint8]:
             image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.mode != (mode := "L" if how.color == "gray" else "RGB"):
             image = image.convert(mode)
-        if how.resize and how.resize != (image.height, image.width):
-            (height, width), bilinear = how.resize, pillow.Resampling.BILINEAR
-            if how.antialias:
-                image = image.resize((width, height), bilinear)
-            else:
-                stretch = (image.width / width, 0, 0, 0, image.height / height, 0)
-                image = image.transform((width, height), pillow.Transform.AFFINE, stretch, bilinear)
-        pixels: NDArray[np.uint8] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        if how.resize and how.antialias:
+            image = image.resize(how.resize[::-1], pillow.Resampling.BILINEAR)
+        pixels: NDArray[np.uint8] = np.atleast_3d(np.asarray(image))
+    if how.resize and how.resize != pixels.shape[:2]:
+        pixels = resize(pixels, *how.resize)
+    pixels = pixels.transpose(2, 0, 1)
     return pixels[::-1] if how.color == "bgr" else pixels
 
 
