@@ -166,6 +166,15 @@ def mean(values, edit=bytes):
 
 
 MDB, ODD = "a_lmdb/data.mdb", [X[0], X[1, :, :4]]
+
+
+@pytest.mark.parametrize("record", [datum, singa_record])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_an_lmdb_tells_whose_records_it_holds(record, dtype):
+    source = store(record(x, 1) for x in X.astype(dtype))
+    assert np.array_equal(everything(sets_of(source)["train"]), X)
+
+
 BAD = {
     "data.mdb is truncated": lambda: edited(datums(pixels(4, 3, 64, 64)), MDB, lambda b: b[:-6000]),
     "is not an LMDB": lambda: edited(datums(), MDB, lambda b: b"<html>" * 99),
@@ -174,7 +183,7 @@ BAD = {
     "holds no records": lambda: datums([]),
     "record 1 (counting from 0) has a field of 90 bytes": lambda: store([datum(X[0]), datum(X[1])[:-9]]),
     "has the shape [3, 6, 5] and 4 values": lambda: store([caffe(data=b"abcd")]),
-    "set `records: singa`": lambda: store(map(singa_record, X)),
+    "set `records: singa`": lambda: store(map(singa_record, X)) | {"records": "caffe"},
     "record 0 (counting from 0), value 0: nan": lambda: datums(X * np.nan),
     "record 0 (counting from 0) is not an image": lambda: datums([b"%!PS-Adobe-3.0"]),
     "record 0 (counting from 0) is truncated": lambda: datums([picture(pixels(3, 99, 99), "JPEG")[:-900]]),

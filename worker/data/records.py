@@ -1,5 +1,6 @@
 """An LMDB or a kvfile as a table: checked and indexed once, and then read a record at a time."""
 
+import contextlib
 import io
 import itertools
 import logging
@@ -52,6 +53,16 @@ def checked_record(file: File, entry: Entry, row: int, dialect: str) -> Record:
     return record
 
 
+def _dialect_of(file: File, lmdb: Lmdb) -> str:
+    """Both frameworks wrote LMDBs. A damaged first record is taken for Caffe's, and refused as such."""
+    for offset, size, head in itertools.islice(lmdb, 1):
+        for dialect in ("caffe", "singa") * (size <= MAX_VALUE_BYTES):
+            with contextlib.suppress(Malformed):
+                parse(file, offset, size, head, dialect)
+                return dialect
+    return "caffe"
+
+
 def _write_index(file: File, entries: Iterable[Entry], dialect: str, out: IO[bytes]) -> dict[str, Any]:
     count, first = 0, tuple[int, ...]()
     with open(file.descriptor, "rb", closefd=False) as stream:
@@ -75,8 +86,8 @@ def _write_index(file: File, entries: Iterable[Entry], dialect: str, out: IO[byt
 class Records(IndexedField):
     def __init__(self, path: Path, source: SourceSpec, *, glance: bool) -> None:
         self._file = file = File(store_file(path, source.kind))
-        self._dialect = dialect = source.records or ("caffe" if source.kind == "lmdb" else "singa")
         lmdb = Lmdb(file) if source.kind == "lmdb" else None
+        self._dialect = dialect = source.records or ("singa" if lmdb is None else _dialect_of(file, lmdb))
 
         def write(out: IO[bytes]) -> dict[str, Any]:
             if file.size > _SLOW_TO_INDEX and not glance:

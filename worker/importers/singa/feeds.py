@@ -153,7 +153,7 @@ class Feeds:
             )
         if kind != "csv":
             conf.ignore("has_label")
-            return {"format": kind, "records": "singa"}
+            return {"format": kind}
         label = 0 if conf.has_label else None
         return {
             "format": kind,
