@@ -13,6 +13,22 @@ from tests.caffe.rig import conv, dense, inputs, layer, predict
 from tests.engine.conftest import gpu  # noqa: F401
 from tests.harness import assert_close
 
+COMPOSED = (
+    inputs(data=(3, 2, 3, 4), label=(3,))
+    + layer("exp", "Exp", "data", "exp_param { base: 2 scale: 0.5 shift: -1 }")
+    + layer("log", "Log", "data", "log_param { base: 10 scale: 3 shift: 2 }")
+    + layer("bnll", "BNLL", "data")
+    + layer("swish", "Swish", "data", "swish_param { beta: 2 }")
+    + layer("clip", "Clip", "data", "clip_param { min: 0.2 max: 0.7 }")
+    + layer("above", "Threshold", "data", "threshold_param { threshold: 0.5 }")
+    + layer("mvn", "MVN", "data")
+    + layer("pixels", "ArgMax", "data", "argmax_param { axis: 1 }")
+    + layer("best", "ArgMax", "data")
+    + layer("squares", "Reduction", "data", "reduction_param { operation: SUMSQ axis: 2 coeff: 0.5 }")
+    + layer("l1", "Reduction", "data", "reduction_param { operation: ASUM coeff: 2 } loss_weight: 0.1")
+    + layer("svm", "HingeLoss", "data label", "hinge_loss_param { norm: L2 }")
+)
+
 
 def opened(net):
     Path("net.prototxt").write_text(net)
@@ -75,6 +91,32 @@ def test_the_rarer_forms_of_losses():
     )
 
 
+def test_the_layers_that_are_composed_of_several():
+    graph, _, given = opened(COMPOSED)
+    x = given["data"]
+    centred = x - x.mean((2, 3), keepdims=True)
+    expected = {
+        "exp": 2 ** (0.5 * x - 1),
+        "log": np.log10(3 * x + 2),
+        "bnll": np.log1p(np.exp(x)),
+        "swish": x / (1 + np.exp(-2 * x)),
+        "clip": x.clip(0.2, 0.7),
+        "above": (x > 0.5).astype(np.float32),
+        "mvn": centred / centred.std((2, 3), keepdims=True),
+        "pixels": x.argmax(1, keepdims=True),
+        "best": x.reshape(3, -1).argmax(1).reshape(3, 1, 1, 1),
+        "squares": 0.5 * (x * x).sum((2, 3)),
+    }
+    assert_close(predict(graph, {}, given), expected)
+    net, flat = Net(graph, open_device("cpu", 1), 0), x.reshape(3, -1)
+    net.evaluate([], given | {"label": np.zeros((3, 1), np.int64)})
+    hinge = ((1 - flat[:, 0]) ** 2).sum() + ((1 + flat[:, 1:]) ** 2).sum()
+    totals = net.take_totals("test")
+    assert [totals[name] / 3 for name in ("l1", "svm", "loss")] == pytest.approx(
+        [2 * x.sum(), hinge / 3, 0.2 * x.sum() + hinge / 3], rel=1e-5
+    )
+
+
 def test_memory_data_gives_shapes():
     block = "memory_data_param { batch_size: 7 channels: 2 height: 3 width: 4 }"
     opened(layer("in", "MemoryData", "", block, "x y") + layer("t", "TanH", "x"))
@@ -82,7 +124,7 @@ def test_memory_data_gives_shapes():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", NETS)
+@pytest.mark.parametrize("name", [*NETS, "composed"])
 def test_a_gpu_gives_what_the_cpu_gives(gpu, name):  # noqa: F811
-    graph, values, given = opened(NETS[name])
+    graph, values, given = opened(NETS.get(name, COMPOSED))
     assert_close(predict(graph, values, given, device=gpu), predict(graph, values, given), 1e-4)

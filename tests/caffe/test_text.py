@@ -76,6 +76,8 @@ def test_every_fault_of_both_files_comes_in_one_message():
         (conv("c", "data", 3, "kernel_size: [1, 1, 1]"), "only two are supported"),
         (conv("c", "data", 3, "kernel_size: 1 group: 2"), "groups must divide"),
         (conv("c", "data", 3, 'kernel_size: 1 bias_filler { type: "gabor" }'), "no filler 'gabor'"),
+        (layer("a", "ArgMax", "data", "argmax_param { top_k: 5 }"), "predict --top"),
+        (layer("l", "Log", "data", "log_param { base: 1 }"), "base must be above 0"),
         (layer("s", "Scale", "data data"), "set `axis: 0`"),
         (layer("d", "Dropout", "data", "phase: TRAIN"), "random in a test"),
         (layer("a", "TanH", "data") + layer("b", "TanH", "data", tops="a"), "has the top a too"),

@@ -43,6 +43,10 @@ def padded_pool(x):
     return F.max_pool2d(F.pad(x, (2, 2, 2, 2), value=-math.inf), 3, 2)
 
 
+def standardize(x, axes, eps):
+    return (x - x.mean(axes, True)) / (x.std(axes, correction=0, keepdim=True) + eps)
+
+
 def case(kind, shapes, formula, **keys):
     return {"type": kind, **keys}, shapes if isinstance(shapes, list) else [shapes], formula
 
@@ -124,6 +128,15 @@ CASES = {
     "abs": case("abs", IMAGE, torch.abs),
     "power": case("power", IMAGE, lambda x: (0.5 - 2 * x) ** 3, power=3, scale=-2, shift=0.5),
     "power-root": case("power", VECTOR, lambda x: (9 + x) ** -0.5, power=-0.5, shift=9),
+    "exp": case("exp", IMAGE, torch.exp),
+    "softplus": case("softplus", IMAGE, F.softplus),
+    "clip": case("clip", IMAGE, lambda x: x.clamp(-0.5, 1), min=-0.5, max=1),
+    "sum": case("sum", IMAGE, lambda x: x.sum((1, 2, 3))[:, None]),
+    "sum-rows": case("sum", IMAGE, lambda x: x.mean(3), axis=-1, mean=True),
+    "sum-to-image": case("sum", BLOCK, lambda x: x.sum(4), axis=4),
+    "standardize": case("standardize", IMAGE, lambda x: standardize(x, (2, 3), 0.1), axis=2, eps=0.1),
+    "centre": case("standardize", SEQUENCE, lambda x: x - x.mean((1, 2), True), variance=False),
+    "log": case("log", IMAGE, torch.log),
     "tanh-scaled": case("tanh", VECTOR, lambda x: 1.7 * (0.6 * x).tanh(), inner=0.6, outer=1.7),
     "softmax": case("softmax", IMAGE, lambda x: x.softmax(1)),
     "softmax-axis": case("softmax", BLOCK, lambda x: x.softmax(3), axis=-2),
@@ -162,6 +175,10 @@ CASES = {
 def contrastive(a, b, similar, cost):
     squares = (a - b).square().sum(1)
     return torch.where(similar[:, 0] != 0, squares, cost(squares)).mean() / 2
+
+
+def hinge(x, y):
+    return (1 - (2 * F.one_hot(y[:, 0], x.shape[1]) - 1) * x).relu()
 
 
 def masked_bce(x, y):
@@ -256,9 +273,11 @@ LOSSES = {
         ),
         (1,),
     ),
+    "hinge": (case("hinge", VECTOR, lambda *a: hinge(*a).sum() / N), (1,)),
+    "hinge-squared": (case("hinge", VECTOR, lambda *a: hinge(*a).square().sum() / N, squared=True), (1,)),
     "total": (case("total", IMAGE, lambda x: x.sum() / N, reduce="sum"), None),
 }
-OTHERWISE_TESTED = {"embedding", "one_hot", "rbm", "accuracy", "stop_gradient"}
+OTHERWISE_TESTED = {"embedding", "one_hot", "rbm", "accuracy", "stop_gradient", "threshold", "argmax"}
 
 
 def behind_fronts(layer, shapes):
@@ -300,6 +319,8 @@ def test_layer(device, name):
     batch = rig.batch(N)
     if name == "stochastic-pool":
         batch["data"] = np.abs(batch["data"])
+    if name == "log":
+        batch["data"] = np.abs(batch["data"]) + 1
 
     def loss_of(*tensors):
         output = formula(*arguments(batch, shapes, tensors), *tensors[len(shapes) :])
@@ -422,6 +443,25 @@ def test_accuracy_counts_ties_against_the_label_and_leaves_out_the_ignored(devic
         "top2": 3,
         "top2 count": 5,
     }
+
+
+def test_decisions_take_the_last_of_a_tie_and_pass_no_gradient(device):
+    layers = [
+        {"type": "bias", "name": "front"},
+        {"type": "threshold", "threshold": 0.5},
+        {"type": "argmax", "name": "own"},
+        {"type": "scale"},
+    ]
+    rig = Rig(device, layers, IMAGE, "mse")
+    batch = rig.batch(N)
+    x = batch["data"] + rig.initial["front.bias"][:, None, None] > 0.5
+    best = np.where(x == x.max(1, keepdims=True), np.arange(6)[:, None, None], 0).max(1, keepdims=True)
+    assert np.array_equal(rig.net.predict(rig.params, batch, ["own"])["own"], best)
+    compare(
+        rig,
+        batch,
+        lambda _, w, b: F.mse_loss(torch.tensor(best) * w + b, torch.tensor(batch["label"]).double()),
+    )
 
 
 def test_stochastic_pooling_gives_the_expected_pick_in_inference(device):

@@ -56,7 +56,9 @@ Layer: 1 name string, 2 type string, 3 bottom string*, 4 top string*, 5 loss_wei
     123 relu_param Relu, 124 sigmoid_param Plain, 125 softmax_param Softmax, 126 slice_param Slice,
     127 tanh_param Plain, 131 prelu_param Prelu, 133 reshape_param Reshape, 135 flatten_param Flatten,
     138 tile_param Tile, 139 batch_norm_param BatchNorm, 140 elu_param Elu, 141 bias_param Bias,
-    142 scale_param Scale, 143 input_param Input, 144 crop_param Crop
+    142 scale_param Scale, 143 input_param Input, 144 crop_param Crop, 103 argmax_param ArgMax,
+    111 exp_param Exp, 114 hinge_loss_param Hinge, 120 mvn_param Mvn, 128 threshold_param Threshold,
+    134 log_param Exp, 136 reduction_param Reduction, 147 swish_param Swish, 148 clip_param Clip
 OldLayer: 4 name string, 5 type OldType, 2 bottom string*, 3 top string*, 35 loss_weight float*,
     32 include Rule*, 33 exclude Rule*, 7 blobs_lr float*, 8 weight_decay float*, 1001 param string*,
     1002 blob_share_mode Sharing*, 1 layer OldestLayer,
@@ -66,7 +68,8 @@ OldLayer: 4 name string, 5 type OldType, 2 bottom string*, 3 top string*, 35 los
     13 hdf5_data_param Hdf5Data, 15 image_data_param ImageData, 17 inner_product_param InnerProduct,
     18 lrn_param Lrn, 22 memory_data_param MemoryData, 19 pooling_param Pooling, 21 power_param Power,
     30 relu_param Relu, 38 sigmoid_param Plain, 39 softmax_param Softmax, 31 slice_param Slice,
-    37 tanh_param Plain
+    37 tanh_param Plain, 23 argmax_param ArgMax, 41 exp_param Exp, 29 hinge_loss_param Hinge,
+    34 mvn_param Mvn, 25 threshold_param Threshold
 OldestLayer: 1 name string, 2 type string
 """
 
@@ -79,6 +82,8 @@ enum Rounding: CEIL FLOOR
 enum Region: ACROSS_CHANNELS WITHIN_CHANNEL
 enum Operation: PROD SUM MAX
 enum Normalization: FULL VALID BATCH_SIZE NONE
+enum Norm: L1=1 L2
+enum Summary: SUM=1 ASUM SUMSQ MEAN
 Filler: 1 type string = constant, 2 value float, 3 min float, 4 max float = 1, 5 mean float, 6 std float = 1,
     7 sparse int32 = -1, 8 variance_norm Fan
 Transform: 1 scale float = 1, 2 mirror bool, 3 crop_size uint32, 4 mean_file string, 5 mean_value float*,
@@ -121,6 +126,14 @@ Tile: 1 axis int32 = 1, 2 tiles int32
 Flatten: 1 axis int32 = 1, 2 end_axis int32 = -1
 Reshape: 1 shape Shape, 2 axis int32, 3 num_axes int32 = -1
 Power: 1 power float = 1, 2 scale float = 1, 3 shift float
+Exp: 1 base float = -1, 2 scale float = 1, 3 shift float
+Swish: 1 beta float = 1
+Clip: 1 min float, 2 max float
+Threshold: 1 threshold float
+ArgMax: 1 out_max_val bool, 2 top_k uint32 = 1, 3 axis int32
+Mvn: 1 normalize_variance bool = true, 2 across_channels bool, 3 eps float = 1e-9
+Reduction: 1 operation Summary, 2 axis int32, 3 coeff float = 1
+Hinge: 1 norm Norm
 Softmax: 2 axis int32 = 1, 1 engine Engine
 Accuracy: 1 top_k uint32 = 1, 2 axis int32 = 1, 3 ignore_label int32
 Loss: 1 ignore_label int32, 3 normalization Normalization = VALID, 2 normalize bool

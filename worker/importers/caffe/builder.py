@@ -201,3 +201,9 @@ def known(value: Value, why: str) -> Shape:
     if value.shape is None:
         raise Refused(f"{why}, so the shape of the data must be known; start where the data's files are")
     return value.shape
+
+
+def as_vector(net: Builder, layer: Layer, value: Value) -> Value:
+    if value.shape is not None and len(value.shape) < 2:
+        return value
+    return net.add(layer, "flatten", [value], name=f"{layer.name}_flat")

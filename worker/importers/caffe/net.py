@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from pscluster.common.spec.model import MAX_LAYERS
 from pscluster.common.spec.validate import nearest, suggest
-from pscluster.worker.importers.caffe import learned, plain, sources
+from pscluster.worker.importers.caffe import composed, learned, plain, sources
 from pscluster.worker.importers.caffe.builder import TYPES, Builder, Refused, Value
 from pscluster.worker.importers.caffe.reading import Layer
-from pscluster.worker.importers.caffe.scores import LOSSES, SCORES, add_weighted_top
+from pscluster.worker.importers.caffe.scores import LOSSES, SCORES, WEIGHTED, add_weighted_top
 from pscluster.worker.importers.draft import Tops
 from pscluster.worker.proto.text import Block, Faults
 
-__all__ = ["Net", "learned", "plain"]  # Importing a module registers its types.
+__all__ = ["Net", "composed", "learned", "plain"]  # Importing a module registers its types.
 
 _PASSING = ("Silence", "Split")
 
@@ -89,7 +89,7 @@ class Net:
             zip(self._record(layer.name, names, values), weights, strict=False)
         ):
             top.weighted = bool(weight)
-            if weight and (index or layer.type not in LOSSES):
+            if weight and (index or not top.value.score or layer.type not in WEIGHTED):
                 add_weighted_top(self.built, layer, top.name, top.value, weight)
 
     def _input(self, layer: Layer, index: int, top: _Top | None) -> Value:

@@ -52,6 +52,31 @@ def _power(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     return [net.add(layer, "power", inputs, **terms)]
 
 
+@translates("BNLL")
+def _bnll(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+    return [net.add(layer, "softplus", inputs)]
+
+
+@translates("Clip")
+def _clip(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+    block = layer.block.clip_param
+    if not (block.has("min") and block.has("max")):
+        raise Refused("clip_param needs both min and max", block.place())
+    return [net.add(layer, "clip", inputs, min=block.min, max=block.max)]
+
+
+@translates("Threshold")
+def _threshold(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+    return [net.add(layer, "threshold", inputs, threshold=unless(layer.block.threshold_param.threshold, 0))]
+
+
+@translates("MVN")
+def _mvn(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+    block = layer.block.mvn_param
+    options = {"axis": 1 if block.across_channels else 2, "variance": unless(block.normalize_variance, True)}
+    return [net.add(layer, "standardize", inputs, **options, eps=unless(block.eps, 1e-9))]
+
+
 @translates("Softmax")
 def _softmax(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block = layer.block.softmax_param

@@ -7,6 +7,7 @@ from pscluster.worker.importers.caffe.builder import (
     Builder,
     Refused,
     Value,
+    as_vector,
     axis_of,
     known,
     translates,
@@ -14,8 +15,10 @@ from pscluster.worker.importers.caffe.builder import (
 )
 from pscluster.worker.importers.caffe.reading import Layer
 
-LOSSES = ("SoftmaxWithLoss", "SigmoidCrossEntropyLoss", "EuclideanLoss", "ContrastiveLoss")
+LOSSES = ("SoftmaxWithLoss", "SigmoidCrossEntropyLoss", "EuclideanLoss", "ContrastiveLoss", "HingeLoss")
 SCORES = (*LOSSES, "Accuracy")
+WEIGHTED = (*LOSSES, "Reduction")
+"""The types that apply their own loss_weight, if their top is one number."""
 _REDUCE = {"VALID": None, "FULL": "mean_of_all", "BATCH_SIZE": "sum", "NONE": "sum"}
 
 
@@ -73,6 +76,14 @@ def _contrastive_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[V
         _add_loss(
             net, layer, "contrastive", inputs, margin=block.margin, squared=block.legacy_version or None
         )
+    ]
+
+
+@translates("HingeLoss", bottoms=2)
+def _hinge_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+    squared = layer.block.hinge_loss_param.norm == "L2"
+    return [
+        _add_loss(net, layer, "hinge", [as_vector(net, layer, inputs[0]), inputs[1]], squared=squared or None)
     ]
 
 

@@ -1,0 +1,42 @@
+"""Layers that turn scores into decisions. No gradient passes through them."""
+
+from pscluster.worker.engine.layers.base import Layer, OptionsT, register
+from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.options import Options
+from pscluster.worker.engine.shapes import Shape, logical
+
+
+class ThresholdOptions(Options):
+    threshold: float = 0.0
+
+
+class ArgmaxOptions(Options):
+    axis: int | None = None
+
+
+class Decision(Layer[OptionsT]):
+    opaque = True
+    reads = "neither"
+
+    def backward(self, call: Call) -> None:
+        raise AssertionError("a decision has no gradient")
+
+
+@register("threshold", ThresholdOptions)
+class Threshold(Decision[ThresholdOptions]):
+    def forward(self, call: Call) -> None:
+        call.xp.greater(call.inputs[0], self.options.threshold, out=call.output)
+
+
+@register("argmax", ArgmaxOptions)
+class Argmax(Decision[ArgmaxOptions]):
+    """Of equal values it takes the last, as Caffe does."""
+
+    def set_up(self) -> Shape:
+        shape, self.axis = self.input_shapes[0], self.class_axis(self.options.axis)
+        return (*shape[: self.axis - 1], 1, *shape[self.axis :])
+
+    def forward(self, call: Call) -> None:
+        backwards = call.xp.flip(logical(call.inputs[0]), self.axis)
+        last = backwards.shape[self.axis] - 1
+        logical(call.output)[...] = last - backwards.argmax(axis=self.axis, keepdims=True)
