@@ -17,6 +17,11 @@ COMPOSED = (
     inputs(data=(3, 2, 3, 4), label=(3,))
     + layer("exp", "Exp", "data", "exp_param { base: 2 scale: 0.5 shift: -1 }")
     + layer("log", "Log", "data", "log_param { base: 10 scale: 3 shift: 2 }")
+    + layer(
+        "fill", "DummyData", "", "dummy_data_param { shape { dim: [3, 1, 3, 4] } data_filler { value: 2 } }"
+    )
+    + layer("padded", "Concat", "data fill")
+    + layer("chance", "MultinomialLogisticLoss", "data label", "loss_weight: 0")
     + layer("bnll", "BNLL", "data")
     + layer("swish", "Swish", "data", "swish_param { beta: 2 }")
     + layer("clip", "Clip", "data", "clip_param { min: 0.2 max: 0.7 }")
@@ -98,6 +103,7 @@ def test_the_layers_that_are_composed_of_several():
     expected = {
         "exp": 2 ** (0.5 * x - 1),
         "log": np.log10(3 * x + 2),
+        "padded": np.concatenate([x, np.full((3, 1, 3, 4), 2)], 1),
         "bnll": np.log1p(np.exp(x)),
         "swish": x / (1 + np.exp(-2 * x)),
         "clip": x.clip(0.2, 0.7),
@@ -112,8 +118,8 @@ def test_the_layers_that_are_composed_of_several():
     net.evaluate([], given | {"label": np.zeros((3, 1), np.int64)})
     hinge = ((1 - flat[:, 0]) ** 2).sum() + ((1 + flat[:, 1:]) ** 2).sum()
     totals = net.take_totals("test")
-    assert [totals[name] / 3 for name in ("l1", "svm", "loss")] == pytest.approx(
-        [2 * x.sum(), hinge / 3, 0.2 * x.sum() + hinge / 3], rel=1e-5
+    assert [totals[name] / 3 for name in ("chance", "l1", "svm", "loss")] == pytest.approx(
+        [-np.log(flat[:, 0]).mean(), 2 * x.sum(), hinge / 3, 0.2 * x.sum() + hinge / 3], rel=1e-5
     )
 
 

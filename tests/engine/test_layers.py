@@ -275,9 +275,19 @@ LOSSES = {
     ),
     "hinge": (case("hinge", VECTOR, lambda *a: hinge(*a).sum() / N), (1,)),
     "hinge-squared": (case("hinge", VECTOR, lambda *a: hinge(*a).square().sum() / N, squared=True), (1,)),
+    "log-loss": (case("log_loss", VECTOR, lambda x, y: F.nll_loss(x.log(), y[:, 0])), (1,)),
     "total": (case("total", IMAGE, lambda x: x.sum() / N, reduce="sum"), None),
 }
-OTHERWISE_TESTED = {"embedding", "one_hot", "rbm", "accuracy", "stop_gradient", "threshold", "argmax"}
+OTHERWISE_TESTED = {
+    "embedding",
+    "one_hot",
+    "rbm",
+    "accuracy",
+    "stop_gradient",
+    "threshold",
+    "argmax",
+    "constant",
+}
 
 
 def behind_fronts(layer, shapes):
@@ -338,6 +348,8 @@ def test_loss(device, name):
         device, *behind_fronts(layer, shapes), inputs=label_shape and {"label": Input(label_shape, True)}
     )
     batch = rig.batch(N)
+    if name == "log-loss":
+        batch["data"] = np.abs(batch["data"]) + 1
     labels = [rig.random.integers(3, size=(N, *label_shape))] if label_shape else []
     batch |= dict(zip(["label"], labels, strict=False))
     varies = "ignore_label" in layer and "reduce" not in layer
@@ -462,6 +474,22 @@ def test_decisions_take_the_last_of_a_tie_and_pass_no_gradient(device):
         batch,
         lambda _, w, b: F.mse_loss(torch.tensor(best) * w + b, torch.tensor(batch["label"]).double()),
     )
+
+
+def test_a_constant_pads_channels(device):
+    layers = [
+        {"type": "scale", "name": "front"},
+        {"type": "constant", "name": "own", "shape": [2, 5, 4], "value": 3},
+        {"type": "concat", "inputs": ["front", "own"]},
+    ]
+    rig = Rig(device, layers, IMAGE, "mse")
+    batch = rig.batch(N)
+    x, y = (torch.tensor(batch[name]).double() for name in ("data", "label"))
+
+    def loss_of(w, b):
+        return F.mse_loss(F.pad(x * w[:, None, None] + b[:, None, None], (0, 0, 0, 0, 0, 2), value=3), y)
+
+    compare(rig, batch, loss_of)
 
 
 def test_stochastic_pooling_gives_the_expected_pick_in_inference(device):

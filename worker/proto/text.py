@@ -208,7 +208,8 @@ class _Parser:
         name = self._name()
         field = block._descriptor.fields_by_name.get(name) if block else None
         if block and not field:
-            close = nearest(name, block._descriptor.fields_by_name) if len(block._unknown) < 20 else None
+            may_be_slip = len(block._unknown) < 20 and not name.startswith("[")
+            close = nearest(name, block._descriptor.fields_by_name) if may_be_slip else None
             hint = f"did you mean `{close}`?" if close else "remove it if the job can do without"
             block._unknown.append((Place(self._file, line), f"`{name}` is not a supported field; {hint}"))
         if not tokens.TryConsume(":") and tokens.token not in ("{", "<", "["):

@@ -7,6 +7,7 @@ from pscluster.worker.engine.layers import (
     batch_norm,
     clip,
     concat,
+    constant,
     contrastive,
     conv,
     decision,
@@ -17,7 +18,6 @@ from pscluster.worker.engine.layers import (
     embedding,
     exponential,
     gru,
-    hinge,
     identity,
     lrn,
     maximum,
@@ -39,6 +39,7 @@ from pscluster.worker.engine.layers import (
     stochastic_pool,
     tanh,
     total,
+    vector_losses,
 )
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "batch_norm",
     "clip",
     "concat",
+    "constant",
     "contrastive",
     "conv",
     "decision",
@@ -58,7 +60,6 @@ __all__ = [
     "embedding",
     "exponential",
     "gru",
-    "hinge",
     "identity",
     "lrn",
     "maximum",
@@ -80,4 +81,5 @@ __all__ = [
     "stochastic_pool",
     "tanh",
     "total",
+    "vector_losses",
 ]

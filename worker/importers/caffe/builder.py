@@ -68,6 +68,8 @@ class Builder:
     """The shape of `data`, if it comes from the first record of an image set that is here."""
     stated: bool = False
     """Whether it has an input that only a program could fill."""
+    dummy: bool = False
+    """Whether a DummyData layer stands for an input."""
     multipliers: dict[str, Param] = field(default_factory=dict)
     tensors: dict[tuple[str, int], str] = field(default_factory=dict)
     _owners: dict[str, tuple[str, Shape | None]] = field(default_factory=dict)

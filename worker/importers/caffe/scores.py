@@ -15,7 +15,14 @@ from pscluster.worker.importers.caffe.builder import (
 )
 from pscluster.worker.importers.caffe.reading import Layer
 
-LOSSES = ("SoftmaxWithLoss", "SigmoidCrossEntropyLoss", "EuclideanLoss", "ContrastiveLoss", "HingeLoss")
+LOSSES = (
+    "SoftmaxWithLoss",
+    "SigmoidCrossEntropyLoss",
+    "EuclideanLoss",
+    "ContrastiveLoss",
+    "HingeLoss",
+    "MultinomialLogisticLoss",
+)
 SCORES = (*LOSSES, "Accuracy")
 WEIGHTED = (*LOSSES, "Reduction")
 """The types that apply their own loss_weight, if their top is one number."""
@@ -85,6 +92,11 @@ def _hinge_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     return [
         _add_loss(net, layer, "hinge", [as_vector(net, layer, inputs[0]), inputs[1]], squared=squared or None)
     ]
+
+
+@translates("MultinomialLogisticLoss", bottoms=2)
+def _log_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+    return [_add_loss(net, layer, "log_loss", [as_vector(net, layer, inputs[0]), inputs[1]])]
 
 
 @translates("Accuracy", bottoms=2)

@@ -109,7 +109,28 @@ def _dummy_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
         for own in (block.num, block.channels, block.height, block.width)
     )
     shapes = [shape.dim for shape in block.shape] or list(zip(*axes, strict=False))
+    fillers = block.data_filler
+    if net.inputs and not net.dummy and all(filler.type == "constant" for filler in fillers):
+        return _constants(net, layer, shapes, [filler.value for filler in fillers] or [0.0])
+    net.dummy = True
     return _stated(net, layer.place, layer.tops, shapes)
+
+
+def _constants(
+    net: Builder, layer: Layer, shapes: Sequence[Sequence[int]], values: list[float]
+) -> list[Value]:
+    """Beside real inputs, as residual nets pad their channels."""
+    count, made = len(layer.tops), []
+    if not {len(shapes), len(values)} <= {1, count} or not all(shapes):
+        raise Refused("give one shape and one filler for each top, or one for all")
+    any_input = Value(next(iter(net.inputs)), (1,))
+    for top, shape, value in zip(layer.tops, [*shapes] * count, values * count, strict=False):
+        _take_batch(net, shape[0], layer.place)
+        own = net.add(
+            layer, "constant", [any_input], name=top, shape=list(shape[1:]) or [1], value=value or None
+        )
+        made.append(own._replace(shape=tuple(shape[1:])))
+    return made
 
 
 @translates("MemoryData", bottoms=0)
