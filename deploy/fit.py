@@ -56,7 +56,9 @@ def check_fit(
 ) -> None:
     """`hosts` is keyed as the deployment's slots name them. Raises InputError with a key."""
     workers = deployment.of("worker")
-    share = min(share_of(spec, len(workers)), model.samples or spec.train.batch)
+    share = share_of(spec, len(workers))
+    if model.samples and not spec.train.wrap:  # Otherwise a batch may go round the set several times.
+        share = min(share, model.samples)
     servers = bool(deployment.of("server"))
     work = Workload(
         graph, _sources(spec, graph), spec.train, spec.optimizer, spec.sync, False, share, servers

@@ -103,13 +103,14 @@ def test_the_table_has_units_and_a_row_for_each_layer(ps_model):
     assert "Memory required for data: 5169924 bytes (5.17 MB)" in lines
 
 
-def fit(memory, gpu_memory, *overrides):
+def fit(memory, gpu_memory, *overrides, samples=None):
     spec = load_job("alexnet", overrides).spec
     graph = build_graph(spec.model)
     gpus = (Gpu(0, "small", gpu_memory, gpu_memory),) if gpu_memory else ()
     host = Devices("box", 2, memory, gpus, None)
     deployment = on_this_host(spec.cluster, host, needs_servers=False)
-    check_fit(spec, graph, Model(tuple(graph.tensors), "sgd", 1, 1), deployment, {"box": host, "other": host})
+    model = Model(tuple(graph.tensors), "sgd", 1, 1, samples)
+    check_fit(spec, graph, model, deployment, {"box": host, "other": host})
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,12 @@ def test_a_job_that_cannot_fit_is_told_a_micro_batch_that_does(memory, gpu_memor
     advice = next(word for word in str(refusal.value).split() if word.startswith("train.micro_batch="))
     fit(memory, gpu_memory, team, advice.rstrip(","))
     fit(16 * memory, 4 * gpu_memory, team)
+
+
+def test_a_batch_that_wraps_around_a_small_set_counts_in_full():
+    fit(3 * GIB, 0, "train.batch=4096", "train.wrap=false", "cluster.workers=1", samples=4)
+    with pytest.raises(InputError, match="passes of 4,096 samples"):
+        fit(3 * GIB, 0, "train.batch=4096", "train.wrap=true", "cluster.workers=1", samples=4)
 
 
 def test_no_micro_batch_is_suggested_if_the_parameters_do_not_fit():
