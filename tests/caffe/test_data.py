@@ -104,7 +104,5 @@ def test_absent_data():
     )
     model = open_model(solver)
     assert (model.inputs["train"]["data"].shape, model.notices) == ((3, 7, 8), [])
-    with pytest.raises(
-        InputError, match=r"net.prototxt:1: .*gone does not exist; paths start from the working"
-    ):
+    with pytest.raises(InputError, match=r"net.prototxt:1: .*gone does not exist; correct the path"):
         Trained(open_job(solver))

@@ -1,8 +1,7 @@
 """Opens a job or a model in any format: ours, Caffe's or SINGA's. Each becomes the same spec."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 Format = Literal["pscluster", "caffe", "singa"]
 
 HEAD_BYTES = 1 << 20
-_PATH_HINTS = "a job's paths are relative to its file", "paths start from the working folder"
 _OURS = re.compile(r"""^["']?(model|data|script)["']?[ \t]*:|\A\s*[{%-]""", re.MULTILINE)
 _SINGA = re.compile(r"\b(neuralnet|train_one_batch|updater|train_steps|srclayers)\s*[:{<]")
 _CAFFE = re.compile(r"\b(layers?\s*:?\s*[{<]|(train_)?net(_param)?\s*[:{<]|(base_lr|max_iter|input_dim)\s*:)")
@@ -41,16 +39,6 @@ class OpenedJob(LoadedJob):
     """Of a Caffe net: `tops(phase, batch)` is its table of data bytes, by default at its own batch."""
     without_gpu: str = ""
     """A notice for the case that no worker gets a GPU."""
-
-    @contextmanager
-    def located(self) -> Iterator[None]:
-        try:
-            with super().located():
-                yield
-        except InputError as error:
-            if self.format == "pscluster":
-                raise
-            raise InputError(str(error).replace(*_PATH_HINTS)) from None
 
     def graph(self) -> "Graph":
         """The model without its data. Raises InputError, already located."""
