@@ -284,5 +284,7 @@ def test_groups_log_and_save_by_their_own_steps(launch, cluster):
     assert {path.name for path in Path("space/checkpoint").iterdir()} == {"step4-worker0", "step6-worker0"}
     saved = read_checkpoint("space/checkpoint/step6-worker0")
     assert all((saved[name] == values).all() for name, values in run.weights.items())
-    for line in ("Train @ step ", "Test @ step 0  Loss = ", "Validation @ step 6  Loss = ", ", accuracy = "):
+    # An async group tests the version that it has, and the other may be steps ahead by then.
+    first = "Test @ step " if cluster == DOWNPOUR else "Test @ step 0  Loss = "
+    for line in ("Train @ step ", first, "Validation @ step 6  Loss = ", ", accuracy = "):
         assert line in run.output
