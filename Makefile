@@ -12,7 +12,9 @@ comma := ,
 run: $(RUN_READY)
 	$(BIN)/ps-launch $(JOB) $(ARGS)
 
+# The tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE set, each would compile the source again.
 test: $(DEV_READY)
+	$(BIN)/python -m compileall -q common deploy pscluster psserver worker
 	$(BIN)/pytest -n 3 $(ARGS)
 
 test-slow: $(DEV_READY)

@@ -18,13 +18,21 @@ FRONT = {"type": "conv", "filters": 3, "kernel": 1}
 WORDS = [{"type": "embedding", "vocabulary": 11, "units": 37}, {"type": "gru", "units": 9}]
 
 
+def zeros(result, finish):
+    def run(lane, arrays):
+        getattr(arrays, result).fill(0)
+        finish(arrays.y, arrays.finish)
+
+    return run
+
+
 def main():
     import cupy
 
     from benchmarks.engine_step import make_step
     from benchmarks.nets import Case
     from pscluster.worker.data.form import Form, Input
-    from pscluster.worker.engine.cuda import compiler
+    from pscluster.worker.engine.cuda import compiler, convolution
     from pscluster.worker.engine.device import open_device
     from pscluster.worker.engine.memory import Buffer
 
@@ -39,6 +47,8 @@ def main():
     if sys.argv[1:] == ["memcheck"]:  # It knows only the ends of allocations.
         Buffer.within = lambda self, block: cupy.empty(self.shape, self.dtype)
         cupy.cuda.set_allocator(None)
+    if sys.argv[1:] == ["racecheck"]:  # cuDNN's kernels fault under this tool, so zeros stand for theirs.
+        convolution._Search.build = lambda self, choice: zeros(self._problem.result, self._finish)
     gpu = open_device("cuda:0", 1)
     words = {"data": Input((5,), integer=True), "label": Input((5,), integer=True)}
     rigs = [Rig(gpu, ALEXNET, (3, 67, 67), precision=precision) for precision in ("tf32", "bf16")]
