@@ -108,10 +108,15 @@ def plot(figures, path):
         (own["ours"]["ms"], min(v["ms"] for k, v in own.items() if k != "ours")) for own in figures.values()
     ]
     bars = axes.barh([case.replace(":", ", ") for case in figures], [ours / peer for ours, peer in times])
-    axes.bar_label(bars, [f"{ours:.3g} ms against {peer:.3g}" for ours, peer in times], padding=4)
+    axes.bar_label(
+        bars,
+        [f"{ours:.3g} ms against {peer:.3g}" for ours, peer in times],
+        label_type="center",
+        color="white",
+    )
     axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
     axes.invert_yaxis()
-    axes.set(xlim=(0, 1.4), xlabel="A step's time, as a share of PyTorch's best")
+    axes.set(xlim=(0, 1.25), xlabel="A step's time, as a share of PyTorch's best")
     figure.savefig(path, dpi=110)
 
 
