@@ -277,7 +277,8 @@ class Launcher:
         coordinators = sum(self._roles[name] == "coordinator" for name in self._living)
         if self._stop_by:
             saving = self._status.get("state") == "stopping" and silent < STOP_SECONDS
-            if now > self._stop_by + (self._cluster.recovery_timeout if saving else 0):
+            patience = self._cluster.stop_timeout(tables=bool(self._status.get("tables")))
+            if now > self._stop_by + (patience if saving else 0):
                 self._done.set()
         elif self._status and silent > 2 * self._cluster.session_timeout and coordinators < 2:
             self._replace_coordinator("the coordinator stopped answering")

@@ -1,6 +1,7 @@
 """Where a worker's rows come from and its gradients go: the servers, or tables of its own."""
 
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -65,6 +66,7 @@ class ServedTables:
         self._lookups = channel.lookups = Lookups(model)
         self._spread: Spread | None = None
         self._pushed = False
+        self._asking = threading.Lock()  # A script's threads would get each other's answers.
         self.buckets = 0
 
     def read(self, keys: Sequence[Keys]) -> list[Floats]:
@@ -92,10 +94,11 @@ class ServedTables:
 
     def _ask(self, question: Question) -> Answer:
         channel = self._channel
-        state, channel.state = channel.state, "waiting"  # So that a lost reply shows as a stall.
-        channel.post(functools.partial(self._lookups.ask, question))
-        answer = channel.answers.get()
-        channel.state = state
+        with self._asking:
+            state, channel.state = channel.state, "waiting"  # So that a lost reply shows as a stall.
+            channel.post(functools.partial(self._lookups.ask, question))
+            answer = channel.answers.get()
+            channel.state = state
         if isinstance(answer, BaseException):
             channel.answers.put(answer)
             raise answer

@@ -53,6 +53,10 @@ class ClusterSpec(Section):
     def _no_gpus(cls, value: Any) -> Any:
         return "none" if value is False or value == [] else value
 
+    def stop_timeout(self, *, tables: bool) -> float:
+        """For the checkpoint after Ctrl-C. Tables may be so large that they take many minutes to write."""
+        return max(self.recovery_timeout, self.step_timeout if tables else 0)
+
     @property
     def link_timeout(self) -> float:
         """Longer than a session, so that a lost host is left out before its links are blamed."""

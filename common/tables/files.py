@@ -9,12 +9,11 @@ tables/NAME/table.json   the format, the numbers of rows and values, and what gi
 import io
 import os
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
+import numpy.typing as npt
 from numpy.lib import format as npy
 
 from pscluster.common.errors import InputError
@@ -167,12 +166,10 @@ class StoredTable:
         self.spec, self.seed = TableSpec(about.name, about.dim, "sgd", about.std, about.mean), about.seed
         self._order: Keys | None = None
 
-    def lookup(self, keys: Sequence[int] | Any) -> Floats:
+    def lookup(self, keys: npt.ArrayLike) -> Floats:
         """The rows of whole numbers of any shape. A key that no step touched gives its first value."""
-        given = np.asarray(keys)
-        if given.size and given.dtype.kind not in "iu":
-            raise InputError(f"the keys of {self.spec.name} must be whole numbers, not {given.dtype}")
-        flat = given.astype(np.int64).reshape(-1)
+        given = terms.as_keys(self.spec, keys)
+        flat = given.reshape(-1)
         out, known = np.empty((len(flat), self.spec.dim), np.float32), np.zeros(len(flat), bool)
         if len(self.keys):
             self._order = np.argsort(self.keys) if self._order is None else self._order

@@ -99,10 +99,21 @@ def table_seed(table: TableSpec, seed: int) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed} {table.name}".encode()).digest()[:7])
 
 
-def initial_rows(table: TableSpec, seed: int, keys: Keys) -> Floats:
-    """The values of rows that no step has touched. `seed` is the job's."""
-    base = _mix(keys.view(np.uint64) + np.uint64(table_seed(table, seed)))
+def as_keys(table: TableSpec, keys: npt.ArrayLike) -> Keys:
+    """Whole numbers of any type. A uint64 stands for the int64 of the same bits. Raises InputError."""
+    given = np.asarray(keys)
+    if given.size and given.dtype.kind not in "iu":
+        raise InputError(
+            f"the keys of {table.name} must be whole numbers that fit an int64, not {given.dtype}"
+        )
+    return given.astype(np.int64, copy=False)
+
+
+def initial_rows(table: TableSpec, seed: int, keys: npt.ArrayLike) -> Floats:
+    """The values of rows that no step has touched, for keys of any shape. `seed` is the job's."""
+    keys = as_keys(table, keys)
+    base = _mix(keys.reshape(-1).view(np.uint64) + np.uint64(table_seed(table, seed)))
     bits = _mix(base[:, None] + np.arange(1, table.dim + 1, dtype=np.uint64) * GOLDEN)
-    draws = bits.view(np.uint16).reshape(len(keys), table.dim, 4).sum(2, np.int32) - DRAW_MEAN
+    draws = bits.view(np.uint16).reshape(*keys.shape, table.dim, 4).sum(-1, np.int32) - DRAW_MEAN
     rows: Floats = draws.astype(np.float32) * np.float32(table.std / DRAW_STD) + np.float32(table.mean)
     return rows

@@ -220,7 +220,8 @@ class CoordinatorKeeper(Keeper):
         if number != signal.SIGINT:
             return signal.SIGTERM, STOP_SECONDS, "leaving the job to another coordinator"
         if leads:
-            return signal.SIGINT, STOP_SECONDS + self._cluster.recovery_timeout, "stopping after a checkpoint"
+            patience = self._cluster.stop_timeout(tables=bool(self._job_status.get("tables")))
+            return signal.SIGINT, STOP_SECONDS + patience, "stopping after a checkpoint"
         return signal.SIGINT, STOP_SECONDS, "stopping"
 
     def _show_events(self) -> None:

@@ -276,6 +276,7 @@ class Coordinator:
     def _found(self, change: ViewChange, step: int | None) -> None:
         self.saved = step or 0
         if self.stopping:
+            self.step = max(self.step, self.saved)  # A resumed job may stop before it has loaded.
             self._stop("there was nothing new to save")
         elif step is None and not change.view.workers:
             self._hand_back()

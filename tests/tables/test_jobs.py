@@ -1,11 +1,17 @@
 """PyTorch scripts with tables, under ps-launch."""
 
 import json
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from pscluster.common.runfolder import RunFolder
+from pscluster.common.spec.cluster import ClusterSpec
+from pscluster.deploy.display import Display
+from pscluster.deploy.escort import Escort
+from pscluster.deploy.launcher import Launcher
 from pscluster.deploy.table import render
 from pscluster.psserver.web.metrics import exposition
 from pscluster.tables import StoredTable
@@ -105,6 +111,50 @@ for keys in job.batches(torch.tensor([5, 5, 6, 7]), batch=3, epochs=2, shuffle=F
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("cluster", [{"workers": 1}, {"workers": 2, "servers": 1}])
+def test_what_the_loop_has_set_outlives_a_resume(cluster, script_job, launch):
+    source = """
+import torch, pscluster.torch as ps
+from concurrent.futures import ThreadPoolExecutor
+model = torch.nn.ModuleList(ps.Embedding(name, 1, "sgd", 1.0, std=0) for name in ("slowed", "frozen"))
+job = ps.join(model, torch.optim.SGD(model[0].parameters()))
+for keys in job.batches(torch.tensor([5, 5]), batch=2):
+    if job.steps_done == 1:
+        model[0].lr /= 4
+        model[1].requires_grad_(False)
+    sum(table(keys).mean() for table in model).backward()
+    job.step()
+found = ThreadPoolExecutor(4).map(lambda key: model[1](torch.tensor(key)).item(), [5, 6] * 200)
+assert list(found) == [-1, 0] * 200
+"""
+    job = script_job(source, cluster=cluster)
+    run = launch(job, train__steps=2).wait()
+    launch(job, "--resume", out=run.out, train__steps=4).wait()
+    assert [StoredTable(run.out / "tables" / name).lookup(5)[0] for name in ("slowed", "frozen")] == [
+        -1.75,
+        -1,
+    ]
+
+
+@pytest.mark.slow
+def test_a_lone_script_that_is_too_full_to_resume_keeps_its_checkpoint(script_job, launch):
+    source = """
+import torch, pscluster.torch as ps
+job = ps.join(table := ps.Embedding("t", 64, "sgd", 1.0, std=0))
+for keys in job.batches(torch.arange(8000).view(8, -1), batch=1, epochs=1):
+    table(keys).sum().backward()
+    job.step()
+"""
+    job = script_job(source, cluster={"workers": 1, "server_memory": "1.2MB"})
+    run = launch(job).wait(1)
+    assert run.result["reason"].endswith("a checkpoint holds step 5")
+    run = launch(job, "--resume", out=run.out).wait(1)
+    assert run.result["steps"] == 5 and "is out of memory" in run.result["reason"]
+    launch(job, "--resume", out=run.out, cluster__servers=3).wait()
+    assert np.array_equal(np.load(run.out / "tables/t/rows.npy"), np.full((8000, 64), -1))
+
+
+@pytest.mark.slow
 def test_a_team_on_one_of_two_hosts_outlives_a_member(script_job, tmp_path, started):
     job = script_job(SCRIPT, ["hard", tmp_path, "--kill-worker", 11])
     with Network(tmp_path / "network", hosts=2) as network:
@@ -112,3 +162,12 @@ def test_a_team_on_one_of_two_hosts_outlives_a_member(script_job, tmp_path, star
         started.append(run := network.launch(job, tmp_path / "run", "--hosts", hosts, cwd=tmp_path))
         assert run.wait().events("left")
         check(run, "hard")
+
+
+@pytest.mark.parametrize("tables", [[], [{"name": "t"}]])
+def test_a_tables_last_checkpoint_may_take_long(tables, tmp_path):
+    folder = RunFolder(tmp_path)
+    launcher = Launcher("job", [], folder, ClusterSpec(), Display(), Escort(None, None, None, folder))
+    launcher._status, launcher._stop_by = {"state": "stopping", "tables": tables}, time.monotonic() - 600
+    launcher._keep_deadlines()
+    assert launcher._done.is_set() != bool(tables)

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import pscluster.torch as ps
 from pscluster import InputError, JobFailed
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.common.tables import memory
-from pscluster.tables import StoredTable
+from pscluster.tables import StoredTable, initial_rows
 from tests.harness import assert_close
 from tests.tables import recipe
 
@@ -77,6 +78,94 @@ def test_a_compiled_model_looks_rows_up():
     compiled = torch.compile(net, backend="eager")
     fit(compiled, lambda: compiled(torch.tensor([[1, 2, 1]])).sum())
     assert net(torch.tensor([[1, 2]])).tolist() == [[-4, -4, -2, -2]]
+
+
+def counter(name="t", **options):
+    """Each use of a key lowers its row by one."""
+    return ps.Embedding(name, 1, "sgd", 1.0, std=0, **options)
+
+
+ONE = torch.tensor([1])
+
+
+def test_a_table_outside_the_model_is_named_and_keeps_no_gradients(caplog):
+    inside, outside = counter("inside"), counter("outside")
+    fit(inside, lambda: (inside(ONE) + outside(ONE)).sum())
+    assert [record.args for record in caplog.records] == [("outside",)]
+    assert outside.take_gradients() is None and inside(ONE).item() == -2
+
+
+def test_an_early_copy_reads_the_trained_rows_and_copies_may_train_apart():
+    table = counter()
+    average = copy.deepcopy(table)
+    fit(table, lambda: table(ONE).sum())
+    assert average(ONE).item() == -2
+
+    template = counter()
+    few, many = copy.deepcopy(template), copy.deepcopy(template)
+    fit(few, lambda: few(ONE).sum(), steps=1)
+    fit(many, lambda: many(ONE).sum(), steps=3)
+    assert [own(ONE).item() for own in (template, few, many)] == [0, -1, -3]
+
+
+def test_a_second_job_does_not_wipe_a_table():
+    table = counter()
+    fit(table, lambda: table(ONE).sum())
+    with pytest.raises(InputError, match="belong to an earlier job"):
+        ps.join(table)
+    assert table(ONE).item() == -2
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_lookups_around_a_recomputed_one_all_count(reentrant):
+    table = counter()
+    middle = lambda x: checkpoint(lambda x: x + table(ONE), x, use_reentrant=reentrant)  # noqa: E731
+    fit(table, lambda: (middle(table(ONE)) + table(ONE)).sum(), steps=1)
+    assert table(ONE).item() == -3
+
+
+def test_a_table_beside_a_sparse_embedding_is_clipped_with_it():
+    table, plain = counter(), nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=True)
+    options = {"optimizer": torch.optim.SparseAdam(plain.parameters()), "clip_norm": 1.0}
+    loss = lambda: (3 * table(ONE) + 2 * plain(ONE) + 2 * plain(ONE)).sum()  # noqa: E731
+    fit(nn.ModuleList([table, plain]), loss, steps=1, **options)
+    assert table(ONE).item() == pytest.approx(-3 / 5)
+
+
+def test_a_rate_is_set_on_all_of_a_tables_modules_and_before_the_step():
+    model = nn.ModuleList([counter(), counter()])
+    with pytest.raises(InputError, match="the modules of the table t differ in lr"):
+        fit(model, lambda: setattr(model[1], "lr", 0.5) or model[1](ONE).sum())
+    job = ps.join(table := counter())
+    with pytest.raises(InputError, match=r"was changed after job\.step"):
+        for _ in job.batches([0], batch=1, steps=2):
+            job.step(weight=0)
+            table.lr /= 2
+
+
+def test_a_data_loaders_process_reads_no_stale_rows():
+    job = ps.join(table := counter())
+    with pytest.raises(InputError, match="only the script's own process can read the table t"):
+        next(job.batches([0], batch=1, steps=1, num_workers=1, collate_fn=lambda _: table(ONE).detach()))
+
+
+def test_numbered_saves_keep_their_own_tables(tmp_path):
+    job = ps.join(table := counter())
+    for _ in job.batches([0], batch=1, steps=2):
+        table(ONE).sum().backward()
+        job.step()
+        job.save(tmp_path / f"model.{job.steps_done}")
+    assert [StoredTable(tmp_path / f"model.{n}.tables/t").lookup(1).item() for n in (1, 2)] == [-1, -2]
+
+
+def test_keys_and_sizes_of_any_integer_type():
+    table, keys = ps.Embedding("t", np.int64(2), padding_idx=np.int64(9)), [[0, -1], [5, -(2**31)]]
+    expected = table(torch.tensor(keys)).tolist()
+    for given in (keys, np.array(keys, np.int32), np.array(keys).view(np.uint64), np.asfortranarray(keys)):
+        assert initial_rows(table.spec, 0, given).tolist() == expected
+        assert table(torch.as_tensor(given)).tolist() == expected
+    with pytest.raises(InputError, match="must be whole numbers"):
+        initial_rows(table.spec, 0, [1.0])
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """PyTorch modules whose rows lie on the servers. A forward pass fetches only those of its keys."""
 
+import functools
+import logging
 import math
 import numbers
 import os
 from collections.abc import Callable
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import torch
@@ -16,6 +18,8 @@ from pscluster.common.tables.files import StoredTable
 from pscluster.common.tables.terms import Keys, Options, check_table, initial_rows
 from pscluster.common.tensors import Floats, TableSpec
 
+log = logging.getLogger(__name__)
+
 _OWN_OPTIONS: dict[str, dict[str, Any]] = {
     "sgd": {},
     "adagrad": {"eps": 1e-10, "lr_decay": 0.0, "initial_accumulator_value": 0.0},
@@ -24,10 +28,12 @@ _OWN_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 class Source:
-    """Gives the rows of distinct keys. A copy of the model reads the same table."""
+    """Gives the rows of distinct keys. A copy of its module reads the same table, and trains none."""
 
-    def __init__(self, read: Callable[[Keys], Floats], *, stored: bool = False) -> None:
-        self.read, self.stored = read, stored
+    def __init__(
+        self, module: nn.Module, kind: Literal["first", "job", "export"], read: Callable[[Keys], Floats]
+    ) -> None:
+        self.owner, self.kind, self.read = id(module), kind, read
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -39,11 +45,13 @@ class _Fetched(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, rows: Tensor, module: "Table", keys: Keys) -> Tensor:
         ctx.module, ctx.keys = module, keys
+        ctx.outer = torch._C._current_graph_task_id()  # Reentrant checkpointing runs this within a backward.
         return rows.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.module._record(ctx.keys, gradient)
+        backward = ctx.outer if ctx.outer >= 0 else torch._C._current_graph_task_id()
+        ctx.module._record(ctx.keys, gradient, backward)
         return torch.zeros_like(ctx.module.anchor), None, None, None
 
 
@@ -100,6 +108,7 @@ class Table(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
+        dim, padding_idx = (cast(Any, int(n) if isinstance(n, np.integer) else n) for n in (dim, padding_idx))
         spread = _number(name, "std", std, high=1e30), _number(name, "mean", mean, -1e30, 1e30)
         self.spec = TableSpec(name, dim, cast(Any, optimizer), *spread)
         check_table(self.spec)
@@ -119,9 +128,9 @@ class Table(nn.Module):
             raise InputError(f"eps of the table {name} must be above 0, or a zero gradient would give NaN")
         self.embedding_dim, self.lr, self.padding_idx = dim, lr, padding_idx
         self.anchor = nn.Parameter(torch.empty(0))
-        self.source: Source | None = None
+        self.source = Source(self, "first", functools.partial(initial_rows, self.spec, 0))
         self._gradients: list[tuple[Keys, Tensor]] = []
-        self._backward = -1
+        self._backward, self._warned = -1, False
 
     def extra_repr(self) -> str:
         return f"{self.spec.name!r}, {self.spec.dim}, optimizer={self.spec.rule!r}, lr={self.lr}"
@@ -137,8 +146,15 @@ class Table(nn.Module):
                 f"the table {self.spec.name} in {folder} has rows of {stored.spec.dim} values, "
                 f"not {self.spec.dim}"
             )
-        self.source = Source(stored.lookup, stored=True)
+        self.source = Source(self, "export", stored.lookup)
         return self
+
+    def connect(self, read: Callable[[Keys], Floats]) -> None:
+        """To a job's table. Copies that were made of this module earlier follow, but not its original."""
+        if self.source.owner == id(self):
+            self.source.kind, self.source.read = "job", read
+        else:
+            self.source = Source(self, "job", read)
 
     def take_gradients(self) -> list[tuple[Keys, Floats]] | None:
         """On the host, those of each forward pass that backward has reached. None if there was none."""
@@ -150,8 +166,17 @@ class Table(nn.Module):
             return pairs
         return [(keys[keys != self.padding_idx], rows[keys != self.padding_idx]) for keys, rows in pairs]
 
-    def _record(self, keys: Keys, gradient: Tensor) -> None:
-        backward = torch._C._current_graph_task_id()
+    def _record(self, keys: Keys, gradient: Tensor, backward: int) -> None:
+        if (self.source.kind, self.source.owner) != ("job", id(self)):
+            if not self._warned:
+                log.warning(
+                    "the table %s has a gradient that nothing will apply. A table trains only within the "
+                    "loop over job.batches(), as a submodule of the model that join() got (in an "
+                    "nn.ModuleList, not a list). If it is not meant to, call its requires_grad_(False)",
+                    self.spec.name,
+                )
+            self._warned = True
+            return
         if backward != self._backward and self.anchor.grad is None:  # The gradients have been zeroed.
             self._gradients = []
         self._backward = backward
@@ -173,7 +198,7 @@ class Table(nn.Module):
                 "them as int64 from the start, since a float cannot hold a large key"
             )
         own, places = distinct(keys.to("cpu", torch.int64).contiguous().view(-1).numpy())
-        values = self.source.read(own) if self.source else initial_rows(self.spec, 0, own)
+        values = self.source.read(own)
         padding = None
         for padding in (
             np.flatnonzero(own == self.padding_idx).tolist() if self.padding_idx is not None else ()

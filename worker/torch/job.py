@@ -86,7 +86,7 @@ class Job:
         if modules := tables_in(model):
             from pscluster.worker.torch import tables  # Here, since its kernels take time to load.
 
-            self._tables = tables.ModelTables(modules, place, self._state)
+            self._tables = self._state.tables = tables.ModelTables(modules, place, self._state)
         self._samples: int | None = None
         """Of the pass that has been handed out, until its `step`."""
         self._inspected = self._overlapping = False
@@ -144,7 +144,7 @@ class Job:
             train.seed,
             self._clip_norm,
             setup=f"{state.begin()}, shuffle {train.shuffle}, drop_last {drop_last}"
-            + (self._tables.describe() if self._tables else ""),
+            + (self._tables.begin() if self._tables else ""),
             max_skipped=MAX_OVERFLOWS_IN_A_ROW if state.scaler else MAX_SKIPPED_IN_A_ROW,
             tables=self._tables.specs if self._tables else (),
         )
@@ -216,7 +216,7 @@ class Job:
     def save(self, path: str | os.PathLike[str]) -> None:
         """On the chief, writes the model's `state_dict` as a safetensors file, whole or not at all.
 
-        Embedding tables go to the folder of the same name with the suffix `.tables`.
+        Embedding tables go to the folder of the same name, with `.tables` in place of any `.safetensors`.
         """
         if not self.is_chief:
             return
@@ -232,7 +232,7 @@ class Job:
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{target.name}.{os.getpid()}")
         if self._tables:
-            self._tables.save(target.with_suffix(".tables"))
+            self._tables.save(target.with_name(f"{target.name.removesuffix('.safetensors')}.tables"))
         try:
             save_file(tensors, partial, {"format": "pt"})
             partial.replace(target)

@@ -6,7 +6,7 @@ import logging
 import numbers
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -65,6 +65,12 @@ def _difference(mine: Any, theirs: Any, path: str = "") -> str | None:
     return None if repr(mine) == repr(theirs) else f"{path[1:]} is {mine} here, and {theirs} on the chief"
 
 
+class Settings(Protocol):
+    def changes(self) -> dict[str, Any]: ...
+
+    def restore(self, changes: dict[str, Any]) -> None: ...
+
+
 class LoopState:
     def __init__(self, optimizer: Optimizer, scheduler: Any, scaler: torch.amp.GradScaler | None) -> None:
         groups = optimizer.inner.param_groups
@@ -90,16 +96,18 @@ class LoopState:
         self._warned = False
         self.steps = 0
         """The step that the scheduler is at."""
+        self.tables: Settings | None = None
 
     def begin(self) -> str:
         """Takes the present state for the script's own start, and says it in words."""
         self._origin = hashlib.sha256(self._json({})).hexdigest()[:8]
         return f"{self._optimizer.describe()}, with groups, scheduler and scaler {self._origin}"
 
-    def glance(self) -> tuple[Hyper, Any, list[bool]]:
+    def glance(self) -> tuple[Hyper, Any, list[bool], Any]:
         """Changes whenever a script changes the state in any usual way, and costs next to nothing."""
         trained = [param.requires_grad for param in self._params]
-        return self._optimizer.hyper(), getattr(self._scheduler, "last_epoch", None), trained
+        tables = self.tables and self.tables.changes()
+        return self._optimizer.hyper(), getattr(self._scheduler, "last_epoch", None), trained, tables
 
     def dump(self, used: Hyper = ()) -> bytes:
         """`used` are the options of the step that led here, so that workers can compare those too."""
@@ -119,6 +127,8 @@ class LoopState:
             "requires_grad": "".join("01"[param.requires_grad] for param in self._params),
             "origin": self._origin,
         }
+        if self.tables and (changes := self.tables.changes()):
+            state["tables"] = changes
         data = json.dumps({k: _plain(v, k) for k, v in state.items()}, separators=(",", ":")).encode()
         if len(data) > self.room:
             raise InputError(
@@ -151,6 +161,8 @@ class LoopState:
             self._scheduler.load_state_dict(state["scheduler"])
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
+        if self.tables:
+            self.tables.restore(state.get("tables", {}))
         for param, flag in zip(self._params, state["requires_grad"], strict=True):
             param.requires_grad_(flag == "1")
         self.steps = state.get("step", step)

@@ -21,9 +21,23 @@ from pscluster.common.tensors import Floats, Model
 from pscluster.common.update import Hyper, clip_factor
 from pscluster.worker.script import Place
 from pscluster.worker.session import Turn
-from pscluster.worker.torch.embedding import Source, Table
+from pscluster.worker.torch.embedding import Table
 from pscluster.worker.torch.lone import Lone
 from pscluster.worker.torch.loopstate import LoopState
+
+
+def _check_untrained(module: Table) -> None:
+    name = module.spec.name
+    if module.source.kind == "export":
+        raise InputError(
+            f"the table {name} was loaded from an export, which serves inference only; "
+            "remove load(), and go on from a run's checkpoint with --resume"
+        )
+    if module.source.kind == "job":
+        raise InputError(
+            f"the rows of the table {name} belong to an earlier job, and a new one would lose them; "
+            "train in one loop over job.batches(), or make the model anew"
+        )
 
 
 class ModelTables:
@@ -37,26 +51,43 @@ class ModelTables:
             first = self._named.setdefault(name.lower(), [module])[0]
             if (module.spec, module.options()) != (first.spec, first.options()):
                 raise InputError(f"two tables are called {name}, with different options; rename one")
-            if module.source and module.source.stored:
-                raise InputError(
-                    f"the table {name} was loaded from an export, which serves inference only; "
-                    "remove load(), and go on from a run's checkpoint with --resume"
-                )
+            _check_untrained(module)
             self._named[name.lower()] += [module] if module is not first else []
         self.specs = tuple(own[0].spec for own in self._named.values())
         self._passes: list[tuple[Gradient, float]] = []
+        self._first: dict[str, Any] = {}
+        self._pid = os.getpid()
 
-    def describe(self) -> str:
+    def begin(self) -> str:
+        """Takes the present settings for the script's own start, and says them in words."""
+        self._first = self._settings()
         return f", tables {[tuple(own[0].options()) for own in self._named.values()]}"
 
     def connect(self) -> None:
         for index, modules in enumerate(self._named.values()):
             for module in modules:
-                module.source = Source(functools.partial(self._read, index))
+                _check_untrained(module)
+                module.connect(functools.partial(self._read, index))
+
+    def changes(self) -> dict[str, Any]:
+        """The settings that the loop has changed. The others stay the script's, also in a resumed job."""
+        return {name: own for name, own in self._settings().items() if own != self._first.get(name, own)}
+
+    def restore(self, changes: dict[str, Any]) -> None:
+        for name, modules in self._named.items():
+            for module, (rate, trains) in zip(modules, changes.get(name, self._first[name]), strict=False):
+                module.lr = rate
+                module.anchor.requires_grad_(trains)
+
+    def _settings(self) -> dict[str, Any]:
+        named = self._named.items()
+        return {name: [[float(own.lr), own.anchor.requires_grad] for own in same] for name, same in named}
 
     def end_pass(self, weight: float) -> None:
         rows, options = [], []
         for spec, modules in zip(self.specs, self._named.values(), strict=True):
+            if any(module.lr != modules[0].lr for module in modules[1:]):
+                raise InputError(f"the modules of the table {spec.name} differ in lr; set it on all of them")
             found = [module.take_gradients() for module in modules]
             rows.append(weighted_sum(spec, [(Rows(*pair), 1.0) for own in found for pair in own or ()]))
             options.append(tuple(modules[0].options()) if any(found) else ())
@@ -86,6 +117,11 @@ class ModelTables:
             shutil.rmtree(partial, ignore_errors=True)
 
     def _read(self, index: int, keys: Keys) -> Floats:
+        if os.getpid() != self._pid:
+            raise InputError(
+                f"only the script's own process can read the table {self.specs[index].name}; "
+                "let the dataset give the keys, and look them up in the loop's body"
+            )
         wanted = [keys if own == index else keys[:0] for own in range(len(self.specs))]
         return self._place.session.tables.read(wanted)[index]
 
@@ -103,7 +139,8 @@ class LoneWithTables(Lone):
         if len(absent) == len(everything):
             return super()._apply(hyper, absent)
         grads = [param.grad for param in self._params if param.grad is not None and param.numel()]
-        norms = [torch.linalg.vector_norm(grad, dtype=torch.float64) for grad in grads]
+        values = (grad.coalesce().values() if grad.is_sparse else grad for grad in grads)
+        norms = [torch.linalg.vector_norm(own, dtype=torch.float64) for own in values]
         norm = float(torch.stack(norms).norm()) if grads else 0.0
         norm /= scaler.get_scale() if scaler and not self._state.unscaled() else 1
         squares = norm * norm + self.tables.squares
