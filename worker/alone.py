@@ -14,8 +14,9 @@ from pscluster.common.tensors import Floats
 from pscluster.common.update import Hyper
 from pscluster.common.view import Member, Seat, Stamp, View
 from pscluster.worker.exchange import seed
-from pscluster.worker.session import Loss, Mirror, Turn
+from pscluster.worker.session import Mirror, Turn
 from pscluster.worker.solo import MakeHolder, host_holder
+from pscluster.worker.stepbook import Loss
 
 if TYPE_CHECKING:
     from pscluster.worker.tables import Tables

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 0.05
 """Finished steps are reported at most so often."""
+QUIET_SECONDS = 0.25
 MAX_UNREPORTED, MAX_IN_A_BEAT = 100_000, 5000
 HUNG_SECONDS = 2.0
 
@@ -73,6 +74,8 @@ class Channel:
         """The figures of a worker that holds the tables itself."""
         self.announce_each = False
         """Whether `inbox` hears of every chunk, or only of complete versions."""
+        self.quiet = False
+        """Whether to wake less often, since each time takes the GIL from a thread that feeds a GPU."""
         self.state, self.step = "starting", 0
         self.records: deque[m.StepRecord] = deque(maxlen=MAX_UNREPORTED)
         self.logs: deque[m.Logged] = deque(maxlen=MAX_UNREPORTED)
@@ -173,7 +176,8 @@ class Channel:
             if now - self._beat_at >= (REPORT_SECONDS if self.records or self.logs else BEAT_SECONDS):
                 self._send(self.flush())
             ends: list[Link | Listener | None] = [*self.peers.links.values(), attendance.link, self._listener]
-            news = wait([end for end in ends if end], attendance.waker, REPORT_SECONDS)
+            seconds = QUIET_SECONDS if self.quiet else REPORT_SECONDS
+            news = wait([end for end in ends if end], attendance.waker, seconds)
 
     def _send(self, sends: Iterable[Send]) -> None:
         for to, message, arrays in sends:

@@ -2,15 +2,11 @@
 
 import functools
 import importlib
-import os
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
-
-from msgspec.structs import replace
 
 from pscluster.common import messages as m
 from pscluster.common import shm
@@ -28,6 +24,7 @@ from pscluster.worker.channel import Arrived, Channel, Order
 from pscluster.worker.exchange import Exchange, seed
 from pscluster.worker.hostmemory import HostMemory, reserve
 from pscluster.worker.solo import Holder, MakeHolder, host_holder
+from pscluster.worker.stepbook import Loss, StepBook
 
 if TYPE_CHECKING:
     from pscluster.common.codec.host import Encoder
@@ -74,25 +71,12 @@ class Mirror(Protocol):
         """
 
 
-class Pending(Protocol):
-    """A number that a device has yet to compute."""
-
-    def done(self) -> bool: ...
-
-    def result(self) -> float:
-        """Waits for it."""
-
-
-Loss = float | Pending | None
-
-
 class Session:
     """Waits end with `Ended` when the job does, and with `JobFailed` when its coordinator stays away."""
 
     def __init__(self, config: NodeConfig, on_healthy: Callable[[], None] = lambda: None) -> None:
         shm.keep_freed_memory()
         self._attendance = Attendance(config)
-        self._on_healthy = on_healthy
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda *_: self._attendance.leave())
         self._channel = Channel(self._attendance)
@@ -107,13 +91,7 @@ class Session:
         self._view: View | None = None
         self._due: int | None = None
         self._put_off: Order | None = None
-        self._record: tuple[m.StepRecord, Pending | None] | None = None
-        self._unreported: deque[tuple[m.StepRecord, Pending | None]] = deque()
-        self._began = self._pushed_at = self._queued = 0.0
-        try:
-            self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY | os.O_CLOEXEC)
-        except OSError:
-            self._schedstat = -1
+        self._book = StepBook(self._channel, on_healthy)
 
     def welcome(self) -> m.Welcome:
         while True:
@@ -177,7 +155,7 @@ class Session:
                 self._take(news)
         assert self._view is not None
         step, self._due = self._due, None
-        self._report(step)
+        self._book.reached(self._view, step, asynchronous=self._model.sync.mode == "async")
         channel.step = step
         self.begin("computing")
         if self._view.solo and self._solo:
@@ -211,7 +189,7 @@ class Session:
     def begin(self, state: str) -> None:
         """Says what this worker does now, so that it is not taken for a stall. Restarts the step's clock."""
         self._channel.state = state
-        self._began, self._queued = time.perf_counter(), self._seconds_queued()
+        self._book.start_clock()
 
     def push(
         self,
@@ -259,14 +237,9 @@ class Session:
             self._tell(sends)
         elif self._served:
             self._served.end_turn(turn.view, turn.step)
-        self._pushed_at = time.perf_counter()
-        compute = self._pushed_at - self._began
-        queued = min(compute, max(0.0, self._seconds_queued() - self._queued))
-        known, pending = (loss, None) if loss is None or isinstance(loss, float | int) else (None, loss)
-        step = self._model.after(turn.step)
-        record = m.StepRecord(turn.view.number, step, samples, known, compute, 0.0, queued, weight)
-        self._was_skipped = turn.skipped
-        self._record = record, pending
+        self._book.pushed(
+            turn.view, self._model.after(turn.step), samples, loss, weight, skipped=turn.skipped
+        )
 
     def finish_burst(self, turn: Turn, steps: Sequence[tuple[int, float]], *, halted: bool) -> None:
         """Ends a lone worker's turn in which it has applied several steps, each with its samples and loss.
@@ -276,26 +249,14 @@ class Session:
         assert self._solo is not None
         self._tell(self._solo.advance(len(steps), halted=halted))
         self._due = None if halted else turn.step + len(steps)
-        self._pushed_at, self._was_skipped = time.perf_counter(), False
-        compute = (self._pushed_at - self._began) / max(1, len(steps))
-        for step, (samples, loss) in enumerate(steps, turn.step + 1):
-            self._channel.records.append(
-                m.StepRecord(turn.view.number, step, samples, loss, compute, 0.0, 0.0)
-            )
-        if steps:
-            self._on_healthy()
+        self._book.burst(turn.view, turn.step, steps)
 
     def log(self, step: int, figures: dict[str, float]) -> None:
         self._channel.logs.append(m.Logged(step, figures))
 
     def report_steps(self, *, wait: bool) -> None:
         """Passes on the finished steps whose loss is known; with `wait`, all of them."""
-        while self._unreported:
-            record, pending = self._unreported[0]
-            if pending and not wait and not pending.done():
-                return
-            self._channel.records.append(replace(record, loss=pending.result()) if pending else record)
-            self._unreported.popleft()
+        self._book.report(wait=wait)
 
     def evaluated(self, turn: Turn, totals: dict[str, float]) -> None:
         """At the job's last step, every worker must call this, if only with no totals."""
@@ -311,11 +272,7 @@ class Session:
 
     def close(self) -> None:
         self._channel.close()
-        if self._schedstat >= 0:
-            os.close(self._schedstat)
-
-    def _seconds_queued(self) -> float:
-        return int(os.pread(self._schedstat, 80, 0).split()[1]) / 1e9 if self._schedstat >= 0 else 0.0
+        self._book.close()
 
     def _next_news(self) -> Arrived | Order:
         news = self._channel.inbox.get()  # The channel keeps the deadlines, and reports when one passes.
@@ -338,20 +295,6 @@ class Session:
                 self._channel.post(self._channel.flush)  # The last status then has the final figures.
         if sends:
             self._channel.post(lambda: sends)
-
-    def _report(self, step: int) -> None:
-        if self._record and self._view and self._model.sync.mode == "async":
-            record, pending = self._record  # Only the reply says which version the push has led to.
-            self._record = (replace(record, step=step), pending) if record.view == self._view.number else None
-        if self._record and self._record[0].step == step:
-            record, pending = self._record
-            self._unreported.append((replace(record, wait=time.perf_counter() - self._pushed_at), pending))
-            self.report_steps(wait=False)
-            if self._was_skipped:
-                # The next step may end this view too, and a view without a reported step counts as fruitless.
-                self._channel.post(self._channel.flush)
-            self._on_healthy()
-        self._record = None
 
     def _obey(self, message: m.Message, arrays: list[Floats]) -> None:
         if isinstance(message, m.Prepare | m.Seed | m.Activate):
