@@ -45,7 +45,7 @@ class TensorSpec(msgspec.Struct, frozen=True):
     hidden: bool = False
     """It belongs to checkpoints, and not to the exported model."""
     gradient_mult: float = 1.0
-    """For the rules in SINGA's style, which average the gradients of a tied tensor."""
+    """Scales the gradient before weight decay is added. SINGA averages a tied tensor's with it."""
 
     @property
     def size(self) -> int:

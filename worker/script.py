@@ -66,8 +66,8 @@ class Place:
         *,
         drop_last: bool = False,
         **devices: Any,
-    ) -> None:
-        """`devices` are the options of `Session.join`."""
+    ) -> Model:
+        """Returns the model as the servers know it. `devices` are the options of `Session.join`."""
         if self.model is not None:
             raise InputError("this script has joined the job already; a job trains one model, once")
         self.model = model = self.sync.declare(model)
@@ -79,6 +79,7 @@ class Place:
         self._order = order = BatchOrder(model.samples or model.batch, model.batch, model.seed, shuffle)
         self.steps_per_epoch = order.samples // order.batch if drop_last else order.steps_per_epoch
         self.session.join(m.Ready(model, model.samples or 0), initial, **devices)
+        return model
 
     def next_turn(self) -> Turn:
         """Sets `done` if the turn holds the final version, on which nothing is computed."""

@@ -49,12 +49,14 @@ def _weight(value: Any) -> float:
 
 
 def _wrap(optimizer: torch.optim.Optimizer, place: Place) -> Optimizer:
-    plain = Optimizer(optimizer)
+    if place.sync.mode == "local":
+        return Optimizer(optimizer)
     try:
-        return plain if place.sync.mode == "local" else ServedOptimizer(optimizer)
+        return ServedOptimizer(optimizer)
     except InputError as error:
         if isinstance(place.session, Session):
             raise
+        plain = Optimizer(optimizer)
         log.warning("this trains alone, but ps-launch would refuse it: %s", error)
         return plain
 
@@ -154,7 +156,7 @@ class Job:
         if isinstance(place.session, Session):
             self._sender = Sender(place.session, inventory, state, self._gradients, self._replica, place.sync)
         initial = inventory.pack(state.dump())  # Kept, for a job that has to go back to its start.
-        place.join(
+        declared = place.join(
             model,
             train.shuffle,
             lambda: initial,
@@ -162,7 +164,7 @@ class Job:
             mirror=self._replica,
             holder=self._hold,
         )
-        self._joined(place.sync.declare(model))
+        self._joined(declared)
         return self._loop(loader)
 
     def weigh(self, weight: Any) -> None:
@@ -221,7 +223,7 @@ class Job:
         if not self.is_chief:
             return
         if self._lone:
-            self._lone.check(wait=True)
+            self._lone.check()
         tensors = {
             clean(name): value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, value in self._model.state_dict().items()
@@ -288,7 +290,7 @@ class Job:
             if self._overlapping:
                 self._sender.listening = False
             if self._lone and self._turn.view.solo and not self._lone.failed:
-                self._lone.check(wait=True)
+                self._lone.check()
                 if isinstance(session, Session):
                     self._lone.keep()
 
@@ -350,8 +352,8 @@ class Job:
         if self._lone and turn.view.solo:
             if not weight:
                 self._gradients.clear()
-            self._gradients.complete(self._inventory.optimized, weight)
-            self._lone.closure = self._closure
+            grads = self._gradients.complete(self._inventory.optimized, weight)
+            self._lone.grads, self._lone.closure = list(grads.values()), self._closure
             self._report(turn, (), total)
         else:
             self._report(turn, self._sender.close(weight), total)

@@ -1,6 +1,5 @@
 """A worker that trains alone runs the script's own optimiser. The version is the model and that optimiser."""
 
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -15,9 +14,10 @@ from pscluster.common.update import Hyper
 from pscluster.common.view import Stamp
 from pscluster.worker.solo import Holder
 from pscluster.worker.torch.inventory import Inventory, copy_all
+from pscluster.worker.torch.lookout import Lookout
 from pscluster.worker.torch.loopstate import LoopState
 from pscluster.worker.torch.optimizer import Optimizer
-from pscluster.worker.torch.readings import Reading, Readings
+from pscluster.worker.torch.readings import Readings
 
 SCALE_CHECK_STEPS = 16
 LEAST_SCALE = 2.0**-30
@@ -45,24 +45,24 @@ class Lone(Holder):
         self._params = [inventory.params[index] for index in inventory.optimized]
         self._all_buffers = range(inventory.buffers.start, inventory.exact.stop)
         self._can_skip = inventory.device.type == "cpu" and not state.scaler
-        self.failed = False
+        self.grads: list[Tensor] = []
         self.closure: Callable[[], Any] | None = None
+        """What the next step applies: every `.grad` of the optimiser's, and the script's closure."""
         self._old_buffers: list[Tensor] = []
         self._one = torch.ones((), device=inventory.device)
         self.readings = Readings(inventory.device)
-        self._checks: deque[tuple[int, Reading]] = deque()
+        self._lookout: Lookout | None = None
         self._arriving: tuple[Floats, list[int]] | None = None
         self._kept: tuple[Stamp | None, Export] | None = None
 
-    def check(self, *, wait: bool) -> None:
-        while self._checks and (wait or self._checks[0][1].done()):
-            if self._checks[0][1].result():
-                self.failed = True
-                raise JobFailed(
-                    f"the gradient was not finite at step {self._checks[0][0]}; lower the rate. To skip such "
-                    "steps on one GPU, pass join() a GradScaler or set cluster.servers=1"
-                )
-            self._checks.popleft()
+    @property
+    def failed(self) -> bool:
+        return bool(self._lookout and self._lookout.failed)
+
+    def check(self) -> None:
+        """Raises JobFailed if a gradient that was not finite has reached the model."""
+        if self._lookout:
+            self._lookout.check()
 
     def keep(self) -> None:
         """Copies the version, so that what a script does to its model after the loop is not saved."""
@@ -71,9 +71,9 @@ class Lone(Holder):
     def _apply(self, hyper: Hyper, absent: Collection[int]) -> bool:
         assert self.stamp is not None
         scaler, skipped = self._state.scaler, len(absent) == len(self._inventory.specs)
-        grads = [] if skipped else [param.grad for param in self._params if param.grad is not None]
-        if grads and scaler is None and not self._finite(grads, self.stamp.step):
-            return False
+        grads, self.grads = [] if skipped else self.grads, []
+        if grads and self._can_skip and not self._finite(grads):
+            return self._refuse()
         if skipped:
             self._state.update_scaler(overflow=True)
         else:
@@ -85,21 +85,22 @@ class Lone(Holder):
         if self._can_skip:
             buffers = self._inventory.live(self._all_buffers)
             copy_all(*((buffers, self._old_buffers) if skipped else (self._old_buffers, buffers)))
+        if self._lookout:
+            self._lookout.applied(self.stamp.step)
         self._state.advance_to(self.stamp.step + 1)
         return True
 
-    def _finite(self, grads: list[Tensor], step: int) -> bool:
-        self.check(wait=False)
-        found, reading = (torch.zeros_like(self._one), None) if self._can_skip else self.readings.open()
+    def _finite(self, grads: list[Tensor]) -> bool:
+        found = torch.zeros_like(self._one)
         with torch.no_grad():
             dense = [grad._values() if grad.is_sparse else grad for grad in grads]
             torch._amp_foreach_non_finite_check_and_unscale_(dense, found, self._one)
-        if reading:
-            self._checks.append((step, reading))
-        elif found:
-            copy_all(self._inventory.live(self._all_buffers), self._old_buffers)
-            return False
-        return True
+        return not found
+
+    def _refuse(self) -> bool:
+        """Takes back what the pass has changed."""
+        copy_all(self._inventory.live(self._all_buffers), self._old_buffers)
+        return False
 
     def _load(self, chunk: int, counts: tuple[int, ...], arrays: list[Floats]) -> None:
         inventory = self._inventory
@@ -114,16 +115,19 @@ class Lone(Holder):
         if not self._lacking:
             self._arriving = None
             inventory.unpack(rows[0])
-            self._state.load(inventory.read_state(rows[0]), self._target.step if self._target else 0)
+            step = self._target.step if self._target else 0
+            self._state.load(inventory.read_state(rows[0]), step)
             self._optimizer.import_state(inventory, list(rows[1:]), updates)
             if self._can_skip:
                 self._old_buffers = [buffer.detach().clone() for buffer in inventory.live(self._all_buffers)]
+            elif not self._state.scaler:
+                self._lookout = Lookout(self._params, self.readings, step)
 
     def _export(self, with_state: bool) -> Export:
         if self._kept and self._kept[0] == self.stamp:
             rows, counts = self._kept[1]
             return rows if with_state else rows[:1], counts
-        self.check(wait=True)
+        self.check()
         state = list(np.zeros((len(self._optimizer.rule.state) * with_state, self._plan.size), np.float32))
         counts = self._optimizer.export_state(self._inventory, state)
         return [self._inventory.pack(self._state.dump()), *state], counts

@@ -109,14 +109,21 @@ class ServedOptimizer(Optimizer):
                 "pass a new one, and go on from a job's checkpoint with --resume"
             )
         self.rule = self._choose()
+        plain = {*_CLASSES[type(optimizer)][1], *_ANY_CLASS} - {*_VARIANTS, "momentum"}
+        self._switches = [option for option in optimizer.defaults if option not in plain]
+        """The options that `_choose` looks at."""
+        self._switched: list[bool] = []
 
     def describe(self) -> str:
         return f"{self.rule.name} {dict(zip(self.rule.options, self.hyper()[0], strict=True))}"
 
     def hyper(self) -> Hyper:
         groups = self._checked_groups()
-        if self._choose() is not self.rule:
-            self._check_fits(self._choose())
+        switched = [bool(group.get(option)) for group in groups for option in self._switches]
+        if switched != self._switched:
+            if (needed := self._choose()) is not self.rule:
+                self._check_fits(needed)
+            self._switched = switched
         return tuple(self.rule.pack(self._options(group)) for group in groups)
 
     def export_state(self, inventory: Inventory, rows: Sequence[Floats]) -> list[int]:

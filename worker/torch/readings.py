@@ -41,14 +41,9 @@ class Readings:
         self._device = device
         self._batch: _Batch | None = None
 
-    def open(self) -> tuple[Tensor, Reading]:
-        """A zero on the GPU, to be written at once, and its reading."""
+    def of(self, value: Tensor) -> Reading:
         if self._batch is None or not self._batch.free:
             self._batch = _Batch(self._device)
-        place, value = self._batch.free.pop()
-        return value, Reading(self._batch, place)
-
-    def of(self, value: Tensor) -> Reading:
-        own, reading = self.open()
+        place, own = self._batch.free.pop()
         own.copy_(value.reshape(()) if value.dim() else value)
-        return reading
+        return Reading(self._batch, place)

@@ -150,7 +150,3 @@ class LoneWithTables(Lone):
         if grads and self.tables.factor < 1:
             torch._foreach_mul_(grads, self.tables.factor)
         return super()._apply(hyper, absent)
-
-    def _refuse(self) -> bool:
-        """Has `Lone` find a gradient that is not finite, so that it takes back what the pass changed."""
-        return self._finite([self._one * math.nan], 0)
