@@ -47,11 +47,20 @@ def test_the_check_names_a_wrong_gradient(plugin, old, new, culprit):
     [
         ('"swish"', '"relu"', r"own.py:10: ValueError: .* already registered"),
         ("= 1.0", "= = 1", "own.py:7: SyntaxError"),
+        ("class SwishOptions", "raise SystemExit\nclass SwishOptions", "own.py:6: SystemExit"),
+        ("def backward", "def backwards", "Swish must define backward"),
+        ("options.beta", "options.bta", "own.py:15: AttributeError"),
+        ("self.options.beta", "__import__('numpy').ones(1)", "cannot start as an array"),
+        ("return self.input_shapes[0]", "pass", "own.py:14: set_up returns None"),
+        ("output[...] = x /", "output[...] = y /", "own.py:20: NameError"),
+        ("call.output[...] =", "return", "own.py:18: forward returns its result"),
+        ("call.dx[0][...] =", "call.dx[0] =", "own.py:22: backward replaces an array"),
     ],
 )
 def test_a_broken_plugin_is_named_with_its_line(plugin, old, new, message):
     with pytest.raises(InputError, match=message):
         plugin(old, new)
+        check_gradients({"type": "swish"}, [3])
 
 
 def test_two_workers_train_it_as_one_does(launch, tmp_path):
