@@ -93,12 +93,15 @@ def _store(
 ) -> None:
     from pscluster.worker.data import convert, write
     from pscluster.worker.data.form import DATA, LABEL
+    from pscluster.worker.data.pictures import IndexedField, is_decoded
 
     if seed is not None and not shuffle:
         raise InputError("--seed is for --shuffle; add that, or drop it")
     write.refuse_existing(out)
     caffe = kind == "lmdb"
-    table = convert.open_samples(sources, convert.Reading(*options), "bgr" if caffe else "rgb")
+    table = convert.open_samples(
+        sources, convert.Reading(*options), "bgr" if caffe else "rgb", encodes=bool(encode)
+    )
     with _progress() as progress:
         entries = convert.entries(
             table, "caffe" if caffe else "singa", encode, (seed or 0) if shuffle else None, progress
@@ -107,6 +110,9 @@ def _store(
     field, classes = table.fields[DATA], table.known.classes
     shape = "differing sizes" if field.unlike else " x ".join(map(str, field.shape))
     notes = [] if LABEL in table.fields else ["there were no labels, so all are 0"]
+    if encode and field.shape[0] == 3 and len(field.shape) == 3 and not is_decoded(field):
+        order = options[3] or ("bgr" if isinstance(field, IndexedField) else "rgb")
+        notes.append(f"the channels were taken as {order}, so a job gets them back with `color: {order}`")
     if classes:
         notes.append(
             f"labels 0 to {len(classes) - 1} are the classes in sorted order, {classes[0]} to {classes[-1]}"

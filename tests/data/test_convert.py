@@ -75,3 +75,17 @@ def test_a_failure_leaves_nothing(pets):
     with pytest.raises(InputError, match="--labels: does not apply to images"):
         cli.lmdb(Path("a_lmdb"), pets, labels=Path("pets/b/9.png"))
     assert sorted(os.listdir()) == ["cache", "pets"]
+
+
+def test_an_order_of_colours_is_used_or_refused(pets, capsys, caplog):
+    cli.lmdb(Path("a_lmdb"), pets, color="rgb")
+    with pytest.raises(InputError, match="--color: a_lmdb holds raw records"):
+        cli.mean(Path("a_lmdb"), color="bgr")
+    with pytest.raises(InputError, match="--color: image files have no order"):
+        cli.lmdb(Path("b_lmdb"), pets, color="rgb", encode="png")
+    cli.lmdb(Path("b_lmdb"), [Path("a_lmdb")], color="rgb", encode="png")
+    assert "gets them back with `color: rgb`" in capsys.readouterr().out
+    np.testing.assert_array_equal(contents("b_lmdb")[0], X[:, ::-1])
+    np.save("last.npy", X.transpose(0, 2, 3, 1))
+    cli.mean(Path("last.npy"))
+    assert "taken to have 8 channels" in caplog.text

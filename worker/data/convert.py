@@ -1,6 +1,7 @@
 """What `ps-data` does: copies samples into an LMDB or a kvfile, and averages them."""
 
 import io
+import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -20,11 +21,14 @@ from pscluster.worker.data.gather import cores
 from pscluster.worker.data.images import Images
 from pscluster.worker.data.inspect import check_finite
 from pscluster.worker.data.order import BatchOrder
+from pscluster.worker.data.pictures import SUFFIXES, is_decoded
 from pscluster.worker.data.prepare import plain_form
 from pscluster.worker.data.sniff import kind_of
 from pscluster.worker.data.sources import read_source
 from pscluster.worker.data.table import ArrayField, Field, Known, Table
 from pscluster.worker.data.write import datum, singa_record
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
@@ -48,8 +52,11 @@ class Reading(NamedTuple):
     records: str | None = None
 
 
-def open_samples(paths: Sequence[Path], how: Reading, usual_color: str) -> Table:
-    """Raises InputError, which names an option where a job would have a key."""
+def open_samples(paths: Sequence[Path], how: Reading, usual_color: str, *, encodes: bool = False) -> Table:
+    """Raises InputError, which names an option where a job would have a key.
+
+    Only for a caller that `encodes` does the order of raw records' channels mean anything.
+    """
     given = {
         key: str(value) if isinstance(value, Path) else value for key, value in how._asdict().items() if value
     }
@@ -60,7 +67,12 @@ def open_samples(paths: Sequence[Path], how: Reading, usual_color: str) -> Table
             raise InputError(f"--{next(iter(given))} does not apply to CIFAR-10's batches; drop it")
         return _cifar(paths)
     if len(paths) > 1:
-        raise InputError("only CIFAR-10's batches can be given together; name one folder, list or file")
+        raise InputError(
+            "only CIFAR-10's batches can be given together; name one folder, list or file, and give a file "
+            "of labels as --labels"
+        )
+    if paths[0].is_file() and paths[0].name.lower().endswith(SUFFIXES):
+        raise InputError(f"{paths[0]} is one image; name a folder or a list of images")
     if (kind := kind_of(paths[0])) == "csv":
         raise InputError(
             f"{paths[0]} is not an idx, npy or HDF5 file, a list or folder of images, an LMDB or a kvfile"
@@ -73,11 +85,28 @@ def open_samples(paths: Sequence[Path], how: Reading, usual_color: str) -> Table
         table = read_source(source, {key: Path(str(file)) for key, file in source.files.items()}, Known())
         if DATA not in table.fields:
             raise InputError(f"{paths[0]} has no data set named `data`")
+        if how.color in ("rgb", "bgr") and not (encodes or is_decoded(table.fields[DATA])):
+            raise InputError(
+                f"{paths[0]} holds raw records, which are taken as they are; drop it", key=("color",)
+            )
+        if how.color == "rgb" and encodes and is_decoded(table.fields[DATA]):
+            raise InputError(
+                "image files have no order; drop it, and give the job `color: rgb`", key=("color",)
+            )
         check_finite(Table(table.fields, forms={name: plain_form(f) for name, f in table.fields.items()}))
     except InputError as error:
         option = next((part for part in error.key if part in given), None)
         problem = f"does not apply to {kind} data; drop it" if "another format" in str(error) else error
         raise InputError(f"--{option}: {problem}" if option else str(error)) from None
+    shape = table.fields[DATA].shape
+    if len(shape) == 3 and shape[2] in (3, 4) and shape[0] > 4:
+        log.warning(
+            "the samples of %s are taken to have %d channels; if they have %d, save "
+            "array.transpose(0, 3, 1, 2)",
+            paths[0],
+            shape[0],
+            shape[2],
+        )
     return table
 
 

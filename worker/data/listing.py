@@ -47,5 +47,6 @@ def listed_file(name: str, root: Path, place: str) -> tuple[str, os.stat_result]
             raise InputError(f"{place}: {root / spelling} is not a file; correct the line")
         return spelling, status
     raise InputError(
-        f"{place}: {root / name} does not exist; correct the line, or set `root` to the files' folder"
+        f"{place}: {root / name} does not exist; correct the line, or set `root` (--root) to the files' "
+        "folder"
     )

@@ -21,7 +21,21 @@ from pscluster.worker.data.resize import resize
 from pscluster.worker.data.table import ArrayField, Field, Numbers
 
 MAX_PIXELS = 1 << 26
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+)
 
 ROW = struct.Struct("<qIIiIII")
 INDEX = np.dtype(
@@ -64,6 +78,10 @@ def _opened(file: Any, place: str) -> Iterator[Any]:
         with _pillow().open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
+            if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):  # Their range is unknown.
+                raise InputError(
+                    f"{place} has signed or 32-bit pixels; save it with 8 or 16 bits, or as .npy"
+                )
             yield image
     except InputError:
         raise
@@ -78,14 +96,13 @@ def _opened(file: Any, place: str) -> Iterator[Any]:
 
 
 def _orientation(image: Any) -> int:
-    found = (
-        image.getexif().get(_ORIENTATION) if "exif" in image.info and image.format in ("JPEG", "MPO") else 1
-    )
+    """Pillow turns a TIFF by itself."""
+    found = image.getexif().get(_ORIENTATION) if "exif" in image.info and image.format != "TIFF" else 1
     return found if found in range(1, 9) else 1
 
 
 def _is_gray(image: Any) -> bool:
-    return image.mode in ("1", "L", "LA", "I", "F") or image.mode.startswith("I;16")
+    return image.mode in ("1", "L", "LA", "I") or image.mode.startswith("I;16")
 
 
 def measure(file: Any, place: str) -> tuple[int, int, int]:
@@ -180,3 +197,7 @@ class IndexedField(Field):
         if self.how.resize:
             shapes[encoded, 1:] = self.how.resize
         return shapes
+
+
+def is_decoded(field: Field) -> bool:
+    return isinstance(field, IndexedField) and ENCODED in field.kinds
