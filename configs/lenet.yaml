@@ -15,7 +15,6 @@ model:
   loss: softmax_cross_entropy
 data:
   train:
-    format: idx
     scale: 0.00390625
     inputs:
       url:
@@ -28,7 +27,6 @@ data:
         - https://storage.googleapis.com/cvdf-datasets/mnist/train-labels-idx1-ubyte.gz
       sha256: 3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c
   test:
-    format: idx
     inputs:
       url:
         - https://ossci-datasets.s3.amazonaws.com/mnist/t10k-images-idx3-ubyte.gz

@@ -143,12 +143,17 @@ def predict(
         Option("--output", "--out", "-o", metavar="FILE", help=".npy, .csv or .tsv. Default: print."),
     ] = None,
     layer: Annotated[str | None, Option(metavar="NAME", help="Give this layer's values.")] = None,
-    softmax: Annotated[bool, Option("--softmax", help="Write probabilities, not logits.")] = False,
+    softmax: Annotated[
+        bool, Option("--softmax", "--probabilities", help="Write probabilities, not logits.")
+    ] = False,
     top: Annotated[int | None, Option(metavar="K", min=1, help="Give the best classes. Printed: 5.")] = None,
     labels: Annotated[Path | None, Option(metavar="FILE", help="The class names, one a line.")] = None,
     mean: Annotated[str | None, Option(metavar="FILE|A,B,C", help="To subtract from the inputs.")] = None,
     scale: Annotated[float | None, Option(metavar="X", help="Multiplies the inputs, after --mean.")] = None,
     color: Annotated[str | None, Option(metavar="rgb|bgr|gray", help="How images are decoded.")] = None,
+    root: Annotated[
+        Path | None, Option(metavar="DIR", help="Where the names in a list of images start.")
+    ] = None,
     prompt: Annotated[str | None, Option(metavar="TEXT", help="For a character model to go on from.")] = None,
     length: Annotated[
         int | None, Option(metavar="N", min=0, help="Characters to draw. Default: 500.")
@@ -169,19 +174,22 @@ def predict(
     stages: Stages = None,
     shape: Shape = None,
     as_json: Json = False,
+    flag: ModelFlag = None,
 ) -> None:
     """Compute a trained model's outputs for new samples, or draw text from a character model."""
     from pscluster.deploy.model import predicting, scoring
 
-    where, paths = (
-        scoring.Where(_device(device, gpu), threads, workers, hosts, ssh),
-        (inputs or []) + (more or []),
-    )
-    with _opened((model,), weights, overrides, level, stages, shape) as subject:
+    if flag and model:  # The first of the further inputs has taken the model's place.
+        more, model = [Path(model), *(more or ())], None
+    if more and inputs and inputs[1:]:
+        raise InputError("the inputs' order is not clear; write --input once, or before every file")
+    where = scoring.Where(_device(device, gpu), threads, workers, hosts, ssh)
+    paths = (inputs or []) + (more or [])
+    with _opened((model, flag), weights, overrides, level, stages, shape) as subject:
         if paths:
             _refuse("with --input", prompt=prompt, length=length, temperature=temperature, seed=seed)
             wish = predicting.Wish(
-                paths, output, layer, softmax, top, labels, mean, scale, color, batch, as_json
+                paths, output, layer, softmax, top, labels, mean, scale, color, root, batch, as_json
             )
             if found := predicting.predict(subject, wish, where):
                 _show(
@@ -191,7 +199,9 @@ def predict(
         from pscluster.deploy.model import writing
 
         writing.check_writes(subject)
-        _refuse("for drawing text", layer=layer, softmax=softmax, top=top, labels=labels, mean=mean)
+        _refuse(
+            "for drawing text", layer=layer, softmax=softmax, top=top, labels=labels, mean=mean, root=root
+        )
         _refuse(
             "for drawing text", scale=scale, color=color, batch=batch, workers=workers, hosts=hosts, ssh=ssh
         )
@@ -306,11 +316,12 @@ def convert(
     stages: Stages = None,
     shape: Shape = None,
     as_json: Json = False,
+    flag: ModelFlag = None,
 ) -> None:
     """Write a Caffe or SINGA file as job.yaml, or a model's weights in another format."""
     from pscluster.deploy.model import convert as converting
 
-    with _opened((model,), weights, overrides, level, stages, shape) as subject:
+    with _opened((model, flag), weights, overrides, level, stages, shape) as subject:
         if output:
             found = converting.convert(subject, output, force=force)
             return _show(found, f"wrote {found['output']}", as_json)

@@ -18,6 +18,8 @@ JOB_SUFFIXES, WEIGHT_SUFFIXES = (".yaml", ".yml"), (".safetensors", ".caffemodel
 
 
 def job_text(subject: Subject) -> str:
+    if subject.shape and subject.job.format == "pscluster":
+        raise InputError("--shape is for Caffe's and SINGA's files; in a job.yaml, set model.inputs")
     return dataclasses.replace(subject.job, spec=subject.spec).dump()
 
 

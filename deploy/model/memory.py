@@ -92,6 +92,8 @@ def report(
         "measured_overhead_bytes": None,
         "layers": layers,
     }
+    if work.trains and subject.job.format == "caffe" and not _has_solver(subject):
+        subject.tell("a net alone has no momentum; name its solver to count the optimiser's state")
     if measure:
         from pscluster.worker.tools import rehearsal
 
@@ -99,6 +101,11 @@ def report(
             real = rehearsal.measure(work, place.device, place.threads, place.free)
         found |= {"measured_bytes": real.peak, "measured_overhead_bytes": real.overhead}
     return found
+
+
+def _has_solver(subject: Subject) -> bool:
+    origins = subject.job.origins
+    return any(key[:1] == ("optimizer",) for key in (*origins.lines, *origins.overrides))
 
 
 def _aligned(rows: Sequence[Sequence[str]], words: int) -> list[str]:

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -34,8 +34,8 @@ class Sheet(NamedTuple):
     """The samples' names, if they are files."""
     classes: Sequence[str] = ()
     """If a row has a score for each class."""
-    logits: bool = False
-    """Whether a softmax makes probabilities of them."""
+    squash: Callable[[Values], Values] | None = None
+    """What makes probabilities of a batch, if it holds logits."""
     top: int | None = None
 
     def name(self, row: int) -> str | int:
@@ -45,7 +45,9 @@ class Sheet(NamedTuple):
         """For each sample, its `top` classes with their probabilities. Of equals, the first wins."""
         rows = values.reshape(len(values), -1)
         order = np.argsort(-rows, axis=1, kind="stable")[:, : self.top]
-        scores = np.take_along_axis(softmax(rows, 1) if self.logits else rows, order, 1)
+        scores = np.take_along_axis(
+            self.squash(values).reshape(rows.shape) if self.squash else rows, order, 1
+        )
         return [list(zip(*pair, strict=True)) for pair in zip(order.tolist(), scores.tolist(), strict=True)]
 
 
@@ -55,14 +57,21 @@ def softmax(logits: Values, axis: int) -> Values:
         return powers / powers.sum(axis, keepdims=True)
 
 
+def sigmoid(logits: Values) -> Values:
+    chances: Values = np.exp(-np.logaddexp(0, -logits))
+    return chances
+
+
 def check_spared(output: Path, subject: Subject, inputs: Sequence[Path]) -> None:
     """An output may replace an earlier one, but no file that the model or the command reads."""
     spec = subject.spec
-    files: list[Path | str] = [*inputs, subject.job.path, *(spec.model.weight_files if spec.model else ())]
+    files: list[Path | str] = [*inputs, subject.job.path, *subject.job.origins.files.values()]
+    files += [*spec.model.weight_files, *(spec.model.plugins or ())] if spec.model else [spec.script or ""]
+    files += [subject.run.data, subject.run.result] if subject.run else []
     files += [local_path(f) for f in spec.data.files.values() if isinstance(f, str)] if spec.data else []
     for file in files:
         with contextlib.suppress(OSError):
-            if output.samefile(file):
+            if file and output.samefile(file):
                 raise InputError(
                     f"{output} is an input of this model, and would be lost; choose another name"
                 )

@@ -1,9 +1,10 @@
 """`ps-model predict` on arrays, tables and images."""
 
 import contextlib
+import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +21,11 @@ from pscluster.worker.data.form import TEST, TRAIN
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.data.predict import open_inputs
 from pscluster.worker.engine.graph import Graph, build_graph
+from pscluster.worker.engine.layers.mse import MeanSquaredError
 from pscluster.worker.engine.layers.score import ClassScore, Score
+from pscluster.worker.engine.layers.sigmoid_cross_entropy import SigmoidCrossEntropy
 from pscluster.worker.engine.layers.softmax import Softmax
+from pscluster.worker.engine.layers.vector_losses import LogLoss
 from pscluster.worker.engine.shapes import describe
 from pscluster.worker.engine.stages import Schedule
 
@@ -39,6 +43,7 @@ class Wish(NamedTuple):
     mean: str | None
     scale: float | None
     color: str | None
+    root: Path | None
     batch: int | None
     as_json: bool
 
@@ -78,33 +83,59 @@ def _choose_layer(subject: Subject, graph: Graph, given: str | None) -> str:
     return given or graph.outputs[0]
 
 
+def _squash(graph: Graph, layer: str, wish: Wish) -> Callable[[outputs.Values], outputs.Values] | None:
+    """What makes probabilities of the layer's values: as its reader does, or as --softmax asks."""
+    phase = graph.phases[TEST]
+    shape, readers = phase.shapes[layer], [node.layer for node in phase.nodes if node.inputs[0] == layer]
+    if _gives_probabilities(graph, layer):
+        if wish.softmax:
+            raise InputError(f"{layer} gives probabilities already; drop --softmax")
+        return None
+    if any(isinstance(reader, SigmoidCrossEntropy) for reader in readers):
+        return outputs.sigmoid
+    if axes := [reader.axis for reader in readers if isinstance(reader, ClassScore | Softmax)]:
+        return functools.partial(outputs.softmax, axis=axes[0])
+    if not wish.softmax:
+        return None
+    axis = 1 if len(shape) == 3 else len(shape)
+    if shape[axis - 1] == 1 or any(isinstance(reader, MeanSquaredError) for reader in readers):
+        raise InputError(f"{layer} gives quantities, and no scores for classes; drop --softmax")
+    return functools.partial(outputs.softmax, axis=axis)
+
+
+def _gives_probabilities(graph: Graph, layer: str) -> bool:
+    return logits_layer(graph, layer) != layer or any(
+        isinstance(node.layer, LogLoss) and node.inputs[0] == layer for node in graph.phases[TEST].nodes
+    )
+
+
 def _sheet(graph: Graph, layer: str, wish: Wish, names: Sequence[str]) -> outputs.Sheet:
     """A layer scores classes if a classifier's loss or a softmax says so, or the options do."""
-    phase = graph.phases[TEST]
-    shape, probabilities = phase.shapes[layer], logits_layer(graph, layer) != layer
-    readers = [node.layer for node in phase.nodes if node.inputs[0] == layer]
-    logits = not probabilities and any(isinstance(reader, ClassScore | Softmax) for reader in readers)
-    size = math.prod(shape)
-    if wish.softmax and probabilities:
-        raise InputError(f"{layer} gives probabilities already; drop --softmax")
-    if (wish.top or wish.labels) and size != max(shape):
+    shape, squash = graph.phases[TEST].shapes[layer], _squash(graph, layer, wish._replace(softmax=False))
+    size, classifies = math.prod(shape), squash not in (None, outputs.sigmoid)
+    if (wish.top or wish.labels) and (size != max(shape) or size == 1):
         raise InputError(
-            f"--top and --labels need one score for each class, and {layer} gives {describe(shape)}"
+            f"--top and --labels need one score for each class, and {layer} gives {describe(shape)}; "
+            "drop them"
         )
-    if size != max(shape) or not (logits or probabilities or wish.top or wish.labels):
+    if size != max(shape) or not (
+        classifies or _gives_probabilities(graph, layer) or wish.top or wish.labels
+    ):
         return outputs.Sheet(layer, shape, 0)
     classes = (
         read_labels(wish.labels, size) if wish.labels else [*names[:size], *map(str, range(len(names), size))]
     )
     top = wish.top or (None if wish.output else TOP)
-    return outputs.Sheet(layer, shape, 0, (), classes, logits and not wish.softmax, top and min(top, size))
+    return outputs.Sheet(
+        layer, shape, 0, (), classes, None if wish.softmax else squash, top and min(top, size)
+    )
 
 
 def _check(subject: Subject, wish: Wish) -> str:
     """Returns the output's format, as a suffix."""
     if wish.scale is not None and not (math.isfinite(wish.scale) and wish.scale):
         raise InputError(f"--scale {wish.scale}: give a finite number other than 0")
-    if wish.color not in (None, "rgb", "bgr", "gray"):
+    if wish.color not in (None, "rgb", "bgr", "gray", "grey"):
         raise InputError(f"--color {wish.color}: write rgb, bgr or gray")
     if not wish.output:
         return ".json" if wish.as_json else ""
@@ -123,13 +154,15 @@ def _mean(text: str | None) -> str | list[float] | None:
     if text is None or os.path.exists(text):
         return text and os.path.abspath(text)
     with contextlib.suppress(ValueError):
-        if all(map(math.isfinite, numbers := [float(word) for word in text.split(",")])):
+        if all(map(math.isfinite, numbers := [float(word) for word in text.strip("[]").split(",")])):
             return numbers
     raise InputError(f"--mean {text}: there is no such file; name one, or give numbers such as 104,117,123")
 
 
 def _graph(subject: Subject, info: DataInfo | None, first: Path) -> Graph:
     """If nothing else tells a sample's shape, an array of samples does."""
+    if info and subject.shape not in (None, info.input_shape):
+        raise InputError(f"the model's samples are {describe(info.input_shape)}; drop --shape")
     if info or subject.job.inputs or subject.model.inputs:
         return subject.graph(info.inputs if info else None)
     try:
@@ -151,23 +184,35 @@ def predict(subject: Subject, wish: Wish, where: Where) -> dict[str, Any] | None
     layer = _choose_layer(subject, graph, wish.layer)
     loads = Schedule(graph, TEST, gpu=False, precision="fp32", outputs=[layer]).loads
     wanted = {name: graph.phases[TEST].inputs[name] for name in loads}
+    nodes = graph.phases[TEST].leading_to([layer])
+    indexes = {n.inputs[0]: n.layer.indexes for n in nodes if n.layer.indexes and n.inputs[0] in wanted}
+    squash = _squash(graph, layer, wish) if wish.softmax else None
     color = wish.color or ("bgr" if subject.job.format == "caffe" and not subject.spec.data else None)
-    data, names = open_inputs(
-        wish.inputs, wanted, spec, info, mean=_mean(wish.mean), scale=wish.scale, color=color
+    data, names, decoded = open_inputs(
+        wish.inputs,
+        wanted,
+        spec,
+        info,
+        mean=_mean(wish.mean),
+        scale=wish.scale,
+        color="gray" if color == "grey" else color,
+        root=wish.root,
+        indexes=indexes,
     )
+    if wish.color and not decoded:
+        raise InputError(f"--color is for image files, and the net gets {wish.inputs[0]} as it is; drop it")
     sheet = _sheet(graph, layer, wish, class_names(spec, info) if spec else ())._replace(
         count=len(data), inputs=names
     )
     task = make_task(
         subject, graph, data.forms, TEST, (layer,), min(len(data), wish.batch or subject.usual_batch(TEST))
     )
-    axis = -1 if len(sheet.shape) != 3 else 1
     with (
         outputs.replacing(wish.output) if wish.output else contextlib.nullcontext() as part,
         scoring(subject, task, data, len(data), where) as answers,
     ):
         batches = (answer.outputs[layer] for answer in answers)
-        outputs.write(part, suffix, sheet, (outputs.softmax(v, axis) if wish.softmax else v for v in batches))
+        outputs.write(part, suffix, sheet, map(squash, batches) if squash else batches)
     shape = [len(data), *sheet.shape]
     return (
         {"output": str(wish.output), "layer": layer, "samples": len(data), "shape": shape}

@@ -13,7 +13,7 @@ from pscluster.deploy.model.place import choose_place
 from pscluster.deploy.model.subject import Subject
 from pscluster.psserver.history import tested_metrics
 from pscluster.worker.data.alone import open_alone
-from pscluster.worker.data.form import TEST, TRAIN, Form
+from pscluster.worker.data.form import DATA, TEST, TRAIN, Form
 from pscluster.worker.declare import check_demands
 from pscluster.worker.engine.device import open_device
 from pscluster.worker.engine.graph import Graph
@@ -105,8 +105,16 @@ def run_test(
     if phase is None and tests[1:]:
         subject.tell(f"this is the set {named[0]}; --phase gives {', '.join(tests[1:])}")
     phase, began = named[0], time.monotonic()
-    data, table = open_alone(spec.data, phase, subject.stored_data())
-    graph = subject.graph({phase: {name: form.input for name, form in data.forms.items()}})
+    data, table = open_alone(spec.data, phase, stored := subject.stored_data())
+    try:
+        graph = subject.graph({phase: {name: form.input for name, form in data.forms.items()}})
+    except InputError:
+        if stored and DATA in data.forms and (shape := data.forms[DATA].input.shape) != stored.input_shape:
+            raise InputError(
+                f"the samples of {table.fields[DATA].path} have the shape {list(shape)}, and the model was "
+                f"trained on {list(stored.input_shape)}; save them in that shape"
+            ) from None
+        raise
     check_demands(graph.phases[phase], table)
     if not graph.phases[phase].scores:
         raise InputError(f"{subject.name} has no loss or accuracy to report; use `ps-model predict`")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from pscluster.common.checkpoint import WEIGHTS, list_checkpoints
 from pscluster.common.errors import InputError
 from pscluster.common.plan import Layout
 from pscluster.common.runfolder import RunFolder
+from pscluster.common.spec.load import load_job
 from pscluster.common.spec.model import ModelSpec
 from pscluster.common.tensors import Floats
 from pscluster.worker.data.form import TEST, Input
@@ -25,6 +27,9 @@ from pscluster.worker.importers import open_model
 
 Tell = Callable[[str], None]
 Inputs = Mapping[str, Mapping[str, Input]]
+
+
+_FILES_OF_A_SET = [("inputs",), ("labels",), ("path",), ("root",)]
 
 
 class _StoredData(msgspec.Struct):
@@ -51,6 +56,24 @@ def weights_in(folder: Path, tell: Tell) -> Path | None:
     return None
 
 
+def _is_run(folder: RunFolder) -> bool:
+    """A copy may have left the logs behind, and a user's own folder may have a `logs` or a `data.json`."""
+    with contextlib.suppress(OSError), folder.data.open("rb") as file:
+        if re.match(rb'\{\s*"format": ?[0-9]+,\s*"data"', file.read(64)):
+            return True
+    return folder.logs.is_dir() and folder.events.is_file()
+
+
+def _refuse_weights(name: str) -> None:
+    path = Path(name)
+    if (os.path.isfile(path / WEIGHTS) and not os.path.exists(RunFolder(path).job)) or (
+        path.suffix == ".safetensors" and os.path.isfile(path)
+    ):
+        raise InputError(
+            f"{name} holds weights and no layers; name the run's folder or the job, and add --weights {name}"
+        )
+
+
 class Subject:
     """Its methods raise InputError, which `located` words."""
 
@@ -66,11 +89,12 @@ class Subject:
         shape: Shape | None = None,
     ) -> None:
         self.name, self.tell, self.shape = name, tell, shape
+        _refuse_weights(name)
         self.job = job = open_model(name, overrides, level=level, stages=stages, shape=shape)
         for notice in job.notices:
             tell(notice)
         folder = RunFolder(job.path.parent)
-        self.run = folder if job.path == folder.job and folder.logs.is_dir() else None
+        self.run = folder if job.path == folder.job and _is_run(folder) else None
         self.spec, self._given = job.spec, [self._weights_file(text) for text in weights]
         if self.run and not weights and not job.origins.override_of(KEY) and job.spec.model:
             self._given = [str(path) for path in [weights_in(self.run.path, tell)] if path]
@@ -106,19 +130,35 @@ class Subject:
                     raise InputError(str(error)) from None
                 raise
 
+    @functools.cached_property
+    def _trained_in(self) -> RunFolder | None:
+        """The model's own run; or that of its weights, if it had the same `data`."""
+        if self.run or not (self._given and self.spec.data):
+            return self.run
+        near = Path(self._given[-1]).parent
+        for folder in filter(_is_run, map(RunFolder, (near, near.parent.parent))):
+            with contextlib.suppress(InputError):
+                if load_job(str(folder.job)).spec.data == self.spec.data:
+                    return folder
+        return None
+
     def stored_data(self) -> DataInfo | None:
-        """What the run learned of its training data, unless an override makes that another."""
-        if not self.run or any(key[:2] == ("data", "train") for key in self.job.origins.overrides):
+        """What the run learned of its training data, unless an override reads that in another way.
+
+        Other files do not count, since the weights suit the statistics and the classes of the first.
+        """
+        changed = [key[2:] for key in self.job.origins.overrides if key[:2] == ("data", "train")]
+        if not (run := self._trained_in) or (self.run and any(k not in _FILES_OF_A_SET for k in changed)):
             return None
         try:
-            stored = msgspec.json.decode(self.run.data.read_bytes(), type=_StoredData)
+            stored = msgspec.json.decode(run.data.read_bytes(), type=_StoredData)
             if stored.format != 1:
-                raise InputError(f"{self.run.data} is from a newer pscluster; upgrade this one")
+                raise InputError(f"{run.data} is from a newer pscluster; upgrade this one")
             return msgspec.json.decode(stored.data, type=DataInfo)
         except FileNotFoundError:
             return None
         except (OSError, msgspec.DecodeError) as error:
-            problem = f"cannot read {self.run.data} ({error}); remove it, and the training data is read again"
+            problem = f"cannot read {run.data} ({error}); remove it, and the training data is read again"
             raise InputError(problem) from None
 
     @property

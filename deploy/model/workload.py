@@ -22,7 +22,7 @@ def _glance(subject: Subject) -> tuple[dict[str, Source], str]:
             samples, forms = glance(data, phase)
             sources[phase] = Source(forms, samples)
         except InputError as error:
-            lack = lack or str(error).partition("; ")[0]
+            lack = lack or str(error)
     return sources, lack
 
 
@@ -33,9 +33,14 @@ def sources_and_graph(subject: Subject, *, quiet: bool = False) -> tuple[dict[st
     shapes = [own[DATA].shape for own in inputs.values() if DATA in own]
     if subject.shape and shapes and subject.shape not in shapes:
         raise InputError(f"the data is here, and its samples are {describe(shapes[0])}; drop --shape")
+    try:
+        graph, sources = subject.graph(inputs), {}
+    except InputError as error:
+        if lack and error.key == ("data",):
+            raise InputError(f"{lack.rstrip('.')}. W{str(error)[1:]}", key=error.key) from None
+        raise
     if lack and not quiet:
-        subject.tell(f"going on without the data: {lack}")
-    graph, sources = subject.graph(inputs), {}
+        subject.tell(f"going on without the data: {lack.partition('; ')[0]}")
     for phase in subject.sets or [TRAIN]:
         batch = data.sources[phase].batch if data and phase in data.sources else None
         sources[phase] = (found.get(phase) or _streamed(graph, phase))._replace(batch=batch)

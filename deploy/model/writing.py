@@ -44,6 +44,8 @@ def write_text(subject: Subject, wish: Wish, where: Where) -> None:
     temperature = 1.0 if wish.temperature is None else wish.temperature
     if not 0 <= temperature < math.inf:
         raise InputError(f"--temperature {temperature}: give 0 or more, such as 0.8")
+    if wish.output and wish.output.suffix.lower() == ".npy":
+        raise InputError(f"--output {wish.output}: without --input the result is text; name a .txt file")
     if wish.output:
         check_spared(wish.output, subject, [])
     info = training_info(subject.spec.data, subject.stored_data())

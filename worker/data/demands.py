@@ -90,8 +90,8 @@ def _rarest(table: Table) -> str:
     return f", or look for a misspelt name. The rarest is at {field.place(first_rows[counts.argmin()])}"
 
 
-def check_indexes(table: Table, name: str, rows: int) -> None:
-    """Raises InputError unless each value picks one of an embedding's `rows`."""
+def check_indexes(table: Table, name: str, rows: int, *, trained: bool = False) -> None:
+    """Raises InputError unless each value picks one of an embedding's `rows`, fixed once `trained`."""
     field = table.fields[name]
     for start, run in _runs(table, name):
         if found := _first(run != np.floor(run), run):
@@ -99,7 +99,9 @@ def check_indexes(table: Table, name: str, rows: int) -> None:
         elif found := _first((run < 0) | (run >= rows), run):
             needed = _largest(table, name, None) + 1
             cure = "number the values from 0, or list a CSV file's column under `indexed`"
-            if found[1] > 0 and needed < 2**31:
+            if trained:
+                cure = f"it was trained on 0 to {rows - 1}, so correct or remove the row"
+            elif found[1] > 0 and needed < 2**31:
                 cure = f"give that layer `vocabulary: {needed}`"
             fault = (
                 f"{int(found[1])} is out of range for the layer that looks `{name}` up among {rows} rows; "

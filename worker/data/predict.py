@@ -1,6 +1,7 @@
 """Opens samples to make predictions for, prepared as a job's test set is."""
 
 import functools
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,16 +14,19 @@ from pscluster.worker.data.csv_columns import as_list
 from pscluster.worker.data.csv_layout import Layout
 from pscluster.worker.data.csv_table import read_csv
 from pscluster.worker.data.dataset import Dataset
+from pscluster.worker.data.demands import check_indexes
 from pscluster.worker.data.files import existing, locate
 from pscluster.worker.data.form import DATA, TEST, TRAIN, Input
 from pscluster.worker.data.images import Images, Listed, images_below, images_in_list
 from pscluster.worker.data.inspect import DataInfo, check_finite
 from pscluster.worker.data.means import read_mean
-from pscluster.worker.data.pictures import SUFFIXES, Decoding
+from pscluster.worker.data.pictures import SUFFIXES, Decoding, is_decoded
 from pscluster.worker.data.prepare import same_layout
 from pscluster.worker.data.sniff import kind_of
 from pscluster.worker.data.sources import prepared, read_source
 from pscluster.worker.data.table import ArrayField, Known, Table
+
+log = logging.getLogger(__name__)
 
 _PREPARATION = ("shape", "mean", "std", "scale", "crop", "corner", "color")
 _AS_IN_THE_JOB = {
@@ -38,6 +42,8 @@ class Unlabelled(NamedTuple):
     data: Dataset
     names: list[str]
     """The path of each image; empty for other samples."""
+    decoded: bool
+    """Whether they are image files, to which alone a choice of colours applies."""
 
 
 def open_inputs(
@@ -49,18 +55,23 @@ def open_inputs(
     mean: str | Path | float | list[float] | None = None,
     scale: float | None = None,
     color: str | None = None,
+    root: Path | None = None,
+    indexes: Mapping[str, int] | None = None,
 ) -> Unlabelled:
     """One file of samples, or any number of images, folders of them and lists. Raises InputError.
 
     `wanted` has the inputs that the net reads. `mean`, `scale` and `color` replace those of `data`.
+    A list's names start at `root`. `indexes` has the rows among which a layer looks an input up.
     """
     info = training_info(data, info) if data else info
     given = {"mean": str(mean) if isinstance(mean, Path) else mean, "scale": scale, "color": color}
     like = _test_source(data).model_copy(update={k: v for k, v in given.items() if v is not None})
     if info and info.mean and (mean is not None or scale is not None):
         raise InputError("the job standardises its inputs, so a mean or a scale does not apply; drop it")
+    if like.kind == "text" and (mean is not None or scale is not None):
+        raise InputError("a text's characters reach the net as their numbers; drop the mean and the scale")
     try:
-        return _open(paths, wanted, like, data, info)
+        return _open(paths, wanted, like, data, info, root, indexes or {})
     except InputError as error:
         about = [part for part in error.key if part in (*_PREPARATION, "resize")]
         raise InputError(f"{about[-1]}: {error}" if about else str(error)) from None
@@ -79,6 +90,8 @@ def _open(
     like: SourceSpec,
     data: DataSpec | None,
     info: DataInfo | None,
+    root: Path | None,
+    indexes: Mapping[str, int],
 ) -> Unlabelled:
     kinds = [kind_of(existing(path, folder=True), like.kind) for path in paths]
     if len(paths) > 1 and set(kinds) != {"images"}:
@@ -86,6 +99,8 @@ def _open(
             "only images can be given as several files; join the others, or predict each in turn"
         )
     kind, path = kinds[0], paths[0]
+    if root and not (kind == "images" and any(map(_is_list, paths))):
+        raise InputError("--root is for a list of images, and no input is one; drop it")
     keys = _PREPARATION + (_AS_IN_THE_JOB.get(kind, ()) if kind == like.kind else ())
     source = SourceSpec.model_construct(**{key: getattr(like, key) for key in keys}).model_copy(
         update={"format": kind}
@@ -99,11 +114,16 @@ def _open(
         source = source.model_copy(update={"color": "gray" if shape[0] == 1 else None})
     if kind == "images":
         how = _decoding(like, shape, mean_shape, info)
-        images = Images(path, Path(), lambda _: _images(paths), how, cached=False)
+        images = Images(path, Path(), lambda _: _images(paths, root), how, cached=False)
         table, names = Table({DATA: images}), [images.name(row) for row in range(images.rows)]
     elif kind == "csv":
         size = math.prod(source.shape or (_stored_shape(info) if source.crop else ()) or shape) * bool(shape)
-        table = read_csv(path, source, known, functools.partial(_without_labels, known, size))
+        table = read_csv(path, source, known, functools.partial(_without_labels, path, known, size))
+        if DATA in table.fields and shape and (found := table.fields[DATA].size) != size:
+            raise InputError(
+                f"{path} gives {found:,} columns of inputs, and the model takes {size:,}; give it "
+                "the columns of the training set, with or without the label"
+            )
     else:
         key = "inputs" if kind in ("idx", "npy") else "path"
         if kind == "text" and data:
@@ -123,19 +143,24 @@ def _open(
                 "first"
             )
     check_finite(table)
-    return Unlabelled(Dataset(table, source, info), names)
+    for name, rows in indexes.items():
+        check_indexes(table, name, rows, trained=True)
+    return Unlabelled(Dataset(table, source, info), names, any(map(is_decoded, table.fields.values())))
 
 
-def _images(paths: Sequence[Path]) -> Iterator[Listed]:
+def _is_list(path: Path) -> bool:
+    return not (path.is_dir() or path.name.lower().endswith(SUFFIXES))
+
+
+def _images(paths: Sequence[Path], root: Path | None) -> Iterator[Listed]:
     for path in paths:
-        if path.is_dir():
+        if _is_list(path):
+            base = root or path.parent
+            yield from (one._replace(name=str(base / one.name)) for one in images_in_list(path, base))
+        elif path.is_dir():
             yield from images_below(Path(), str(path))
-        elif path.name.lower().endswith(SUFFIXES):
-            yield Listed(str(path), None, path.stat())
         else:
-            yield from (
-                one._replace(name=str(path.parent / one.name)) for one in images_in_list(path, path.parent)
-            )
+            yield Listed(str(path), None, path.stat())
 
 
 def _stored_shape(info: DataInfo | None) -> tuple[int, ...]:
@@ -175,27 +200,42 @@ def _fitted(
     ):
         source = source.model_copy(update={"crop": list(shape[1:])})
     stored = tuple(source.shape or (shape if not source.crop else mean_shape if len(mean_shape) == 3 else ()))
-    if (
-        stored
-        and isinstance(field, ArrayField)
-        and field.rows * field.size == math.prod(stored) != field.size
-    ):
+    if stored and isinstance(field, ArrayField) and _is_one_sample(field.values.shape, stored):
         field = table.fields[DATA] = ArrayField(field.path, field.values[None])
     fits = stored and not field.unlike and same_layout(field.shape, stored)
     return source.model_copy(update={"shape": list(stored)}) if fits else source
 
 
-def _without_labels(known: Known, size: int, source: SourceSpec, layout: Layout) -> SourceSpec:
+def _is_one_sample(array: tuple[int, ...], sample: tuple[int, ...]) -> bool:
+    """Two rows of 32 values are no sample of 64, but samples that lack half of their values."""
+    sides = [[side for side in shape if side > 1] for shape in (array, sample)]
+    return array[0] > 1 and (
+        array == (math.prod(sample),) or (sides[0] == sides[1] and array[-1] == sample[-1])
+    )
+
+
+def _without_labels(path: Path, known: Known, size: int, source: SourceSpec, layout: Layout) -> SourceSpec:
     """The job's choice of columns, for a file whose label columns may be there, empty or absent."""
     width, labels = len(layout.positions), as_list(source.label)
     groups = {key: getattr(source, key) or {} for key in ("categorical", "indexed")}
     grouped = sum(len(as_list(columns)) for group in groups.values() for columns in group.values())
     by_name = bool(layout.header and known.columns)
-    if width == size and not grouped and not by_name:
-        return source.model_copy(update=dict.fromkeys(("label", "columns", "ignore")))
     full = known.width or (
         width if source.columns else size + grouped + len(labels) + len(as_list(source.ignore))
     )
+    named = any(isinstance(c, str) for c in (*labels, *as_list(source.columns), *as_list(source.ignore)))
+    numbered_alike = not named and bool(labels) and width == full - len(labels)
+    if width == size and not (grouped or by_name or numbered_alike or (not named and width == known.width)):
+        if source.columns:
+            order = ", ".join(map(str, as_list(source.columns)))
+            log.warning("the columns of %s are taken to be, in this order: %s", path, order)
+        return source.model_copy(update=dict.fromkeys(("label", "columns", "ignore")))
+    if named and not layout.header and not grouped:
+        names = ", ".join(known.columns[:20]) + ", ..." * (len(known.columns) > 20)
+        raise InputError(
+            f"{path} has {width:,} columns and no header; add the training set's header, or keep only the "
+            f"model's {size:,} inputs{': ' * bool(names)}{names}"
+        )
     gone = [c % full for c in labels if isinstance(c, int)] if width == full - len(labels) else []
     header = {name.casefold() for name in layout.header or ()}
 

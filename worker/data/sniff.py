@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from pscluster.common.errors import InputError
 from pscluster.common.spec.data import SourceSpec
+from pscluster.worker.data.files import reading
 from pscluster.worker.data.listing import listed_lines
 from pscluster.worker.data.pictures import SUFFIXES
 
@@ -17,12 +19,27 @@ def kind_of(path: Path, expected: str | None = None) -> str:
         return "images"
     by_name = SourceSpec.model_construct().format_of(str(path))
     kind = by_name or SourceSpec.model_construct(path=str(path)).kind
-    if by_name or kind != "csv":
-        return kind
-    if expected in ("csv", "text"):
+    if by_name not in (None, "csv") or kind != "csv":
+        return by_name or kind
+    if expected == "text" and not by_name:
         return expected
-    line = next(listed_lines(path), (0, ""))[1].lower()
+    if expected == "csv" or path.name.lower().endswith(".gz"):
+        return "csv"
+    try:
+        line = next(listed_lines(path), (0, ""))[1].lower()
+    except InputError:
+        if by_name or _is_text(path):
+            return "csv"
+        raise InputError(
+            f"the name of {path} does not tell its format; end it in .npy, .csv, .h5, .jpg, .png or the "
+            "like, and convert an image of another kind, such as HEIC"
+        ) from None
     words = [word.strip('"') for word in line.replace(",", " ").replace(";", " ").split()]
     if any(word.endswith((".h5", ".hdf5")) for word in words):
         return "hdf5"
     return "images" if any(word.endswith(SUFFIXES) for word in words) else "csv"
+
+
+def _is_text(path: Path) -> bool:
+    with reading(path), open(path, "rb") as file:
+        return b"\0" not in file.read(512)
