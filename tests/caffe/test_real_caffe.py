@@ -22,6 +22,7 @@ BASE = (
 SOLVERS = [
     'momentum: 0.9 lr_policy: "poly" power: 0.5',
     'type: "Nesterov" momentum: 0.9 lr_policy: "step" stepsize: 2 gamma: 0.5 iter_size: 2 clip_gradients: .5',
+    'lr_policy: "multistep" stepvalue: [2, 1] gamma: 0.5',
     'solver_type: ADAGRAD lr_policy: "exp" gamma: 0.9 regularization_type: "L1" delta: 1e-3',
     'type: "RMSProp" rms_decay: 0.9 lr_policy: "inv" gamma: 0.1 power: 0.75 delta: 1e-3',
     'type: "AdaDelta" momentum: 0.95 delta: 1e-3 lr_policy: "multistep" stepvalue: [1, 3] gamma: 0.5',

@@ -310,3 +310,21 @@ def test_the_log_tells_each_top_from_the_figure_of_its_name(tmp_path):
         "    Test net output #1: loss = 2 (* 0.5 = 1 loss)",
         "    Test net output #2: top1 = 0.25",
     ]
+
+
+def test_stepvalues_act_in_the_files_order():
+    solver = SOLVER.replace("fixed", "multistep") + " gamma: 0.5 stepvalue: [2, 2]\nstepvalue: [9, 5]"
+    job = open_job(write(NET, solver))
+    assert list(job.spec.optimizer.schedule.milestones) == [2, 3, 9, 10]
+    assert job.notices[1].startswith("solver.prototxt:2: stepvalue 5 is not above")
+
+
+def test_a_solver_that_a_script_drove_needs_its_number_of_steps():
+    assert "there is no max_iter" in refusal(NET, SOLVER.replace("max_iter: 4", ""))
+    assert open_job("solver.prototxt", ["train.steps=7"]).spec.train.steps == 7
+    assert open_model("solver.prototxt").spec.model
+
+
+def test_a_snapshot_prefix_from_windows():
+    job = open_job(write(NET, SOLVER + r' snapshot_prefix: "D:\\nets\\small"'))
+    assert job.spec.checkpoint.export.prefix == "small"

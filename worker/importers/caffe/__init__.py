@@ -135,6 +135,13 @@ class _Importer:
         faults, given = self._faults, [field for field in _TRAINING_NETS if solver.has(field)]
         for place, text in solver.unknown(deep=False):
             faults.add(place, text)
+        if self._wish.training and not (
+            solver.has("max_iter")
+            or any(solver.unknown(deep=False))
+            or self._overrides(r"train(\.steps)?\s*=")
+        ):
+            problem = "there is no max_iter, so nothing would be trained"
+            faults.add(solver.place(), f"{problem}; add it, or --set train.steps=N")
         for state in (solver.train_state, *solver.test_state):
             faults.add_unknown(state)
         if len(given) != 1:
@@ -165,9 +172,11 @@ class _Importer:
         train = self._use(main, "TRAIN", solver.train_state)
         return {TRAIN: train, **dict(zip(_test_names(train, tests), tests, strict=True))}
 
+    def _overrides(self, pattern: str) -> bool:
+        return any(re.match(pattern, text.lstrip()) for text in self._wish.overrides)
+
     def _check_net(self, use: _Use, built: Builder) -> None:
-        brings_data = any(re.match(r"\s*data\b", text) for text in self._wish.overrides)
-        if self._wish.training and not brings_data:
+        if self._wish.training and not self._overrides(r"data\b"):
             for place, text in built.unfed:
                 self._faults.add(place, text)
         if not (built.made or self._faults):

@@ -1,5 +1,7 @@
 """A solver's own settings: the update rule, the rate, the log, snapshots and devices."""
 
+import itertools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +110,19 @@ class Solver:
         kind, fields = _POLICIES["fixed" if word == "multistep" and not block.stepvalue else word]
         self._put(("optimizer", "schedule", "type"), "lr_policy", kind)
         for key, field in fields.items():
-            self._put(("optimizer", "schedule", key), field)
+            self._put(
+                ("optimizer", "schedule", key), field, self._milestones() if key == "milestones" else None
+            )
+
+    def _milestones(self) -> list[int]:
+        """Caffe waits for the stepvalues in the file's order, and passes at most one in an iteration."""
+        given = self._block.stepvalue
+        reached = list(itertools.accumulate(given, lambda last, value: max(value, last + 1)))
+        for index, (value, step) in enumerate(zip(given, reached, strict=True)):
+            if value != step:
+                text = f"stepvalue {value} is not above those before it; as in Caffe, it acts at {step}"
+                self._draft.notice(text, self._block.place("stepvalue", index))
+        return reached
 
     def _snapshots(self) -> None:
         block = self._block
@@ -118,7 +132,7 @@ class Solver:
         if block.snapshot_after_train or block.snapshot:
             export = {
                 "format": "caffe_hdf5" if block.snapshot_format == "HDF5" else "caffe",
-                "prefix": block.snapshot_prefix.rpartition("/")[2] or Path(block.place().file).stem,
+                "prefix": re.split(r"[/\\]", block.snapshot_prefix)[-1] or Path(block.place().file).stem,
                 "periodic": bool(block.snapshot),
                 "last": block.snapshot_after_train,
             }
