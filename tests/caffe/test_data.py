@@ -8,8 +8,9 @@ from PIL import Image
 
 from pscluster.common.errors import InputError
 from pscluster.worker.data.write import datum, numbered, write_lmdb, write_mean
+from pscluster.worker.engine.graph import build_graph
 from pscluster.worker.importers import open_job, open_model
-from tests.caffe.rig import SOLVER, Trained, dense, hdf5, layer, write
+from tests.caffe.rig import SOLVER, Trained, conv, dense, hdf5, layer, write
 
 IMAGES = np.random.default_rng(6).integers(0, 256, (6, 3, 7, 8), np.uint8)
 HEAD = dense("ip", "data", 3) + layer("loss", "SoftmaxWithLoss", "ip label")
@@ -106,3 +107,32 @@ def test_absent_data():
     assert (model.inputs["train"]["data"].shape, model.notices) == ((3, 7, 8), [])
     with pytest.raises(InputError, match=r"net.prototxt:1: .*gone does not exist; correct the path"):
         Trained(open_job(solver))
+
+
+def test_raw_records_are_not_forced_to_gray():
+    write_lmdb("db", numbered(map(datum, IMAGES)))
+    job = open_job(write(data("db", "transform_param { force_gray: true }") + HEAD, TESTED))
+    np.testing.assert_array_equal(Trained(job).batch("test", 0, 6)["data"], IMAGES)
+    assert "only to JPEG and PNG" in job.notices[0]
+
+
+def test_ignored_labels_may_be_reshaped():
+    net = hdf5(3, data=IMAGES / 255, label=IMAGES[:, 0] % 4) + conv("c", "data", 3, "kernel_size: 1")
+    net += layer("flat", "Flatten", "label")
+    direct, flat = (
+        Trained(open_job(write(net + layer("l", "SoftmaxWithLoss", own, "loss_param { ignore_label: 3 }"))))
+        for own in ("c label", "c flat")
+    )
+    assert flat.losses == direct.losses
+
+
+def test_the_loss_tells_the_shape_of_absent_hdf5_labels():
+    net = hdf5(3, data=IMAGES, label=IMAGES[:, :1]) + conv("c", "data", 1, "kernel_size: 1")
+    solver = write(net + layer("l", "EuclideanLoss", "c label"))
+    Path("set.h5").unlink()
+    model = open_model(solver, shape=(3, 7, 8))
+    assert build_graph(model.spec.model, model.inputs or (3, 7, 8)).phases["train"].inputs["label"].shape == (
+        1,
+        7,
+        8,
+    )

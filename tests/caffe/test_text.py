@@ -55,10 +55,10 @@ def test_every_fault_of_both_files_comes_in_one_message():
         "8 things cannot be run",
         "net.prototxt:2: layer py: the type 'Python' is not supported",
         "net.prototxt:4: `kernal_h` is not a supported field; did you mean `kernel_h`?",
-        "net.prototxt:5: `scale_bias` is not a supported field",
+        "net.prototxt:5: layer bn: `scale_bias` is of NVIDIA's Caffe",
         "net.prototxt:6: layer act: the type 'Relu' is not supported; did you mean 'ReLU'?",
         "net.prototxt:8: layer ip: no earlier layer of the TRAIN net has the top 'akt'",
-        "solver.prototxt:2: `eval_type` is not a supported field",
+        "solver.prototxt:2: `eval_type` is not a supported field; remove it",
         "solver.prototxt:3: there is no solver type 'Lbfgs'",
         "solver.prototxt:4: `display` must be a whole number",
     ]
@@ -95,6 +95,13 @@ def test_every_fault_of_both_files_comes_in_one_message():
             "".join(dense(n, "data", 2, f'param {{ name: "w" lr_mult: {ord(n)} }}') for n in "ab"),
             "other multipliers",
         ),
+        (layer("c", "DepthwiseConvolution", "data"), "both `group` and `num_output`"),
+        (layer("ip", "InnerProduct", "data"), "needs a num_output"),
+        (
+            layer("f", "Flatten", "data", "flatten_param { axis: 2 }") + conv("c", "f", 2, "kernel_size: 3"),
+            "a Reshape to [0, 2, 1, 36]",
+        ),
+        ("// note", "a comment begins with #"),
         ('layers { layer { name: "old" type: "conv" } }', "before V1"),
     ],
 )
@@ -118,6 +125,14 @@ def test_a_layer_that_cannot_be_run_is_refused_at_its_line(layers, message):
             NET[:-2] + "loss_param { ignore_label: 0 } }",
             SOLVER + " iter_size: 2",
             "move iter_size into batch",
+        ),
+        (
+            DATA
+            + dense("ip", "data", 3)
+            + layer("next", "Power", "label", "power_param { shift: 1 }")
+            + layer("loss", "SoftmaxWithLoss", "ip next", "loss_param { ignore_label: 0 }"),
+            SOLVER,
+            "next is computed; set `normalization: FULL`",
         ),
         (NET[:-2], SOLVER, "net.prototxt:3: the block that begins here has no `}`"),
         (NET.replace('"ip"', "“ip”"), SOLVER, "net.prototxt:2: expected a value"),
@@ -328,3 +343,30 @@ def test_a_solver_that_a_script_drove_needs_its_number_of_steps():
 def test_a_snapshot_prefix_from_windows():
     job = open_job(write(NET, SOLVER + r' snapshot_prefix: "D:\\nets\\small"'))
     assert job.spec.checkpoint.export.prefix == "small"
+
+
+@pytest.mark.parametrize(
+    ("net", "message"),
+    [
+        (layer("voc", "Python", tops="data label") + layer("c", "Crop", "label data"), "in its place"),
+        (NET.replace("data_param", 'include { stage: "fit" } data_param'), "among the stages fit"),
+        (NET.replace("num_output: 3", "num_output: 3.0"), "must be a whole number"),
+    ],
+    ids=range(3),
+)
+def test_what_follows_from_a_fault_is_not_listed(net, message):
+    (line,) = refusal(net).splitlines()
+    assert message in line
+
+
+def test_each_classs_accuracy_is_counted_and_not_reported():
+    head = inputs(data=(4, 5), label=(4,)) + dense("ip", "data", 3)
+    model = model_of(head + layer("a", "Accuracy", "ip label", tops="all each"))
+    assert model.tops("test", None)[-1].shapes == [(), (3,)]
+    assert model.notices == ["net.prototxt:3: each, each class's accuracy, is not reported"]
+    assert len(model.graph().phases["test"].scores) == 1
+
+
+def test_an_eltwise_in_place_gets_a_notice():
+    net = IMAGE + layer("a", "TanH", "data") + layer("sum", "Eltwise", "a data", tops="a")
+    assert "Caffe miscomputes" in model_of(net).notices[0]

@@ -115,7 +115,8 @@ Relu: 1 negative_slope float, 2 engine Engine
 Elu: 1 alpha float = 1
 Prelu: 1 filler Filler, 2 channel_shared bool
 Dropout: 1 dropout_ratio float = 0.5
-BatchNorm: 1 use_global_stats bool, 2 moving_average_fraction float = 0.999, 3 eps float = 1e-5
+BatchNorm: 1 use_global_stats bool, 2 moving_average_fraction float = 0.999, 3 eps float = 1e-5,
+    1000 scale_bias bool, 1001 scale_filler Filler, 1002 bias_filler Filler, 1003 engine Engine  # Of forks.
 Scale: 1 axis int32 = 1, 2 num_axes int32 = 1, 3 filler Filler, 4 bias_term bool, 5 bias_filler Filler
 Bias: 1 axis int32 = 1, 2 num_axes int32 = 1, 3 filler Filler
 Eltwise: 1 operation Operation = SUM, 2 coeff float*, 3 stable_prod_grad bool = true

@@ -17,8 +17,14 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000
 MAX_FAULTS = 100
 """So many are listed in one message."""
+MAX_WORDS = 12
+"""Of a longer enum, a message names only the nearest word, if one is near."""
 
 _CLOSING = {"{": "}", "<": ">"}
+_STRAYS = {
+    "/": "a comment begins with #",
+    "<": "if this is a saved web page or has a merge's conflict marks, fetch the raw file",
+}
 _FLOAT_LIMIT = float(np.finfo(np.float32).max)
 
 
@@ -210,6 +216,7 @@ class _Parser:
         if block and not field:
             may_be_slip = len(block._unknown) < 20 and not name.startswith("[")
             close = nearest(name, block._descriptor.fields_by_name) if may_be_slip else None
+            close = close if close and len(name) - len(close) < 4 else None  # Not `type` for `eval_type`.
             hint = f"did you mean `{close}`?" if close else "remove it if the job can do without"
             block._unknown.append((Place(self._file, line), f"`{name}` is not a supported field; {hint}"))
         if not tokens.TryConsume(":") and tokens.token not in ("{", "<", "["):
@@ -230,7 +237,8 @@ class _Parser:
                 tokens.NextToken()
             return name
         if not (name := str(tokens.token)).isidentifier():
-            raise self._fail(f"expected a field's name, not {self._found()}; check the braces and quotes")
+            cure = _STRAYS.get(name, "check the braces and quotes")
+            raise self._fail(f"expected a field's name, not {self._found()}; {cure}")
         tokens.NextToken()
         return name[:100]
 
@@ -248,7 +256,7 @@ class _Parser:
         if block is None:
             return
         if value is None:
-            block._unknown.append((place, f"`{field.name}` must be {_expected(field)}, not {found}"))
+            block._unknown.append((place, f"`{field.name}` {_misfit(field, found)}"))
         elif block.has(field.name) and not _repeats(field):
             first = block.place(field.name).line
             block._unknown.append((place, f"`{field.name}` is given twice, first on line {first}; keep one"))
@@ -288,6 +296,13 @@ def _word(field: Any, word: str) -> Any:
         signed = field.type in (field.TYPE_INT32, field.TYPE_INT64)
         return parse.ParseInteger(word, signed, field.type in (field.TYPE_INT64, field.TYPE_UINT64))
     return None
+
+
+def _misfit(field: Any, found: str) -> str:
+    words = [word.name for word in field.enum_type.values] if field.enum_type else []
+    if len(words) > MAX_WORDS and (close := nearest(found.strip("'\""), words)):
+        return f"cannot be {found}; did you mean {close}, without quotes?"
+    return f"must be {_expected(field)}, not {found}"
 
 
 def _expected(field: Any) -> str:

@@ -26,6 +26,14 @@ class Refused(Exception):
         self.place = place
 
 
+class Missing(Refused):
+    """A field. It is not told if the layer has one that could not be read, which is the likely cause."""
+
+
+class Unknown(Refused):
+    """A blob or its shape. It is not told after an earlier layer's fault, which is the likely cause."""
+
+
 class Value(NamedTuple):
     """What a blob holds."""
 
@@ -34,7 +42,7 @@ class Value(NamedTuple):
     shape: Shape | None
     """Of one sample, if it is known."""
     score: bool = False
-    """A loss or an accuracy: one number for the whole batch."""
+    """A loss or an accuracy. It is of the whole batch, and so is its shape."""
 
 
 class Made(NamedTuple):
@@ -201,7 +209,7 @@ def axis_of(axis: int, value: Value) -> int | None:
 
 def known(value: Value, why: str) -> Shape:
     if value.shape is None:
-        raise Refused(f"{why}, so the shape of the data must be known; start where the data's files are")
+        raise Unknown(f"{why}, so the shape of the data must be known; start where the data's files are")
     return value.shape
 
 

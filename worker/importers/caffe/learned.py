@@ -3,7 +3,15 @@
 from typing import Any
 
 from pscluster.common.spec.validate import suggest
-from pscluster.worker.importers.caffe.builder import Builder, Refused, Value, axis_of, translates, unless
+from pscluster.worker.importers.caffe.builder import (
+    Builder,
+    Missing,
+    Refused,
+    Value,
+    axis_of,
+    translates,
+    unless,
+)
 from pscluster.worker.importers.caffe.reading import Layer
 from pscluster.worker.proto.text import Block
 
@@ -44,6 +52,12 @@ def _bias(block: Block, *before: str) -> dict[str, Any]:
     return {"roles": (*before, "bias"), "bias_init": unless(_init(block, "bias_filler"), 0)}
 
 
+def _outputs(block: Block) -> int:
+    if not block.num_output:
+        raise Missing("it needs a num_output of 1 or more", block.place("num_output"))
+    return int(block.num_output)
+
+
 def pair(block: Block, whole: str, stem: str, default: int | None) -> int | list[int]:
     """A window's setting: one number, one for each axis, or STEM_h and STEM_w."""
     given, sides = getattr(block, whole) if block.has(whole) else [], (f"{stem}_h", f"{stem}_w")
@@ -57,7 +71,7 @@ def pair(block: Block, whole: str, stem: str, default: int | None) -> int | list
     if len(values) > 2:
         raise Refused(f"{whole} has {len(values)} axes, and only two are supported", block.place(whole))
     if not values and default is None:
-        raise Refused(f"{whole} is required", block.place())
+        raise Missing(f"{whole} is required", block.place())
     return values if len(set(values)) > 1 else int(values[0] if values else default or 0)
 
 
@@ -67,8 +81,11 @@ def _convolution(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]
     block.ignore("engine", "force_nd_im2col")
     if block.axis not in (1, -3):
         raise Refused("only `axis: 1` is supported", block.place("axis"))
+    if (shape := inputs[0].shape) and len(shape) == 2:
+        cure = f"put a Reshape to [0, {shape[0]}, 1, {shape[1]}] before it, and use kernel_h: 1 and kernel_w"
+        raise Refused(f"its bottom has one spatial axis, and only two are supported; {cure}")
     options = {
-        "filters": block.num_output,
+        "filters": _outputs(block),
         "kernel": pair(block, "kernel_size", "kernel", None),
         "stride": unless(pair(block, "stride", "stride", 1), 1),
         "padding": unless(pair(block, "pad", "pad", 0), 0),
@@ -89,7 +106,7 @@ def _convolution(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]
 def _inner_product(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block = layer.block.inner_product_param
     options = {
-        "units": block.num_output,
+        "units": _outputs(block),
         "axis": axis_of(block.axis, inputs[0]),
         "transpose": block.transpose or None,
         "init": _init(block, "weight_filler", usual_fan=not block.transpose),
@@ -107,6 +124,14 @@ def _prelu(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 @translates("BatchNorm", learned=True)
 def _batch_norm(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block, training = layer.block.batch_norm_param, net.phase == "train"
+    block.ignore("engine")
+    if field := next(
+        (key for key in ("scale_filler", "bias_filler") if block.has(key)), block.scale_bias and "scale_bias"
+    ):
+        cure = "remove scale_bias and the fillers, and add a Scale with `bias_term: true` after it"
+        raise Refused(
+            f"`{field}` is of NVIDIA's Caffe, whose BatchNorm also scales; {cure}", block.place(field)
+        )
     running = block.use_global_stats if block.has("use_global_stats") else not net.is_training(layer)
     usual = running != training and not block.has("use_global_stats")
     options = {

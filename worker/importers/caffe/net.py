@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass, field
 
 from pscluster.common.spec.model import MAX_LAYERS
-from pscluster.common.spec.validate import nearest, suggest
+from pscluster.common.spec.validate import suggest
 from pscluster.worker.importers.caffe import composed, learned, plain, sources
-from pscluster.worker.importers.caffe.builder import TYPES, Builder, Refused, Value
+from pscluster.worker.importers.caffe.builder import TYPES, Builder, Missing, Refused, Unknown, Value
+from pscluster.worker.importers.caffe.foreign import cure_for
 from pscluster.worker.importers.caffe.reading import Layer
 from pscluster.worker.importers.caffe.scores import LOSSES, SCORES, WEIGHTED, add_weighted_top
 from pscluster.worker.importers.draft import Tops
-from pscluster.worker.proto.text import Block, Faults
+from pscluster.worker.proto.text import Block, Faults, Place
 
 __all__ = ["Net", "composed", "learned", "plain"]  # Importing a module registers its types.
 
@@ -34,10 +35,17 @@ class Net:
     _blobs: dict[str, _Top] = field(default_factory=dict)
     _rows: list[tuple[str, list[_Top]]] = field(default_factory=list)
     _unfolded: dict[str, Value] = field(default_factory=dict)
+    _stages: list[str] = field(default_factory=list)
+    """Those that the file's data layers ask for."""
+    _is_fed: bool = False
+    _faulty: bool = False
 
     def translate(self, block: Block, layers: list[Layer]) -> None:
         built = self.built
         built.reserved = {layer.name for layer in layers if layer.type in TYPES and TYPES[layer.type].learned}
+        feeders = (own for own in (*block.layer, *block.layers) if not own.bottom)
+        self._stages = sorted({stage for own in feeders for rule in own.include for stage in rule.stage})
+        self._is_fed = bool(block.input) or any(not layer.bottoms for layer in layers)
         built.taken |= _names_of_figures(layers) - built.reserved
         for layer in layers:
             try:
@@ -64,7 +72,10 @@ class Net:
                 self._record(layer.name, layer.tops, [])
 
     def _refuse(self, layer: Layer, fault: Refused) -> None:
-        self.faults.add(fault.place or layer.place, f"layer {layer.name}: {fault}")
+        follows = {Unknown: self._faulty, Missing: any(layer.block.unknown())}
+        if not follows.get(type(fault)):
+            self.faults.add(fault.place or layer.place, f"layer {layer.name}: {fault}")
+        self._faulty = True
 
     def _translate(self, layer: Layer) -> None:
         read = [self._blobs.get(name) for name in layer.bottoms]
@@ -95,16 +106,15 @@ class Net:
     def _input(self, layer: Layer, index: int, top: _Top | None) -> Value:
         name, place = layer.bottoms[index], layer.block.place("bottom", index)
         if top is None:
-            hint = suggest(name, self._blobs, "blobs") if self._blobs else "this state has no data layer"
+            fault = self._lacking(name, place)
             self._blobs[name] = _Top(name, Value(name, None))  # Once is enough.
-            raise Refused(
-                f"no earlier layer of the {self.built.state.phase} net has the top {name!r}; {hint}", place
-            )
+            raise fault
         value = top.value
         if layer.type in _PASSING:
             return value
         if value.score:
-            raise Refused(f"{name} is a loss or an accuracy, which no layer can read", place)
+            cure = "remove this layer; `loss_weight` scales losses and adds them up"
+            raise Refused(f"{name} is a loss or an accuracy, which no layer can read; {cure}", place)
         if value.name not in self.built.inputs:
             if layer.propagate_down and not layer.propagate_down[index]:
                 return self.built.add(layer, "stop_gradient", [value], name=f"{layer.name}_{name}")
@@ -118,6 +128,15 @@ class Net:
                 )
             return self._unfolded[value.name]
         return value
+
+    def _lacking(self, name: str, place: Place) -> Refused:
+        problem = f"no earlier layer of the {self.built.state.phase} net has the top {name!r}"
+        if self._is_fed:
+            return Refused(f"{problem}; {suggest(name, self._blobs, 'blobs')}", place)
+        stages = f"choose among the stages {', '.join(self._stages)} with --stage, or in the solver's states"
+        return Unknown(
+            f"{problem}; this state has no data layer, so {stages if self._stages else 'add one'}", place
+        )
 
     def _record(self, layer: str, names: list[str], values: list[Value]) -> list[_Top]:
         """Without values, it lets the layers after a faulty one be checked."""
@@ -141,7 +160,7 @@ class Net:
 
         def add(name: str, tops: list[_Top]) -> None:
             shapes = [
-                () if t.value.score else (batch or self.built.batch, *(t.value.shape or ())) for t in tops
+                (*[batch or self.built.batch] * (not t.value.score), *(t.value.shape or ())) for t in tops
             ]
             size = 4 * sum(map(math.prod, shapes))
             rows.append(Tops(name, shapes, size, size + (rows[-1].total if rows else 0)))
@@ -175,13 +194,7 @@ def _check_type(layer: Layer) -> None:
     if layer.type not in TYPES:
         if fault := next((f for f in layer.block.unknown(deep=False) if "`type`" in f[1]), None):
             raise Refused(fault[1], fault[0])
-        close = nearest(layer.type, TYPES)
-        close = (
-            close
-            if close and abs(len(close) - len(layer.type)) < 3 and close[0] == layer.type[0].upper()
-            else None
-        )
-        hint = f"did you mean {close!r}?" if close else "docs/caffe.md lists those that are"
+        hint = cure_for(layer.type, has_bottoms=bool(layer.bottoms))
         raise Refused(f"the type {layer.type!r} is not supported; {hint}", layer.block.place("type"))
 
 

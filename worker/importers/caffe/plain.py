@@ -139,6 +139,9 @@ def _pooling(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 def _eltwise(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block = layer.block.eltwise_param
     block.ignore("stable_prod_grad")
+    if layer.tops[:1] == layer.bottoms[:1]:
+        text = f"layer {layer.name}: Caffe miscomputes an Eltwise in place, so its results will differ"
+        net.draft.notice(text, layer.place)
     if block.operation == "SUM":
         return [net.add(layer, "add", inputs, coefficients=block.coeff or None)]
     if block.operation == "PROD" and block.coeff:

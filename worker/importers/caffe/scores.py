@@ -34,29 +34,49 @@ def _add_loss(net: Builder, layer: Layer, kind: str, inputs: list[Value], **opti
     return net.add(layer, kind, inputs, name=(layer.tops or [""])[0], weight=unless(weight, 1), **options)
 
 
-def _normalized(net: Builder, layer: Layer, usual: str) -> dict[str, Any]:
+def _stored(net: Builder, value: Value) -> Value | None:
+    """The input that has this blob's values in their order, if one does."""
+    made = {own.options["name"]: own.options for own in net.made}
+    name = value.name
+    while name in made and made[name]["type"] in ("reshape", "flatten", "stop_gradient"):
+        name = made[name]["inputs"][0]
+    return None if name in made else value._replace(name=name)
+
+
+def _normalized(
+    net: Builder, layer: Layer, inputs: list[Value], usual: str
+) -> tuple[list[Value], dict[str, Any]]:
+    """The loss's inputs and options. Workers count a batch's labels in the data, before any layer runs."""
     block = layer.block.loss_param
     mode = usual if not block.has("normalize") else "VALID" if block.normalize else "BATCH_SIZE"
     mode = block.normalization if block.has("normalization") else mode
     ignore = block.ignore_label if block.has("ignore_label") else None
-    if (
-        ignore is not None
-        and mode == "VALID"
-        and net.iter_size > 1
-        and net.phase == "train"
-        and net.wish.training
-    ):
+    options = {
+        "ignore_label": ignore,
+        "reduce": _REDUCE[mode],
+        "scale": net.batch if mode == "NONE" else None,
+    }
+    if ignore is None or mode != "VALID":
+        return inputs, options
+    if net.iter_size > 1 and net.phase == "train" and net.wish.training:
         raise Refused(
             "with iter_size, Caffe divides each batch by its own count of labels that are not ignored, and "
             "pscluster cannot; set `normalization: FULL`, or move iter_size into batch_size",
             block.place("ignore_label"),
         )
-    return {"ignore_label": ignore, "reduce": _REDUCE[mode], "scale": net.batch if mode == "NONE" else None}
+    if (labels := _stored(net, inputs[1])) is None:
+        raise Refused(
+            f"labels that are not ignored can be counted only in a data layer's top, and "
+            f"{layer.bottoms[1]} is computed; set `normalization: FULL`, or store these labels apart",
+            block.place("ignore_label"),
+        )
+    return [inputs[0], labels], options
 
 
 @translates("SoftmaxWithLoss", bottoms=2)
 def _softmax_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
-    block, options = layer.block.softmax_param, _normalized(net, layer, "VALID")
+    block = layer.block.softmax_param
+    inputs, options = _normalized(net, layer, inputs, "VALID")
     block.ignore("engine")
     axis = axis_of(block.axis, inputs[0])
     if options["reduce"] == "sum" and not options["scale"] and block.axis != 1:
@@ -68,7 +88,8 @@ def _softmax_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value
 
 @translates("SigmoidCrossEntropyLoss", bottoms=2)
 def _sigmoid_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
-    return [_add_loss(net, layer, "sigmoid_cross_entropy", inputs, **_normalized(net, layer, "BATCH_SIZE"))]
+    inputs, options = _normalized(net, layer, inputs, "BATCH_SIZE")
+    return [_add_loss(net, layer, "sigmoid_cross_entropy", inputs, **options)]
 
 
 @translates("EuclideanLoss", bottoms=2)
@@ -102,14 +123,17 @@ def _log_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 @translates("Accuracy", bottoms=2)
 def _accuracy(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     block = layer.block.accuracy_param
-    if len(layer.tops) > 1:
-        raise Refused("a second top, with each class's accuracy, is not supported; remove it")
     options = {
         "top_k": unless(block.top_k, 1),
         "axis": axis_of(block.axis, inputs[0]),
         "ignore_label": block.ignore_label if block.has("ignore_label") else None,
     }
-    return [net.add(layer, "accuracy", inputs, name=(layer.tops or [""])[0], **options)]
+    whole = net.add(layer, "accuracy", inputs, name=(layer.tops or [""])[0], **options)
+    if len(layer.tops) != 2:
+        return [whole]
+    net.draft.notice(f"{layer.tops[1]}, each class's accuracy, is not reported", layer.block.place("top", 1))
+    shape = inputs[0].shape
+    return [whole, whole._replace(shape=(shape[block.axis - (block.axis > 0)],) if shape else ())]
 
 
 def add_weighted_top(net: Builder, layer: Layer, top: str, value: Value, weight: float) -> None:

@@ -186,6 +186,12 @@ def _data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
     if colors.force_gray or colors.force_color or block.force_encoded_color:
         source["color"] = "gray" if colors.force_gray else "bgr"
     path = net.draft.find(block.source, block.place("source"))
+    stored: Source = {"format": "lmdb", "path": path}
+    name = DATA if net.source is None else "".join(layer.tops[:1])
+    if "color" in source and not _glance(net, source | stored, name) and _glance(net, stored, name):
+        text = "force_gray and force_color apply only to JPEG and PNG records, as in Caffe"
+        net.draft.notice(text, colors.place())
+        del source["color"]
     if block.backend != "LMDB" and not os.path.isfile(f"{path}/data.mdb"):
         problem = "LevelDB, the default backend, is not supported; make an LMDB with `ps-data lmdb`"
         net.unfed.append((block.place("backend"), f"layer {layer.name}: {problem}, and set `backend: LMDB`"))
@@ -248,7 +254,7 @@ def _hdf5_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
             _join(net, name, source | {"datasets": {DATA: top}}, places)
     found = _glance(net, whole, names[0])
     if net.wish.shape and DATA in names:
-        found = {LABEL: _CLASS} | found | {DATA: Input(net.wish.shape)}
+        found = found | {DATA: Input(net.wish.shape)}  # The loss tells the shape of absent labels.
     return _give(net, names, [found.get(name) for name in names])
 
 
