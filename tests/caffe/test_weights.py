@@ -17,7 +17,7 @@ from pscluster.worker.engine.caffe_weights import write_caffemodel
 from pscluster.worker.engine.graph import build_graph
 from pscluster.worker.importers import open_job, open_model
 from pscluster.worker.proto.caffe import CAFFE
-from pscluster.worker.proto.caffemodel import read_state
+from pscluster.worker.proto.caffemodel import read_state, write_state
 from tests.caffe.rig import SOLVER, Trained, dense, hdf5, inputs, layer, predict, values_of, write
 from tests.harness import Process, assert_close, command
 
@@ -244,3 +244,13 @@ def test_an_oversized_file_ends_the_command_with_status_2(launch):
         file.truncate(3 << 30)  # It takes no room on the disk.
     run = launch(job_with_state(""), "--weights", "huge.caffemodel").wait(2)
     assert "2 GiB or larger" in run.output and not run.out.exists()
+
+
+@pytest.mark.parametrize("hdf5", [False, True])
+def test_a_solvers_state_is_taken_neither_for_weights_nor_for_a_job(hdf5):
+    write_state(Path("state"), 4, "w.caffemodel", 0, [WEIGHT, BIAS], hdf5=hdf5)
+    write(NET)
+    with pytest.raises(InputError, match=r"is a solver's state.*--snapshot"):
+        open_model("net.prototxt", ["model.weights=state"]).graph().check_weights()
+    with pytest.raises(InputError, match=r"is a solver's state.*--snapshot"):
+        open_job("state")

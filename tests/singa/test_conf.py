@@ -288,3 +288,24 @@ def test_groups_log_and_save_by_their_own_steps(launch, cluster):
     first = "Test @ step " if cluster == DOWNPOUR else "Test @ step 0  Loss = "
     for line in ("Train @ step ", first, "Validation @ step 6  Loss = ", ", accuracy = "):
         assert line in run.output
+
+
+def test_fields_that_singa_parses_and_never_reads():
+    soft = layer("soft", "kSoftmax", "data", more="softmax_conf { num_softmax_per_instance: 2 }")
+    product = layer("ip", "kInnerProduct", "soft", more=ONE + param("b", "partition_dim: 0"))
+    job = open_job(conf([soft, *with_middle(product)]))
+    assert job.notices[0].endswith("as in SINGA: `softmax_conf` (line 5), `partition_dim` (line 7)")
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "words"),
+    [
+        ("kMnist", "mnist_conf { norm_a: 255 norm_b: 0 }", "read it with kRecordInput"),
+        ("kSlice", "slice_conf { slice_dim: 0 }", "so remove it"),
+        ("kTanh", "", "`type` cannot be 'kTanh'; did you mean kSTanh"),
+    ],
+)
+def test_an_older_layer_gets_one_short_line(kind, more, words):
+    with pytest.raises(InputError) as error:
+        open_job(conf(with_middle(layer("ip", kind, "data", more=more))))
+    assert words in str(error.value) and "\n" not in str(error.value)

@@ -67,6 +67,9 @@ def _holders_of(node: "Node") -> Iterator[Holder]:
 
 def match_caffemodel(path: str, graph: "Graph") -> dict[str, Callable[[], Floats]]:
     """A reader for each tensor that the file has. Raises InputError, or `Malformed`."""
+    if caffemodel.is_state(path):
+        cure = "name the .caffemodel beside it, or go on from it with ps-launch --snapshot"
+        raise InputError(f"{path} is a solver's state, which holds no weights; {cure}", key=KEY)
     own = {holder.name: holder for holder in holders(graph)}
     saved = caffemodel.read_weights(path, own)
     if not saved:

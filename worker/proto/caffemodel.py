@@ -171,6 +171,12 @@ def read_state(path: Path | str) -> State:
     return State(head.iter, name.decode(errors="replace") if isinstance(name, bytes) else name, history)
 
 
+def is_state(path: Path | str) -> bool:
+    with contextlib.suppress(Malformed):
+        return bool(read_state(path).history)
+    return False
+
+
 @contextlib.contextmanager
 def _hdf5(path: Path | str) -> Iterator[Any]:
     import h5py

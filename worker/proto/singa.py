@@ -73,9 +73,11 @@ Layer: 1 name string, 2 type Kind, 3 user_type string, 4 srclayers string*, 5 pa
     17 rnn_dummy_conf Sampler, 18 convolution_conf Convolution, 19 pooling_conf Pooling, 20 lrn_conf Lrn,
     21 innerproduct_conf Product, 22 relu_conf Relu, 23 activation_conf Activation, 24 dropout_conf Dropout,
     25 embedding_conf Embedding, 26 gru_conf Gru, 27 rbm_conf Rbm, 28 softmaxloss_conf Loss,
-    29 argsort_conf Best, 30 concate_conf Join, 31 split_conf Split, 32 dummy_conf Dummy
+    29 argsort_conf Best, 30 concate_conf Join, 31 split_conf Split, 32 dummy_conf Dummy,
+    33 softmax_conf Softmax, 34 slice_conf Slice, 35 sharddata_conf OldData, 36 lmdbdata_conf OldData,
+    37 mnist_conf Mnist, 38 prefetch_conf Prefetch
 Param: 1 name string, 2 init Init, 3 lr_scale float = 1, 4 wd_scale float = 1, 5 share_from string,
-    6 type ParamKind, 7 user_type string
+    6 type ParamKind, 7 user_type string, 8 partition_dim int32, 9 shape int32*
 Init: 1 type Filler, 2 user_type string, 3 value float = 1, 4 mean float, 5 std float = 1, 6 low float = -1,
     7 high float = 1
 Store: 1 backend string, 2 path string, 3 batchsize int32*, 4 shape int32*, 5 mean_file string,
@@ -102,6 +104,12 @@ Loss: 1 topk int32 = 1, 2 scale float = 1
 Best: 1 topk int32 = 1
 Join: 1 concate_dim int32, 2 num_concates int32
 Split: 1 num_splits int32
+Softmax: 1 num_softmax_per_instance int32 = 1
+Slice: 1 slice_dim int32, 2 num_slices int32
+OldData: 1 path string, 2 batchsize int32, 3 random_skip int32
+Mnist: 1 norm_a float, 2 norm_b float, 3 kernel int32, 4 sigma float, 5 alpha float, 6 beta float,
+    7 gamma float, 8 resize int32, 9 elastic_freq int32
+Prefetch: 1 sublayers Layer*
 Dummy: 1 input bool, 2 output bool, 3 shape int32*
 """
 

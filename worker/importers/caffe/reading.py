@@ -80,6 +80,8 @@ def read_file(path: Path | str) -> File:
         text = load_text(path)
         is_solver = bool(_SOLVER_WORDS.search(_STRINGS_AND_COMMENTS.sub("", text)))
         return File(parse_text(text, CAFFE.Solver if is_solver else CAFFE.Net, str(path)), is_solver, False)
+    if caffemodel.is_state(path):
+        raise InputError(f"{path} is a solver's state; name the solver, and give this to --snapshot")
     if caffemodel.is_hdf5(path):
         raise InputError(f"{path} holds only weights; name the net or the solver, and give this to --weights")
     try:
