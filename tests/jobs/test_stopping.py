@@ -142,7 +142,8 @@ def test_a_killed_supervisor_takes_its_members_and_is_started_again(tmp_path, la
     members[0].parent().kill()
     wait_until(lambda: not set(members) & set(marked_processes(run.mark)), "the members to die")
     run.until(lambda now: now["view"] > status["view"] and now["state"] == "running")
-    assert run.events("view")[-1]["source"] == "checkpoint"
+    after = [event for event in run.events("view") if event["view"] > status["view"]]
+    assert after[0]["source"] == "checkpoint"  # A worker that is back later makes a further view.
     run.until_steps()
     step, weights = run.interrupt()
     assert_close(weights, oracle(job, step))
