@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import logging
@@ -31,8 +32,18 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def preload(role: Role) -> None:
-    """Imports in the supervisor, once, what each of its children would otherwise spend a second on."""
-    importlib.import_module(_MODULES[role])
+    """Imports in the supervisor, once, what each of its children would otherwise spend a second on.
+
+    The result is frozen: a child's garbage collector would walk all of it, and so copy its pages.
+    """
+    if _MODULES[role] in sys.modules:
+        return
+    gc.disable()
+    try:
+        importlib.import_module(_MODULES[role])
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _run(config: NodeConfig, on_healthy: Callable[[], None]) -> None:
