@@ -7,15 +7,17 @@ RUN_READY := .venv/.ready-run-$(EXTRAS)
 DEV_READY := .venv/.ready-dev-$(EXTRAS)
 comma := ,
 
+# Modules are compiled once, on first use: pip would take a minute over all of PyTorch's, and with this variable
+# set each of the tests' hundreds of processes would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-slow lint
 
 run: $(RUN_READY)
 	$(BIN)/ps-launch $(JOB) $(ARGS)
 
-# The tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE set, each would compile the source again.
 test: $(DEV_READY)
-	$(BIN)/python -m compileall -q common deploy pscluster psserver worker
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 test-slow: $(DEV_READY)
 	$(BIN)/pytest -m slow $(ARGS)
@@ -34,5 +36,5 @@ $(RUN_READY): pyproject.toml | $(BIN)/pip
 	@touch $@
 
 $(DEV_READY): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]'
 	@touch $@

@@ -108,7 +108,6 @@ RECIPES = {
         clip_norm=1.0,
         tokens=True,
         scaler=True,
-        compiled="eager",
     ),
     "adam": Recipe(
         optim.Adam,
@@ -122,6 +121,7 @@ RECIPES = {
         optim.Adagrad,
         {"lr": 0.01, "lr_decay": 0.01, "initial_accumulator_value": 0.1},
         lambda o: schedulers.CosineAnnealingWarmRestarts(o, 7, 2),
+        compiled="eager",
         poisoned=3,
     ),
     "rmsprop": Recipe(

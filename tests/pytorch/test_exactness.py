@@ -14,6 +14,8 @@ from tests.pytorch.recipes import RECIPES
 
 SCRIPT = Path(__file__).with_name("train.py")
 TEAM = {"cluster__workers": 3, "cluster__servers": 2}
+PAIR = {"cluster__workers": 2, "cluster__servers": 2}
+SERVED = {"cluster__workers": 1, "cluster__servers": 2}
 ALONE = {"cluster__workers": 1, "cluster__servers": 0}
 PATIENCE = 220
 
@@ -66,11 +68,11 @@ def test_a_killed_worker_a_killed_server_a_late_joiner_and_a_resume(
 @pytest.mark.parametrize(
     ("name", "before", "after"),
     [
-        ("adam", ALONE, TEAM),
-        ("adagrad", TEAM, ALONE),
-        ("rmsprop", TEAM, ALONE),
+        ("adam", ALONE, PAIR),
+        ("adagrad", SERVED, ALONE),
+        ("rmsprop", SERVED, ALONE),
         ("adadelta", ALONE, {"cluster__workers": 4, "cluster__servers": 2}),
-        ("bf16", ALONE, TEAM),
+        ("bf16", ALONE, PAIR),
         pytest.param("adamw", TEAM, ALONE, marks=pytest.mark.slow),
     ],
 )
