@@ -11,13 +11,17 @@ comma := ,
 # set each of the tests' hundreds of processes would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow lint
+.PHONY: run test compiled test-slow lint
 
 run: $(RUN_READY)
 	$(BIN)/ps-launch $(JOB) $(ARGS)
 
-test: $(DEV_READY)
+test: compiled
 	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+
+# Bytecode and kernels, which each of pytest's processes would otherwise compile at the same time.
+compiled: $(DEV_READY)
+	@test -e .venv/.compiled || { $(BIN)/pytest --collect-only --quiet >/dev/null; touch .venv/.compiled; }
 
 test-slow: $(DEV_READY)
 	$(BIN)/pytest -m slow $(ARGS)
