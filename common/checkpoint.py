@@ -229,7 +229,7 @@ class Checkpoint:
                     raise Corrupt(f"{name} does not match its checksum")
             self._files = {name: TensorFile.open(path / name) for name in (WEIGHTS, STATE)}
         except FileNotFoundError as error:
-            raise Corrupt(f"{Path(error.filename).name} is missing") from None
+            raise Corrupt(f"{os.path.relpath(error.filename, path)} is missing") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise Corrupt(f"{MANIFEST} cannot be read: {error}") from None
         self._updates = {tensor.name: tensor.updates for tensor in self.manifest.tensors}
@@ -249,9 +249,10 @@ class Checkpoint:
             other = f"its optimiser is {manifest.rule}, not {model.rule}"
             fault = "only one of the two has a sync.outer with momentum" if was_local else other
         if fault:
+            anew = "start a new run" if model.tables else "start a new run with model.weights"
             raise InputError(
                 f"{self.path} is not of this job's model: {fault}. Resume with the job that wrote it, "
-                "or start a new run with model.weights"
+                f"or {anew}"
             )
         if manifest.step > model.steps:
             raise InputError(f"{self.path} is past the job's {model.steps} steps; raise train.steps")
@@ -261,6 +262,8 @@ class Checkpoint:
             for key, label in (("batch", "batch"), ("seed", "seed"), ("samples", "a training set of"))
             if getattr(manifest, key) != getattr(model, key)
         ]
+        if model.tables and manifest.seed != model.seed:
+            notices.append("with another seed, keys that have no row yet get other first values")
         if manifest.pending and not self.pending(model):
             count = len(manifest.pending)
             notices.append(

@@ -23,6 +23,11 @@ from pscluster.psserver.coordinator import events as e
 Outcome = Send | e.Note | e.Found | e.Committed | e.End | BaseException
 
 
+def _in_words(error: OSError) -> str:
+    place = error.filename2 or error.filename
+    return f"{error.strerror or error} ({place})" if place else error.strerror or str(error)
+
+
 class Disk:
     """Does the effects in order, and passes what comes of them to `report`, from its own thread."""
 
@@ -67,7 +72,7 @@ class Disk:
                     try:
                         writer.write(part, arrays)
                     except OSError as error:
-                        self._errors[part.stamp] = error.strerror or str(error)
+                        self._errors[part.stamp] = _in_words(error)
                         writer.discard()
                 self._report(Send(sender, m.Stored(part.view)))
             case e.Commit(stamp):
@@ -115,8 +120,8 @@ class Disk:
                 )
         except OSError as error:
             if not exported:
-                return error.strerror or str(error)
-            self._report(e.Note("error", f"the model is saved, but not its checkpoint: {error.strerror}"))
+                return _in_words(error)
+            self._report(e.Note("error", f"the model is saved, but not its checkpoint: {_in_words(error)}"))
         finally:
             writer.discard()
         return None

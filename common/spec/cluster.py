@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, field_validator
+from pydantic import ByteSize, Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from pscluster.common.spec.base import Section
 
@@ -17,7 +17,7 @@ class ClusterSpec(Section):
     cpu_workers: int = Field(0, ge=0, le=MAX_MEMBERS)
     servers: int | None = Field(None, ge=0, le=MAX_MEMBERS)
     replicas: int | None = Field(None, ge=1, le=8)
-    server_memory: ByteSize | None = Field(None, ge=1 << 20)
+    server_memory: ByteSize | None = Field(None, ge=10**6)
     """What one server may hold of embedding tables, as bytes or as text such as `8GB` or `512MiB`."""
     gpus: Literal["auto", "none", "only"] | list[Annotated[int, Field(ge=0)]] = "auto"
     gpus_optional: bool = False
@@ -43,9 +43,13 @@ class ClusterSpec(Section):
     def _switch(cls, value: Any) -> Any:
         return {True: "on", False: "off"}[value] if isinstance(value, bool) else value
 
-    @field_validator("server_memory")
+    @field_validator("server_memory", mode="wrap")
     @classmethod
-    def _plain_bytes(cls, size: int | None) -> int | None:
+    def _plain_bytes(cls, value: Any, parse: ValidatorFunctionWrapHandler) -> int | None:
+        try:
+            size: int | None = parse(value)
+        except ValidationError:
+            raise ValueError("must be a size of at least 1MB, such as 8GB or 512MiB") from None
         return size and int(size)
 
     @field_validator("gpus", mode="before")

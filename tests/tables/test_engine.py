@@ -123,6 +123,7 @@ def test_sharded_layers_train_as_sparse_embeddings_do(cluster, device, tmp_path,
             {"optimizer": {"type": "sgd", "momentum": 0.9}},
             "not by sgd with momentum; give left one of those",
         ),
+        ({}, {"cluster": {"server_memory": "lots"}}, "server_memory: must be a size of at least 1MB, such"),
         ({}, {"optimizer": "rmsprop"}, "not by rmsprop;"),
         ({}, {"sync": {"mode": "local"}}, "cannot train the table ids; set sync.mode to sync or async"),
     ],
@@ -146,6 +147,7 @@ def test_a_stored_checkpoint_and_export_still_open(tmp_path, launch):
     ]:
         with pytest.raises(InputError, match=words):
             Checkpoint(folder).check_fits(replace(model, tables=tables))
+    assert "other first values" in Checkpoint(folder).check_fits(replace(model, seed=model.seed + 1))[-1]
 
     (stored / "logs").mkdir()
     run = launch(job, "--resume", out=stored).wait()
@@ -153,6 +155,9 @@ def test_a_stored_checkpoint_and_export_still_open(tmp_path, launch):
     check(run)
     (folder / "tables" / "ids" / "sum.npy").write_bytes(b"")
     with pytest.raises(Corrupt, match=r"tables/ids/sum\.npy does not match its checksum"):
+        Checkpoint(folder)
+    (folder / "tables" / "ids" / "sum.npy").unlink()
+    with pytest.raises(Corrupt, match=r"^tables/ids/sum\.npy is missing"):
         Checkpoint(folder)
 
 
