@@ -9,6 +9,9 @@ from tests.testbed import zookeeper as testbed_zookeeper
 
 ROOT = Path(__file__).resolve().parent.parent
 
+# Jobs run side by side here, and OpenMP's threads would spin on the cores that the others need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

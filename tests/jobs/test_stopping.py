@@ -1,6 +1,7 @@
 """However a job on one host ends, it says why and leaves nothing behind."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -92,11 +93,11 @@ def test_two_jobs_keep_apart_and_listen_on_loopback_only(tmp_path, launch):
 
 def test_a_member_that_never_starts_is_named(tmp_path, launch):
     job = script(tmp_path, before="name == 'worker-1' and time.sleep(600)")
-    run = launch(job, cluster__workers=2, cluster__gpus="none", cluster__start_timeout=7)
+    run = launch(job, cluster__workers=2, cluster__gpus="none", cluster__start_timeout=15)
     run.until(lambda status: status["waiting_for"] == "worker-1 to start")
     run.wait(1)
-    assert "waiting for worker-1 to start" in run.output
-    assert "cluster.start_timeout" in run.result["reason"]
+    assert re.search(r"waiting for .*worker-1 to start", run.output)  # Others may have been late too.
+    assert "(cluster.start_timeout) for worker-1 to start" in run.result["reason"]
 
 
 def test_a_worker_that_always_raises_fails_the_job(tmp_path, launch):
