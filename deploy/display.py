@@ -3,10 +3,12 @@
 import contextlib
 import os
 import re
+import shutil
 import sys
 import time
 from typing import Any
 
+BAR_COLUMNS = 20
 LINE_SECONDS = 5.0
 SHOWN_METRICS = 4
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -60,10 +62,12 @@ class Display:
         self._next_line = 0.0
         if on_terminal():
             from rich.progress import BarColumn, Progress, TextColumn
+            from rich.table import Column
 
-            self._bar = Progress(
-                BarColumn(bar_width=20), TextColumn("{task.description}", markup=False), auto_refresh=False
-            )
+            # The text takes the room that is left; otherwise a long one squeezes the bar out.
+            text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+            bar = BarColumn(bar_width=min(BAR_COLUMNS, shutil.get_terminal_size().columns // 6))
+            self._bar = Progress(bar, text, auto_refresh=False, expand=True)
             self._task = self._bar.add_task("starting", total=None)
             self._bar.start()
 

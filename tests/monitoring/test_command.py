@@ -97,7 +97,7 @@ def test_a_watch_on_a_terminal_redraws_and_keeps_names_as_text(endpoint, tmp_pat
 def test_the_launcher_draws_a_bar_on_a_terminal_and_clears_it(tmp_path, started):
     job = small_job(tmp_path, train={"steps": ENDLESS}, cluster={"workers": 1, "servers": 0})
     started.append(terminal := Terminal([*command("launch"), job, "--out", "run"], tmp_path, 60))
-    bar = re.compile(rf"━.*step [1-9]\d*/{ENDLESS}")
+    bar = re.compile(rf"━.*step [1-9]\d*/{ENDLESS}.*…")  # Too long a line loses its end, not the bar.
     text = terminal.read(lambda text: "training from the start" in text and bar.search(text))
     assert bar.search(text.splitlines()[-1])
     terminal.process.send_signal(signal.SIGINT)
