@@ -32,7 +32,7 @@ def main():
     from benchmarks.engine_step import make_step
     from benchmarks.nets import Case
     from pscluster.worker.data.form import Form, Input
-    from pscluster.worker.engine.cuda import compiler, convolution
+    from pscluster.worker.engine.cuda import compiler, convolution, operations
     from pscluster.worker.engine.device import open_device
     from pscluster.worker.engine.memory import Buffer
 
@@ -47,8 +47,10 @@ def main():
     if sys.argv[1:] == ["memcheck"]:  # It knows only the ends of allocations.
         Buffer.within = lambda self, block: cupy.empty(self.shape, self.dtype)
         cupy.cuda.set_allocator(None)
-    if sys.argv[1:] == ["racecheck"]:  # cuDNN's kernels fault under this tool, so zeros stand for theirs.
+    if sys.argv[1:] == ["racecheck"]:
+        # NVIDIA's own kernels fault under this tool. Zeros stand for cuDNN's, and our product for cuBLAS's.
         convolution._Search.build = lambda self, choice: zeros(self._problem.result, self._finish)
+        operations.SMALL_PRODUCT = operations.SMALL_DEPTH = 2**31
     gpu = open_device("cuda:0", 1)
     words = {"data": Input((5,), integer=True), "label": Input((5,), integer=True)}
     rigs = [Rig(gpu, ALEXNET, (3, 67, 67), precision=precision) for precision in ("tf32", "bf16")]
