@@ -1,5 +1,6 @@
 """Where a PyTorch script enters the job."""
 
+import sys
 from typing import Any
 
 import torch
@@ -10,6 +11,17 @@ from pscluster.worker.script import place
 from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.job import Job
 from pscluster.worker.torch.local import LocalJob
+
+
+def _guard_requires_grad() -> None:
+    """Before 2.13, compiled code may miss a change of `requires_grad` until something else recompiles it.
+
+    That happens at another step on each worker, so the model would depend on the layout.
+    """
+    config = sys.modules.get("torch._dynamo.config")
+    setting = "skip_tensor_guards_with_matching_dict_tags"
+    if torch.__version__ < "2.13" and hasattr(config, setting):  # It compares as a version, not as text.
+        setattr(config, setting, False)
 
 
 def join(
@@ -32,6 +44,7 @@ def join(
         if not anchors or any(param.numel() for param in trained):
             raise InputError("join() needs the model's optimiser; only embedding tables bring their own")
         optimizer = torch.optim.SGD(anchors, lr=0)
+    _guard_requires_grad()
     own = place()
     kind = LocalJob if own.sync.mode == "local" else Job
     return kind(own, model, optimizer, scheduler, clip_norm, scaler, overlap)
