@@ -100,11 +100,11 @@ class Exporter:
         self._catch_up()
 
     def _catch_up(self) -> None:
-        every = self._spec.checkpoint.every
+        cadence = self._spec.checkpoint.cadence
         with contextlib.suppress(OSError):
             found = list_checkpoints(self._folder.checkpoints)
             for age, (step, path) in reversed(list(enumerate(found))):
-                regular = every and (step < self._model.steps or step % every == 0)
+                regular = cadence and (step < self._model.steps or cadence.falls(step - 1, step))
                 if step not in self._seen and self._options.periodic and regular:
                     self._export(step, path)
                 self._seen.add(step)

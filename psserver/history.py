@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pscluster.common.cadence import Cadence
 from pscluster.common.messages import Beat, StepRecord
 from pscluster.common.runfolder import RunFolder, append_line, json_safe, read_lines
 from pscluster.common.spec.job import DisplaySpec
@@ -93,7 +94,8 @@ def tested_metrics(totals: dict[str, float]) -> dict[str, float]:
 
 class History:
     def __init__(self, folder: RunFolder, display: DisplaySpec | None = None) -> None:
-        self._folder, self._every = folder, display.every if display else 0
+        self._folder = folder
+        self._shown = Cadence(display.first, display.every) if display and display.every else None
         self._losses: deque[tuple[int, float]] = deque(maxlen=display.average if display else 1)
         self.events: deque[Record] = deque(maxlen=MAX_EVENTS)
         self.train: list[Record] = []
@@ -217,8 +219,8 @@ class History:
         self._closed, speed = through, None
         for step in sorted(step for step in self._open_steps if step <= through):
             loss, samples = self._open_steps.pop(step)
-            if self._every and samples:
-                self._display(step, loss / samples, workers)
+            if self._shown and samples:
+                self._display(self._shown, step, loss / samples, workers)
             self._bucket = [self._bucket[0] + loss, self._bucket[1] + samples]
             stretch, before = max(1, steps // 1000), self.train[-1]["step"] if self.train else 0
             due = step // stretch > before // stretch or step == steps
@@ -230,11 +232,11 @@ class History:
                 )
                 self._bucket, self._point_at = [0.0, 0.0], time.monotonic()
 
-    def _display(self, version: int, loss: float, workers: Sequence[str]) -> None:
+    def _display(self, shown: Cadence, version: int, loss: float, workers: Sequence[str]) -> None:
         """For `train.display`, which numbers steps from 0. These events would crowd out the dashboard's."""
         step, before = version - 1, self._losses[-1][0] - 1 if self._losses else version - 2
         self._losses.append((version, loss))
-        if step // self._every > before // self._every:
+        if shown.falls(before, step):
             mean, pace = sum(own for _, own in self._losses) / len(self._losses), self.pace(workers[0])
             event = {"time": round(time.time(), 3), "kind": "display", "text": f"step {step}: loss {mean:g}"}
             facts = {"step": step, "loss": mean, "last_loss": loss, "step_seconds": pace.compute + pace.wait}

@@ -139,7 +139,7 @@ class CoordinatorService:
             charter.servers,
             welcome,
             charter.expected,
-            spec.checkpoint.every,
+            spec.checkpoint.cadence,
             charter.alone_if_faster,
             bool(spec.data and spec.data.local),
             first_view,

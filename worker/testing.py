@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pscluster.common.cadence import Cadence
 from pscluster.common.spec.job import TrainSpec
 from pscluster.common.tensors import Model
 from pscluster.worker.data.dataset import Dataset
@@ -23,6 +24,11 @@ def pass_size(data: Dataset, share: int, train: TrainSpec) -> int:
     return min(size, train.micro_batch or size, data.testing.samples or len(data))
 
 
+def _cadence(data: Dataset, train: TrainSpec, model: Model) -> Cadence:
+    every = data.testing.every or train.test_interval(model.steps)
+    return Cadence(data.testing.first or (0 if train.test_at_start else every), every)
+
+
 def _wrapped(samples: int, places: range) -> NDArray[np.int64]:
     return np.arange(places.start, places.stop) % samples
 
@@ -33,8 +39,7 @@ class Tests:
     def __init__(self, net: Net, sets: Mapping[str, Dataset], train: TrainSpec, model: Model) -> None:
         self._net, self._train, self._model = net, train, model
         self._sets = {phase: data for phase, data in sets.items() if net.schedule(phase).scores}
-        usual = train.test_interval(model.steps)
-        self._intervals = {phase: data.testing.every or usual for phase, data in self._sets.items()}
+        self._cadences = {phase: _cadence(data, train, model) for phase, data in self._sets.items()}
         self._loaders: dict[str, Loader[range]] = {
             phase: Loader(net, phase, data, functools.partial(_wrapped, len(data)))
             for phase, data in self._sets.items()
@@ -44,17 +49,13 @@ class Tests:
         """The sets to test on version `step`, whose worker goes on with that `batch`."""
         return [
             phase
-            for phase, interval in self._intervals.items()
-            if step == self._model.steps
-            or (
-                batch % interval < self._model.sync.period
-                and (batch >= interval or self._train.test_at_start)
-            )
+            for phase, cadence in self._cadences.items()
+            if step == self._model.steps or cadence.falls(batch - self._model.sync.period, batch)
         ]
 
     def next_due(self, step: int) -> int:
         """The first step after this one that has a test, or the last."""
-        return min([self._model.steps, *((step // every + 1) * every for every in self._intervals.values())])
+        return min([self._model.steps, *(cadence.following(step) for cadence in self._cadences.values())])
 
     def run(
         self,
@@ -67,10 +68,10 @@ class Tests:
         """`own` picks this worker's places among a test's samples. A further set's totals are "SET:NAME"."""
         totals: dict[str, float] = {}
         for phase in phases:
-            data, interval = self._sets[phase], self._intervals[phase]
+            data, cadence = self._sets[phase], self._cadences[phase]
             count, size = data.testing.samples or len(data), pass_size(data, share, self._train)
-            number = -(-batch // interval) if batch >= self._model.steps else batch // interval
-            start = max(0, number - (not self._train.test_at_start)) * count % len(data)
+            earlier = cadence.passed(batch - 1) if batch >= self._model.steps else cadence.passed(batch) - 1
+            start = max(0, earlier) * count % len(data)
             places = own(count)
             places = range(start + places.start, start + places.stop)
             parts = [places[at : at + size] for at in range(0, len(places), size)]

@@ -1,10 +1,19 @@
 """The sections that say how a job is spread over processes: `cluster` and `checkpoint`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
+from pscluster.common.cadence import Cadence
 from pscluster.common.spec.base import Section
+from pscluster.common.spec.validate import Refusal
 
 MAX_MEMBERS = 1024
 
@@ -84,8 +93,19 @@ class ExportSpec(Section):
 
 class CheckpointSpec(Section):
     every: int = Field(1000, ge=0)
+    first: int | None = Field(None, ge=1)
     keep: int = Field(3, ge=1)
     export: ExportSpec | None = None
+
+    @property
+    def cadence(self) -> Cadence | None:
+        return Cadence(self.first or self.every, self.every) if self.every else None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.first and not self.every:
+            raise Refusal("there are no checkpoints while `every` is 0; set this to null as well", "first")
+        return self
 
     @field_validator("export", mode="before")
     @classmethod

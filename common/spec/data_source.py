@@ -23,7 +23,7 @@ Format = Literal["idx", "npy", "csv", "lmdb", "kvfile", "images", "hdf5", "text"
 
 FILE_KEYS = ("inputs", "labels", "path", "root", "vocabulary", "mean", "std")
 NUMBER_OR_FILE = ("mean", "std")
-TESTING_KEYS = ("samples", "batch", "every")
+TESTING_KEYS = ("samples", "batch", "every", "first")
 _PREPARATION = ("shape", "mean", "std", "crop", "corner", "mirror")
 IMAGE_KEYS = ("color", "resize", "antialias")
 _KEYS_OF: dict[str, tuple[str, ...]] = {
@@ -114,6 +114,7 @@ class SourceSpec(Section):
     samples: Count | None = None
     batch: Count | None = None
     every: Count | None = None
+    first: Count | None = None
     delimiter: str | None = None
     decimal: Literal[".", ","] | None = None
     header: bool | None = None

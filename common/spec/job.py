@@ -33,6 +33,7 @@ class DisplaySpec(Section):
 
     style: Literal["caffe", "singa"] = "caffe"
     every: int = Field(100, ge=0, le=MAX_STEPS)
+    first: int = Field(0, ge=0, le=MAX_STEPS)
     average: int = Field(1, ge=1, le=1_000_000)
     """The loss that is shown is the mean of so many steps."""
     tests: list[str] | None = None

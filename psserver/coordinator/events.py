@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pscluster.common.cadence import Cadence
 from pscluster.common.messages import FetchRows, Message, Outcome, Part, RowsSaved, SaveRows, Send, Welcome
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.tensors import Floats, Model
@@ -19,7 +20,7 @@ class Settings:
     welcome: Welcome
     expected: Sequence[str] = ()
     """Their names, where a launcher knows them."""
-    checkpoint_every: int = 0
+    checkpoints: Cadence | None = None
     alone_if_faster: bool = False
     """The user did not ask for servers, so a worker that gets the whole batch may do without them."""
     local_data: bool = False

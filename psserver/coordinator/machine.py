@@ -288,7 +288,7 @@ class Coordinator:
         view, step = change.view, change.stamp.step
         redone = max(self.step, change.newest_step, step) - step
         self.step, self._holders = step, table_of(view)
-        self._saves = Saves(view, self.model, self._plan, self.settings.checkpoint_every)
+        self._saves = Saves(view, self.model, self._plan, self.settings.checkpoints)
         if self.stopping or last_holders_leave(self.roster, view, self._now):
             self._halting = True
             return self._emit(self._saves.arm(step))

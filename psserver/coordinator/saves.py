@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pscluster.common import messages as m
+from pscluster.common.cadence import Cadence
 from pscluster.common.messages import Refused, Send
 from pscluster.common.plan import Plan
 from pscluster.common.rules import RULES
@@ -21,8 +22,8 @@ BACKLOG_BYTES, BACKLOG_VERSIONS = 64 << 20, 16
 class Saves:
     """One view's snapshots. Parts are keyed by their stamp, so a checkpoint never mixes two attempts."""
 
-    def __init__(self, view: View, model: Model, plan: Plan, every: int) -> None:
-        self._view, self._model, self._plan, self._every = view, model, plan, every
+    def __init__(self, view: View, model: Model, plan: Plan, cadence: Cadence | None) -> None:
+        self._view, self._model, self._plan, self._cadence = view, model, plan, cadence
         self._last = view.last_step(model)
         self._state_rows = len(RULES[model.rule].state)
         self._buckets = bucket_chunks(model, view)
@@ -38,8 +39,8 @@ class Saves:
     def start(self, step: int, saved: int) -> list[Effect]:
         """Asks for what is due from version `step` on, given that the last checkpoint was at `saved`."""
         self._after = step
-        effects = self.arm(self._last, with_state=bool(self._every))
-        if self._every and step // self._every > saved // self._every:  # A view change cut that one short.
+        effects = self.arm(self._last, with_state=self._cadence is not None)
+        if self._cadence and self._cadence.falls(saved, step):  # A view change cut that one short.
             effects += self.arm(step)
         return effects + self._arm_ahead()
 
@@ -120,8 +121,8 @@ class Saves:
 
     def _arm_ahead(self) -> list[Effect]:
         effects: list[Effect] = []
-        while self._every and self._last in self._armed and len(self._armed) <= self._backlog:
-            due = self._model.version_from((self._after // self._every + 1) * self._every)
+        while self._cadence and self._last in self._armed and len(self._armed) <= self._backlog:
+            due = self._model.version_from(self._cadence.following(self._after))
             if due >= self._last:
                 break
             self._after = due

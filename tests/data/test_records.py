@@ -129,7 +129,7 @@ def test_preparation(mean):
     np.testing.assert_array_equal(everything(sets["test"]), expected[..., 1:5, 1:3])
     np.testing.assert_array_equal(everything(sets["val"]), np.roll(expected, -2, 0)[..., :4, :2])
     assert [data.forms["data"].random for data in sets.values()] == [True, False, False]
-    assert (sets["train"].forms["data"].dtype, sets["val"].testing) == (np.uint8, (3, None, 9))
+    assert (sets["train"].forms["data"].dtype, sets["val"].testing) == (np.uint8, (3, None, 9, None))
     assert not sets_of(train, holdout=0.3)["test"].forms["data"].random
 
 

@@ -2,7 +2,7 @@
 
 from pscluster.common import messages as m
 from pscluster.common.plan import GRAIN, Plan
-from pscluster.common.spec.cluster import ClusterSpec
+from pscluster.common.spec.cluster import CheckpointSpec, ClusterSpec
 from pscluster.common.tensors import Model, TensorSpec
 from pscluster.common.view import Member, Seat, View
 from pscluster.psserver.coordinator import events as e
@@ -32,7 +32,11 @@ class Job:
     def __init__(self, *names, every=0, **cluster):
         workers = sum(name[0] == "w" for name in names)
         settings = e.Settings(
-            ClusterSpec(**cluster), workers, len(names) - workers, m.Welcome("", ""), checkpoint_every=every
+            ClusterSpec(**cluster),
+            workers,
+            len(names) - workers,
+            m.Welcome("", ""),
+            checkpoints=CheckpointSpec(every=every).cadence,
         )
         self.now, self.effects, self.registered = 0.0, [], frozenset()
         self.machine = Coordinator(settings, None, 0, self.now)

@@ -3,6 +3,7 @@ import pytest
 
 from pscluster.common import messages as m
 from pscluster.common.plan import GRAIN, Plan
+from pscluster.common.spec.cluster import CheckpointSpec
 from pscluster.common.view import Stamp
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.saves import BACKLOG_VERSIONS, Saves
@@ -12,7 +13,7 @@ VIEW = view_of(3, [member("w0")], [member("s0"), member("s1")], ((0, 1), (1, 0))
 
 
 def saves_every(every):
-    return Saves(VIEW, MODEL, Plan(MODEL.tensors, GRAIN), every)
+    return Saves(VIEW, MODEL, Plan(MODEL.tensors, GRAIN), CheckpointSpec(every=every).cadence)
 
 
 def armed(effects):

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from pscluster.common import messages as m
-from pscluster.common.spec.cluster import ClusterSpec
+from pscluster.common.spec.cluster import CheckpointSpec, ClusterSpec
 from pscluster.common.tables.terms import Limits
 from pscluster.common.tensors import Sync
 from pscluster.psserver.coordinator.events import Settings
@@ -38,7 +38,7 @@ class World:
             schedule.workers,
             schedule.servers,
             m.Welcome("", ""),
-            checkpoint_every=schedule.checkpoint_every,
+            checkpoints=CheckpointSpec(every=schedule.checkpoint_every).cadence,
             alone_if_faster=schedule.uneven and schedule.workers > 1 and schedule.sync == Sync(),
             buckets=schedule.buckets,
         )

@@ -1,6 +1,7 @@
 """What each part of a job.conf becomes, and what is refused."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -288,6 +289,21 @@ def test_groups_log_and_save_by_their_own_steps(launch, cluster):
     first = "Test @ step " if cluster == DOWNPOUR else "Test @ step 0  Loss = "
     for line in ("Train @ step ", first, "Validation @ step 6  Loss = ", ", accuracy = "):
         assert line in run.output
+
+
+def test_each_frequency_counts_from_its_own_first_step(launch):
+    for name in ("train", "val", "test"):
+        random_records(f"{name}.bin", 30, (6,))
+    top = "disp_freq: 4 disp_after: 5 checkpoint_freq: 5 checkpoint_after: 2 cluster { workspace: 'space' } "
+    top += "test_steps: 2 test_freq: 3 test_after: 7 validate_steps: 1 validate_freq: 6"
+    run = launch(conf([*phased("include", True), *classifier()[1:]], top, steps=14)).wait()
+    shown = {
+        word: [int(step) for step in re.findall(rf"{word} @ step (\d+)", run.output)]
+        for word in ("Train", "Test", "Validation")
+    }
+    assert shown == {"Train": [5, 9, 13], "Test": [7, 10, 13, 14], "Validation": [0, 6, 12, 14]}
+    saved = {path.name for path in Path("space/checkpoint").iterdir()}
+    assert saved == {f"step{step}-worker0" for step in (2, 7, 12, 14)}
 
 
 def test_fields_that_singa_parses_and_never_reads():

@@ -23,11 +23,12 @@ Rows = Callable[[Numbers], Numbers]
 
 
 class Testing(NamedTuple):
-    """Where a test set departs from the usual: the samples of one test, of one pass, and the interval."""
+    """Where a test set departs from the usual: the samples of one test, of one pass, and its steps."""
 
     samples: int | None = None
     batch: int | None = None
     every: int | None = None
+    first: int | None = None
 
 
 class Dataset:
@@ -46,7 +47,7 @@ class Dataset:
         self._fields, self._classification, self._start = table.fields, classification, source.start or 0
         self._samples, self._rows = part[0] if part else len(table), part[1] if part else None
         self.forms = dict(table.forms)
-        self.testing = Testing(source.samples, source.batch, source.every)
+        self.testing = Testing(source.samples, source.batch, source.every, source.first)
         self.varies = any(
             f.unlike and self.forms[name].corner == "random" for name, f in table.fields.items()
         )

@@ -48,7 +48,7 @@ def translate(path: Path, wish: Wish) -> Draft:
         "optimizer": optimizer_section(job.updater, training, stretch=topology.stretch, summed=summed),
         "sync": topology.sync_section(),
         "cluster": topology.cluster_section(),
-        "checkpoint": _checkpoint_section(job, training, topology.stretch),
+        "checkpoint": _checkpoint_section(job, topology.stretch),
     }
     report.faults.check()
     if not training.faults:
@@ -90,19 +90,16 @@ def _data_section(job: Block, nets: dict[str, PhaseNet], draft: Draft, batch: in
         key, own = set_key(phase), draft.batches[phase]
         source = net.feeds.source(("data", *key), batch if phase == TRAIN else own)
         if phase != TRAIN:
-            steps, every = (
-                max(getattr(job, f"{_TESTS[phase][1]}_{field}"), 0) for field in ("steps", "freq")
-            )
-            source |= {"samples": steps * own or None, "batch": own, "every": every * stretch or None}
-            draft.places["data", *key, "samples"] = job.place(f"{_TESTS[phase][1]}_steps")
+            word = _TESTS[phase][1]
+            source |= {"samples": max(getattr(job, f"{word}_steps"), 0) * own or None, "batch": own}
+            source |= _cadence(job, word, stretch)
+            draft.places["data", *key, "samples"] = job.place(f"{word}_steps")
         (data.setdefault("tests", {}) if len(key) > 1 else data)[phase] = source
     return data
 
 
 def _train_section(job: Block, report: Report, batch: int, stretch: int) -> dict[str, Any]:
     report.mark(("train",), job.place("train_steps"))
-    for word in ("test", "validate", "disp"):
-        _tell_offset(job, word, report)
     every = max(job.disp_freq, 0) * stretch
     display = {"every": every, "average": min(max(every, 1), _MAX_AVERAGE), "step_divisor": stretch}
     return {
@@ -110,23 +107,25 @@ def _train_section(job: Block, report: Report, batch: int, stretch: int) -> dict
         "batch": batch,
         "shuffle": False,
         "wrap": True,
-        "test_at_start": not (job.test_after or job.validate_after),
-        "display": {"style": "singa", **display},
+        "test_at_start": True,
+        "display": {"style": "singa", **display, **_cadence(job, "disp", stretch)},
     }
 
 
-def _checkpoint_section(job: Block, report: Report, stretch: int) -> dict[str, Any]:
-    _tell_offset(job, "checkpoint", report)
-    every = max(job.checkpoint_freq, 0) * stretch
-    export = {"format": "singa", "periodic": every > 0, "step_divisor": stretch}
-    return {"export": export} | ({"every": every} if every else {})
+def _checkpoint_section(job: Block, stretch: int) -> dict[str, Any]:
+    export = {"format": "singa", "periodic": job.checkpoint_freq > 0, "step_divisor": stretch}
+    section = {"export": export, **_cadence(job, "checkpoint", stretch)}
+    if job.checkpoint_after == job.checkpoint_freq:  # So that `--set checkpoint.every` moves the first too.
+        section.pop("first", None)
+    return section
 
 
-def _tell_offset(job: Block, word: str, report: Report) -> None:
+def _cadence(job: Block, word: str, stretch: int) -> dict[str, int]:
     after, every = getattr(job, f"{word}_after"), getattr(job, f"{word}_freq")
-    if every > 0 and after not in (0, every):
-        why = f"`{word}_after` has no effect: that happens at every multiple of {every}"
-        report.notice(job.place(f"{word}_after"), why)
+    if every <= 0:
+        return {}
+    first = after if after >= 0 else after % every
+    return {"every": every * stretch} | ({"first": first * stretch} if first else {})
 
 
 def _find_files(job: Block, draft: Draft) -> None:

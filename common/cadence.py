@@ -1,0 +1,18 @@
+"""The steps at which something recurs: a test, a checkpoint or a log line."""
+
+from typing import NamedTuple
+
+
+class Cadence(NamedTuple):
+    first: int
+    every: int
+
+    def passed(self, step: int) -> int:
+        """How many of its steps are at most `step`."""
+        return max(0, (step - self.first) // self.every + 1)
+
+    def falls(self, after: int, through: int) -> bool:
+        return self.passed(through) > self.passed(after)
+
+    def following(self, step: int) -> int:
+        return self.first + self.passed(step) * self.every
