@@ -1,6 +1,6 @@
 """ResNet-50 on one GPU, 64 images a worker in bf16: pscluster beside DDP with gloo and the plain loop.
 
-python -m benchmarks.resnet [memory] [1] [2] [4] [--servers 6] [--no-overlap]
+python -m benchmarks.resnet [memory] [1] [2] [4] [--servers 6 ...] [--no-overlap]
 """
 
 import argparse
@@ -52,7 +52,8 @@ def show(label, seconds, remark=""):
 def alone():
     lone = ours(1, 0, "--beside-plain")
     show("plain loop, taking turns with the next", lone["plain_seconds"])
-    show("pscluster, no servers", lone["seconds"], f"{lone['seconds'] / lone['plain_seconds'] - 1:+.1%}")
+    low, middle, high = (f"{ratio - 1:+.1%}" for ratio in lone["ratios"])
+    show("pscluster, no servers", lone["seconds"], f"{middle} in the median pair; quartiles {low} and {high}")
 
 
 def memory(servers, *arguments):
@@ -64,14 +65,15 @@ def together(workers, servers, *arguments):
     theirs = peer(workers)
     show("no communication", theirs["plain"])
     show("DDP with gloo", theirs["ddp"])
-    seconds = ours(workers, servers, *arguments)["seconds"]
-    show(f"pscluster, {servers} servers", seconds, f"{theirs['ddp'] / seconds:.2f}x as fast as DDP")
+    for count in servers:
+        seconds = ours(workers, count, *arguments)["seconds"]
+        show(f"pscluster, {count} servers", seconds, f"{theirs['ddp'] / seconds:.2f}x as fast as DDP")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["memory", "1", "2", "4"], help="or numbers of workers")
-    parser.add_argument("--servers", type=int, default=6)
+    parser.add_argument("--servers", type=int, nargs="+", default=[6])
     parser.add_argument("--no-overlap", action="store_true")
     options = parser.parse_args()
     arguments = () if options.no_overlap else ("--overlap",)
@@ -81,7 +83,7 @@ def main():
     print(f"{gpus.stdout.splitlines()[0]}; {hardware()}")
     for part in options.parts:
         if part == "memory":
-            memory(options.servers, *arguments)
+            memory(options.servers[0], *arguments)
         else:
             print(f"{part} at work, time for a step:")
             alone() if part == "1" else together(int(part), options.servers, *arguments)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import pscluster.torch as ps
 
-PAIRS = 12
+PAIRS = 40
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--optimizer", default="sgd")
@@ -39,6 +39,7 @@ if options.beside_plain:
     block(step, WARM_UP), block(plain_step, WARM_UP)
     ours, plain = zip(*((block(step), block(plain_step)) for _ in range(PAIRS)), strict=True)
     found = {"seconds": statistics.median(ours), "plain_seconds": statistics.median(plain)}
+    found["ratios"] = statistics.quantiles(a / b for a, b in zip(ours, plain, strict=True))
 else:
     found = measure(step)
 for _ in batches:
