@@ -17,7 +17,8 @@ TEAM = {"cluster__workers": 3, "cluster__servers": 2}
 PAIR = {"cluster__workers": 2, "cluster__servers": 2}
 SERVED = {"cluster__workers": 1, "cluster__servers": 2}
 ALONE = {"cluster__workers": 1, "cluster__servers": 0}
-PATIENCE = 220
+PATIENCE = 500
+"""With a cold cache, inductor compiles for minutes on shared cores."""
 
 
 def cases(*quick):
@@ -41,7 +42,7 @@ def check(run, name, device, tmp_path):
     return losses
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", cases("sgd", "adamw"))
 def test_a_killed_worker_a_killed_server_a_late_joiner_and_a_resume(
     name, device, launch, script_job, tmp_path
