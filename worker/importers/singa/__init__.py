@@ -100,15 +100,15 @@ def _data_section(job: Block, nets: dict[str, PhaseNet], draft: Draft, batch: in
 
 def _train_section(job: Block, report: Report, batch: int, stretch: int) -> dict[str, Any]:
     report.mark(("train",), job.place("train_steps"))
-    every = max(job.disp_freq, 0) * stretch
-    display = {"every": every, "average": min(max(every, 1), _MAX_AVERAGE), "step_divisor": stretch}
+    display = {"every": 0, **_cadence(job, "disp", stretch), "step_divisor": stretch}
+    display["average"] = min(max(display["every"], 1), _MAX_AVERAGE)
     return {
         "steps": max(job.train_steps, 0) * stretch,
         "batch": batch,
         "shuffle": False,
         "wrap": True,
         "test_at_start": True,
-        "display": {"style": "singa", **display, **_cadence(job, "disp", stretch)},
+        "display": {"style": "singa", **display},
     }
 
 
