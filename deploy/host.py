@@ -1,7 +1,7 @@
 """The launcher's hold on one host: the process that runs its supervisor, and the pipes to it."""
 
-import contextlib
 import itertools
+import math
 import os
 import queue
 import selectors
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from pscluster.common.node import NodeConfig
 from pscluster.deploy import remote
+from pscluster.deploy.connection import Connection
 from pscluster.deploy.orders import Decoder, Order, Ping, Pong, Report, Start, encode
 
 PING_SECONDS = 1.0
@@ -43,15 +44,15 @@ class Host:
     ) -> None:
         self.name, self.members = name, list(members)
         self._route, self._python, self._tether = route, python, tether
-        self._process: subprocess.Popen[bytes] | None = None
+        self._connection: Connection | None = None
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
 
     def start(self, deliver: Callable[["Host", Report | str | None], None]) -> None:
-        process = self._process = remote.start(self._route.command, self._route.env)
+        connection = self._connection = Connection(self._route)
         orders = self._orders = queue.SimpleQueue()
         orders.put(Start(self.members))
 
-        def speak() -> None:
+        def speak(process: "subprocess.Popen[bytes]") -> None:
             try:
                 self._speak(process, orders)
             except (BrokenPipeError, ConnectionResetError):
@@ -60,16 +61,19 @@ class Host:
                 deliver(self, f"cannot send the job's files: {error}")
 
         def listen() -> None:
-            for news in self._listen(process):
-                deliver(self, news)
+            try:
+                process = connection.open(self._tether.start_seconds if self._tether else math.inf)
+            except OSError as error:
+                deliver(self, f"cannot start its supervisor: {error}")
+            else:
+                threading.Thread(target=speak, args=(process,), name=f"host {self.name}", daemon=True).start()
+                for news in self._listen(connection, process):
+                    deliver(self, news)
             orders.put(None)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(PING_SECONDS)
-            remote.kill(process)
+            connection.close(PING_SECONDS)
             deliver(self, None)
 
-        for target in (speak, listen):
-            threading.Thread(target=target, name=f"host {self.name}", daemon=True).start()
+        threading.Thread(target=listen, name=f"host {self.name}", daemon=True).start()
 
     def _speak(self, process: "subprocess.Popen[bytes]", orders: "queue.SimpleQueue[Order | None]") -> None:
         def next_order() -> Order | None:
@@ -89,10 +93,12 @@ class Host:
                 while data:
                     data = data[pipe.write(data) :]
 
-    def _listen(self, process: "subprocess.Popen[bytes]") -> Iterable[Report | str]:
+    def _listen(self, connection: Connection, process: "subprocess.Popen[bytes]") -> Iterable[Report | str]:
         assert process.stdout is not None
         decoder: Decoder[Report] = Decoder(Report)
         limit = self._tether.start_seconds if self._tether else None
+        if connection.said:
+            yield from filter(None, decoder.feed(connection.said))
         with process.stdout as pipe, selectors.PollSelector() as selector:
             selector.register(pipe, selectors.EVENT_READ)
             while selector.select(limit):
@@ -104,7 +110,7 @@ class Host:
                         yield news
                 if not data:
                     return
-            remote.kill(process)
+            connection.close()
             yield f"no word for {limit:g} s, so the connection is given up"
 
     def order(self, order: Order) -> None:
@@ -115,7 +121,5 @@ class Host:
         self._orders.put(None)
 
     def wait(self, seconds: float) -> None:
-        if self._process:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(seconds)
-            remote.kill(self._process)
+        if self._connection:
+            self._connection.close(seconds)

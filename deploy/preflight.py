@@ -11,10 +11,11 @@ import msgspec
 from pscluster import __version__
 from pscluster.common.errors import InputError
 from pscluster.deploy import remote, slurm, wheel
+from pscluster.deploy.errands import Errand, run_errands
 from pscluster.deploy.hostsfile import Entry, read_hosts
 from pscluster.deploy.orders import Decoder
 from pscluster.deploy.probe import Facts, Findings, Question
-from pscluster.deploy.remote import Errand, Route, quote, run_errands
+from pscluster.deploy.remote import Route, quote
 
 DATA_SECONDS = 3600.0
 """For a host to download and read its data."""

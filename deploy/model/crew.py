@@ -25,6 +25,7 @@ from pscluster.common.errors import JobFailed
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.tensors import Floats
 from pscluster.deploy import devices, preflight, remote, spread
+from pscluster.deploy.connection import Connection
 from pscluster.deploy.hostsfile import read_hosts
 from pscluster.deploy.layout import Slot, thread_budget, worker_devices
 from pscluster.deploy.model.place import gpus_for
@@ -105,36 +106,38 @@ class _Process:
         self.ready, self.holds, self.since = False, set[int](), time.monotonic()
         self.orders: queue.SimpleQueue[frames.Order | None] = queue.SimpleQueue()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            post.route.command,
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            env=post.route.env,
-            start_new_session=True,
-        )
+        self._connection = Connection(post.route, self._errors)
         opening = post.route.opening(f"exec {remote.quote(post.python)} -P -m pscluster.worker.tools.serve")
-        threading.Thread(target=self._speak, args=(opening, first), daemon=True).start()
-        threading.Thread(target=self._listen, args=(cluster, news), daemon=True).start()
+        threading.Thread(target=self._listen, args=(opening, first, cluster, news), daemon=True).start()
 
-    def _speak(self, opening: bytes, first: Iterator[frames.Order]) -> None:
+    def _speak(
+        self, process: "subprocess.Popen[bytes]", opening: bytes, first: Iterator[frames.Order]
+    ) -> None:
         def next_order() -> frames.Order | None:
             try:
                 return self.orders.get(timeout=frames.BEAT_SECONDS)
             except queue.Empty:
                 return frames.Beat()
 
-        assert self._process.stdin
-        with contextlib.suppress(OSError), self._process.stdin as pipe:
+        assert process.stdin
+        with contextlib.suppress(OSError), process.stdin as pipe:
             frames.write_all(pipe.fileno(), opening)
             for order in itertools.chain(first, iter(next_order, None)):
                 frames.write_frame(pipe.fileno(), order)
 
-    def _listen(self, cluster: ClusterSpec, news: "queue.SimpleQueue[News]") -> None:
-        assert self._process.stdout
-        with self._process.stdout as pipe, self._errors:
+    def _listen(
+        self,
+        opening: bytes,
+        first: Iterator[frames.Order],
+        cluster: ClusterSpec,
+        news: "queue.SimpleQueue[News]",
+    ) -> None:
+        with self._errors, contextlib.ExitStack() as stack:
             try:
+                process = self._connection.open(cluster.start_timeout)
+                assert process.stdout
+                pipe = stack.enter_context(process.stdout)
+                threading.Thread(target=self._speak, args=(process, opening, first), daemon=True).start()
                 banner = bytearray()
                 while not banner.endswith(frames.GREETING) and len(banner) < MAX_BANNER_BYTES:
                     banner += frames.read_exactly(pipe.fileno(), 1, cluster.start_timeout)
@@ -148,18 +151,14 @@ class _Process:
                 news.put((self, frames.Failed(self._last_words())))
 
     def _last_words(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(EXIT_SECONDS)
-        descriptor, status = self._errors.fileno(), self._process.returncode or 0
+        descriptor, status = self._errors.fileno(), self._connection.close(EXIT_SECONDS) or 0
         tail = os.pread(descriptor, 300, max(0, os.fstat(descriptor).st_size - 300)).decode(errors="replace")
         how = f"it ended with {f'signal {-status}' if status < 0 else f'exit status {status}'}"
         return "; ".join([how, *tail.strip().splitlines()[-1:]])
 
     def end(self, seconds: float) -> None:
         self.orders.put(None)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(seconds)
-        remote.kill(self._process)
+        self._connection.close(seconds)
 
 
 class Crew:

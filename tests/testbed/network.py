@@ -254,7 +254,7 @@ class Network:
                 _FIREWALL,
             )
 
-    def start_sshd(self, *hosts):
+    def start_sshd(self, *hosts, max_startups="100"):
         key = self.folder / "key"
         if not key.exists():
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
@@ -267,7 +267,8 @@ class Network:
         settings = [
             f'AuthorizedKeysFile="{key}.pub"',
             f'SetEnv="HOME={self.private}/home" "TMPDIR={self.private}/tmp"',
-            *("StrictModes=no", "UsePAM=no", "PidFile=none", "PasswordAuthentication=no", "MaxStartups=100"),
+            *("StrictModes=no", "UsePAM=no", "PidFile=none", "PasswordAuthentication=no"),
+            *(f"MaxStartups={max_startups}", "LogLevel=VERBOSE"),
         ]
         command = [_tool("sshd"), "-D", "-e", "-f", "/dev/null", "-h", key, *(f"-o{s}" for s in settings)]
         for host in hosts:
