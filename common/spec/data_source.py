@@ -26,13 +26,12 @@ NUMBER_OR_FILE = ("mean", "std")
 TESTING_KEYS = ("samples", "batch", "every", "first")
 _PREPARATION = ("shape", "mean", "std", "crop", "corner", "mirror")
 IMAGE_KEYS = ("color", "resize", "antialias")
+READING_KEYS = ("delimiter", "decimal", "header", "skip", "comments", "encoding")
+"""These say how one file is written, and nothing about the samples in it."""
 _KEYS_OF: dict[str, tuple[str, ...]] = {
     "idx": ("inputs", "labels", "color"),
     "npy": ("inputs", "labels", "color"),
-    "csv": (
-        *("path", "label", "columns", "ignore", "categorical", "indexed"),
-        *("delimiter", "decimal", "header", "skip", "encoding"),
-    ),
+    "csv": ("path", "label", "columns", "ignore", "categorical", "indexed", *READING_KEYS),
     "lmdb": ("path", "records", *IMAGE_KEYS),
     "kvfile": ("path", "records", *IMAGE_KEYS),
     "images": ("path", "root", *IMAGE_KEYS),
@@ -119,6 +118,8 @@ class SourceSpec(Section):
     decimal: Literal[".", ","] | None = None
     header: bool | None = None
     skip: int | None = Field(None, ge=0)
+    comments: bool | None = None
+    """Whether the rows that begin with # are comments. By default, those that could not be samples are."""
     encoding: str | None = None
 
     @property

@@ -15,7 +15,7 @@ from pscluster.common.spec.data import FILE_KEYS, INHERITED_KEYS, NUMBER_OR_FILE
 from pscluster.common.spec.document import MAX_BYTES, Document, YamlError, dotted, dump_yaml, parse_yaml
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.overrides import apply_overrides
-from pscluster.common.spec.text import decode
+from pscluster.common.spec.text import read_text_file
 from pscluster.common.spec.validate import nearest, validate
 
 
@@ -148,16 +148,10 @@ def find_job(job: str) -> Path:
 
 def _read(path: Path) -> Document:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"is larger than {MAX_BYTES >> 20} MiB, the limit for a job file")
-        document = parse_yaml(decode(data))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        document = parse_yaml(read_text_file(path, MAX_BYTES, "a job file"))
     except YamlError as error:
         raise InputError(f"{path}:{error.line}: {error}") from None
-    except ValueError as error:
+    except ValueError as error:  # PyYAML's answer to some escapes
         raise InputError(f"{path} {error}") from None
     if not isinstance(document.value, dict):
         fault = "is empty" if document.value is None else "is not a job"

@@ -1,42 +1,86 @@
-"""Decodes text files as editors and spreadsheets save them."""
+"""Turns the bytes of users' files into text.
+
+A byte-order mark says which encoding a file has. Without one, it is the stated encoding or else UTF-8, and
+bytes that do not fit are an error. Nothing is guessed, since a wrong guess changes names in silence.
+"""
 
 import codecs
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+import webencodings
+
+from pscluster.common.errors import InputError
+
+SAVE_AS_UTF8 = "save it again as UTF-8"
+OR_NAME_THE_ENCODING = f"{SAVE_AS_UTF8}, or name its encoding, as in `encoding: cp1252` for western Windows"
 
 
-def decode(data: bytes, encoding: str | None = None) -> str:
-    """The text, with no byte-order mark and with "\\n" ending every line.
+class NotText(ValueError):
+    """The message is worded to follow the file's name."""
 
-    Raises ValueError, worded to follow the file's name, if `data` is not text.
+
+def decode_blocks(
+    blocks: Iterable[bytes], encoding: str | None = None, *, cure: str = SAVE_AS_UTF8, errors: str = "strict"
+) -> Iterator[str]:
+    """Yields the text in pieces, with no byte-order mark and with "\\n" ending every line.
+
+    `encoding` is the name of one of Python's codecs. Raises NotText, whose message ends with `cure`.
     """
-    encoding = encoding or evident_encoding(data)
+    codec = codecs.lookup(encoding or "utf-8")
+    decoder = webencodings.IncrementalDecoder(webencodings.Encoding(codec.name, codec), errors)
+    line, held = 1, ""
+    for block in itertools.chain(filter(None, blocks), [b""]):
+        try:
+            text = held + decoder.decode(block, final=not block)
+        except UnicodeError as error:
+            sound = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+            line += max(sound.count(b"\n"), sound.count(b"\r"))
+            name = (decoder.encoding or codec).name.upper()
+            raise NotText(f"is not valid {name} text in line {line}; {cure}") from None
+        # What a last CR means depends on the next block. So does a Ctrl-Z, with which DOS tools end a file.
+        held = text[-1] if block and text.endswith(("\r", "\x1a")) else ""
+        text = text.removesuffix(held if block else "\x1a")
+        # Files that were joined have marks in the middle.
+        text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise NotText(
+                f"is not a text file: line {line} has a zero byte, as binary files, UTF-32 and UTF-16 "
+                f"without a byte-order mark do; {cure}"
+            )
+        line += text.count("\n")
+        if text:
+            yield text
+
+
+def decode(data: bytes) -> str:
+    """Returns the text of a whole file, as `decode_blocks` reads it. Raises NotText."""
+    return "".join(decode_blocks([data]))
+
+
+def glimpse(start: bytes) -> str:
+    """Returns the start of any file as characters, which serve only to tell the file's format."""
+    text: str = webencodings.decode(start, webencodings.UTF8)[0]
+    return text
+
+
+def read_text_file(path: Path | str, limit: int, what: str) -> str:
+    """Returns the text of a file of at most `limit` bytes, the limit for `what`. Raises InputError."""
     try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeError:
-        if encoding:
-            raise ValueError(f"is not valid {encoding} text; save it again as UTF-8") from None
-        text = data.decode("cp1252", "replace")
-    if "\0" in text:
-        raise ValueError("is not a text file")
-    # Files that were joined have marks in the middle, and DOS tools end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+        with open(path, "rb") as file:
+            data = file.read(limit + 1)
+        if len(data) > limit:
+            raise InputError(f"{path} is larger than {limit >> 20} MiB, the limit for {what}")
+        return decode(data)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except NotText as error:
+        raise InputError(f"{path} {error}") from None
 
 
-def evident_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[0:512:2], data[1:512:2]
-    if odd.count(0) > len(odd) / 2 and 0 not in even:
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 and 0 not in odd:
-        return "utf-16-be"
-    return None
+def is_utf8(name: str | os.PathLike[str]) -> bool:
+    """Tells whether a path or an argument is text. Python keeps its other bytes as lone surrogates."""
+    return not any("\ud800" <= character <= "\udfff" for character in os.fspath(name))

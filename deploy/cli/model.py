@@ -154,6 +154,10 @@ def predict(
     root: Annotated[
         Path | None, Option(metavar="DIR", help="Where the names in a list of images start.")
     ] = None,
+    read: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="How a CSV input is written, such as encoding=cp1252 or skip=2."),
+    ] = None,
     prompt: Annotated[str | None, Option(metavar="TEXT", help="For a character model to go on from.")] = None,
     length: Annotated[
         int | None, Option(metavar="N", min=0, help="Characters to draw. Default: 500.")
@@ -189,7 +193,19 @@ def predict(
         if paths:
             _refuse("with --input", prompt=prompt, length=length, temperature=temperature, seed=seed)
             wish = predicting.Wish(
-                paths, output, layer, softmax, top, labels, mean, scale, color, root, batch, as_json
+                paths,
+                output,
+                layer,
+                softmax,
+                top,
+                labels,
+                mean,
+                scale,
+                color,
+                root,
+                read or (),
+                batch,
+                as_json,
             )
             if found := predicting.predict(subject, wish, where):
                 _show(
@@ -205,6 +221,7 @@ def predict(
         _refuse(
             "for drawing text", scale=scale, color=color, batch=batch, workers=workers, hosts=hosts, ssh=ssh
         )
+        _refuse("for drawing text", read=read or None)
         writing.write_text(subject, writing.Wish(prompt, length, temperature, seed, output, as_json), where)
 
 

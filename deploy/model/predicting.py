@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import DataSpec
-from pscluster.common.spec.text import decode
+from pscluster.common.spec.text import read_text_file
 from pscluster.common.spec.validate import suggest
 from pscluster.deploy.model import outputs
 from pscluster.deploy.model.scoring import Where, make_task, scoring
@@ -44,6 +44,7 @@ class Wish(NamedTuple):
     scale: float | None
     color: str | None
     root: Path | None
+    read: Sequence[str]
     batch: int | None
     as_json: bool
 
@@ -55,16 +56,8 @@ def logits_layer(graph: Graph, name: str) -> str:
 
 
 def read_labels(path: Path, classes: int) -> list[str]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_LABELS_BYTES + 1)
-        if len(data) > MAX_LABELS_BYTES:
-            raise ValueError(f"is larger than {MAX_LABELS_BYTES >> 20} MiB, the limit for a list of labels")
-        names = [name for line in decode(data).split("\n") if (name := line.strip())]
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"{path} {error}") from None
+    text = read_text_file(path, MAX_LABELS_BYTES, "a list of labels")
+    names = [name for line in text.split("\n") if (name := line.strip())]
     if len(names) != classes:
         raise InputError(
             f"{path} has {len(names):,} names, and the model has {classes:,} classes; list one on each line"
@@ -198,6 +191,7 @@ def predict(subject: Subject, wish: Wish, where: Where) -> dict[str, Any] | None
         color="gray" if color == "grey" else color,
         root=wish.root,
         indexes=indexes,
+        read=wish.read,
     )
     if wish.color and not decoded:
         raise InputError(f"--color is for image files, and the net gets {wish.inputs[0]} as it is; drop it")

@@ -1,3 +1,4 @@
+import os
 import struct
 import zlib
 from pathlib import Path
@@ -44,7 +45,6 @@ CLEAN = "".join(f"{name} {label}\n" for label, name in enumerate(NAMES))
 SAVED = {
     "clean": CLEAN,
     "windows": CLEAN.replace("\n", "\r\n").replace("/", "\\").encode("utf-8-sig"),
-    "cp1252": CLEAN.encode("cp1252"),
     "utf-16 with tabs": CLEAN.replace("G ", "G\t").encode("utf-16"),
     "commas and quotes": "".join(f'"{name}",{label}\n' for label, name in enumerate(NAMES)),
     "blank lines": "# pets\n\n" + CLEAN.replace("\n", "  \n\n").strip(),
@@ -56,6 +56,20 @@ def test_a_list_as_people_save_it(form):
     data = sets_of(listed(SAVED[form]))["train"]
     np.testing.assert_array_equal(everything(data), X)
     assert everything(data, "label").ravel().tolist() == [0, 1, 2]
+
+
+def test_a_list_has_the_bytes_of_the_names():
+    source = listed(CLEAN.encode("cp1252"))
+    assert "save the list as UTF-8" in objection(source)
+    for name in NAMES:
+        os.rename(f"pets/{name}", f"pets/{name}".encode("cp1252"))
+    np.testing.assert_array_equal(everything(sets_of(source)["train"]), X)
+
+
+def test_two_class_folders_do_not_merge_into_one():
+    for name in (b"caf\xe9", b"caf\xe8"):
+        save(f"drinks/{os.fsdecode(name)}/a.png", picture(X[0]))
+    assert "is not UTF-8; rename the folder" in objection({"format": "images", "path": "drinks"})
 
 
 @pytest.mark.parametrize("size", [[16, 23], [90, 70]])

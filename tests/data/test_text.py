@@ -27,14 +27,18 @@ def windows(train, name="data", **others):
         TEXT,
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.encode("utf-16"),
-        TEXT.encode("cp1252"),
         gzip.compress(TEXT.encode()),
     ],
-    ids=["clean", "windows", "utf-16", "cp1252", "gzip"],
+    ids=["clean", "windows", "utf-16", "gzip"],
 )
 def test_windows_and_the_characters_after(content):
     assert windows(text(content)) == [["one\n", "two\n", "thré", "e\nfo"]]
     assert windows(text(content), "label") == [["ne\nt", "wo\nt", "hrée", "\nfou"]]
+
+
+def test_an_encoding_is_never_guessed():
+    assert "a.txt is not valid UTF-8 text in line 3" in objection(text(TEXT.encode("cp1252")))
+    assert windows(text(TEXT.encode("cp1252"), encoding="cp1252")) == windows(text())
 
 
 def test_a_holdout_is_the_end():

@@ -1,19 +1,23 @@
 """Finds the files that a job names on this host, and words the errors of reading them."""
 
 import gzip
+import io
+import itertools
 import os
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.spec.bundled import local_path
 from pscluster.common.spec.data import DataSpec, RemoteFile, set_key
+from pscluster.common.spec.text import NotText
 from pscluster.common.spec.validate import nearest
 
 GZIP_MAGIC = b"\x1f\x8b"
+_BLOCK = 1 << 18
 _CORRECT_IT = "correct the path, in the job or with --set"
 
 
@@ -34,6 +38,37 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is truncated or damaged, and cannot be unpacked; get it again") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except NotText as error:
+        raise InputError(f"{path} {error}") from None
+
+
+def unpacked_blocks(path: Path) -> Iterator[bytes]:
+    """Yields the contents of a file, gzipped or not, a piece at a time. Raises InputError."""
+    with reading(path), open(path, "rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == GZIP_MAGIC else raw
+        while block := file.read(_BLOCK):
+            yield block
+
+
+def whole_lines(path: Path, pieces: Iterable[str], longest: int, cure: str) -> Iterator[str]:
+    """Cuts a file's text anew, so that every piece ends with "\\n". Raises InputError."""
+    line, rest = 1, ""
+    with reading(path):
+        for piece in pieces:
+            if len(rest) + len(piece.partition("\n")[0]) > longest:
+                raise InputError(f"{path}: line {line} has more than {longest:,} characters; {cure}")
+            lines, end, last = piece.rpartition("\n")
+            if end:
+                yield rest + lines + end
+                line, rest = line + piece.count("\n"), ""
+            rest += last
+    if rest:
+        yield rest + "\n"
+
+
+def lines_of(pieces: Iterable[str]) -> Iterator[str]:
+    """Returns the lines of what `whole_lines` yields, each with its end."""
+    return itertools.chain.from_iterable(map(io.StringIO, pieces))
 
 
 def stamp(path: Path) -> tuple[int, ...]:

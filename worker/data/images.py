@@ -81,17 +81,21 @@ def _class_folders(folder: Path, known: Sequence[str]) -> tuple[dict[str, int], 
         raise InputError(f"{folder / stray} has no class; move it into one of the subfolders")
     if len(names) > MAX_CLASSES:
         raise InputError(f"{folder} has more than {MAX_CLASSES:,} subfolders; each should be a class")
-    classes = tuple(map(clean, known)) or tuple(dict.fromkeys(map(_class_name, names)))
+    own = {name: _class_name(folder / name) for name in names}
+    classes = tuple(map(clean, known)) or tuple(dict.fromkeys(own.values()))
     numbers = {name: number for number, name in enumerate(classes)}
     for name in names:
-        if _class_name(name) not in numbers:
-            hint = suggest(_class_name(name), classes, "classes")
+        if own[name] not in numbers:
+            hint = suggest(own[name], classes, "classes")
             raise InputError(f"{folder / name} is not one of the training set's classes; {hint}")
-    return {name: numbers[_class_name(name)] for name in names}, classes
+    return {name: numbers[own[name]] for name in names}, classes
 
 
-def _class_name(folder: str) -> str:
-    return clean(os.fsencode(folder).decode(errors="replace"))
+def _class_name(folder: Path) -> str:
+    try:
+        return clean(os.fsencode(folder.name).decode())
+    except UnicodeDecodeError:
+        raise InputError(f"{folder} names a class, and its name is not UTF-8; rename the folder") from None
 
 
 def _write_index(root: Path, images: Iterator[Listed], out: IO[bytes]) -> dict[str, Any]:

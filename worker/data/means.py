@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
-from pscluster.common.spec.text import decode, evident_encoding
+from pscluster.common.spec.text import NotText, decode, glimpse
 from pscluster.worker.data.arrays import read_npy
 from pscluster.worker.data.gather import File
 from pscluster.worker.data.records import checked_record
@@ -27,7 +27,7 @@ def read_mean(path: Path) -> NDArray[np.float32]:
         values = read_npy(path)
     elif len(start) == 8 and int.from_bytes(start, "little") <= MAX_KEY_BYTES:
         values = _from_kvfile(file)
-    elif evident_encoding(start) or re.match(rb"[-+.0-9\s]", start):
+    elif re.match(r"[-+.0-9\s]", glimpse(start), re.ASCII):
         values = _from_text(file)
     else:
         values = _from_blob(file)
@@ -38,7 +38,10 @@ def read_mean(path: Path) -> NDArray[np.float32]:
 
 def _from_text(file: File) -> NDArray[Any]:
     try:
-        return np.array(re.findall(r"[^,;|\s]+", decode(file.read(0, file.size))), np.float64)
+        words = re.finditer(r"[^,;|\s]+", decode(file.read(0, file.size)))
+        return np.fromiter((float(word[0]) for word in words), np.float64)
+    except NotText as error:
+        raise InputError(f"{file.path} {error}") from None
     except ValueError as error:
         raise InputError(f"{file.path} should hold only numbers, and does not: {str(error)[:100]}") from None
 

@@ -3,12 +3,15 @@
 import functools
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pscluster.common.errors import InputError
-from pscluster.common.spec.data import DataSpec, SourceSpec
+from pscluster.common.spec.data import READING_KEYS, DataSpec, SourceSpec
+from pscluster.common.spec.document import plain_scalar
+from pscluster.common.spec.validate import suggest, validate
 from pscluster.worker.data.alone import class_names, training_info
 from pscluster.worker.data.csv_columns import as_list
 from pscluster.worker.data.csv_layout import Layout
@@ -36,6 +39,8 @@ _AS_IN_THE_JOB = {
     "kvfile": ("records", "resize", "antialias"),
     "text": ("window", "encoding"),
 }
+# A reader's message names a key of the job as its cure. Here an option stands in for that key.
+_READING_KEY = re.compile(rf'`({"|".join(READING_KEYS)})(?:: "?([^`"]+)"?)?`')
 
 
 class Unlabelled(NamedTuple):
@@ -57,11 +62,13 @@ def open_inputs(
     color: str | None = None,
     root: Path | None = None,
     indexes: Mapping[str, int] | None = None,
+    read: Sequence[str] = (),
 ) -> Unlabelled:
     """One file of samples, or any number of images, folders of them and lists. Raises InputError.
 
     `wanted` has the inputs that the net reads. `mean`, `scale` and `color` replace those of `data`.
     A list's names start at `root`. `indexes` has the rows among which a layer looks an input up.
+    `read` has a KEY=VALUE for each of READING_KEYS that the file needs.
     """
     info = training_info(data, info) if data else info
     given = {"mean": str(mean) if isinstance(mean, Path) else mean, "scale": scale, "color": color}
@@ -71,10 +78,29 @@ def open_inputs(
     if like.kind == "text" and (mean is not None or scale is not None):
         raise InputError("a text's characters reach the net as their numbers; drop the mean and the scale")
     try:
-        return _open(paths, wanted, like, data, info, root, indexes or {})
+        return _open(paths, wanted, like, data, info, root, indexes or {}, read)
     except InputError as error:
         about = [part for part in error.key if part in (*_PREPARATION, "resize")]
-        raise InputError(f"{about[-1]}: {error}" if about else str(error)) from None
+        message = _READING_KEY.sub(lambda key: f"`--read {key[1]}={key[2] or '...'}`", str(error))
+        raise InputError(f"{about[-1]}: {message}" if about else message) from None
+
+
+def _reading(read: Sequence[str], kind: str, path: Path) -> dict[str, Any]:
+    """Returns the keys that --read gives, checked as those of a job are."""
+    allowed = {"csv": READING_KEYS, "text": ("encoding",)}.get(kind)
+    given = {}
+    for text in read:
+        key, equals, value = text.partition("=")
+        if not allowed:
+            raise InputError(f"--read is for CSV and text, and {path} is neither; drop it")
+        if not equals or key not in allowed:
+            raise InputError(f"--read {text}: write KEY=VALUE; {suggest(key, allowed, 'keys')}")
+        raw = {"format": kind, "path": "input", "window": 1 if kind == "text" else None}
+        try:
+            given[key] = getattr(validate(SourceSpec, raw | {key: plain_scalar(value)}), key)
+        except InputError as error:
+            raise InputError(f"--read {text}: {error}") from None
+    return given
 
 
 def _test_source(data: DataSpec | None) -> SourceSpec:
@@ -92,6 +118,7 @@ def _open(
     info: DataInfo | None,
     root: Path | None,
     indexes: Mapping[str, int],
+    read: Sequence[str],
 ) -> Unlabelled:
     kinds = [kind_of(existing(path, folder=True), like.kind) for path in paths]
     if len(paths) > 1 and set(kinds) != {"images"}:
@@ -103,7 +130,7 @@ def _open(
         raise InputError("--root is for a list of images, and no input is one; drop it")
     keys = _PREPARATION + (_AS_IN_THE_JOB.get(kind, ()) if kind == like.kind else ())
     source = SourceSpec.model_construct(**{key: getattr(like, key) for key in keys}).model_copy(
-        update={"format": kind}
+        update={"format": kind, **_reading(read, kind, path)}
     )
     means = DataSpec.model_construct(train=source, folder=data.folder if data else None)
     files = {str(key[-1]): file for key, file in locate(means, TRAIN).items()}

@@ -168,8 +168,14 @@ def _numbered(labels: ArrayField, classes: tuple[str, ...]) -> tuple[ArrayField,
         raise InputError(
             f"{labels.path} has the shape {list(labels.values.shape)}; give each sample one class name"
         )
-    names = [
-        n.decode(errors="replace") if isinstance(n, bytes) else n for n in labels.values.ravel().tolist()
-    ]
+    names = labels.values.ravel().tolist()
+    if labels.dtype.kind == "S":
+        try:
+            names = [name.decode() for name in names]
+        except UnicodeDecodeError as error:
+            raise InputError(
+                f"{labels.place(names.index(error.object))}: the label is not UTF-8 text; save the labels as "
+                "strings, such as numpy.char.decode(labels, 'cp1252')"
+            ) from None
     numbers, classes = number_classes(names, classes, labels.place)
     return ArrayField(labels.path, numbers), classes

@@ -1,8 +1,6 @@
 """A text as windows of characters, each labelled with the character that follows it."""
 
 import codecs
-import gzip
-import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -12,10 +10,10 @@ from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import BYTES, SourceSpec
-from pscluster.common.spec.text import evident_encoding
+from pscluster.common.spec.text import OR_NAME_THE_ENCODING, decode_blocks
 from pscluster.worker.data.arrays import release
 from pscluster.worker.data.derived import index_file, mapped
-from pscluster.worker.data.files import GZIP_MAGIC, blame, reading, stamp
+from pscluster.worker.data.files import blame, reading, stamp, unpacked_blocks
 from pscluster.worker.data.form import DATA, LABEL
 from pscluster.worker.data.table import Field, Known, Numbers, Table
 
@@ -27,36 +25,23 @@ _BLOCK = 1 << 18
 _CODE_POINTS = 0x110000
 
 
-def _blocks(path: Path, encoding: str, errors: str = "strict") -> Iterator[str]:
-    with reading(path), open(path, "rb") as raw:
-        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == GZIP_MAGIC else raw
-        exact, most = encoding == BYTES, max(path.stat().st_size * MAX_UNPACKED_RATIO, 16 << 20)
-        text = io.TextIOWrapper(file, "latin-1" if exact else encoding, errors, "" if exact else None)
-        while block := text.read(_BLOCK):
-            if (most := most - len(block)) < 0:
-                raise InputError(
-                    f"{path} unpacks to over {MAX_UNPACKED_RATIO} times its size; unpack it first"
-                )
-            if "\0" in block and not exact:
-                raise InputError(f"{path} is not a text file; to train on its bytes, set `encoding: bytes`")
-            yield block if exact else block.replace("\ufeff", "").replace("\x1a", "")
+def _blocks(path: Path) -> Iterator[bytes]:
+    most = max(path.stat().st_size * MAX_UNPACKED_RATIO, 16 << 20)
+    for block in unpacked_blocks(path):
+        if (most := most - len(block)) < 0:
+            raise InputError(f"{path} unpacks to over {MAX_UNPACKED_RATIO} times its size; unpack it first")
+        yield block
 
 
-def _text(path: Path, stated: str | None) -> Iterator[str]:
-    """As `decode` reads a whole file: what is not UTF-8, and shows no other encoding, is Windows-1252."""
-    start = next(_blocks(path, BYTES), "")[:512].encode("latin-1")
-    encoding, errors = stated or evident_encoding(start), "strict"
-    if encoding is None:
-        try:
-            encoding = "utf-8"
-            for _ in _blocks(path, encoding):
-                pass
-        except UnicodeError:
-            encoding, errors = "cp1252", "replace"
-    try:
-        yield from _blocks(path, encoding, errors)
-    except UnicodeError:
-        raise InputError(f"{path} is not valid {encoding} text; save it again as UTF-8") from None
+def _text(path: Path, encoding: str | None) -> Iterator[str]:
+    with reading(path):
+        if encoding == BYTES:
+            yield from (block.decode("latin-1") for block in _blocks(path))
+        else:
+            cure = f"{OR_NAME_THE_ENCODING}. To train on its bytes, set `encoding: bytes`"
+            yield from (
+                text.replace("\x1a", "") for text in decode_blocks(_blocks(path), encoding, cure=cure)
+            )
 
 
 def _write_codes(path: Path, encoding: str | None, out: IO[bytes]) -> dict[str, Any]:
@@ -141,7 +126,10 @@ def read_text(
 ) -> list[Table]:
     """One table; or with `holdout` two, of which the second is that part of the text's end."""
     file, summary = index_file(
-        path, ("text", source.encoding), stamp(path), lambda out: _write_codes(path, source.encoding, out)
+        path,
+        ("characters", source.encoding),
+        stamp(path),
+        lambda out: _write_codes(path, source.encoding, out),
     )
     codes = mapped(file)[: 2 * summary["length"]].view("<u2")
     own = list(map(chr, summary["characters"]))

@@ -10,7 +10,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.document import dump_yaml
 from pscluster.common.spec.job import REQUIRED
 from pscluster.common.spec.load import LoadedJob, find_job, job_from, load_job
-from pscluster.common.spec.text import decode
+from pscluster.common.spec.text import glimpse
 from pscluster.worker.data.form import Input
 
 if TYPE_CHECKING:
@@ -89,14 +89,12 @@ def format_of(path: Path) -> Format:
         return "pscluster"
     try:
         with path.open("rb") as file:
-            text = decode(file.read(HEAD_BYTES))
+            text = glimpse(file.read(HEAD_BYTES))
     except OSError:
         return "pscluster"
-    except ValueError:
-        return "caffe"
     if is_binary(text):  # Only Caffe's have such a form.
         return "caffe"
-    text = re.sub(r"#.*", "", text)
+    text = re.sub(r"#.*", "", text.replace("\r", "\n"))
     if _SINGA.search(text):
         return "singa"
     if not _OURS.search(text) and _CAFFE.search(text):
@@ -107,7 +105,7 @@ def format_of(path: Path) -> Format:
 
 
 def is_binary(text: str) -> bool:
-    return bool(re.search(r"[\x00-\x08\x0e-\x19]", text[:4096]))
+    return "\0" in text or bool(re.search(r"[\x01-\x08\x0e-\x19]", text[:4096]))
 
 
 def _open(

@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf import text_format
 
 from pscluster.common.errors import InputError
-from pscluster.common.spec.text import decode
+from pscluster.common.spec.text import read_text_file
 from pscluster.common.spec.validate import nearest
 
 MAX_BYTES = 4 << 20
@@ -151,16 +151,7 @@ def _plain(field: Any, value: Any) -> Any:
 
 def load_text(path: Path | str) -> str:
     """Raises InputError."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"is larger than {MAX_BYTES >> 20} MiB, the limit for a file in text format")
-        return decode(data)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"{path} {error}") from None
+    return read_text_file(path, MAX_BYTES, "a file in text format")
 
 
 def read_text(path: Path | str, message: Any) -> Block:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pscluster.common.errors import InputError
-from pscluster.common.spec.text import decode
+from pscluster.common.spec.text import SAVE_AS_UTF8, glimpse
 from pscluster.worker.importers import HEAD_BYTES, is_binary
 from pscluster.worker.proto import caffemodel
 from pscluster.worker.proto.binary import SIZED, Malformed, fields, mapped
@@ -71,11 +71,9 @@ def read_file(path: Path | str) -> File:
     """Raises InputError."""
     try:
         with open(path, "rb") as file:
-            binary = is_binary(decode(file.read(HEAD_BYTES)))
+            binary = is_binary(glimpse(file.read(HEAD_BYTES)))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError:
-        binary = True
     if not binary:
         text = load_text(path)
         is_solver = bool(_SOLVER_WORDS.search(_STRINGS_AND_COMMENTS.sub("", text)))
@@ -94,7 +92,10 @@ def read_file(path: Path | str) -> File:
         )
         message = caffemodel.decoded(CAFFE.Solver, [data]) if is_solver else caffemodel.read_description(data)
     except Malformed as error:
-        raise InputError(f"{path} is not text, and as a binary file of Caffe's it {error}") from None
+        raise InputError(
+            f"{path} is not text, and as a binary file of Caffe's it {error}. If an editor shows it as text, "
+            f"{SAVE_AS_UTF8}"
+        ) from None
     return File(Block.of(message, str(path)), is_solver, True)
 
 
