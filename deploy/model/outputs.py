@@ -5,6 +5,7 @@ import csv
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,6 +23,9 @@ from pscluster.worker.engine.shapes import Shape
 
 Values = NDArray[np.float32]
 SUFFIXES = (".npy", ".csv", ".tsv")
+# Spreadsheets also take the full-width signs, and pass over white space before any of them.
+_FORMULA = re.compile(r"[\s']*[-+=@\uff0d\uff0b\uff1d\uff20]")
+_HARMLESS = re.compile(r"[-+]([0-9]+\.?[0-9]*|\.[0-9]+)?")
 
 
 class Sheet(NamedTuple):
@@ -121,27 +125,32 @@ def _numbered(sheet: Sheet, batches: Iterator[Values]) -> Iterator[tuple[int, An
     return enumerate(row for values in batches for row in (sheet.best(values) if sheet.top else values))
 
 
+def _as_text(name: str) -> str:
+    """Puts an apostrophe before a name that a spreadsheet would run as a formula.
+
+    A name with apostrophes before such a sign gets one more, so that no two names become the same.
+    """
+    return f"'{name}" if _FORMULA.match(name) and not _HARMLESS.fullmatch(name) else name
+
+
 def _table(file: IO[str], delimiter: str, sheet: Sheet, batches: Iterator[Values]) -> None:
-    writer, classes, size = (
-        csv.writer(file, delimiter=delimiter, lineterminator="\n"),
-        sheet.classes,
-        math.prod(sheet.shape),
-    )
+    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+    classes, size = list(map(_as_text, sheet.classes)), math.prod(sheet.shape)
     if sheet.top:
         header = [f"{word}_{rank}" for rank in range(1, sheet.top + 1) for word in ("class", "probability")]
     else:
-        names = classes or range(size)
+        names = sheet.classes or range(size)
         header = ["class"] * bool(classes) + (
             [f"{sheet.layer}_{k}" for k in names] if size > 1 else [sheet.layer]
         )
-    writer.writerow(["input"] * bool(sheet.inputs) + header)
+    writer.writerow(["input"] * bool(sheet.inputs) + list(map(_as_text, header)))
     for number, row in _numbered(sheet, batches):
         if sheet.top:
             cells = [cell for index, score in row for cell in (classes[index], f"{score:.6g}")]
         else:
             cells = [classes[row.argmax()]] if classes else []
             cells += row.reshape(-1).astype(str).tolist()  # The fewest digits that give the same float32.
-        writer.writerow([sheet.name(number)] * bool(sheet.inputs) + cells)
+        writer.writerow([_as_text(sheet.inputs[number]), *cells] if sheet.inputs else cells)
 
 
 def _rankings(sheet: Sheet, batches: Iterator[Values]) -> None:

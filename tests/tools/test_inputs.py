@@ -1,5 +1,6 @@
 """Inputs and options that could give a wrong prediction, or have no effect."""
 
+import csv
 import shutil
 from pathlib import Path
 
@@ -46,6 +47,58 @@ def test_columns_keep_the_jobs_order_without_the_label(predict, content):
     Path("new.csv").write_text(content)
     data = {"path": "train.csv", "label": 3, "columns": [2, 0, 1]}
     assert predict("new.csv", data=data).tolist() == [[30, 10, 20]]
+
+
+@pytest.mark.parametrize(
+    ("content", "cure"),
+    [
+        ("é,b,c\n10,20,30\n".encode("cp1252"), "encoding=cp1252"),
+        (b"Rows,1,\n10,20,30\n", "skip=1"),
+        (b"0,1,2\n10,20,30\n", "header=true"),
+        (b"10,000;20;30\n", "decimal=,"),
+        (b"10,20,30\n#1,2,3\n", "comments=true"),
+    ],
+)
+def test_the_cure_for_an_ambiguous_input_is_an_option(predict, content, cure):
+    Path("new.csv").write_bytes(content)
+    assert f"`--read {cure}`" in predict("new.csv", status=2)
+    assert predict("new.csv", "--read", cure).tolist() == [[10, 20, 30]]
+
+
+def test_read_is_checked(predict):
+    Path("new.csv").write_text("10,20,30\n")
+    assert "did you mean 'skip'?" in predict("new.csv", "--read", "skips=1", status=2)
+    assert "--read skip=x: expected a whole number" in predict("new.csv", "--read", "skip=x", status=2)
+    assert "drop it" in predict("x.npy", "--read", "skip=1", status=2)
+
+
+def test_a_table_of_one_column_keeps_all_its_rows(predict):
+    Path("new.csv").write_text("size\n1\n2\n")
+    weights = {"fc.weight": np.ones((3, 1), np.float32)}
+    assert predict("new.csv", inputs=[1], weights=weights)[:, 0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("output", ["y.csv", "y.tsv"])
+def test_no_name_is_written_as_a_formula(ps_model, output):
+    names = ["=1+1", "@SUM(A1)", "-2+3", "+A1", "'=1+1", "-1", "+", "<=50K"]
+    written = ["'=1+1", "'@SUM(A1)", "'-2+3", "'+A1", "''=1+1", "-1", "+", "<=50K"]
+    Path("names.txt").write_text("\n".join(names))
+    Image.new("L", (8, 1)).save("=a.png")
+    layer = {"type": "dense", "name": "-fc", "units": 8}
+    Path("net.yaml").write_text(yaml.safe_dump({"model": {"inputs": [1, 1, 8], "layers": [layer]}}))
+    bias = -np.arange(1, 9, dtype=np.float32)
+    save_file({"-fc.weight": np.eye(8, dtype=np.float32), "-fc.bias": bias}, "w.safetensors")
+
+    def table(*words):
+        ps_model("predict", "net.yaml", "=a.png", "--weights", "w.safetensors", "-o", output, *words)
+        with open(output, newline="") as file:
+            return list(csv.reader(file, delimiter="," if output == "y.csv" else "\t"))
+
+    assert table("--labels", "names.txt") == [
+        ["input", "class", *(f"'-fc_{name}" for name in names)],
+        ["'=a.png", "'=1+1", *map(str, bias)],
+    ]
+    assert table("--labels", "names.txt", "--top", 8)[1][1::2] == written
 
 
 def test_a_table_without_its_header_is_told_the_columns(predict, caplog):
