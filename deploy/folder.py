@@ -11,6 +11,7 @@ from pscluster.common.checkpoint import newest_sound
 from pscluster.common.errors import InputError
 from pscluster.common.runfolder import RunFolder, write_atomically
 from pscluster.common.spec.load import LoadedJob
+from pscluster.common.spec.text import is_utf8
 from pscluster.common.tensors import Model
 
 RUNS = Path("runs")
@@ -18,6 +19,14 @@ RUNS = Path("runs")
 
 def choose_folder(job: LoadedJob, out: Path | None, resume: bool) -> RunFolder:
     """Only looks. Raises InputError if the folder cannot be used as asked."""
+    folder = _find_folder(job, out, resume)
+    if not is_utf8(folder.path):  # The members get the path in messages, which hold only UTF-8.
+        cure = "rename the folder whose name has the `?`" + ("" if resume else ", or choose another --out")
+        raise InputError(f"{folder.path} cannot be the run's folder, since the path is not UTF-8; {cure}")
+    return folder
+
+
+def _find_folder(job: LoadedJob, out: Path | None, resume: bool) -> RunFolder:
     if resume:
         own = job.path.parent if RunFolder(job.path.parent).logs.is_dir() else None
         earlier = sorted(RUNS.glob(f"{job.spec.slug}-{'[0-9]' * 8}-[0-9]*"))

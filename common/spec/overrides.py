@@ -4,6 +4,7 @@ from typing import Any
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.spec.document import MAX_DEPTH, dotted, parse_yaml, plain_scalar
+from pscluster.common.spec.text import NOT_UTF8, is_utf8
 
 # Two ways to say one thing: setting either withdraws what the file said with the other.
 _RIVALS: dict[Key, str] = {
@@ -44,6 +45,8 @@ def _withdraw_rival(job: dict[str, Any], key: Key, applied: dict[Key, str]) -> N
 
 
 def _apply(job: dict[str, Any], text: str) -> tuple[Key, Any]:
+    if not is_utf8(text):
+        raise ValueError(f"this {NOT_UTF8}")
     name, equals, written = text.partition("=")
     parts = name.strip().replace("[", ".").replace("]", "").split(".")
     if not equals or not all(parts):

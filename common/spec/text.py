@@ -16,6 +16,7 @@ from pscluster.common.errors import InputError
 
 SAVE_AS_UTF8 = "save it again as UTF-8"
 OR_NAME_THE_ENCODING = f"{SAVE_AS_UTF8}, or name its encoding, as in `encoding: cp1252` for western Windows"
+NOT_UTF8 = "is not UTF-8 text; if it is a path, rename the file or folder whose name has the `?`"
 
 
 class NotText(ValueError):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from pscluster.common.errors import InputError, Key
+from pscluster.common.spec.text import NOT_UTF8, is_utf8
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -217,6 +218,8 @@ def _objection(error: ErrorDetails) -> str:
     kind, context, given = error["type"], error.get("ctx", {}), error["input"]
     if kind == "missing":
         return "this key is required" if isinstance(error["loc"][-1], str) else "the list is too short"
+    if isinstance(given, str) and not is_utf8(given):
+        return f"{given} {NOT_UTF8}"
     if kind in _BOUNDS:
         (bound,) = context.values()
         return f"must be {_BOUNDS[kind]} {bound if bound % 1 else int(bound)}, not {_show(given)}"

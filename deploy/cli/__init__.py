@@ -1,5 +1,6 @@
 """The commands, one a module, and what they share: how errors become messages and exit statuses."""
 
+import io
 import logging
 import os
 import sys
@@ -29,6 +30,8 @@ def _only_version(version: Annotated[bool, VERSION] = False) -> None:
 
 def run(command: Callable[..., None] | Mapping[str, Callable[..., None]], summary: str = "") -> None:
     """Runs one command; or one of several subcommands, which `summary` describes together."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's or a file's name may not suit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     logging.getLogger("pscluster").setLevel(logging.INFO)
     settings = {"help_option_names": ["-h", "--help"]}

@@ -1,7 +1,6 @@
 """`ps-model`"""
 
 import contextlib
-import io
 import json
 import os
 import re
@@ -351,8 +350,6 @@ def convert(
 
 def main() -> None:
     sys.argv[1:] = [f"-{word}" if _CAFFE_FLAG.match(word) else word for word in sys.argv[1:]]
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's or a file's name may not suit the locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that no half-written file stays.
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)

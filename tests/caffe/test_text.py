@@ -157,6 +157,13 @@ def test_a_fault_that_only_the_data_shows_names_the_nets_line():
         build_graph(job.spec.model, (1, 4, 4))
 
 
+@pytest.mark.parametrize("name", ["net.prototxt", "net.txt"])
+def test_a_net_in_another_encoding_is_refused_by_its_line(name):
+    Path(name).write_bytes(f"\n# 卷积层\n{NET}".encode("gbk"))
+    with pytest.raises(InputError, match=f"{name} is not valid UTF-8 text in line 2; save it again"):
+        open_model(name)
+
+
 def test_other_spellings_and_the_binary_form_give_the_same_job():
     expected = open_job(write(NET)).spec
     plain = re.sub(r"(\w) \{([^{}]*)\}", r"\1: <\2>;", NET).replace('"', "'")

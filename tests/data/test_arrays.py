@@ -50,6 +50,12 @@ def test_npy(images):
     assert y.tolist() == LABELS.tolist()
 
 
+def test_class_names_that_are_not_utf8_do_not_merge():
+    source = npy()
+    np.save(source["labels"], np.array([b"tea", b"caf\xe9", b"caf\xe8"])[LABELS])
+    assert "the label is not UTF-8 text" in refusal(source)
+
+
 def test_class_names_in_npy():
     info, (_, y), _ = read(npy(y=np.array(["ant", "bee", "cat"])[LABELS]))
     assert (info.class_names, y.tolist()) == (("ant", "bee", "cat"), LABELS.tolist())

@@ -235,6 +235,8 @@ LATE_NUMBERS = "red,many,yes\nblue,few,no\ngreen,3,no\nred,4,yes\n"
         ("colour,size,kind\n" + WORDS, "`header: true`", {"header": True}, 3),
         (LATE_NUMBERS, "`header: false`", {"header": False}, 4),
         ("A1,B1,maybe\n1,2,no\n3,4,yes\n", "`header: false`", {"header": False}, 3),
+        (",,Mushrooms\n" + WORDS, "leave it out with `skip: 1`", {"skip": 1, "header": False}, 3),
+        (",,maybe\n" + WORDS, "keep it with `skip: 0`", {"skip": 0}, 4),
         ("red,,yes\n" + WORDS, "`header: false`", {"header": False}, 4),
     ],
 )

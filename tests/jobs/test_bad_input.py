@@ -1,5 +1,8 @@
 """Bad input ends with status 2 and a message that names the place, before anything is started."""
 
+import os
+import shutil
+
 import numpy as np
 import pytest
 
@@ -77,6 +80,22 @@ def test_an_existing_folder_is_never_overwritten(tmp_path, launch):
     assert "not a run's folder" in launch(job, "--resume", out=tmp_path).wait(2).output
     assert "Not a directory" in launch(job, out=job).wait(2).output
     assert before == {path: path.read_bytes() for path in first.out.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("what", ["out", "job", "weights", "data"])
+def test_a_path_that_is_not_utf8_is_refused(tmp_path, launch, what):
+    job, odd = small_job(tmp_path), tmp_path / os.fsdecode(b"caf\xe9")
+    odd.mkdir()
+    for name in (job.name, "x.npy", "y.npy"):
+        shutil.copy(tmp_path / name, odd)
+    run = {
+        "out": lambda: launch(job, out=odd / "run"),
+        "job": lambda: launch(odd / job.name),
+        "weights": lambda: launch(job, "--weights", str(odd / "x.npy")),
+        "data": lambda: launch(job, data__train__inputs=odd / "x.npy"),
+    }[what]().wait(2)
+    assert all(word in run.output for word in ("caf?", "not UTF-8", "rename")), run.output
+    assert "Traceback" not in run.output and not run.out.exists()
 
 
 def test_a_dry_run_lists_the_processes_and_makes_no_folder(tmp_path, launch):

@@ -83,6 +83,9 @@ class Head:
             self._check_titles(at)
             return Header(at)
         at = self._candidate()
+        if not self._numbers[at] and any(self._row_with([name]) == at for name in names):
+            self._check_titles(at)
+            return Header(at)  # The error about the columns that it lacks says more than a question would.
         signs = (
             frozenset() if self._numbers[at] or self._recurs(at, at) else self._words_above_numbers(at, at)
         )
@@ -97,12 +100,22 @@ class Head:
 
     def without_header(self) -> list[Row]:
         """Returns the rows of a file that has no header, from the first one that could be a sample."""
-        start = 0
+        start, one_column = 0, all(len(self._filled[n]) == 1 for n in self._plain)
         for n in self._plain:
-            # A lone word above a column of numbers is not even a sample that was cut short.
-            if self._last == 0 or len(self._rows[n].cells) > 1 or not self._words_above_numbers(n, n):
+            line, cells = self._rows[n]
+            alone = len(self._filled[n]) == 1 and _is_word(word := cells[self._filled[n][0]])
+            if one_column or not alone or self._recurs(n, n):
                 break
-            start = n + 1
+            # A lone word above a column of numbers is not even a sample that was cut short.
+            if len(cells) == 1 and self._words_above_numbers(n, n):
+                start = n + 1
+            elif self._source.skip == line - 1:
+                break
+            else:
+                raise InputError(
+                    f"{self._path}, row {line}: {word[:40]!r} could be a title or a sample; leave it out "
+                    f"with `skip: {line}`, or keep it with `skip: {line - 1}`"
+                )
         return self._rows[start:]
 
     def _is_remark(self, n: int) -> bool:

@@ -173,7 +173,7 @@ class Samples:
             cure += ", or list the column under `ignore` or `categorical`"
         if not cell:
             fault = "the cell is empty"
-            cure += self._other_cure(line, cell)
+            cure += "" if self._layout.header else self._other_cure(line, cell)
         elif value is not None:
             fault = f"{cell[:40]!r} is too large"
         elif is_number(cell):
