@@ -172,7 +172,8 @@ def test_the_size_limit_counts_unpacked_bytes(monkeypatch):
     assert "more than 1 MiB" in refusal(source(gzip.compress(b"1,2\n" * 300_000)))
 
 
-def test_a_line_has_a_limit(monkeypatch):
+def test_a_line_has_limits(monkeypatch):
+    assert "row 2: there are 1,000,001 cells" in refusal(source("a,kind\n" + "1," * 1_000_000))
     monkeypatch.setattr(csv_text, "MAX_LINE", 1 << 20)
     assert "line 2 has more than 1,048,576 characters" in refusal(source("a,kind\n" + "1," * 600_000))
 

@@ -16,6 +16,7 @@ from pscluster.worker.data.csv_header import Head, Row, filled, header_names, lo
 from pscluster.worker.data.csv_numbers import is_number
 from pscluster.worker.data.csv_text import CsvText
 
+MAX_COLUMNS = 1_000_000
 MAX_PREAMBLE = 10_000
 """The table must begin within so many lines."""
 
@@ -91,6 +92,11 @@ def _head(text: CsvText, delimiter: str, start: int, comments: bool | None) -> l
                         "set `skip` to the number of lines above the table"
                     )
                 return head
+            if len(row.cells) > MAX_COLUMNS:
+                raise InputError(
+                    f"{text.path}, row {row.line}: there are {len(row.cells):,} cells, and the limit is "
+                    f"{MAX_COLUMNS:,}; put each sample on a line of its own, or use npy"
+                )
             if filled(row.cells):
                 head.append(row)
                 # Comments do not count, since a file may open with many of them.
