@@ -16,7 +16,7 @@ import numpy as np
 from pscluster.common.tensors import Floats
 from pscluster.common.view import Member
 
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 0x1
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -24,7 +24,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 
 def memory_domain(host: str) -> str:
     """A word that is equal for processes that can share segments. Raises OSError if this one cannot."""
-    if not hasattr(os, "memfd_create"):
+    if not hasattr(_libc, "memfd_create"):
         raise OSError("this system has no memfd")
     os.listdir("/proc/self/fd")
     if os.getppid() and os.stat(f"/proc/{os.getppid()}").st_uid == os.getuid():
@@ -44,7 +44,10 @@ class Segment:
     """This member's own shared memory. Pages cost nothing until they are written."""
 
     def __init__(self, member_id: str) -> None:
-        self._descriptor = os.memfd_create(f"pscluster-{member_id}")
+        # A Python that was built against an old glibc, as conda's are, has no `os.memfd_create`.
+        self._descriptor = _libc.memfd_create(os.fsencode(f"pscluster-{member_id}"), _MFD_CLOEXEC)
+        if self._descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
 
     def allocate(self, values: int) -> Floats:

@@ -56,6 +56,13 @@ def test_a_signal_to_the_launcher_leaves_nothing(tmp_path, launch, number):
         assert (run.out / "checkpoints" / f"step-{run.result['steps']:08d}").is_dir()
 
 
+def test_a_python_that_was_built_without_memfd_create_shares_memory_too(tmp_path, launch):
+    (tmp_path / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)\n")
+    run = launch(small_job(tmp_path / "job", train={"steps": ENDLESS}), env={"PYTHONPATH": str(tmp_path)})
+    run.until_steps()
+    assert len(shared_memory_of(marked_processes(run.mark))) == 4
+
+
 def test_a_pause_of_the_launcher_is_no_fault_and_an_echoed_signal_still_saves(tmp_path, launch):
     job = small_job(tmp_path, train={"steps": ENDLESS}, cluster={"workers": 1, "servers": 0})
     run = launch(job, cluster__session_timeout=1.5)
