@@ -8,7 +8,6 @@ keep-alive and retransmission timers, which a slow link or a large message canno
 import contextlib
 import logging
 import math
-import os
 import socket
 import struct
 import time
@@ -21,6 +20,7 @@ from zmq.utils import z85
 from pscluster.common import trace
 from pscluster.common.gate import Gate
 from pscluster.common.keys import Keys
+from pscluster.common.limits import usable_cores
 from pscluster.common.messages import Greet, Message, Refused
 from pscluster.common.tensors import Floats
 from pscluster.common.wire import MAX_FRAME_BYTES, Wire
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _BURST = 32
 """The most messages taken from one socket before the others get a turn."""
-_IO_THREADS = min(4, max(1, (os.cpu_count() or 1) // 4))
+_IO_THREADS = min(4, max(1, usable_cores() // 4))
 """One thread moves about 3 GB/s, or 1 GB/s encrypted. Connections are spread over them."""
 _LOGGED_REFUSALS = 20
 # Plain integers: arithmetic on pyzmq's enums costs more than a send.

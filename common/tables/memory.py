@@ -1,39 +1,16 @@
 """How much of its host's memory a holder lets its tables take, so that the kernel never has to kill it."""
 
-import contextlib
 import json
-from pathlib import Path
+
+from pscluster.common.limits import free_memory
 
 LOOK_EVERY_BYTES = 32 << 20
 RESERVE_BYTES, RESERVE = 256 << 20, 0.04
 """What stays free for the last checkpoint and the other members: this much, and this part of the whole."""
-_CGROUPS = (
-    ("", "", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
 
 
 def in_words(size: float) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
-def free_memory(root: Path = Path("/")) -> tuple[int, int]:
-    """The bytes that are available, and of how many: on the host, or in a control group that has fewer."""
-    import psutil
-
-    host = psutil.virtual_memory()
-    found = [(host.available, host.total)]
-    with contextlib.suppress(OSError):
-        groups = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
-        for controller, mount, limit_file, usage_file, cache in _CGROUPS:
-            own = Path(groups.get(controller, "").lstrip("/"))
-            for folder in (root / "sys/fs/cgroup" / mount / part for part in (own, *own.parents)):
-                with contextlib.suppress(OSError, ValueError, KeyError):  # No such group, or no limit.
-                    limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
-                    counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                    cached = int(counts[cache]) + int(counts.get(cache.replace("inactive", "active"), 0))
-                    found.append((limit - usage + cached, limit))
-    return min(found)
 
 
 class Allowance:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pscluster.common import messages as m
 from pscluster.common.errors import InputError
 from pscluster.common.plan import Plan
-from pscluster.common.tables import files, frames, memory
+from pscluster.common.tables import files, frames
 from pscluster.common.tables.files import BucketReader, StoredTable, TableWriter
 from pscluster.common.tables.gradient import Gradient, Rows, distinct
 from pscluster.common.tables.table import Table
@@ -171,29 +171,3 @@ def test_a_server_refuses_rows_that_are_not_its_own_or_do_not_fit():
             shard.handle(sender, message, arrays)
     assert [send.message.step for send in shard.handle("w", m.PushRows(1, 0, 1, (2,), options), good)] == [1]
     assert shard.keeper.figures()[0][0] == 2
-
-
-@pytest.mark.parametrize(
-    ("line", "folder", "names"),
-    [
-        ("0::/pod/own", "pod", ("memory.max", "memory.current", "inactive_file")),
-        (
-            "4:memory:/pod",
-            "memory/pod",
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-        ),
-    ],
-)
-def test_a_control_groups_limit_counts_and_its_cache_does_not(tmp_path, line, folder, names):
-    group = tmp_path / "sys/fs/cgroup" / folder
-    for path in (tmp_path / "proc/self", group / "own"):
-        path.mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(f"{line}\n")
-    for name, text in (
-        (names[0], "1000\n"),
-        (names[1], "900\n"),
-        ("memory.stat", f"anon 5\n{names[2]} 250\n"),
-    ):
-        (group / name).write_text(text)
-    (group / "own" / names[0]).write_text("max\n")
-    assert memory.free_memory(tmp_path) == (350, 1000)

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
+from pscluster.common.limits import usable_cores
 from pscluster.worker.data.files import reading
 
 MAX_THREADS = 16
@@ -23,10 +24,7 @@ _COPY_THREADS = 8  # More only contend for the memory bus.
 _THREAD_BYTES = 2 << 20
 _WORTH_COMPILING = 256 << 20
 
-
-@functools.cache
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+cores = functools.cache(usable_cores)
 
 
 @functools.cache
