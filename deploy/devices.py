@@ -1,21 +1,13 @@
 """What a host has to offer: GPUs, cores and memory. Looking starts no CUDA context."""
 
-import contextlib
-import math
 import os
 import socket
 from collections.abc import Sequence
-from pathlib import Path
 
 import msgspec
 
-
-class Gpu(msgspec.Struct, frozen=True):
-    index: int
-    """As a job counts it: within CUDA_VISIBLE_DEVICES, if that is set."""
-    name: str
-    memory_bytes: int
-    free_bytes: int
+from pscluster.common.gpus import VISIBLE, Gpu, find_gpus
+from pscluster.common.limits import usable_cores, usable_memory
 
 
 class Devices(msgspec.Struct, frozen=True):
@@ -24,72 +16,31 @@ class Devices(msgspec.Struct, frozen=True):
     memory_bytes: int
     gpus: tuple[Gpu, ...]
     gpu_problem: str | None
-    """Why the layer engine cannot use the GPUs, if it cannot."""
+    """Why the layer engine cannot use the GPUs, or some of them. A script is not bound by it."""
     visible: str | None = None
     """CUDA_VISIBLE_DEVICES"""
+    unaffected: tuple[int, ...] = ()
+    """The GPUs that the layer engine can use in spite of `gpu_problem`."""
+    faults: tuple[str, ...] = ()
+    """Why cards of this host are missing from `gpus`."""
 
-
-def _cgroup_limit(name: str) -> list[int]:
-    with contextlib.suppress(OSError, ValueError):
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    return []
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _cgroup_limit("cpu.max")
-    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
-
-
-def select_visible(uuids: list[str], visible: str | None) -> list[int]:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves, in its order. CUDA stops at the first unknown entry."""
-    if visible is None:
-        return list(range(len(uuids)))
-    chosen: list[int] = []
-    for word in map(str.strip, visible.split(",")):
-        matches = [
-            i for i, uuid in enumerate(uuids) if word == str(i) or ("-" in word[3:] and uuid.startswith(word))
-        ]
-        if len(matches) != 1 or matches[0] in chosen:
-            break
-        chosen += matches
-    return chosen
-
-
-def _gpus(visible: str | None) -> tuple[Gpu, ...]:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return ()
-    try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-        if visible and visible.startswith("MIG-"):
-            handles, visible = [pynvml.nvmlDeviceGetHandleByUUID(visible.split(",")[0])], None
-        found = []
-        for index, real in enumerate(select_visible([pynvml.nvmlDeviceGetUUID(h) for h in handles], visible)):
-            total = free = 0
-            with contextlib.suppress(pynvml.NVMLError):  # A GPU that shares the host's memory does not say.
-                memory = pynvml.nvmlDeviceGetMemoryInfo(handles[real])
-                total, free = memory.total, memory.free
-            found.append(Gpu(index, pynvml.nvmlDeviceGetName(handles[real]), total, free))
-        return tuple(found)
-    except pynvml.NVMLError:
-        return ()
-    finally:
-        pynvml.nvmlShutdown()
+    @property
+    def usable(self) -> list[int]:
+        """The numbers of the GPUs on which a worker can run."""
+        return list(self.unaffected) if self.gpu_problem else [gpu.index for gpu in self.gpus]
 
 
 def look(*, gpus: bool = True) -> Devices:
     from pscluster.worker.engine.cuda.libraries import cuda_problem
 
-    memory = min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limit("memory.max")])
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    found = _gpus(visible) if gpus else ()
-    return Devices(
-        socket.gethostname(), usable_cores(), memory, found, cuda_problem() if found else None, visible
-    )
+    found, faults = find_gpus() if gpus else ((), ())
+    problems = {gpu.index: cuda_problem(gpu) for gpu in found}
+    # The libraries that suit the oldest card suit the others too, so its cure is the one to give.
+    oldest_first = sorted(found, key=lambda gpu: gpu.capability or (99, 0))
+    problem = next(filter(None, (problems[gpu.index] for gpu in oldest_first)), None)
+    unaffected = tuple(index for index, own in problems.items() if problem and not own)
+    host, visible = socket.gethostname(), os.environ.get(VISIBLE)
+    return Devices(host, usable_cores(), usable_memory(), found, problem, visible, unaffected, faults)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -109,6 +60,5 @@ def describe(hosts: Sequence[Devices]) -> str:
         rows += [("", "", "", gpu) for gpu in gpus[1:]]
         if host.visible is not None:
             notes.append(f"{host.host}: GPUs are counted within CUDA_VISIBLE_DEVICES={host.visible}")
-        if host.gpu_problem:
-            notes.append(f"{host.host}: {host.gpu_problem}")
+        notes += [f"{host.host}: {note}" for note in (*host.faults, host.gpu_problem) if note]
     return "\n".join([table(rows), *notes])

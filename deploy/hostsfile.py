@@ -15,6 +15,9 @@ from pscluster.common.spec.validate import suggest
 
 MAX_BYTES = 1 << 20
 _SHOWN_FAULTS = 10
+_SSH_PORT = 22
+_MOST_BARE_WORKERS = 256
+"""A larger number without a key is more likely a port, whatever the host has."""
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}")
 _KEYS = ("slots", "workers", "servers", "gpus", "python", "addr", "data", "port", "max_slots")
@@ -37,11 +40,17 @@ class Entry:
     python: str | None = None
     addr: str | None = None
     data: str | None = None
+    doubtful: int = dataclasses.field(default=0, compare=False)
+    """A count without a key, as in `node1:48`, that may be a port. The host must have as many cores."""
+    het_group: int | None = None
+    """The part of a heterogeneous Slurm job that has this node."""
+    alias: str | None = None
+    """The label of a node that an earlier part of such a job has too."""
 
     @property
     def label(self) -> str:
         """Forwarded ports make one name stand for several machines."""
-        return f"{self.name}-{self.port}" if self.port else self.name
+        return f"{self.name}-{self.port}" if self.port else self.alias or self.name
 
 
 def read_hosts(path: Path) -> list[Entry]:
@@ -106,10 +115,10 @@ def _parse(line: str, place: str) -> list[Entry]:
     hosts = [_host(word) for word in words[0].rstrip(",").split(",")]
     options: dict[str, Any] = {}
     for word in words[1:]:
-        key, value = _option(word)
-        if key in options or any(key in host for host in hosts):
+        said = _bare_count(word, word) if word.isdigit() else dict([_option(word)])
+        if any(said.keys() & earlier.keys() for earlier in (options, *hosts)):
             raise ValueError(f"{word!r} repeats what this line already says; keep one")
-        options[key] = value
+        options |= said
     most = options.pop("max_slots", MAX_MEMBERS)
     entries = [Entry(place=place, **host, **options) for host in hosts]
     for entry in entries:
@@ -144,12 +153,21 @@ def _host(word: str) -> dict[str, Any]:
             "only letters, digits, `.`, `_` and `-`, and does not start with `-`"
         )
     host: dict[str, Any] = {"name": name, "user": user or None}
-    if count == "22":
-        raise ValueError(f"{word[:80]!r} could mean a port or a count; write `port=22` or `slots=22`")
-    if count is not None:
-        cure = "; the number after `:` counts workers, and ssh's port is written `port=N`"
-        host["workers"] = _number(word, count, 0, MAX_MEMBERS, cure)
-    return host
+    return host if count is None else host | _bare_count(word, count)
+
+
+def port_or_count(number: int) -> str:
+    return f"{number} is ambiguous: it could be a port or a count; write `port={number}` or `slots={number}`"
+
+
+def _bare_count(word: str, text: str) -> dict[str, int]:
+    """Reads the number of `node1:4` or `node1 4`. MPI means workers by it, and many people mean a port."""
+    number = _number(word, text, 0, 65535, "; this number counts workers, and ssh's port is written `port=N`")
+    if number > MAX_MEMBERS:
+        raise ValueError(f"{word[:80]!r}: this number counts workers; for ssh's port, write `port={number}`")
+    if number > _MOST_BARE_WORKERS or number % 100 == _SSH_PORT:
+        raise ValueError(f"{word[:80]!r}: {port_or_count(number)}")
+    return {"workers": number, "doubtful": number if number > _SSH_PORT else 0}
 
 
 def _number(word: str, text: str, least: int, most: int, cure: str = "") -> int:
@@ -160,9 +178,7 @@ def _number(word: str, text: str, least: int, most: int, cure: str = "") -> int:
 
 def _option(word: str) -> tuple[str, object]:
     given, equals, value = word.partition("=")
-    if not equals and word.isdigit():
-        given, value = "workers", word
-    elif not equals:
+    if not equals:
         raise ValueError(f"did not expect {word[:80]!r}; a line has one host, then options such as slots=2")
     key = given.lower().replace("-", "_")
     key = _SPELLINGS.get(key, key)
@@ -200,7 +216,7 @@ def _gpus(word: str, value: str) -> tuple[int, ...]:
 def _merge(first: Entry, again: Entry) -> Entry:
     """Each line for a host adds its workers: one, unless it gives a count or GPUs."""
     counts = [len(e.gpus or ()) or 1 if e.workers is None else e.workers for e in (first, again)]
-    merged: dict[str, Any] = {"workers": sum(counts)}
+    merged: dict[str, Any] = {"workers": sum(counts), "doubtful": max(first.doubtful, again.doubtful)}
     if merged["workers"] > MAX_MEMBERS:
         raise ValueError(f"{again.name} now has more than {MAX_MEMBERS} workers; give it fewer")
     if first.gpus is not None and again.gpus is not None:

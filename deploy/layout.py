@@ -32,16 +32,20 @@ class Deployment:
         return [slot for slot in self.slots if slot.role == role]
 
 
-def check_gpus(wanted: Sequence[int], devices: Devices) -> None:
-    """Raises an InputError without a key."""
+def check_gpus(
+    wanted: Sequence[int], devices: Devices, without: str = "use `gpus: auto` to train on the CPU"
+) -> None:
+    """Raises an InputError without a key. `without` tells the user how to do without a GPU."""
+    present = [gpu.index for gpu in devices.gpus]
     for gpu in wanted:
-        if gpu >= len(devices.gpus):
-            has = f"has GPUs 0 to {len(devices.gpus) - 1}" if len(devices.gpus) > 1 else "has only GPU 0"
-            has = has if devices.gpus else "has no GPU"
+        if gpu not in present:
+            has = f"GPUs {', '.join(map(str, present))}" if len(present) > 1 else "no GPU"
+            has = f"only GPU {present[0]}" if len(present) == 1 else has
             within = f" within CUDA_VISIBLE_DEVICES={devices.visible}" if devices.visible is not None else ""
-            cure = "ps-devices lists them" if devices.gpus else "use `gpus: auto` to train on the CPU"
-            raise InputError(f"there is no GPU {gpu}: {devices.host} {has}{within}; {cure}")
-    if wanted and devices.gpu_problem:
+            cure = "ps-devices lists them" if present else without
+            lines = [f"there is no GPU {gpu}: {devices.host} has {has}{within}; {cure}", *devices.faults]
+            raise InputError(". Note that ".join(lines))
+    if devices.gpu_problem and not set(wanted) <= set(devices.usable):
         raise InputError(devices.gpu_problem)
 
 
@@ -52,31 +56,36 @@ def thread_budget(cluster: ClusterSpec, cores: int, workers: Sequence[str], serv
     return cluster.threads or max(1, (cores - (reserved if cores > 2 else 0)) // max(cpu_workers, 1))
 
 
+def _in_words(gpus: Sequence[int]) -> str:
+    return f"GPU {', '.join(map(str, gpus))}" if gpus else "the CPU"
+
+
 def _making_do(cluster: ClusterSpec, wanted: list[int], devices: Devices, notices: list[str]) -> ClusterSpec:
     """With `gpus_optional`, as many workers run on the GPUs that the host has, or else on its CPU."""
     workers = cluster.workers or len(wanted)
-    present = [] if devices.gpu_problem else [gpu.index for gpu in devices.gpus]
+    present = devices.usable
     gpus = wanted = wanted[:workers]
     if lacking := [gpu for gpu in wanted if gpu not in present]:
         gpus = sorted(present, key=lambda gpu: gpu not in wanted)[:workers]
-        instead = f"GPU {', '.join(map(str, gpus))}" if gpus else "the CPU"
         why = devices.gpu_problem or f"the job asks for GPU {lacking[0]}, which {devices.host} lacks"
-        notices.append(f"training on {instead}: {why}")
+        notices.append(f"training on {_in_words(gpus)}: {why}")
     return cluster.model_copy(update={"workers": workers, "gpus": gpus or "none"})
 
 
 def worker_devices(cluster: ClusterSpec, devices: Devices, notices: list[str]) -> list[str]:
     """One host's workers. Raises InputError with a key."""
+    if cluster.gpus != "none":
+        notices += devices.faults
     if cluster.gpus_optional and isinstance(cluster.gpus, list):
         cluster = _making_do(cluster, cluster.gpus, devices, notices)
-    gpus = cluster.gpus if isinstance(cluster.gpus, list) else [gpu.index for gpu in devices.gpus]
+    gpus = cluster.gpus if isinstance(cluster.gpus, list) else devices.usable
     if cluster.gpus == "none":
         gpus = []
-    elif cluster.gpus == "auto" and devices.gpu_problem:
-        gpus = []
-        notices.append(f"training on the CPU: {devices.gpu_problem}")
+    elif devices.gpu_problem and not isinstance(cluster.gpus, list):
+        notices.append(f"training on {_in_words(gpus)}: {devices.gpu_problem}")
+    first = [gpu.index for gpu in devices.gpus[:1]] or [0]
     try:
-        check_gpus(gpus or ([0] if cluster.gpus == "only" else []), devices)
+        check_gpus(gpus or (first if cluster.gpus == "only" else []), devices)
     except InputError as error:
         raise InputError(str(error), key=("cluster", "gpus")) from None
     workers = cluster.workers or len(gpus) or (0 if cluster.cpu_workers else 1)

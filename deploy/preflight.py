@@ -10,9 +10,9 @@ import msgspec
 
 from pscluster import __version__
 from pscluster.common.errors import InputError
-from pscluster.deploy import remote, slurm, wheel
+from pscluster.deploy import installer, remote, slurm, wheel
 from pscluster.deploy.errands import Errand, run_errands
-from pscluster.deploy.hostsfile import Entry, read_hosts
+from pscluster.deploy.hostsfile import Entry, port_or_count, read_hosts
 from pscluster.deploy.orders import Decoder
 from pscluster.deploy.probe import Facts, Findings, Question
 from pscluster.deploy.remote import Route, quote
@@ -23,6 +23,7 @@ LOOK_SECONDS = 60.0
 INSTALL_SECONDS = 1800.0
 OLDEST_PYTHON = (3, 11)
 _SEARCHED = ("python3", "python", "python3.14", "python3.13", "python3.12", "python3.11")
+_OWN_LINK = 'host-"$(uname -n)"'
 _SHELL_RUNS = "pscluster-shell"
 _FOUND = re.compile(r"pscluster-python (\d+) (\d+) (\S+) (.+)")
 # Any Python can run this. The folder that ssh starts in is kept off the path, as -P does.
@@ -52,14 +53,12 @@ class Survey:
 
 def find_hosts(file: Path | None, ssh: str | None) -> list[Entry]:
     """Those of the file, or else of the Slurm allocation. Empty for a job on this machine alone."""
+    slurm.refuse_copies()
     if file:
         return read_hosts(file)
     if ssh is not None:
         raise InputError("--ssh needs --hosts FILE; add it, or drop --ssh")
-    entries = slurm.allocation()
-    if entries:
-        slurm.refuse_copies()
-    return entries
+    return slurm.allocation()
 
 
 def look_at(entries: Sequence[Entry], file: Path | None, ssh: str | None, tell: Tell) -> list[Survey]:
@@ -73,13 +72,15 @@ def look_at(entries: Sequence[Entry], file: Path | None, ssh: str | None, tell: 
     return surveys
 
 
-def _venv() -> str:
-    return f'"${{XDG_CACHE_HOME:-$HOME/.cache}}"/pscluster/venv-{__version__}-{wheel.code_digest()}'
+def _cached(word: str) -> str:
+    """Returns, in a shell's words, a path on the host that belongs to this very code."""
+    return f'"${{XDG_CACHE_HOME:-$HOME/.cache}}"/pscluster/{word}-{__version__}-{wheel.code_digest()}'
 
 
 def _search(survey: Survey) -> str:
     """A script that runs the probe with the first Python that has this version of pscluster."""
-    given, installed = survey.entry.python, f"{_venv()}/bin/python"
+    venvs = [_cached(_OWN_LINK), *(f"{_cached('venv')}-{kind}" for kind in installer.KINDS)]
+    given, installed = survey.entry.python, " ".join(f"{venv}/bin/python" for venv in venvs)
     if given:
         pythons = [f'"$HOME"/{quote(given[2:])}' if given.startswith("~/") else quote(given), installed]
     elif survey.route.via == "local":
@@ -127,12 +128,13 @@ def _install(surveys: Sequence[Survey], tell: Tell) -> list[Survey]:
     """Returns those on which it worked."""
     if not surveys:
         return []
-    data, source = wheel.build(), Path(__file__).with_name("installer.py").read_text()
+    data, source = wheel.build(), Path(installer.__file__).read_text()
     tell(f"installing pscluster {__version__} on {', '.join(survey.entry.label for survey in surveys)}")
     errands = []
     for survey in surveys:
         python, devices = quote(survey.base_python or ""), "gpus" if survey.question.gpus else "cpu"
-        script = f"exec {python} -P -c {quote(source)} {_venv()} {wheel.NAME} {len(data)} {devices}"
+        paths = f"{_cached('venv')} {_cached(_OWN_LINK)}"
+        script = f"exec {python} -P -c {quote(source)} {paths} {wheel.NAME} {len(data)} {devices}"
         errands.append(Errand(survey.entry.label, survey.route, script, data, INSTALL_SECONDS))
     run_errands(errands, "pip is installing", tell)
     for survey, errand in zip(surveys, errands, strict=True):
@@ -161,6 +163,10 @@ def _read(survey: Survey, errand: Errand) -> None:
             other = [] if value == _SHELL_RUNS else [*other, value]
     survey.base_python = next((path for path, (v, _) in pythons.items() if v >= OLDEST_PYTHON), None)
     survey.problems = list(survey.facts.problems) if survey.facts else []
+    if (number := survey.entry.doubtful) and survey.facts:
+        has = survey.facts.devices
+        if number > max(has.cores, len(has.gpus)):
+            survey.problems.append(f"it has only {has.cores} cores, so {port_or_count(number)}")
     if errand.status is None and survey.facts:
         survey.problems.append(f"it has not finished reading its data after {errand.seconds:g} s")
     elif errand.status is None:
@@ -175,7 +181,9 @@ def _read(survey: Survey, errand: Errand) -> None:
 
 def _try(survey: Survey) -> str:
     if survey.route.via == "srun":
-        return f"check that `srun --nodelist={survey.entry.name} true` works"
+        return f"check that `srun {' '.join(slurm.step_on(survey.entry))} true` works"
+    if number := survey.entry.doubtful:
+        return f"if {number} is ssh's port and not a count of workers, write `port={number}`"
     return f"check that `ssh {survey.route.command[-2]} true` works without a prompt"
 
 

@@ -19,8 +19,6 @@ from pscluster.deploy.hostsfile import Entry
 SHELL = ("sh", "-c", 'read -r _ps_line && eval "$_ps_line"')
 CONNECT_SECONDS = 10
 _PRELUDE = "_ps_nl=$(printf '\\n.'); _ps_nl=${_ps_nl%.}"
-# Unless the user has chosen GPUs in CUDA's own order, they are numbered as nvidia-smi does.
-_GPU_ORDER = '[ "${CUDA_VISIBLE_DEVICES+set}" ] || export CUDA_DEVICE_ORDER="${CUDA_DEVICE_ORDER-PCI_BUS_ID}"'
 
 Via = Literal["ssh", "srun", "local"]
 
@@ -43,7 +41,7 @@ class Route:
         """What to write to the command's input so that it runs `script`, which gets the rest of the input."""
         exports = [f"export {name}={quote(value)}" for name, value in self.exports.items()]
         # `echo` ends a line that a login script left unfinished.
-        return os.fsencode("; ".join(["echo", _PRELUDE, *exports, _GPU_ORDER, script]) + "\n")
+        return os.fsencode("; ".join(["echo", _PRELUDE, *exports, script]) + "\n")
 
 
 HERE = Route("local", ("/bin/sh", *SHELL[1:]))

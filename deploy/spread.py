@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from pscluster.common.errors import InputError
+from pscluster.common.gpus import Gpu
 from pscluster.common.spec.cluster import MAX_MEMBERS, ClusterSpec
-from pscluster.deploy.devices import Devices, Gpu
+from pscluster.deploy.devices import Devices
 from pscluster.deploy.hostsfile import Entry
 from pscluster.deploy.layout import Deployment, Slot, check_counts, check_gpus, thread_budget, worker_devices
 
@@ -44,10 +45,11 @@ def gpu_problem(cluster: ClusterSpec, site: Site) -> str | None:
     if site.entry.workers == 0 or (cluster.gpus_optional and site.entry.gpus is None):
         return None
     try:
-        check_gpus(gpus if isinstance(gpus, list) else [], site.devices)
+        without = "write gpus=none on its line to train on the CPU"
+        check_gpus(gpus if isinstance(gpus, list) else [], site.devices, without)
     except InputError as error:
-        return str(error).replace("use `gpus: auto`", "write gpus=none on its line")
-    return site.devices.gpu_problem if gpus == "only" else None
+        return str(error)
+    return site.devices.gpu_problem if gpus == "only" and not site.devices.usable else None
 
 
 def _deal(key: str, total: int, fixed: Mapping[str, int], room: Mapping[str, int]) -> dict[str, int]:
@@ -68,7 +70,7 @@ def _with_counts(cluster: ClusterSpec, sites: Sequence[Site], insisted: Collecti
     counts: dict[str, dict[str, int]] = {}
     if "workers" in insisted and cluster.workers is not None:
         room = {
-            e.label: max(len(d.gpus) * may_use_gpus(cluster, e), 1)
+            e.label: max(len(d.usable) * may_use_gpus(cluster, e), 1)
             for e, d in sites
             if e.workers is None and not e.gpus
         }
@@ -94,8 +96,11 @@ def _with_counts(cluster: ClusterSpec, sites: Sequence[Site], insisted: Collecti
 def _usable(cluster: ClusterSpec, sites: Sequence[Site], notices: list[str]) -> list[Site]:
     """`gpus: only` leaves out a host without a GPU, but for the servers that its line asks for."""
     without = [e for e, devices in sites if needs_gpu(cluster, e) and not devices.gpus and e.workers != 0]
+    faults = [f"{e.label}: {fault}" for e, devices in sites if e in without for fault in devices.faults]
     if len(without) == sum(entry.workers != 0 for entry, _ in sites) and without:
-        raise InputError("no host has a GPU; use `gpus: auto` to train on CPUs", key=("cluster", "gpus"))
+        lines = ["no host has a GPU; use `gpus: auto` to train on CPUs", *faults]
+        raise InputError("\n  ".join(lines), key=("cluster", "gpus"))
+    notices += faults
     if without:
         notices.append(
             f"cluster.gpus is `only`, so there is no worker on {', '.join(e.label for e in without)}"

@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 from threadpoolctl import threadpool_limits
 
+from pscluster.common import gpus
 from pscluster.common import messages as m
 from pscluster.common.errors import Ended, InputError
 from pscluster.common.node import NodeConfig
@@ -188,8 +189,10 @@ def _free_root_logger() -> None:
 
 def _confine(config: NodeConfig) -> None:
     """The worker's GPU becomes the script's `cuda:0`, and a CPU worker sees none."""
-    visible, gpu = os.environ.get("CUDA_VISIBLE_DEVICES"), config.device.partition(":")[2]
-    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(gpu)] if visible and gpu else gpu
+    if config.device == "cpu":
+        os.environ[gpus.VISIBLE] = ""
+    else:
+        gpus.confine(int(config.device.removeprefix("cuda:")))
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ.setdefault(name, str(config.threads))
     threadpool_limits(config.threads, user_api="blas")

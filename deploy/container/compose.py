@@ -86,7 +86,8 @@ def _arguments(service: str) -> list[str]:
         case "worker":
             return ["worker", f"--threads={max(1, (devices.usable_cores() - 1) // STARTING_WORKERS)}"]
         case "gpu-worker":
-            return ["worker", f"--gpu={take_turn(STATE) % max(1, len(devices.look().gpus))}"]
+            gpus = [gpu.index for gpu in devices.look().gpus] or [0]
+            return ["worker", f"--gpu={gpus[take_turn(STATE) % len(gpus)]}"]
     return [service]
 
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-import psutil
 from msgspec.structs import replace
 
 from pscluster.common.errors import InputError
+from pscluster.common.limits import free_memory
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy import devices
 from pscluster.deploy.layout import check_gpus, worker_devices
@@ -40,19 +40,17 @@ def choose_place(
     """By default, where the job's first worker would run. Unless it is to be `real`, a GPU need not exist."""
     name, notices = None if device is None else device_name(device), list[str]()
     found = devices.look(gpus=name != "cpu" if name else cluster.gpus != "none")
+    if device and ":" not in device and name != "cpu" and found.usable:
+        name = f"cuda:{found.usable[0]}"
     name = name or worker_devices(cluster.model_copy(update={"workers": None}), found, notices)[0]
     for notice in notices:
         tell(notice.replace("training", "running"))
     if name == "cpu":
-        free = min(found.memory_bytes, psutil.virtual_memory().available)
-        return Place(name, threads or cluster.threads or found.cores, free)
+        return Place(name, threads or cluster.threads or found.cores, free_memory()[0])
     index = int(name.removeprefix("cuda:"))
     if real or found.gpus:
-        try:
-            check_gpus([index], found if real else replace(found, gpu_problem=None))
-        except InputError as error:
-            raise InputError(str(error).replace("`gpus: auto` to train on the CPU", "--device cpu")) from None
-    return Place(name, threads or 1, found.gpus[index].free_bytes if found.gpus else 0)
+        check_gpus([index], found if real else replace(found, gpu_problem=None), "use --device cpu")
+    return Place(name, threads or 1, next((gpu.free_bytes for gpu in found.gpus if gpu.index == index), 0))
 
 
 def gpus_for(device: str) -> str | list[int]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -70,13 +69,10 @@ def join(joiner: Joiner, access: Access, *, by_ticket: bool, leave_status: int) 
 def _device(gpu: int | None) -> str:
     if gpu is None:
         return "cpu"
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # As nvidia-smi numbers them.
     found = apart(devices.look, devices.Devices)
-    if not found.gpus:
-        raise InputError(f"--gpu {gpu}: no GPU is visible on {found.host}; drop --gpu to train on the CPU")
     try:
-        check_gpus([gpu], replace(found, gpu_problem=None))  # A script brings its own GPU library.
+        # A script brings its own GPU library.
+        check_gpus([gpu], replace(found, gpu_problem=None), "drop --gpu to train on the CPU")
     except InputError as error:
         raise InputError(f"--gpu {gpu}: {error}") from None
     return f"cuda:{gpu}"

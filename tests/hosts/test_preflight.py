@@ -63,6 +63,16 @@ def test_every_hosts_problems_are_reported_at_once(tmp_path, started):
         assert re.search(rf"host{number} \({file}:{number}\): {problem}", output), output
 
 
+def test_a_bare_number_above_the_hosts_cores_is_refused_as_ambiguous(network):
+    network.hosts[1].stop_sshd()
+    file = network.hosts_file("host1:255", "host2 80", "host3 slots=255")
+    words = [*network.switch.prefix, *command("devices"), "--hosts", file, "--ssh", network.ssh]
+    output = Process(words, network.folder).wait(2).output
+    assert re.search(rf"host1 \({file}:1\): it has only \d+ cores, so 255 is ambiguous.*`slots=255`", output)
+    assert re.search(rf"host2 \({file}:2\): unreachable.*write `port=80`", output)
+    assert "2 of 3 hosts" in output
+
+
 def test_without_zookeeper_the_message_says_how_to_get_one(launch_on, tmp_path):
     run = launch_on(["host1 workers=0", "localhost"], "digits", env={"ZOOKEEPER_HOME": str(tmp_path)})
     assert re.search("needs ZooKeeper.*apt-get install zookeeper.*--zookeeper", refused(run))

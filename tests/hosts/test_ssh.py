@@ -17,6 +17,7 @@ from pscluster.worker.declare import declare
 from tests.harness import ENDLESS, Process, assert_close, command, small_job, wait_until
 from tests.hosts.conftest import copy_data
 from tests.oracle import oracle
+from tests.testbed import nvml
 
 
 def listening(host):
@@ -110,14 +111,6 @@ def test_a_member_that_never_starts_is_named_and_fails_the_job(network, launch_o
     network.assert_clean()
 
 
-THREE_GPUS = """
-import types
-NVMLError = OSError
-nvmlInit = nvmlShutdown = lambda: None
-nvmlDeviceGetCount = lambda: 3
-nvmlDeviceGetHandleByIndex = nvmlDeviceGetUUID = nvmlDeviceGetName = lambda gpu: f"GPU-{gpu}"
-nvmlDeviceGetMemoryInfo = lambda gpu: types.SimpleNamespace(total=2, free=1)
-"""
 SCRIPT = """
 import json, os, pathlib
 from library import greeting
@@ -129,7 +122,7 @@ raise RuntimeError("that is all")
 
 def test_a_script_gets_its_code_its_gpu_and_only_the_listed_variables(network, launch_on):
     home = network.hosts[0].folder / "home"
-    (home / "pynvml.py").write_text(THREE_GPUS)
+    nvml.install_in(home, [nvml.Card(f"GPU-{number}") for number in range(3)])
     (home / ".bashrc").write_text("export PYTHONPATH=$HOME CUDA_VISIBLE_DEVICES=0,2\n")
     folder = network.private / "my job"
     for name, text in {

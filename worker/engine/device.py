@@ -14,6 +14,7 @@ import numpy.typing as npt
 from threadpoolctl import threadpool_limits
 
 from pscluster.common.errors import InputError
+from pscluster.common.gpus import confine
 from pscluster.worker.engine.cuda.libraries import cuda_problem
 from pscluster.worker.engine.operations import Operations
 from pscluster.worker.engine.shapes import Array, Shape
@@ -103,7 +104,7 @@ class Device(Operations, Protocol):
 
 
 def open_device(name: str, threads: int) -> Device:
-    """Opens "cpu" or "cuda:N". `threads` limits the CPU's arithmetic, for the whole process."""
+    """Opens "cpu" or "cuda:N". That GPU, and the limit of `threads`, then hold for the whole process."""
     if name != "cpu" and not re.fullmatch(r"cuda:[0-9]+", name):
         raise InputError(f"unknown device {name!r}; use 'cpu', or 'cuda:0' for the first GPU")
     if threads < 1:
@@ -113,8 +114,8 @@ def open_device(name: str, threads: int) -> Device:
         from pscluster.worker.engine.cpu.device import CpuDevice
 
         return CpuDevice()
-    if problem := cuda_problem():
+    if problem := cuda_problem() or cuda_problem(confine(int(name.removeprefix("cuda:")))):
         raise InputError(problem)
     from pscluster.worker.engine.cuda.device import CudaDevice
 
-    return CudaDevice(int(name.removeprefix("cuda:")))
+    return CudaDevice(name)

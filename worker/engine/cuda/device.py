@@ -26,20 +26,19 @@ EAGER = "PSCLUSTER_EAGER"
 
 
 class CudaDevice(CudaOperations):
-    def __init__(self, index: int) -> None:
-        self.name = f"cuda:{index}"
+    def __init__(self, name: str) -> None:
+        """The process has been confined to the GPU of that name, which CUDA therefore numbers 0."""
+        self.name = name
         self.xp: ModuleType = cupy
         try:
-            count = cupy.cuda.runtime.getDeviceCount()
+            cupy.cuda.runtime.getDeviceCount()
         except cupy.cuda.runtime.CUDARuntimeError as error:
-            raise InputError(f"there is no GPU {index}: CUDA does not start here ({error})") from None
-        if index >= count:
-            raise InputError(f"there is no GPU {index}: this process sees {count}, numbered from 0")
-        self._gpu = cupy.cuda.Device(index)
+            raise InputError(f"{name} cannot be used: CUDA does not start here ({error})") from None
+        self._gpu = cupy.cuda.Device(0)
         self._gpu.use()
         self.has_bf16 = int(self._gpu.compute_capability) >= 80
         self._main, self._sides = Lane(priority=-1), [Lane() for _ in range(SIDE_LANES)]
-        super().__init__(cupy.cuda.runtime.getDeviceProperties(index)["name"].decode(), self._main)
+        super().__init__(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), self._main)
         self.stream, self._uploads = self._main.stream, cupy.cuda.Stream(non_blocking=True)
         self._turns: deque[Lane] = deque()
         self._forked: set[Lane] = set()
