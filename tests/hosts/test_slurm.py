@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -46,6 +47,17 @@ def assert_only_daemons_are_left(network):
     wait_until(lambda: not left(), lambda: f"these to go: {left()}", 10)
 
 
+def inside(way, request, line):
+    """Returns a command that runs a shell's line in an allocation, as a user would."""
+    if way == "sbatch":
+        return ["sbatch", "--wait", *request.split(), "--wrap", line]
+    if way == "salloc":
+        return ["salloc", *request.split(), "sh", "-c", line]
+    # The other tasks' shells read /dev/null, so only the first runs what the user types.
+    srun = ["srun", *request.split(), "--pty", "sh", "-c", f"[ ! -t 0 ] || {line}"]
+    return ["script", "--quiet", "--return", "--command", shlex.join(srun), os.devnull]
+
+
 def test_the_sbatch_example_trains_on_all_nodes(cluster, tmp_path):
     network, _, start = cluster
     job = small_job(tmp_path / "job")
@@ -59,18 +71,42 @@ def test_the_sbatch_example_trains_on_all_nodes(cluster, tmp_path):
     assert_only_daemons_are_left(network)
 
 
-def test_each_node_sees_the_gpus_that_it_was_allocated(cluster):
+@pytest.mark.parametrize(
+    ("way", "request_", "visible"),
+    [
+        ("salloc", "-N2 --gpus-per-node=2", ["0,1", "0,1"]),
+        ("salloc", "-N2 --gres=gpu:1", ["0", "0"]),
+        ("salloc", "-N2 --gpus=3 --cpus-per-gpu=1", ["0", "0,1"]),
+        ("salloc", "-N2 -n3 --gpus-per-task=1", ["0", "0,1"]),
+        ("salloc", "-N2 --ntasks-per-node=2 --gpus-per-node=2 --gpu-bind=single:1", ["0,1", "0,1"]),
+        ("salloc", "-N1 --gpus=1 : -N1 -n2 --gpus-per-task=1", ["0", "0,1"]),
+        ("sbatch", "-N2 --ntasks-per-node=2 --gpus-per-task=1", ["0,1", "0,1"]),
+        ("sbatch", "-N1 --gpus=2 : -N1", ["", "0,1"]),
+        ("sbatch", "-N1 --gres=gpu:1 : -N1 --gpus-per-node=2", ["0", "0,1"]),
+        ("terminal", "-N2 --gpus=3", ["0", "0,1"]),
+        ("terminal", "-N2 --gres=gpu:2", ["0,1", "0,1"]),
+        ("terminal", "-N2 --gpus-per-node=1", ["0", "0"]),
+        ("terminal", "-N1 -n2 --gpus-per-task=1", ["0,1"]),
+    ],
+)
+def test_each_node_sees_the_gpus_that_it_was_allocated(cluster, tmp_path, way, request_, visible):
     _, _, start = cluster
-    for request, visible in {
-        "--gpus-per-node=2": ["0,1", "0,1"],
-        "--gres=gpu:1": ["0", "0"],
-        "--gpus=3": ["0", "0,1"],
-        "--ntasks-per-node=2 --gpus-per-task=1": ["0,1", "0,1"],
-    }.items():
-        output = start("salloc", "-Q", "-N2", *request.split(), *command("devices"), "--json").wait().output
-        found = json.loads(re.search(r"^\[.*", output, re.MULTILINE)[0])
-        assert [host["host"] for host in found] == ["host1", "host2"]
-        assert sorted(host["visible"] for host in found) == visible, request
+    line = f"{shlex.join(map(str, command('devices')))} --json > found.json"
+    start(*inside(way, request_, line)).wait()
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert sorted(host["host"] for host in found) == ["host1", "host2"][: len(visible)]
+    assert sorted(host["visible"] or "" for host in found) == visible
+
+
+@pytest.mark.parametrize(("way", "request_"), [("salloc", "-N1 : -N1"), ("terminal", "-N2")])
+def test_one_job_trains_on_every_node(cluster, tmp_path, way, request_):
+    network, _, start = cluster
+    job, out = small_job(tmp_path / "job"), tmp_path / "run"
+    start(*inside(way, request_, shlex.join(map(str, [*command("launch"), job, "--out", out])))).wait(0, 300)
+    assert_close(load_file(out / "model.safetensors"), oracle(job))
+    workers = json.loads((out / "status.json").read_text())["workers"]
+    assert sorted(worker["host"] for worker in workers) == ["host1", "host2"]
+    assert_only_daemons_are_left(network)
 
 
 def test_the_time_limits_signal_saves_a_checkpoint_and_leaves_nothing(cluster, tmp_path):
@@ -86,6 +122,8 @@ def test_the_time_limits_signal_saves_a_checkpoint_and_leaves_nothing(cluster, t
     assert_only_daemons_are_left(network)
 
 
-def test_several_copies_under_srun_are_refused(cluster):
+@pytest.mark.parametrize("tasks", [["-N2"], ["-N1", "-n2"]])
+def test_several_copies_under_srun_are_refused(cluster, tmp_path, tasks):
     _, _, start = cluster
-    assert "run it without srun" in start("srun", "-N2", *command("launch"), "digits").wait(2).output
+    assert "run it without srun" in start("srun", *tasks, *command("launch"), "digits").wait(2).output
+    assert not (tmp_path / "runs").exists()
