@@ -22,7 +22,23 @@ log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 0.5
 LEAVE_SECONDS = 25.0
-"""How long a member that was asked to leave tries to hand over. Schedulers kill after about 30 s."""
+"""A member that was asked to leave gives up handing over when that has not moved on for so long."""
+STILL_WAITING = "before it goes, it waits for"
+REMIND_SECONDS = 8.0
+
+
+class Reminder:
+    """A member that is slow to go says why now and then, and so keeps `ps-node` from killing it."""
+
+    def __init__(self) -> None:
+        self._told_at: float | None = None
+
+    def tell(self, what: str) -> None:
+        now = time.monotonic()
+        self._told_at = self._told_at or now
+        if now - self._told_at > REMIND_SECONDS:
+            self._told_at = now
+            log.info("%s %s", STILL_WAITING, what)
 
 
 class Attendance:
@@ -57,7 +73,7 @@ class Attendance:
         self._leader = ""
         self._ready: m.Ready | None = None
         self._leave_by: float | None = None
-        self._leave_sent = False
+        self._leave_sent, self._reminder = False, Reminder()
         self._in_touch = time.monotonic()
         self._ended_at: float | None = None
 
@@ -97,6 +113,12 @@ class Attendance:
         self._leave_by = self._leave_by or time.monotonic() + LEAVE_SECONDS
         self.waker.wake()
 
+    def stay_for(self, what: str) -> None:
+        """If this member is leaving, it has a reason to take longer."""
+        if self._leave_by is not None:
+            self._leave_by = time.monotonic() + LEAVE_SECONDS
+            self._reminder.tell(what)
+
     def send(self, message: m.Message, arrays: Sequence[Floats] = ()) -> None:
         """What a broken link loses is made up for by the view change that follows the next `Hello`."""
         if self.link:
@@ -109,6 +131,8 @@ class Attendance:
                 raise Ended(EXIT_STATUS[message.outcome], f"the job has ended: {message.outcome}")
             if isinstance(message, m.Dismiss):
                 raise Ended(message.status, message.reason, restart=message.status == 1)
+            if isinstance(message, m.Stored):
+                self.stay_for("the model to be written to disk")
             yield message, arrays
 
     def maintain(self, busy: bool) -> None:

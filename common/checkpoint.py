@@ -8,6 +8,7 @@
 A checkpoint is written under a hidden name and renamed when all of it is on the disk.
 """
 
+import contextlib
 import hashlib
 import os
 import re
@@ -18,7 +19,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from pscluster.common.errors import InputError
+from pscluster.common.errors import InputError, Key
 from pscluster.common.messages import Part, RowsSaved, SaveRows
 from pscluster.common.plan import Plan
 from pscluster.common.rules import RULES
@@ -26,15 +27,23 @@ from pscluster.common.runfolder import sync_folder, write_atomically
 from pscluster.common.tables import files
 from pscluster.common.tables.files import TABLES, BucketReader, TableWriter
 from pscluster.common.tables.frames import one_array
-from pscluster.common.tables.terms import width
+from pscluster.common.tables.terms import KEY_VALUES, width
 from pscluster.common.tensorfile import TensorFile, checksum
-from pscluster.common.tensors import Floats, Model, TensorSpec, tensor_difference
+from pscluster.common.tensors import Floats, LastBatch, Model, TensorSpec, tensor_difference
 from pscluster.common.view import Natural, Stamp
 
-FORMAT = 2
-"""Only a checkpoint with tables has it, so that earlier releases still open the others."""
+FORMAT = 3
 WEIGHTS, STATE, MANIFEST = "model.safetensors", "optimizer.safetensors", "manifest.json"
+ANOTHER_ORDER = "and in another order some samples would be repeated and others left out"
 _PARTIAL = ".partial-"
+_ORDER_FIELDS: tuple[tuple[str, Key, str], ...] = (
+    ("batch", ("train", "batch"), "batches of {}"),
+    ("seed", ("train", "seed"), "the seed {}"),
+    ("samples", ("data", "train"), "{} training samples"),
+    ("shuffle", ("train", "shuffle"), "shuffle={}"),
+    ("last_batch", ("train", "wrap"), "a {} batch at each epoch's end"),
+)
+"""What decides the samples of each step: the manifest's field, the job's key, and the value in words."""
 
 
 class StoredTensor(msgspec.Struct, frozen=True):
@@ -67,6 +76,12 @@ class Manifest(msgspec.Struct, frozen=True):
     pending: tuple[Natural, ...] | msgspec.UnsetType = msgspec.UNSET
     """In async mode, the batches that later ones had overtaken, if there were any."""
     tables: tuple[TableEntry, ...] | msgspec.UnsetType = msgspec.UNSET
+    shuffle: bool | msgspec.UnsetType = msgspec.UNSET
+    """This field and those below are the `Model`'s. They are there from format 3 on."""
+    last_batch: LastBatch | msgspec.UnsetType = msgspec.UNSET
+    classes: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
+    setup: str | msgspec.UnsetType = msgspec.UNSET
+    script_seed: int | msgspec.UnsetType = msgspec.UNSET
 
     def sealed(self) -> "Manifest":
         blank = msgspec.json.encode(msgspec.structs.replace(self, manifest_sha256=""))
@@ -79,6 +94,15 @@ class _Versioned(msgspec.Struct):
 
 class Corrupt(Exception):
     """A checkpoint that is not as it was written."""
+
+
+class NotFinite(Exception):
+    """Weights that have diverged. They are not saved, or they would push out the checkpoints before them."""
+
+
+def _check_finite(name: str, values: Floats) -> None:
+    if not np.isfinite(values).all():
+        raise NotFinite(name)
 
 
 def _rows(model: Model, tensor: TensorSpec) -> list[tuple[str, TensorSpec]]:
@@ -97,6 +121,19 @@ def list_checkpoints(folder: Path) -> list[tuple[int, Path]]:
     return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
 
 
+def newest_step(folder: Path) -> int:
+    """0 if there is no checkpoint."""
+    return max((step for step, _ in list_checkpoints(folder)), default=0)
+
+
+def stored_script_seed(folder: Path) -> int | None:
+    """All checkpoints of a run have the same, so none needs to be verified."""
+    for _, path in list_checkpoints(folder):
+        with contextlib.suppress(OSError, ValueError):
+            return msgspec.json.decode((path / MANIFEST).read_bytes(), type=Manifest).script_seed or None
+    return None
+
+
 def remove_partial(folder: Path) -> None:
     for path in folder.glob(f"{_PARTIAL}*"):
         shutil.rmtree(path, ignore_errors=True)
@@ -109,7 +146,7 @@ def _remove(path: Path) -> None:
 
 
 class CheckpointWriter:
-    """Takes a version's chunks in any order. Methods raise OSError; `discard` then removes every trace."""
+    """Takes a version's chunks in any order. After OSError or `NotFinite`, `discard` removes every trace."""
 
     def __init__(self, folder: Path, stamp: Stamp, model: Model, plan: Plan, with_state: bool) -> None:
         self._folder, self._step, self._model, self._plan = folder, stamp.step, model, plan
@@ -126,8 +163,10 @@ class CheckpointWriter:
         if not self._files:
             self._create()
         if isinstance(part, SaveRows):
-            columns = width(self._model.tables[part.table], with_state=STATE in self._names)
-            self._tables[part.table].write(one_array(arrays, part.count, columns))
+            table = self._model.tables[part.table]
+            records = one_array(arrays, part.count, width(table, with_state=STATE in self._names))
+            _check_finite(table.name, records[:, KEY_VALUES : KEY_VALUES + table.dim])
+            self._tables[part.table].write(records)
         elif isinstance(part, RowsSaved):
             self._table_updates = part.updates
         else:
@@ -147,6 +186,7 @@ class CheckpointWriter:
         self._pending = part.pending
         for segment, count in zip(self._plan.segments[part.chunk], part.counts, strict=True):
             self._updates[segment.tensor] = count
+            _check_finite(self._model.tensors[segment.tensor].name, arrays[0][segment.start : segment.stop])
             for (file, entry), row in zip(self._rows[segment.tensor], arrays, strict=False):
                 if file in self._files:
                     self._files[file].write(entry, segment.offset, row[segment.start : segment.stop])
@@ -187,10 +227,15 @@ class CheckpointWriter:
         triples = zip(model.tables, self._tables, self._table_updates, strict=True)
         tables = tuple(TableEntry(t.name, t.dim, t.rule, writer.rows, n) for t, writer, n in triples)
         manifest = Manifest(
-            FORMAT if tables else 1,
+            FORMAT,
             *(self._step, model.rule, model.batch, model.seed, model.samples, tensors, sums),
             pending=self._pending or msgspec.UNSET,
             tables=tables or msgspec.UNSET,
+            shuffle=model.shuffle,
+            last_batch=model.last_batch,
+            classes=model.classes,
+            setup=model.setup,
+            script_seed=model.script_seed,
         )
         write_atomically(
             self._partial / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest.sealed())).decode()
@@ -236,8 +281,8 @@ class Checkpoint:
         self._tables = {table.name: table for table in self.manifest.tables or ()}
         self._readers: dict[int, BucketReader] = {}
 
-    def check_fits(self, model: Model) -> list[str]:
-        """Raises InputError if the job cannot go on from here. Returns what will differ if it does."""
+    def check_fits(self, model: Model) -> None:
+        """Raises InputError unless the job can go on from here."""
         manifest = self.manifest
         stored = [TensorSpec(tensor.name, tensor.shape) for tensor in manifest.tensors]
         fault = tensor_difference(model.tensors, stored) or self._type_difference(model)
@@ -256,26 +301,37 @@ class Checkpoint:
             )
         if manifest.step > model.steps:
             raise InputError(f"{self.path} is past the job's {model.steps} steps; raise train.steps")
-        notices = [
-            f"the checkpoint was taken with {label} {getattr(manifest, key)}, not {getattr(model, key)}, "
-            "so the samples will not come in the same order"
-            for key, label in (("batch", "batch"), ("seed", "seed"), ("samples", "a training set of"))
-            if getattr(manifest, key) != getattr(model, key)
-        ]
-        if model.tables and manifest.seed != model.seed:
-            notices.append("with another seed, keys that have no row yet get other first values")
-        if manifest.pending and not self.pending(model):
-            count = len(manifest.pending)
-            notices.append(
-                f"{count} batches were under way at the checkpoint; they give way to repeated ones"
+        if manifest.step == model.steps and manifest.setup not in (msgspec.UNSET, model.setup):
+            raise InputError(
+                f"the script's optimiser or schedule has changed, and {self.path} leaves no step in which "
+                "that could take effect; raise the number of steps, or undo the change"
             )
-        return notices
+        for field, key, words in _ORDER_FIELDS if manifest.step else ():
+            if (was := getattr(manifest, field)) not in (msgspec.UNSET, now := getattr(model, field)):
+                problem = f"the run had {words.format(was)}, not {words.format(now)}, {ANOTHER_ORDER}"
+                raise self.refusal(problem, model, key)
+        if manifest.pending and (
+            model.sync.mode != "async" or manifest.step + len(manifest.pending) > model.steps
+        ):
+            raise InputError(
+                f"at {self.path}, later batches had overtaken {len(manifest.pending)} that only async mode "
+                f"can make up for; resume in that mode, to step {manifest.step + len(manifest.pending)} "
+                "at least. Once that job has finished, it can be resumed in any mode"
+            )
 
-    def pending(self, model: Model) -> tuple[int, ...]:
-        """Only an async job can make up for overtaken batches, and only for those among its own."""
-        pending = self.manifest.pending or ()
-        fits = model.sync.mode == "async" and self.manifest.step + len(pending) <= model.steps
-        return pending if fits else ()
+    def refusal(self, problem: str, model: Model, key: Key) -> InputError:
+        """For a setting that cannot change within a run."""
+        start = (
+            f"load {self.path / WEIGHTS} in the script" if model.setup else f"--weights {self.path / WEIGHTS}"
+        )
+        cure = f"undo the change, or start a new run from these weights: {start}"
+        if key == ("train", "batch"):
+            cure += ". If memory is short, set train.micro_batch"
+        return InputError(f"{problem}; {cure}", key=key)
+
+    @property
+    def pending(self) -> tuple[int, ...]:
+        return self.manifest.pending or ()
 
     def _type_difference(self, model: Model) -> str | None:
         stored = {tensor.name: tensor for tensor in self.manifest.tensors}

@@ -344,6 +344,13 @@ class Welcome(Message, frozen=True):
     """The share that a worker should warm up for."""
     trial: bool = False
     """Whether workers should time some trial passes, for the first shares."""
+    script_seed: Natural = 0
+    alone: bool = False
+    """The job has no servers, and so no second worker."""
+
+
+Marks = tuple[tuple[str, float, Amount], ...]
+"""For each thing that workers must have alike, though it is not sent: what to say if not, a sum, a norm."""
 
 
 class Ready(Message, frozen=True):
@@ -353,6 +360,7 @@ class Ready(Message, frozen=True):
     samples: Natural = 0
     timings: tuple[tuple[Natural, Amount], ...] = ()
     """(samples, seconds) of trial passes."""
+    marks: Marks = ()
 
 
 class StepRecord(msgspec.Struct, array_like=True, frozen=True):
@@ -375,6 +383,10 @@ class Logged(msgspec.Struct, array_like=True, frozen=True):
 
     step: Natural
     figures: dict[str, float]
+
+
+BUSY = ("computing", "evaluating", "finishing")
+"""The states in which a worker does not listen. It is `finishing` while a script runs on after its loop."""
 
 
 class Beat(Message, frozen=True):
@@ -401,6 +413,8 @@ class Evaluated(InView, frozen=True):
 
     step: Natural
     totals: dict[str, float]
+    failure: str = ""
+    """What the sender's script raised after its loop."""
 
 
 class Quit(InView, frozen=True):

@@ -1,18 +1,14 @@
 """What one process needs to know to take its part in a job."""
 
 import secrets
-from pathlib import Path
+from collections.abc import Callable
 
 import msgspec
 
 from pscluster.common.view import Role
 
-WORK_FOLDER = "pscluster-work-"
-"""How the name begins of the folder that a remote host makes for a job, and removes after it."""
-
-
-def in_work_folder(path: Path) -> bool:
-    return any(part.startswith(WORK_FOLDER) for part in path.resolve().parts)
+OnProgress = Callable[[int | None], None]
+"""A member calls it with each step that it has reached, or with None if it serves without taking steps."""
 
 
 class Charter(msgspec.Struct, frozen=True):
@@ -29,6 +25,10 @@ class Charter(msgspec.Struct, frozen=True):
     encrypt: bool = True
     alone_if_faster: bool = False
     trial: bool = True
+    out_link: str = ""
+    """Leads to `out` even after it has been renamed."""
+    script_seed: int = 0
+    """Drawn anew for each run. A resumed run has its checkpoint's."""
 
 
 class NodeConfig(msgspec.Struct, frozen=True, kw_only=True):

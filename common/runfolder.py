@@ -1,15 +1,22 @@
 """The files of a run's folder, and how they are written so that a crash leaves none half done."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 FORMAT = 1
 """Of the folder as a whole; `result.json` states it."""
+DATA_FORMAT = 1
+
+_START_EVENT = rb'\{"time": [0-9.]+, "kind": "start", .*"job_id": '
+_STORED_DATA = rb'\{\s*"format": ?[0-9]+,\s*"data"'
+_RESOLVED_JOB = rb"(?s).*\n  stall_timeout: .*\n  recovery_timeout: .*\n  step_timeout: .*\ncheckpoint:"
 
 
 def sync_folder(folder: Path) -> None:
@@ -30,6 +37,12 @@ def write_atomically(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def set_aside(path: Path) -> Path:
+    """Renames it to NAME.old, or to NAME.old2 and so on, and returns the new path."""
+    names = (path.with_name(f"{path.name}.old{n if n > 1 else ''}") for n in itertools.count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def json_safe(value: Any) -> Any:
@@ -59,20 +72,74 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     return parse_lines(path.read_bytes() if path.is_file() else b"")
 
 
+def _begins_with(path: Path, pattern: bytes) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return bool(re.match(pattern, file.read(1 << 20)))
+    return False
+
+
+class _File:
+    """A path within a `RunFolder`, wherever that is at the moment."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "RunFolder", _: type) -> Path:
+        return folder.path / self._name
+
+
 class RunFolder:
-    def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
-        self.job = self.path / "job.yaml"
-        self.data = self.path / "data.json"
-        self.status_url = self.path / "status_url"
-        self.model = self.path / "model.safetensors"
-        self.result = self.path / "result.json"
-        self.last_status = self.path / "status.json"
-        self.events = self.path / "events.jsonl"
-        self.metrics = self.path / "metrics.jsonl"
-        self.checkpoints = self.path / "checkpoints"
-        self.logs = self.path / "logs"
-        self.tensorboard = self.path / "tensorboard"
+    marker = _File(".pscluster-run")
+    """An empty file. The job that runs in the folder holds a lock on it."""
+    job = _File("job.yaml")
+    data = _File("data.json")
+    status_url = _File("status_url")
+    model = _File("model.safetensors")
+    result = _File("result.json")
+    last_status = _File("status.json")
+    events = _File("events.jsonl")
+    metrics = _File("metrics.jsonl")
+    checkpoints = _File("checkpoints")
+    logs = _File("logs")
+    outputs = _File("outputs")
+    tensorboard = _File("tensorboard")
+
+    def __init__(self, path: Path | str, link: str = "") -> None:
+        """`link` is what `follow` has returned, in this process or in another of this machine."""
+        self._path, self._link = Path(path), link
+
+    def follow(self) -> str:
+        """From now on, `path` goes along if the folder is renamed. Returns a link that always leads there."""
+        descriptor = os.open(self._path, os.O_RDONLY | os.O_CLOEXEC)
+        self._link = f"/proc/{os.getpid()}/fd/{descriptor}"
+        return self._link
+
+    @property
+    def path(self) -> Path:
+        with contextlib.suppress(OSError):
+            exists = self._link and os.stat(self._link).st_nlink
+            if exists and not (self._path.exists() and self._path.samefile(self._link)):
+                self._path = Path(os.readlink(self._link))
+        return self._path
+
+    def is_run(self) -> bool:
+        """A user's project may have a job.yaml, a data.json, logs and checkpoints too, so names do not count.
+
+        A copy may have left some files behind, so there are several signs.
+        """
+        if os.path.exists(self.marker) or _begins_with(self.events, _START_EVENT):
+            return True
+        trained = self.has_data() or any(self.checkpoints.glob("step-*/manifest.json"))
+        return trained and _begins_with(self.job, _RESOLVED_JOB)
+
+    def has_data(self) -> bool:
+        """Whether its data.json is a run's."""
+        return _begins_with(self.data, _STORED_DATA)
+
+    def write_data(self, data: str) -> None:
+        """`data` is JSON. A job whose data was not checked in one place has none."""
+        if data:
+            write_atomically(self.data, f'{{"format": {DATA_FORMAT}, "data": {data}}}\n')
 
     def read_result(self) -> dict[str, Any] | None:
         try:

@@ -1,5 +1,6 @@
 """Sending a version to the coordinator, for a checkpoint or the final model, while steps go on."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 
@@ -34,22 +35,27 @@ def check_part(plan: Plan, state_rows: int, part: Part, arrays: list[Floats]) ->
 
 
 class SnapshotQueue:
-    """One view's parts that wait for their turn. It keeps copies: their versions are soon overwritten."""
+    """One view's parts that wait for their turn. It keeps copies: their versions are soon overwritten.
+
+    One thread may add parts while another releases them.
+    """
 
     def __init__(self, more: Callable[[], Send | None] = lambda: None) -> None:
         """`more` gives parts that are made only when there is room for them."""
         self._more = more
         self._waiting: deque[Send] = deque()
-        self._room = WINDOW
+        self._room, self._lock = WINDOW, threading.RLock()
         self._slab = np.empty(0, np.float32)
 
     def add(self, part: Part, arrays: list[Floats]) -> list[Send]:
-        self._waiting.append(Send(COORDINATOR, part, [self._copy(array) for array in arrays]))
-        return self.release()
+        with self._lock:
+            self._waiting.append(Send(COORDINATOR, part, [self._copy(array) for array in arrays]))
+            return self.release()
 
     def stored(self) -> list[Send]:
-        self._room += 1
-        return self.release()
+        with self._lock:
+            self._room += 1
+            return self.release()
 
     def _copy(self, array: Floats) -> Floats:
         if not self._waiting:
@@ -61,10 +67,11 @@ class SnapshotQueue:
         return copy
 
     def release(self) -> list[Send]:
-        sends = [self._waiting.popleft() for _ in range(min(self._room, len(self._waiting)))]
-        while len(sends) < self._room and (send := self._more()):
-            sends.append(send)
-        self._room -= len(sends)
-        if not self._waiting:
-            self._slab = np.empty(0, np.float32)
-        return sends
+        with self._lock:
+            sends = [self._waiting.popleft() for _ in range(min(self._room, len(self._waiting)))]
+            while len(sends) < self._room and (send := self._more()):
+                sends.append(send)
+            self._room -= len(sends)
+            if not self._waiting:
+                self._slab = np.empty(0, np.float32)
+            return sends

@@ -21,6 +21,9 @@ ITEM_BYTES = {
 
 MAX_SKIPPED_IN_A_ROW = 5
 
+LastBatch = Literal["short", "dropped", "filled"]
+"""What becomes of the samples at an epoch's end that do not make a whole batch."""
+
 
 class TensorSpec(msgspec.Struct, frozen=True):
     """One named tensor, in the shape in which it is exported. It travels as float32 whatever its `dtype`.
@@ -94,11 +97,15 @@ class Model(msgspec.Struct, frozen=True):
     clip_norm: float | None = None
     classes: tuple[str, ...] = ()
     setup: str = ""
-    """In words, whatever else a script has chosen that its copies must agree on."""
+    """In words, a script's optimiser and schedule."""
     max_skipped: int = MAX_SKIPPED_IN_A_ROW
     """A step whose gradient is not finite is skipped; so many in a row fail the job."""
     sync: Sync = Sync()
     tables: tuple[TableSpec, ...] = ()
+    shuffle: bool = True
+    last_batch: LastBatch = "short"
+    script_seed: int = 0
+    """What the global generators were seeded with before a script began."""
 
     def version_from(self, step: int) -> int:
         """The first version at `step` or later. In local mode only the end of a period has one."""

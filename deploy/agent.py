@@ -1,7 +1,7 @@
 """The program that a launcher runs on each host: a supervisor that takes orders from standard input.
 
 When that input ends, however the launcher went, or stays silent for longer than the launcher allowed, it
-kills its members, removes its work folder and exits.
+kills its members, tidies its work folder and exits.
 """
 
 import contextlib
@@ -9,7 +9,21 @@ import os
 import signal
 import sys
 
-from pscluster.deploy.orders import Decoder, Enter, Order, Piece, Ping, Pong, Report, Signal, Start, encode
+from pscluster.deploy.orders import (
+    Clear,
+    Collect,
+    Decoder,
+    Enter,
+    Entered,
+    Order,
+    Piece,
+    Ping,
+    Pong,
+    Report,
+    Signal,
+    Start,
+    encode,
+)
 from pscluster.deploy.supervisor import Supervisor
 from pscluster.deploy.workfolder import WorkFolder
 
@@ -45,7 +59,7 @@ class Agent:
             signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGHUP, signal.SIGALRM))
             supervisor.kill_all()
             if self._folder:
-                self._folder.remove()
+                self._folder.leave()
 
     def _read_orders(self) -> None:
         data = os.read(0, 1 << 16)
@@ -56,6 +70,7 @@ class Agent:
             signal.setitimer(signal.ITIMER_REAL, self._patience)
             match order:
                 case Start(members):
+                    self._store(order)
                     for config in members:
                         self._supervisor.start(config)
                 case Signal(name, number):
@@ -64,14 +79,24 @@ class Agent:
                     _report(Pong())
                 case Enter() | Piece():
                     self._store(order)
+                case Collect() if self._folder:
+                    self._supervisor.kill_all()
+                    for report in self._folder.collect():
+                        _report(report)
+                        signal.setitimer(signal.ITIMER_REAL, self._patience)
+                case Clear(folder) if self._folder:
+                    self._folder.clear(folder)
 
-    def _store(self, order: Enter | Piece) -> None:
+    def _store(self, order: Enter | Piece | Start) -> None:
         try:
             if isinstance(order, Enter):
                 self._folder = WorkFolder(order.label)
                 os.chdir(self._folder.path)
-            elif self._folder:
+                _report(Entered(self._folder.name))
+            elif self._folder and isinstance(order, Piece):
                 self._folder.add(order)
+            elif self._folder:
+                self._folder.seal()
         except OSError as error:
             sys.exit(
                 f"cannot write the job's files: {error}; free some space, or send TMPDIR with cluster.env"

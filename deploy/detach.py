@@ -14,9 +14,10 @@ from pathlib import Path
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.runfolder import RunFolder
 from pscluster.deploy.display import plain
+from pscluster.deploy.folder import cannot_write
+from pscluster.deploy.watch import EventTail
 
 POLL_SECONDS = 0.05
-STOP_SECONDS = 300.0
 
 
 def _record(folder: RunFolder) -> Path:
@@ -26,9 +27,13 @@ def _record(folder: RunFolder) -> Path:
 @contextlib.contextmanager
 def findable(folder: RunFolder) -> Iterator[None]:
     """The record is locked while this process lives, so a stale one never names a stranger."""
-    with _record(folder).open("w") as record:
+    try:
+        record = _record(folder).open("wb", buffering=0)
         fcntl.flock(record, fcntl.LOCK_EX)  # `stop` holds it only for an instant.
-        print(os.getpid(), socket.gethostname(), file=record, flush=True)
+        record.write(f"{os.getpid()} {socket.gethostname()}\n".encode())
+    except OSError as error:
+        raise cannot_write(folder, error) from None
+    with record:
         try:
             yield
         finally:
@@ -79,8 +84,9 @@ def _is_locked(descriptor: int) -> bool:
 def stop(path: Path) -> int:
     """Ends the job as Ctrl-C does, and returns when its launcher is done. Raises InputError or JobFailed."""
     folder, verdict = RunFolder(path), f"no job is running in {path}"
-    if not os.path.isdir(folder.logs):
+    if not folder.is_run():
         raise InputError(f"--stop {path}: this is not a run's folder; name the one that --detach printed")
+    events = EventTail(folder)
     try:
         with _record(folder).open() as record:
             pid, _, host = record.read().strip().partition(" ")
@@ -88,12 +94,11 @@ def stop(path: Path) -> int:
                 raise InputError(f"--stop {path}: the job was launched on {host}; run this command there")
             if pid.isdigit() and _is_locked(record.fileno()):
                 os.kill(int(pid), signal.SIGTERM)
-                deadline, verdict = time.monotonic() + STOP_SECONDS, "the job has stopped"
-                while _is_locked(record.fileno()):
-                    if time.monotonic() > deadline:
-                        raise JobFailed(
-                            f"still saving after {STOP_SECONDS:g} s; a second --stop ends it at once"
-                        )
+                verdict = "the job has stopped"
+                while _is_locked(record.fileno()):  # The launcher keeps the deadlines.
+                    for event in events.read():
+                        if event.get("kind") == "waiting":
+                            print(plain(f"{event['text']}; a second --stop ends the job at once"), flush=True)
                     time.sleep(POLL_SECONDS)
     except (FileNotFoundError, ProcessLookupError):
         pass

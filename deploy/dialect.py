@@ -39,7 +39,7 @@ class Dialect:
     def __init__(self, spec: JobSpec, graph: Graph, steps: int, folder: RunFolder) -> None:
         assert spec.train.display
         self._spec, self._options, self._graph, self._steps = spec, spec.train.display, graph, steps
-        self._log = folder.logs / f"{self._options.style}.log"
+        self._folder = folder
         listed = [name for name in self._options.tests or () if name in graph.phases]
         self._tests = [name for name in dict.fromkeys([*listed, *graph.phases]) if name != "train"]
         self._shown = 0
@@ -60,7 +60,9 @@ class Dialect:
             clock = f"{time.strftime('%m%d %H:%M:%S', time.localtime(at))}.{int(at % 1 * 1e6):06d}"
             with (
                 contextlib.suppress(OSError),
-                self._log.open("a", encoding="utf-8", errors="replace") as file,
+                (self._folder.logs / f"{self._options.style}.log").open(
+                    "a", encoding="utf-8", errors="replace"
+                ) as file,
             ):
                 file.writelines(f"I{clock} {os.getpid():5d} pscluster:1] {line}\n" for line in logged)
         return lines or [event.get("text", "")]

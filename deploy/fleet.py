@@ -16,7 +16,7 @@ from pscluster.common.spec.data import set_key
 from pscluster.common.spec.document import dotted
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.load import LoadedJob
-from pscluster.deploy import local, preflight, probe, remote, slurm, spread, wheel, workfolder
+from pscluster.deploy import local, preflight, probe, remote, sending, slurm, spread, wheel
 from pscluster.deploy.devices import Devices
 from pscluster.deploy.host import Host, Tether
 from pscluster.deploy.hostsfile import Entry
@@ -38,11 +38,11 @@ class Fleet:
         self._insisted = [key for key in ("workers", "servers") if job.origins.override_of(("cluster", key))]
         self._notices: list[str] = []
         variables = remote.exports(self._cluster.env, self._notices)
-        weights = workfolder.weights_by_key(self._spec)
+        weights = sending.weights_by_key(self._spec)
         large = [
             key
             for key, path in weights.items()
-            if os.path.isfile(path) and os.path.getsize(path) > workfolder.MAX_WEIGHTS_BYTES
+            if os.path.isfile(path) and os.path.getsize(path) > sending.MAX_WEIGHTS_BYTES
         ]
         self._weights = {key: path for key, path in weights.items() if key not in large}
         self._plugins = _read_plugins(self._spec)
@@ -212,16 +212,16 @@ class Fleet:
             main = Path(script)
         root = main.parent.resolve()
         if root != FOLDER:
-            self._files = workfolder.sources(root / main.name, self._notices)
+            self._files = sending.sources(root / main.name, self._notices)
         if script:
             name = self._sent_paths["script"] = os.path.relpath(script, root)
             self._files[name] = Path(script).read_bytes()
         for index, path in enumerate(self._spec.model.plugins or () if self._spec.model else ()):
-            name = self._sent_paths[f"model.plugins.{index}"] = workfolder.sent_name(
+            name = self._sent_paths[f"model.plugins.{index}"] = sending.sent_name(
                 f"model.plugins.{index}", path
             )
             self._files[name] = self._plugins[index]
-        self._sent_paths |= {key: workfolder.sent_name(key, path) for key, path in self._weights.items()}
+        self._sent_paths |= {key: sending.sent_name(key, path) for key, path in self._weights.items()}
 
     def _note_oddities(self) -> None:
         surveys = self._surveys.values()
@@ -259,7 +259,7 @@ class Fleet:
     def _setup(self, label: str, works: bool) -> Iterator[Order]:
         yield Enter(label, self._cluster.start_timeout)
         if works:
-            yield from workfolder.pieces(self._files, self._weights)
+            yield from sending.pieces(self._files, self._weights)
 
 
 def _read_plugins(spec: JobSpec) -> list[bytes]:

@@ -28,7 +28,7 @@ class Subject:
             is_folder = bool(target) and Path(target).is_dir()
             if is_folder:
                 self._folder = folder = RunFolder(target)
-                if not any(path.exists() for path in (folder.logs, folder.events, folder.result)):
+                if not (folder.is_run() or last_status(folder)):
                     raise InputError(f"{target} is not a run's folder; name the one that holds events.jsonl")
         except OSError as error:
             raise InputError(f"cannot read {target}: {error.strerror}") from None

@@ -85,7 +85,9 @@ class Host:
                 return Ping(self._tether.patience)
 
         # -P keeps the user's folder, which may hold a numpy.py or a queue.py, off the module path.
-        opening = self._route.opening(f"exec {remote.quote(self._python)} -P -m pscluster.deploy.agent")
+        agent = f"{remote.quote(self._python)} -P -m pscluster.deploy.agent"
+        # With one hash seed, a set of strings has one order on all hosts and after a resume.
+        opening = self._route.opening(f'export PYTHONHASHSEED="${{PYTHONHASHSEED:-0}}"; exec {agent}')
         every = itertools.chain(self._tether.setup() if self._tether else (), iter(next_order, None))
         assert process.stdin is not None
         with process.stdin as pipe:

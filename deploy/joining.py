@@ -13,6 +13,7 @@ from pscluster import __version__
 from pscluster.common.errors import InputError
 from pscluster.common.keys import new_secret
 from pscluster.common.runfolder import RunFolder
+from pscluster.deploy.folder import cannot_write
 
 TICKET = "ticket.json"
 SECRET_VARIABLE = "PSCLUSTER_SECRET"
@@ -51,12 +52,12 @@ def write_ticket(folder: RunFolder, job_id: str, secret: str, registry: str) -> 
         with _private_draft(path, msgspec.json.encode(Ticket(job_id, secret, registry)) + b"\n") as draft:
             draft.replace(path)
     except OSError as error:
-        raise InputError(f"cannot write to {folder.path}: {error.strerror}; choose another --out") from None
+        raise cannot_write(folder, error) from None
     try:
         yield path
     finally:
         with contextlib.suppress(OSError):
-            path.unlink()
+            (folder.path / TICKET).unlink()  # The folder may have been renamed meanwhile.
 
 
 def _read(path: Path) -> bytes:

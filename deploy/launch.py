@@ -6,12 +6,12 @@ import os
 import secrets
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
-from pscluster.common.errors import InputError
+from pscluster.common.errors import EXIT_STATUS, InputError, JobFailed
 from pscluster.common.keys import Keys, new_secret
 from pscluster.common.node import Charter, NodeConfig
 from pscluster.common.registry.embedded import RegistryServer
@@ -25,13 +25,14 @@ from pscluster.deploy.display import Display, plain
 from pscluster.deploy.escort import Escort, for_coordinator, starting_point, weights_notices
 from pscluster.deploy.fit import check_fit
 from pscluster.deploy.fleet import Fleet
-from pscluster.deploy.folder import FolderTaken, check_resumable, choose_folder, open_folder
+from pscluster.deploy.folder import FolderTaken, Lease, choose_folder
 from pscluster.deploy.host import Host
 from pscluster.deploy.joining import write_ticket
 from pscluster.deploy.launcher import Launcher
 from pscluster.deploy.layout import Deployment, Slot, check_team, on_this_host
 from pscluster.deploy.preflight import find_hosts
 from pscluster.deploy.probe import is_loopback
+from pscluster.deploy.resume import check_resumable
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.declare import check_script, declare
 from pscluster.worker.engine.graph import Graph
@@ -86,19 +87,23 @@ def launch(request: Request) -> int:
             notices.append(
                 f"train.precision: {precision} applies to GPUs; this job's workers compute in float32"
             )
-    notices += check_resumable(folder, plan.model) if request.resume else fresh
+    if request.resume:
+        with job.located():
+            data, fresh = check_resumable(folder, spec, plan.model, plan.data)
+        plan = replace(plan, data=data)
+    notices += fresh
     if request.dry_run:
         print(plain("\n".join([*notices, describe(plan.deployment, threads=plan.fleet is None)])))
         return 0
-    with contextlib.ExitStack() as stack:
-        while True:
-            try:
-                stack.callback(os.close, open_folder(folder, job, request.resume))
-                break
-            except FolderTaken:
-                if request.out or request.resume:
-                    raise
-                folder = choose_folder(job, None, False)
+    while True:
+        try:
+            lease = Lease(folder, job, _shared_data(spec, plan), request.resume)
+            break
+        except FolderTaken:
+            if request.out or request.resume:
+                raise
+            folder = choose_folder(job, None, False)
+    try:
         if snapshot and plan.graph and plan.model:
             snapshot.install(folder, plan.graph, plan.model)
         if request.detach:
@@ -106,6 +111,26 @@ def launch(request: Request) -> int:
                 _tell(notice)
             if (status := detach(folder, spec.cluster.start_timeout)) is not None:
                 return status
+        status, refused = _run(request, spec, plan, folder, notices)
+        if lease.settle(failed=status == EXIT_STATUS["failed"]):
+            _tell(f"nothing new was saved, so {folder.path} is as it was before this resume")
+            return 2 if refused else status
+        return status
+    except InputError:
+        lease.undo()
+        raise
+    except JobFailed:
+        lease.settle(failed=True)
+        raise
+    finally:
+        os.close(lease.lock)
+
+
+def _run(
+    request: Request, spec: JobSpec, plan: _Plan, folder: RunFolder, notices: list[str]
+) -> tuple[int, bool]:
+    """Returns the exit status, and whether the job failed because its input was refused."""
+    with contextlib.ExitStack() as stack:
         stack.enter_context(findable(folder))
         job_id, secret = f"{spec.slug}-{secrets.token_hex(4)}", new_secret()
         registry = spec.cluster.zookeeper or _own_registry(stack, spec, plan, folder, Keys(secret, job_id))
@@ -123,7 +148,10 @@ def launch(request: Request) -> int:
         options = {"--hosts": request.hosts, "--ssh": request.ssh}
         again = [word for option, value in options.items() if value for word in (option, str(value))]
         escort = Escort(spec, plan.graph, plan.model, folder)
-        return Launcher(job_id, hosts, folder, spec.cluster, display, escort, again).run()
+        launcher = Launcher(
+            job_id, hosts, folder, spec.cluster, display, escort, again, script=bool(spec.script)
+        )
+        return launcher.run(), launcher.refused
 
 
 def describe(deployment: Deployment, *, threads: bool = True) -> str:
@@ -202,15 +230,19 @@ def _own_registry(
     return stack.enter_context(contextlib.closing(RegistryServer(keys))).endpoint
 
 
+def _shared_data(spec: JobSpec, plan: _Plan) -> str:
+    """As JSON. It is empty for a script, and where each host has data of its own."""
+    return msgspec.json.encode(plan.data).decode() if plan.data and spec.data and not spec.data.local else ""
+
+
 def _charter(spec: JobSpec, plan: _Plan, folder: RunFolder) -> Charter:
     cluster, workers, servers = spec.cluster, plan.deployment.of("worker"), plan.deployment.of("server")
     mixed = len({slot.device == "cpu" for slot in workers}) > 1
-    shared_data = plan.data and spec.data and not spec.data.local
     networked = bool(cluster.zookeeper or plan.zookeeper_command)
     exposed = networked or bool(plan.address and not is_loopback(plan.address))
     return Charter(
         for_coordinator(spec),
-        msgspec.json.encode(plan.data).decode() if shared_data else "",
+        _shared_data(spec, plan),
         str(folder.path),
         len(workers),
         len(servers),
@@ -220,6 +252,8 @@ def _charter(spec: JobSpec, plan: _Plan, folder: RunFolder) -> Charter:
         and cluster.servers is None
         and not (cluster.replicas or networked or plan.fleet or spec.sync.needs_servers),
         trial=cluster.balance == "on" or (mixed and cluster.balance == "auto"),
+        out_link=folder.follow(),
+        script_seed=secrets.randbits(32),
     )
 
 

@@ -1,6 +1,7 @@
 """Follows a job from its hosts' start to its end: logs, progress, signals, and what to do about crashes."""
 
 import contextlib
+import functools
 import math
 import queue
 import shlex
@@ -19,12 +20,24 @@ from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.display import Display, figure
 from pscluster.deploy.escort import Escort
 from pscluster.deploy.host import Host
-from pscluster.deploy.orders import TRACEBACK_FOLLOWS, Exited, Output, Report, Signal, Start, Started
+from pscluster.deploy.orders import (
+    Collected,
+    Entered,
+    Exited,
+    FilePiece,
+    Output,
+    Report,
+    Signal,
+    Start,
+    Started,
+)
+from pscluster.deploy.outputs import Outputs
+from pscluster.deploy.transcript import Transcript
 from pscluster.deploy.watch import EventTail, fetch_status
 
 POLL_SECONDS = 0.25
 STOP_SECONDS = 7.0
-"""How long a stopping job may go without saving anything before its processes are killed."""
+"""A stopping job is killed when its coordinator has not said for so long that it is at work on that."""
 STEADY_SECONDS = 30.0
 """A supervisor that has run so long has earned its restarts back."""
 RETRY_SECONDS = 10.0
@@ -49,16 +62,24 @@ class Launcher:
         display: Display,
         escort: Escort,
         again: Sequence[str] = (),
+        *,
+        script: bool = False,
     ) -> None:
-        """`again` holds the options that a resumed job would need too."""
+        """`again` holds the options that a resumed job would need too. A `script` may write files."""
         self._job_id, self._escort, self._again = job_id, escort, again
         self._hosts, self._folder, self._cluster, self._display = hosts, folder, cluster, display
         self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
-        self._events = EventTail(folder.events)
+        self._events = EventTail(folder)
         self._roles = {config.name: config.role for host in hosts for config in host.members}
         self._living = set(self._roles)
-        self._shown: set[str] = set()
-        self._failing: set[str] = set()
+        self._transcript = Transcript(folder, display)
+        working = [host for host in hosts if script and any(own.role == "worker" for own in host.members)]
+        self._outputs = {host: Outputs(host, folder) for host in working}
+        self._host_of = {config.name: host for host in hosts for config in host.members}
+        self._chief = ""
+        self._connected: set[Host] = set()
+        self._hurried = False
+        """The user has asked twice to stop."""
         self._status: dict[str, Any] = {}
         self._began = self._answered = self._awake_at = time.monotonic()
         self._signalled_at = -math.inf
@@ -71,6 +92,8 @@ class Launcher:
         self._failure: str | None = None
         self._refusal: str | None = None
         """Why a member cannot run. The others may finish before they are stopped, and the job still fails."""
+        self.refused = False
+        """Whether the job has ended because a member or the checkpoint has refused its input."""
         self._done = threading.Event()
 
     def run(self) -> int:
@@ -86,6 +109,7 @@ class Launcher:
                     self._take(self._news.get(timeout=0.1))
                 self._show_events()
                 self._keep_deadlines()
+            self._bring_outputs()
         finally:
             self._done.set()
             for host in self._hosts:
@@ -94,11 +118,7 @@ class Launcher:
             for host in self._hosts:
                 host.wait(max(0.0, deadline - time.monotonic()))
             while not self._news.empty():
-                match self._news.get():
-                    case (_, Output(name, line)):
-                        self._on_output(name, line)
-                    case (_, Exited() as exited):
-                        self._note_refusal(exited)
+                self._take_late(self._news.get())
             self._escort.finish()
             self._show_events()
             self._display.close()
@@ -116,8 +136,57 @@ class Launcher:
         for host, due in list(self._host_due.items()):
             if time.monotonic() >= due:
                 del self._host_due[host]
-                self._host_began[host] = time.monotonic()
-                host.start(lambda source, news: self._news.put((source, news)))
+                self._start(host)
+
+    def _start(self, host: Host) -> None:
+        self._host_began[host] = time.monotonic()
+        self._connected.add(host)
+        host.start(self._deliver)
+
+    def _deliver(self, host: Host, news: Report | str | None) -> None:
+        """Called from the host's thread."""
+        if not isinstance(news, Entered | FilePiece | Collected):
+            self._news.put((host, news))
+        elif host in self._outputs:
+            self._outputs[host].take(news)
+            if isinstance(news, Entered):
+                self._transcript.log(f"host-{host.name}", f"the script's working folder is {news.folder}")
+
+    def _take_late(self, news: News) -> None:
+        """Once the job is over, nothing is restarted any more."""
+        match news:
+            case int():
+                self._hurried |= time.monotonic() - self._signalled_at >= ECHO_SECONDS
+            case (_, Output(name, line)):
+                self._on_output(name, line)
+            case (_, Exited() as exited):
+                self._note_refusal(exited)
+            case (Host() as host, None):
+                self._connected.discard(host)
+                if host in self._outputs:
+                    self._outputs[host].give_up()
+
+    def _bring_outputs(self) -> None:
+        while not self._news.empty():
+            self._take_late(self._news.get())
+        self._show_events()
+        for host, outputs in self._outputs.items() if not self._hurried else ():
+            host.members = []
+            outputs.ask(None if host in self._connected else functools.partial(self._start, host))
+        began, told = time.monotonic(), False
+        while not self._hurried and (late := [o.host.name for o in self._outputs.values() if o.under_way]):
+            if not told and time.monotonic() - began > 2:
+                told = True
+                self._display.line(f"waiting for the script's files from {', '.join(late)}", error=True)
+            with contextlib.suppress(queue.Empty):
+                self._take_late(self._news.get(timeout=0.02))
+        top = self._folder.outputs
+        if top.exists() and (self._folder.read_result() or {"state": "failed"})["state"] == "failed":
+            top /= f"failed-{self._job_id}"  # The files of the run before this resume stay as they are.
+        for host, outputs in self._outputs.items():
+            chief = host is self._host_of.get(self._chief, next(iter(self._outputs)))
+            for notice in outputs.store(top, chief=chief):
+                self._display.line(notice, error=True)
 
     def _take(self, news: News) -> None:
         match news:
@@ -126,6 +195,8 @@ class Launcher:
             case dict():
                 self._status, self._answered = news, time.monotonic()
                 self._display.progress(news)
+                if self._stop_by and news["state"] == "stopping":  # The coordinator keeps the deadlines.
+                    self._stop_by = self._answered + STOP_SECONDS
             case (_, Output(name, line)):
                 self._on_output(name, line)
             case (Host() as host, Started(name)):
@@ -139,34 +210,18 @@ class Launcher:
             case (_, Exited() as exited):
                 self._on_exit(exited)
             case (Host() as host, str(line)):
-                self._log(f"host-{host.name}", line)
-                self._show_once(f"[{host.name}] {line}", line)
+                self._transcript.from_host(host.name, line)
             case (Host() as host, None):
                 self._on_host_lost(host)
 
     def _on_output(self, name: str, line: str) -> None:
-        """A script's own lines are shown. A traceback is shown from the exit's report, and so only once."""
-        self._log(name, line)
-        if line.endswith(TRACEBACK_FOLLOWS):
-            self._failing.add(name)
-        elif line.startswith(("WARNING ", "ERROR ")):
-            self._show_once(f"[{name}] {line.partition(' ')[2]}", line)
-        elif self._roles.get(name) == "worker" and name not in self._failing and not line.startswith("INFO "):
-            self._display.line(f"[{name}] {line.rstrip().rpartition(chr(13))[2]}")  # As a terminal would.
-
-    def _log(self, name: str, line: str) -> None:
-        path = self._folder.logs / f"{name.replace('/', '_')}.log"
-        with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
-            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
-
-    def _show_once(self, text: str, key: str) -> None:
-        if key not in self._shown and len(self._shown) < 10_000:
-            self._shown.add(key)
-            self._display.line(text, error=True)
+        self._transcript.from_member(name, line, is_worker=self._roles.get(name) == "worker")
 
     def _show_events(self) -> None:
         for event in self._events.read():
             lines = self._escort.lines(event)
+            self._chief = event.get("chief", self._chief)
+            self.refused |= event.get("refused") is True
             if event.get("kind") != "end":
                 self._display.line("\n".join(lines))
 
@@ -179,6 +234,7 @@ class Launcher:
             return
         self._signalled_at = now
         if self._stop_by:
+            self._hurried = True
             self._done.set()
         else:
             self._display.line("stopping after a checkpoint; press Ctrl-C again to stop at once", error=True)
@@ -197,10 +253,7 @@ class Launcher:
 
     def _on_exit(self, exited: Exited) -> None:
         name, role = exited.name, self._roles[exited.name]
-        self._failing.discard(name)
         self._note_refusal(exited)
-        if exited.detail:
-            self._show_once(f"[{name}] {exited.detail.rstrip()}", exited.detail)
         if role == "coordinator" and exited.dismissed and self._folder.read_result():
             self._done.set()
         elif role == "coordinator" and self._stop_by and not exited.restarting:
@@ -219,17 +272,18 @@ class Launcher:
     def _note_refusal(self, exited: Exited) -> None:
         if exited.status == 2 and not exited.dismissed:
             self._refusal = self._refusal or f"{exited.name} cannot run: {exited.how}"
+            self.refused = True
 
     def _give_up_on(self, name: str, exited: Exited) -> None:
         """An error of the job's own would strike any replacement too. A kill may be the machine's doing."""
         role = self._roles[name]
-        text = f"{name} cannot run" if exited.status == 2 else f"{name} kept failing (cluster.max_restarts)"
-        text += f": {exited.how}"
+        verb = "cannot run" if exited.status == 2 else "kept failing" if exited.repeated else "failed"
+        text = f"{name} {verb}: {exited.how}"
         if role == "coordinator" and role not in map(self._roles.get, self._living):
             self._failure = self._failure or text
             self._done.set()
         elif (
-            exited.status > 0
+            exited.status >= 0
             or role not in map(self._roles.get, self._living)
             or not self._status.get("view")
         ):
@@ -238,6 +292,7 @@ class Launcher:
             self._note("abandoned", f"{text}; the job goes on without it", member=name)
 
     def _on_host_lost(self, host: Host) -> None:
+        self._connected.discard(host)
         if self._folder.read_result() or self._stop_by:
             if host is self._hosts[0]:
                 self._done.set()
@@ -276,9 +331,7 @@ class Launcher:
         silent = now - self._answered
         coordinators = sum(self._roles[name] == "coordinator" for name in self._living)
         if self._stop_by:
-            saving = self._status.get("state") == "stopping" and silent < STOP_SECONDS
-            patience = self._cluster.stop_timeout(tables=bool(self._status.get("tables")))
-            if now > self._stop_by + (patience if saving else 0):
+            if now > self._stop_by:
                 self._done.set()
         elif self._status and silent > 2 * self._cluster.session_timeout and coordinators < 2:
             self._replace_coordinator("the coordinator stopped answering")

@@ -9,14 +9,12 @@ import logging
 import os
 import signal
 import sys
-import traceback
-from collections.abc import Callable
 from typing import NoReturn
 
+from pscluster.common.crash import Crashed, report
 from pscluster.common.errors import Ended, InputError, JobFailed
-from pscluster.common.node import NodeConfig
+from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.view import Role
-from pscluster.deploy.orders import TRACEBACK_FOLLOWS
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +24,6 @@ _MODULES = {
     "worker": "pscluster.worker.main",
 }
 _SET_PARENT_DEATH_SIGNAL, _SET_NAME = 1, 15
-MAX_DETAIL = 16_000
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 """They are held back across a fork, or the child might spend one on its parent's handler."""
 
@@ -46,14 +43,14 @@ def preload(role: Role) -> None:
         gc.enable()
 
 
-def _run(config: NodeConfig, on_healthy: Callable[[], None]) -> None:
+def _run(config: NodeConfig, on_progress: OnProgress) -> None:
     module = importlib.import_module(_MODULES[config.role])
     if config.role == "coordinator":
-        module.CoordinatorService(config, on_healthy).run()
+        module.CoordinatorService(config, on_progress).run()
     elif config.role == "server":
-        module.Server(config, on_healthy).run()
+        module.Server(config, on_progress).run()
     else:
-        module.run_worker(config, on_healthy)
+        module.run_worker(config, on_progress)
 
 
 def die_with(parent: int, name: str) -> None:
@@ -83,35 +80,20 @@ def _detach(config: NodeConfig, supervisor: int, output: int, verdict: int) -> N
     os.closerange(verdict + 1, os.sysconf("SC_OPEN_MAX"))
 
 
-def _traceback(error: BaseException) -> str:
-    """A script's starts in the script, as under `python`."""
-    start = link = error.__traceback__
-    while link and (link.tb_frame.f_code.co_name != "<module>"):
-        link = link.tb_next
-    return "".join(traceback.format_exception(type(error), error, link or start))
-
-
-def live(config: NodeConfig, supervisor: int, output: int, verdict: int) -> NoReturn:
-    """Runs in a fresh fork. Tells the supervisor through `verdict` when it is of use, and how it ends."""
-    status, told = 1, False
+def live(config: NodeConfig, supervisor: int, output: int, verdict: int, on_progress: OnProgress) -> NoReturn:
+    """Runs in a fresh fork. Tells the supervisor through `verdict` how it ends."""
+    status = 1
 
     def tell(**facts: object) -> None:
         with contextlib.suppress(OSError):
             os.write(verdict, json.dumps(facts).encode() + b"\n")
-
-    def on_healthy() -> None:
-        nonlocal told
-        if not told:
-            told = True
-            tell(healthy=True)
 
     try:
         _detach(config, supervisor, output, verdict)
         logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s", force=True)
         logging.getLogger("pscluster").setLevel(logging.INFO)
         log.info("%s starts on %s as process %d", config.id, config.host, os.getpid())
-        _run(config, on_healthy)
-        status = 0
+        _run(config, on_progress)
     except Ended as end:
         status = end.status
         log.info("%s", end)
@@ -119,11 +101,10 @@ def live(config: NodeConfig, supervisor: int, output: int, verdict: int) -> NoRe
     except (InputError, JobFailed) as error:
         status = 2 if isinstance(error, InputError) else 1
         log.info("%s", error)
-        tell(how=str(error), raised=True, gave_up=True)
+        tell(how=str(error), gave_up=True)
     except BaseException as error:
-        detail = _traceback(error)[-MAX_DETAIL:]
-        os.write(2, f"{TRACEBACK_FOLLOWS}\n{detail}".encode(errors="replace"))
-        tell(how=traceback.format_exception_only(error)[-1].strip()[:500], detail=detail, raised=True)
+        crash = error if isinstance(error, Crashed) else report(error)
+        tell(how=str(crash), mistake=crash.mistake, hopeless=crash.hopeless)
     finally:
         with contextlib.suppress(Exception):
             sys.stdout.flush()

@@ -6,6 +6,8 @@ import msgspec
 
 from pscluster.common.node import NodeConfig
 
+PIECE_BYTES = 192 << 10
+
 
 class Start(msgspec.Struct, tag=True):
     members: list[NodeConfig]
@@ -38,17 +40,23 @@ class Ping(msgspec.Struct, tag=True):
     patience: float
 
 
-Order = Start | Signal | Enter | Piece | Ping
+class Collect(msgspec.Struct, tag=True):
+    """Kill every member, and send the files that this job's scripts have written in their work folders."""
+
+
+class Clear(msgspec.Struct, tag=True):
+    """The files of this work folder are safe in the run's folder, so remove it."""
+
+    folder: str
+
+
+Order = Start | Signal | Enter | Piece | Ping | Collect | Clear
 """The end of input is the order to kill every member and exit."""
 
 
 class Started(msgspec.Struct, tag=True):
     name: str
     pid: int
-
-
-TRACEBACK_FOLLOWS = "INFO it ends with an exception:"
-"""A member's last line of output before its traceback."""
 
 
 class Output(msgspec.Struct, tag=True):
@@ -61,18 +69,36 @@ class Exited(msgspec.Struct, tag=True):
     status: int
     """Negative for a signal."""
     how: str
-    detail: str
-    """A traceback, if there was one."""
     restarting: bool
     dismissed: bool
     """The member's part in the job was over; it did not crash."""
+    repeated: bool = False
+    """It has failed too often, or again in the same way."""
 
 
 class Pong(msgspec.Struct, tag=True):
     pass
 
 
-Report = Started | Output | Exited | Pong
+class Entered(msgspec.Struct, tag=True):
+    folder: str
+
+
+class FilePiece(msgspec.Struct, tag=True):
+    """The next part of a file that a script wrote below `folder`. A link's data is its destination."""
+
+    folder: str
+    name: bytes
+    mode: int
+    data: bytes
+
+
+class Collected(msgspec.Struct, tag=True):
+    problems: dict[str, str]
+    """By work folder, why some file there could not be sent."""
+
+
+Report = Started | Output | Exited | Pong | Entered | FilePiece | Collected
 
 T = TypeVar("T")
 

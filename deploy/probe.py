@@ -192,7 +192,7 @@ def _find(path: str, key: Key, question: Question, *, in_data: bool) -> str:
 def _paths(spec: "JobSpec", question: Question) -> dict[str, str]:
     from pscluster.common.spec.bundled import PREFIX
     from pscluster.common.spec.document import dotted
-    from pscluster.deploy.workfolder import weights_by_key
+    from pscluster.deploy.sending import weights_by_key
 
     assert spec.data, "a script finds its own data"
     data, paths, taken = spec.data, dict[str, str](), dict[str, str]()

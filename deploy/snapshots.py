@@ -1,7 +1,6 @@
 """Checkpoints in other frameworks' formats: exported while a job runs, and taken in to start one from."""
 
 import contextlib
-import itertools
 import os
 import shutil
 import threading
@@ -13,15 +12,16 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from pscluster.common.checkpoint import STATE, WEIGHTS, CheckpointWriter, list_checkpoints
+from pscluster.common.checkpoint import STATE, WEIGHTS, CheckpointWriter, NotFinite, list_checkpoints
 from pscluster.common.errors import InputError
 from pscluster.common.messages import Part
 from pscluster.common.plan import Plan
 from pscluster.common.rules import RULES
-from pscluster.common.runfolder import RunFolder, append_line
+from pscluster.common.runfolder import RunFolder, append_line, set_aside
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.tensors import Floats, Model
 from pscluster.common.view import Stamp
+from pscluster.deploy.folder import cannot_write
 from pscluster.worker.engine.caffe_weights import holders, write_caffemodel, write_whole
 from pscluster.worker.engine.graph import Graph
 from pscluster.worker.engine.shapes import describe
@@ -75,7 +75,7 @@ class Exporter:
     def __init__(self, spec: JobSpec, graph: Graph, model: Model, folder: RunFolder) -> None:
         assert spec.checkpoint.export
         self._spec, self._graph, self._model, self._folder = spec, graph, model, folder
-        self._options, self._target = spec.checkpoint.export, folder.path / "snapshots"
+        self._options = spec.checkpoint.export
         self._seen = {step for step, _ in list_checkpoints(folder.checkpoints)}
         self._exported: set[int] = set()
         self._ended = threading.Event()
@@ -94,6 +94,10 @@ class Exporter:
         if self._options.last if finished else checkpoint:
             self._export(step, checkpoint or self._folder.path)
 
+    @property
+    def _target(self) -> Path:
+        return self._folder.path / "snapshots"
+
     def _follow(self) -> None:
         while not self._ended.wait(POLL_SECONDS):
             self._catch_up()
@@ -104,7 +108,9 @@ class Exporter:
         with contextlib.suppress(OSError):
             found = list_checkpoints(self._folder.checkpoints)
             for age, (step, path) in reversed(list(enumerate(found))):
-                regular = cadence and (step < self._model.steps or cadence.falls(step - 1, step))
+                # One that a view change has put off counts too, but not one that only the clock asked for.
+                before = max((seen for seen in self._seen if seen < step), default=0)
+                regular = cadence and cadence.falls(before if step < self._model.steps else step - 1, step)
                 if step not in self._seen and self._options.periodic and regular:
                     self._export(step, path)
                 self._seen.add(step)
@@ -166,9 +172,7 @@ class Exporter:
     def _copy(self, path: Path, folder: Path, step: int) -> None:
         """The next job of a chain reads this place, so it must have the newest. Nothing is lost."""
         if os.path.lexists(copy := folder / path.name):
-            names = (copy.with_name(f"{copy.name}.old{n if n > 1 else ''}") for n in itertools.count(1))
-            aside = copy.rename(next(name for name in names if not os.path.lexists(name)))
-            self._note("warning", f"the earlier {copy} is now {aside.name}", step)
+            self._note("warning", f"the earlier {copy} is now {set_aside(copy).name}", step)
         folder.mkdir(parents=True, exist_ok=True)
         write_whole(copy, lambda to: shutil.copyfile(path, to))
 
@@ -243,8 +247,8 @@ class Snapshot:
         except Malformed as error:
             raise InputError(f"{self._path} {error}") from None
         except OSError as error:
-            raise InputError(
-                f"cannot write to {folder.path}: {error.strerror}; choose another --out"
-            ) from None
+            raise cannot_write(folder, error) from None
+        except NotFinite as tensor:
+            raise InputError(f"{self.weights}: {tensor} is not finite; use an earlier snapshot") from None
         finally:
             writer.discard()

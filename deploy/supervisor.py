@@ -7,6 +7,7 @@ again, in milliseconds.
 import contextlib
 import functools
 import json
+import mmap
 import os
 import selectors
 import signal
@@ -22,6 +23,25 @@ from pscluster.deploy.orders import Exited, Lines, Output, Report, Started
 LONGEST_LINE = 1 << 16
 
 
+class _Progress:
+    """How far a member has come. It lies in memory that the member shares, so it outlasts any kill."""
+
+    _NONE, _WITHOUT_STEPS = -1, -2
+
+    def __init__(self) -> None:
+        self._cell = memoryview(mmap.mmap(-1, 8)).cast("q")
+        self._cell[0] = self.furthest = self._NONE
+
+    def note(self, step: int | None) -> None:
+        self._cell[0] = self._WITHOUT_STEPS if step is None else step
+
+    def take(self) -> bool:
+        """For a member that has ended: whether it came further than all before it."""
+        step, before = self._cell[0], self.furthest
+        self._cell[0], self.furthest = self._NONE, max(step, before)
+        return step > before or step == self._WITHOUT_STEPS
+
+
 @dataclass
 class _Child:
     config: NodeConfig
@@ -31,7 +51,10 @@ class _Child:
     errors: int = 0
     """Exits through an error of its own. They count for good: the same error is likely to come again."""
     deaths: int = 0
-    """Kills in a row, without a finished step in between."""
+    """Ends in a row, none of which came after a later step than the first."""
+    progress: _Progress = field(default_factory=_Progress)
+    mistake: str = ""
+    """The signature of the exception that last ended it."""
     restart_at: float | None = None
     note: str = ""
 
@@ -106,7 +129,7 @@ class Supervisor:
         try:
             child.pid = os.fork()
             if not child.pid:
-                member.live(child.config, parent, output_end, verdict_end)
+                member.live(child.config, parent, output_end, verdict_end, child.progress.note)
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, member.STOP_SIGNALS)
         name = child.config.name
@@ -151,21 +174,28 @@ class Supervisor:
                 pass
         for descriptor in list(child.pipes):
             self._close(child, descriptor)
-        verdict, config = child.verdict, child.config
-        dismissed = bool(verdict.get("dismissed")) or status in (0, -signal.SIGTERM)
+        self._judge(child, status)
+
+    def _judge(self, child: _Child, status: int) -> None:
+        verdict, config, further = child.verdict, child.config, child.progress.take()
+        dismissed = bool(verdict.get("dismissed")) or status == -signal.SIGTERM
         how = verdict.get("how") or _in_words(status)
-        child.deaths = 1 if verdict.get("healthy") else child.deaths + 1
-        child.errors += status > 0
+        child.deaths = 1 if further else child.deaths + 1
+        child.errors += status >= 0
+        earlier, child.mistake = child.mistake, verdict.get("mistake", "")
         failures = max(child.errors, child.deaths)
-        hopeless = status == 2 or (verdict.get("gave_up") and not self._insist)
-        restarting = (
-            self.restarts_allowed and not dismissed and not hopeless and failures <= config.max_restarts
+        repeated = failures > config.max_restarts or bool(
+            earlier and earlier == child.mistake and not further
         )
+        hopeless = status == 2 or verdict.get("hopeless") or (verdict.get("gave_up") and not self._insist)
+        restarting = self.restarts_allowed and not (dismissed or hopeless or repeated)
         if restarting:
             child.restart_at, child.note = time.monotonic() + min(0.05 * 4 ** (failures - 1), 5), how
         else:
             del self._children[config.name]
-        self._report(Exited(config.name, status, how, verdict.get("detail", ""), restarting, dismissed))
+        if status < 0 and child.deaths > config.max_restarts > 0 and child.progress.furthest >= 0:
+            how += f", without ever passing step {child.progress.furthest}"
+        self._report(Exited(config.name, status, how, restarting, dismissed, repeated))
 
 
 def _in_words(status: int) -> str:

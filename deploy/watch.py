@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -82,15 +81,15 @@ def last_status(folder: RunFolder) -> Status | None:
 
 
 class EventTail:
-    """The events that are appended to a file from now on."""
+    """The events that are appended to a run's from now on."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._position = path.stat().st_size if path.exists() else 0
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._position = folder.events.stat().st_size if folder.events.exists() else 0
 
     def read(self) -> list[dict[str, Any]]:
         try:
-            with self._path.open("rb") as file:
+            with self._folder.events.open("rb") as file:
                 file.seek(self._position)
                 data = file.read()
         except OSError:

@@ -1,113 +1,78 @@
-"""A job's own folder on a host: what the launcher sends there, and how it is sure to be removed."""
+"""A job's own folder on a host. What was sent there is sure to be removed, and what a script wrote is not.
+
+    pscluster-work-HOST@TAG@RANDOM/job/         the members' working folder
+                                   sent.json    the size and time of each file that the launcher sent
+
+Run as a program, it tidies the folder that its argument names.
+"""
 
 import contextlib
 import fcntl
+import glob
+import json
 import os
 import shutil
 import socket
+import stat
 import subprocess
+import sys
 import tempfile
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pscluster.common.node import WORK_FOLDER
-from pscluster.common.spec.job import JobSpec
-from pscluster.deploy.orders import Piece
+from pscluster.deploy.orders import PIECE_BYTES, Collected, FilePiece, Piece
 
-SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".conf", ".prototxt")
-MAX_SOURCE_BYTES = 1 << 20
-MAX_SOURCES_BYTES = 16 << 20
-MAX_SOURCES = 2000
-MAX_LOOKED_AT = 20_000
-MAX_WEIGHTS_BYTES = 1 << 30
-_SENT = ".pscluster"
-_PIECE_BYTES = 192 << 10
-_FOREIGN_FOLDERS = ("__pycache__", "node_modules", "site-packages")
+_JANITOR = 'trap "" HUP INT TERM; read -r _; exec "$0" -P -m pscluster.deploy.workfolder "$1"'
 
 
-def _is_source_folder(path: Path) -> bool:
-    """Not an environment, and not a run's folder, whose ticket holds that job's secret."""
-    if (
-        path.name in _FOREIGN_FOLDERS
-        or os.path.exists(path / "pyvenv.cfg")
-        or os.path.isdir(path / "conda-meta")
-    ):
-        return False
-    return not (os.path.exists(path / "job.yaml") and os.path.isdir(path / "logs"))
+def _files(root: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[str, os.stat_result]]:
+    """The files and links below the working folder, by relative name, without Python's caches."""
+    for folder, folders, files in os.walk(root / "job", onerror=on_error):
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        for path in (os.path.join(folder, name) for name in (*sorted(files), *folders)):
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_IFMT((facts := os.lstat(path)).st_mode) in (stat.S_IFREG, stat.S_IFLNK):
+                    yield os.path.relpath(path, root / "job"), facts
 
 
-def _walk(root: Path) -> Iterator[os.DirEntry[str]]:
-    """Nearest first. Links to folders are not followed."""
-    folders = deque([root])
-    while folders:
-        with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
-            for entry in entries:
-                if not entry.name.startswith(".") and entry.name.isprintable():
-                    if entry.is_dir(follow_symlinks=False) and _is_source_folder(Path(entry.path)):
-                        folders.append(Path(entry.path))
-                    yield entry
+def _written(root: Path, on_error: Callable[[OSError], None]) -> dict[str, os.stat_result]:
+    """What is new or changed since the members started."""
+    try:
+        sent = json.loads((root / "sent.json").read_bytes())
+    except FileNotFoundError:  # No member has run here.
+        return {}
+    found = _files(root, on_error)
+    return {name: facts for name, facts in found if sent.get(name) != [facts.st_size, facts.st_mtime_ns]}
 
 
-def sources(job: Path, notices: list[str]) -> dict[str, bytes]:
-    """The job's file and the source files below its folder, by relative path. A limit gives a notice."""
-    files: dict[str, bytes] = {}
-    total = 0
-    for seen, entry in enumerate(_walk(job.parent)):
-        if seen >= MAX_LOOKED_AT or len(files) >= MAX_SOURCES or total >= MAX_SOURCES_BYTES:
-            notices.append(
-                f"{job.parent} holds too much to send whole, so the hosts get its nearest {len(files):,} "
-                "source files; if the job needs others, give it a folder of its own"
-            )
-            break
-        wanted = entry.name.endswith(SOURCE_SUFFIXES) or entry.path == str(job)
-        with contextlib.suppress(OSError):
-            if wanted and entry.name != "ticket.json" and entry.is_file():
-                if entry.stat().st_size <= MAX_SOURCE_BYTES:
-                    data = files[os.path.relpath(entry.path, job.parent)] = Path(entry.path).read_bytes()
-                    total += len(data)
-                elif entry.name.endswith(".py"):
-                    notices.append(f"{entry.path} is above {MAX_SOURCE_BYTES >> 20} MiB, so it is not sent")
-    return files
-
-
-def weights_by_key(spec: JobSpec) -> dict[str, str]:
-    """The files of `model.weights`, by their keys for `JobSpec.with_paths`."""
-    weights = spec.model.weights if spec.model else None
-    if isinstance(weights, str):
-        return {"model.weights": weights}
-    return {f"model.weights.{index}": file for index, file in enumerate(weights or ())}
-
-
-def sent_name(key: str, path: str) -> str:
-    """Where the file of that key lies in a work folder. It keeps its name, which messages show."""
-    return f"{_SENT}/{key}/{os.fsencode(os.path.basename(path)).decode(errors='replace')}"
-
-
-def pieces(files: Mapping[str, bytes], weights: Mapping[str, str]) -> Iterator[Piece]:
-    """`weights` has paths by key, and they are read as they are sent. Raises OSError."""
-    for name, data in files.items():
-        for start in range(0, len(data) or 1, _PIECE_BYTES):
-            yield Piece(name, data[start : start + _PIECE_BYTES])
-    for key, path in weights.items():
-        with open(path, "rb") as file:
-            while data := file.read(_PIECE_BYTES):
-                yield Piece(sent_name(key, path), data)
+def tidy(root: Path) -> None:
+    """Removes all but what a script wrote."""
+    unreadable: list[OSError] = []
+    written = _written(root, unreadable.append)
+    if not written and not unreadable:
+        return shutil.rmtree(root, ignore_errors=True)
+    for name, _ in _files(root, unreadable.append):
+        if name not in written:
+            (root / "job" / name).unlink(missing_ok=True)
 
 
 class WorkFolder:
-    """Its owner removes it; if that is killed, a janitor process does; after a power cut, the next job."""
+    """Its owner tidies it; if that is killed, a janitor process does; after a power cut, the next job."""
 
     def __init__(self, tag: str) -> None:
         """A folder with the same `tag` is an earlier supervisor's, which is told that it is replaced."""
         # Hosts may share a temporary folder without sharing its locks.
-        stem = f"{WORK_FOLDER}{socket.gethostname()}@"
-        for other in Path(tempfile.gettempdir()).glob(f"{WORK_FOLDER}*"):
-            if other.name.startswith(stem):
-                _tidy(other, replaced=other.name.startswith(f"{stem}{tag}@"))
+        stem = f"pscluster-work-{socket.gethostname()}@"
+        self._earlier: list[Path] = []
+        for other in Path(tempfile.gettempdir()).glob(f"{glob.escape(stem)}*"):
+            with contextlib.suppress(OSError, ValueError):
+                if other.lstat().st_uid == os.getuid():
+                    same_job = other.name.startswith(f"{stem}{tag}@")
+                    self._earlier += [other] * same_job
+                    _tidy_if_abandoned(other, replaced=same_job)
         self._root = Path(tempfile.mkdtemp(prefix=f"{stem}{tag}@"))
         self._janitor = subprocess.Popen(
-            ["sh", "-c", 'trap "" HUP INT TERM; read -r _; rm -rf -- "$0"', self._root],
+            ["sh", "-c", _JANITOR, sys.executable, self._root],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -117,6 +82,7 @@ class WorkFolder:
             fcntl.flock(os.open(self._root, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
         self.path = self._root / "job"
         self.path.mkdir()
+        self.name = _name(self._root)
 
     @property
     def replaced(self) -> bool:
@@ -128,22 +94,70 @@ class WorkFolder:
         with path.open("ab") as file:
             file.write(piece.data)
 
-    def remove(self) -> None:
-        shutil.rmtree(self._root, ignore_errors=True)
+    def seal(self) -> None:
+        """Notes what has been sent, before the first member starts."""
+        sent = {
+            name: [facts.st_size, facts.st_mtime_ns] for name, facts in _files(self._root, lambda _: None)
+        }
+        draft = self._root / "draft"
+        draft.write_text(json.dumps(sent))
+        draft.rename(self._root / "sent.json")
+
+    def collect(self) -> Iterator[FilePiece | Collected]:
+        """What this job's scripts wrote here, and in the folders of its earlier supervisors."""
+        problems = {}
+        for root in (*self._earlier, self._root):
+            errors: list[OSError] = []
+            for name, facts in _written(root, errors.append).items():
+                try:
+                    for data in _read(root / "job" / name, facts):
+                        yield FilePiece(_name(root), os.fsencode(name), facts.st_mode, data)
+                except OSError as error:
+                    errors.append(error)
+            if errors:
+                problems[_name(root)] = f"{errors[0].filename!a}: {errors[0].strerror}"
+        yield Collected(problems)
+
+    def clear(self, name: str) -> None:
+        for root in (*self._earlier, self._root):
+            if _name(root) == name:
+                shutil.rmtree(root, ignore_errors=True)
+
+    def leave(self) -> None:
+        with contextlib.suppress(OSError):
+            tidy(self._root)
         self._janitor.kill()
         self._janitor.wait()
 
 
-def _tidy(root: Path, *, replaced: bool) -> None:
+def _name(root: Path) -> str:
+    """The working folder's path, as a message can carry it."""
+    return os.fsencode(root / "job").decode(errors="replace")
+
+
+def _read(path: Path, facts: os.stat_result) -> Iterator[bytes]:
+    """Yields at least once, for an empty file too."""
+    if stat.S_ISLNK(facts.st_mode):
+        yield os.readlink(os.fsencode(path))
+        return
+    with path.open("rb") as file:
+        yield file.read(PIECE_BYTES)
+        yield from iter(lambda: file.read(PIECE_BYTES), b"")
+
+
+def _tidy_if_abandoned(root: Path, *, replaced: bool) -> None:
     """`job` is made after the lock is taken, so a folder that has it and no lock has lost its owner."""
-    with contextlib.suppress(OSError):
-        if root.lstat().st_uid == os.getuid() and (root / "job").is_dir():
-            descriptor = os.open(root, os.O_RDONLY | os.O_NOFOLLOW)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(root, ignore_errors=True)
-            except BlockingIOError:
-                if replaced:
-                    (root / "replaced").touch()
-            finally:
-                os.close(descriptor)
+    if (root / "job").is_dir():
+        descriptor = os.open(root, os.O_RDONLY | os.O_NOFOLLOW)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            tidy(root)
+        except BlockingIOError:
+            if replaced:
+                (root / "replaced").touch()
+        finally:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    tidy(Path(sys.argv[1]))

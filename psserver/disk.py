@@ -9,7 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pscluster.common import messages as m
-from pscluster.common.checkpoint import Checkpoint, CheckpointWriter, Corrupt, newest_sound, remove_partial
+from pscluster.common.checkpoint import (
+    Checkpoint,
+    CheckpointWriter,
+    Corrupt,
+    NotFinite,
+    newest_sound,
+    remove_partial,
+)
 from pscluster.common.errors import InputError
 from pscluster.common.messages import Send
 from pscluster.common.plan import Plan
@@ -74,6 +81,10 @@ class Disk:
                     except OSError as error:
                         self._errors[part.stamp] = _in_words(error)
                         writer.discard()
+                    except NotFinite as tensor:
+                        why = f"{tensor} is not finite at step {part.stamp.step}; lower the rate"
+                        self._errors[part.stamp] = why
+                        self._report(e.End("failed", why))
                 self._report(Send(sender, m.Stored(part.view)))
             case e.Commit(stamp):
                 self._report(e.Committed(stamp, self._commit(stamp)))
@@ -83,19 +94,19 @@ class Disk:
             case e.FindCheckpoint(view, model):
                 try:
                     self._report(e.Found(view.number, self._find(view, model)))
-                except (InputError, OSError) as error:
+                except InputError as error:
+                    self._report(e.End("failed", str(error), refused=True))
+                except OSError as error:
                     self._report(e.End("failed", str(error)))
             case e.Load(to, number, stamp, chunk) if self._loaded:
                 checkpoint, model, plan = self._loaded
                 counts, arrays = checkpoint.read(model, plan, chunk)
-                self._report(
-                    Send(to, m.Part(number, stamp, chunk, counts, checkpoint.pending(model)), arrays)
-                )
+                self._report(Send(to, m.Part(number, stamp, chunk, counts, checkpoint.pending), arrays))
             case e.LoadRows(to, fetch, buckets) if self._loaded:
                 checkpoint, model, _ = self._loaded
                 reader = checkpoint.table(model, fetch.table, buckets)
                 records, following = reader.read(fetch.bucket, fetch.start, Limits().part_bytes)
-                version = checkpoint.table_updates(model), checkpoint.pending(model)
+                version = checkpoint.table_updates(model), checkpoint.pending
                 rows = m.RowPart(fetch.view, fetch, len(records), following, *version)
                 self._report(Send(to, rows, to_frames([records])))
 
@@ -114,7 +125,7 @@ class Disk:
                 writer.export(self._folder.model)
                 exported = True
             if begin.with_state:
-                name = writer.commit(self._keep).relative_to(self._folder.path)
+                name = Path(*writer.commit(self._keep).parts[-2:])
                 self._report(
                     e.Note("checkpoint", f"step {stamp.step} is saved in {name}", {"step": stamp.step})
                 )
@@ -134,8 +145,7 @@ class Disk:
         if checkpoint is None:
             return None
         self._loaded = checkpoint, model, self._plan_of(view, model)
-        for difference in checkpoint.check_fits(model):
-            self._report(e.Note("warning", difference))
+        checkpoint.check_fits(model)
         for index in range(len(model.tables)):  # Here, since no server's wait for a part may be long.
             checkpoint.table(model, index, len(view.placement))
         return checkpoint.manifest.step

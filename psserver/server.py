@@ -2,7 +2,6 @@
 
 import signal
 import time
-from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from pscluster.common import messages as m
 from pscluster.common import shm
 from pscluster.common.attendance import BEAT_SECONDS, Attendance, Peers
 from pscluster.common.messages import COORDINATOR, Refused
-from pscluster.common.node import NodeConfig
+from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.payload import Outboxes
 from pscluster.common.registry import address_towards
 from pscluster.common.tables.memory import Allowance
@@ -22,7 +21,7 @@ from pscluster.psserver.shard import Shard
 
 
 class Server:
-    def __init__(self, config: NodeConfig, on_healthy: Callable[[], None]) -> None:
+    def __init__(self, config: NodeConfig, on_progress: OnProgress) -> None:
         shm.keep_freed_memory()
         self._attendance = attendance = Attendance(config)
         self._network = attendance.network
@@ -32,7 +31,7 @@ class Server:
         self._peers = Peers(self._network, self._me)
         self._allowance = Allowance()
         self._shard = Shard(self._me, attendance.segment, Limits(self._allowance))
-        self._on_healthy = on_healthy
+        self._on_progress = on_progress
         self._outboxes = Outboxes(self._me)
         self._moved = self._shared_in = self._shared_out = 0
         self._busy = 0.0
@@ -71,7 +70,7 @@ class Server:
     def _beat(self, stepped: bool) -> None:
         shard, network = self._shard, self._network
         if shard.rounds and (stepped or not shard.steps):
-            self._on_healthy()
+            self._on_progress(min(shard.steps, default=None))
         if self._attendance.connected:
             tables = shard.keeper.figures() if shard.keeper else ()
             beat = m.Beat(

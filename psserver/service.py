@@ -3,18 +3,19 @@
 import contextlib
 import json
 import logging
+import math
 import signal
 import time
 from collections import deque
-from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from pscluster.common import messages as m
-from pscluster.common.checkpoint import list_checkpoints
+from pscluster.common.attendance import Reminder
+from pscluster.common.checkpoint import newest_step, stored_script_seed
 from pscluster.common.errors import EXIT_STATUS, Ended, JobFailed
 from pscluster.common.keys import Keys
 from pscluster.common.messages import Refused, Send
-from pscluster.common.node import NodeConfig
+from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.registry import address_towards, open_registry
 from pscluster.common.registry.base import Deposed, Leader, Terms, Unavailable
 from pscluster.common.runfolder import RunFolder, write_atomically
@@ -35,19 +36,21 @@ TICK_SECONDS = 0.1
 TELL_WAIT_SECONDS = 4.0
 """A wait is put in the log when it has lasted so long."""
 FAREWELL_SECONDS = 2.0
+LINGER_SECONDS = 2.0
+"""After SIGTERM, it leads for so long yet. If all members have had that signal, it is needed to save."""
 
 
 class CoordinatorService:
     """Signals: INT saves a checkpoint and ends the job, USR1 does so as a failure, and TERM only leaves."""
 
-    def __init__(self, config: NodeConfig, on_healthy: Callable[[], None]) -> None:
+    def __init__(self, config: NodeConfig, on_progress: OnProgress) -> None:
         assert config.charter is not None
-        self._config, self._charter, self._on_healthy = config, config.charter, on_healthy
+        self._config, self._charter, self._on_progress = config, config.charter, on_progress
         self._spec = JobSpec.model_validate_json(config.charter.job)
-        self._folder = RunFolder(config.charter.out)
+        self._folder = RunFolder(config.charter.out, config.charter.out_link)
         self._waker = Waker()
         self._inbox: deque[Outcome | e.Interrupt] = deque()
-        self._leaving = False
+        self._leave_at = math.inf
         signal.signal(signal.SIGINT, lambda *_: self._post(e.Interrupt()))
         signal.signal(
             signal.SIGUSR1, lambda *_: self._post(e.Interrupt("a member could not be kept running"))
@@ -81,7 +84,7 @@ class CoordinatorService:
         self._waker.wake()
 
     def _leave(self, *_: object) -> None:
-        self._leaving = True
+        self._leave_at = min(self._leave_at, time.monotonic() + LINGER_SECONDS)
         self._waker.wake()
 
     def _campaign(self) -> bool:
@@ -93,13 +96,13 @@ class CoordinatorService:
         fine_at, standby, told = time.monotonic(), False, False
         while not (registry.leader and registry.leader.id == config.id):
             now = time.monotonic()
-            if registry.ended or self._leaving:
+            if registry.ended or self._leave_at < math.inf:
                 raise Ended(0, "the job has ended" if registry.ended else "it was asked to leave")
             if self._inbox and not config.replaces:
                 raise Ended(130, "it was interrupted before it led")
             if registry.leader and registry.leader.id != config.replaces and not standby:
                 standby = True
-                self._on_healthy()
+                self._on_progress(None)
                 log.info("standing by while %s leads", registry.leader.id)
             if not registry.problem or standby:
                 fine_at = now
@@ -132,7 +135,10 @@ class CoordinatorService:
         sharing = (
             min(spec.sync.group_size or 1, charter.workers) if spec.sync.mode == "async" else charter.workers
         )
-        welcome = m.Welcome(charter.job, charter.data, -(-spec.train.batch // sharing), charter.trial)
+        share, seed = -(-spec.train.batch // sharing), stored_script_seed(folder.checkpoints)
+        welcome = m.Welcome(
+            charter.job, charter.data, share, charter.trial, seed or charter.script_seed, not charter.servers
+        )
         settings = e.Settings(
             spec.cluster,
             charter.workers,
@@ -143,12 +149,13 @@ class CoordinatorService:
             charter.alone_if_faster,
             bool(spec.data and spec.data.local),
             first_view,
+            checkpoint_seconds=60 * spec.checkpoint.minutes,
+            script=bool(spec.script),
         )
-        saved = max((step for step, _ in list_checkpoints(folder.checkpoints)), default=0)
-        self._machine = Coordinator(settings, last, saved, time.monotonic())
+        self._machine = Coordinator(settings, last, newest_step(folder.checkpoints), time.monotonic())
         self._history, self._tensorboard = (
             History(folder, spec.train.display),
-            TensorBoard(folder.tensorboard),
+            TensorBoard(folder),
         )
         self._disk = Disk(folder, spec.checkpoint.keep, self._post)
         former_port = urlsplit(folder.read_status_url() or "").port or 0
@@ -174,17 +181,17 @@ class CoordinatorService:
         self._show()
         self._endpoint.start()
         with contextlib.suppress(OSError):
-            if charter.data:
-                write_atomically(folder.data, f'{{"format": 1, "data": {charter.data}}}\n')
             write_atomically(folder.status_url, self._endpoint.url + "\n")
 
     def _lead(self) -> e.End:
         machine, registry, listener = self._machine, self._registry, self._listener
         if self._earlier_result:  # The last coordinator died between recording the end and announcing it.
             machine.ended = e.End(self._earlier_result["state"], self._earlier_result.get("reason") or "")
-        next_tick, members = 0.0, None
+        next_tick, members, reminder = 0.0, None, Reminder()
         while not machine.ended:
-            if self._leaving:
+            if machine.winding_up and (machine.stopping or self._leave_at < math.inf):
+                reminder.tell("the job's last checkpoint")
+            elif time.monotonic() > self._leave_at:
                 raise Ended(0, "it was asked to leave")
             if not registry.leader or registry.leader.id != self._config.id:
                 raise Deposed
@@ -242,7 +249,7 @@ class CoordinatorService:
                 if kind == "view":
                     self._history.roll_back(facts["step"])
                     self._history.forget(self._machine.roster.entries)
-                    self._on_healthy()
+                    self._on_progress(facts["step"])
             case e.Tested(step, totals):
                 self._history.tested(step, totals)
             case e.End():
@@ -260,7 +267,8 @@ class CoordinatorService:
 
     def _show(self) -> None:
         machine, history, now = self._machine, self._history, time.monotonic()
-        waiting_for = machine.waiting_for() if not machine.active or machine.obstacle else None
+        at_end = self._spec.script and machine.step == machine.steps
+        waiting_for = machine.waiting_for() if not machine.active or machine.obstacle or at_end else None
         reason, since, told = self._waiting
         if waiting_for != reason:
             self._waiting = waiting_for, since if reason and not told else now, False
@@ -279,12 +287,13 @@ class CoordinatorService:
         machine, history, folder = self._machine, self._history, self._folder
         self._disk.close(FAREWELL_SECONDS)
         if not self._earlier_result:
-            if end.outcome == "finished" and machine.view:
+            if machine.view and machine.step == machine.steps:
                 history.close_last_steps(machine.step, [seat.member.id for seat in machine.view.workers])
             history.close_logs()
             seconds = time.time() - history.started
             text = f"{end.outcome} at step {machine.step} after {seconds:.1f} s"
-            history.note("end", f"{text}: {end.reason}" if end.reason else text, state=end.outcome)
+            facts = {"state": end.outcome} | ({"refused": True} if end.refused else {})
+            history.note("end", f"{text}: {end.reason}" if end.reason else text, **facts)
             self._show()
             try:
                 folder.write_result(end.outcome, machine.step, seconds, history.metrics, end.reason)

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pscluster.common.runfolder import RunFolder
 from pscluster.psserver.history import Record, add_point
 
 log = logging.getLogger(__name__)
@@ -43,8 +44,8 @@ def _tag(field: str) -> str:
 class TensorBoard:
     """No method raises or waits for the disk, apart from `close` up to its deadline."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, run: RunFolder) -> None:
+        self._run_folder = run
         self._inbox: queue.SimpleQueue[Record] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tensorboard", daemon=True)
@@ -64,6 +65,10 @@ class TensorBoard:
         self._closing.set()
         if self._thread.ident is not None:
             self._thread.join(seconds)
+
+    @property
+    def _folder(self) -> Path:
+        return self._run_folder.tensorboard
 
     def _run(self) -> None:
         failed = False

@@ -34,7 +34,7 @@ class Bursts:
         hyper: Callable[[int], Hyper],
     ) -> None:
         """Takes some of the steps from the turn's up to `stop`, and ends the turn."""
-        began, sizes = time.perf_counter(), []
+        began, sizes, self._solo.torn = time.perf_counter(), [], True
         pauses = [step for step in (*self._solo.armed, *turn.view.skipped) if step > turn.step]
         for step in range(turn.step, min(stop, turn.step + self._length, *pauses)):
             now = Turn(turn.view, step, None, None, step)

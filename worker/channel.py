@@ -19,6 +19,7 @@ from pscluster.common.payload import Outboxes
 from pscluster.common.tensors import Floats
 from pscluster.common.transport import Link, Listener, Received, wait
 from pscluster.worker.exchange import Exchange
+from pscluster.worker.solo import Holder
 
 if TYPE_CHECKING:
     from pscluster.worker.lookups import Answer, Lookups
@@ -68,6 +69,7 @@ class Channel:
         """What the team has sent in a view that this worker has yet to enter."""
         self.inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
         self.exchange: Exchange | None = None
+        self.solo: Holder | None = None
         self.lookups: Lookups | None = None
         self.answers: queue.SimpleQueue[Answer | BaseException] = queue.SimpleQueue()
         self.tables: tuple[tuple[int, int], ...] = ()
@@ -171,7 +173,9 @@ class Channel:
             now = time.monotonic()
             woken = attendance.waker.descriptor in news and not posted
             if woken or now - tended_at > REPORT_SECONDS or (control and control.monitor in news):
-                attendance.maintain(busy=self.state in ("computing", "evaluating") or self._moved != moved)
+                if self.solo and self.state in m.BUSY:
+                    attendance.stay_for("its step to end, so that the model can be saved")
+                attendance.maintain(busy=self.state in m.BUSY or self._moved != moved)
                 tended_at, moved = now, self._moved
             if now - self._beat_at >= (REPORT_SECONDS if self.records or self.logs else BEAT_SECONDS):
                 self._send(self.flush())
@@ -189,6 +193,9 @@ class Channel:
                 self._listener.send(to, message, arrays)
 
     def _take_order(self, message: m.Message, arrays: list[Floats]) -> None:
+        # A lone worker's checkpoint goes on during a long step. Only tables are not copied for it.
+        if isinstance(message, m.Stored) and (solo := self.solo) and not solo.tables:
+            return self._send(solo.handle(message, arrays))
         if isinstance(message, m.Activate):
             if message.next.number <= self.newest_view:
                 return

@@ -1,5 +1,7 @@
 """Training with any framework, or none: register arrays, pull a step, push its gradient."""
 
+import random
+import sys
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -131,15 +133,18 @@ class Client:
             raise InputError("train.micro_batch does not apply to a Client; cut step.indices in the script")
         tensors = tuple(TensorSpec(name, tuple(array.shape)) for name, array in arrays.items())
         steps, clip_norm = train.total_steps(samples), self._optimizer.clip_norm
-        setup = f"{self._optimizer.model_dump_json(exclude_none=True)} with shuffle {train.shuffle}"
         model = Model(
-            tensors, self._rule.name, steps, train.batch, int(samples), train.seed, clip_norm, setup=setup
+            *(tensors, self._rule.name, steps, train.batch, int(samples), train.seed, clip_norm),
+            setup=self._optimizer.model_dump_json(exclude_none=True),
+            shuffle=train.shuffle,
         )
         layout = Layout(tensors)
         initial = np.zeros(layout.size, np.float32)  # Kept, for a job that has to go back to its start.
-        for target, array in zip(layout.split(initial), arrays.values(), strict=True):
+        for target, (name, array) in zip(layout.split(initial), arrays.items(), strict=True):
             target[...] = _on_host(array)
-        self._place.join(model, train.shuffle, lambda: initial)
+            if not np.isfinite(target).all():
+                raise InputError(f"{name} has values that are not finite; initialise it before register()")
+        self._place.join(model, lambda: initial)
         self._arrays, self._layout, self._steps = arrays, layout, steps
         if self._place.model and self._place.sync.mode == "local":
             self._periods = FlatPeriods(
@@ -154,8 +159,11 @@ class Client:
         place = self._place
         if not self._arrays or self._step:
             raise InputError("call push() before the next pull()" if self._step else "call register() first")
+        place.between_steps = False
         while not place.done and not self._pieces:
             turn = place.next_turn()
+            if not self.params:
+                self._decorrelate()
             self.params = self._views(turn.weights, writable=False)
             if not place.done:
                 self._pieces.extend(() if turn.skipped else place.work.of(turn))
@@ -201,7 +209,7 @@ class Client:
         absent = [index for index, name in enumerate(step.grads) if name not in grads]
         for name in step.grads.keys() - grads.keys():
             step.grads[name][...] = 0
-        self._step = None
+        self._step, self._place.between_steps = None, True
         weight = float(len(step.indices) if weight is None else weight)
         samples, loss = len(step.indices) if weight else 0, None if loss is None else float(loss)
         if self._periods is None:
@@ -221,6 +229,15 @@ class Client:
     def log(self, **figures: Any) -> None:
         """Records numbers about the parameters of the last `pull`. Several workers' values are averaged."""
         self._place.log(figures)
+
+    def _decorrelate(self) -> None:
+        """The script reads the samples itself, so workers with one seed would all augment theirs alike."""
+        numpy_state: Any = np.random.get_state()
+        if (key := self._place.own_seed((random.getstate()[1][:4], numpy_state[1][:4]))) is not None:
+            random.seed(key)
+            np.random.seed(key >> 24)
+            if torch := sys.modules.get("torch"):
+                torch.manual_seed(key)
 
     def _hyper(self, step: int) -> Hyper:
         return (self._rule.pack({**self._options, "lr": learning_rate(self._optimizer, step, self._steps)}),)

@@ -95,6 +95,8 @@ def declare(spec: JobSpec, checked: DataInfo | None = None) -> Declaration:
         spec.train.seed,
         spec.optimizer.clip_norm,
         data.class_names,
+        shuffle=spec.train.shuffle,
+        last_batch="filled" if spec.train.wrap else "short",
     )
     if misfit := spec.sync.misfit(model.steps):  # With `epochs`, only the data says how many they are.
         raise InputError(str(misfit), key=misfit.place)

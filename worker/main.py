@@ -1,28 +1,30 @@
 """A worker process: it learns the job from the coordinator, and runs the layer engine or a script."""
 
 import sys
-from collections.abc import Callable
 
 from pscluster.common import trace
 from pscluster.common.errors import InputError
-from pscluster.common.node import NodeConfig
+from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.spec.job import JobSpec
-from pscluster.worker.script import run_script
+from pscluster.worker.runner import run_script
 from pscluster.worker.session import Session
 from pscluster.worker.tools.traced import TracedSession
 from pscluster.worker.trainer import Trainer
 
 
-def run_worker(config: NodeConfig, on_healthy: Callable[[], None]) -> None:
-    """Ends by raising `Ended`, `JobFailed`, `InputError`, or whatever a script raises."""
-    session = (TracedSession if trace.ON else Session)(config, on_healthy)
+def run_worker(config: NodeConfig, on_progress: OnProgress) -> None:
+    """Ends by raising `Ended`, `JobFailed`, `InputError`, `Crashed`, or any other exception."""
+    session = (TracedSession if trace.ON else Session)(config, on_progress)
     try:
         welcome = session.welcome()
         spec = JobSpec.model_validate_json(welcome.job).with_paths(config.paths)
         if spec.script:
-            run_script(session, config, spec)
+            run_script(session, config, spec, welcome)
         else:
             Trainer(session, config, welcome, spec).run()
+    except Exception:
+        session.rescue()
+        raise
     finally:
         # After bad input the supervisor must hear why before the job goes on without this worker.
         if not isinstance(sys.exception(), InputError):

@@ -1,24 +1,16 @@
-"""A worker process that runs the user's own program, and that program's place in the job."""
+"""A script's place in its job, which `pscluster.torch` and `pscluster.Client` build on."""
 
-import atexit
-import gc
-import logging
-import os
+import hashlib
 import re
-import runpy
-import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from threadpoolctl import threadpool_limits
+from msgspec.structs import replace
 
-from pscluster.common import gpus
 from pscluster.common import messages as m
 from pscluster.common.errors import Ended, InputError
-from pscluster.common.node import NodeConfig
 from pscluster.common.spec.job import JobSpec, TrainSpec
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.common.spec.validate import validate
@@ -37,13 +29,21 @@ _RESERVED = ("step", "time", "loss", "train_loss", "samples_per_second")
 class Place:
     """A script's place in its job. Under plain `python` it is the whole job."""
 
-    def __init__(self, session: Session | Alone, spec: JobSpec | None = None) -> None:
+    def __init__(
+        self, session: Session | Alone, spec: JobSpec | None = None, welcome: m.Welcome | None = None
+    ) -> None:
         self.session, self.spec = session, spec
+        self._script_seed = welcome.script_seed if welcome else 0
+        self.has_peers = bool(welcome and not welcome.alone)
         self.sync = spec.sync if spec else SyncSpec.model_validate({})
         self.model: Model | None = None
         self.turn: Turn | None = None
         """The turn that has been handed out and not finished; after the last step, the final one."""
         self.done = False
+        self.broke_off = False
+        """The script has left its loop with `break` or `return`."""
+        self.between_steps = False
+        """The script has ended a step and not asked for the next batch. No restart repeats these lines."""
         self.steps_done = 0
         self._view: View | None = None
         self._logged: set[str] = set()
@@ -59,27 +59,20 @@ class Place:
         except InputError as error:
             raise InputError(f"{'.'.join(map(str, error.key))}: {error}") from None
 
-    def join(
-        self,
-        model: Model,
-        shuffle: bool,
-        initial: Callable[[], Floats],
-        *,
-        drop_last: bool = False,
-        **devices: Any,
-    ) -> Model:
+    def join(self, model: Model, initial: Callable[[], Floats], marks: m.Marks = (), **devices: Any) -> Model:
         """Returns the model as the servers know it. `devices` are the options of `Session.join`."""
         if self.model is not None:
             raise InputError("this script has joined the job already; a job trains one model, once")
-        self.model = model = self.sync.declare(model)
+        self.model = model = self.sync.declare(replace(model, script_seed=self._script_seed))
         if misfit := self.sync.misfit(model.steps):
             raise InputError(f"{'.'.join(map(str, misfit.place))}: {misfit}")
         check_tables(model)
         me = self.session.me.id
         self.work = Work(model, me, lambda view: view.group(me), self._count)
-        self._order = order = BatchOrder(model.samples or model.batch, model.batch, model.seed, shuffle)
+        self._order = order = BatchOrder(model.samples or model.batch, model.batch, model.seed, model.shuffle)
+        drop_last = model.last_batch == "dropped"
         self.steps_per_epoch = order.samples // order.batch if drop_last else order.steps_per_epoch
-        self.session.join(m.Ready(model, model.samples or 0), initial, **devices)
+        self.session.join(m.Ready(model, model.samples or 0, marks=marks), initial, **devices)
         return model
 
     def next_turn(self) -> Turn:
@@ -90,8 +83,26 @@ class Place:
         self.done = turn.step >= turn.view.last_step(self.model)
         if self.done:
             self.session.report_steps(wait=True)
-            self.session.begin("evaluating")
+            self.session.begin("finishing")
         return turn
+
+    def own_seed(self, common: object) -> int | None:
+        """56 bits that no other worker and no other start has, from a value that they may all have.
+
+        It is None for a lone worker at step 0, which draws what the plain script would.
+        """
+        assert self.turn is not None
+        if self.turn.view.solo and not self.turn.step:
+            return None
+        key = f"{common} {self.session.me.name} {self.turn.step}"
+        return int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
+
+    def break_off(self) -> None:
+        """The other workers need not wait while this one runs the code after its loop."""
+        self.broke_off = True
+        self.session.begin("finishing")
+        if isinstance(self.session, Session) and self.turn and not (self.done or self.turn.view.solo):
+            self.session.quit(self.turn)
 
     @property
     def is_chief(self) -> bool:
@@ -128,71 +139,34 @@ class Place:
         if numbers:
             self.session.log(self.steps_done, numbers)
 
-    def conclude(self, session: Session) -> None:
-        """The script has returned. Stays until the model is saved; a script that broke off ends the job."""
+    def conclude(self, session: Session, failure: str = "") -> None:
+        """The script is over, and may have raised a `failure` after its loop. Stays until the model is saved.
+
+        A script that broke off ends the job.
+        """
         if self.model is None:
             raise InputError(
-                "the script ended without training; loop over job.batches() of pscluster.torch, "
-                "or use pscluster.Client"
+                "the script ended without training, since it never joined the job; "
+                "loop over job.batches() of pscluster.torch, or use pscluster.Client"
             )
         reached = self.turn or session.next_turn()
         turn = reached
         while True:
             if turn.step < reached.step:
                 raise Ended(1, "the job went back to a checkpoint after the script's end", restart=True)
+            if turn.view.workers[0].member.id == session.me.id != reached.view.workers[0].member.id:
+                raise Ended(1, "the chief was lost, so the code after the loop runs again", restart=True)
             if turn.step == turn.view.last_step(self.model):
-                session.evaluated(turn, {})
+                session.evaluated(turn, {}, failure)
             else:
                 session.quit(turn)
             turn = session.next_turn()
 
 
-_place: Place | None = None
+launched: Place | None = None
+"""The place of the script that this process runs as a worker."""
 
 
 def place() -> Place:
     """The launched script's place; or, under plain `python`, a new job of this process alone."""
-    return _place or Place(Alone())
-
-
-def run_script(session: Session, config: NodeConfig, spec: JobSpec) -> None:
-    """As `python SCRIPT ARGS...` would, on the worker's own GPU and within its thread budget."""
-    global _place
-    assert spec.script is not None
-    path = next(
-        (p for p in (Path(spec.script), Path(Path(spec.script).name).absolute()) if p.is_file()), None
-    )
-    if path is None:
-        raise InputError(f"{config.host} has no {spec.script}; copy it there, or to the worker's folder")
-    _confine(config)
-    _free_root_logger()
-    _place = Place(session, spec)
-    sys.argv, sys.path[:0] = [str(path), *spec.args], [str(path.parent)]
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    try:
-        try:
-            runpy.run_path(str(path), run_name="__main__")
-        except SystemExit as stop:
-            if stop.code:
-                raise
-        gc.collect()  # Closes the files that the script left open.
-        _place.conclude(session)
-    finally:
-        atexit._run_exitfuncs()
-
-
-def _free_root_logger() -> None:
-    """With a handler there already, a script's `logging.basicConfig` would do nothing."""
-    root, own = logging.getLogger(), logging.getLogger("pscluster")
-    own.handlers, own.propagate, root.handlers = [*own.handlers, *root.handlers], False, []
-
-
-def _confine(config: NodeConfig) -> None:
-    """The worker's GPU becomes the script's `cuda:0`, and a CPU worker sees none."""
-    if config.device == "cpu":
-        os.environ[gpus.VISIBLE] = ""
-    else:
-        gpus.confine(int(config.device.removeprefix("cuda:")))
-    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
-        os.environ.setdefault(name, str(config.threads))
-    threadpool_limits(config.threads, user_api="blas")
+    return launched or Place(Alone())

@@ -1,7 +1,9 @@
 """A worker's part in a job, as its computing thread sees it: wait for a turn, compute, push."""
 
+import contextlib
 import functools
 import importlib
+import math
 import signal
 import threading
 import time
@@ -11,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from pscluster.common import messages as m
 from pscluster.common import shm
 from pscluster.common.attendance import Attendance
+from pscluster.common.errors import Ended
 from pscluster.common.messages import COORDINATOR, Send
-from pscluster.common.node import NodeConfig
+from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.payload import Payloads
 from pscluster.common.plan import Layout, Plan
 from pscluster.common.tables.memory import Allowance
@@ -74,7 +77,7 @@ class Mirror(Protocol):
 class Session:
     """Waits end with `Ended` when the job does, and with `JobFailed` when its coordinator stays away."""
 
-    def __init__(self, config: NodeConfig, on_healthy: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, config: NodeConfig, on_progress: OnProgress = lambda _: None) -> None:
         shm.keep_freed_memory()
         self._attendance = Attendance(config)
         if threading.current_thread() is threading.main_thread():
@@ -90,8 +93,9 @@ class Session:
         self._allowance = Allowance()
         self._view: View | None = None
         self._due: int | None = None
+        self._first_step = math.inf
         self._put_off: Order | None = None
-        self._book = StepBook(self._channel, on_healthy)
+        self._book = StepBook(self._channel, on_progress)
 
     def welcome(self) -> m.Welcome:
         while True:
@@ -156,7 +160,7 @@ class Session:
         assert self._view is not None
         step, self._due = self._due, None
         self._book.reached(self._view, step, asynchronous=self._model.sync.mode == "async")
-        channel.step = step
+        channel.step, self._first_step = step, min(step, self._first_step)
         self.begin("computing")
         if self._view.solo and self._solo:
             return Turn(self._view, step, self._solo.weights, self._solo.gradient, step)
@@ -258,10 +262,10 @@ class Session:
         """Passes on the finished steps whose loss is known; with `wait`, all of them."""
         self._book.report(wait=wait)
 
-    def evaluated(self, turn: Turn, totals: dict[str, float]) -> None:
+    def evaluated(self, turn: Turn, totals: dict[str, float], failure: str = "") -> None:
         """At the job's last step, every worker must call this, if only with no totals."""
         self.report_steps(wait=True)
-        report = Send(COORDINATOR, m.Evaluated(turn.view.number, turn.step, totals))
+        report = Send(COORDINATOR, m.Evaluated(turn.view.number, turn.step, totals, failure))
         self._channel.post(lambda: [*self._channel.flush(), report])
 
     def quit(self, turn: Turn) -> None:
@@ -269,6 +273,17 @@ class Session:
         self.report_steps(wait=True)
         report = Send(COORDINATOR, m.Quit(turn.view.number, turn.step))
         self._channel.post(lambda: [*self._channel.flush(), report])
+
+    def rescue(self) -> None:
+        """After an exception, a lone worker has the only copy of the model. It leaves once that is saved."""
+        solo = self._solo
+        if solo and solo.stamp and solo.stamp.step > self._first_step and not solo.torn:
+            self._attendance.leave()
+            with contextlib.suppress(Exception, Ended):  # The device may be past use.
+                self.report_steps(wait=True)
+                while True:
+                    self._due = None
+                    self.next_turn()
 
     def close(self) -> None:
         self._channel.close()
@@ -301,7 +316,7 @@ class Session:
             self._plan = self._plan or Plan(self._model.tensors, message.next.chunk_values)
             self._view, self._due = None, None
         if isinstance(message, m.Prepare) and not self._solo:
-            self._solo = self._holder(self.me.id, self._model, self.plan)
+            self._solo = self._channel.solo = self._holder(self.me.id, self._model, self.plan)
             self._solo.keep_tables(self._model, message.next, Limits(self._allowance))
         if isinstance(message, m.Activate):
             self._activate(message)
@@ -326,7 +341,7 @@ class Session:
         if view.solo:
             self._view, self._due = view, order.stamp.step
             return
-        self._solo = None
+        self._solo = self._channel.solo = None
         if self._served:
             self._served.buckets = len(view.placement)
         fresh = self._memory is None

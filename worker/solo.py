@@ -36,6 +36,8 @@ class Holder(ABC):
     def __init__(self, member_id: str, plan: Plan) -> None:
         self._id, self._plan = member_id, plan
         self.stamp: Stamp | None = None
+        self.torn = False
+        """True while the version is being changed. If an exception leaves it so, there is nothing to save."""
         self._enter(0)
 
     @abstractmethod
@@ -100,6 +102,7 @@ class Holder(ABC):
 
     def step(self, hyper: Hyper, absent: Collection[int]) -> tuple[bool, list[Send]]:
         """Applies the gradient. Returns False, with nothing changed, if that is not finite."""
+        self.torn = True
         applied = self._apply(hyper, absent)
         sends = self.tables.end_step(applied) if self.tables else []
         return applied, sends + self.advance(int(applied), halted=not applied)
@@ -116,6 +119,7 @@ class Holder(ABC):
     def advance(self, steps: int, *, halted: bool) -> list[Send]:
         """So many steps have been applied. If the worker has `halted`, the next one was not finite."""
         assert self.stamp is not None
+        self.torn = False
         if steps:
             self.stamp = Stamp(self.stamp.step + steps, self._view)
         fault = [Send(COORDINATOR, m.NonFinite(self._view, self.stamp.step, (self._id,)))] if halted else []

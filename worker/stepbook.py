@@ -3,12 +3,13 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
 from pscluster.common import messages as m
+from pscluster.common.node import OnProgress
 from pscluster.common.view import View
 from pscluster.worker.channel import Channel
 
@@ -35,8 +36,8 @@ class _Pushed(NamedTuple):
 class StepBook:
     """Belongs to the computing thread, which must be the one that makes it."""
 
-    def __init__(self, channel: Channel, on_healthy: Callable[[], None]) -> None:
-        self._channel, self._on_healthy = channel, on_healthy
+    def __init__(self, channel: Channel, on_progress: OnProgress) -> None:
+        self._channel, self._on_progress = channel, on_progress
         self._pushed: _Pushed | None = None
         self._unreported: deque[tuple[m.StepRecord, Pending | None]] = deque()
         self._began = self._queued = 0.0
@@ -71,7 +72,7 @@ class StepBook:
         if pushed.skipped:
             # The next step may end this view too, and a view without a reported step counts as fruitless.
             self._channel.post(self._channel.flush)
-        self._on_healthy()
+        self._on_progress(step)
 
     def burst(self, view: View, first: int, steps: Sequence[tuple[int, float]]) -> None:
         """A lone worker has applied these steps to version `first`, each with its samples and loss."""
@@ -79,7 +80,7 @@ class StepBook:
         for step, (samples, loss) in enumerate(steps, first + 1):
             self._channel.records.append(m.StepRecord(view.number, step, samples, loss, compute, 0.0, 0.0))
         if steps:
-            self._on_healthy()
+            self._on_progress(first + len(steps))
 
     def report(self, *, wait: bool) -> None:
         """Passes on the finished steps whose loss is known; with `wait`, all of them."""

@@ -80,14 +80,16 @@ def close_client(client: Any) -> None:
     stopper.join(ANSWER_SECONDS)
 
 
-def create_job(client: Any, root: str, data: bytes = b"") -> None:
-    """Does nothing if the job is there."""
+def create_job(client: Any, root: str, data: bytes = b"", *, view: bytes = b"", leader: bytes = b"") -> None:
+    """Does nothing if the job is there. A job that is under way comes with its `view` and its `leader`."""
     if not answer(client.exists_async(BASE)):
         _create_base(client)
     transaction = client.transaction()
     transaction.create(root, data)
     transaction.create(f"{root}/members")
-    transaction.create(f"{root}/view")
+    transaction.create(f"{root}/view", view)
+    if leader:
+        transaction.create(f"{root}/leader", leader, ephemeral=True)
     if any(isinstance(result, NoAuthError) for result in answer(transaction.commit_async())):
         raise NoAuthError
 

@@ -1,7 +1,9 @@
 """The registry in ZooKeeper. `znodes` describes the layout."""
 
+import atexit
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +23,8 @@ from pscluster.common.registry.base import Deposed, Leader, Unavailable
 from pscluster.common.registry.znodes import BASE, answer
 from pscluster.common.view import View
 
+_WIPED = "ZooKeeper has lost its data, and the job is not written there again yet"
+
 
 class ZooKeeperRegistry:
     def __init__(
@@ -36,6 +40,11 @@ class ZooKeeperRegistry:
         self._member = self._replaces = ""
         self._candidate: Leader | None = None
         self._root_id: int | None = None
+        self._base_id: tuple[int, int] | None = None
+        """The folder of all jobs outlives each, so a new one shows that ZooKeeper has lost its data."""
+        self._founding = self._view = b""
+        """What the job's root and its view hold, so that a leader can write them again."""
+        self._wiped = False
         self._version = 0
         self._attempts: list[bytes] = []
         self._cue = threading.Event()
@@ -44,6 +53,7 @@ class ZooKeeperRegistry:
         self._watch_granted_timeout()
         self._client.add_listener(self._look_again)
         self._client.start_async()
+        atexit.unregister(self._client.handler.stop)  # A script's exit handlers run before its worker leaves.
         self._thread = threading.Thread(target=self._keep, name="registry", daemon=True)
         self._thread.start()
 
@@ -58,7 +68,7 @@ class ZooKeeperRegistry:
     def read_view(self) -> View | None:
         with self._translated():
             data, stat = answer(self._client.get_async(f"{self._root}/view"))
-        self._version = stat.version
+        self._version, self._view = stat.version, data or b""
         return msgspec.msgpack.decode(data, type=View) if data else None
 
     def publish_view(self, view: View) -> None:
@@ -76,6 +86,7 @@ class ZooKeeperRegistry:
             except BadVersionError:
                 raise Deposed from None
             self._attempts.clear()
+            self._view = data
 
     def remove_job(self) -> None:
         with self._translated():
@@ -92,6 +103,8 @@ class ZooKeeperRegistry:
         if not self._client.connected:
             raise Unavailable(self._unreachable)
         try:
+            if self._wiped or (self._base_id and self._find_base() != self._base_id):
+                raise Unavailable(_WIPED)
             yield
         except NoNodeError:
             raise Deposed from None
@@ -103,8 +116,15 @@ class ZooKeeperRegistry:
         connection = self._client._connection
         connect = connection._connect
 
+        failing_since: float | None = None
+
         def connect_and_compare(*arguments: Any) -> Any:
-            timeouts = connect(*arguments)
+            nonlocal failing_since
+            failing_since = failing_since or time.monotonic()
+            if time.monotonic() - failing_since > self._timeout / 2:
+                # A server that has lost its data turns away every client that has seen later changes.
+                self._client.last_zxid = 0
+            timeouts, failing_since = connect(*arguments), None
             granted = round(timeouts[0] * 1.5) / 1000
             if abs(granted - self._timeout) > 0.01:
                 self.notice = (
@@ -142,13 +162,21 @@ class ZooKeeperRegistry:
         client, watch = self._client, self._look_again
         root = answer(client.exists_async(self._root, watch))
         if self._root_id is not None and (root is None or root.czxid != self._root_id):
-            self.ended = True
-            return None
+            if self._find_base() == self._base_id:
+                self.ended = True
+                return None
+            self._root_id, self._wiped = None, True
         if root is None:
-            if self._candidate:
+            if self._wiped and self._candidate and self.leader == self._candidate:
+                leader = msgspec.msgpack.encode(self._candidate)
+                znodes.create_job(client, self._root, self._founding, view=self._view, leader=leader)
+                self._version, self._attempts = 0, []
+            elif self._candidate and not self._wiped:
                 znodes.create_job(client, self._root)
-            return None
-        self._root_id = root.czxid
+            return _WIPED if self._wiped else None
+        if self._root_id is None:
+            self._base_id, self._founding = self._find_base(), answer(client.get_async(self._root))[0] or b""
+        self._root_id, self._wiped = root.czxid, False
         if self._member and not answer(client.exists_async(f"{self._root}/members/{self._member}")):
             answer(client.create_async(f"{self._root}/members/{self._member}", ephemeral=True))
         if self._candidate:
@@ -164,6 +192,10 @@ class ZooKeeperRegistry:
             if self._candidate:
                 answer(client.create_async(path, msgspec.msgpack.encode(self._candidate), ephemeral=True))
         return None
+
+    def _find_base(self) -> tuple[int, int] | None:
+        stat = answer(self._client.exists_async(BASE))
+        return (stat.czxid, stat.ctime) if stat else None
 
     def _leads(self) -> bool:
         stat = answer(self._client.exists_async(f"{self._root}/leader"))

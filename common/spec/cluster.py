@@ -66,10 +66,6 @@ class ClusterSpec(Section):
     def _no_gpus(cls, value: Any) -> Any:
         return "none" if value is False or value == [] else value
 
-    def stop_timeout(self, *, tables: bool) -> float:
-        """For the checkpoint after Ctrl-C. Tables may be so large that they take many minutes to write."""
-        return max(self.recovery_timeout, self.step_timeout if tables else 0)
-
     @property
     def link_timeout(self) -> float:
         """Longer than a session, so that a lost host is left out before its links are blamed."""
@@ -94,6 +90,8 @@ class ExportSpec(Section):
 class CheckpointSpec(Section):
     every: int = Field(1000, ge=0)
     first: int | None = Field(None, ge=1)
+    minutes: float = Field(10.0, ge=0, le=365 * 24 * 60)
+    """A checkpoint is also taken when the last one is so old. 0 is never."""
     keep: int = Field(3, ge=1)
     export: ExportSpec | None = None
 
@@ -104,7 +102,7 @@ class CheckpointSpec(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.first and not self.every:
-            raise Refusal("there are no checkpoints while `every` is 0; set this to null as well", "first")
+            raise Refusal("this has no effect while `every` is 0; set this to null as well", "first")
         return self
 
     @field_validator("export", mode="before")

@@ -1,5 +1,7 @@
 """`ps-node`"""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -166,6 +168,9 @@ def command(
 
 
 def main() -> None:
+    # With one hash seed, a script's set of strings has one order on all workers.
+    if "worker" in sys.argv[1:] and "PYTHONHASHSEED" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     run(command)
 
 

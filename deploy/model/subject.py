@@ -2,16 +2,16 @@
 
 import contextlib
 import dataclasses
+import filecmp
 import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
-from pscluster.common.checkpoint import WEIGHTS, list_checkpoints
+from pscluster.common.checkpoint import WEIGHTS, newest_sound
 from pscluster.common.errors import InputError
 from pscluster.common.plan import Layout
 from pscluster.common.runfolder import RunFolder
@@ -19,7 +19,7 @@ from pscluster.common.spec.load import load_job
 from pscluster.common.spec.model import ModelSpec
 from pscluster.common.tensors import Floats
 from pscluster.worker.data.form import TEST, Input
-from pscluster.worker.data.inspect import DataInfo
+from pscluster.worker.data.inspect import DataInfo, stored_data
 from pscluster.worker.engine.graph import Graph, build_graph
 from pscluster.worker.engine.shapes import Shape
 from pscluster.worker.engine.weights import KEY
@@ -32,11 +32,6 @@ Inputs = Mapping[str, Mapping[str, Input]]
 _FILES_OF_A_SET = [("inputs",), ("labels",), ("path",), ("root",)]
 
 
-class _StoredData(msgspec.Struct):
-    format: int
-    data: msgspec.Raw
-
-
 def parse_shape(text: str | None) -> Shape | None:
     if text is None:
         return None
@@ -47,21 +42,26 @@ def parse_shape(text: str | None) -> Shape | None:
 
 
 def weights_in(folder: Path, tell: Tell) -> Path | None:
-    """Of a run or a checkpoint. A run that has not finished gives its newest checkpoint's."""
-    if (folder / WEIGHTS).is_file():
-        return folder / WEIGHTS
-    for step, path in list_checkpoints(RunFolder(folder).checkpoints):
-        tell(f"{folder} has no final model, so the weights are those of step {step}")
-        return path / WEIGHTS
-    return None
+    """The newest weights of a run, or those of a checkpoint.
+
+    A run that was resumed and has not finished again still has its earlier model, beside newer checkpoints.
+    """
+    run = RunFolder(folder)
+    model = run.model if run.model.is_file() else None
+    if model and (run.read_result() or {}).get("state") == "finished":
+        return model
+    checkpoint = newest_sound(run.checkpoints, lambda path, fault: tell(f"{path} is corrupt: {fault}"))
+    if checkpoint is None:
+        return model
+    checkpoint.close()
+    if not (model and filecmp.cmp(model, checkpoint.path / WEIGHTS)):
+        tell(f"{folder} has not finished, so the weights are those of step {checkpoint.manifest.step}")
+    return checkpoint.path / WEIGHTS
 
 
-def _is_run(folder: RunFolder) -> bool:
-    """A copy may have left the logs behind, and a user's own folder may have a `logs` or a `data.json`."""
-    with contextlib.suppress(OSError), folder.data.open("rb") as file:
-        if re.match(rb'\{\s*"format": ?[0-9]+,\s*"data"', file.read(64)):
-            return True
-    return folder.logs.is_dir() and folder.events.is_file()
+def _is_trained(folder: RunFolder) -> bool:
+    """The tools only read, so they also take a run's model and data.json beside a job that was typed."""
+    return folder.is_run() or folder.has_data()
 
 
 def _refuse_weights(name: str) -> None:
@@ -94,7 +94,7 @@ class Subject:
         for notice in job.notices:
             tell(notice)
         folder = RunFolder(job.path.parent)
-        self.run = folder if job.path == folder.job and _is_run(folder) else None
+        self.run = folder if job.path == folder.job and _is_trained(folder) else None
         self.spec, self._given = job.spec, [self._weights_file(text) for text in weights]
         if self.run and not weights and not job.origins.override_of(KEY) and job.spec.model:
             self._given = [str(path) for path in [weights_in(self.run.path, tell)] if path]
@@ -136,7 +136,7 @@ class Subject:
         if self.run or not (self._given and self.spec.data):
             return self.run
         near = Path(self._given[-1]).parent
-        for folder in filter(_is_run, map(RunFolder, (near, near.parent.parent))):
+        for folder in filter(_is_trained, map(RunFolder, (near, near.parent.parent))):
             with contextlib.suppress(InputError):
                 if load_job(str(folder.job)).spec.data == self.spec.data:
                     return folder
@@ -150,16 +150,7 @@ class Subject:
         changed = [key[2:] for key in self.job.origins.overrides if key[:2] == ("data", "train")]
         if not (run := self._trained_in) or (self.run and any(k not in _FILES_OF_A_SET for k in changed)):
             return None
-        try:
-            stored = msgspec.json.decode(run.data.read_bytes(), type=_StoredData)
-            if stored.format != 1:
-                raise InputError(f"{run.data} is from a newer pscluster; upgrade this one")
-            return msgspec.json.decode(stored.data, type=DataInfo)
-        except FileNotFoundError:
-            return None
-        except (OSError, msgspec.DecodeError) as error:
-            problem = f"cannot read {run.data} ({error}); remove it, and the training data is read again"
-            raise InputError(problem) from None
+        return stored_data(run)
 
     @property
     def sets(self) -> list[str]:

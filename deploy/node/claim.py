@@ -7,7 +7,6 @@ A folder that is not empty is used only if it holds the token of the running job
 import contextlib
 import fcntl
 import hashlib
-import os
 import secrets
 import time
 from pathlib import Path
@@ -19,8 +18,10 @@ from pscluster.common.registry.entry import Clerk, Entry, Founding
 from pscluster.common.runfolder import RunFolder, write_atomically
 from pscluster.common.spec.load import LoadedJob
 from pscluster.common.tensors import Model
-from pscluster.deploy.folder import check_resumable, choose_folder, open_folder
+from pscluster.deploy.folder import Lease, cannot_write, choose_folder, lock_folder
 from pscluster.deploy.node.access import NotYet
+from pscluster.deploy.resume import check_resumable
+from pscluster.worker.data.inspect import DataInfo, stored_data
 
 FOUNDER_SECONDS = 5.0
 """How long an entry with no session may be that of a coordinator which is about to stand for election."""
@@ -37,6 +38,8 @@ class Claim(msgspec.Struct, frozen=True):
     bereft: bool = False
     """The job's members are there, and its coordinator is not."""
     notices: list[str] = []
+    data: str = ""
+    """The data as the run in the folder knows it, as JSON. It is empty for a new run."""
 
 
 def digests(job: LoadedJob, data: str) -> dict[str, str]:
@@ -65,7 +68,7 @@ class Claimant:
         self, job: LoadedJob, job_id: str, data: str, model: Model | None, out: Path | None, resume: bool
     ) -> None:
         self._job, self._job_id, self._model, self._out, self._resume = job, job_id, model, out, resume
-        self._digests = digests(job, data)
+        self._data, self._digests = data, digests(job, data)
         self._new: Claim | None = None
         self._run = secrets.token_hex(16)
         self._since: dict[str, float] = {}
@@ -89,12 +92,14 @@ class Claimant:
         folder = RunFolder((self._out or Path(founding.out)).absolute())
         own, alike = _holds(folder, founding.run), founding.digests == self._digests
         if own and alike and (entry.led or entry.attended or not entry.begun):
+            known = stored_data(folder)
             return Claim(
                 founding.run,
                 str(folder.path),
                 founder=False,
                 taken_over=True,
                 bereft=entry.attended and not entry.led,
+                data=msgspec.json.encode(known).decode() if known else "",
             )
         if entry.led or entry.attended:
             return self._serve_from_elsewhere(entry)
@@ -110,8 +115,13 @@ class Claimant:
 
     def _plan_new_run(self) -> Claim:
         folder = choose_folder(self._job, self._out, self._resume)
-        notices = check_resumable(folder, self._model) if self._resume else []
-        return Claim(self._run, str(folder.path), founder=True, notices=notices)
+        if not self._resume:
+            return Claim(self._run, str(folder.path), founder=True)
+        found = msgspec.json.decode(self._data, type=DataInfo) if self._data else None
+        with self._job.located():
+            known, notices = check_resumable(folder, self._job.spec, self._model, found)
+        data = msgspec.json.encode(known).decode() if known else ""
+        return Claim(self._run, str(folder.path), founder=True, notices=notices, data=data)
 
     def _serve_from_elsewhere(self, entry: Entry) -> Claim:
         founding = entry.founding
@@ -140,21 +150,16 @@ class Claimant:
         return Claim(founding.run, str(folder.path), founder=False, bereft=not entry.led, notices=[notice])
 
 
-def occupy(claim: Claim, job: LoadedJob, resume: bool) -> int:
-    """Returns a descriptor whose lock keeps out other jobs, and not the other coordinators of this one."""
-    folder = RunFolder(claim.out)
+def occupy(claim: Claim, folder: RunFolder, job: LoadedJob, data: str, resume: bool) -> Lease | None:
+    """Keeps other jobs out for as long as this process lives. A folder that is taken over has no lease."""
+    if claim.taken_over:
+        lock_folder(folder, shared=True)
+        return None
+    lease = Lease(folder, job, data, resume)
     try:
-        if claim.taken_over:
-            lock = os.open(folder.logs / ".lock", os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o666)
-        else:
-            lock = open_folder(folder, job, resume)
-        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        if not claim.taken_over:
-            write_atomically(_token_file(folder), claim.run)
-    except BlockingIOError:
-        raise InputError(
-            f"another job is running in {folder.path}; stop it, or choose another --out"
-        ) from None
+        fcntl.flock(lease.lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        write_atomically(_token_file(folder), claim.run)
     except OSError as error:
-        raise InputError(f"cannot write to {folder.path}: {error.strerror}; choose another --out") from None
-    return lock
+        lease.undo()
+        raise cannot_write(folder, error) from None
+    return lease

@@ -15,7 +15,6 @@ from pscluster.common.errors import EXIT_STATUS, InputError, JobFailed
 from pscluster.common.node import Charter, NodeConfig
 from pscluster.common.registry.entry import Clerk
 from pscluster.common.runfolder import RunFolder
-from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.tensors import Model
 from pscluster.deploy import member
 from pscluster.deploy.display import figure, plain
@@ -34,7 +33,7 @@ from pscluster.worker.importers import OpenedJob, open_job
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 15.0
-"""For a coordinator that has nothing to save."""
+"""For a coordinator that does not say what it is waiting for."""
 _LAUNCHER_KEYS = {
     "gpus": "give each `ps-node worker` its --gpu",
     "threads": "give each `ps-node worker` its --threads",
@@ -84,6 +83,7 @@ def coordinate(request: Request, leave_status: int) -> int:
     claimant = Claimant(job, ticket.job_id, data, model, request.out, request.resume)
     patience = max(cluster.start_timeout, FOUNDER_SECONDS + cluster.session_timeout + 2)
     claim = access.ask(claimant.decide, Claim, patience)
+    folder, data = RunFolder(claim.out), claim.data or data
     try:
         listening = listening.checked(ticket.registry)
         # A standby on the leader's host gets the port when it needs it.
@@ -93,9 +93,9 @@ def coordinate(request: Request, leave_status: int) -> int:
         )
         cure = "change cluster.status_address or cluster.status_port"
         check_listening(cluster.status_address, port, place, cure)
-        occupy(claim, job, request.resume)
+        lease = occupy(claim, folder, job, data, request.resume)
         if snapshot and graph and model and not claim.taken_over:
-            snapshot.install(RunFolder(claim.out), graph, model)
+            snapshot.install(folder, graph, model)
     except InputError:
         if claim.founder:
             with contextlib.suppress(JobFailed):
@@ -121,14 +121,20 @@ def coordinate(request: Request, leave_status: int) -> int:
         start_timeout=cluster.start_timeout,
         max_restarts=cluster.max_restarts,
         charter=Charter(
-            for_coordinator(spec), data, claim.out, workers, servers, encrypt=encrypt, trial=trial
+            *(for_coordinator(spec), data, claim.out, workers, servers),
+            encrypt=encrypt,
+            trial=trial,
+            out_link=folder.follow(),
+            script_seed=int(claim.run[:8], 16),
         ),
         note="the loss of the last coordinator" if claim.bereft else "",
     )
-    folder = RunFolder(claim.out)
     escort = Escort(spec, graph, model, folder)
-    keeper = CoordinatorKeeper(config, lambda: access.has_ended(claim.run), folder, cluster, escort)
-    return keeper.run(leave_status)
+    keeper = CoordinatorKeeper(config, lambda: access.has_ended(claim.run), folder, escort)
+    status = keeper.run(leave_status)
+    if lease and lease.settle(failed=(folder.read_result() or {}).get("state") == "failed"):
+        log.warning("nothing new was saved, so %s is as it was before this resume", folder.path)
+    return status
 
 
 def _load(request: Request, overrides: list[str]) -> OpenedJob:
@@ -170,16 +176,11 @@ class CoordinatorKeeper(Keeper):
     """Ctrl-C saves a checkpoint and ends the job; any other stop signal leaves it to another coordinator."""
 
     def __init__(
-        self,
-        config: NodeConfig,
-        has_ended: Callable[[], bool],
-        folder: RunFolder,
-        cluster: ClusterSpec,
-        escort: Escort,
+        self, config: NodeConfig, has_ended: Callable[[], bool], folder: RunFolder, escort: Escort
     ) -> None:
         super().__init__(config, has_ended)
-        self._folder, self._cluster, self._escort = folder, cluster, escort
-        self._events = EventTail(folder.events)
+        self._folder, self._escort = folder, escort
+        self._events = EventTail(folder)
         self._job_status: dict[str, Any] = {}
         self._next_look = 0.0
 
@@ -219,10 +220,7 @@ class CoordinatorKeeper(Keeper):
         leads = (leader.get("host"), leader.get("pid")) == (self.config.host, self.pid)
         if number != signal.SIGINT:
             return signal.SIGTERM, STOP_SECONDS, "leaving the job to another coordinator"
-        if leads:
-            patience = self._cluster.stop_timeout(tables=bool(self._job_status.get("tables")))
-            return signal.SIGINT, STOP_SECONDS + patience, "stopping after a checkpoint"
-        return signal.SIGINT, STOP_SECONDS, "stopping"
+        return signal.SIGINT, STOP_SECONDS, "stopping after a checkpoint" if leads else "stopping"
 
     def _show_events(self) -> None:
         for event in self._events.read():

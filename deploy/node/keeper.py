@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from pscluster.common.attendance import LEAVE_SECONDS
+from pscluster.common.attendance import LEAVE_SECONDS, STILL_WAITING
 from pscluster.common.node import NodeConfig
 from pscluster.deploy.display import Display
 from pscluster.deploy.node.stop import INTERRUPTED, on_stop_signals
@@ -81,6 +81,8 @@ class Keeper:
             case Started(_, pid):
                 self.pid = pid
             case Output(_, line):
+                if self.asked and self._deadline and line.startswith(f"INFO {STILL_WAITING}"):
+                    self._deadline = time.monotonic() + LEAVE_SECONDS + 2
                 self.output(line)
             case Exited():
                 self._on_exit(report)

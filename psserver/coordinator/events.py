@@ -27,6 +27,9 @@ class Settings:
     first_view: int = 1
     buckets: int = 64
     """The fewest that embedding tables are dealt into."""
+    checkpoint_seconds: float = 0.0
+    """A checkpoint is also taken when the last one is so old. 0 is never."""
+    script: bool = False
 
 
 @dataclass(frozen=True)
@@ -167,6 +170,8 @@ class End:
 
     outcome: Outcome
     reason: str = ""
+    refused: bool = False
+    """The job does not fit the checkpoint that it was to go on from."""
 
 
 Disk = FindCheckpoint | Load | LoadRows | Begin | Write | Commit | Abandon

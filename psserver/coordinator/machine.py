@@ -14,15 +14,17 @@ from pscluster.psserver.coordinator.planner import held_by, table_of
 from pscluster.psserver.coordinator.proposer import Proposer
 from pscluster.psserver.coordinator.reception import Reception, dismiss
 from pscluster.psserver.coordinator.results import Results
-from pscluster.psserver.coordinator.roster import BUSY, Entry, Roster
+from pscluster.psserver.coordinator.roster import Entry, Roster
 from pscluster.psserver.coordinator.saves import Saves
 from pscluster.psserver.coordinator.watchdog import MAX_FRUITLESS_VIEWS, Wait, Watchdog
-from pscluster.psserver.coordinator.words import change_waits_for, listing, view_note
+from pscluster.psserver.coordinator.words import busy_with, change_waits_for, listing, view_note
 
 SETTLE_SECONDS = 0.5
 """Steps run for so long after a view change before one that can wait: a join, new shares, new copies."""
 STUCK_VIEWS = 3
 """After so many view changes without a finished step, a bad link is cured even at a checkpoint's cost."""
+REGISTRY_PATIENCE = 2.0
+"""How long the job's last checkpoint waits for the registry to store its view."""
 
 
 class Coordinator:
@@ -50,7 +52,7 @@ class Coordinator:
         self._halting = False
         self._disk_jobs = self._earlier_commits = 0
         self._clock = Watchdog(settings.cluster, now)
-        self._paused_at = self._activated_at = now
+        self._paused_at = self._activated_at = self._proposed_at = self._saved_at = now
         self._now = now
         self._out: list[e.Effect] = []
         for member in last.members.values() if last else ():
@@ -99,6 +101,11 @@ class Coordinator:
     def steps(self) -> int:
         """The step at which the job ends; 0 until a worker has said."""
         return 0 if self.model is None else self.view.last_step(self.model) if self.view else self.model.steps
+
+    @property
+    def winding_up(self) -> bool:
+        """Whether the job is about to lose its servers or its lone worker, and must save what they hold."""
+        return bool(self.stopping) or last_holders_leave(self.roster, self.view, self._now)
 
     def _emit(self, effects: Sequence[e.Effect]) -> None:
         """For the effects of view changes and saves, which count as progress."""
@@ -193,7 +200,9 @@ class Coordinator:
         self._pass_on(self._reception.hello(hello, self._now))
 
     def _beat(self, entry: Entry, beat: m.Beat) -> None:
-        if beat.moved != entry.beat.moved or (beat.state in BUSY and self.active):
+        # A lone worker answers a view change only between two steps, and has the only copy of the model.
+        awaited = self.active or bool(self.change and entry.member.id in self.change.unanswered)
+        if beat.moved != entry.beat.moved or (beat.state in m.BUSY and awaited):
             self._clock.moved_at = self._now
         if (beat.step, beat.state, beat.moved) != (entry.beat.step, entry.beat.state, entry.beat.moved):
             entry.at_step_since = self._now
@@ -223,7 +232,9 @@ class Coordinator:
         self._pass_on(self._reception.dismiss_leavers(self.view))
         roster.lift_bans(now)
         waited = now - self._clock.blocked_at if self.obstacle else 0.0
-        needed = not self.stopping and not last_holders_leave(roster, self.view, now)
+        if self.stopping and self.view and all(roster.is_dead(seat.member.id) for seat in self.view.servers):
+            return None if self._disk_jobs else self._give_up_saving("nobody is left who holds the model")
+        needed = not self.winding_up
         found = quorum(
             self.settings, roster, self.view, self._holders, now, waited=waited, need_worker=needed
         )
@@ -266,7 +277,7 @@ class Coordinator:
             self._plan: Plan = Plan(model.tensors, view.chunk_values)
         self._emit([*(self._saves.abandon() if self._saves else ()), e.Publish(view)])
         self._earlier_commits += len(self._saves.committing) if self._saves else 0
-        self.view, self.change = view, ViewChange(view, model, self._plan)
+        self.view, self.change, self._proposed_at = view, ViewChange(view, model, self._plan), self._now
         self.active = self._halting = False
         self._saves, self._results, self._urgent = None, Results(), []
         members = set(view.members)
@@ -289,7 +300,7 @@ class Coordinator:
         redone = max(self.step, change.newest_step, step) - step
         self.step, self._holders = step, table_of(view)
         self._saves = Saves(view, self.model, self._plan, self.settings.checkpoints)
-        if self.stopping or last_holders_leave(self.roster, view, self._now):
+        if self._halting or self.winding_up:
             self._halting = True
             return self._emit(self._saves.arm(step))
         if not view.workers:
@@ -298,9 +309,10 @@ class Coordinator:
             self._proposer.early_end = step
             return self._urgent.append(f"the job ends at step {step}")
         self.active, self._activated_at, self._clock.stepped_at = True, self._now, self._now
+        self._saved_at = self._saved_at if self.has_run else self._now
         self.has_run = True
         self._proposer.balancer.restart(self._now)
-        self._emit(self._saves.start(step, self.saved))
+        self._emit(self._saves.start(step, self.saved, timed=bool(self.settings.checkpoint_seconds)))
         self._emit([Send(member, m.Activate(view, change.stamp)) for member in view.members])
         self._out.append(view_note(change, self._causes, self._now - self._paused_at, redone))
         self._pass_on(self._reception.dismiss_relieved(view))
@@ -309,7 +321,7 @@ class Coordinator:
 
     def _committed(self, committed: e.Committed) -> None:
         self._disk_jobs, self._clock.moved_at = self._disk_jobs - 1, self._now
-        step = committed.stamp.step
+        step, self._saved_at = committed.stamp.step, self._now
         if committed.error and not self._results.final_error:
             self._note("error", f"step {step} could not be saved: {committed.error}", step=step)
         elif not committed.error:
@@ -339,13 +351,22 @@ class Coordinator:
 
     def _finish_if_done(self) -> None:
         if self._results.complete:
-            self._end("finished")
+            self._end("failed" if self._results.failure else "finished", self._results.failure)
 
     def _interrupt(self, interrupt: e.Interrupt) -> None:
         self.stopping, self._clock.moved_at = interrupt, self._now
         self._urgent.append("the job is stopping")
         if self.view is None:
             self._stop("no step had been taken")
+        elif self._results.final_saved:
+            self._stop("the model is saved")
+
+    def _give_up_saving(self, why: str) -> None:
+        if self.saved >= self.step:
+            self.step = self.saved
+            self._stop(f"a checkpoint holds step {self.saved}" if self.saved else "no step had been taken")
+        else:
+            self._stop(f"no checkpoint could be taken: {why}")
 
     def _wait(self) -> Wait:
         if self._disk_jobs:
@@ -359,19 +380,28 @@ class Coordinator:
         return "registry" if self.change.phase == "publishing" else "messages"
 
     def _watch_deadlines(self) -> None:
-        wait = self._wait()
-        if overdue := self._clock.overdue(wait, self._now, bool(self.obstacle)):
+        wait, change, now, unstored = self._wait(), self.change, self._now, self._now - self._proposed_at
+        if overdue := self._clock.overdue(wait, now, bool(self.obstacle)):
             text = f"waited {overdue.after} for {self.waiting_for()}"
             if wait == "stop":
-                self._stop(f"no checkpoint could be taken: {text}")
-            elif overdue.fatal:
-                self._end("failed", text)
-            else:
+                self._give_up_saving(text)
+            elif not overdue.fatal:
                 self._urgent.append(text)
-        elif wait == "room" and self._saves and self._now - self._clock.moved_at > 1:
+            elif wait in ("members", "registry", "messages") and self.step > self.saved:
+                self._interrupt(e.Interrupt(text))
+            else:
+                self._end("failed", text)
+        elif wait == "room" and self._saves and now - self._clock.moved_at > 1:
             self._emit(self._saves.arm(self.steps, with_state=False))
-        if self.active:
-            self._pass_on(self._reception.dismiss_stuck(self.view, self._now))
+        elif self.active and self._saves and self.step > self.saved:
+            if 0 < self.settings.checkpoint_seconds < now - self._saved_at:
+                self._emit(self._saves.arm_soon(self.step))
+        elif change and change.phase == "publishing" and self.winding_up and unstored > REGISTRY_PATIENCE:
+            # No step is taken in this view, so it does no harm if another coordinator reuses its number.
+            self._halting = True
+            self._emit(change.published())
+        if self.active or (self.view and self.view.solo):
+            self._pass_on(self._reception.dismiss_stuck(self.view, now))
 
     def waiting_for(self) -> str | None:
         """What keeps steps from being finished right now, in words."""
@@ -379,6 +409,9 @@ class Coordinator:
             return None
         if self.obstacle or self.change is None:
             return self.obstacle
+        busy = busy_with(self.roster.seated(self.view))
+        if busy and self.change.phase == "asking" and self.change.view.solo:
+            return f"{busy}, since only that worker has the model" + (" to save" if self.winding_up else "")
         if reason := change_waits_for(self.change):
             return reason
         if self._results.final_error:
@@ -387,6 +420,4 @@ class Coordinator:
             return f"step {self.step} to be written to disk"
         if self._now - self._clock.stepped_at < 1:
             return None
-        busy = [entry for entry in self.roster.seated(self.view) if entry.beat.state in BUSY]
-        waits = [f"{entry.member.name} to finish {entry.beat.state}" for entry in busy]
-        return listing(waits) or f"the servers' replies at step {self.step}"
+        return busy or f"the servers' replies at step {self.step}"

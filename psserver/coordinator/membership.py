@@ -33,7 +33,7 @@ def quorum(
     """`holders` says who has each chunk now, and `waited` how long an obstacle has stood so far."""
     workers, servers = roster.present("worker", now), roster.present("server", now)
     if last is None:
-        return Quorum(workers, servers, {}, _missing_at_start(settings, workers, servers))
+        return Quorum(workers, servers, {}, _missing_at_start(settings, roster, workers, servers))
     awaited = [member.name for i, member in last.members.items() if roster.is_awaited(i, now)]
     if awaited:
         return Quorum(workers, servers, {}, f"{listing(awaited)} to find the new coordinator")
@@ -76,10 +76,15 @@ def to_leave_out(
     return next(iter(free or (others if stuck else ())), None)
 
 
-def _missing_at_start(settings: Settings, workers: Sequence[Entry], servers: Sequence[Entry]) -> str | None:
+def _missing_at_start(
+    settings: Settings, roster: Roster, workers: Sequence[Entry], servers: Sequence[Entry]
+) -> str | None:
     short = {"worker": settings.workers - len(workers), "server": settings.servers - len(servers)}
     if max(short.values()) <= 0:
         return None
+    unready = [e.member for e in roster.entries.values() if e.connected and not e.ready]
+    if settings.script and (scripts := sorted(own.name for own in unready if own.role == "worker")):
+        return f"the script of {listing(scripts)} to join the job, with job.batches() or Client.register()"
     here = {entry.member.name for entry in (*workers, *servers)}
     names = [name for name in settings.expected if name not in here]
     return listing(names or [count(n, f"more {role}") for role, n in short.items() if n > 0]) + " to start"

@@ -8,7 +8,10 @@ from pscluster.common.tensors import Model
 from pscluster.common.view import View
 from pscluster.psserver.coordinator.events import Effect, End, Note, Settings
 from pscluster.psserver.coordinator.planner import table_of
-from pscluster.psserver.coordinator.roster import BUSY, Entry, Roster
+from pscluster.psserver.coordinator.roster import Entry, Roster
+
+MARK_TOLERANCE = 0.02
+"""As a part of the norm. Two JPEG decoders differ by less, and two pictures by more."""
 
 
 def dismiss(entry: Entry, status: int = 0, reason: str = "it asked to leave") -> Send:
@@ -21,6 +24,7 @@ class Reception:
         self._settings, self._roster = settings, roster
         self.model: Model | None = None
         """What the first worker declared."""
+        self._marks: dict[str, list[float]] = {}
         self._reported: set[str] = set()
 
     def hello(self, hello: m.Hello, now: float) -> list[Effect]:
@@ -36,12 +40,15 @@ class Reception:
         """A worker with another model is sent away; before the first view, it fails the job."""
         if (entry.member.role == "worker") != (ready.model is not None):
             raise Refused("a worker without a model")
-        if ready.model and (difference := self._difference(ready.model, view)):
+        if ready.model and (difference := self._difference(ready.model, view) or self._unlike(ready.marks)):
             reason = f"{entry.member.name} does not train this job's model: {difference}"
             if view is None:
                 return [End("failed", reason)]
             return [Note("refused", reason, {"member": entry.member.name}), dismiss(entry, 2, reason)]
-        self.model = self.model or ready.model
+        self.model, self._marks = (
+            self.model or ready.model,
+            self._marks or {w: rest for w, *rest in ready.marks},
+        )
         entry.ready, entry.awaited = ready, False
         return []
 
@@ -49,6 +56,13 @@ class Reception:
         if self.model:
             return self.model.difference(model)
         return "its tensors or settings differ" if view and view.model != model.digest else None
+
+    def _unlike(self, marks: m.Marks) -> str | None:
+        for words, total, norm in marks:
+            first, first_norm = self._marks.get(words, (total, norm))
+            if max(abs(total - first), abs(norm - first_norm)) > MARK_TOLERANCE * max(norm, first_norm):
+                return words
+        return None
 
     def dismiss_leavers(self, view: View | None) -> list[Effect]:
         """Only a holder of chunks has anything to hand over."""
@@ -69,11 +83,14 @@ class Reception:
         return effects
 
     def dismiss_stuck(self, view: View | None, now: float) -> list[Effect]:
+        """The code after a script's loop is no step, and may take any time."""
         limit = self._settings.cluster.step_timeout
         return [
             dismiss(entry, 1, f"step {entry.beat.step} took longer than cluster.step_timeout")
             for entry in self._roster.seated(view)
-            if entry.beat.state in BUSY and now - entry.at_step_since > limit and not entry.dismissed
+            if entry.beat.state in ("computing", "evaluating")
+            and now - entry.at_step_since > limit
+            and not entry.dismissed
         ]
 
     def report_losses(self, lost: Mapping[str, str]) -> list[Effect]:

@@ -10,6 +10,8 @@ class Results:
         self.final_tested = self.final_saved = False
         self.final_error = ""
         """Why the last try at writing the final model failed."""
+        self.failure = ""
+        """What a script raised after its loop. The job still waits for its model and the other scripts."""
         self._parts: dict[tuple[int, str], dict[str, dict[str, float]]] = {}
 
     @property
@@ -18,6 +20,9 @@ class Results:
 
     def evaluated(self, view: View, sender: str, evaluated: Evaluated, last_step: int) -> list[Effect]:
         """Adds the parts up in the workers' order, once all have come. All groups share the last test."""
+        if evaluated.failure and not self.failure:
+            name = view.members[sender].name
+            self.failure = f"the model is saved, but then the script of {name} failed: {evaluated.failure}"
         testers = view.workers if evaluated.step == last_step else view.group(sender)
         key = evaluated.step, testers[0].member.id
         parts = self._parts.setdefault(key, {})

@@ -10,7 +10,6 @@ from pscluster.common.view import Member, Role, View
 STRIKE_MEMORY = 600.0
 """Seconds for which a stall counts against its link."""
 REMEMBERED_DEPARTED = 64
-BUSY = ("computing", "evaluating")
 
 
 @dataclass

@@ -35,11 +35,17 @@ class Saves:
         self.committing: set[Stamp] = set()
         self._after = 0
         self._misses = 0
+        self._soon: int | None = None
+        """The version that `arm_soon` has asked for."""
 
-    def start(self, step: int, saved: int) -> list[Effect]:
-        """Asks for what is due from version `step` on, given that the last checkpoint was at `saved`."""
+    def start(self, step: int, saved: int, *, timed: bool = False) -> list[Effect]:
+        """Asks for what is due from version `step` on, given that the last checkpoint was at `saved`.
+
+        If a run has any checkpoints, `timed` ones too, its last step gets one. So its newest checkpoint is
+        never older than its model.
+        """
         self._after = step
-        effects = self.arm(self._last, with_state=self._cadence is not None)
+        effects = self.arm(self._last, with_state=bool(self._cadence or timed or saved))
         if self._cadence and self._cadence.falls(saved, step):  # A view change cut that one short.
             effects += self.arm(step)
         return effects + self._arm_ahead()
@@ -52,6 +58,13 @@ class Saves:
             return []
         self._armed[step] = with_state
         return [Send(primary, m.Arm(self._view.number, step, with_state)) for primary in self._view.primaries]
+
+    def arm_soon(self, step: int) -> list[Effect]:
+        """Asks for the first version after `step` that can still be caught, unless that is under way."""
+        if self._soon in self._armed:
+            return []
+        self._soon = min(self._model.after(step), self._last)
+        return self.arm(self._soon) if self._soon < self._last else []
 
     def part(self, sender: str, part: m.Part, arrays: Sequence[Floats]) -> list[Effect]:
         check_part(self._plan, self._state_rows, part, list(arrays))
@@ -104,7 +117,10 @@ class Saves:
             return []
         self._misses += 1
         self._after = max(self._after, missed.reached + self._misses * self._model.sync.period)
-        return self.abandon(missed.step) + self._arm_ahead()
+        effects = self.abandon(missed.step)
+        if missed.step == self._soon:  # The steps are quicker than the messages, so aim further ahead.
+            effects += self.arm_soon(missed.reached + (self._misses - 1) * (missed.reached - missed.step))
+        return effects + self._arm_ahead()
 
     def committed(self, stamp: Stamp) -> list[Effect]:
         self.committing.remove(stamp)

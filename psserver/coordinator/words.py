@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from pscluster.common.messages import BUSY
 from pscluster.psserver.coordinator.change import ViewChange
 from pscluster.psserver.coordinator.events import Note
+from pscluster.psserver.coordinator.roster import Entry
 
 
 def count(number: int, noun: str) -> str:
@@ -31,7 +33,21 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
         text += f"; {count(redone, 'step')} done again" if redone else ""
         text += f"; {count(change.copied, 'chunk')} copied" if change.copied else ""
     facts = {"view": view.number, "step": step, "source": change.source, "copied": change.copied}
-    return Note("view", text, {**facts, "seconds": round(paused, 3), "redone": redone, "shares": shares})
+    costs = {"seconds": round(paused, 3), "redone": redone}
+    return Note("view", text, {**facts, **costs, "shares": shares, "chief": view.workers[0].member.name})
+
+
+def busy_with(entries: Sequence[Entry]) -> str:
+    """What the job waits for while some of these workers do not listen. It is empty if all do."""
+    return listing(
+        [
+            f"the script of {entry.member.name} to end"
+            if entry.beat.state == "finishing"
+            else f"{entry.member.name} to finish {entry.beat.state}"
+            for entry in entries
+            if entry.beat.state in BUSY
+        ]
+    )
 
 
 def change_waits_for(change: ViewChange) -> str | None:

@@ -34,10 +34,10 @@ def test_during_start_up(tmp_path, launch, zookeeper):
     (tmp_path / "hold-worker-2").touch()
     run = launch(audited_job(tmp_path, zookeeper=zookeeper.address, **TEAM))
     for name in VICTIMS:
-        status = run.until(lambda status: status["waiting_for"] == "worker-2 to start")
+        status = run.until(lambda status: "the script of worker-2 to join" in (status["waiting_for"] or ""))
         until_restarted(run, name, hit(status, name, signal.SIGKILL))
     # A frozen server holds up the first view, and the worker that would send version 0 dies within it.
-    status = run.until(lambda status: status["waiting_for"] == "worker-2 to start")
+    status = run.until(lambda status: "the script of worker-2 to join" in (status["waiting_for"] or ""))
     frozen = hit(status, "server-1", signal.SIGSTOP)
     (tmp_path / "hold-worker-2").unlink()
     run.until(lambda status: status["waiting_for"] == "server-1 to enter view 1")

@@ -1,4 +1,4 @@
-"""The PyTorch script that wrote `script-1`."""
+"""The PyTorch script that wrote `script-1` and `script-3`."""
 
 import torch
 

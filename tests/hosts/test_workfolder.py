@@ -3,18 +3,27 @@
 import socket
 import tempfile
 
-from pscluster.deploy import workfolder
-from pscluster.deploy.workfolder import WorkFolder, pieces, sources
+from pscluster.deploy import sending
+from pscluster.deploy.sending import pieces, sources
+from pscluster.deploy.workfolder import WorkFolder
 
 
 def test_only_small_sources_are_sent_and_no_runs_ticket(tmp_path):
-    sent = ["job", "a.py", "pkg/b.json"]
-    kept = ["x.npy", "env/pyvenv.cfg", "env/c.py", "run/job.yaml", "run/logs/a.json", "ticket.json", ".d.py"]
+    sent = ["job", "a.py", "pkg/b.json", "pkg/job.yaml", "pkg/logs/c.py"]
+    kept = [
+        "x.npy",
+        "env/pyvenv.cfg",
+        "env/c.py",
+        "run/job.yaml",
+        "run/.pscluster-run",
+        "ticket.json",
+        ".d.py",
+    ]
     for name in sent + kept:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(name)
     (tmp_path / "loop").symlink_to(tmp_path)
-    (tmp_path / "huge.py").write_bytes(bytes(workfolder.MAX_SOURCE_BYTES + 1))
+    (tmp_path / "huge.py").write_bytes(bytes(sending.MAX_SOURCE_BYTES + 1))
     notices = []
     assert sources(tmp_path / "job", notices) == {name: name.encode() for name in sent}
     assert ["huge.py is above 1 MiB" in notice for notice in notices] == [True]
@@ -30,5 +39,5 @@ def test_a_new_supervisor_dismisses_its_forerunner_and_clears_what_a_power_cut_l
         second.add(piece)
     assert {name: (second.path / name).read_bytes() for name in files} == files
     for folder in folders:
-        folder.remove()
+        folder.leave()
     assert not list(tmp_path.iterdir())

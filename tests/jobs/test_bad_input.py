@@ -9,7 +9,7 @@ import pytest
 from pscluster.common.errors import InputError
 from pscluster.common.runfolder import RunFolder
 from pscluster.common.spec.load import load_job
-from pscluster.deploy.folder import open_folder
+from pscluster.deploy.folder import Lease
 from tests.harness import small_job
 
 
@@ -114,4 +114,4 @@ def test_a_model_that_cannot_fit_is_refused(tmp_path, launch):
 def test_a_dangling_link_in_place_of_runs_is_not_taken_for_another_job(tmp_path):
     (tmp_path / "runs").symlink_to(tmp_path / "unmounted")
     with pytest.raises(InputError, match="cannot write"):
-        open_folder(RunFolder(tmp_path / "runs" / "a"), load_job("digits", []), resume=False)
+        Lease(RunFolder(tmp_path / "runs" / "a"), load_job("digits", []), "", resume=False)

@@ -38,7 +38,8 @@ def script(tmp_path, before="", within=""):
 
 def shared_memory_of(processes):
     maps = [Path(f"/proc/{process.pid}/maps").read_text() for process in processes]
-    return {line.split(None, 5)[5] for text in maps for line in text.splitlines() if " rw-s " in line}
+    names = {line.split(None, 5)[5] for text in maps for line in text.splitlines() if " rw-s " in line}
+    return names - {"/dev/zero (deleted)"}  # Anonymous: where members note their step for their supervisor.
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
@@ -101,19 +102,19 @@ def test_two_jobs_keep_apart_and_listen_on_loopback_only(tmp_path, launch):
 def test_a_member_that_never_starts_is_named(tmp_path, launch):
     job = script(tmp_path, before="name == 'worker-1' and time.sleep(600)")
     run = launch(job, cluster__workers=2, cluster__gpus="none", cluster__start_timeout=15)
-    run.until(lambda status: status["waiting_for"] == "worker-1 to start")
+    run.until(lambda status: "the script of worker-1 to join" in (status["waiting_for"] or ""))
     run.wait(1)
-    assert re.search(r"waiting for .*worker-1 to start", run.output)  # Others may have been late too.
-    assert "(cluster.start_timeout) for worker-1 to start" in run.result["reason"]
+    assert re.search(r"waiting for .*worker-1 to join", run.output)  # Others may have been late too.
+    assert "(cluster.start_timeout) for the script of worker-1 to join" in run.result["reason"]
 
 
-def test_a_worker_that_always_raises_fails_the_job(tmp_path, launch):
-    job = script(tmp_path, within="step.number >= 2 and name == 'worker-1' and 1 / 0")
+def test_a_worker_whose_machine_always_fails_it_fails_the_job(tmp_path, launch):
+    job = script(tmp_path, within="step.number >= 2 and name == 'worker-1' and os.read(999, 1)")
     run = launch(job, train__steps=ENDLESS, cluster__workers=2, cluster__gpus="none", cluster__max_restarts=2)
     run.wait(1)
     assert run.output.count("Traceback") == 1
     assert "worker-1" in run.result["reason"]
-    assert "ZeroDivisionError" in run.result["reason"]
+    assert "OSError" in run.result["reason"]
     assert len(run.events("restarted")) == 2
 
 

@@ -30,14 +30,14 @@ def test_a_real_runs_event_file_holds_its_curves(finished):
 
 def test_a_successor_and_a_rollback_leave_each_step_once(tmp_path):
     folder = RunFolder(tmp_path)
-    first, board = History(folder), TensorBoard(folder.tensorboard)
+    first, board = History(folder), TensorBoard(folder)
     take_steps(first, [1, 2, 3])
     board.add(first.fresh)
     board.close(PATIENCE)
     take_steps(first, [4, 5])  # The first coordinator dies before these reach its event file.
     first.tested(5, {"samples": 1, "loss": 9})
 
-    second, board = History(folder), TensorBoard(folder.tensorboard)
+    second, board = History(folder), TensorBoard(folder)
     board.add(second.fresh)
     second.fresh.clear()
     wait_until(lambda: "test/loss" in event_file_curves(folder.tensorboard), "the earlier points")
@@ -56,11 +56,12 @@ def test_a_successor_and_a_rollback_leave_each_step_once(tmp_path):
 FILLING = """
 import logging, resource, sys, threading
 from pathlib import Path
+from pscluster.common.runfolder import RunFolder
 from pscluster.psserver.tensorboard import TensorBoard
 
 warned = threading.Event()
 logging.getLogger("pscluster.psserver.tensorboard").addFilter(lambda record: warned.set() or True)
-board = TensorBoard(Path(sys.argv[1]))
+board = TensorBoard(RunFolder(Path(sys.argv[1]).parent))
 board.add([{"step": step, "loss": 1.0} for step in range(1, 500)])
 assert warned.wait(60)
 assert not any(Path(sys.argv[1]).iterdir()), "a torn file was left"
@@ -73,7 +74,7 @@ assert "torch" not in sys.modules
 
 def test_writes_that_fail_cost_a_warning_and_are_made_up_for(tmp_path):
     done = subprocess.run(
-        [sys.executable, "-B", "-c", FILLING, tmp_path / "board"],
+        [sys.executable, "-B", "-c", FILLING, tmp_path / "tensorboard"],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY)),
         capture_output=True,
         text=True,
@@ -82,7 +83,7 @@ def test_writes_that_fail_cost_a_warning_and_are_made_up_for(tmp_path):
     assert done.returncode == 0 and done.stderr.count("\n") == 1 and "cannot write" in done.stderr, (
         done.stderr
     )
-    assert len(event_file_curves(tmp_path / "board")["train/loss"]) == 500
+    assert len(event_file_curves(tmp_path / "tensorboard")["train/loss"]) == 500
 
 
 def test_a_long_curve_is_thinned_evenly(tmp_path):

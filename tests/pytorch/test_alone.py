@@ -166,15 +166,6 @@ def test_clipping_in_the_loop_is_warned_of(model, caplog):
     assert caplog.text.count("clip_norm=") == 1
 
 
-def test_a_file_saved_in_a_remote_hosts_work_folder_is_warned_of(model, caplog, tmp_path):
-    job = ps.join(model, sgd(model))
-    train(job, model)
-    job.save(tmp_path / "kept.safetensors")
-    assert not caplog.text
-    job.save(tmp_path / "pscluster-work-host@1" / "job" / "lost.safetensors")
-    assert "give an absolute path" in caplog.text
-
-
 @pytest.mark.parametrize("scaled", [False, True])
 def test_a_gradient_that_is_never_finite_fails_the_job(model, scaled):
     scaler = torch.amp.GradScaler("cpu", enabled=scaled)

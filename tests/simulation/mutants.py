@@ -93,8 +93,8 @@ MUTANTS = {
             ),
             Edit(
                 Coordinator._restored,
-                "    if self.stopping or",
-                "    self._saves._parts = vars(self).setdefault('_parts', {})\n    if self.stopping or",
+                "    if self._halting or",
+                "    self._saves._parts = vars(self).setdefault('_parts', {})\n    if self._halting or",
             ),
             Edit(
                 Saves.part,

@@ -147,7 +147,8 @@ def test_a_stored_checkpoint_and_export_still_open(tmp_path, launch):
     ]:
         with pytest.raises(InputError, match=words):
             Checkpoint(folder).check_fits(replace(model, tables=tables))
-    assert "other first values" in Checkpoint(folder).check_fits(replace(model, seed=model.seed + 1))[-1]
+    with pytest.raises(InputError, match="the run had the seed"):
+        Checkpoint(folder).check_fits(replace(model, seed=model.seed + 1))
 
     (stored / "logs").mkdir()
     run = launch(job, "--resume", out=stored).wait()

@@ -1,17 +1,11 @@
 """PyTorch scripts with tables, under ps-launch."""
 
 import json
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from pscluster.common.runfolder import RunFolder
-from pscluster.common.spec.cluster import ClusterSpec
-from pscluster.deploy.display import Display
-from pscluster.deploy.escort import Escort
-from pscluster.deploy.launcher import Launcher
 from pscluster.deploy.table import render
 from pscluster.psserver.web.metrics import exposition
 from pscluster.tables import StoredTable
@@ -162,12 +156,3 @@ def test_a_team_on_one_of_two_hosts_outlives_a_member(script_job, tmp_path, star
         started.append(run := network.launch(job, tmp_path / "run", "--hosts", hosts, cwd=tmp_path))
         assert run.wait().events("left")
         check(run, "hard")
-
-
-@pytest.mark.parametrize("tables", [[], [{"name": "t"}]])
-def test_a_tables_last_checkpoint_may_take_long(tables, tmp_path):
-    folder = RunFolder(tmp_path)
-    launcher = Launcher("job", [], folder, ClusterSpec(), Display(), Escort(None, None, None, folder))
-    launcher._status, launcher._stop_by = {"state": "stopping", "tables": tables}, time.monotonic() - 600
-    launcher._keep_deadlines()
-    assert launcher._done.is_set() != bool(tables)

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from pscluster.common.errors import InputError
+from pscluster.common.runfolder import DATA_FORMAT, RunFolder
 from pscluster.common.spec.data import DataSpec, set_key
 from pscluster.worker.data.demands import check_classes, check_targets
 from pscluster.worker.data.form import DATA, LABEL, TEST, TRAIN, Input
@@ -55,6 +56,25 @@ class DataInfo(msgspec.Struct, frozen=True):
     @property
     def columns(self) -> tuple[str, ...]:
         return self.known.columns
+
+
+class _StoredData(msgspec.Struct):
+    format: int
+    data: msgspec.Raw
+
+
+def stored_data(run: RunFolder) -> DataInfo | None:
+    """What a run learned of its data, if it has kept that. Raises InputError."""
+    try:
+        stored = msgspec.json.decode(run.data.read_bytes(), type=_StoredData)
+        if stored.format != DATA_FORMAT:
+            raise InputError(f"{run.data} is from a newer pscluster; upgrade this one")
+        return msgspec.json.decode(stored.data, type=DataInfo)
+    except FileNotFoundError:
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        problem = f"cannot read {run.data} ({error}); remove it, and the training data is read again"
+        raise InputError(problem) from None
 
 
 def describe(table: Table) -> TableInfo:

@@ -29,7 +29,7 @@ def mix(values: Words) -> Words:
     return values ^ (values >> 31)
 
 
-def _derive(key: int, number: int) -> int:
+def derive(key: int, number: int) -> int:
     """The `number`th key under `key`: `mix` on Python's integers, which is quicker for one value."""
     value = (key + (number + 1) * _GOLDEN) & _MASK
     value = (value ^ (value >> 30)) * _MULTIPLIERS[0] & _MASK
@@ -42,7 +42,7 @@ def _feistel(values: Words, bits: int, key: int) -> Words:
     left_bits, right_bits = bits // 2, bits - bits // 2
     left, right = values >> right_bits, values & ((1 << right_bits) - 1)
     for number in range(_ROUNDS):
-        left, right = right, left ^ (mix(right ^ _derive(key, number)) >> (64 - left_bits))
+        left, right = right, left ^ (mix(right ^ derive(key, number)) >> (64 - left_bits))
         left_bits, right_bits = right_bits, left_bits
     return (left << right_bits) | right
 
@@ -78,7 +78,7 @@ class BatchOrder:
         self.batch = batch
         self._wrap = wrap
         self.steps_per_epoch = -(-samples // batch)
-        self._key = _derive(seed, 0) if shuffle else None
+        self._key = derive(seed, 0) if shuffle else None
         self._span = samples if samples <= _SORT_LIMIT else batch * max(_BLOCK // batch, 1)
         self._block: tuple[tuple[int, int], NDArray[np.int64]] = ((-1, 0), np.empty(0, np.int64))
 
@@ -107,7 +107,7 @@ class BatchOrder:
         place, block = self._block
         if place != (epoch, first):
             block = _shuffled(
-                first, min(first + self._span, self.samples), self.samples, _derive(self._key, epoch)
+                first, min(first + self._span, self.samples), self.samples, derive(self._key, epoch)
             )
             self._block = ((epoch, first), block)
         return block[start - first : start - first + most]

@@ -1,20 +1,20 @@
 """The user's side of a PyTorch job: `join`, the loop over batches, and `step`."""
 
-import hashlib
 import logging
 import math
 import os
+import random
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from pscluster.common.errors import InputError
-from pscluster.common.node import in_work_folder
 from pscluster.common.plan import Plan
 from pscluster.common.tensors import MAX_SKIPPED_IN_A_ROW, Model
 from pscluster.common.update import Hyper
@@ -22,11 +22,12 @@ from pscluster.worker.script import Place
 from pscluster.worker.session import Session, Turn
 from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.gradients import Gradients
-from pscluster.worker.torch.habits import check_loop
+from pscluster.worker.torch.habits import check_loop, is_breaking
 from pscluster.worker.torch.inventory import Inventory, clean
 from pscluster.worker.torch.loader import Loader, count_samples
 from pscluster.worker.torch.lone import Lone
 from pscluster.worker.torch.loopstate import LoopState
+from pscluster.worker.torch.marks import tensor_marks
 from pscluster.worker.torch.optimizer import Optimizer, ServedOptimizer
 from pscluster.worker.torch.replica import Replica
 from pscluster.worker.torch.sender import Sender
@@ -79,7 +80,7 @@ class Job:
         self._model, self._overlap = model, overlap
         self._clip_norm = None if clip_norm is None else float(clip_norm)
         self._place, self._optimizer = place, _wrap(optimizer, place)
-        self._state = LoopState(self._optimizer, scheduler, scaler)
+        self._state = LoopState(model, self._optimizer, scheduler, scaler)
         self._inventory = Inventory(model, optimizer, self._state.room)
         self._state.dump()
         self._optimizer.guard()
@@ -135,7 +136,7 @@ class Job:
         )
         if drop_last and samples < train.batch:
             raise InputError(f"drop_last leaves nothing of {samples} samples in batches of {train.batch}")
-        loader = Loader(place, dataset, train.micro_batch, options)
+        loader = Loader(place, dataset, train, options)
         self._inventory = inventory = Inventory(self._model, self._optimizer.inner, state.room)
         model = Model(
             inventory.specs,
@@ -145,10 +146,11 @@ class Job:
             samples,
             train.seed,
             self._clip_norm,
-            setup=f"{state.begin()}, shuffle {train.shuffle}, drop_last {drop_last}"
-            + (self._tables.begin() if self._tables else ""),
+            setup=state.begin() + (self._tables.begin() if self._tables else ""),
             max_skipped=MAX_OVERFLOWS_IN_A_ROW if state.scaler else MAX_SKIPPED_IN_A_ROW,
             tables=self._tables.specs if self._tables else (),
+            shuffle=train.shuffle,
+            last_batch="dropped" if drop_last else "short",
         )
         inner = self._optimizer.inner
         self._gradients = Gradients(inventory, keep_sparse=isinstance(inner, torch.optim.SparseAdam))
@@ -156,15 +158,8 @@ class Job:
         if isinstance(place.session, Session):
             self._sender = Sender(place.session, inventory, state, self._gradients, self._replica, place.sync)
         initial = inventory.pack(state.dump())  # Kept, for a job that has to go back to its start.
-        declared = place.join(
-            model,
-            train.shuffle,
-            lambda: initial,
-            drop_last=drop_last,
-            mirror=self._replica,
-            holder=self._hold,
-        )
-        self._joined(declared)
+        marks = (*tensor_marks(self._model), *loader.marks()) if place.has_peers else ()
+        self._joined(place.join(model, lambda: initial, marks, mirror=self._replica, holder=self._hold))
         return self._loop(loader)
 
     def weigh(self, weight: Any) -> None:
@@ -198,6 +193,7 @@ class Job:
             self._check_last_pass(weight)
         self._samples = None
         self._step_samples += samples
+        self._state.note_modes()
         if weight and loss is not None:
             self._losses.append((loss.detach() if isinstance(loss, Tensor) else float(loss), weight))
         if self._tables:
@@ -209,7 +205,8 @@ class Job:
             return False
         before = self.steps_done
         self._complete(weight)
-        return self.steps_done > before
+        self._place.between_steps = self.steps_done > before
+        return self._place.between_steps
 
     def log(self, **figures: Any) -> None:
         """Records numbers about the model as it is now. Several workers' values for a step are averaged."""
@@ -229,8 +226,6 @@ class Job:
             for name, value in self._model.state_dict().items()
         }
         target = Path(path)
-        if in_work_folder(target):
-            log.warning("%s goes with this host's work folder when the job ends; give an absolute path", path)
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{target.name}.{os.getpid()}")
         if self._tables:
@@ -276,6 +271,7 @@ class Job:
                         raise InputError(
                             "every batch needs its job.step(); to leave one out, call job.step(weight=0)"
                         )
+                    place.between_steps = False
                     if self._turn is not turn:  # A view change has cut a period short.
                         break
                 if self._state.glance() != self._settled:
@@ -284,6 +280,12 @@ class Job:
                         "checkpoint or a worker that joins would miss it. job.step() steps the scheduler "
                         "itself; make other changes at the top of the loop's body"
                     )
+        except GeneratorExit:
+            if is_breaking(sys._getframe().f_back):
+                place.break_off()
+            elif self._lone and self._turn.view.solo and not place.between_steps:
+                self._lone.take_back()
+            raise
         finally:
             self._samples = None
             loader.close()
@@ -295,10 +297,15 @@ class Job:
                     self._lone.keep()
 
     def _decorrelate(self) -> None:
-        """Workers with one seed would drop the same units, and a restart would repeat its first masks."""
-        if not self._turn.view.solo or self._turn.step:
-            key = f"{torch.initial_seed()} {self._place.session.me.name} {self._turn.step}"
-            torch.manual_seed(int.from_bytes(hashlib.sha256(key.encode()).digest()[:7]))
+        """Workers with one seed would drop the same units, and a restart would repeat its first masks.
+
+        Python's `random` stays in step on all workers, since a loop draws from it once for a whole batch.
+        """
+        if (key := self._place.own_seed(torch.initial_seed())) is not None:
+            torch.manual_seed(key)
+            np.random.seed(key >> 24)
+        if self._turn.step:
+            random.seed(f"{random.random()} {self._turn.step}")
 
     def _begin_turn(self, turn: Turn) -> list[Piece]:
         return self._place.work.of(turn)
@@ -324,9 +331,11 @@ class Job:
         turn = self._turn
         self._finish(turn, weight)
         self._advance()
+        if self._place.done:
+            return
         if not self._turn.view.solo:
             self._place.session.begin("evaluating")
-        elif self._turn.step == turn.step and self._turn.skipped and not self._place.done:
+        elif self._turn.step == turn.step and self._turn.skipped:
             self._finish(self._turn, 0)  # Nothing was restored, so the loop's body must not run again.
             self._advance()
 

@@ -5,12 +5,20 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from pscluster.common.errors import InputError
+from pscluster.common.messages import Marks
+from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.script import Place
 from pscluster.worker.session import Turn
+from pscluster.worker.torch.marks import sample_marks, sample_sums
+from pscluster.worker.torch.namespaces import Namespaces, Watch
+from pscluster.worker.torch.samples import Pass, Samples
 from pscluster.worker.work import Piece
+
+COMPARED_SAMPLES = 4
 
 _REFUSED = {
     "batch_size": "use batch=, which counts the samples of all workers together",
@@ -41,19 +49,41 @@ def count_samples(dataset: Any, options: dict[str, Any]) -> int:
     return len(dataset)
 
 
-class Loader:
-    """What was read ahead for other shares or another step is dropped, and reading starts again."""
+def _as_it_is(batch: Any) -> Any:
+    return batch
 
-    def __init__(self, place: Place, dataset: Any, micro_batch: int | None, options: dict[str, Any]) -> None:
-        self._place, self._micro_batch = place, micro_batch
-        if options.get("num_workers"):
-            options = {"persistent_workers": True, **options}
-        self._loader: DataLoader[Any] | None = DataLoader(dataset, batch_sampler=self, **options)
+
+class Loader:
+    """What was read ahead for other shares or another step is dropped, and reading starts again.
+
+    Loader processes have copies of the dataset, so they start again whenever the script changes its own.
+    """
+
+    def __init__(self, place: Place, dataset: Any, train: TrainSpec, options: dict[str, Any]) -> None:
+        self._place, self._micro_batch, self._batch = place, train.micro_batch, train.batch
+        self._samples = samples = Samples(dataset, train.seed, options)
+        self._forks = bool(options.get("num_workers"))
+        own = {"batch_size": None, "collate_fn": _as_it_is, "worker_init_fn": samples.enter_process}
+        self._options = {"persistent_workers": self._forks, **options, **own}
+        self._loader: DataLoader[Any] | None = DataLoader(samples, sampler=self, **self._options)
+        self._watch: Watch | None = None
         self._batches: Iterator[Any] = iter(())
         self._planned: deque[Piece] = deque()
         self._asked = 0
         """How many of the planned passes the DataLoader has been given."""
         self._later: Iterator[Piece] = iter(())
+
+    def marks(self) -> Marks:
+        """Reads a few samples twice. With loader processes, it does so in one, which may open the files."""
+        last = len(self._samples.dataset) - 1
+        indices = sorted({last * number // (COMPARED_SAMPLES - 1) for number in range(COMPARED_SAMPLES)})
+        passes = [Pass(index, [index], sample_sums) for index in indices * 2]
+        own = {"num_workers": int(self._forks), "persistent_workers": False, "generator": torch.Generator()}
+        options: dict[str, Any] = self._options | own
+        sums = list(DataLoader(self._samples, sampler=passes, **options))
+        self._samples.look_again()
+        pairs = zip(indices, sums, sums[len(indices) :], strict=False)
+        return tuple(mark for index, first, again in pairs for mark in sample_marks(index, first, again))
 
     def read(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, bool, Any]]:
         """Each pass of the turn's `pieces`, whether it is the last of its piece, and its samples."""
@@ -64,15 +94,24 @@ class Loader:
             self._planned, self._later = deque(part for part, _ in due), later
         if self._place.sync.mode == "async":  # Only now is the next batch known.
             self._planned.extend(later)
-        if not as_planned:
-            assert self._loader is not None
-            self._asked, self._batches = 0, iter(())
-            self._batches = iter(self._loader)
         for part, piece in due:
+            if not as_planned or (self._watch and self._watch.changed):
+                as_planned = True
+                self._restart()
             batch = next(self._batches)
             self._planned.popleft()
             self._asked -= 1
             yield part, part.positions.stop == piece.positions.stop, batch
+
+    def _restart(self) -> None:
+        self._asked, self._batches = 0, iter(())
+        if self._watch and self._watch.changed:
+            self._loader = DataLoader(self._samples, sampler=self, **self._options)
+            self._watch = None
+        if self._forks and not self._watch:
+            self._watch = Watch(Namespaces(self._samples.dataset, self._samples.collate_fn))
+        assert self._loader is not None
+        self._batches = iter(self._loader)
 
     def close(self) -> None:
         """Ends the DataLoader's processes."""
@@ -81,13 +120,13 @@ class Loader:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> list[int]:
-        """The DataLoader's batch sampler. In async mode it runs dry and fills again."""
+    def __next__(self) -> Pass:
+        """The DataLoader's sampler. In async mode it runs dry and fills again."""
         piece = self._peek(self._asked)
         if piece is None:
             raise StopIteration
         self._asked += 1
-        return list(self._place.indices(piece).tolist())
+        return Pass(piece.batch * self._batch + piece.positions.start, self._place.indices(piece).tolist())
 
     def _peek(self, index: int) -> Piece | None:
         self._planned.extend(itertools.islice(self._later, max(0, index + 1 - len(self._planned))))

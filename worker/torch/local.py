@@ -59,7 +59,8 @@ class LocalJob(Job):
                 return self._reach(self._pieces[0].batch)
             self._push_change(turn)
         self._advance()
-        session.begin("evaluating")
+        if not self._place.done:
+            session.begin("evaluating")
 
     def _idle_options(self) -> Hyper:
         return self._periods.hyper

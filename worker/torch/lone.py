@@ -49,6 +49,7 @@ class Lone(Holder):
         self.closure: Callable[[], Any] | None = None
         """What the next step applies: every `.grad` of the optimiser's, and the script's closure."""
         self._old_buffers: list[Tensor] = []
+        self._old_groups: list[dict[str, Any]] = []
         self._one = torch.ones((), device=inventory.device)
         self.readings = Readings(inventory.device)
         self._lookout: Lookout | None = None
@@ -67,6 +68,16 @@ class Lone(Holder):
     def keep(self) -> None:
         """Copies the version, so that what a script does to its model after the loop is not saved."""
         self._kept = self.stamp, self._export(True)
+
+    def take_back(self) -> None:
+        """Undoes what a pass that does not become a step has changed. A GPU keeps no copy of its buffers."""
+        if self._can_skip:
+            copy_all(self._inventory.live(self._all_buffers), self._old_buffers)
+        for group, old in zip(self._optimizer.inner.param_groups, self._old_groups, strict=False):
+            group.update(old)
+
+    def _settled(self) -> None:
+        self._old_groups = [dict(group) for group in self._optimizer.inner.param_groups]
 
     def _apply(self, hyper: Hyper, absent: Collection[int]) -> bool:
         assert self.stamp is not None
@@ -88,6 +99,7 @@ class Lone(Holder):
         if self._lookout:
             self._lookout.applied(self.stamp.step)
         self._state.advance_to(self.stamp.step + 1)
+        self._settled()
         return True
 
     def _finite(self, grads: list[Tensor]) -> bool:
@@ -118,6 +130,7 @@ class Lone(Holder):
             step = self._target.step if self._target else 0
             self._state.load(inventory.read_state(rows[0]), step)
             self._optimizer.import_state(inventory, list(rows[1:]), updates)
+            self._settled()
             if self._can_skip:
                 self._old_buffers = [buffer.detach().clone() for buffer in inventory.live(self._all_buffers)]
             elif not self._state.scaler:

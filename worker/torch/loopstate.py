@@ -1,8 +1,7 @@
-"""What a step changes besides tensors: parameter groups, scheduler and scaler, as JSON in each version."""
+"""What a step changes besides tensors: parameter groups, scheduler, scaler and modes. Versions hold it."""
 
 import hashlib
 import json
-import logging
 import numbers
 from collections import Counter
 from collections.abc import Callable
@@ -13,9 +12,9 @@ import torch
 
 from pscluster.common.errors import InputError
 from pscluster.common.update import Hyper
+from pscluster.worker.torch.modes import Modes
 from pscluster.worker.torch.optimizer import Optimizer
-
-log = logging.getLogger(__name__)
+from pscluster.worker.torch.start import Start, follows_another_function
 
 BASE_BYTES, GROUP_BYTES = 8192, 1024
 """Room for the state. It is fixed for the job, like any tensor's size."""
@@ -72,7 +71,13 @@ class Settings(Protocol):
 
 
 class LoopState:
-    def __init__(self, optimizer: Optimizer, scheduler: Any, scaler: torch.amp.GradScaler | None) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: Optimizer,
+        scheduler: Any,
+        scaler: torch.amp.GradScaler | None,
+    ) -> None:
         groups = optimizer.inner.param_groups
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise InputError(
@@ -93,15 +98,22 @@ class LoopState:
         self._params = [param for group in groups for param in group["params"]]
         self.room = BASE_BYTES + GROUP_BYTES * len(groups) + len(self._params)
         self._origin = ""
-        self._warned = False
+        self._model, self._modes = model, Modes(torch.nn.Module())
+        self._start: Start | None = None
         self.steps = 0
         """The step that the scheduler is at."""
         self.tables: Settings | None = None
 
     def begin(self) -> str:
         """Takes the present state for the script's own start, and says it in words."""
-        self._origin = hashlib.sha256(self._json({})).hexdigest()[:8]
+        text = self._json({})
+        self._origin, self._modes = hashlib.sha256(text).hexdigest()[:8], Modes(self._model)
+        self._start = Start(lambda: json.loads(text, object_hook=_typed))
         return f"{self._optimizer.describe()}, with groups, scheduler and scaler {self._origin}"
+
+    def note_modes(self) -> None:
+        """At the end of a pass, since an evaluation between two steps may switch the modes too."""
+        self._modes.note()
 
     def glance(self) -> tuple[Hyper, Any, list[bool], Any]:
         """Changes whenever a script changes the state in any usual way, and costs next to nothing."""
@@ -112,9 +124,8 @@ class LoopState:
     def dump(self, used: Hyper = ()) -> bytes:
         """`used` are the options of the step that led here, so that workers can compare those too."""
         options = self._optimizer.rule.options
-        return self._json(
-            {"used": [dict(zip(options, group, strict=True)) for group in used], "step": self.steps}
-        )
+        more = {"used": [dict(zip(options, group, strict=True)) for group in used], "step": self.steps}
+        return self._json(more | ({"modes": self._modes.noted} if self._modes.noted else {}))
 
     def _json(self, more: dict[str, Any]) -> bytes:
         groups = self._optimizer.inner.param_groups
@@ -127,6 +138,8 @@ class LoopState:
             "requires_grad": "".join("01"[param.requires_grad] for param in self._params),
             "origin": self._origin,
         }
+        if self._start:
+            state["start"] = self._start.record(state)
         if self.tables and (changes := self.tables.changes()):
             state["tables"] = changes
         data = json.dumps({k: _plain(v, k) for k, v in state.items()}, separators=(",", ":")).encode()
@@ -146,11 +159,11 @@ class LoopState:
                 raise InputError(
                     f"the checkpoint was taken with {had} {name}; resume with the script that wrote it"
                 )
-        if state["origin"] != self._origin and not self._warned:
-            self._warned = True
-            log.warning(
-                "the script's optimiser options or schedule have changed; the checkpoint's values are kept"
-            )
+        assert self._start is not None
+        state.setdefault("step", step)
+        if state["origin"] != self._origin or follows_another_function(self._scheduler, state["scheduler"]):
+            self._start.overrule(state, self._scheduler)
+        self._modes.load(state.get("modes", ""))
         for group, stored in zip(self._optimizer.inner.param_groups, state["param_groups"], strict=True):
             for key, value in stored.items():
                 if isinstance(group.get(key), torch.Tensor):
@@ -165,11 +178,19 @@ class LoopState:
             self.tables.restore(state.get("tables", {}))
         for param, flag in zip(self._params, state["requires_grad"], strict=True):
             param.requires_grad_(flag == "1")
-        self.steps = state.get("step", step)
+        self.steps = state["step"]
         self.advance_to(step)
 
     def check_agrees(self, mine: bytes, theirs: bytes, step: int) -> None:
-        if mine != theirs and (difference := _difference(json.loads(mine), json.loads(theirs))):
+        if mine == theirs:
+            return
+        states = json.loads(mine), json.loads(theirs)
+        if len({state.pop("modes", "") for state in states}) > 1:
+            raise InputError(
+                f"in step {step}, some layers were in eval mode on one worker and in training mode on "
+                "another; call model.train() after each evaluation"
+            )
+        if difference := _difference(*states):
             raise InputError(
                 f"the workers disagree in step {step}: {difference}. "
                 "Every worker must make the same changes, so let them depend only on job.steps_done"

@@ -1,0 +1,146 @@
+"""Reads each sample under random generators that are seeded for it alone.
+
+The seed comes from the job's seed and the sample's position in the whole run. So augmentation is the same
+whichever worker or loader process reads the sample, and after a failure too.
+"""
+
+import functools
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
+
+from pscluster.worker.data.order import derive
+from pscluster.worker.torch.namespaces import Namespaces
+
+
+class Pass(NamedTuple):
+    """The samples of one pass."""
+
+    position: int
+    """Of the first, in the whole run."""
+    indices: list[int]
+    collate: Callable[[Any], Any] | None = None
+    """In place of the script's own."""
+
+
+class _Generator(NamedTuple):
+    state: Callable[[], Any]
+    restore: Callable[[Any], object]
+    seed: Callable[[int], object]
+
+
+def _generator(thing: Any) -> _Generator | None:
+    if thing is random or type(thing) is random.Random:
+        return _Generator(thing.getstate, thing.setstate, thing.seed)
+    if thing is np.random or isinstance(thing, np.random.RandomState):
+        return _Generator(thing.get_state, thing.set_state, lambda key: thing.seed(key >> 32))
+    if isinstance(thing, torch.Generator):
+        return _Generator(thing.get_state, thing.set_state, thing.manual_seed)
+    if isinstance(thing, np.random.Generator):
+        bits = thing.bit_generator
+        restore = functools.partial(setattr, bits, "state")
+        return _Generator(lambda: bits.state, restore, lambda key: restore(type(bits)(key).state))
+    return None
+
+
+def _same(old: Any, new: Any) -> bool:
+    """For two states of a generator. Python's has only numbers, and the others hold an array."""
+    if isinstance(old, dict):
+        return all(_same(old[key], new[key]) for key in old)
+    if isinstance(old, tuple) and isinstance(old[0], str):
+        return all(map(_same, old, new))
+    if isinstance(old, torch.Tensor):
+        return torch.equal(old, new)
+    return bool(old.tobytes() == new.tobytes() if isinstance(old, np.ndarray) else old == new)
+
+
+def _only_looks_up(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return _only_looks_up(dataset.dataset)
+    return type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
+
+
+class Samples(Dataset[Any]):
+    """Maps a `Pass` to its collated batch, and leaves every generator as it was.
+
+    Seeding takes longer than looking up a small sample. So the first pass finds out which generators the
+    dataset draws from, and later ones seed only those. A pass that draws from another is read again.
+    """
+
+    def __init__(self, dataset: Any, seed: int, options: dict[str, Any]) -> None:
+        """`options` are the script's for a DataLoader."""
+        self.dataset, self._seed = dataset, seed
+        self.collate_fn, self._worker_init_fn = options.get("collate_fn"), options.get("worker_init_fn")
+        self._generators: list[_Generator] = []
+        self._drawn: set[int] = set()
+        self._splits = True
+        """Whether the dataset's `__getitems__`, if it has one, returns a list of samples."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_generators": []}
+
+    def enter_process(self, number: int) -> None:
+        """The DataLoader's `worker_init_fn`. The script's own must see the script's dataset."""
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)
+        if self._worker_init_fn:
+            self._worker_init_fn(number)
+        self.look_again()
+
+    def look_again(self) -> None:
+        """The dataset may have got other generators of its own."""
+        self._generators = []
+
+    def __getitem__(self, own: Pass) -> Any:
+        collate = own.collate or self.collate_fn
+        if _only_looks_up(self.dataset) and not collate:
+            return default_collate(self._fetch(own.indices))
+        if first := not self._generators:
+            things = [random, np.random, torch.default_generator, *Namespaces(self.dataset, collate).values()]
+            self._generators = list(filter(None, map(_generator, {id(t): t for t in things}.values())))
+        generators = dict(enumerate(self._generators))
+        before = [generator.state() for generator in self._generators]
+        try:
+            samples = self._read(own, learn=first)
+            unseeded = generators.keys() - self._drawn if not first else ()
+            if also := {n for n in unseeded if not _same(before[n], generators[n].state())}:
+                self._drawn |= also
+                samples = self._read(own, learn=False)
+            if collate:  # It may mask or mix samples. Its draws belong to the pass, so they follow the split.
+                self._seed_for(~own.position, list(generators))
+            return (collate or default_collate)(samples)
+        finally:
+            for number in generators if first or collate else self._drawn:
+                generators[number].restore(before[number])
+
+    def _fetch(self, indices: list[int]) -> Any:
+        many = getattr(self.dataset, "__getitems__", None)
+        return many(indices) if many else [self.dataset[index] for index in indices]
+
+    def _read(self, own: Pass, *, learn: bool) -> Any:
+        seeded = list(range(len(self._generators)) if learn else self._drawn)
+        if seeded and self._splits:
+            samples = []
+            for position, index in enumerate(own.indices, own.position):
+                self._seed_for(position, seeded)
+                states = {n: self._generators[n].state() for n in seeded if learn and n not in self._drawn}
+                one = self._fetch([index])
+                self._drawn |= {
+                    n for n, state in states.items() if not _same(state, self._generators[n].state())
+                }
+                self._splits = isinstance(one, list) and len(one) == 1
+                if not self._splits:
+                    break
+                samples += one
+            else:
+                return samples
+        self._seed_for(own.position, seeded)
+        return self._fetch(own.indices)
+
+    def _seed_for(self, position: int, numbers: Sequence[int]) -> None:
+        key = derive(derive(self._seed, 1), position)  # Key 0 under the job's seed shuffles the samples.
+        for number in numbers:
+            self._generators[number].seed(derive(key, number))
