@@ -15,7 +15,7 @@ import pytest
 from pscluster.common import gpus
 from pscluster.common.errors import InputError
 from pscluster.common.spec.cluster import ClusterSpec
-from pscluster.deploy import devices, installer, spread
+from pscluster.deploy import devices, spread
 from pscluster.deploy.hostsfile import Entry
 from pscluster.deploy.layout import worker_devices
 from pscluster.deploy.model.place import choose_place
@@ -196,23 +196,3 @@ def test_libraries_that_cannot_run_on_a_card_are_found_before_the_start(
         ClusterSpec(gpus=list(range(len(cards)))), spread.Site(Entry("a", ""), found)
     )
     assert problem == found.gpu_problem and bool(problem) == bool(notice)
-
-
-@pytest.mark.parametrize(
-    ("cuda", "capabilities", "kind"),
-    [
-        ("13.0", "9.0 12.0", "cuda13"),
-        ("14.1", "7.5", "cuda13"),
-        ("13.0", "8.6 6.1", "cuda12"),
-        ("13.0", "7.0", "cuda12"),
-        ("12.4", "9.0", "cuda12"),
-        ("11.4", "3.7", "cpu"),
-    ],
-)
-def test_install_chooses_libraries_by_driver_and_cards(tmp_path, monkeypatch, cuda, capabilities, kind):
-    (tmp_path / "nvidia-smi").write_text(
-        f'#!/bin/sh\n[ $# = 0 ] && echo "| CUDA Version: {cuda} |" || printf "%s\\n" {capabilities}\n'
-    )
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert installer.kind_for_gpus() == kind

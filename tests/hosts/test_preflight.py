@@ -145,7 +145,7 @@ def test_install_sets_up_a_host_that_has_only_python(network, launch_on, tmp_pat
 
     run = launch_on(lines, "digits", "--install", cluster__env=f"[{', '.join(env)}]", **options).wait(0, 900)
     assert run.result["metrics"]["test_accuracy"] > 0.9
-    scripts = f"{network.private}/home/.cache/pscluster/venv-*/bin"
+    scripts = f"{network.private}/home/.cache/pscluster/host-host1-*/bin"
     assert host.shell(f"{scripts}/ps-launch --version") == f"pscluster {__version__}\n"
     assert "installing" not in launch_on(["host1"], "digits", "--install", **options).wait().output
     network.assert_clean()

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from pscluster.common.spec.load import load_job
+from pscluster.worker.declare import declare
 from tests.harness import assert_close, small_job
 from tests.oracle import oracle
 
@@ -92,7 +94,9 @@ def test_the_exported_model_evaluates_as_the_workers_did(tmp_path, launch):
     data = {"test": {"inputs": "x.npy", "labels": "y.npy"}}
     run = launch(small_job(tmp_path, model={"layers": layers}, data=data, cluster={"workers": 3})).wait()
     x, y = np.load(tmp_path / "x.npy"), np.load(tmp_path / "y.npy")
-    twin = Twin({"layers": layers}, (96,), run.weights, 0).eval()
+    # Older releases of safetensors do not give the tensors in the file's order.
+    order = [tensor.name for tensor in declare(load_job(str(tmp_path / "job.yaml")).spec).graph.tensors]
+    twin = Twin({"layers": layers}, (96,), {name: run.weights[name] for name in order}, 0).eval()
     assert run.result["metrics"]["test_loss"] == pytest.approx(twin.loss(x, y, 0).item(), abs=1e-5)
     assert np.corrcoef(run.weights["bn.running_mean"], x.mean(0))[0, 1] > 0.5
 

@@ -1,10 +1,14 @@
-"""The package runs its main job outside the checkout, installed from a wheel and from a git URL."""
+"""The package runs its main job outside the checkout, installed from a wheel and from a git URL.
+
+It also works with the oldest release of each dependency that pyproject.toml allows.
+"""
 
 import json
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -68,3 +72,40 @@ def test_digits_trains_outside_the_checkout(tmp_path, repository, started):
     (result,) = Path(work, "runs").glob("digits-*/result.json")
     assert json.loads(result.read_text())["metrics"]["test_accuracy"] >= 0.96
     assert list(site.glob("pscluster/common/__pycache__/*.nbi")), "another copy of the package ran"
+
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+# Between them, these use every dependency. The tests across hosts would add nothing to tests/registry.
+WITH_FLOORS = [
+    *("tests/spec", "tests/data", "tests/registry", "tests/monitoring", "tests/formats"),
+    *("tests/caffe/test_data.py", "tests/caffe/test_weights.py", "tests/hosts/test_gpus.py"),
+    *("tests/jobs/test_exactness.py", "tests/pytorch/test_alone.py", "tests/pytorch/test_scripts.py"),
+]
+
+
+def test_every_dependency_has_a_floor():
+    assert [need for need in PROJECT["dependencies"] if ">=" not in need] == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_the_oldest_dependencies_that_we_allow_work(tmp_path, repository, started):
+    """What they depend on in turn is as new as pip can make it, which is what a user would get."""
+    needs = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["torch"]]
+    floors = [need.replace(">=", "==") for need in needs]
+    tools = ["hypothesis", "playwright", "pyte", "pytest", "pytest-timeout", "tensorboard"]
+    venv.create(tmp_path / "floors", with_pip=True)
+    programs = tmp_path / "floors/bin"
+    install = [programs / "pip", "install", "--quiet", "--no-compile", "--editable", repository]
+    subprocess.run([*install, *floors, *tools], check=True)
+
+    def output(*words, cwd=tmp_path, expected=0):
+        started.append(Process([programs / words[0], *words[1:]], cwd, env={"PYTHONPATH": ""}))
+        return started[-1].wait(expected, 3000).output
+
+    for name in PROJECT["scripts"]:
+        assert "Usage:" in output(name, "--help")
+        assert "Traceback" not in output(name, "--no-such-option", expected=2)
+    output("ps-launch", "digits", "--out", "run")
+    assert json.loads((tmp_path / "run/result.json").read_text())["metrics"]["test_accuracy"] >= 0.96
+    print(output("pytest", "--quiet", "--tb=short", *WITH_FLOORS, cwd=repository))
