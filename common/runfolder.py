@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pscluster.common.errors import InputError
+
 FORMAT = 1
 """Of the folder as a whole; `result.json` states it."""
 DATA_FORMAT = 1
@@ -135,6 +137,11 @@ class RunFolder:
     def has_data(self) -> bool:
         """Whether its data.json is a run's."""
         return _begins_with(self.data, _STORED_DATA)
+
+    def cannot_write(self, error: OSError) -> InputError:
+        return InputError(
+            f"cannot write to {self.path}: {error.strerror}; make room, or choose another --out"
+        )
 
     def write_data(self, data: str) -> None:
         """`data` is JSON. A job whose data was not checked in one place has none."""

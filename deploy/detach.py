@@ -14,7 +14,6 @@ from pathlib import Path
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.runfolder import RunFolder
 from pscluster.deploy.display import plain
-from pscluster.deploy.folder import cannot_write
 from pscluster.deploy.watch import EventTail
 
 POLL_SECONDS = 0.05
@@ -32,7 +31,7 @@ def findable(folder: RunFolder) -> Iterator[None]:
         fcntl.flock(record, fcntl.LOCK_EX)  # `stop` holds it only for an instant.
         record.write(f"{os.getpid()} {socket.gethostname()}\n".encode())
     except OSError as error:
-        raise cannot_write(folder, error) from None
+        raise folder.cannot_write(error) from None
     with record:
         try:
             yield

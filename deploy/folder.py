@@ -71,10 +71,6 @@ class FolderTaken(InputError):
         super().__init__(f"another job is running in {folder.path}; stop it, or choose another --out")
 
 
-def cannot_write(folder: RunFolder, error: OSError) -> InputError:
-    return InputError(f"cannot write to {folder.path}: {error.strerror}; make room, or choose another --out")
-
-
 def lock_folder(folder: RunFolder, *, shared: bool, new: bool = False) -> int:
     """Returns a descriptor that keeps other jobs out until it is closed. Raises InputError.
 
@@ -86,7 +82,7 @@ def lock_folder(folder: RunFolder, *, shared: bool, new: bool = False) -> int:
     except (BlockingIOError, FileExistsError):
         raise FolderTaken(folder) from None
     except OSError as error:
-        raise cannot_write(folder, error) from None
+        raise folder.cannot_write(error) from None
     return lock
 
 
@@ -106,7 +102,7 @@ class Lease:
                 folder.path.mkdir(parents=True)
                 self._made = True
         except OSError as error:
-            raise cannot_write(folder, error) from None
+            raise folder.cannot_write(error) from None
         self.lock = lock_folder(folder, shared=False, new=not resume)
         self._saved = self._progress()
         self._curve_bytes = folder.metrics.stat().st_size if folder.metrics.exists() else 0
@@ -118,7 +114,7 @@ class Lease:
             folder.write_data(data)
         except OSError as error:
             self.undo()
-            raise cannot_write(folder, error) from None
+            raise folder.cannot_write(error) from None
 
     def undo(self) -> None:
         """Leaves the folder as it was found. A resumed run keeps the logs and events of the attempt."""

@@ -13,7 +13,6 @@ from pscluster import __version__
 from pscluster.common.errors import InputError
 from pscluster.common.keys import new_secret
 from pscluster.common.runfolder import RunFolder
-from pscluster.deploy.folder import cannot_write
 
 TICKET = "ticket.json"
 SECRET_VARIABLE = "PSCLUSTER_SECRET"
@@ -52,7 +51,7 @@ def write_ticket(folder: RunFolder, job_id: str, secret: str, registry: str) -> 
         with _private_draft(path, msgspec.json.encode(Ticket(job_id, secret, registry)) + b"\n") as draft:
             draft.replace(path)
     except OSError as error:
-        raise cannot_write(folder, error) from None
+        raise folder.cannot_write(error) from None
     try:
         yield path
     finally:

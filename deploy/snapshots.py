@@ -21,7 +21,6 @@ from pscluster.common.runfolder import RunFolder, append_line, set_aside
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.tensors import Floats, Model
 from pscluster.common.view import Stamp
-from pscluster.deploy.folder import cannot_write
 from pscluster.worker.engine.caffe_weights import holders, write_caffemodel, write_whole
 from pscluster.worker.engine.graph import Graph
 from pscluster.worker.engine.shapes import describe
@@ -247,7 +246,7 @@ class Snapshot:
         except Malformed as error:
             raise InputError(f"{self._path} {error}") from None
         except OSError as error:
-            raise cannot_write(folder, error) from None
+            raise folder.cannot_write(error) from None
         except NotFinite as tensor:
             raise InputError(f"{self.weights}: {tensor} is not finite; use an earlier snapshot") from None
         finally:

@@ -18,7 +18,7 @@ from pscluster.common.registry.entry import Clerk, Entry, Founding
 from pscluster.common.runfolder import RunFolder, write_atomically
 from pscluster.common.spec.load import LoadedJob
 from pscluster.common.tensors import Model
-from pscluster.deploy.folder import Lease, cannot_write, choose_folder, lock_folder
+from pscluster.deploy.folder import Lease, choose_folder, lock_folder
 from pscluster.deploy.node.access import NotYet
 from pscluster.deploy.resume import check_resumable
 from pscluster.worker.data.inspect import DataInfo, stored_data
@@ -161,5 +161,5 @@ def occupy(claim: Claim, folder: RunFolder, job: LoadedJob, data: str, resume: b
         write_atomically(_token_file(folder), claim.run)
     except OSError as error:
         lease.undo()
-        raise cannot_write(folder, error) from None
+        raise folder.cannot_write(error) from None
     return lease
