@@ -7,7 +7,7 @@ from pscluster.common.errors import InputError, JobFailed
 if TYPE_CHECKING:
     from pscluster.worker.client import Client, Step
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Client", "InputError", "JobFailed", "Step"]
 
 
