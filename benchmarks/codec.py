@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks.jobs import RESNET_VALUES, hardware
 from pscluster.common.codec.gpu import GpuCodec
 from pscluster.common.codec.host import Codec
-from pscluster.common.plan import Plan
-from pscluster.common.tensors import TensorSpec
+from pscluster.common.model.plan import Plan
+from pscluster.common.model.tensors import TensorSpec
 
 PLAN = Plan([TensorSpec("w", (RESNET_VALUES,))], 1 << 19)
 
@@ -59,7 +59,7 @@ def on_cpu(values):
 def on_gpu(values):
     import cupy
 
-    from pscluster.worker.cuda import CupyGpu
+    from pscluster.worker.engine.train.gpu_transfer import CupyGpu
 
     print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
     gradient, other, wait = (

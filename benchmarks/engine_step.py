@@ -5,17 +5,17 @@ import itertools
 import numpy as np
 
 from benchmarks.nets import SGD
-from pscluster.common.plan import Layout
-from pscluster.common.rules import choose_rule
+from pscluster.common.model.plan import Layout
+from pscluster.common.model.tensors import Model
+from pscluster.common.optim.rules import choose_rule
 from pscluster.common.spec.model import ModelSpec
 from pscluster.common.spec.optimizer import OptimizerSpec
-from pscluster.common.tensors import Model
-from pscluster.worker.data.form import Form
-from pscluster.worker.engine.device import open_device
-from pscluster.worker.engine.feed import Resident, Samples
-from pscluster.worker.engine.graph import build_graph
-from pscluster.worker.engine.net import Net, Position
-from pscluster.worker.flat import FlatOptimizer, HostArithmetic
+from pscluster.worker.data.samples.form import Form
+from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.execute.feed import Resident, Samples
+from pscluster.worker.engine.execute.net import Net, Position
+from pscluster.worker.engine.graph.build import build_graph
+from pscluster.worker.runtime.flat_optimizer import FlatOptimizer, HostArithmetic
 
 
 def make_step(case, device, precision, variant, tune=True):
@@ -37,8 +37,8 @@ def make_step(case, device, precision, variant, tune=True):
 
     net, feed = Net(graph, device, 0, precision), Resident(device, forms, read, n)
     if gpu:
-        from pscluster.worker.cuda import CudaArithmetic
         from pscluster.worker.engine.cuda.update import MAX_STEPS, GraphUpdate
+        from pscluster.worker.engine.train.gpu_transfer import CudaArithmetic
 
     optimizer = FlatOptimizer(model, CudaArithmetic(device) if gpu else HostArithmetic())
     params, grads = map(Layout(graph.tensors).split, (optimizer.version.weights, optimizer.gradient))

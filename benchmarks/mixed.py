@@ -13,7 +13,7 @@ import yaml
 
 from benchmarks.jobs import hardware
 from pscluster.common.spec.load import load_job
-from pscluster.deploy.devices import look
+from pscluster.deploy.placement.devices import look
 from tests.harness import Run
 
 STEPS, REPEATS = 1500, 2

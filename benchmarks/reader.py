@@ -18,12 +18,12 @@ import numpy as np
 
 from benchmarks.jobs import hardware
 from pscluster.common.spec.data import DataSpec
-from pscluster.worker.data import write
 from pscluster.worker.data.dataset import open_sets
-from pscluster.worker.data.gather import cores
+from pscluster.worker.data.fetch.gather import cores
+from pscluster.worker.data.formats import write
 from pscluster.worker.data.inspect import inspect_data
-from pscluster.worker.data.order import BatchOrder
 from pscluster.worker.proto.caffe import CAFFE
+from pscluster.worker.training.sample_order import BatchOrder
 
 SHAPE, BATCH, SECONDS = (3, 256, 256), 256, 4
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from pscluster.deploy.devices import table, usable_cores
+from pscluster.deploy.placement.devices import table, usable_cores
 from tests.testbed import network as testbed
 from tests.testbed import zookeeper
 

@@ -16,7 +16,7 @@ import yaml
 from PIL import Image
 
 from benchmarks.jobs import hardware
-from pscluster.worker.data import write
+from pscluster.worker.data.formats import write
 from tests.harness import ENDLESS, Run, pid_of
 
 SAMPLES = {"lmdb": 20_000, "kvfile": 20_000, "hdf5": 20_000, "images": 2_000}

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import pscluster
-from pscluster.worker.script import place
+from pscluster.worker.script.participant import place
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--values", type=int, required=True)

@@ -13,9 +13,9 @@ import numpy as np
 
 from benchmarks.jobs import hardware
 from benchmarks.mnist import DATA
-from pscluster.deploy.devices import look
-from pscluster.worker.data.write import datum, numbered, write_lmdb
-from pscluster.worker.loader import RESIDENT_BYTES
+from pscluster.deploy.placement.devices import look
+from pscluster.worker.data.formats.write import datum, numbered, write_lmdb
+from pscluster.worker.engine.train.loader import RESIDENT_BYTES
 from tests.harness import Run
 
 ALONE = {"cluster__workers": 1, "cluster__servers": 0, "cluster__gpus": "only"}

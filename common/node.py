@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from pscluster.common.view import Role
+from pscluster.common.protocol.view import Role
 
 OnProgress = Callable[[int | None], None]
 """A member calls it with each step that it has reached, or with None if it serves without taking steps."""

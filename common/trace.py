@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from pscluster.common import messages as m
-from pscluster.common.tensors import Floats
+from pscluster.common.model.tensors import Floats
+from pscluster.common.protocol import messages as m
 
 VARIABLE = "PSCLUSTER_TRACE"
 PREFIX = "INFO trace "

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from pscluster.common.errors import InputError, JobFailed
 
 if TYPE_CHECKING:
-    from pscluster.worker.client import Client, Step
+    from pscluster.worker.script.client import Client, Step
 
 __version__ = "0.2.0"
 __all__ = ["Client", "InputError", "JobFailed", "Step"]
@@ -14,7 +14,7 @@ __all__ = ["Client", "InputError", "JobFailed", "Step"]
 def __getattr__(name: str) -> Any:
     """Every command imports this package, and most of them need no client."""
     if name in ("Client", "Step"):
-        from pscluster.worker import client
+        from pscluster.worker.script import client
 
         return getattr(client, name)
     raise AttributeError(f"module 'pscluster' has no attribute {name!r}")

@@ -1,11 +1,11 @@
 """For a layer type of your own, written once for the CPU and the GPU. See docs/layers.md."""
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.check import check_gradients
+from pscluster.worker.engine.base.shapes import logical
+from pscluster.worker.engine.execute.gradient_check import check_gradients
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import Options, TrainedOptions
-from pscluster.worker.engine.shapes import logical
 
 __all__ = [
     "Call",

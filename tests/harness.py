@@ -15,7 +15,7 @@ import psutil
 import yaml
 from safetensors.numpy import load_file
 
-from pscluster.deploy.watch import fetch_status
+from pscluster.deploy.status.client import fetch_status
 
 MARK = "PSCLUSTER_TEST_MARK"
 PATIENCE = 90

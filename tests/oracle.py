@@ -2,11 +2,11 @@
 
 import pytest
 
-from pscluster.common.schedule import learning_rate
+from pscluster.common.optim.schedule import learning_rate
 from pscluster.common.spec.load import load_job
 from pscluster.worker.data.dataset import open_data
-from pscluster.worker.data.order import BatchOrder
-from pscluster.worker.declare import declare
+from pscluster.worker.engine.train.declare import declare
+from pscluster.worker.training.sample_order import BatchOrder
 
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "rmsprop": "RMSprop"}
 
@@ -22,7 +22,7 @@ def torch_optimizer(kind, groups, options):
 def oracle(job, steps=None, skip=(), overrides=()):
     """The weights after `steps` (by default, all). The steps in `skip` change nothing."""
     torch = pytest.importorskip("torch")
-    from tests.engine.twin import Twin
+    from tests.worker.engine.twin import Twin
 
     torch.set_num_threads(1)
     spec = load_job(str(job), overrides).spec

@@ -6,10 +6,10 @@ from pscluster.common import trace
 from pscluster.common.errors import InputError
 from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.spec.job import JobSpec
-from pscluster.worker.runner import run_script
-from pscluster.worker.session import Session
-from pscluster.worker.tools.traced import TracedSession
-from pscluster.worker.trainer import Trainer
+from pscluster.worker.engine.train.trainer import Trainer
+from pscluster.worker.runtime.session import Session
+from pscluster.worker.runtime.traced_session import TracedSession
+from pscluster.worker.script.runner import run_script
 
 
 def run_worker(config: NodeConfig, on_progress: OnProgress) -> None:

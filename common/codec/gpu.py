@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from pscluster.common.codec.runs import START, WORD, Packing
-from pscluster.common.plan import stretches
-from pscluster.common.tensors import Floats
+from pscluster.common.model.plan import stretches
+from pscluster.common.model.tensors import Floats
 
 SOURCE = Path(__file__).with_name("kernels.cu")
 THREADS, RUNS_IN_A_BLOCK = 256, 8

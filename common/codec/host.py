@@ -6,7 +6,7 @@ import numpy as np
 
 from pscluster.common.codec import kernels
 from pscluster.common.codec.runs import Packing
-from pscluster.common.tensors import Floats
+from pscluster.common.model.tensors import Floats
 
 
 class Codec(Packing):

@@ -24,8 +24,8 @@ from pscluster.common.codec.runs import (
     Runs,
 )
 from pscluster.common.jit import jit
-from pscluster.common.plan import LINE
-from pscluster.common.tensors import Floats
+from pscluster.common.model.plan import LINE
+from pscluster.common.model.tensors import Floats
 
 _OUT = types.Array(types.float32, 1, "C")
 _IN = types.Array(types.float32, 1, "C", readonly=True)

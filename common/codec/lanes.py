@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from pscluster.common.plan import LINE
+from pscluster.common.model.plan import LINE
 
 _BITS = ir.IntType(LINE)
 _FLOATS = ir.VectorType(ir.FloatType(), LINE)

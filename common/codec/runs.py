@@ -14,8 +14,8 @@ import itertools
 import numpy as np
 import numpy.typing as npt
 
-from pscluster.common.plan import LINE, Plan
-from pscluster.common.tensors import TensorSpec
+from pscluster.common.model.plan import LINE, Plan
+from pscluster.common.model.tensors import TensorSpec
 
 RUN = 512
 LEAST_FOR_ONEBIT = 4096

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable
 
 from pscluster.common.errors import InputError
-from pscluster.common.keys import Keys
+from pscluster.common.net.keys import Keys
 from pscluster.common.registry.base import Registry
 
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import msgspec
 
-from pscluster.common.view import View
+from pscluster.common.protocol.view import View
 
 
 class Terms(msgspec.Struct, frozen=True):

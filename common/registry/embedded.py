@@ -9,13 +9,13 @@ from typing import Any
 
 import zmq
 
-from pscluster.common.gate import Gate
-from pscluster.common.keys import Keys
-from pscluster.common.messages import Message, Refused
+from pscluster.common.net.auth import Gate
+from pscluster.common.net.keys import Keys
+from pscluster.common.net.transport import Waker
+from pscluster.common.protocol.messages import Message, Refused
+from pscluster.common.protocol.view import View
+from pscluster.common.protocol.wire import MAX_FRAME_BYTES, Wire
 from pscluster.common.registry.base import Deposed, Leader, Unavailable
-from pscluster.common.transport import Waker
-from pscluster.common.view import View
-from pscluster.common.wire import MAX_FRAME_BYTES, Wire
 
 ANSWER_SECONDS = 2.0
 

@@ -8,7 +8,7 @@ from kazoo.exceptions import KazooException, NoAuthError, NoNodeError
 from kazoo.handlers.threading import KazooTimeoutError
 
 from pscluster.common.errors import InputError
-from pscluster.common.keys import Keys
+from pscluster.common.net.keys import Keys
 from pscluster.common.registry import znodes
 from pscluster.common.registry.base import Unavailable
 from pscluster.common.registry.znodes import ANSWER_SECONDS, answer

@@ -18,7 +18,7 @@ from kazoo.retry import KazooRetry
 from kazoo.security import OPEN_ACL_UNSAFE, make_digest_acl
 
 from pscluster.common.errors import InputError
-from pscluster.common.keys import Keys
+from pscluster.common.net.keys import Keys
 from pscluster.common.registry.base import Unavailable
 
 BASE = "/pscluster"

@@ -17,11 +17,11 @@ from kazoo.exceptions import (
 )
 from kazoo.handlers.threading import KazooTimeoutError
 
-from pscluster.common.keys import Keys
+from pscluster.common.net.keys import Keys
+from pscluster.common.protocol.view import View
 from pscluster.common.registry import znodes
 from pscluster.common.registry.base import Deposed, Leader, Unavailable
 from pscluster.common.registry.znodes import BASE, answer
-from pscluster.common.view import View
 
 _WIPED = "ZooKeeper has lost its data, and the job is not written there again yet"
 

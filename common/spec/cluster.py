@@ -11,8 +11,8 @@ from pydantic import (
     model_validator,
 )
 
-from pscluster.common.cadence import Cadence
 from pscluster.common.spec.base import Section
+from pscluster.common.spec.cadence import Cadence
 from pscluster.common.spec.validate import Refusal
 
 MAX_MEMBERS = 1024

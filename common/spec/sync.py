@@ -5,11 +5,11 @@ from typing import Literal, NamedTuple, Self
 from msgspec.structs import replace
 from pydantic import Field, model_validator
 
+from pscluster.common.model.tensors import Model, Sync
 from pscluster.common.spec.base import Section
 from pscluster.common.spec.cluster import MAX_MEMBERS
 from pscluster.common.spec.optimizer import MAX_STEPS, Fraction
 from pscluster.common.spec.validate import Refusal
-from pscluster.common.tensors import Model, Sync
 
 DEFAULT_PERIOD, MAX_PERIOD = 16, 100_000
 

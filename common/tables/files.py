@@ -17,11 +17,11 @@ import numpy.typing as npt
 from numpy.lib import format as npy
 
 from pscluster.common.errors import InputError
-from pscluster.common.runfolder import sync_folder, write_atomically
+from pscluster.common.model.tensors import Floats, TableSpec
+from pscluster.common.protocol.view import Natural
+from pscluster.common.stored.runfolder import sync_folder, write_atomically
 from pscluster.common.tables import terms
 from pscluster.common.tables.terms import KEY_VALUES, STATE, Keys
-from pscluster.common.tensors import Floats, TableSpec
-from pscluster.common.view import Natural
 
 FORMAT = 1
 TABLES, ABOUT, KEYS, ROWS = "tables", "table.json", "keys.npy", "rows.npy"

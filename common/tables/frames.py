@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pscluster.common.messages import Refused
+from pscluster.common.model.tensors import Floats
+from pscluster.common.protocol.messages import Refused
+from pscluster.common.protocol.wire import MAX_FRAME_BYTES
 from pscluster.common.tables.terms import Keys
-from pscluster.common.tensors import Floats
-from pscluster.common.wire import MAX_FRAME_BYTES
 
 FRAME_VALUES = MAX_FRAME_BYTES // 8
 

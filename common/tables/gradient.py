@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pscluster.common.kernels import squares
-from pscluster.common.messages import Refused
+from pscluster.common.model.tensors import Floats, TableSpec
+from pscluster.common.optim.kernels import squares
+from pscluster.common.optim.update import Hyper
+from pscluster.common.protocol.messages import Refused
 from pscluster.common.tables import kernels
 from pscluster.common.tables.frames import Frames, to_frames
 from pscluster.common.tables.terms import Keys, Options
-from pscluster.common.tensors import Floats, TableSpec
-from pscluster.common.update import Hyper
 
 
 class Rows(NamedTuple):

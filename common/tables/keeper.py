@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pscluster.common import messages as m
-from pscluster.common.messages import COORDINATOR, Refused, Send
+from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
+from pscluster.common.protocol.view import Stamp, View
 from pscluster.common.tables.frames import one_array, to_frames
 from pscluster.common.tables.gradient import Gradient
 from pscluster.common.tables.snapshot import RowSnapshot
 from pscluster.common.tables.store import RowStore, RowVersion
 from pscluster.common.tables.terms import Keys, Limits, bucket_chunks, keys_of, width
-from pscluster.common.tensors import Floats, Model
-from pscluster.common.view import Stamp, View
 
 FETCHES = 8
 """Buckets that a new owner loads at once, each a part at a time."""

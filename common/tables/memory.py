@@ -2,7 +2,7 @@
 
 import json
 
-from pscluster.common.limits import free_memory
+from pscluster.common.host.limits import free_memory
 
 LOOK_EVERY_BYTES = 32 << 20
 RESERVE_BYTES, RESERVE = 256 << 20, 0.04

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pscluster.common import messages as m
-from pscluster.common.messages import COORDINATOR, Send
+from pscluster.common.model.tensors import Floats
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import COORDINATOR, Send
 from pscluster.common.tables.frames import to_frames
 from pscluster.common.tables.store import RowVersion
 from pscluster.common.tables.table import Table, Undo
 from pscluster.common.tables.terms import Keys, width
-from pscluster.common.tensors import Floats
 
 
 class _Progress:

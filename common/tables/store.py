@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from pscluster.common.model.tensors import Model
+from pscluster.common.protocol.view import Stamp
 from pscluster.common.tables.gradient import Gradient
 from pscluster.common.tables.table import Table, Undo
 from pscluster.common.tables.terms import Keys, Options
-from pscluster.common.tensors import Model
-from pscluster.common.view import Stamp
 
 
 @dataclass(eq=False)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pscluster.common.model.tensors import Floats, TableSpec
 from pscluster.common.tables import kernels
 from pscluster.common.tables.kernels import INDEX, MASK, RECORDS, SIZE
 from pscluster.common.tables.terms import DRAW_STD, STATE, Keys, Options, table_seed, width
-from pscluster.common.tensors import Floats, TableSpec
 
 MAX_LOAD = 0.7
 PAGE, HUGE_BYTES = 2 << 20, 32 << 20

@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from pscluster.common.errors import InputError
-from pscluster.common.tensors import Floats, Model, TableSpec
-from pscluster.common.view import View
+from pscluster.common.model.tensors import Floats, Model, TableSpec
+from pscluster.common.protocol.view import View
 
 Keys = npt.NDArray[np.int64]
 

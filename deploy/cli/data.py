@@ -14,7 +14,7 @@ import typer
 
 from pscluster.common.errors import InputError
 from pscluster.deploy.cli import run
-from pscluster.deploy.display import plain
+from pscluster.deploy.status.progress import plain
 
 SUMMARY = """Make an LMDB, a kvfile or a mean file. Nothing that exists is replaced.
 
@@ -91,19 +91,20 @@ def _store(
     seed: int | None,
     encode: Encoding | None = None,
 ) -> None:
-    from pscluster.worker.data import convert, write
-    from pscluster.worker.data.form import DATA, LABEL
-    from pscluster.worker.data.pictures import IndexedField, is_decoded
+    from pscluster.worker.data.formats import write
+    from pscluster.worker.data.formats.pictures import IndexedField, is_decoded
+    from pscluster.worker.data.samples.form import DATA, LABEL
+    from pscluster.worker.tools import data_convert
 
     if seed is not None and not shuffle:
         raise InputError("--seed is for --shuffle; add that, or drop it")
     write.refuse_existing(out)
     caffe = kind == "lmdb"
-    table = convert.open_samples(
-        sources, convert.Reading(*options), "bgr" if caffe else "rgb", encodes=bool(encode)
+    table = data_convert.open_samples(
+        sources, data_convert.Reading(*options), "bgr" if caffe else "rgb", encodes=bool(encode)
     )
     with _progress() as progress:
-        entries = convert.entries(
+        entries = data_convert.entries(
             table, "caffe" if caffe else "singa", encode, (seed or 0) if shuffle else None, progress
         )
         count = (write.write_lmdb if caffe else write.write_kvfile)(out, entries)
@@ -161,16 +162,17 @@ def mean(
     records: Annotated[Records | None, typer.Option(help="Whose records an LMDB or a kvfile holds.")] = None,
 ) -> None:
     """Print the mean of each channel, and write the mean sample to OUT."""
-    from pscluster.worker.data import convert, write
-    from pscluster.worker.data.form import DATA
+    from pscluster.worker.data.formats import write
+    from pscluster.worker.data.samples.form import DATA
+    from pscluster.worker.tools import data_convert
 
     for_caffe = out is not None and write.mean_format(out) == "binaryproto"
     if out:
         write.refuse_existing(out)
-    how = convert.Reading(None, root, _size(resize), color, records)
-    field = convert.open_samples([source], how, "bgr" if for_caffe else "rgb").fields[DATA]
+    how = data_convert.Reading(None, root, _size(resize), color, records)
+    field = data_convert.open_samples([source], how, "bgr" if for_caffe else "rgb").fields[DATA]
     with _progress() as progress:
-        values = convert.mean_of(field, progress)
+        values = data_convert.mean_of(field, progress)
     if out:
         write.write_mean(out, values)
         what = (

@@ -21,9 +21,9 @@ def command(
     """
     import msgspec
 
-    from pscluster.deploy.devices import describe, look
-    from pscluster.deploy.display import plain
-    from pscluster.deploy.preflight import find_hosts, look_at, report
+    from pscluster.deploy.hosts.preflight import find_hosts, look_at, report
+    from pscluster.deploy.placement.devices import describe, look
+    from pscluster.deploy.status.progress import plain
 
     entries = find_hosts(hosts, ssh)
     surveys = look_at(entries, hosts, ssh, lambda text: print(plain(text), file=sys.stderr))

@@ -62,12 +62,12 @@ def command(
             (job, hosts, out, overrides, resume, dry_run, ssh, zookeeper, install, detach, weights, snapshot)
         ):
             raise InputError("--stop takes only the run's folder; drop the other arguments")
-        from pscluster.deploy import detach as detached
+        from pscluster.deploy.launch import detach as detached
 
         raise typer.Exit(detached.stop(stop))
     if job is None:
         raise InputError("name a job, as in `ps-launch digits`; --help lists the options")
-    from pscluster.deploy.launch import Request, launch
+    from pscluster.deploy.launch.prepare import Request, launch
 
     where = hosts, ssh, zookeeper, install, detach
     request = Request(job, out, overrides or (), resume, dry_run, *where, weights or (), snapshot)

@@ -14,9 +14,9 @@ import typer
 from typer import Option
 
 from pscluster.common.errors import InputError
-from pscluster.common.runfolder import json_safe
+from pscluster.common.stored.runfolder import json_safe
 from pscluster.deploy.cli import run
-from pscluster.deploy.display import plain
+from pscluster.deploy.status.progress import plain
 
 if TYPE_CHECKING:
     from pscluster.deploy.model.subject import Subject
@@ -211,9 +211,9 @@ def predict(
                     found, f"wrote {found['samples']:,} predictions of {found['layer']} to {output}", as_json
                 )
             return
-        from pscluster.deploy.model import writing
+        from pscluster.deploy.model import text_generation
 
-        writing.check_writes(subject)
+        text_generation.check_writes(subject)
         _refuse(
             "for drawing text", layer=layer, softmax=softmax, top=top, labels=labels, mean=mean, root=root
         )
@@ -221,7 +221,9 @@ def predict(
             "for drawing text", scale=scale, color=color, batch=batch, workers=workers, hosts=hosts, ssh=ssh
         )
         _refuse("for drawing text", read=read or None)
-        writing.write_text(subject, writing.Wish(prompt, length, temperature, seed, output, as_json), where)
+        text_generation.write_text(
+            subject, text_generation.Wish(prompt, length, temperature, seed, output, as_json), where
+        )
 
 
 def time(
@@ -260,11 +262,11 @@ def time(
             found = tracing.write_trace(subject, wish, iterations or 5, trace)
             return _show(found, tracing.describe(found), as_json)
         _refuse("without --trace", workers=workers, hosts=hosts, ssh=ssh)
-        from pscluster.deploy.model import place, timing, workload
+        from pscluster.deploy.model import device_option, timing, workload
 
         sources, graph = workload.sources_and_graph(subject)
         phase = workload.choose_phase(graph, phase or "train")
-        here = place.choose_place(subject.spec.cluster, device, threads, _tell)
+        here = device_option.choose_place(subject.spec.cluster, device, threads, _tell)
         work = workload.workload(subject, sources, graph, phase, gpu=here.device != "cpu", batch=batch)
         found = timing.time_model(subject, work, here, iterations or 50, quiet=as_json)
         if as_json:
@@ -294,8 +296,8 @@ def memory(
     flag: ModelFlag = None,
 ) -> None:
     """Work out the memory that a model needs. It needs neither the data nor the device."""
+    from pscluster.deploy.model import device_option, workload
     from pscluster.deploy.model import memory as accounts
-    from pscluster.deploy.model import place, workload
 
     with _opened((model, flag), weights, overrides, level, stages, shape) as subject:
         sources, graph = workload.sources_and_graph(subject)
@@ -304,7 +306,9 @@ def memory(
         phase = workload.choose_phase(graph, phase or ("train" if graph.phases["train"].losses else "test"))
         if workers > 1 and (measure or phase != "train"):
             raise InputError("--workers is for training, and cannot be measured here; drop it")
-        here = place.choose_place(subject.spec.cluster, _device(device, gpu), None, _tell, real=measure)
+        here = device_option.choose_place(
+            subject.spec.cluster, _device(device, gpu), None, _tell, real=measure
+        )
         work = workload.workload(
             subject, sources, graph, phase, gpu=here.device != "cpu", batch=batch, workers=workers
         )

@@ -155,7 +155,7 @@ def command(
         )
         raise typer.Exit(coordinate(request, leave_status))
 
-    from pscluster.deploy.node.joiner import Joiner, join
+    from pscluster.deploy.node.member import Joiner, join
 
     if ticket and (zookeeper, job_name, secret_file) != (None, None, None):
         raise InputError("--run names the job and its secret; drop --zookeeper, --job-name and --secret-file")

@@ -12,10 +12,10 @@ import typer
 
 from pscluster.common.errors import EXIT_STATUS
 from pscluster.deploy.cli import VERSION, run
-from pscluster.deploy.display import LINE_SECONDS, on_terminal, one_line
-from pscluster.deploy.follow import Subject
-from pscluster.deploy.table import render
-from pscluster.deploy.watch import Status
+from pscluster.deploy.status.client import Status
+from pscluster.deploy.status.follow import Subject
+from pscluster.deploy.status.progress import LINE_SECONDS, on_terminal, one_line
+from pscluster.deploy.status.render import render
 
 
 def _watch_on_terminal(news: Iterator[Status | str]) -> Status:

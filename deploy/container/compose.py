@@ -11,9 +11,9 @@ import typer
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.bundled import bundled_jobs
-from pscluster.deploy import devices
 from pscluster.deploy.cli import run
 from pscluster.deploy.node.stop import exit_on_stop_signals
+from pscluster.deploy.placement import devices
 
 PROJECT, JOB_FOLDER, STATE = Path("/project"), Path("/job"), Path("/state")
 RUNS = PROJECT / "runs"

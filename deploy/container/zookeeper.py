@@ -14,7 +14,7 @@ from kazoo.exceptions import KazooException
 from kazoo.handlers.threading import KazooTimeoutError
 
 from pscluster.common.errors import InputError, JobFailed
-from pscluster.common.keys import Keys, new_secret
+from pscluster.common.net.keys import Keys, new_secret
 from pscluster.common.registry.znodes import ANSWER_SECONDS, BASE, answer, close_client, make_client
 from pscluster.deploy.cli import run
 from pscluster.deploy.node.stop import on_stop_signals

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from pscluster.common.errors import InputError
-from pscluster.common.plan import Layout
-from pscluster.common.tensorfile import TensorFile
+from pscluster.common.model.plan import Layout
+from pscluster.common.stored.tensorfile import TensorFile
 from pscluster.deploy.model.outputs import replacing
 from pscluster.deploy.model.subject import Subject
 from pscluster.deploy.model.workload import sources_and_graph
-from pscluster.worker.engine.caffe_weights import write_caffemodel
-from pscluster.worker.engine.sharded import tables_of
+from pscluster.worker.engine.graph.caffe_weights import write_caffemodel
+from pscluster.worker.engine.graph.sharded import tables_of
 
 JOB_SUFFIXES, WEIGHT_SUFFIXES = (".yaml", ".yml"), (".safetensors", ".caffemodel", ".h5")
 

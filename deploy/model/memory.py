@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pscluster.common.errors import InputError
-from pscluster.deploy.model.place import Place
+from pscluster.deploy.model.device_option import Place
 from pscluster.deploy.model.subject import Subject
-from pscluster.deploy.table import size
-from pscluster.worker.engine.graph import Graph, Phase
+from pscluster.deploy.status.render import size
+from pscluster.worker.engine.base.shapes import Shape
+from pscluster.worker.engine.graph.build import Graph, Phase
 from pscluster.worker.engine.layers.score import Score
-from pscluster.worker.engine.shapes import Shape
 from pscluster.worker.tools.footprint import Workload, footprint, largest_batch
 
 _PARTS = {"optimizer": "optimiser state", "rounding": "allocator rounding"}

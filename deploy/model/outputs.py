@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
-from pscluster.common.runfolder import json_safe
 from pscluster.common.spec.bundled import local_path
-from pscluster.deploy.display import one_line
+from pscluster.common.stored.runfolder import json_safe
 from pscluster.deploy.model.subject import Subject
-from pscluster.worker.engine.shapes import Shape
+from pscluster.deploy.status.progress import one_line
+from pscluster.worker.engine.base.shapes import Shape
 
 Values = NDArray[np.float32]
 SUFFIXES = (".npy", ".csv", ".tsv")

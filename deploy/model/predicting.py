@@ -16,18 +16,18 @@ from pscluster.deploy.model import outputs
 from pscluster.deploy.model.scoring import Where, make_task, scoring
 from pscluster.deploy.model.subject import Subject
 from pscluster.deploy.model.workload import sources_and_graph
-from pscluster.worker.data.alone import class_names, glance, training_info
-from pscluster.worker.data.form import TEST, TRAIN
 from pscluster.worker.data.inspect import DataInfo
-from pscluster.worker.data.predict import open_inputs
-from pscluster.worker.engine.graph import Graph, build_graph
+from pscluster.worker.data.samples.form import TEST, TRAIN
+from pscluster.worker.engine.base.shapes import describe
+from pscluster.worker.engine.graph.build import Graph, build_graph
+from pscluster.worker.engine.graph.stages import Schedule
 from pscluster.worker.engine.layers.mse import MeanSquaredError
 from pscluster.worker.engine.layers.score import ClassScore, Score
 from pscluster.worker.engine.layers.sigmoid_cross_entropy import SigmoidCrossEntropy
 from pscluster.worker.engine.layers.softmax import Softmax
 from pscluster.worker.engine.layers.vector_losses import LogLoss
-from pscluster.worker.engine.shapes import describe
-from pscluster.worker.engine.stages import Schedule
+from pscluster.worker.tools.inputs import open_inputs
+from pscluster.worker.tools.one_set import class_names, glance, training_info
 
 TOP = 5
 MAX_LABELS_BYTES = 16 << 20

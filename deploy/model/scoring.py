@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pscluster.common.errors import InputError
-from pscluster.common.tensors import Floats
-from pscluster.deploy.model.place import choose_place
+from pscluster.common.model.tensors import Floats
+from pscluster.deploy.model.device_option import choose_place
 from pscluster.deploy.model.subject import Subject
-from pscluster.psserver.history import tested_metrics
-from pscluster.worker.data.alone import open_alone
-from pscluster.worker.data.form import DATA, TEST, TRAIN, Form
-from pscluster.worker.declare import check_demands
-from pscluster.worker.engine.device import open_device
-from pscluster.worker.engine.graph import Graph
-from pscluster.worker.engine.sharded import tables_of
-from pscluster.worker.engine.stages import Schedule
+from pscluster.psserver.monitor.history import tested_metrics
+from pscluster.worker.data.samples.form import DATA, TEST, TRAIN, Form
+from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.graph.build import Graph
+from pscluster.worker.engine.graph.sharded import tables_of
+from pscluster.worker.engine.graph.stages import Schedule
+from pscluster.worker.engine.train.declare import check_demands
+from pscluster.worker.tools.one_set import open_alone
 from pscluster.worker.tools.rehearsal import short_of_memory
 from pscluster.worker.tools.scorer import Answer, Data, Scorer, Task
 
@@ -75,15 +75,15 @@ def scoring(subject: Subject, task: Task, data: Data, count: int, where: Where) 
         if not where.spreads:
             answers = open_scorer(subject, task, weights, where).answers(data, count)
         else:
-            from pscluster.deploy.model import crew
+            from pscluster.deploy.model import pool
 
-            own = crew.cluster_for(cluster, where.device, where.threads, where.workers)
+            own = pool.cluster_for(cluster, where.device, where.threads, where.workers)
             posts = (
-                crew.posts_on(where.hosts, where.ssh, own, subject.tell)
+                pool.posts_on(where.hosts, where.ssh, own, subject.tell)
                 if where.hosts
-                else crew.posts_here(own, subject.tell)
+                else pool.posts_here(own, subject.tell)
             )
-            answers = crew.Crew(posts, task, weights, cluster, subject.tell).answers(data, count)
+            answers = pool.Crew(posts, task, weights, cluster, subject.tell).answers(data, count)
         del weights
         with contextlib.closing(answers):
             yield answers

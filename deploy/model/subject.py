@@ -11,19 +11,19 @@ from pathlib import Path
 
 import numpy as np
 
-from pscluster.common.checkpoint import WEIGHTS, newest_sound
 from pscluster.common.errors import InputError
-from pscluster.common.plan import Layout
-from pscluster.common.runfolder import RunFolder
+from pscluster.common.model.plan import Layout
+from pscluster.common.model.tensors import Floats
 from pscluster.common.spec.load import load_job
 from pscluster.common.spec.model import ModelSpec
-from pscluster.common.tensors import Floats
-from pscluster.worker.data.form import TEST, Input
+from pscluster.common.stored.checkpoint import WEIGHTS, newest_sound
+from pscluster.common.stored.runfolder import RunFolder
+from pscluster.worker.compat.open import open_model
 from pscluster.worker.data.inspect import DataInfo, stored_data
-from pscluster.worker.engine.graph import Graph, build_graph
-from pscluster.worker.engine.shapes import Shape
-from pscluster.worker.engine.weights import KEY
-from pscluster.worker.importers import open_model
+from pscluster.worker.data.samples.form import TEST, Input
+from pscluster.worker.engine.base.shapes import Shape
+from pscluster.worker.engine.graph.build import Graph, build_graph
+from pscluster.worker.engine.graph.weights import KEY
 
 Tell = Callable[[str], None]
 Inputs = Mapping[str, Mapping[str, Input]]

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pscluster.deploy.display import plain
-from pscluster.deploy.model.place import Place
+from pscluster.deploy.model.device_option import Place
 from pscluster.deploy.model.subject import Subject
-from pscluster.worker.engine.device import open_device
+from pscluster.deploy.status.progress import plain
+from pscluster.worker.engine.base.device import open_device
 from pscluster.worker.tools.footprint import Workload
 from pscluster.worker.tools.rehearsal import Rehearsal, short_of_memory
 from pscluster.worker.tools.timing import LayerTime, Stopwatch

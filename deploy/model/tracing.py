@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 from pscluster.common import trace
 from pscluster.common.errors import InputError, JobFailed
-from pscluster.common.runfolder import RunFolder
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.sync import DEFAULT_PERIOD
-from pscluster.deploy.launcher import ECHO_SECONDS
-from pscluster.deploy.member import die_with
+from pscluster.common.stored.runfolder import RunFolder
+from pscluster.deploy.launch.monitor import ECHO_SECONDS
+from pscluster.deploy.model.device_option import gpus_for
 from pscluster.deploy.model.outputs import check_spared, replacing
-from pscluster.deploy.model.place import gpus_for
 from pscluster.deploy.model.subject import Subject
 from pscluster.deploy.model.timeline import Member, chrome_trace, clock_offsets, read_members
+from pscluster.deploy.supervise.member import die_with
 
 WARM_STEPS = 5
 """They are left out, since the first steps compile kernels and record graphs."""

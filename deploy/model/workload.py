@@ -4,13 +4,13 @@ import numpy as np
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.validate import suggest
-from pscluster.deploy.fit import share_of
 from pscluster.deploy.model.subject import Subject
-from pscluster.worker.data.alone import glance
-from pscluster.worker.data.form import DATA, TRAIN, Form
-from pscluster.worker.engine.graph import Graph, build_graph
-from pscluster.worker.engine.shapes import describe
+from pscluster.deploy.placement.memory_check import share_of
+from pscluster.worker.data.samples.form import DATA, TRAIN, Form
+from pscluster.worker.engine.base.shapes import describe
+from pscluster.worker.engine.graph.build import Graph, build_graph
 from pscluster.worker.tools.footprint import Source, Workload
+from pscluster.worker.tools.one_set import glance
 
 
 def _glance(subject: Subject) -> tuple[dict[str, Source], str]:

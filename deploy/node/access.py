@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from pscluster.common.errors import InputError, JobFailed
-from pscluster.common.keys import Keys
+from pscluster.common.net.keys import Keys
+from pscluster.common.protocol.view import Role
 from pscluster.common.registry import address_towards
 from pscluster.common.registry.base import Unavailable
 from pscluster.common.registry.entry import Clerk, Locked
 from pscluster.common.registry.znodes import check_address
-from pscluster.common.view import Role
-from pscluster.deploy.joining import SECRET_VARIABLE, Ticket, check_name, find_secret, read_ticket
-from pscluster.deploy.node.apart import apart
-from pscluster.deploy.probe import check_listening
+from pscluster.deploy.hosts.probe import check_listening
+from pscluster.deploy.membership.tickets import SECRET_VARIABLE, Ticket, check_name, find_secret, read_ticket
+from pscluster.deploy.node.forked_check import apart
 
 log = logging.getLogger(__name__)
 

@@ -14,13 +14,13 @@ from pathlib import Path
 import msgspec
 
 from pscluster.common.errors import InputError
+from pscluster.common.model.tensors import Model
 from pscluster.common.registry.entry import Clerk, Entry, Founding
-from pscluster.common.runfolder import RunFolder, write_atomically
 from pscluster.common.spec.load import LoadedJob
-from pscluster.common.tensors import Model
-from pscluster.deploy.folder import Lease, choose_folder, lock_folder
+from pscluster.common.stored.runfolder import RunFolder, write_atomically
+from pscluster.deploy.launch.folder import Lease, choose_folder, lock_folder
+from pscluster.deploy.launch.resume import check_resumable
 from pscluster.deploy.node.access import NotYet
-from pscluster.deploy.resume import check_resumable
 from pscluster.worker.data.inspect import DataInfo, stored_data
 
 FOUNDER_SECONDS = 5.0

@@ -5,12 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from pscluster.common.attendance import LEAVE_SECONDS, STILL_WAITING
+from pscluster.common.member_link import LEAVE_SECONDS, STILL_WAITING
 from pscluster.common.node import NodeConfig
-from pscluster.deploy.display import Display
 from pscluster.deploy.node.stop import INTERRUPTED, on_stop_signals
-from pscluster.deploy.orders import Exited, Output, Report, Started
-from pscluster.deploy.supervisor import Supervisor
+from pscluster.deploy.status.progress import Display
+from pscluster.deploy.supervise.orders import Exited, Output, Report, Started
+from pscluster.deploy.supervise.supervisor import Supervisor
 
 POLL_SECONDS = 0.25
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.cluster import MAX_MEMBERS
-from pscluster.deploy.hostsfile import Entry
-from pscluster.deploy.remote import SHELL, Route
+from pscluster.deploy.hosts.hostsfile import Entry
+from pscluster.deploy.hosts.remote import SHELL, Route
 
 NODES = "SLURM_JOB_NODELIST"
 _PART = r"(?:[A-Za-z0-9_.-]|\[[0-9]+(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*\])+"

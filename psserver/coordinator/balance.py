@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pscluster.common.messages import StepRecord
-from pscluster.common.view import View
-from pscluster.psserver.coordinator.audition import Audition
+from pscluster.common.protocol.messages import StepRecord
+from pscluster.common.protocol.view import View
+from pscluster.psserver.coordinator.cpu_trial import Audition
 from pscluster.psserver.coordinator.roster import Entry
 
 WINDOW_STEPS, WINDOW_SECONDS = 5, 0.5

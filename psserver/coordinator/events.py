@@ -4,11 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pscluster.common.cadence import Cadence
-from pscluster.common.messages import FetchRows, Message, Outcome, Part, RowsSaved, SaveRows, Send, Welcome
+from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.protocol.messages import (
+    FetchRows,
+    Message,
+    Outcome,
+    Part,
+    RowsSaved,
+    SaveRows,
+    Send,
+    Welcome,
+)
+from pscluster.common.protocol.view import Stamp, View
+from pscluster.common.spec.cadence import Cadence
 from pscluster.common.spec.cluster import ClusterSpec
-from pscluster.common.tensors import Floats, Model
-from pscluster.common.view import Stamp, View
 
 
 @dataclass(frozen=True)

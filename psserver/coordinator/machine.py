@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 
-from pscluster.common import messages as m
-from pscluster.common.messages import Refused, Send
-from pscluster.common.plan import Plan
-from pscluster.common.tensors import Floats, Model
-from pscluster.common.view import View
+from pscluster.common.model.plan import Plan
+from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import Refused, Send
+from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator import events as e
-from pscluster.psserver.coordinator.change import ViewChange
+from pscluster.psserver.coordinator.admission import Reception, dismiss
+from pscluster.psserver.coordinator.event_text import busy_with, change_waits_for, listing, view_note
 from pscluster.psserver.coordinator.membership import Quorum, last_holders_leave, quorum, to_leave_out
 from pscluster.psserver.coordinator.planner import held_by, table_of
 from pscluster.psserver.coordinator.proposer import Proposer
-from pscluster.psserver.coordinator.reception import Reception, dismiss
 from pscluster.psserver.coordinator.results import Results
 from pscluster.psserver.coordinator.roster import Entry, Roster
 from pscluster.psserver.coordinator.saves import Saves
+from pscluster.psserver.coordinator.view_change import ViewChange
 from pscluster.psserver.coordinator.watchdog import MAX_FRUITLESS_VIEWS, Wait, Watchdog
-from pscluster.psserver.coordinator.words import busy_with, change_waits_for, listing, view_note
 
 SETTLE_SECONDS = 0.5
 """Steps run for so long after a view change before one that can wait: a join, new shares, new copies."""

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pscluster.common.view import View
+from pscluster.common.protocol.view import View
+from pscluster.psserver.coordinator.event_text import count, listing
 from pscluster.psserver.coordinator.events import Settings
 from pscluster.psserver.coordinator.placement import Table
 from pscluster.psserver.coordinator.planner import table_of
 from pscluster.psserver.coordinator.roster import Entry, Roster
-from pscluster.psserver.coordinator.words import count, listing
 
 
 class Quorum(NamedTuple):

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from pscluster.common.plan import Layout
-from pscluster.common.tensors import Model
-from pscluster.common.view import Seat, View
+from pscluster.common.model.plan import Layout
+from pscluster.common.model.tensors import Model
+from pscluster.common.protocol.view import Seat, View
 from pscluster.psserver.coordinator import placement
 from pscluster.psserver.coordinator.balance import apportion
 from pscluster.psserver.coordinator.events import Settings

@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from pscluster.common.messages import NonFinite
-from pscluster.common.tensors import Model
-from pscluster.common.view import View
+from pscluster.common.model.tensors import Model
+from pscluster.common.protocol.messages import NonFinite
+from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.balance import Balancer
+from pscluster.psserver.coordinator.event_text import listing
 from pscluster.psserver.coordinator.events import Effect, End, Note, Settings
 from pscluster.psserver.coordinator.membership import Quorum
 from pscluster.psserver.coordinator.planner import next_view, shares_by_data, shares_in_groups
-from pscluster.psserver.coordinator.words import listing
 
 REMEMBERED_SKIPS = 64
 

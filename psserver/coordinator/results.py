@@ -1,7 +1,7 @@
 """What one view has brought in: the workers' evaluations, and the final model on the disk."""
 
-from pscluster.common.messages import Evaluated
-from pscluster.common.view import View
+from pscluster.common.protocol.messages import Evaluated
+from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.events import Effect, Tested
 
 

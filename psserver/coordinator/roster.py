@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from pscluster.common.messages import Beat, Ready
+from pscluster.common.protocol.messages import Beat, Ready
+from pscluster.common.protocol.view import Member, Role, View
 from pscluster.common.spec.cluster import ClusterSpec
-from pscluster.common.view import Member, Role, View
 
 STRIKE_MEMORY = 600.0
 """Seconds for which a stall counts against its link."""

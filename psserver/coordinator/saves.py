@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pscluster.common import messages as m
-from pscluster.common.cadence import Cadence
-from pscluster.common.messages import Refused, Send
-from pscluster.common.plan import Plan
-from pscluster.common.rules import RULES
-from pscluster.common.snapshot import check_part
+from pscluster.common.model.plan import Plan
+from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.optim.rules import RULES
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import Refused, Send
+from pscluster.common.protocol.snapshot import check_part
+from pscluster.common.protocol.view import Stamp, View
+from pscluster.common.spec.cadence import Cadence
 from pscluster.common.tables.frames import one_array
 from pscluster.common.tables.terms import bucket_chunks, width
-from pscluster.common.tensors import Floats, Model
-from pscluster.common.view import Stamp, View
 from pscluster.psserver.coordinator.events import Abandon, Begin, Commit, Effect, Write
 
 BACKLOG_BYTES, BACKLOG_VERSIONS = 64 << 20, 16

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
-from pscluster.worker.data.order import BatchOrder
+from pscluster.worker.training.sample_order import BatchOrder
 from tests.faults import audited
 from tests.faults.audited import BATCH, MOMENTUM, RATE, SAMPLES, SEED
 from tests.harness import ENDLESS, pid_of

@@ -20,7 +20,7 @@ def table():
 
 if __name__ == "__main__":
     import pscluster
-    from pscluster.worker.script import place
+    from pscluster.worker.script.participant import place
 
     folder, name = Path(sys.argv[1]), place().session.me.name
     sample_seconds = float(sys.argv[2]) * (4 if name in sys.argv[3:] else 1)

@@ -1,6 +1,6 @@
 """What `psserver.service` does around the coordinator's state machine."""
 
-from pscluster.common import messages as m
+from pscluster.common.protocol import messages as m
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.machine import Coordinator
 from tests.simulation.disk import Disk

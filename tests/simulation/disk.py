@@ -4,8 +4,8 @@ from collections import deque
 
 import numpy as np
 
-from pscluster.common import messages as m
-from pscluster.common.plan import Plan
+from pscluster.common.model.plan import Plan
+from pscluster.common.protocol import messages as m
 from pscluster.common.tables.frames import to_frames
 from pscluster.common.tables.terms import buckets_of, keys_of, width
 from pscluster.psserver.coordinator import events as e

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from pscluster.common import messages as m
-from pscluster.common.attendance import BEAT_SECONDS
-from pscluster.common.messages import COORDINATOR
-from pscluster.common.tensors import aligned_zeros
-from pscluster.common.view import Member
-from pscluster.psserver.shard import Shard
+from pscluster.common.member_link import BEAT_SECONDS
+from pscluster.common.model.tensors import aligned_zeros
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import COORDINATOR
+from pscluster.common.protocol.view import Member
+from pscluster.psserver.shard.machine import Shard
 from tests.simulation.network import Connection, Process
 from tests.simulation.oracle import Violation
 

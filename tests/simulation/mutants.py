@@ -6,21 +6,21 @@ import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pscluster.common.collector import Collector
-from pscluster.common.snapshot import SnapshotQueue
+from pscluster.common.protocol.accumulate import Collector
+from pscluster.common.protocol.snapshot import SnapshotQueue
 from pscluster.common.tables.keeper import Keeper
 from pscluster.common.tables.table import Table
-from pscluster.psserver.chain import Chain
-from pscluster.psserver.coordinator.change import ViewChange
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.proposer import Proposer
 from pscluster.psserver.coordinator.roster import Roster
 from pscluster.psserver.coordinator.saves import Saves
-from pscluster.psserver.rows import RowChain
-from pscluster.psserver.sequencer import Sequencer
-from pscluster.psserver.shard import Shard
-from pscluster.psserver.store import Store
-from pscluster.worker.exchange import Exchange
+from pscluster.psserver.coordinator.view_change import ViewChange
+from pscluster.psserver.shard.async_order import Sequencer
+from pscluster.psserver.shard.machine import Shard
+from pscluster.psserver.shard.replication import Chain
+from pscluster.psserver.shard.store import Store
+from pscluster.psserver.shard.table_replication import RowChain
+from pscluster.worker.protocol.exchange import Exchange
 
 WRONG = {"weights", "copy", "checkpoint"}
 STUCK = {"hang", "failure"}

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 
-from pscluster.common import messages as m
+from pscluster.common.protocol import messages as m
 
 SESSION_TIMEOUT = 0.5
 LINK_TIMEOUT = 1.5 * SESSION_TIMEOUT

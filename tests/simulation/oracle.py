@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pscluster.common.plan import GRAIN
-from pscluster.common.tensors import Model, TensorSpec
-from pscluster.common.view import Stamp
+from pscluster.common.model.plan import GRAIN
+from pscluster.common.model.tensors import Model, TensorSpec
+from pscluster.common.protocol.view import Stamp
 from tests.simulation import tables
 
 BATCH = 7

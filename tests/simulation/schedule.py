@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pscluster.common import messages as m
-from pscluster.common.tensors import Sync
+from pscluster.common.model.tensors import Sync
+from pscluster.common.protocol import messages as m
 
 IN_A_STEP = (m.Push, m.Values, m.Values, m.Forward, m.Confirm, m.Norm, m.Part, m.Stored, m.Evaluated)
 IN_ASYNC = (*IN_A_STEP, m.Offer, m.Apply, m.Applied)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pscluster.common.model.tensors import TableSpec
 from pscluster.common.tables.gradient import Gradient, Rows
 from pscluster.common.tables.terms import STATE, Options, buckets_of, initial_rows, keys_of
-from pscluster.common.tensors import TableSpec
 
 TABLES = (TableSpec("a", 3, "adagrad", 0.5), TableSpec("b", 2, "adam", 0.5), TableSpec("c", 1, "sgd", 0.5))
 OPTIONS = Options(0.1, eps=0.05, lr_decay=0.1, initial_accumulator_value=0.1)

@@ -4,17 +4,17 @@ from collections import deque
 
 import numpy as np
 
-from pscluster.common import messages as m
-from pscluster.common.messages import COORDINATOR
-from pscluster.common.payload import Payloads
-from pscluster.common.plan import Plan
+from pscluster.common.model.plan import Plan
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import COORDINATOR
+from pscluster.common.protocol.payload import Payloads
+from pscluster.common.protocol.view import cut
 from pscluster.common.tables.gradient import Gradient
-from pscluster.common.view import cut
-from pscluster.worker.channel import Arrived, Order
-from pscluster.worker.exchange import Buffers, Exchange, routes, seed
-from pscluster.worker.flat import HostArithmetic
-from pscluster.worker.lookups import Lookups, Spread
-from pscluster.worker.solo import Solo
+from pscluster.worker.protocol.exchange import Buffers, Exchange, routes, seed
+from pscluster.worker.protocol.lookups import Lookups, Spread
+from pscluster.worker.runtime.flat_optimizer import HostArithmetic
+from pscluster.worker.runtime.local_shard import Solo
+from pscluster.worker.runtime.network import Arrived, Order
 from tests.simulation import tables
 from tests.simulation.members import MemberProcess
 from tests.simulation.oracle import BATCH, HYPER, Violation

@@ -7,10 +7,10 @@ from collections import Counter
 
 import numpy as np
 
-from pscluster.common import messages as m
+from pscluster.common.model.tensors import Sync
+from pscluster.common.protocol import messages as m
 from pscluster.common.spec.cluster import CheckpointSpec, ClusterSpec
 from pscluster.common.tables.terms import Limits
-from pscluster.common.tensors import Sync
 from pscluster.psserver.coordinator.events import Settings
 from tests.simulation.coordinator import CoordinatorProcess
 from tests.simulation.disk import Folder

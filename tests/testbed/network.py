@@ -25,7 +25,7 @@ from pathlib import Path
 
 import psutil
 
-from pscluster.deploy.watch import fetch_status
+from pscluster.deploy.status.client import fetch_status
 from tests.harness import Run, wait_until
 from tests.testbed.zookeeper import ZooKeeper
 

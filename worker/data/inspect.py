@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 
 from pscluster.common.errors import InputError
-from pscluster.common.runfolder import DATA_FORMAT, RunFolder
 from pscluster.common.spec.data import DataSpec, set_key
-from pscluster.worker.data.demands import check_classes, check_targets
-from pscluster.worker.data.form import DATA, LABEL, TEST, TRAIN, Input
-from pscluster.worker.data.holdout import Holdout
+from pscluster.common.stored.runfolder import DATA_FORMAT, RunFolder
+from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN, Input
+from pscluster.worker.data.samples.holdout import Holdout
+from pscluster.worker.data.samples.label_checks import check_classes, check_targets
+from pscluster.worker.data.samples.table import Field, Known, Table
 from pscluster.worker.data.sources import read_tables
-from pscluster.worker.data.table import Field, Known, Table
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SIZING_KEYS = ("crop", "resize", "window")

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.spec.data import DataSpec, SourceSpec, set_key
-from pscluster.worker.data.arrays import read_idx, read_npy
-from pscluster.worker.data.classes import number_classes
-from pscluster.worker.data.csv_table import read_csv
-from pscluster.worker.data.files import blame, locate, stamp
-from pscluster.worker.data.form import DATA, LABEL, TEST, TRAIN
-from pscluster.worker.data.prepare import data_form, plain_form, preparing_keys
-from pscluster.worker.data.table import ArrayField, Field, Known, Table
+from pscluster.worker.data.fetch.files import blame, locate, stamp
+from pscluster.worker.data.formats.arrays import read_idx, read_npy
+from pscluster.worker.data.formats.csv.table import read_csv
+from pscluster.worker.data.samples.classes import number_classes
+from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN
+from pscluster.worker.data.samples.prepare import data_form, plain_form, preparing_keys
+from pscluster.worker.data.samples.table import ArrayField, Field, Known, Table
 
 
 def read_tables(data: DataSpec, *, afresh: bool = False) -> dict[str, Table]:
@@ -82,18 +82,18 @@ def _read_main(
     if kind == "csv":
         return [read_csv(path, source, known)]
     if kind == "text":
-        from pscluster.worker.data.text import read_text
+        from pscluster.worker.data.formats.text import read_text
 
         return read_text(path, paths.get("vocabulary"), source, classes, holdout)
     if kind == "images":
-        from pscluster.worker.data.images import read_images
+        from pscluster.worker.data.formats.images import read_images
 
         return [read_images(path, paths.get("root"), source, classes, glance=glance)]
     if kind == "hdf5":
-        from pscluster.worker.data.hdf5 import read_hdf5
+        from pscluster.worker.data.formats.hdf5 import read_hdf5
 
         return [Table(read_hdf5(path, paths.get("root"), source, glance=glance), Known(classes))]
-    from pscluster.worker.data.records import read_records
+    from pscluster.worker.data.formats.records import read_records
 
     return [Table(read_records(path, source, glance=glance), Known(classes))]
 

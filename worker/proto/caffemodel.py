@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from pscluster.common.tensors import Floats
+from pscluster.common.model.tensors import Floats
 from pscluster.worker.proto.binary import MAX_BYTES, MAX_FIELDS, SIZED, Field, Malformed, fields, mapped
 from pscluster.worker.proto.caffe import CAFFE
 

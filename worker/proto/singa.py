@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pscluster.common.tensors import Floats
+from pscluster.common.model.tensors import Floats
 from pscluster.worker.proto.binary import FIXED32, SIZED, Malformed, fields, mapped
 from pscluster.worker.proto.schema import Schema
 

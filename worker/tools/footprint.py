@@ -6,21 +6,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pscluster.common.plan import Layout
-from pscluster.common.rules import RULES, choose_rule
+from pscluster.common.model.plan import Layout
+from pscluster.common.optim.rules import RULES, choose_rule
 from pscluster.common.spec.job import MAX_BATCH, TrainSpec
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.sync import SyncSpec
-from pscluster.worker.data.form import TRAIN, Form
+from pscluster.worker.data.samples.form import TRAIN, Form
 from pscluster.worker.engine.cpu.convolution import PATCH_ROWS, PATCH_VALUES
-from pscluster.worker.engine.feed import SLOTS
-from pscluster.worker.engine.graph import Graph
+from pscluster.worker.engine.execute.feed import SLOTS
+from pscluster.worker.engine.execute.memory import ALIGNMENT, MemoryPlan
+from pscluster.worker.engine.graph.build import Graph
+from pscluster.worker.engine.graph.stages import Schedule
 from pscluster.worker.engine.layers.conv import Convolution
 from pscluster.worker.engine.layers.relu import Relu
-from pscluster.worker.engine.memory import ALIGNMENT, MemoryPlan
-from pscluster.worker.engine.stages import Schedule
-from pscluster.worker.loader import stays_on_gpu
-from pscluster.worker.testing import MIN_PASS
+from pscluster.worker.engine.train.evaluation import MIN_PASS
+from pscluster.worker.engine.train.loader import stays_on_gpu
 
 CONTEXT_BYTES = 768 << 20
 """An allowance for the CUDA context, cuBLAS and cuDNN. The real figure depends on the GPU and the driver."""

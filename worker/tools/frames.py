@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from pscluster.worker.data.form import Form, Input
-from pscluster.worker.engine.stages import Precision
+from pscluster.worker.data.samples.form import Form, Input
+from pscluster.worker.engine.graph.stages import Precision
 from pscluster.worker.tools.scorer import Task
 
 GREETING = b"\npscluster-scorer\n"

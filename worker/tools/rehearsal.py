@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.errors import JobFailed
-from pscluster.common.plan import Layout
-from pscluster.common.rules import choose_rule
-from pscluster.common.tensors import Model
-from pscluster.worker.data.form import TRAIN
-from pscluster.worker.engine.device import Device, open_device
-from pscluster.worker.engine.feed import Resident, Samples, Staging
-from pscluster.worker.engine.net import Net, Position
-from pscluster.worker.engine.program import Program
-from pscluster.worker.flat import FlatOptimizer, HostArithmetic
-from pscluster.worker.loader import Loader
+from pscluster.common.model.plan import Layout
+from pscluster.common.model.tensors import Model
+from pscluster.common.optim.rules import choose_rule
+from pscluster.worker.data.samples.form import TRAIN
+from pscluster.worker.engine.base.device import Device, open_device
+from pscluster.worker.engine.execute.feed import Resident, Samples, Staging
+from pscluster.worker.engine.execute.net import Net, Position
+from pscluster.worker.engine.execute.program import Program
+from pscluster.worker.engine.train.loader import Loader
+from pscluster.worker.runtime.flat_optimizer import FlatOptimizer, HostArithmetic
 from pscluster.worker.tools.footprint import Workload
 
 _ENDLESS = 1 << 40
@@ -79,8 +79,8 @@ class Rehearsal:
         if not work.gpu:
             self._optimizer = own = FlatOptimizer(model, HostArithmetic())
         else:
-            from pscluster.worker.cuda import CudaArithmetic
             from pscluster.worker.engine.cuda.update import GraphUpdate
+            from pscluster.worker.engine.train.gpu_transfer import CudaArithmetic
 
             own = FlatOptimizer(model, CudaArithmetic(self.device))
             scores = len(self.net.schedule(TRAIN).scores)

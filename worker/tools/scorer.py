@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pscluster.common.plan import Layout
+from pscluster.common.model.plan import Layout
+from pscluster.common.model.tensors import Floats
 from pscluster.common.spec.model import ModelSpec
-from pscluster.common.tensors import Floats
-from pscluster.worker.data.form import Form
-from pscluster.worker.engine.device import Device
-from pscluster.worker.engine.feed import Read, Samples, Staging
-from pscluster.worker.engine.graph import Graph
-from pscluster.worker.engine.net import Net
-from pscluster.worker.engine.sharded import tables_of
-from pscluster.worker.engine.stages import Precision
+from pscluster.worker.data.samples.form import Form
+from pscluster.worker.engine.base.device import Device
+from pscluster.worker.engine.execute.feed import Read, Samples, Staging
+from pscluster.worker.engine.execute.net import Net
+from pscluster.worker.engine.graph.build import Graph
+from pscluster.worker.engine.graph.sharded import tables_of
+from pscluster.worker.engine.graph.stages import Precision
 
 
 class Data(Protocol):
@@ -59,7 +59,7 @@ class Scorer:
         self._task, self._device, layout = task, device, Layout(task.graph.tensors)
         self._net = Net(task.graph, device, task.seed, task.precision)
         if tables_of(task.graph):
-            from pscluster.worker.engine.table_net import TableNet
+            from pscluster.worker.engine.execute.table_net import TableNet
 
             self._net = net = TableNet(task.graph, device, task.seed, task.precision)
             net.read_stored()

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.spec.model import ModelSpec
-from pscluster.worker.engine.device import open_device
-from pscluster.worker.engine.graph import build_graph
-from pscluster.worker.engine.plugins import load_plugins
+from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.graph.build import build_graph
+from pscluster.worker.engine.graph.plugins import load_plugins
 from pscluster.worker.tools import frames
 from pscluster.worker.tools.frames import Batch, Beat, Done, Packed, Setup, Weights
 from pscluster.worker.tools.scorer import Scorer, Task

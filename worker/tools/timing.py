@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from pscluster.worker.data.form import TRAIN
-from pscluster.worker.engine.program import Segment
+from pscluster.worker.data.samples.form import TRAIN
+from pscluster.worker.engine.execute.program import Segment
 from pscluster.worker.tools.rehearsal import Rehearsal
 
 GRAPH_SECONDS, MAX_REPEATS = 1e-3, 32

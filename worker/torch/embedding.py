@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pscluster.common.errors import InputError
+from pscluster.common.model.tensors import Floats, TableSpec
 from pscluster.common.tables.files import StoredTable
 from pscluster.common.tables.terms import Keys, Options, check_table, initial_rows
-from pscluster.common.tensors import Floats, TableSpec
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pscluster.common.errors import InputError
-from pscluster.worker.torch.inventory import Inventory
+from pscluster.worker.torch.layout import Inventory
 
 
 class Gradients:

@@ -15,23 +15,23 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from pscluster.common.errors import InputError
-from pscluster.common.plan import Plan
-from pscluster.common.tensors import MAX_SKIPPED_IN_A_ROW, Model
-from pscluster.common.update import Hyper
-from pscluster.worker.script import Place
-from pscluster.worker.session import Session, Turn
+from pscluster.common.model.plan import Plan
+from pscluster.common.model.tensors import MAX_SKIPPED_IN_A_ROW, Model
+from pscluster.common.optim.update import Hyper
+from pscluster.worker.runtime.session import Session, Turn
+from pscluster.worker.script.participant import Place
+from pscluster.worker.torch.checksums import tensor_marks
 from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.gradients import Gradients
-from pscluster.worker.torch.habits import check_loop, is_breaking
-from pscluster.worker.torch.inventory import Inventory, clean
+from pscluster.worker.torch.layout import Inventory, clean
 from pscluster.worker.torch.loader import Loader, count_samples
-from pscluster.worker.torch.lone import Lone
-from pscluster.worker.torch.loopstate import LoopState
-from pscluster.worker.torch.marks import tensor_marks
+from pscluster.worker.torch.local_shard import Lone
+from pscluster.worker.torch.loop_checks import check_loop, is_breaking
+from pscluster.worker.torch.loop_state import LoopState
 from pscluster.worker.torch.optimizer import Optimizer, ServedOptimizer
-from pscluster.worker.torch.replica import Replica
-from pscluster.worker.torch.sender import Sender
-from pscluster.worker.work import Piece
+from pscluster.worker.torch.pull import Replica
+from pscluster.worker.torch.push import Sender
+from pscluster.worker.training.batch_split import Piece
 
 if TYPE_CHECKING:
     from pscluster.worker.torch.tables import ModelTables

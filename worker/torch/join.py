@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from pscluster.common.errors import InputError
-from pscluster.worker.script import place
+from pscluster.worker.script.participant import place
 from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.job import Job
-from pscluster.worker.torch.local import LocalJob
+from pscluster.worker.torch.local_sgd import LocalJob
 
 
 def _guard_requires_grad() -> None:

@@ -9,14 +9,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from pscluster.common.errors import InputError
-from pscluster.common.messages import Marks
+from pscluster.common.protocol.messages import Marks
 from pscluster.common.spec.job import TrainSpec
-from pscluster.worker.script import Place
-from pscluster.worker.session import Turn
-from pscluster.worker.torch.marks import sample_marks, sample_sums
-from pscluster.worker.torch.namespaces import Namespaces, Watch
+from pscluster.worker.runtime.session import Turn
+from pscluster.worker.script.participant import Place
+from pscluster.worker.torch.checksums import sample_marks, sample_sums
+from pscluster.worker.torch.dataset_variables import Namespaces, Watch
 from pscluster.worker.torch.samples import Pass, Samples
-from pscluster.worker.work import Piece
+from pscluster.worker.training.batch_split import Piece
 
 COMPARED_SAMPLES = 4
 

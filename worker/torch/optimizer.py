@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, optim
 
 from pscluster.common.errors import InputError
-from pscluster.common.rules import RULES, Rule, choose_rule
-from pscluster.common.tensors import Floats
-from pscluster.common.update import Hyper
-from pscluster.worker.torch.inventory import Inventory, copy_all
+from pscluster.common.model.tensors import Floats
+from pscluster.common.optim.rules import RULES, Rule, choose_rule
+from pscluster.common.optim.update import Hyper
+from pscluster.worker.torch.layout import Inventory, copy_all
 
 _ADAM = ("betas", "eps", "amsgrad", "decoupled_weight_decay")
 _CLASSES: dict[type, tuple[str, tuple[str, ...]]] = {

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from pscluster.worker.data.order import derive
-from pscluster.worker.torch.namespaces import Namespaces
+from pscluster.worker.torch.dataset_variables import Namespaces
+from pscluster.worker.training.sample_order import derive
 
 
 class Pass(NamedTuple):

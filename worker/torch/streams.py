@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pscluster.common.tensors import Floats
+from pscluster.common.model.tensors import Floats
 
 log = logging.getLogger(__name__)
 

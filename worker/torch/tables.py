@@ -13,17 +13,17 @@ import torch
 from msgspec.structs import replace
 
 from pscluster.common.errors import InputError
-from pscluster.common.plan import Plan
+from pscluster.common.model.plan import Plan
+from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.optim.update import Hyper, clip_factor
 from pscluster.common.tables.files import TableWriter, put_in_place
 from pscluster.common.tables.gradient import Gradient, Rows, mean_of, weighted_sum
 from pscluster.common.tables.terms import Keys
-from pscluster.common.tensors import Floats, Model
-from pscluster.common.update import Hyper, clip_factor
-from pscluster.worker.script import Place
-from pscluster.worker.session import Turn
+from pscluster.worker.runtime.session import Turn
+from pscluster.worker.script.participant import Place
 from pscluster.worker.torch.embedding import Table
-from pscluster.worker.torch.lone import Lone
-from pscluster.worker.torch.loopstate import LoopState
+from pscluster.worker.torch.local_shard import Lone
+from pscluster.worker.torch.loop_state import LoopState
 
 
 def _check_untrained(module: Table) -> None:

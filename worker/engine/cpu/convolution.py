@@ -6,10 +6,10 @@ from types import ModuleType
 
 import numpy as np
 
-from pscluster.worker.engine.arena import Arena
-from pscluster.worker.engine.operations import AS_IT_IS, ConvResult, Finish
-from pscluster.worker.engine.packing import Packing
-from pscluster.worker.engine.shapes import Array, Window
+from pscluster.worker.engine.base.arena import Arena
+from pscluster.worker.engine.base.operations import AS_IT_IS, ConvResult, Finish
+from pscluster.worker.engine.base.packing import Packing
+from pscluster.worker.engine.base.shapes import Array, Window
 
 PATCH_VALUES = 1 << 17
 """A convolution unrolls about this many values at a time, so that its patches stay in the cache."""

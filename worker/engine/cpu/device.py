@@ -11,9 +11,9 @@ import numpy as np
 import numpy.typing as npt
 
 from pscluster.common import trace
-from pscluster.common.tensors import aligned_zeros
+from pscluster.common.model.tensors import aligned_zeros
+from pscluster.worker.engine.base.shapes import Array, Shape
 from pscluster.worker.engine.cpu.operations import CpuOperations
-from pscluster.worker.engine.shapes import Array, Shape
 
 _PLAINLY = contextlib.nullcontext()
 

@@ -9,8 +9,8 @@ import numpy.typing as npt
 from numba import uint64
 
 from pscluster.common.jit import jit
-from pscluster.common.tensors import Floats
-from pscluster.worker.engine.seeds import FIRST_MULTIPLIER, INCREMENT, SECOND_MULTIPLIER
+from pscluster.common.model.tensors import Floats
+from pscluster.worker.engine.base.seeds import FIRST_MULTIPLIER, INCREMENT, SECOND_MULTIPLIER
 
 Geometry = tuple[int, ...]
 Indices = npt.NDArray[np.int32]

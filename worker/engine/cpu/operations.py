@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from pscluster.worker.data.form import Form
-from pscluster.worker.engine import seeds
+from pscluster.worker.data.samples.form import Form
+from pscluster.worker.engine.base import seeds
+from pscluster.worker.engine.base.shapes import Array, Normalization, Window, logical
 from pscluster.worker.engine.cpu.convolution import CpuConvolution
 from pscluster.worker.engine.cpu.recurrent import CpuRecurrence
-from pscluster.worker.engine.shapes import Array, Normalization, Window, logical
 
 SUM_ROWS = 1024
 """Sums run in float32 over this many rows, and in float64 from there on."""

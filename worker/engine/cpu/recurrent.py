@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pscluster.worker.engine.shapes import Array
+from pscluster.worker.engine.base.shapes import Array
 
 
 class CpuRecurrence:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from pscluster.worker.data.cache import cache_folder, make_once
+from pscluster.worker.data.fetch.cache import cache_folder, make_once
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pscluster.worker.engine.shapes import BF16, Array
+from pscluster.worker.engine.base.shapes import BF16, Array
 
 WARP, BLOCK = 32, 256
 

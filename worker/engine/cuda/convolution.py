@@ -11,13 +11,13 @@ import cupy
 import numpy as np
 
 from pscluster.common.errors import JobFailed
+from pscluster.worker.engine.base.operations import ConvResult, Finish
+from pscluster.worker.engine.base.shapes import Array, Window
 from pscluster.worker.engine.cuda import choices
 from pscluster.worker.engine.cuda.compiler import kernels
 from pscluster.worker.engine.cuda.cudnn_graph import BIAS, FILTERS, Problem, X, Y, describe
 from pscluster.worker.engine.cuda.lanes import Lane
 from pscluster.worker.engine.cuda.libraries import import_cudnn
-from pscluster.worker.engine.operations import ConvResult, Finish
-from pscluster.worker.engine.shapes import Array, Window
 
 log = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from pscluster.worker.engine.base.operations import ConvResult
+from pscluster.worker.engine.base.shapes import Shape, Window
 from pscluster.worker.engine.cuda.lanes import Lane
 from pscluster.worker.engine.cuda.libraries import import_cudnn
-from pscluster.worker.engine.operations import ConvResult
-from pscluster.worker.engine.shapes import Shape, Window
 
 X, FILTERS, Y, BIAS = 1, 2, 3, 4
 """The numbers by which cuDNN knows the arrays."""

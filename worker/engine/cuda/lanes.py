@@ -12,8 +12,8 @@ import cupy
 import numpy as np
 
 from pscluster.common.errors import JobFailed
+from pscluster.worker.engine.base.shapes import BF16, Array
 from pscluster.worker.engine.cuda.libraries import import_cudnn, open_cublas
-from pscluster.worker.engine.shapes import BF16, Array
 
 SUM_BLOCKS = 1024
 """The most blocks among which a sum of columns is shared. Each has at most 512 columns."""

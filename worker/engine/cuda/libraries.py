@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from pscluster.common.gpus import Gpu
+from pscluster.common.host.gpus import Gpu
 
 INSTALL = (
     "install it with `pip install 'pscluster[cuda13]'`, or with `pip install 'pscluster[cuda12]'` "

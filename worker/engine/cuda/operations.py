@@ -9,14 +9,14 @@ from functools import cached_property
 import cupy
 import numpy as np
 
-from pscluster.worker.data.form import Form
+from pscluster.worker.data.samples.form import Form
+from pscluster.worker.engine.base.operations import AS_IT_IS, ConvResult, Finish
+from pscluster.worker.engine.base.packing import Packing
+from pscluster.worker.engine.base.seeds import dropout_threshold
+from pscluster.worker.engine.base.shapes import Array, Normalization, Window, is_reordered
 from pscluster.worker.engine.cuda.compiler import BLOCK, WARP, Kernels, kernels, pack_width
 from pscluster.worker.engine.cuda.convolution import Arrays, Convolutions
 from pscluster.worker.engine.cuda.lanes import SUM_BLOCKS, Lane
-from pscluster.worker.engine.operations import AS_IT_IS, ConvResult, Finish
-from pscluster.worker.engine.packing import Packing
-from pscluster.worker.engine.seeds import dropout_threshold
-from pscluster.worker.engine.shapes import Array, Normalization, Window, is_reordered
 
 ROWS_A_THREAD = 8
 """The fewest that are worth one more band of blocks in a sum of columns."""

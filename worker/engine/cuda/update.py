@@ -6,14 +6,14 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pscluster.common.plan import LINE, Layout
-from pscluster.common.rules import RULES, spell
-from pscluster.common.tensors import Model
-from pscluster.common.update import Hyper, Version, coefficients
+from pscluster.common.model.plan import LINE, Layout
+from pscluster.common.model.tensors import Model
+from pscluster.common.optim.rules import RULES, spell
+from pscluster.common.optim.update import Hyper, Version, coefficients
+from pscluster.worker.engine.base.device import Device
+from pscluster.worker.engine.base.shapes import Array, Shape
 from pscluster.worker.engine.cuda.compiler import BLOCK, kernels
-from pscluster.worker.engine.device import Device
-from pscluster.worker.engine.figures import Sums
-from pscluster.worker.engine.shapes import Array, Shape
+from pscluster.worker.engine.execute.figures import Sums
 
 MAX_STEPS = 512
 """Between two calls of `collect`."""

@@ -2,10 +2,10 @@
 
 from typing import TypeVar
 
+from pscluster.worker.engine.base.operations import Finish
 from pscluster.worker.engine.layers.base import Layer
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.options import LearnedOptions
-from pscluster.worker.engine.operations import Finish
 
 LearnedT = TypeVar("LearnedT", bound=LearnedOptions)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from pscluster.common.errors import InputError
-from pscluster.common.tensors import TensorSpec
-from pscluster.worker.engine.initial import Init, scheme_of
+from pscluster.common.model.tensors import TensorSpec
+from pscluster.worker.engine.base.initial import Init, scheme_of
+from pscluster.worker.engine.base.shapes import Array, Shape, Window, describe, stored_shape
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import LearnedOptions, Options, Param
-from pscluster.worker.engine.shapes import Array, Shape, Window, describe, stored_shape
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 LayerT = TypeVar("LayerT", bound="type[Layer[Any]]")

@@ -11,11 +11,11 @@ from pydantic import Field, model_validator
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.validate import Refusal
-from pscluster.worker.engine.initial import Init
+from pscluster.worker.engine.base.initial import Init
+from pscluster.worker.engine.base.shapes import Array, Shape, describe
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import LearnedOptions
-from pscluster.worker.engine.shapes import Array, Shape, describe
 
 
 class BatchNormOptions(LearnedOptions):

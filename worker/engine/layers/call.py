@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from pscluster.worker.engine.shapes import Array, Shape
+from pscluster.worker.engine.base.shapes import Array, Shape
 
 if TYPE_CHECKING:
-    from pscluster.worker.engine.device import Device
+    from pscluster.worker.engine.base.device import Device
 
 
 class Use(NamedTuple):

@@ -3,10 +3,10 @@
 import itertools
 
 from pscluster.common.errors import InputError
+from pscluster.worker.engine.base.shapes import Shape, describe, logical
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.shapes import Shape, describe, logical
 
 
 class ConcatOptions(Options):

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pydantic import Field
 
 from pscluster.common.errors import InputError
-from pscluster.worker.data.form import Input
+from pscluster.worker.data.samples.form import Input
+from pscluster.worker.engine.base.shapes import Shape, describe
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.score import LossOptions, Score
-from pscluster.worker.engine.shapes import Shape, describe
 
 LEAST_DISTANCE = 1e-12
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 
 from pscluster.common.errors import InputError
+from pscluster.worker.engine.base.packing import Packing, choose_packing
+from pscluster.worker.engine.base.shapes import Array, Shape
 from pscluster.worker.engine.layers.affine import Affine
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import Extents, LearnedOptions, Margins, Width, make_window
-from pscluster.worker.engine.packing import Packing, choose_packing
-from pscluster.worker.engine.shapes import Array, Shape
 
 
 class ConvOptions(LearnedOptions):

@@ -1,9 +1,9 @@
 """Layers that turn scores into decisions. No gradient passes through them."""
 
+from pscluster.worker.engine.base.shapes import Shape, logical
 from pscluster.worker.engine.layers.base import Layer, OptionsT, register
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.shapes import Shape, logical
 
 
 class ThresholdOptions(Options):

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 
 from pscluster.common.errors import InputError
+from pscluster.worker.engine.base.packing import Packing
+from pscluster.worker.engine.base.shapes import Shape
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.conv import Convolution, ConvOptions
-from pscluster.worker.engine.packing import Packing
-from pscluster.worker.engine.shapes import Shape
 
 
 @register("deconv", ConvOptions)

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from pscluster.worker.engine.base.shapes import Array, Shape, is_reordered
 from pscluster.worker.engine.layers.affine import Affine
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import LearnedOptions, Width
-from pscluster.worker.engine.shapes import Array, Shape, is_reordered
 
 
 class DenseOptions(LearnedOptions):

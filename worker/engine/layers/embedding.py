@@ -8,11 +8,11 @@ from pydantic import model_validator
 from pscluster.common.errors import InputError
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.validate import Refusal
-from pscluster.worker.engine.initial import Distribution, Init
+from pscluster.worker.engine.base.initial import Distribution, Init
+from pscluster.worker.engine.base.shapes import Shape, describe
 from pscluster.worker.engine.layers.base import Layer, OptionsT, register
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.options import Name, Options, TrainedOptions, Width
-from pscluster.worker.engine.shapes import Shape, describe
 
 
 class OneHotOptions(Options):

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.initial import Init
+from pscluster.worker.engine.base.initial import Init
+from pscluster.worker.engine.base.shapes import Array, Shape, describe
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import LearnedOptions, Width
-from pscluster.worker.engine.shapes import Array, Shape, describe
 
 _JOINED = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
 _GATES = {"z": 1, "r": 0, "c": 2}

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pydantic import Field
 
 from pscluster.common.errors import InputError
+from pscluster.worker.engine.base.shapes import Normalization, Shape
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import MAX_WINDOW, Options, make_window
-from pscluster.worker.engine.shapes import Normalization, Shape
 
 
 class LrnOptions(Options):

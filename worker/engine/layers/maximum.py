@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from pscluster.worker.engine.base.shapes import Shape
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.shapes import Shape
 
 
 @register("maximum")

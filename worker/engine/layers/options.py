@@ -6,8 +6,8 @@ from pydantic import Field, model_validator
 
 from pscluster.common.spec.base import Section
 from pscluster.common.spec.validate import Refusal
-from pscluster.worker.engine.initial import Init
-from pscluster.worker.engine.shapes import Window
+from pscluster.worker.engine.base.initial import Init
+from pscluster.worker.engine.base.shapes import Window
 
 MAX_WIDTH = 1 << 24
 MAX_WINDOW = 4096

@@ -8,10 +8,10 @@ from pydantic import Field, model_validator
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.validate import Refusal
+from pscluster.worker.engine.base.shapes import Shape, describe, stored_shape
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import Extents, Margins, Options, make_window
-from pscluster.worker.engine.shapes import Shape, describe, stored_shape
 
 
 class WindowOptions(Options):

@@ -1,9 +1,9 @@
 """y = (shift + scale x)^power."""
 
+from pscluster.worker.engine.base.shapes import Array
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.shapes import Array
 
 
 class PowerOptions(Options):

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from pscluster.worker.engine.initial import Init
+from pscluster.worker.engine.base.initial import Init
+from pscluster.worker.engine.base.shapes import Array, Shape, logical
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import TrainedOptions
-from pscluster.worker.engine.shapes import Array, Shape, logical
 
 
 class PreluOptions(TrainedOptions):

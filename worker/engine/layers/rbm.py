@@ -9,13 +9,13 @@ from collections.abc import Mapping
 
 from pydantic import Field
 
-from pscluster.worker.engine.initial import Init
+from pscluster.worker.engine.base.initial import Init
+from pscluster.worker.engine.base.shapes import Array, Shape, logical
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import TrainedOptions, Width
 from pscluster.worker.engine.layers.score import Score
 from pscluster.worker.engine.layers.sigmoid import sigmoid
-from pscluster.worker.engine.shapes import Array, Shape, logical
 
 
 class RbmOptions(TrainedOptions):

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from pydantic import Field
 
+from pscluster.worker.engine.base.shapes import Array, Shape, logical
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.shapes import Array, Shape, logical
 
 
 class SumOptions(Options):

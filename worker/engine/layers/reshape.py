@@ -6,10 +6,10 @@ from typing import Annotated
 from pydantic import Field
 
 from pscluster.common.errors import InputError
+from pscluster.worker.engine.base.shapes import Array, Shape, describe, is_reordered, logical
 from pscluster.worker.engine.layers.base import Layer, OptionsT, register
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.shapes import Array, Shape, describe, is_reordered, logical
 
 MAX_AXES = 8
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pydantic import Field
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.initial import Init
+from pscluster.worker.engine.base.initial import Init
+from pscluster.worker.engine.base.shapes import Array, Shape, describe, logical
 from pscluster.worker.engine.layers.base import Layer, OptionsT, register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import LearnedOptions, TrainedOptions
-from pscluster.worker.engine.shapes import Array, Shape, describe, logical
 
 
 class ScaleOptions(LearnedOptions):

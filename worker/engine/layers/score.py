@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import ClassVar, Literal, TypeVar
 
 from pscluster.common.errors import InputError
-from pscluster.worker.data.form import Input
+from pscluster.worker.data.samples.form import Input
+from pscluster.worker.engine.base.shapes import Array, Shape, describe, is_reordered, logical
 from pscluster.worker.engine.layers.base import Layer
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.shapes import Array, Shape, describe, is_reordered, logical
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 

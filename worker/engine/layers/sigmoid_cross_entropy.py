@@ -2,11 +2,11 @@
 
 from typing import Literal
 
+from pscluster.worker.engine.base.shapes import Shape
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.score import LossOptions, ValueScore
 from pscluster.worker.engine.layers.sigmoid import sigmoid
-from pscluster.worker.engine.shapes import Shape
 
 
 class SigmoidCrossEntropyOptions(LossOptions):

@@ -6,10 +6,10 @@ from pydantic import Field, model_validator
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.validate import Refusal
+from pscluster.worker.engine.base.shapes import Shape, logical
 from pscluster.worker.engine.layers.base import Layer, register
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.options import Options
-from pscluster.worker.engine.shapes import Shape, logical
 
 
 class SliceOptions(Options):

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
+from pscluster.worker.engine.base.shapes import Shape
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.score import ClassScore, LossOptions
-from pscluster.worker.engine.shapes import Shape
 
 
 class SoftmaxCrossEntropyOptions(LossOptions):

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from pscluster.worker.engine.base.shapes import stored_shape
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call, Room, Use
 from pscluster.worker.engine.layers.pool import Pooling, WindowOptions
-from pscluster.worker.engine.shapes import stored_shape
 
 TINY = float(np.finfo(np.float32).tiny)
 

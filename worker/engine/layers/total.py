@@ -2,10 +2,10 @@
 
 import math
 
+from pscluster.worker.engine.base.shapes import Shape
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.score import ReducedOptions, Score
-from pscluster.worker.engine.shapes import Shape
 
 
 @register("total", ReducedOptions)

@@ -1,10 +1,10 @@
 """Losses of one vector of scores and one class number a sample."""
 
 from pscluster.common.errors import InputError
+from pscluster.worker.engine.base.shapes import Array, Shape, describe
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call
 from pscluster.worker.engine.layers.score import ClassScore, LossOptions, OptionsT
-from pscluster.worker.engine.shapes import Array, Shape, describe
 
 LEAST_CHANCE = 1e-20
 

@@ -1,0 +1,212 @@
+"""A server's or worker's tie to the job: its session, and its link to whichever coordinator leads."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pscluster.common.errors import EXIT_STATUS, Ended, JobFailed
+from pscluster.common.model.tensors import Floats
+from pscluster.common.net import shm
+from pscluster.common.net.keys import Keys
+from pscluster.common.net.transport import Link, Network, Waker
+from pscluster.common.node import NodeConfig
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.view import Member, View
+from pscluster.common.registry import open_registry
+from pscluster.common.registry.base import Registry, Terms
+
+log = logging.getLogger(__name__)
+
+BEAT_SECONDS = 0.5
+LEAVE_SECONDS = 25.0
+"""A member that was asked to leave gives up handing over when that has not moved on for so long."""
+STILL_WAITING = "before it goes, it waits for"
+REMIND_SECONDS = 8.0
+
+
+class Reminder:
+    """A member that is slow to go says why now and then, and so keeps `ps-node` from killing it."""
+
+    def __init__(self) -> None:
+        self._told_at: float | None = None
+
+    def tell(self, what: str) -> None:
+        now = time.monotonic()
+        self._told_at = self._told_at or now
+        if now - self._told_at > REMIND_SECONDS:
+            self._told_at = now
+            log.info("%s %s", STILL_WAITING, what)
+
+
+class Attendance:
+    """One thread uses it, apart from `leave`. Making one waits for a coordinator, up to a deadline."""
+
+    def __init__(self, config: NodeConfig) -> None:
+        self.config = config
+        self.waker = Waker()
+        self._changed = threading.Event()
+        keys = Keys(config.secret, config.job_id)
+        self._registry = self._open(keys, config.session_timeout)
+        self.terms = self._await_terms()
+        if self.terms.session_timeout != config.session_timeout:
+            self._registry.close()
+            self._registry = self._open(keys, self.terms.session_timeout)
+        self._registry.register(config.id)
+        self.network = Network(
+            config.id, keys, encrypt=self.terms.encrypt, link_timeout=self.terms.link_timeout
+        )
+        self.segment: shm.Segment | None = None
+        domain = ""
+        if self.terms.shared_memory:
+            try:
+                domain, self.segment = shm.memory_domain(config.host), shm.Segment(config.id)
+            except OSError as error:
+                log.warning("cannot share memory (%s), so sockets are used within this host too", error)
+        path = self.segment.path if self.segment else ""
+        self.member = Member(
+            config.id, config.name, config.role, config.host, os.getpid(), config.device, "", domain, path
+        )
+        self.link: Link | None = None
+        self._leader = ""
+        self._ready: m.Ready | None = None
+        self._leave_by: float | None = None
+        self._leave_sent, self._reminder = False, Reminder()
+        self._in_touch = time.monotonic()
+        self._ended_at: float | None = None
+
+    def _open(self, keys: Keys, timeout: float) -> Registry:
+        def on_change() -> None:
+            self._changed.set()
+            self.waker.wake()
+
+        return open_registry(self.config.registry, self.config.job_id, keys, timeout, on_change)
+
+    def _await_terms(self) -> Terms:
+        began = told = time.monotonic()
+        while (leader := self._registry.leader) is None:
+            now = time.monotonic()
+            reason = self._registry.problem or f"job {self.config.job_id} has no coordinator yet"
+            if self._registry.ended:
+                raise Ended(0, "the job has ended")
+            if now - began > self.config.start_timeout:
+                raise JobFailed(f"gave up after {self.config.start_timeout:g} s: {reason}")
+            if now - told > max(5, told - began):
+                log.warning("waiting: %s", reason)
+                told = now
+            self._changed.wait(0.25)
+            self._changed.clear()
+        return leader.terms
+
+    @property
+    def connected(self) -> bool:
+        return self.link is not None and self.link.connected
+
+    def declare(self, ready: m.Ready) -> None:
+        self._ready = ready
+        self.send(ready)
+
+    def leave(self) -> None:
+        """Asks for a clean leave. Safe in a signal handler."""
+        self._leave_by = self._leave_by or time.monotonic() + LEAVE_SECONDS
+        self.waker.wake()
+
+    def stay_for(self, what: str) -> None:
+        """If this member is leaving, it has a reason to take longer."""
+        if self._leave_by is not None:
+            self._leave_by = time.monotonic() + LEAVE_SECONDS
+            self._reminder.tell(what)
+
+    def send(self, message: m.Message, arrays: Sequence[Floats] = ()) -> None:
+        """What a broken link loses is made up for by the view change that follows the next `Hello`."""
+        if self.link:
+            self.link.send(message, arrays)
+
+    def receive(self) -> Iterator[tuple[m.Message, list[Floats]]]:
+        """Raises `Ended` when the coordinator says so."""
+        for message, arrays in self.link.receive() if self.link else ():
+            if isinstance(message, m.Stop):
+                raise Ended(EXIT_STATUS[message.outcome], f"the job has ended: {message.outcome}")
+            if isinstance(message, m.Dismiss):
+                raise Ended(message.status, message.reason, restart=message.status == 1)
+            if isinstance(message, m.Stored):
+                self.stay_for("the model to be written to disk")
+            yield message, arrays
+
+    def maintain(self, busy: bool) -> None:
+        """Follows the leader. Raises `JobFailed` if there is none for too long, unless steps go on."""
+        now, leader = time.monotonic(), self._registry.leader
+        if self.link:
+            self.link.check()
+        unread = self.link is not None and self.link.socket.poll(0)  # A last `Stop` may be among them.
+        if leader and not unread and (self.link is None or self.link.broken or leader.id != self._leader):
+            self._connect(leader.id, leader.endpoint)
+        if self._registry.ended:
+            self._ended_at = self._ended_at or now
+            if now - self._ended_at > 1:
+                raise Ended(0, "the job has ended")
+        if busy or (leader and self.connected):
+            self._in_touch = now
+        elif now - self._in_touch > self.terms.recovery_timeout:
+            detail = f"; {self._registry.problem}" if self._registry.problem else ""
+            raise JobFailed(f"no coordinator for {self.terms.recovery_timeout:g} s{detail}")
+        if self._leave_by is not None:
+            if not self.connected or now > self._leave_by:
+                raise Ended(0, "it was asked to leave, and did not wait for the coordinator")
+            if not self._leave_sent:
+                self._leave_sent = True
+                self.send(m.Leave())
+
+    def _connect(self, leader: str, endpoint: str) -> None:
+        if self.link:
+            self.link.close()
+        self._leader, self.link, self._leave_sent = leader, Link(self.network, endpoint), False
+        self.send(m.Hello(self.member, self.config.note if self._ready is None else ""))
+        if self._ready:
+            self.send(self._ready)
+
+    def close(self) -> None:
+        self._registry.close()
+        self.network.close()
+
+
+class Peers:
+    """The links that a member makes to the servers of its view, and a worker to its team's lead."""
+
+    def __init__(self, network: Network, me: Member) -> None:
+        self._network, self._me = network, me
+        self.links: dict[str, Link] = {}
+        self._endpoints: dict[str, str] = {}
+        self._reported: set[str] = set()
+        self._view = 0
+
+    def enter(self, view: View) -> None:
+        """Closes broken links, and with them whatever was queued for an old view."""
+        if view.number > self._view:
+            self._view, self._reported = view.number, set()
+            called = [seat.member for seat in view.servers]
+            called += view.team(self._me)[:1] if self._me.role == "worker" else []
+            self._endpoints = {member.id: member.endpoint for member in called}
+            for peer, link in list(self.links.items()):
+                link.check()
+                if link.broken or peer not in self._endpoints:
+                    self.links.pop(peer).close()
+
+    def __contains__(self, peer: str) -> bool:
+        return peer in self._endpoints
+
+    def link(self, peer: str) -> Link:
+        if peer not in self.links:
+            self.links[peer] = Link(self._network, self._endpoints[peer])
+        return self.links[peer]
+
+    def breaks(self, news: set[Any]) -> list[m.Broken]:
+        """A report for each link that has broken since the last call."""
+        for link in self.links.values():
+            if link.monitor in news or not link.connected:
+                link.check()
+        fresh = [peer for peer, link in self.links.items() if link.broken and peer not in self._reported]
+        self._reported.update(fresh)
+        return [m.Broken(self._view, peer) for peer in fresh]

@@ -1,0 +1,1 @@
+"""A model as the protocol sees it: its tensors, and how they are cut into chunks."""

@@ -1,0 +1,273 @@
+"""ZeroMQ sockets that never block, never lose a message in silence, and admit only the job's members.
+
+A `Listener` accepts connections and a `Link` makes one. Each belongs to one thread. Queues have no
+high-water mark, since the protocol bounds what is in flight. A dead path is found by the kernel's
+keep-alive and retransmission timers, which a slow link or a large message cannot trip.
+"""
+
+import contextlib
+import logging
+import math
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from pscluster.common import trace
+from pscluster.common.host.limits import usable_cores
+from pscluster.common.model.tensors import Floats
+from pscluster.common.net.auth import Gate
+from pscluster.common.net.keys import Keys
+from pscluster.common.protocol.messages import Greet, Message, Refused
+from pscluster.common.protocol.wire import MAX_FRAME_BYTES, Wire
+
+log = logging.getLogger(__name__)
+
+_BURST = 32
+"""The most messages taken from one socket before the others get a turn."""
+_IO_THREADS = min(4, max(1, usable_cores() // 4))
+"""One thread moves about 3 GB/s, or 1 GB/s encrypted. Connections are spread over them."""
+_LOGGED_REFUSALS = 20
+# Plain integers: arithmetic on pyzmq's enums costs more than a send.
+_MORE, _NOW, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
+
+
+class Received(NamedTuple):
+    sender: str
+    message: Message
+    arrays: list[Floats]
+
+
+class Network:
+    """One process's access to the job's network, and its traffic counters. Make it after any fork."""
+
+    def __init__(self, member_id: str, keys: Keys, *, encrypt: bool, link_timeout: float) -> None:
+        self.member_id, self.keys, self.encrypt, self.link_timeout = member_id, keys, encrypt, link_timeout
+        self.wire = Wire(keys.tag)
+        self.context: zmq.Context[Any] = zmq.Context(_IO_THREADS)
+        self.context.set(zmq.MAX_SOCKETS, 8192)
+        self.bytes_received = self.bytes_sent = self.refused = 0
+        self._gate: Gate | None = None
+        self._password = keys.tag.hex().encode()
+
+    def refuse(self, why: object) -> None:
+        self.refused += 1
+        if self.refused <= _LOGGED_REFUSALS:
+            log.info("refused %s", why)
+
+    def socket(self, kind: int) -> Any:
+        made = self.context.socket(kind)
+        made.linger, made.sndhwm, made.rcvhwm = 0, 0, 0
+        made.maxmsgsize = MAX_FRAME_BYTES
+        made.tcp_keepalive, made.tcp_keepalive_idle, made.tcp_keepalive_intvl = 1, 1, 1
+        made.tcp_keepalive_cnt = min(math.ceil(self.link_timeout), 120)
+        made.tcp_maxrt = int(self.link_timeout * 1000)
+        return made
+
+    def require_key(self, listener: Any) -> None:
+        """Lets in only members. CURVE alone would encrypt for anyone who knows the public key."""
+        if self._gate is None:
+            expected = (
+                (b"CURVE", z85.decode(self.keys.caller[0])) if self.encrypt else (b"PLAIN", self._password)
+            )
+            self._gate = Gate(self.context, *expected)
+        listener.zap_domain = b"pscluster"
+        if self.encrypt:
+            listener.curve_secretkey = self.keys.listener[1]
+            listener.curve_server = True
+        else:
+            listener.plain_server = True
+
+    def show_key(self, caller: Any) -> None:
+        if self.encrypt:
+            caller.curve_serverkey = self.keys.listener[0]
+            caller.curve_publickey, caller.curve_secretkey = self.keys.caller
+        else:
+            caller.plain_username, caller.plain_password = b"member", self._password
+
+    def send(self, through: Any, message: Message, arrays: Sequence[Floats], caller: str) -> None:
+        """`caller` is the member that made the connection."""
+        if not trace.ON:
+            return self._send(through, message, arrays)
+        with trace.passing(caller, message, arrays, sent=True):
+            self._send(through, message, arrays)
+
+    def _send(self, through: Any, message: Message, arrays: Sequence[Floats]) -> None:
+        header = self.wire.encode(message)
+        through.send(header, _NOW | _MORE if arrays else _NOW)
+        self.bytes_sent += len(header)
+        for index, array in enumerate(arrays, 1):
+            through.send(array, _NOW | _MORE if index < len(arrays) else _NOW, copy=False)
+            self.bytes_sent += array.nbytes
+
+    def receive(self, through: Any) -> Iterator[list[Any]]:
+        for _ in range(_BURST):
+            if not through.get(_EVENTS) & _READABLE:
+                return
+            frames = [through.recv(copy=False)]
+            while frames[-1].more:
+                frames.append(through.recv(copy=False))
+            yield frames
+
+    def decode(self, frames: list[Any]) -> tuple[Message, list[Floats]] | None:
+        try:
+            decoded = self.wire.decode(frames[0].bytes, frames[1:])
+        except Refused as why:
+            self.refuse(why)
+            return None
+        self.bytes_received += sum(map(len, frames))
+        return decoded
+
+    def close(self) -> None:
+        if trace.ON:
+            trace.flush()
+        if self._gate:
+            self._gate.close()
+        self.context.destroy()
+
+
+def _events(monitor: Any) -> Iterator[tuple[int, int]]:
+    """(event, file descriptor) for all that a socket's monitor has seen."""
+    while monitor.get(_EVENTS) & _READABLE:
+        yield struct.unpack("=hi", monitor.recv_multipart()[0])
+
+
+def tcp_endpoint(address: str, port: int | str) -> str:
+    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+
+
+class Listener:
+    def __init__(self, network: Network, address: str, port: int = 0, *, bind: str | None = None) -> None:
+        """Peers are told `address`; the socket listens there too, unless `bind` names another."""
+        self._network = network
+        self.socket = network.socket(zmq.ROUTER)
+        self.socket.router_handover = 1
+        self.socket.ipv6 = ":" in (bind or address)
+        network.require_key(self.socket)
+        self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self.socket.bind(tcp_endpoint(bind or address, port or "*"))
+        self.endpoint = tcp_endpoint(address, self.socket.last_endpoint.decode().rpartition(":")[2])
+        self._peers: dict[int, str] = {}
+        self._lost: list[str] = []
+
+    def send(self, to: str, message: Message, arrays: Sequence[Floats] = ()) -> None:
+        """Drops the message if `to` is not connected; the other end's `Link` sees that and reports it."""
+        self.socket.send(to.encode(), _NOW | _MORE)
+        self._network.send(self.socket, message, arrays, to)
+
+    def receive(self) -> Iterator[Received]:
+        for identity, *frames in self._network.receive(self.socket):
+            decoded = self._network.decode(frames)
+            if decoded is None:
+                continue
+            sender = identity.bytes.decode(errors="replace")
+            if isinstance(decoded[0], Greet):
+                self._meet(sender, frames[0].get(zmq.SRCFD))
+            elif trace.ON:  # The owner deals with a message before it asks for the next.
+                with trace.passing(sender, *decoded, sent=False):
+                    yield Received(sender, *decoded)
+            else:
+                yield Received(sender, *decoded)
+
+    def lost(self) -> list[str]:
+        """The members whose connection has closed since the last call."""
+        self._read_monitor()
+        lost, self._lost = self._lost, []
+        return lost
+
+    def _meet(self, sender: str, descriptor: int) -> None:
+        self._read_monitor()  # An earlier connection may have had the same descriptor.
+        self._lost = [peer for peer in self._lost if peer != sender]
+        self._peers = {old: "" if peer == sender else peer for old, peer in self._peers.items()}
+        self._peers[descriptor] = sender
+
+    def _read_monitor(self) -> None:
+        for _, descriptor in _events(self.monitor):
+            peer = self._peers.pop(descriptor, None)
+            if peer is None:
+                self._network.refuse("a connection with a wrong key, an oversized frame or no valid message")
+            elif peer:
+                self._lost.append(peer)
+
+
+class Link:
+    """One connection. Once it is `broken`, it stays so: its owner makes a new one."""
+
+    def __init__(self, network: Network, endpoint: str) -> None:
+        self._network = network
+        self.endpoint = endpoint
+        self.connected = self.broken = False
+        self._deadline = time.monotonic() + network.link_timeout
+        self.socket = network.socket(zmq.DEALER)
+        self.socket.identity = network.member_id.encode()
+        self.socket.ipv6 = "[" in endpoint
+        network.show_key(self.socket)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        self.monitor = self.socket.get_monitor_socket(
+            events, f"inproc://link-{time.monotonic_ns()}-{id(self)}"
+        )
+        self.socket.connect(endpoint)
+        self.send(Greet())
+
+    def send(self, message: Message, arrays: Sequence[Floats] = ()) -> None:
+        if not self.broken:
+            # After a failed handshake there is no queue; `check` is about to find the link broken.
+            with contextlib.suppress(zmq.Again):
+                self._network.send(self.socket, message, arrays, self._network.member_id)
+
+    def receive(self) -> Iterator[tuple[Message, list[Floats]]]:
+        for frames in self._network.receive(self.socket):
+            decoded = self._network.decode(frames)
+            if decoded and trace.ON:
+                with trace.passing(self._network.member_id, *decoded, sent=False):
+                    yield decoded
+            elif decoded:
+                yield decoded
+
+    def check(self) -> None:
+        """Brings `connected` and `broken` up to date."""
+        for event, _ in _events(self.monitor):
+            self.connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED and not self.broken
+            self.broken |= event == zmq.EVENT_DISCONNECTED
+        self.broken |= not self.connected and time.monotonic() > self._deadline
+
+    def close(self, linger: float = 0) -> None:
+        self.socket.disable_monitor()
+        self.monitor.close(0)
+        self.socket.close(int(linger * 1000))
+
+
+class Waker:
+    """Lets another thread or a signal handler end a `wait`."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self.descriptor = self._reader.fileno()
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):  # It is full, so it will wake; or it is closed.
+            self._writer.send(b"\0")
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(65536)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+
+def wait(ends: Sequence[Listener | Link], waker: Waker, seconds: float) -> set[Any]:
+    """Waits for a message, a change of connection or the waker. Returns the sockets that have news."""
+    watched = [(item, _READABLE) for end in ends for item in (end.socket, end.monitor)]
+    ready = zmq.zmq_poll([*watched, (waker.descriptor, _READABLE)], max(0, math.ceil(seconds * 1000)))
+    news = {item for item, _ in ready}
+    if waker.descriptor in news:
+        waker.clear()
+    return news

@@ -1,0 +1,1 @@
+"""The update rules and rate schedules, and the CPU kernels that apply them."""

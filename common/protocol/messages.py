@@ -1,0 +1,438 @@
+"""Every message of the protocol. Arrays travel behind a message as raw float32 frames."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+
+from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.optim.update import Hyper
+from pscluster.common.protocol.view import Member, Natural, Stamp, View
+
+COORDINATOR = "coordinator"
+"""The address of whichever coordinator leads."""
+
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Outcome = Literal["finished", "failed", "interrupted"]
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+class InView(Message, frozen=True):
+    """Belongs to one view, and is dropped by a member that is in another."""
+
+    view: Natural
+
+
+class Send(NamedTuple):
+    """What a state machine asks its shell to do. The arrays are lent until they have been sent."""
+
+    to: str
+    message: Message
+    arrays: Sequence[Floats] = ()
+
+
+class Refused(Exception):
+    """A message that no correct member sends. It is counted and has no other effect."""
+
+
+# The data path, between workers and servers.
+
+
+class Greet(Message, frozen=True):
+    """The first message on a connection, which shows that the peer belongs to the job."""
+
+
+class Push(InView, frozen=True):
+    """A worker's mean gradient. It has an array for each chunk, unless `weight` is 0 or memory is shared.
+
+    In local mode it is the worker's change over a period. It is packed if the model `packs_push(step)`.
+    """
+
+    step: Natural
+    chunks: tuple[Natural, ...]
+    weight: Amount
+    hyper: Hyper
+    absent: tuple[Natural, ...] = ()
+    """Tensors that had no gradient; they hold zeros."""
+    others: tuple[str, ...] = ()
+    """The further workers whose gradients are in this mean."""
+
+
+class Credit(InView, frozen=True):
+    """So many bytes of pushes have arrived."""
+
+    size: Natural
+
+
+class Pull(InView, frozen=True):
+    step: Natural
+    chunks: tuple[Natural, ...]
+
+
+class Handout(msgspec.Struct, array_like=True, frozen=True):
+    """A group's next work in async mode. There is no `batch` with the job's last version."""
+
+    group: Natural
+    batch: Natural | None
+    upcoming: Natural | None = None
+    """The batch that will most likely follow, to be read ahead."""
+
+
+Form = Literal["whole", "packed", "unchanged"]
+"""How a version travels: as its values, as a packed change to the worker's last one, or not at all."""
+
+
+class Values(InView, frozen=True):
+    """Version `step` of some chunks: an array for each, unless they are whole and memory is shared."""
+
+    step: Natural
+    chunks: tuple[Natural, ...]
+    form: Form = "whole"
+    handout: Handout | None = None
+
+
+class Forward(InView, frozen=True):
+    """From a primary to a backup: the mean gradient of a chunk, unless all of it is absent.
+
+    With `scales`, the packed pushes come in its place. A packed reply follows, if the workers get one.
+    """
+
+    step: Natural
+    chunk: Natural
+    hyper: Hyper
+    absent: tuple[Natural, ...]
+    factor: Amount = 1.0
+    """What clipping multiplies the gradient by."""
+    scales: tuple[Amount, ...] = ()
+    pending: tuple[Natural, ...] = ()
+
+
+class Confirm(InView, frozen=True):
+    step: Natural
+    chunk: Natural
+
+
+class Norm(InView, frozen=True):
+    """Between primaries: the sum of squares of the sender's part of the gradient."""
+
+    step: Natural
+    squares: Annotated[float, msgspec.Meta(ge=0)]
+
+
+# Between the primaries and the first of them, which puts the groups' pushes in order in async mode.
+
+
+class Offer(InView, frozen=True):
+    """The sender has its whole part of a group's push, and that is finite."""
+
+    group: Natural
+    squares: Annotated[float, msgspec.Meta(ge=0)]
+
+
+class Apply(InView, frozen=True):
+    """Apply a group's push to version `step`, and give the result to the groups in `handouts`."""
+
+    step: Natural
+    group: Natural
+    factor: Amount
+    pending: tuple[Natural, ...]
+    handouts: tuple[Handout, ...]
+
+
+class Applied(InView, frozen=True):
+    """Every copy of the sender's chunks has the version after `step`."""
+
+    step: Natural
+
+
+# Whole copies of a chunk: for a new owner, for a checkpoint, and from one.
+
+
+class Fetch(InView, frozen=True):
+    stamp: Stamp
+    chunk: Natural
+
+
+class Part(InView, frozen=True):
+    """A chunk's weights, followed by its optimiser state. State that is left out is zero.
+
+    Between servers with a codec, the published weights come last.
+    """
+
+    stamp: Stamp
+    chunk: Natural
+    counts: tuple[Natural, ...]
+    pending: tuple[Natural, ...] = ()
+
+
+class Arm(InView, frozen=True):
+    """Asks primaries to send the coordinator version `step`, now or when they reach it."""
+
+    step: Natural
+    with_state: bool
+
+
+class Missed(InView, frozen=True):
+    """Version `step` was gone when `Arm` came; the sender had `reached` a later one."""
+
+    step: Natural
+    reached: Natural
+
+
+class Stored(InView, frozen=True):
+    """The coordinator has dealt with one part, and has room for another."""
+
+
+# Embedding tables. Their buckets count as chunks in a view change. Keys travel as raw bytes in a frame.
+
+
+class Lookup(InView, frozen=True):
+    """Asks a primary for the newest rows of so many keys of each table. It makes no row."""
+
+    ticket: Natural
+    counts: tuple[Natural, ...]
+
+
+class Scan(InView, frozen=True):
+    """Asks a primary for some of the keys and rows that a bucket has."""
+
+    ticket: Natural
+    bucket: Natural
+    table: Natural
+    start: Natural
+
+
+class Rows(InView, frozen=True):
+    """The answer to a `Lookup`; or to a `Scan`, with its `count` of records and where to go on."""
+
+    ticket: Natural
+    count: Natural = 0
+    following: Natural | None = None
+
+
+class PushRows(InView, frozen=True):
+    """For each table, distinct keys and their mean gradient. One with no options had no gradient at all.
+
+    The reply is `Values` for the first of the primary's buckets.
+    """
+
+    step: Natural
+    weight: Amount
+    counts: tuple[Natural, ...]
+    options: Hyper
+
+
+class ForwardRows(InView, frozen=True):
+    step: Natural
+    counts: tuple[Natural, ...]
+    options: Hyper
+    factor: Amount
+    pending: tuple[Natural, ...]
+
+
+class ConfirmRows(InView, frozen=True):
+    step: Natural
+
+
+class FetchRows(InView, frozen=True):
+    """`start` is 0, or what the part before has given as `following`."""
+
+    stamp: Stamp
+    bucket: Natural
+    table: Natural
+    start: Natural
+
+
+class RowPart(InView, frozen=True):
+    """So many records for a new owner: keys, rows and the optimiser's state."""
+
+    asked: FetchRows
+    count: Natural
+    following: Natural | None
+    updates: tuple[Natural, ...]
+    pending: tuple[Natural, ...]
+
+
+class SaveRows(InView, frozen=True):
+    """So many records for the coordinator, which answers `Stored`."""
+
+    stamp: Stamp
+    table: Natural
+    count: Natural
+
+
+class RowsSaved(InView, frozen=True):
+    """The sender has sent all `count` records of these buckets."""
+
+    stamp: Stamp
+    chunks: tuple[Natural, ...]
+    count: Natural
+    updates: tuple[Natural, ...]
+
+
+class Full(InView, frozen=True):
+    """The sender's tables have outgrown their memory. It answers no more pushes."""
+
+    reason: str
+
+
+# A view change.
+
+
+class Prepare(Message, frozen=True):
+    next: View
+    model: Model
+
+
+class Holding(InView, frozen=True):
+    versions: tuple[tuple[Stamp, tuple[Natural, ...]], ...]
+
+
+class Restore(InView, frozen=True):
+    """Go back to `stamp`. A chunk that is lacking and has no source will come from the seeding worker."""
+
+    stamp: Stamp
+    sources: dict[Natural, str]
+
+
+class Seed(Message, frozen=True):
+    """Asks one worker to send version 0 to every owner."""
+
+    next: View
+
+
+class Restored(InView, frozen=True):
+    pass
+
+
+class Activate(Message, frozen=True):
+    next: View
+    stamp: Stamp
+
+
+class Broken(InView, frozen=True):
+    """The sender's link to `peer` was lost or could not be made, so messages may be missing."""
+
+    peer: str
+
+
+class NonFinite(InView, frozen=True):
+    step: Natural
+    workers: tuple[str, ...]
+
+
+# Joining, reporting and leaving.
+
+
+class Hello(Message, frozen=True):
+    """Sent on every connection to a coordinator."""
+
+    member: Member
+    note: str = ""
+    """Why an earlier incarnation ended."""
+
+
+class Welcome(Message, frozen=True):
+    """The job as JSON, and what is known of its data."""
+
+    job: str
+    data: str
+    share: Natural = 1
+    """The share that a worker should warm up for."""
+    trial: bool = False
+    """Whether workers should time some trial passes, for the first shares."""
+    script_seed: Natural = 0
+    alone: bool = False
+    """The job has no servers, and so no second worker."""
+
+
+Marks = tuple[tuple[str, float, Amount], ...]
+"""For each thing that workers must have alike, though it is not sent: what to say if not, a sum, a norm."""
+
+
+class Ready(Message, frozen=True):
+    """The sender has loaded its data and kernels. The fields are a worker's."""
+
+    model: Model | None = None
+    samples: Natural = 0
+    timings: tuple[tuple[Natural, Amount], ...] = ()
+    """(samples, seconds) of trial passes."""
+    marks: Marks = ()
+
+
+class StepRecord(msgspec.Struct, array_like=True, frozen=True):
+    """A worker's part in the step that led to version `step`."""
+
+    view: Natural
+    step: Natural
+    samples: Natural
+    loss: float | None
+    compute: Amount
+    wait: Amount
+    queued: Amount
+    """The part of `compute` in which the worker waited for a free core."""
+    weight: Amount | None = None
+    """What `loss` is the mean over, if not the samples."""
+
+
+class Logged(msgspec.Struct, array_like=True, frozen=True):
+    """A script's own figures on version `step`."""
+
+    step: Natural
+    figures: dict[str, float]
+
+
+BUSY = ("computing", "evaluating", "finishing")
+"""The states in which a worker does not listen. It is `finishing` while a script runs on after its loop."""
+
+
+class Beat(Message, frozen=True):
+    """A sign of life, with what the status shows of the sender."""
+
+    state: str
+    step: Natural = 0
+    records: tuple[StepRecord, ...] = ()
+    moved: Natural = 0
+    """Messages that the sender has had from servers and workers. It stands still in a stall."""
+    bytes_held: Natural = 0
+    bytes_received: Natural = 0
+    bytes_sent: Natural = 0
+    refused: Natural = 0
+    busy: Amount = 0.0
+    """Seconds that a server has spent on messages and arithmetic."""
+    logs: tuple[Logged, ...] = ()
+    tables: tuple[tuple[Natural, Natural], ...] = ()
+    """For each, the rows whose primary the sender is, and the bytes that it holds."""
+
+
+class Evaluated(InView, frozen=True):
+    """A worker's sums over its part of the test set. After the last step, this also says that it is done."""
+
+    step: Natural
+    totals: dict[str, float]
+    failure: str = ""
+    """What the sender's script raised after its loop."""
+
+
+class Quit(InView, frozen=True):
+    """The sender's script has ended at version `step`, short of the job's last."""
+
+    step: Natural
+
+
+class Leave(Message, frozen=True):
+    pass
+
+
+class Dismiss(Message, frozen=True):
+    """Tells one member to exit: with 0 it has left, with 1 it is restarted, with 2 it does not belong."""
+
+    status: int
+    reason: str
+
+
+class Stop(Message, frozen=True):
+    outcome: Outcome

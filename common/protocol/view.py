@@ -1,0 +1,115 @@
+"""A view: the numbered list of a job's members, their shares of the batch, and who holds which chunk."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+
+from pscluster.common.model.tensors import Model
+
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+Role = Literal["coordinator", "server", "worker"]
+
+
+class Stamp(NamedTuple):
+    """Names a version: the state after `step` steps, as the view numbered `view` computed or loaded it.
+
+    A step may be attempted in several views. Chunks belong together only if their stamps are equal.
+    """
+
+    step: Natural
+    view: Natural
+
+
+class Member(msgspec.Struct, frozen=True):
+    """One incarnation of a server or a worker."""
+
+    id: str
+    """Unique to this process."""
+    name: str
+    """What people call it; a restart keeps it."""
+    role: Role
+    host: str
+    pid: int
+    device: str = "cpu"
+    endpoint: str = ""
+    """Where a server listens; or a worker, for the others on its host."""
+    domain: str = ""
+    """Members with the same domain can map each other's `segment`. Empty: sockets only."""
+    segment: str = ""
+
+    def shares_memory(self, other: "Member") -> bool:
+        return bool(self.domain) and self.domain == other.domain
+
+
+class Seat(msgspec.Struct, frozen=True):
+    """A member's place in a view."""
+
+    member: Member
+    since: Natural
+    """The first view of its present stay. A member that sees this change forgets what it held."""
+    share: Natural = 0
+    """A worker's samples of a full batch."""
+    samples: Natural = 0
+    """The length of a worker's own training set, where each host has its own."""
+    group: Natural = 0
+    """In async mode, the workers of one group share a batch."""
+
+
+class View(msgspec.Struct, frozen=True):
+    number: Natural
+    workers: tuple[Seat, ...]
+    servers: tuple[Seat, ...]
+    """A worker that trains alone is listed here too, as the holder of every chunk."""
+    placement: tuple[tuple[Natural, ...], ...]
+    """Chunk c lies on the servers at `placement[c % len(placement)]`, its primary first."""
+    chunk_values: Annotated[int, msgspec.Meta(ge=1)]
+    model: str
+    """The digest of the model that every worker declares."""
+    skipped: tuple[Natural, ...] = ()
+    """Steps whose gradient was not finite. Workers push nothing for them. In async mode, batches."""
+    end: Natural | None = None
+    """The step at which a script broke off its loop, which ends the job there."""
+
+    def last_step(self, model: Model) -> int:
+        return model.steps if self.end is None else self.end
+
+    def owners(self, chunk: int) -> list[str]:
+        return [self.servers[index].member.id for index in self.placement[chunk % len(self.placement)]]
+
+    def seat(self, member_id: str) -> Seat | None:
+        return next((seat for seat in (*self.workers, *self.servers) if seat.member.id == member_id), None)
+
+    def group(self, member_id: str) -> list[Seat]:
+        """The workers that share a batch with this one."""
+        number = next(seat.group for seat in self.workers if seat.member.id == member_id)
+        return [seat for seat in self.workers if seat.group == number]
+
+    def team(self, member: Member) -> list[Member]:
+        """The workers whose pushes cross the network as one sum. The first, their lead, makes it."""
+        if not member.domain or all(member.shares_memory(seat.member) for seat in self.servers):
+            return [member]
+        return [seat.member for seat in self.group(member.id) if member.shares_memory(seat.member)]
+
+    @property
+    def primaries(self) -> list[str]:
+        return list(dict.fromkeys(self.servers[row[0]].member.id for row in self.placement))
+
+    @property
+    def members(self) -> dict[str, Member]:
+        return {seat.member.id: seat.member for seat in (*self.workers, *self.servers)}
+
+    @property
+    def solo(self) -> bool:
+        return self.servers[0].member.role == "worker"
+
+
+def cut(seats: Sequence[Seat], member_id: str, count: int) -> range:
+    """The positions, among `count` samples, that fall to one of `seats`. The seats' parts tile them."""
+    total = sum(seat.share for seat in seats) or 1
+    before = 0
+    for seat in seats:
+        if seat.member.id == member_id:
+            return range(count * before // total, count * (before + seat.share) // total)
+        before += seat.share
+    return range(0)

@@ -1,0 +1,300 @@
+"""A job on several hosts, up to its start: who they are, what they have, and what each is given."""
+
+import functools
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from pscluster.common.errors import InputError
+from pscluster.common.node import NodeConfig
+from pscluster.common.registry import address_towards
+from pscluster.common.spec.bundled import FOLDER
+from pscluster.common.spec.data import set_key
+from pscluster.common.spec.document import dotted
+from pscluster.common.spec.job import JobSpec
+from pscluster.common.spec.load import LoadedJob
+from pscluster.deploy import slurm
+from pscluster.deploy.hosts import preflight, probe, remote, sending, wheel
+from pscluster.deploy.hosts.hostsfile import Entry
+from pscluster.deploy.hosts.preflight import Survey, Tell
+from pscluster.deploy.hosts.supervisor_link import Host, Tether
+from pscluster.deploy.launch import local_checks
+from pscluster.deploy.placement import multi_host
+from pscluster.deploy.placement.devices import Devices
+from pscluster.deploy.placement.one_host import Deployment, Slot
+from pscluster.deploy.supervise.orders import Enter, Order
+from pscluster.worker.data.fetch.files import blame, reading
+from pscluster.worker.data.inspect import DataInfo
+
+_OF_A_HOST = (("model", "weights"), ("model", "plugins"))  # A plugin may import what a host lacks.
+
+
+class Fleet:
+    """`plan` or `imagine` comes first. Until `hosts`, every method may raise InputError."""
+
+    def __init__(self, job: LoadedJob, entries: Sequence[Entry], file: Path | None, ssh: str | None) -> None:
+        self._job, self._spec, self._cluster = job, job.spec, job.spec.cluster
+        self._source = str(file) if file else "the Slurm allocation"
+        self._insisted = [key for key in ("workers", "servers") if job.origins.override_of(("cluster", key))]
+        self._notices: list[str] = []
+        variables = remote.exports(self._cluster.env, self._notices)
+        weights = sending.weights_by_key(self._spec)
+        large = [
+            key
+            for key, path in weights.items()
+            if os.path.isfile(path) and os.path.getsize(path) > sending.MAX_WEIGHTS_BYTES
+        ]
+        self._weights = {key: path for key, path in weights.items() if key not in large}
+        self._plugins = _read_plugins(self._spec)
+        self._surveys: dict[str, Survey] = {}
+        for entry in entries:
+            patience = self._cluster.recovery_timeout
+            route = (
+                remote.route_to(entry, ssh, variables, patience) if file else slurm.route_to(entry, variables)
+            )
+            self._surveys[entry.label] = Survey(entry, route, self._question(entry, route, large))
+        self.all_here = all(survey.route.via == "local" for survey in self._surveys.values())
+        if ssh is not None and self.all_here:
+            self._notices.append("--ssh is not used, since localhost is started directly")
+        self.address = "127.0.0.1"
+        """This machine's, as the hosts reach it."""
+        self.data: DataInfo | None = None
+        self.devices: dict[str, Devices] = {}
+        """By the slots' `host`, once the hosts have been asked."""
+        self._files: dict[str, bytes] = {}
+        self._sent_paths: dict[str, str] = {}
+
+    def _question(self, entry: Entry, route: remote.Route, own_weights: list[str]) -> probe.Question:
+        data = self._spec.data
+        return probe.Question(
+            via=route.via,
+            name=entry.name,
+            addr=entry.addr,
+            gpus=multi_host.may_use_gpus(self._cluster, entry),
+            zookeeper=self._cluster.zookeeper,
+            job=self._spec.model_dump_json() if data and entry.workers != 0 else "",
+            only_with_gpu=multi_host.needs_gpu(self._cluster, entry),
+            thorough=bool(data and data.local),
+            data=entry.data,
+            home=os.path.realpath(os.path.expanduser("~")),
+            own_weights=own_weights,
+            plugins=self._plugins,
+        )
+
+    def imagine(self) -> Deployment:
+        """Contacts no host."""
+        sites = [multi_host.unseen(self._cluster, survey.entry) for survey in self._surveys.values()]
+        deployment = multi_host.across_hosts(self._cluster, sites, self._source, self._insisted, seen=False)
+        if any(slot.device == multi_host.UNKNOWN_DEVICE for slot in deployment.slots):
+            self._notices.append(
+                "no host was contacted: `auto` is a GPU if the host has one, "
+                "and a host without a count gets a worker for each"
+            )
+        return self._completed(deployment, socket.gethostname())
+
+    def plan(self, install: bool, tell: Tell) -> Deployment:
+        """Runs the preflight. Of data that all hosts share, one reads everything and the rest compare."""
+        surveys, cluster = list(self._surveys.values()), self._cluster
+        next((survey for survey in surveys if survey.question.job), surveys[0]).question.thorough = True
+        preflight.ask(surveys, cluster.start_timeout, tell, install=install)
+        names: dict[str, str] = {}
+        sites = []
+        for survey in surveys:
+            if facts := survey.facts:
+                name = names.setdefault(facts.machine, survey.entry.label)
+                # A script brings its own GPU library.
+                problem = None if self._spec.script else facts.devices.gpu_problem
+                sites.append(
+                    multi_host.Site(
+                        survey.entry, msgspec.structs.replace(facts.devices, host=name, gpu_problem=problem)
+                    )
+                )
+                survey.problems += filter(None, [multi_host.gpu_problem(cluster, sites[-1])])
+                if name != survey.entry.label:
+                    self._notices.append(f"{survey.entry.label} is the same machine as {name}")
+        if any(survey.problems for survey in surveys):
+            self._check_data(surveys)
+        self.devices = {site.devices.host: site.devices for site in sites}
+        deployment = multi_host.across_hosts(cluster, sites, self._source, self._insisted)
+        working = [
+            self._surveys[label] for label in dict.fromkeys(slot.entry for slot in deployment.of("worker"))
+        ]
+        if self._spec.data and not any(survey.question.thorough for survey in working):
+            working[0].question.thorough = True
+            preflight.ask(working[:1], cluster.start_timeout, tell)
+        self._check_data(working)
+        self._check_local_batch(deployment)
+        self._find_address()
+        self._pack()
+        self._note_oddities()
+        return self._completed(deployment, names.get(probe.machine_id(), socket.gethostname()))
+
+    def _completed(self, deployment: Deployment, here: str) -> Deployment:
+        slots = [Slot("coordinator", "coordinator", here), *deployment.slots]
+        return Deployment(slots, self._notices + deployment.notices)
+
+    def _check_data(self, surveys: Sequence[Survey]) -> None:
+        """Reports these hosts' problems with their data, along with all others found so far."""
+        sound = []
+        for survey in surveys:
+            if (findings := survey.findings) and findings.problem:
+                place = (
+                    f"{self._job.origins.place(findings.key)}: {dotted(findings.key)}: "
+                    if findings.key
+                    else ""
+                )
+                if findings.key[:1] not in ((), ("data",)) and findings.key[:2] not in _OF_A_HOST:
+                    raise InputError(findings.problem, key=findings.key)  # The job's own fault, on any host.
+                survey.problems.append(place + findings.problem)
+            elif findings:
+                sound.append((survey, findings))
+        infos = [msgspec.json.decode(f.info, type=DataInfo) for _, f in sound if f.info]
+        self.data = infos[0] if infos else None
+        machines: dict[str, probe.Findings] = {}
+        for index, (survey, findings) in enumerate(sound):
+            first = sound[0][0].entry.label
+            if not (self._spec.data and self._spec.data.local):
+                problem = _other_copy(findings, sound[0][1], first)
+            elif (
+                survey.facts and machines.setdefault(survey.facts.machine, findings).tables != findings.tables
+            ):
+                problem = "another line gives this machine other data; with data.local, list a machine once"
+            else:
+                problem = _other_kind(infos[index], infos[0], first)
+            survey.problems += filter(None, [problem])
+        preflight.report(list(self._surveys.values()))
+
+    def _check_local_batch(self, deployment: Deployment) -> None:
+        workers = len(deployment.of("worker"))
+        if self._spec.data and self._spec.data.local and self._spec.train.batch < workers:
+            raise InputError(
+                f"with data.local each of the {workers} workers needs a sample, "
+                "or some data would go unused; raise it",
+                key=("train", "batch"),
+            )
+
+    def _far(self) -> list[tuple[Entry, probe.Facts]]:
+        here = probe.machine_id()
+        return [(s.entry, s.facts) for s in self._surveys.values() if s.facts and s.facts.machine != here]
+
+    def _find_address(self) -> None:
+        far = self._far()
+        self.all_here = not far
+        if named := local_checks.listening_address(self._cluster):
+            self.address = named
+            if far and probe.is_loopback(self.address):
+                raise InputError(
+                    f"other hosts cannot reach {self.address}; remove this key", key=("cluster", "address")
+                )
+        elif far:
+            found = (a for a in self._own_addresses() if not probe.is_loopback(a) and probe.is_own(a))
+            if (address := next(found, None)) is None:
+                raise InputError(
+                    f"cannot tell at which address {far[0][0].label} reaches this machine, "
+                    "where the coordinator runs; name it with --set cluster.address=ADDRESS"
+                )
+            self.address = address
+
+    def _own_addresses(self) -> Iterator[str]:
+        for entry, facts in self._far():
+            if facts.launcher and not entry.addr:
+                yield facts.launcher
+            for target in [facts.address] if facts.address else probe.resolve(entry.name):
+                try:
+                    yield address_towards(f"[{target}]" if ":" in target else target)
+                except InputError:
+                    continue
+
+    def _pack(self) -> None:
+        """A script outside the job's folder brings its own folder instead."""
+        main, script = self._job.path, self._spec.script
+        if script and not Path(script).is_relative_to(main.parent.resolve()):
+            main = Path(script)
+        root = main.parent.resolve()
+        if root != FOLDER:
+            self._files = sending.sources(root / main.name, self._notices)
+        if script:
+            name = self._sent_paths["script"] = os.path.relpath(script, root)
+            self._files[name] = Path(script).read_bytes()
+        for index, path in enumerate(self._spec.model.plugins or () if self._spec.model else ()):
+            name = self._sent_paths[f"model.plugins.{index}"] = sending.sent_name(
+                f"model.plugins.{index}", path
+            )
+            self._files[name] = self._plugins[index]
+        self._sent_paths |= {key: sending.sent_name(key, path) for key, path in self._weights.items()}
+
+    def _note_oddities(self) -> None:
+        surveys = self._surveys.values()
+        if other := [s.entry.label for s in surveys if s.facts and s.facts.digest != wheel.code_digest()]:
+            self._notices.append(
+                f"pscluster on {', '.join(other)} has this version's number but other code; "
+                "--install sets up the same"
+            )
+        if idle := [s.entry.label for s in surveys if s.entry.data and not (s.findings and s.findings.paths)]:
+            self._notices.append(
+                f"`data=` has no effect on {', '.join(idle)}, where the job looks for no data file"
+            )
+
+    def hosts(self, members: Sequence[tuple[Slot, NodeConfig]]) -> list[Host]:
+        """A supervisor for the coordinator, which keeps the launcher's folder, and one for each entry."""
+        cluster, replace = self._cluster, msgspec.structs.replace
+        coordinator = replace(members[0][1], address=self.address)
+        hosts = [Host(coordinator.host, [coordinator])]
+        for label, survey in self._surveys.items():
+            facts, own = survey.facts, [config for slot, config in members if slot.entry == label]
+            if facts and own:
+                address = (
+                    self.address
+                    if facts.machine == probe.machine_id() and not survey.entry.addr
+                    else facts.address
+                )
+                paths = {**(survey.findings.paths if survey.findings else {}), **self._sent_paths}
+                works = any(config.role == "worker" for config in own)
+                setup = functools.partial(self._setup, f"{coordinator.job_id}-{len(hosts)}", works)
+                tether = Tether(setup, cluster.start_timeout, cluster.recovery_timeout)
+                own = [replace(config, address=address, paths=paths) for config in own]
+                hosts.append(Host(label, own, survey.route, facts.python, tether))
+        return hosts
+
+    def _setup(self, label: str, works: bool) -> Iterator[Order]:
+        yield Enter(label, self._cluster.start_timeout)
+        if works:
+            yield from sending.pieces(self._files, self._weights)
+
+
+def _read_plugins(spec: JobSpec) -> list[bytes]:
+    sources = []
+    for index, path in enumerate(spec.model.plugins or () if spec.model else ()):
+        with blame("model", "plugins", index), reading(Path(path)):
+            sources.append(Path(path).read_bytes())
+    return sources
+
+
+def _other_copy(found: probe.Findings, expected: probe.Findings, host: str) -> str | None:
+    for phase, (rows, checksum) in found.tables.items():
+        due, due_checksum = expected.tables[phase]
+        if (rows, checksum) != (due, due_checksum):
+            how = (
+                f"{abs(rows - due):,} {'more' if rows > due else 'fewer'} samples"
+                if rows != due
+                else "other values"
+            )
+            where = dotted(("data", *set_key(phase)))
+            return f"{where} has {how} than on {host}; copy the same files, or set data.local: true"
+    return None
+
+
+def _other_kind(found: DataInfo, expected: DataInfo, host: str) -> str | None:
+    if found.input_shape != expected.input_shape:
+        shapes = list(found.input_shape), list(expected.input_shape)
+        return f"its samples have the shape {shapes[0]}, and {host}'s {shapes[1]}; make them alike"
+    if found.class_names != expected.class_names:
+        return f"its class names differ from {host}'s; list all of them in data.train.classes or `vocabulary`"
+    if found.columns != expected.columns:
+        return f"its columns differ from {host}'s; name them, in one order, in data.train.columns"
+    if found.inputs != expected.inputs:
+        return f"its labels or further inputs differ from {host}'s in shape or type; make them alike"
+    return None

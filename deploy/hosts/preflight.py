@@ -1,0 +1,218 @@
+"""Asks all hosts at once what they have, installs pscluster where that is wanted, and words the problems."""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from pscluster import __version__
+from pscluster.common.errors import InputError
+from pscluster.deploy import slurm
+from pscluster.deploy.hosts import installer, remote, wheel
+from pscluster.deploy.hosts.errands import Errand, run_errands
+from pscluster.deploy.hosts.hostsfile import Entry, port_or_count, read_hosts
+from pscluster.deploy.hosts.probe import Facts, Findings, Question
+from pscluster.deploy.hosts.remote import Route, quote
+from pscluster.deploy.supervise.orders import Decoder
+
+DATA_SECONDS = 3600.0
+"""For a host to download and read its data."""
+LOOK_SECONDS = 60.0
+INSTALL_SECONDS = 1800.0
+OLDEST_PYTHON = (3, 11)
+_SEARCHED = ("python3", "python", "python3.14", "python3.13", "python3.12", "python3.11")
+_OWN_LINK = 'host-"$(uname -n)"'
+_SHELL_RUNS = "pscluster-shell"
+_FOUND = re.compile(r"pscluster-python (\d+) (\d+) (\S+) (.+)")
+# Any Python can run this. The folder that ssh starts in is kept off the path, as -P does.
+_CHECK = """import sys
+sys.path[:] = filter(None, sys.path)
+try: from pscluster import __version__ as version
+except Exception: version = "-"
+print("pscluster-python %d %d %s %s" % (sys.version_info[0], sys.version_info[1], version, sys.executable))
+sys.exit(version != sys.argv[1])"""
+
+Tell = Callable[[str], None]
+
+
+@dataclass
+class Survey:
+    """One host, and what is known of it."""
+
+    entry: Entry
+    route: Route
+    question: Question
+    facts: Facts | None = None
+    findings: Findings | None = None
+    base_python: str | None = None
+    """One that a venv could be made from."""
+    problems: list[str] = field(default_factory=list)
+
+
+def find_hosts(file: Path | None, ssh: str | None) -> list[Entry]:
+    """Those of the file, or else of the Slurm allocation. Empty for a job on this machine alone."""
+    slurm.refuse_copies()
+    if file:
+        return read_hosts(file)
+    if ssh is not None:
+        raise InputError("--ssh needs --hosts FILE; add it, or drop --ssh")
+    return slurm.allocation()
+
+
+def look_at(entries: Sequence[Entry], file: Path | None, ssh: str | None, tell: Tell) -> list[Survey]:
+    """Only the hosts themselves, with no job in mind."""
+    routes = [remote.route_to(e, ssh, {}, LOOK_SECONDS) if file else slurm.route_to(e, {}) for e in entries]
+    surveys = [
+        Survey(entry, route, Question(via=route.via, name=entry.name, addr=entry.addr))
+        for entry, route in zip(entries, routes, strict=True)
+    ]
+    ask(surveys, LOOK_SECONDS, tell)
+    return surveys
+
+
+def _cached(word: str) -> str:
+    """Returns, in a shell's words, a path on the host that belongs to this very code."""
+    return f'"${{XDG_CACHE_HOME:-$HOME/.cache}}"/pscluster/{word}-{__version__}-{wheel.code_digest()}'
+
+
+def _search(survey: Survey) -> str:
+    """A script that runs the probe with the first Python that has this version of pscluster."""
+    venvs = [_cached(_OWN_LINK), *(f"{_cached('venv')}-{kind}" for kind in installer.KINDS)]
+    given, installed = survey.entry.python, " ".join(f"{venv}/bin/python" for venv in venvs)
+    if given:
+        pythons = [f'"$HOME"/{quote(given[2:])}' if given.startswith("~/") else quote(given), installed]
+    elif survey.route.via == "local":
+        pythons = [quote(sys.executable)]
+    else:
+        beside = """"$(sed -n '1s/^#! *//p' "$(command -v ps-launch)" 2>/dev/null)\""""
+        pythons = [installed, quote(sys.executable), beside, *_SEARCHED]
+    return (
+        f"echo {_SHELL_RUNS}; for _ps_python in {' '.join(pythons)}; do "
+        '[ -x "$_ps_python/bin/python" ] && _ps_python=$_ps_python/bin/python; '
+        f'"$_ps_python" -c {quote(_CHECK)} {__version__} </dev/null 2>/dev/null && '
+        'exec "$_ps_python" -P -m pscluster.deploy.hosts.probe; done; exit 0'
+    )
+
+
+def ask(surveys: Sequence[Survey], seconds: float, tell: Tell, *, install: bool = False) -> None:
+    """Fills in each survey. A host that has no `facts` afterwards has `problems`."""
+    errands = [
+        Errand(
+            survey.entry.label,
+            survey.route,
+            _search(survey),
+            msgspec.json.encode(survey.question) + b"\n",
+            seconds,
+            extension=('"type":"Facts"', DATA_SECONDS),
+        )
+        for survey in surveys
+    ]
+    run_errands(errands, "connecting, and looking at its Python, devices and data", tell)
+    for survey, errand in zip(surveys, errands, strict=True):
+        _read(survey, errand)
+    if install:
+        ask(_install([s for s in surveys if s.base_python and _needs_install(s)], tell), seconds, tell)
+
+
+def _needs_install(survey: Survey) -> bool:
+    """A Python that the hosts file names is kept if it has this version."""
+    facts = survey.facts
+    if facts is None or survey.entry.python or survey.route.via == "local":
+        return facts is None
+    return facts.digest != wheel.code_digest() or bool(facts.devices.gpu_problem)
+
+
+def _install(surveys: Sequence[Survey], tell: Tell) -> list[Survey]:
+    """Returns those on which it worked."""
+    if not surveys:
+        return []
+    data, source = wheel.build(), Path(installer.__file__).read_text()
+    tell(f"installing pscluster {__version__} on {', '.join(survey.entry.label for survey in surveys)}")
+    errands = []
+    for survey in surveys:
+        python, devices = quote(survey.base_python or ""), "gpus" if survey.question.gpus else "cpu"
+        paths = f"{_cached('venv')} {_cached(_OWN_LINK)}"
+        script = f"exec {python} -P -c {quote(source)} {paths} {wheel.NAME} {len(data)} {devices}"
+        errands.append(Errand(survey.entry.label, survey.route, script, data, INSTALL_SECONDS))
+    run_errands(errands, "pip is installing", tell)
+    for survey, errand in zip(surveys, errands, strict=True):
+        if errand.status != 0:
+            why = f"no end after {INSTALL_SECONDS:g} s" if errand.status is None else _last(errand.lines)
+            survey.facts, survey.problems = None, [f"--install failed: {why}"]
+    return [survey for survey, errand in zip(surveys, errands, strict=True) if errand.status == 0]
+
+
+def _last(lines: Sequence[str]) -> str:
+    return " / ".join([line.strip()[:300] for line in lines if line.strip()][-3:]) or "it printed nothing"
+
+
+def _read(survey: Survey, errand: Errand) -> None:
+    survey.facts = survey.findings = None
+    pythons: dict[str, tuple[tuple[int, int], str]] = {}
+    other: list[str] = []
+    for value in Decoder[Facts | Findings](Facts | Findings).feed("\n".join([*errand.lines, ""]).encode()):
+        if isinstance(value, Facts):
+            survey.facts = value
+        elif isinstance(value, Findings):
+            survey.findings = value
+        elif found := _FOUND.fullmatch(value):
+            pythons[found[4]] = (int(found[1]), int(found[2])), found[3]
+        else:
+            other = [] if value == _SHELL_RUNS else [*other, value]
+    survey.base_python = next((path for path, (v, _) in pythons.items() if v >= OLDEST_PYTHON), None)
+    survey.problems = list(survey.facts.problems) if survey.facts else []
+    if (number := survey.entry.doubtful) and survey.facts:
+        has = survey.facts.devices
+        if number > max(has.cores, len(has.gpus)):
+            survey.problems.append(f"it has only {has.cores} cores, so {port_or_count(number)}")
+    if errand.status is None and survey.facts:
+        survey.problems.append(f"it has not finished reading its data after {errand.seconds:g} s")
+    elif errand.status is None:
+        survey.problems.append(f"no answer within {errand.seconds:g} s; {_try(survey)}")
+    elif _SHELL_RUNS not in errand.lines:
+        survey.problems.append(f"unreachable: {_last(other)}; {_try(survey)}")
+    elif errand.status and not (survey.findings or (survey.facts and not survey.question.job)):
+        survey.problems.append(f"pscluster fails there: {_last(other)}; repair it, or add --install")
+    elif survey.facts is None:
+        survey.problems.append(_python_problem(survey, pythons))
+
+
+def _try(survey: Survey) -> str:
+    if survey.route.via == "srun":
+        return f"check that `srun {' '.join(slurm.step_on(survey.entry))} true` works"
+    if number := survey.entry.doubtful:
+        return f"if {number} is ssh's port and not a count of workers, write `port={number}`"
+    return f"check that `ssh {survey.route.command[-2]} true` works without a prompt"
+
+
+def _python_problem(survey: Survey, pythons: dict[str, tuple[tuple[int, int], str]]) -> str:
+    cure = "add --install to ps-launch, or name the right Python with `python=PATH` in the hosts file"
+    for path, (_, version) in pythons.items():
+        if version != "-":
+            return f"{path} has pscluster {version}, and this is {__version__}; {cure}"
+    if survey.base_python:
+        return f"{survey.base_python} has no pscluster; {cure}"
+    found = ", ".join(f"{path} is {major}.{minor}" for path, ((major, minor), _) in pythons.items())
+    absent = f"python={survey.entry.python} does not run" if survey.entry.python else "ssh's PATH has none"
+    return (
+        f"no Python {OLDEST_PYTHON[0]}.{OLDEST_PYTHON[1]} or newer: {found or absent}; "
+        "install one, or name it with `python=PATH` in the hosts file"
+    )
+
+
+def report(surveys: Sequence[Survey]) -> None:
+    """Raises one InputError for every host's problems. Hosts with the same problem share a line."""
+    shared: dict[str, list[Entry]] = {}
+    for survey in surveys:
+        for problem in survey.problems:
+            shared.setdefault(problem, []).append(survey.entry)
+    if shared:
+        failed = sum(bool(survey.problems) for survey in surveys)
+        lines = [
+            f"  {', '.join(f'{entry.label} ({entry.place})' for entry in entries)}: {problem}"
+            for problem, entries in shared.items()
+        ]
+        raise InputError("\n".join([f"{failed} of {len(surveys)} hosts cannot be used:", *lines]))

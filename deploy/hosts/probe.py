@@ -1,0 +1,271 @@
+"""The program that looks a host over before a job: it reads a question, prints two answers and exits."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+import msgspec
+
+from pscluster.common.errors import InputError, Key
+from pscluster.deploy.hosts.wheel import code_digest
+from pscluster.deploy.placement.devices import Devices, look
+
+if TYPE_CHECKING:
+    from pscluster.common.spec.job import JobSpec
+
+REACH_SECONDS = 3.0
+
+
+class Question(msgspec.Struct, kw_only=True):
+    via: str
+    name: str
+    addr: str | None = None
+    gpus: bool = True
+    zookeeper: str | None = None
+    job: str = ""
+    """The job as JSON, if this host may need its data."""
+    only_with_gpu: bool = False
+    thorough: bool = False
+    """Read all of the data, rather than enough to compare it with another host's."""
+    data: str | None = None
+    home: str = ""
+    """The user's home on the launcher's machine."""
+    own_weights: list[str] = []
+    """The keys of those files of `model.weights` that are not going to be sent."""
+    plugins: list[bytes] = []
+    """The sources of `model.plugins`, which the host gets as files only when the job starts."""
+
+
+class Facts(msgspec.Struct, tag=True):
+    machine: str
+    python: str
+    digest: str
+    devices: Devices
+    address: str | None
+    launcher: str | None
+    """Where the launcher's connection came from."""
+    problems: list[str]
+
+
+class Findings(msgspec.Struct, tag=True):
+    paths: dict[str, str] = {}
+    """By key, the job's files that lie elsewhere on this host."""
+    info: str = ""
+    """After a thorough look, a DataInfo as JSON."""
+    tables: dict[str, tuple[int, int]] = {}
+    """The rows and the fingerprint of each set."""
+    problem: str = ""
+    key: Key = ()
+
+
+def machine_id() -> str:
+    """Equal for processes that share a kernel, a network and a host name. Cloned machines differ in it."""
+    facts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
+    return " ".join(map(str.strip, facts))
+
+
+def resolve(name: str) -> list[str]:
+    """IPv4 first."""
+    try:
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):
+        return []
+    return [str(route[4][0]) for route in sorted(found, key=lambda route: route[0])]
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def is_own(address: str) -> bool:
+    try:
+        socket.create_server(
+            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+        ).close()
+    except OSError:
+        return False
+    return not ipaddress.ip_address(address).is_unspecified
+
+
+def check_listening(address: str, port: int, place: str, cure: str) -> str:
+    """Returns `address` as a number, since ZeroMQ listens on no names."""
+    try:
+        family, _, _, _, target = min(socket.getaddrinfo(address, port, type=socket.SOCK_STREAM))
+        socket.create_server(target, family=family).close()
+    except (OSError, UnicodeError) as error:
+        why = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        where = f"{address!r} port {port}" if port else repr(address)
+        raise InputError(f"{place}: cannot listen on {where}: {why}; {cure}") from None
+    return str(target[0])
+
+
+def own_address(wanted: str) -> str:
+    """The address that `wanted` names: itself, a network card's, or a host name's. Raises InputError."""
+    import psutil
+
+    cards = {
+        card: [a.address for a in sorted(addresses) if a.family in (socket.AF_INET, socket.AF_INET6)]
+        for card, addresses in psutil.net_if_addrs().items()
+    }
+    for address in cards[wanted] if wanted in cards else resolve(wanted):
+        if is_own(address):
+            return address
+    has = ", ".join(f"{addresses[0]} ({card})" for card, addresses in cards.items() if addresses)
+    raise InputError(f"{wanted} is not an address of {socket.gethostname()}; choose one of {has}")
+
+
+def _addresses(question: Question) -> tuple[str | None, str | None]:
+    """This host's and the launcher's. A host's own name may resolve to 127.0.1.1, so that comes last."""
+    mine = launcher = None
+    ends = os.environ.get("SSH_CONNECTION", "").replace("::ffff:", "").split()
+    if question.via == "ssh" and len(ends) == 4:
+        launcher, mine = ends[0], ends[2]
+    elif question.via == "srun":
+        launcher = os.environ.get("SLURM_LAUNCH_NODE_IPADDR")
+    if question.via != "local" and (mine is None or is_loopback(mine)):
+        mine = next((a for a in resolve(question.name) if not is_loopback(a) and is_own(a)), None)
+    return mine, launcher
+
+
+def zookeeper_problem(servers: str) -> str | None:
+    """One server of an ensemble is enough."""
+    why = ""
+    for server in servers.partition("/")[0].split(","):
+        try:
+            parts = urlsplit(f"//{server.strip()}")
+            socket.create_connection((parts.hostname or "?", parts.port or 2181), REACH_SECONDS).close()
+        except ValueError:
+            return f"{servers!r} is no ZooKeeper address; write HOST:PORT,..."
+        except OSError as error:
+            why = error.strerror or str(error)
+        else:
+            return None
+    return (
+        f"cannot reach ZooKeeper at {servers} ({why}); start it, and give an address that every host reaches"
+    )
+
+
+def _facts(question: Question) -> Facts:
+    problems = []
+    address, launcher = _addresses(question)
+    if question.addr:
+        try:
+            address = own_address(question.addr)
+        except InputError as error:
+            problems.append(f"addr={error}")
+    if question.zookeeper and (problem := zookeeper_problem(question.zookeeper)):
+        problems.append(problem)
+    return Facts(
+        machine_id(), sys.executable, code_digest(), look(gpus=question.gpus), address, launcher, problems
+    )
+
+
+def _find(path: str, key: Key, question: Question, *, in_data: bool) -> str:
+    """Under `data=`, the longest tail of `path` that is there. Otherwise `path`, or its like in this home."""
+    given = Path(path)
+    if question.data and in_data:
+        folder = Path(os.path.expanduser(question.data)).absolute()
+        places = [folder.joinpath(*given.parts[start:]) for start in range(1, len(given.parts))]
+        places += [folder] if key[-1] == "root" else []
+        fault = f"there is no {given.name} in {folder}; copy it there, or correct `data=`"
+    else:
+        places = [given]
+        if given.is_relative_to(question.home):
+            places.append(Path(os.path.expanduser("~")) / given.relative_to(question.home))
+        cure = ", or name its folder with `data=DIR` in the hosts file" if in_data else ""
+        fault = f"there is no {' or '.join(dict.fromkeys(map(str, places)))}; copy it to that host{cure}"
+    for place in places:
+        if os.path.exists(place):
+            return str(place)
+    raise InputError(fault, key=key)
+
+
+def _paths(spec: "JobSpec", question: Question) -> dict[str, str]:
+    from pscluster.common.spec.bundled import PREFIX
+    from pscluster.common.spec.document import dotted
+    from pscluster.deploy.hosts.sending import weights_by_key
+
+    assert spec.data, "a script finds its own data"
+    data, paths, taken = spec.data, dict[str, str](), dict[str, str]()
+    for place, file in data.files.items():
+        key = ("data", *place)
+        if isinstance(file, str) and not file.startswith(PREFIX):
+            found = paths[dotted(key)] = _find(file, key, question, in_data=True)
+            if key[-1] != "root" and taken.setdefault(found, file) != file:
+                raise InputError(f"{found} would stand for {taken[found]} too; keep their folders", key=key)
+        elif not isinstance(file, str) and question.data:
+            paths["data.folder"] = os.path.abspath(os.path.expanduser(question.data))
+        elif not isinstance(file, str) and data.folder and not data.folder.startswith(PREFIX):
+            paths["data.folder"] = _find(data.folder, ("data", "folder"), question, in_data=True)
+    for name in question.own_weights:
+        paths[name] = _find(weights_by_key(spec)[name], ("model", "weights"), question, in_data=False)
+    return paths
+
+
+def _load_plugins(sources: list[bytes], paths: list[str]) -> None:
+    from pscluster.worker.engine.graph.plugins import load_plugins
+
+    with tempfile.TemporaryDirectory() as folder:
+        copies = [os.path.join(folder, f"{index}.py") for index in range(len(sources))]
+        for copy, source in zip(copies, sources, strict=True):
+            Path(copy).write_bytes(source)
+        try:
+            load_plugins(copies)
+        except InputError as error:
+            at = int(error.key[-1])
+            raise InputError(str(error).replace(copies[at], paths[at]), key=error.key) from None
+
+
+def _findings(question: Question) -> Findings:
+    from pscluster.common.spec.job import JobSpec
+    from pscluster.worker.data.sources import read_tables
+    from pscluster.worker.engine.train.declare import declare
+
+    spec = JobSpec.model_validate_json(question.job)
+    spec = spec.with_paths(paths := _paths(spec, question))
+    assert spec.data and spec.model
+    if spec.model.plugins:
+        _load_plugins(question.plugins, spec.model.plugins)
+    loaded = spec.model_copy(update={"model": spec.model.model_copy(update={"plugins": None})})
+    info = msgspec.json.encode(declare(loaded).data).decode() if question.thorough else ""
+    return Findings(
+        paths, info, {phase: (len(t), t.fingerprint()) for phase, t in read_tables(spec.data).items()}
+    )
+
+
+def _answer(value: Facts | Findings) -> None:
+    """On a line of its own, even after a login script's unfinished one."""
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(value) + b"\n")
+    sys.stdout.flush()
+
+
+def _end_with_input() -> None:
+    while os.read(0, 4096):
+        pass
+    os._exit(1)
+
+
+def main() -> None:
+    question = msgspec.json.decode(sys.stdin.buffer.readline(), type=Question)
+    threading.Thread(target=_end_with_input, daemon=True).start()
+    _answer(facts := _facts(question))
+    if question.job and (facts.devices.gpus or not question.only_with_gpu):
+        try:
+            _answer(_findings(question))
+        except InputError as error:
+            # A file's name need not be valid text, and JSON must be.
+            _answer(Findings(problem=str(error).encode(errors="replace").decode(), key=error.key))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""How a command gets to a host: through ssh, through srun, or directly on this machine.
+
+The command line is always the same: a shell that reads one line and runs it. Paths and environment values
+travel in that line, quoted once, so no login shell reads them and `ps` does not show them.
+"""
+
+import math
+import os
+import re
+import shlex
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pscluster.common.errors import InputError
+from pscluster.deploy.hosts.hostsfile import Entry
+
+SHELL = ("sh", "-c", 'read -r _ps_line && eval "$_ps_line"')
+CONNECT_SECONDS = 10
+_PRELUDE = "_ps_nl=$(printf '\\n.'); _ps_nl=${_ps_nl%.}"
+
+Via = Literal["ssh", "srun", "local"]
+
+
+def quote(text: str) -> str:
+    """One word of a `Route`'s script, whatever it holds."""
+    return '"$_ps_nl"'.join(map(shlex.quote, text.split("\n")))
+
+
+@dataclass(frozen=True)
+class Route:
+    via: Via
+    command: Sequence[str]
+    exports: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Set on the host."""
+    env: Mapping[str, str] | None = field(default=None, repr=False)
+    """Of `command` itself, if not this process's."""
+
+    def opening(self, script: str) -> bytes:
+        """What to write to the command's input so that it runs `script`, which gets the rest of the input."""
+        exports = [f"export {name}={quote(value)}" for name, value in self.exports.items()]
+        # `echo` ends a line that a login script left unfinished.
+        return os.fsencode("; ".join(["echo", _PRELUDE, *exports, script]) + "\n")
+
+
+HERE = Route("local", ("/bin/sh", *SHELL[1:]))
+
+
+def exports(names: Sequence[str], notices: list[str]) -> dict[str, str]:
+    """The values of the variables that `cluster.env` lists."""
+    for index, name in enumerate(names):
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise InputError(
+                "expected only a variable's name, such as HF_HOME; export its value before ps-launch",
+                key=("cluster", "env", index),
+            )
+        if name not in os.environ:
+            notices.append(f"cluster.env lists {name}, which is not set here, so it is not sent")
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def is_here(entry: Entry, ssh: str | None) -> bool:
+    """With a command of the user's own, only `localhost` is taken at its word."""
+    own = () if ssh else ("127.0.0.1", "::1", socket.gethostname().lower())
+    return entry.name.lower() in ("localhost", *own) and not entry.user and not entry.port
+
+
+def route_to(entry: Entry, ssh: str | None, variables: Mapping[str, str], patience: float) -> Route:
+    """ssh outlasts a silence of `patience` seconds, whatever the user's configuration says."""
+    if is_here(entry, ssh):
+        return Route("local", HERE.command, variables)
+    try:
+        command = shlex.split("ssh" if ssh is None else ssh)
+    except ValueError as error:
+        raise InputError(f"--ssh {ssh!r}: {str(error).lower()}; write it as in a shell") from None
+    if not command:
+        raise InputError("--ssh is empty; give a command such as 'ssh -i KEY', or drop the option")
+    command = [os.path.expanduser(word) for word in command]
+    if os.path.basename(command[0]) == "ssh":
+        options = {"BatchMode": "yes", "ConnectTimeout": CONNECT_SECONDS, "RemoteCommand": "none"}
+        options |= {"ServerAliveInterval": math.ceil(patience / 4), "ServerAliveCountMax": 5}
+        command += ["-T", *(f"-o{key}={value}" for key, value in options.items())]
+    if entry.port:
+        command += ["-p", str(entry.port)]
+    target = f"{entry.user}@{entry.name}" if entry.user else entry.name
+    return Route("ssh", [*command, target, f"exec {shlex.join(SHELL)}"], variables)

@@ -1,0 +1,89 @@
+"""Which of the user's files the launcher sends to each host's work folder."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from pscluster.common.spec.job import JobSpec
+from pscluster.common.stored.runfolder import RunFolder
+from pscluster.deploy.supervise.orders import PIECE_BYTES, Piece
+
+SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".conf", ".prototxt")
+MAX_SOURCE_BYTES = 1 << 20
+MAX_SOURCES_BYTES = 16 << 20
+MAX_SOURCES = 2000
+MAX_LOOKED_AT = 20_000
+MAX_WEIGHTS_BYTES = 1 << 30
+_SENT = ".pscluster"
+_FOREIGN_FOLDERS = ("__pycache__", "node_modules", "site-packages")
+
+
+def _is_source_folder(path: Path) -> bool:
+    """Not an environment, and not a run's folder, whose ticket holds that job's secret."""
+    if (
+        path.name in _FOREIGN_FOLDERS
+        or os.path.exists(path / "pyvenv.cfg")
+        or os.path.isdir(path / "conda-meta")
+    ):
+        return False
+    return not RunFolder(path).is_run()
+
+
+def _walk(root: Path) -> Iterator[os.DirEntry[str]]:
+    """Nearest first. Links to folders are not followed."""
+    folders = deque([root])
+    while folders:
+        with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
+            for entry in entries:
+                if not entry.name.startswith(".") and entry.name.isprintable():
+                    if entry.is_dir(follow_symlinks=False) and _is_source_folder(Path(entry.path)):
+                        folders.append(Path(entry.path))
+                    yield entry
+
+
+def sources(job: Path, notices: list[str]) -> dict[str, bytes]:
+    """The job's file and the source files below its folder, by relative path. A limit gives a notice."""
+    files: dict[str, bytes] = {}
+    total = 0
+    for seen, entry in enumerate(_walk(job.parent)):
+        if seen >= MAX_LOOKED_AT or len(files) >= MAX_SOURCES or total >= MAX_SOURCES_BYTES:
+            notices.append(
+                f"{job.parent} holds too much to send whole, so the hosts get its nearest {len(files):,} "
+                "source files; if the job needs others, give it a folder of its own"
+            )
+            break
+        wanted = entry.name.endswith(SOURCE_SUFFIXES) or entry.path == str(job)
+        with contextlib.suppress(OSError):
+            if wanted and entry.name != "ticket.json" and entry.is_file():
+                if entry.stat().st_size <= MAX_SOURCE_BYTES:
+                    data = files[os.path.relpath(entry.path, job.parent)] = Path(entry.path).read_bytes()
+                    total += len(data)
+                elif entry.name.endswith(".py"):
+                    notices.append(f"{entry.path} is above {MAX_SOURCE_BYTES >> 20} MiB, so it is not sent")
+    return files
+
+
+def weights_by_key(spec: JobSpec) -> dict[str, str]:
+    """The files of `model.weights`, by their keys for `JobSpec.with_paths`."""
+    weights = spec.model.weights if spec.model else None
+    if isinstance(weights, str):
+        return {"model.weights": weights}
+    return {f"model.weights.{index}": file for index, file in enumerate(weights or ())}
+
+
+def sent_name(key: str, path: str) -> str:
+    """Where the file of that key lies in a work folder. It keeps its name, which messages show."""
+    return f"{_SENT}/{key}/{os.fsencode(os.path.basename(path)).decode(errors='replace')}"
+
+
+def pieces(files: Mapping[str, bytes], weights: Mapping[str, str]) -> Iterator[Piece]:
+    """`weights` has paths by key, and they are read as they are sent. Raises OSError."""
+    for name, data in files.items():
+        for start in range(0, len(data) or 1, PIECE_BYTES):
+            yield Piece(name, data[start : start + PIECE_BYTES])
+    for key, path in weights.items():
+        with open(path, "rb") as file:
+            while data := file.read(PIECE_BYTES):
+                yield Piece(sent_name(key, path), data)

@@ -1,0 +1,60 @@
+"""The device on which a subcommand works."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pscluster.common.errors import InputError
+from pscluster.common.host.limits import free_memory
+from pscluster.common.spec.cluster import ClusterSpec
+from pscluster.deploy.placement import devices
+from pscluster.deploy.placement.one_host import check_gpus, worker_devices
+
+
+class Place(NamedTuple):
+    device: str
+    threads: int
+    free: int
+    """The bytes that one worker may fill; 0 if that is not known."""
+
+
+def device_name(text: str) -> str:
+    """As `open_device` wants it."""
+    if (given := text.strip().lower()) == "cpu":
+        return given
+    if not (named := re.fullmatch(r"(?:cuda|gpu)(?::([0-9]{1,4}))?", given)):
+        raise InputError(f"--device {text}: write cpu, cuda for the first GPU, or cuda:N")
+    return f"cuda:{int(named[1] or 0)}"
+
+
+def choose_place(
+    cluster: ClusterSpec,
+    device: str | None,
+    threads: int | None,
+    tell: Callable[[str], None],
+    *,
+    real: bool = True,
+) -> Place:
+    """By default, where the job's first worker would run. Unless it is to be `real`, a GPU need not exist."""
+    name, notices = None if device is None else device_name(device), list[str]()
+    found = devices.look(gpus=name != "cpu" if name else cluster.gpus != "none")
+    if device and ":" not in device and name != "cpu" and found.usable:
+        name = f"cuda:{found.usable[0]}"
+    name = name or worker_devices(cluster.model_copy(update={"workers": None}), found, notices)[0]
+    for notice in notices:
+        tell(notice.replace("training", "running"))
+    if name == "cpu":
+        return Place(name, threads or cluster.threads or found.cores, free_memory()[0])
+    index = int(name.removeprefix("cuda:"))
+    if real or found.gpus:
+        check_gpus([index], found if real else replace(found, gpu_problem=None), "use --device cpu")
+    return Place(name, threads or 1, next((gpu.free_bytes for gpu in found.gpus if gpu.index == index), 0))
+
+
+def gpus_for(device: str) -> str | list[int]:
+    """`cluster.gpus` for workers that all use that device; a plain `cuda` stands for all GPUs."""
+    if (name := device_name(device)) == "cpu":
+        return "none"
+    return [int(name.removeprefix("cuda:"))] if ":" in device else "only"

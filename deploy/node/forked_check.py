@@ -1,0 +1,59 @@
+"""Runs a check in a fork. The supervisor forks members later, so it must never hold a thread or a GPU."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+
+from pscluster.common.errors import InputError, JobFailed
+from pscluster.deploy.supervise.member import die_with
+
+T = TypeVar("T")
+
+
+def apart(function: Callable[[], T], kind: Any) -> T:
+    """`kind` is the type of the result. Passes on InputError, without its key, and JobFailed.
+
+    `function` must keep its own deadlines.
+    """
+    (reader, writer), parent = os.pipe(), os.getpid()
+    pid = os.fork()
+    if not pid:
+        _answer(function, writer, parent)
+    try:
+        os.close(writer)
+        with open(reader, "rb") as pipe:
+            data = pipe.read()
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    if not data:
+        raise JobFailed("a check before the start crashed or was killed; this host may be out of memory")
+    status, value = msgspec.json.decode(data, type=tuple[int, msgspec.Raw])
+    if status:
+        raise (InputError if status == 2 else JobFailed)(msgspec.json.decode(value))
+    return msgspec.json.decode(value, type=kind)
+
+
+def _answer(function: Callable[[], object], writer: int, parent: int) -> NoReturn:
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)  # The parent decides.
+        die_with(parent, "ps-check")
+        outcome: tuple[int, object]
+        try:
+            outcome = 0, function()
+        except (InputError, JobFailed) as error:
+            outcome = 2 if isinstance(error, InputError) else 1, str(error).encode(errors="replace").decode()
+        sys.stderr.flush()
+        with open(writer, "wb") as pipe:
+            pipe.write(msgspec.json.encode(outcome))
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)

@@ -1,0 +1,1 @@
+"""Which process runs on which host and device, and whether the model fits there."""

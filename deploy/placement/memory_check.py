@@ -1,0 +1,127 @@
+"""Refuses a job that cannot fit its hosts' memory or its GPUs', before anything is started.
+
+It counts only what cannot be avoided, so that a job that would run is never refused.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from pscluster.common.errors import InputError
+from pscluster.common.model.tensors import Model
+from pscluster.common.optim.rules import RULES
+from pscluster.common.spec.job import JobSpec
+from pscluster.deploy.placement.devices import Devices
+from pscluster.deploy.placement.one_host import Deployment
+from pscluster.deploy.status.render import size
+from pscluster.worker.data.samples.form import TRAIN, Form
+from pscluster.worker.engine.graph.build import Graph
+from pscluster.worker.tools.footprint import Source, Workload, footprint, largest
+
+LEAST_CONTEXT_BYTES = 256 << 20
+HEADROOM = 0.9
+"""The part of the memory that a suggested micro-batch may fill."""
+
+
+class Demand(NamedTuple):
+    """On one host's memory, or on one GPU's."""
+
+    where: str
+    room: int
+    fixed: int
+    workers: int
+    gpu: bool
+
+    def bytes_for(self, work: Workload, *, generous: bool) -> int:
+        if not self.workers:
+            return self.fixed
+        need = footprint(replace(work, gpu=self.gpu))
+        if generous:
+            return math.ceil((self.fixed + self.workers * need.total) / HEADROOM)
+        mapped = need.parts["weights"] if work.servers and not self.gpu else 0  # They may be the servers'.
+        return self.fixed + self.workers * (need.peak - mapped + self.gpu * LEAST_CONTEXT_BYTES)
+
+
+def share_of(spec: JobSpec, workers: int) -> int:
+    sharing = min(spec.sync.group_size or 1, workers) if spec.sync.mode == "async" else workers
+    return -(-spec.train.batch // sharing)
+
+
+def check_fit(
+    spec: JobSpec, graph: Graph, model: Model, deployment: Deployment, hosts: Mapping[str, Devices]
+) -> None:
+    """`hosts` is keyed as the deployment's slots name them. Raises InputError with a key."""
+    workers = deployment.of("worker")
+    share = share_of(spec, len(workers))
+    if model.samples and not spec.train.wrap:  # Otherwise a batch may go round the set several times.
+        share = min(share, model.samples)
+    servers = bool(deployment.of("server"))
+    work = Workload(
+        graph, _sources(spec, graph), spec.train, spec.optimizer, spec.sync, False, share, servers
+    )
+    balanced = len({slot.device == "cpu" for slot in workers}) > 1 and spec.cluster.balance != "off"
+    demands = list(_demands(model, deployment, hosts, spec.cluster.replicas or 1))
+
+    def need(demand: Demand, own: Workload, generous: bool = False) -> int:
+        """Beside a GPU, a CPU may get next to none of the batch."""
+        return demand.bytes_for(
+            own.in_passes_of(1) if balanced and not demand.gpu else own, generous=generous
+        )
+
+    def fits(size: int, generous: bool = True) -> bool:
+        return all(need(demand, work.in_passes_of(size), generous) <= demand.room for demand in demands)
+
+    short = next((demand for demand in demands if need(demand, work) > demand.room), None)
+    if short is None:
+        return
+    if fits(1, generous=False):
+        passes = -(-share // max(1, largest(fits, share)))
+        micro = -(-share // passes)
+        raise InputError(
+            f"passes of {work.pass_size(TRAIN):,} samples need at least {size(need(short, work))}, and "
+            f"{short.where}; add --set train.micro_batch={micro}, which takes each batch in several passes",
+            key=("train", "micro_batch" if spec.train.micro_batch else "batch"),
+        )
+    least = work.in_passes_of(1)
+    short = next(demand for demand in demands if need(demand, least) > demand.room)
+    cure = "or run fewer workers there" if short.workers > 1 else "or spread it with --hosts"
+    raise InputError(
+        f"{sum(tensor.size for tensor in model.tensors):,} parameters, with their gradients and the "
+        f"optimiser's state, need at least {size(need(short, least))} even for one sample at a time, and "
+        f"{short.where}; make the model smaller, {cure}",
+        key=("model", "layers"),
+    )
+
+
+def _sources(spec: JobSpec, graph: Graph) -> dict[str, Source]:
+    """With the smallest form that each input can have."""
+    assert spec.data
+    return {
+        phase: Source(
+            {name: Form(shape, np.uint8) for name, (shape, _) in graph.phases[phase].inputs.items()},
+            None,
+            source.batch,
+        )
+        for phase, source in spec.data.sources.items()
+    }
+
+
+def _demands(
+    model: Model, deployment: Deployment, hosts: Mapping[str, Devices], replicas: int
+) -> Iterator[Demand]:
+    copy, servers = 4 * sum(tensor.size for tensor in model.tensors), deployment.of("server")
+    versions = 2 * (1 + len(RULES[model.rule].state)) * replicas * copy
+    for name, host in hosts.items():
+        devices = [slot.device for slot in deployment.of("worker") if slot.host == name]
+        for gpu in host.gpus:
+            if gpu.memory_bytes and (count := devices.count(f"cuda:{gpu.index}")):
+                where = f"GPU {gpu.index} of {name} has {size(gpu.free_bytes)} free"
+                yield Demand(where, gpu.free_bytes, 0, count, gpu=True)
+        held = versions * sum(slot.host == name for slot in servers) // max(1, len(servers))
+        held += copy * (len(devices) - devices.count("cpu"))
+        room = host.memory_bytes + (psutil.swap_memory().total if len(hosts) == 1 else 0)
+        yield Demand(f"{name} has {size(room)}", room, held, devices.count("cpu"), gpu=False)

@@ -1,0 +1,163 @@
+"""A job's own folder on a host. What was sent there is sure to be removed, and what a script wrote is not.
+
+    pscluster-work-HOST@TAG@RANDOM/job/         the members' working folder
+                                   sent.json    the size and time of each file that the launcher sent
+
+Run as a program, it tidies the folder that its argument names.
+"""
+
+import contextlib
+import fcntl
+import glob
+import json
+import os
+import shutil
+import socket
+import stat
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pscluster.deploy.supervise.orders import PIECE_BYTES, Collected, FilePiece, Piece
+
+_JANITOR = 'trap "" HUP INT TERM; read -r _; exec "$0" -P -m pscluster.deploy.supervise.workfolder "$1"'
+
+
+def _files(root: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[str, os.stat_result]]:
+    """The files and links below the working folder, by relative name, without Python's caches."""
+    for folder, folders, files in os.walk(root / "job", onerror=on_error):
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        for path in (os.path.join(folder, name) for name in (*sorted(files), *folders)):
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_IFMT((facts := os.lstat(path)).st_mode) in (stat.S_IFREG, stat.S_IFLNK):
+                    yield os.path.relpath(path, root / "job"), facts
+
+
+def _written(root: Path, on_error: Callable[[OSError], None]) -> dict[str, os.stat_result]:
+    """What is new or changed since the members started."""
+    try:
+        sent = json.loads((root / "sent.json").read_bytes())
+    except FileNotFoundError:  # No member has run here.
+        return {}
+    found = _files(root, on_error)
+    return {name: facts for name, facts in found if sent.get(name) != [facts.st_size, facts.st_mtime_ns]}
+
+
+def tidy(root: Path) -> None:
+    """Removes all but what a script wrote."""
+    unreadable: list[OSError] = []
+    written = _written(root, unreadable.append)
+    if not written and not unreadable:
+        return shutil.rmtree(root, ignore_errors=True)
+    for name, _ in _files(root, unreadable.append):
+        if name not in written:
+            (root / "job" / name).unlink(missing_ok=True)
+
+
+class WorkFolder:
+    """Its owner tidies it; if that is killed, a janitor process does; after a power cut, the next job."""
+
+    def __init__(self, tag: str) -> None:
+        """A folder with the same `tag` is an earlier supervisor's, which is told that it is replaced."""
+        # Hosts may share a temporary folder without sharing its locks.
+        stem = f"pscluster-work-{socket.gethostname()}@"
+        self._earlier: list[Path] = []
+        for other in Path(tempfile.gettempdir()).glob(f"{glob.escape(stem)}*"):
+            with contextlib.suppress(OSError, ValueError):
+                if other.lstat().st_uid == os.getuid():
+                    same_job = other.name.startswith(f"{stem}{tag}@")
+                    self._earlier += [other] * same_job
+                    _tidy_if_abandoned(other, replaced=same_job)
+        self._root = Path(tempfile.mkdtemp(prefix=f"{stem}{tag}@"))
+        self._janitor = subprocess.Popen(
+            ["sh", "-c", _JANITOR, sys.executable, self._root],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        with contextlib.suppress(OSError):
+            fcntl.flock(os.open(self._root, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.path = self._root / "job"
+        self.path.mkdir()
+        self.name = _name(self._root)
+
+    @property
+    def replaced(self) -> bool:
+        return os.path.exists(self._root / "replaced")
+
+    def add(self, piece: Piece) -> None:
+        path = self.path / piece.name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(piece.data)
+
+    def seal(self) -> None:
+        """Notes what has been sent, before the first member starts."""
+        sent = {
+            name: [facts.st_size, facts.st_mtime_ns] for name, facts in _files(self._root, lambda _: None)
+        }
+        draft = self._root / "draft"
+        draft.write_text(json.dumps(sent))
+        draft.rename(self._root / "sent.json")
+
+    def collect(self) -> Iterator[FilePiece | Collected]:
+        """What this job's scripts wrote here, and in the folders of its earlier supervisors."""
+        problems = {}
+        for root in (*self._earlier, self._root):
+            errors: list[OSError] = []
+            for name, facts in _written(root, errors.append).items():
+                try:
+                    for data in _read(root / "job" / name, facts):
+                        yield FilePiece(_name(root), os.fsencode(name), facts.st_mode, data)
+                except OSError as error:
+                    errors.append(error)
+            if errors:
+                problems[_name(root)] = f"{errors[0].filename!a}: {errors[0].strerror}"
+        yield Collected(problems)
+
+    def clear(self, name: str) -> None:
+        for root in (*self._earlier, self._root):
+            if _name(root) == name:
+                shutil.rmtree(root, ignore_errors=True)
+
+    def leave(self) -> None:
+        with contextlib.suppress(OSError):
+            tidy(self._root)
+        self._janitor.kill()
+        self._janitor.wait()
+
+
+def _name(root: Path) -> str:
+    """The working folder's path, as a message can carry it."""
+    return os.fsencode(root / "job").decode(errors="replace")
+
+
+def _read(path: Path, facts: os.stat_result) -> Iterator[bytes]:
+    """Yields at least once, for an empty file too."""
+    if stat.S_ISLNK(facts.st_mode):
+        yield os.readlink(os.fsencode(path))
+        return
+    with path.open("rb") as file:
+        yield file.read(PIECE_BYTES)
+        yield from iter(lambda: file.read(PIECE_BYTES), b"")
+
+
+def _tidy_if_abandoned(root: Path, *, replaced: bool) -> None:
+    """`job` is made after the lock is taken, so a folder that has it and no lock has lost its owner."""
+    if (root / "job").is_dir():
+        descriptor = os.open(root, os.O_RDONLY | os.O_NOFOLLOW)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            tidy(root)
+        except BlockingIOError:
+            if replaced:
+                (root / "replaced").touch()
+        finally:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    tidy(Path(sys.argv[1]))

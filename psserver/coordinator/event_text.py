@@ -1,0 +1,61 @@
+"""View changes and waits, told in plain words for the log and the status."""
+
+from collections.abc import Sequence
+
+from pscluster.common.protocol.messages import BUSY
+from pscluster.psserver.coordinator.events import Note
+from pscluster.psserver.coordinator.roster import Entry
+from pscluster.psserver.coordinator.view_change import ViewChange
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(names: Sequence[str]) -> str:
+    shown = [*names[:8], *([f"{len(names) - 8} more"] if len(names) > 8 else [])]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: int) -> Note:
+    """One line on a view that has become active: why it was needed, and what it cost."""
+    view, step = change.view, change.stamp.step
+    servers = {index for row in view.placement for index in row}
+    team = count(len(view.workers), "worker")
+    team += ", on its own" if view.solo else f" and {count(len(servers), 'server')}"
+    shares = [seat.share for seat in view.workers]
+    if max(shares) - min(shares) > 1:
+        team += f", shares {'/'.join(map(str, shares))}"
+    origin = {"servers": f"step {step}", "checkpoint": f"the checkpoint of step {step}", "start": "the start"}
+    text = f"training from {origin[change.source]} with {team}"
+    if causes:
+        text = f"{'; '.join(causes[:4])}: {text}, after a pause of {paused:.2f} s"
+        text += f"; {count(redone, 'step')} done again" if redone else ""
+        text += f"; {count(change.copied, 'chunk')} copied" if change.copied else ""
+    facts = {"view": view.number, "step": step, "source": change.source, "copied": change.copied}
+    costs = {"seconds": round(paused, 3), "redone": redone}
+    return Note("view", text, {**facts, **costs, "shares": shares, "chief": view.workers[0].member.name})
+
+
+def busy_with(entries: Sequence[Entry]) -> str:
+    """What the job waits for while some of these workers do not listen. It is empty if all do."""
+    return listing(
+        [
+            f"the script of {entry.member.name} to end"
+            if entry.beat.state == "finishing"
+            else f"{entry.member.name} to finish {entry.beat.state}"
+            for entry in entries
+            if entry.beat.state in BUSY
+        ]
+    )
+
+
+def change_waits_for(change: ViewChange) -> str | None:
+    view = change.view
+    names = listing(sorted(view.members[member].name for member in change.unanswered))
+    return {
+        "publishing": f"the registry to store view {view.number}",
+        "asking": f"{names} to enter view {view.number}",
+        "finding": "the newest checkpoint to be verified",
+        "restoring": f"{names} to get step {change.stamp.step}",
+    }.get(change.phase)

@@ -1,0 +1,91 @@
+"""One view change: publish, ask what the servers hold, pick a version, and wait until all have it."""
+
+from collections import Counter, defaultdict
+from typing import Literal
+
+from pscluster.common.model.plan import Plan
+from pscluster.common.model.tensors import Model
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import COORDINATOR, Send
+from pscluster.common.protocol.view import Stamp, View
+from pscluster.common.tables.terms import bucket_chunks
+from pscluster.psserver.coordinator.events import Effect, FindCheckpoint
+
+
+class ViewChange:
+    def __init__(self, view: View, model: Model, plan: Plan) -> None:
+        self.view, self._model = view, model
+        self._buckets = bucket_chunks(model, view)
+        self._chunks = [*plan.chunks, *self._buckets]
+        self.phase: Literal["publishing", "asking", "finding", "restoring", "restored"] = "publishing"
+        self.unanswered = {seat.member.id for seat in view.servers}
+        self.stamp = Stamp(0, view.number)
+        self.source: Literal["servers", "checkpoint", "start"] = "servers"
+        self.newest_step = 0
+        """The newest version of any chunk, which shows how many steps are done again."""
+        self.copied = 0
+        self._holders: dict[Stamp, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+
+    def published(self) -> list[Effect]:
+        """Servers hear of a view only once it is stored, so no two views ever have one number."""
+        if self.phase != "publishing":
+            return []
+        self.phase = "asking"
+        return [Send(seat.member.id, m.Prepare(self.view, self._model)) for seat in self.view.servers]
+
+    def holding(self, sender: str, holding: m.Holding) -> list[Effect]:
+        if self.phase != "asking" or sender not in self.unanswered:
+            return []
+        self.unanswered.remove(sender)
+        for stamp, chunks in holding.versions:
+            for chunk in chunks:
+                self._holders[stamp][chunk].append(sender)
+        if self.unanswered:
+            return []
+        self.newest_step = max((stamp.step for stamp in self._holders), default=0)
+        complete = [stamp for stamp, held in self._holders.items() if held.keys() == set(self._chunks)]
+        if not complete:
+            self.phase = "finding"
+            return [FindCheckpoint(self.view, self._model)]
+        # A backup that has missed only the last step would have to copy whole buckets. No worker has had that
+        # step, and doing it again costs far less.
+        newest = max(complete)
+        recent = sorted((stamp for stamp in complete if stamp.step >= newest.step - 1), reverse=True)
+        self.stamp = min(recent, key=self._buckets_to_copy)
+        return self._restore()
+
+    def _buckets_to_copy(self, stamp: Stamp) -> int:
+        held = self._holders[stamp]
+        return sum(owner not in held[chunk] for chunk in self._buckets for owner in self.view.owners(chunk))
+
+    def found(self, step: int | None) -> list[Effect]:
+        """Without a checkpoint the job begins at version 0, which the view's first worker sends."""
+        if self.phase != "finding":
+            return []
+        self.stamp = Stamp(step or 0, self.view.number)
+        self.source = "start" if step is None else "checkpoint"
+        seeds = self.view.workers[:1] if step is None else ()
+        return [*self._restore(), *(Send(seat.member.id, m.Seed(self.view)) for seat in seeds)]
+
+    def restored(self, sender: str) -> bool:
+        """Returns True when the last server confirms. Every one counts, backups and former owners too."""
+        if self.phase != "restoring":
+            return False
+        self.unanswered.discard(sender)
+        if not self.unanswered:
+            self.phase = "restored"
+        return not self.unanswered
+
+    def _restore(self) -> list[Effect]:
+        self.phase = "restoring"
+        self.unanswered = {seat.member.id for seat in self.view.servers}
+        sources: dict[str, dict[int, str]] = {seat.member.id: {} for seat in self.view.servers}
+        served: Counter[str] = Counter()
+        for chunk in self._chunks if self.source != "start" else ():
+            holders = self._holders[self.stamp][chunk]
+            for owner in self.view.owners(chunk):
+                if owner not in holders:
+                    sources[owner][chunk] = min(holders, key=served.__getitem__, default=COORDINATOR)
+                    served[sources[owner][chunk]] += 1
+        self.copied = served.total()
+        return [Send(server, m.Restore(self.view.number, self.stamp, own)) for server, own in sources.items()]

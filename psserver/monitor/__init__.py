@@ -1,0 +1,1 @@
+"""What the coordinator tells people: the status, the history of events and curves, and the dashboard."""

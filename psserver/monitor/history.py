@@ -1,0 +1,253 @@
+"""What has happened so far: events, the loss curve, test results and speeds.
+
+Events and curve points are also appended to the run's folder, where the next coordinator finds them.
+"""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pscluster.common.protocol.messages import Beat, StepRecord
+from pscluster.common.spec.cadence import Cadence
+from pscluster.common.spec.job import DisplaySpec
+from pscluster.common.stored.runfolder import RunFolder, append_line, json_safe, read_lines
+from pscluster.psserver.monitor.user_metrics import Logbook
+
+MAX_EVENTS, MAX_POINTS = 1000, 2000
+POINT_SECONDS = 5.0
+"""A point of the loss curve is the mean over a thousandth of the job, or over so long if that is less."""
+RECENT_SECONDS, PROGRESS_SECONDS = 3.0, 60.0
+
+Record = dict[str, Any]
+
+
+@dataclass
+class Pace:
+    """How a member has spent the last few seconds."""
+
+    samples_per_second: float = 0.0
+    compute: float = 0.0
+    """Seconds in a step, as is `wait`."""
+    wait: float = 0.0
+    queued: float = 0.0
+    """The part of `compute` in which the worker waited for a free core."""
+    load: float = 0.0
+    """The part of its time in which a server was busy."""
+    bytes_per_second: float = 0.0
+
+
+class Progress:
+    """One worker's last minute in the present view by the clock, which unlike its pace includes testing."""
+
+    def __init__(self) -> None:
+        self._marks: deque[tuple[float, int, float]] = deque()
+        """(time, step, seconds spent within steps so far)"""
+        self.step_seconds = self.between_steps = 0.0
+        """Both are 0 for the first seconds. The second is a part of the time."""
+
+    def mark(self, now: float, records: Sequence[StepRecord]) -> None:
+        marks = self._marks
+        within = (marks[-1][2] if marks else 0.0) + sum(record.compute + record.wait for record in records)
+        marks.append((now, records[-1].step, within))
+        while len(marks) > 2 and now - marks[1][0] > PROGRESS_SECONDS:
+            marks.popleft()
+        seconds, steps = now - marks[0][0], records[-1].step - marks[0][1]
+        if seconds >= RECENT_SECONDS and steps > 0:
+            self.step_seconds = seconds / steps
+            self.between_steps = max(0.0, 1 - (within - marks[0][2]) / seconds)
+
+
+def add_point(train: list[Record], tests: list[Record], point: Record) -> bool:
+    """A step that is done again replaces its earlier attempt and all after it. Returns whether this did."""
+    curve, step = train if "loss" in point else tests, point["step"]
+    again = bool(curve) and curve[-1]["step"] >= step
+    if again:
+        tests[:] = [test for test in tests if test["step"] <= step]
+        curve[:] = [earlier for earlier in curve if earlier["step"] < step]
+    curve.append(point)
+    return again
+
+
+def _thinned(curve: list[Record]) -> list[Record]:
+    """The last point of each of so many equal stretches of steps, so that no part of the curve fades."""
+    stretch = 2 ** (curve[-1]["step"] // (MAX_POINTS * 3 // 4)).bit_length()  # Earlier stretches nest in it.
+    kept: dict[int, Record] = {}
+    for point in curve:  # A script may log some figures more rarely than others.
+        earlier = kept.get(point["step"] // stretch, point)
+        kept[point["step"] // stretch] = point if earlier.keys() <= point.keys() else earlier | point
+    return list(kept.values())
+
+
+def tested_metrics(totals: dict[str, float]) -> dict[str, float]:
+    """A key is NAME for the test set, or SET:NAME. Its sum goes over "KEY count", or the set's samples."""
+    metrics = {}
+    for key, total in sorted(totals.items()):
+        prefix, colon, name = key.rpartition(":")
+        count = totals.get(f"{key} count", totals.get(f"{prefix}{colon}samples", 0))
+        if count and name != "samples" and not name.endswith(" count"):
+            metrics[f"{prefix or 'test'}_{name}"] = total / count
+    return metrics
+
+
+class History:
+    def __init__(self, folder: RunFolder, display: DisplaySpec | None = None) -> None:
+        self._folder = folder
+        self._shown = Cadence(display.first, display.every) if display and display.every else None
+        self._losses: deque[tuple[int, float]] = deque(maxlen=display.average if display else 1)
+        self.events: deque[Record] = deque(maxlen=MAX_EVENTS)
+        self.train: list[Record] = []
+        self.tests: list[Record] = []
+        self.fresh: list[Record] = []
+        """The points and tests that the TensorBoard writer has not taken yet; at first, all earlier ones."""
+        self.progress = Progress()
+        self.refused = 0
+        """By all members, including those that have gone."""
+        self._refused: dict[str, int] = {}
+        self.started = time.time()
+        for event in read_lines(folder.events):
+            if event.get("kind") != "display":
+                self.events.append(event)
+            self.started = event.get("time", self.started) if event.get("kind") == "start" else self.started
+        for point in read_lines(folder.metrics):
+            if isinstance(point.get("step"), int):
+                self._keep(point)
+        self._open_steps: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._bucket = [0.0, 0.0]
+        self._logbook = Logbook()
+        self._reached: dict[str, int] = {}
+        self._closed = self.train[-1]["step"] if self.train else 0
+        self._point_at = time.monotonic()
+        self._recent: dict[str, deque[tuple[float, Beat]]] = defaultdict(deque)
+
+    def note(self, kind: str, text: str, **facts: Any) -> None:
+        event = json_safe({"time": round(time.time(), 3), "kind": kind, "text": text, **facts})
+        self.events.append(event)
+        append_line(self._folder.events, event)
+        if kind == "start":
+            self.started = event["time"]
+
+    def tested(self, step: int, totals: dict[str, float]) -> None:
+        metrics = tested_metrics(totals)
+        # A rollback has removed later tests, so this is a repeat, or a slow async group's.
+        if metrics and not (self.tests and self.tests[-1]["step"] >= step):
+            self._add({"step": step, "time": round(time.time(), 3), **metrics})
+            words = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in metrics.items())
+            self.note("test", f"step {step}: {words}", step=step, **metrics)
+
+    def close_logs(self, before: float = math.inf) -> None:
+        for step, figures in self._logbook.close(before):
+            self._add({**figures, "step": step, "time": round(time.time(), 3)})
+
+    def close_last_steps(self, steps: int, workers: Sequence[str]) -> None:
+        """A worker that joined at the very end will never report a step."""
+        self._close_steps(steps, steps, workers)
+
+    def roll_back(self, step: int) -> None:
+        self._logbook.roll_back(step)
+        self.progress = Progress()
+        if step < self._closed:
+            self._bucket = [0.0, 0.0]
+        self._closed = min(self._closed, step)
+        while self._losses and self._losses[-1][0] > step:
+            self._losses.pop()
+        self._reached = {worker: min(reached, step) for worker, reached in self._reached.items()}
+        for later in [open_step for open_step in self._open_steps if open_step > step]:
+            del self._open_steps[later]
+        self.train = [point for point in self.train if point["step"] <= step]
+        self.tests = [point for point in self.tests if point["step"] <= step]
+
+    def beat(self, member: str, beat: Beat, workers: Sequence[str], steps: int) -> None:
+        """`workers` are those of the present view: a step's loss is known when all have reported it."""
+        now, recent = time.monotonic(), self._recent[member]
+        self.refused += max(0, beat.refused - self._refused.get(member, 0))
+        self._refused[member] = beat.refused
+        if beat.records and workers and member == workers[0]:
+            self.progress.mark(now, beat.records)
+        if beat.records or member not in workers:
+            recent.append((now, beat))
+        while len(recent) > 2 and now - recent[1][0] > RECENT_SECONDS:
+            recent.popleft()
+        self._logbook.add(member, beat.logs)
+        for record in beat.records:
+            self._reached[member] = record.step
+            if record.loss is not None and record.step > self._closed:
+                weight = record.samples if record.weight is None else record.weight
+                self._open_steps[record.step][0] += record.loss * weight
+                self._open_steps[record.step][1] += weight
+        if (
+            beat.records
+            and all(self._reached.get(worker, 0) > self._closed for worker in workers)
+            and workers
+        ):
+            self._close_steps(min(self._reached[worker] for worker in workers), steps, workers)
+            self.close_logs(self._closed)
+
+    def forget(self, keep: Collection[str]) -> None:
+        for member in [member for member in self._recent if member not in keep]:
+            del self._recent[member]
+            self._reached.pop(member, None)
+            self._refused.pop(member, None)
+
+    def pace(self, member: str, *, stale: bool = False) -> Pace:
+        """A worker that is long overdue with a step has none, unless its `stale` one is asked for."""
+        recent = self._recent.get(member) or deque()
+        records: list[StepRecord] = [record for _, beat in recent for record in beat.records]
+        if count := len(records):
+            compute, wait = sum(r.compute for r in records), sum(r.wait for r in records)
+            if not stale and time.monotonic() - recent[-1][0] > RECENT_SECONDS + 3 * (compute + wait) / count:
+                return Pace()
+            rate = sum(r.samples for r in records) / max(compute + wait, 1e-9)
+            return Pace(rate, compute / count, wait / count, sum(r.queued for r in records) / count)
+        if len(recent) < 2:
+            return Pace()
+        (began, first), (ended, last) = recent[0], recent[-1]
+        seconds = max(ended - began, 1e-9)
+        moved = last.bytes_received + last.bytes_sent - first.bytes_received - first.bytes_sent
+        return Pace(load=min(1.0, (last.busy - first.busy) / seconds), bytes_per_second=moved / seconds)
+
+    @property
+    def metrics(self) -> Record:
+        latest = {"train_loss": self.train[-1]["loss"]} if self.train else {}
+        for point in self.tests:
+            latest |= point
+        return {name: value for name, value in latest.items() if name not in ("step", "time")}
+
+    def _close_steps(self, through: int, steps: int, workers: Sequence[str]) -> None:
+        self._closed, speed = through, None
+        for step in sorted(step for step in self._open_steps if step <= through):
+            loss, samples = self._open_steps.pop(step)
+            if self._shown and samples:
+                self._display(self._shown, step, loss / samples, workers)
+            self._bucket = [self._bucket[0] + loss, self._bucket[1] + samples]
+            stretch, before = max(1, steps // 1000), self.train[-1]["step"] if self.train else 0
+            due = step // stretch > before // stretch or step == steps
+            if self._bucket[1] and (due or time.monotonic() - self._point_at > POINT_SECONDS):
+                speed = speed or round(sum(self.pace(worker).samples_per_second for worker in workers), 1)
+                mean = self._bucket[0] / self._bucket[1]
+                self._add(
+                    {"step": step, "time": round(time.time(), 3), "loss": mean, "samples_per_second": speed}
+                )
+                self._bucket, self._point_at = [0.0, 0.0], time.monotonic()
+
+    def _display(self, shown: Cadence, version: int, loss: float, workers: Sequence[str]) -> None:
+        """For `train.display`, which numbers steps from 0. These events would crowd out the dashboard's."""
+        step, before = version - 1, self._losses[-1][0] - 1 if self._losses else version - 2
+        self._losses.append((version, loss))
+        if shown.falls(before, step):
+            mean, pace = sum(own for _, own in self._losses) / len(self._losses), self.pace(workers[0])
+            event = {"time": round(time.time(), 3), "kind": "display", "text": f"step {step}: loss {mean:g}"}
+            facts = {"step": step, "loss": mean, "last_loss": loss, "step_seconds": pace.compute + pace.wait}
+            append_line(self._folder.events, event | facts)
+
+    def _add(self, point: Record) -> None:
+        point = json_safe(point)
+        append_line(self._folder.metrics, point)
+        self._keep(point)
+
+    def _keep(self, point: Record) -> None:
+        self.fresh.append(point)
+        add_point(self.train, self.tests, point)
+        self.train, self.tests = (_thinned(c) if len(c) > MAX_POINTS else c for c in (self.train, self.tests))

@@ -1,0 +1,131 @@
+"""The job's status as plain data: what `GET /status` returns. It never holds a secret."""
+
+import os
+import time
+from typing import Any
+
+from pscluster import __version__
+from pscluster.common.model.tensors import Sync
+from pscluster.common.node import NodeConfig
+from pscluster.common.stored.runfolder import json_safe
+from pscluster.psserver.coordinator.machine import Coordinator
+from pscluster.psserver.coordinator.roster import Entry
+from pscluster.psserver.monitor.bottleneck import limit
+from pscluster.psserver.monitor.history import History, Pace
+
+Status = dict[str, Any]
+SHOWN_EVENTS = 50
+
+
+def job_state(machine: Coordinator) -> str:
+    if machine.ended:
+        return machine.ended.outcome
+    if machine.stopping:
+        return "stopping"
+    if machine.active and not machine.obstacle:
+        return "running"
+    return "recovering" if machine.has_run else "starting"
+
+
+def _member(machine: Coordinator, entry: Entry, now: float) -> Status:
+    member = entry.member
+    if machine.ended and entry.connected:
+        state = "stopped"
+    elif entry.ready is None and entry.connected:
+        state = "starting"
+    elif machine.roster.absence(member.id, now):
+        state = "left" if entry.leaving else "lost"
+    elif entry.leaving:
+        state = "leaving"
+    elif machine.view and not machine.view.seat(member.id):
+        state = "spare"
+    else:
+        state = entry.beat.state
+    return {
+        "id": member.name,
+        "incarnation": member.id,
+        "host": member.host,
+        "pid": member.pid,
+        "state": state,
+    }
+
+
+def _tables(machine: Coordinator) -> list[Status]:
+    """`bytes` counts every copy, with its index and the optimiser's state."""
+    reports = [entry.beat.tables for entry in machine.roster.seated(machine.view) if entry.beat.tables]
+    return [
+        {
+            "name": table.name,
+            "dim": table.dim,
+            "optimizer": table.rule,
+            "rows": sum(rows for report in reports for rows, _ in report[index : index + 1]),
+            "bytes": sum(size for report in reports for _, size in report[index : index + 1]),
+        }
+        for index, table in enumerate(machine.model.tables if machine.model else ())
+    ]
+
+
+def describe(name: str, config: NodeConfig, machine: Coordinator, history: History, refused: int) -> Status:
+    now, view = time.monotonic(), machine.view
+    shares = {seat.member.id: seat.share for seat in view.workers} if view else {}
+    seated = view.members if view else {}
+    entries = [
+        e for i, e in machine.roster.entries.items() if (e.connected and not e.dismissed) or i in seated
+    ]
+    workers, servers = [], []
+    for entry in sorted(entries, key=lambda e: (len(e.member.name), e.member.name)):
+        row, beat = _member(machine, entry, now), entry.beat
+        pace = (
+            Pace()
+            if row["state"] in ("lost", "left")
+            else history.pace(entry.member.id, stale=bool(machine.ended))
+        )
+        if entry.member.role == "worker":
+            share = shares.get(entry.member.id, 0)
+            row |= {"device": entry.member.device, "step": beat.step, "share": share}
+            row |= {"samples_per_second": round(pace.samples_per_second if share else 0, 1)}
+            row |= {"compute_seconds": pace.compute, "wait_seconds": pace.wait}
+            workers.append(row | {"queued_seconds": pace.queued})
+        else:
+            row |= {"endpoint": entry.member.endpoint, "step": beat.step, "bytes_held": beat.bytes_held}
+            row |= {"bytes_received": beat.bytes_received, "bytes_sent": beat.bytes_sent}
+            servers.append(
+                row | {"load": round(pace.load, 3), "bytes_per_second": round(pace.bytes_per_second)}
+            )
+    steps = machine.model.steps if machine.model else None
+    step_seconds = max((w["compute_seconds"] + w["wait_seconds"] for w in workers if w["share"]), default=0)
+    state, waiting_for = job_state(machine), machine.waiting_for()
+    stepping = bool(step_seconds) and state in ("running", "finished")
+    sync = machine.model.sync if machine.model else Sync()
+    groups = len({seat.group for seat in view.workers}) if view else 0
+    by_clock = history.progress.step_seconds or step_seconds / sync.period / max(groups, 1)
+    left = round((steps - machine.step) * by_clock, 1) if steps and by_clock and state == "running" else None
+    cause = limit(workers, servers, history.progress.between_steps, sync, ended=bool(machine.ended))
+    status = {
+        "name": name,
+        "job_id": config.job_id,
+        "version": __version__,
+        "state": state,
+        "reason": (machine.ended.reason or None) if machine.ended else None,
+        "step": machine.step,
+        "steps": steps,
+        "view": view.number if view else 0,
+        "replicas": min(map(len, view.placement)) if view else 0,
+        "mode": sync.mode,
+        "codec": sync.codec,
+        "checkpoint_step": machine.saved or None,
+        "waiting_for": waiting_for,
+        "limit": cause if stepping else f"The job is waiting for {waiting_for}." if waiting_for else None,
+        "seconds": round(time.time() - history.started, 3),
+        "seconds_left": left,
+        "samples_per_second": round(sum(worker["samples_per_second"] for worker in workers), 1),
+        "metrics": history.metrics,
+        "refused": refused + history.refused,
+        "recovery_timeout": machine.settings.cluster.recovery_timeout,
+        "coordinator": {"id": config.name, "host": config.host, "pid": os.getpid()},
+        "workers": workers,
+        "servers": servers,
+        "tables": _tables(machine),
+        "events": list(history.events)[-SHOWN_EVENTS:],
+    }
+    return dict(json_safe(status))

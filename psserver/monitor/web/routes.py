@@ -1,0 +1,108 @@
+"""What the status endpoint answers, and to whom."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import re
+import time
+from importlib.resources import files
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from pscluster.psserver.monitor.web.endpoint import StatusEndpoint
+from pscluster.psserver.monitor.web.stream import Streams
+
+STALE_SECONDS = 10.0
+"""The coordinator shows a snapshot ten times a second; after so long without one it counts as stuck."""
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/dashboard.css": ("dashboard.css", "text/css"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("dashboard", "chart", "format")},
+}
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+_HOST = re.compile(r"(?:\[([^]]+)\]|([^:]+))(?::\d*)?")
+
+
+def is_own_host(header: str, address: str) -> bool:
+    """False for any name that a foreign web page could point at loopback, to read the status through it.
+
+    An IP address is no such name. The port is not looked at, since a tunnel may change it.
+    """
+    if not (match := _HOST.fullmatch(header)):
+        return False
+    name = (match[1] or match[2]).lower().removesuffix(".")
+    with contextlib.suppress(ValueError):
+        ipaddress.ip_address(name)
+        return True
+    return name in ("localhost", address.lower()) or name.endswith(".localhost")
+
+
+def _file(name: str, kind: str) -> Handler:
+    async def answer(_: web.Request) -> web.Response:
+        text = files(__package__).joinpath(name).read_text(encoding="utf-8")
+        return web.Response(text=text, content_type=kind)
+
+    return answer
+
+
+def _application(endpoint: StatusEndpoint) -> web.Application:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        host = request.headers.get("Host", "localhost")
+        if endpoint.on_loopback and not is_own_host(host, endpoint.address):
+            raise web.HTTPForbidden(text="Use localhost or an IP address, or set cluster.status_address.\n")
+        if request.method not in ("GET", "HEAD"):
+            raise web.HTTPMethodNotAllowed(request.method, ["GET", "HEAD"], text="The status is read-only.\n")
+        return await handler(request)
+
+    async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(_HEADERS)
+
+    async def status(_: web.Request) -> web.Response:
+        return web.json_response(endpoint.status)
+
+    async def history(_: web.Request) -> web.Response:
+        return web.json_response(endpoint.history)
+
+    async def health(_: web.Request) -> web.Response:
+        state, age = endpoint.status["state"], time.monotonic() - endpoint.shown_at
+        if age > STALE_SECONDS:
+            return web.Response(status=503, text=f"the coordinator has been stuck for {age:.0f} s\n")
+        return web.Response(status=503, text="failed\n") if state == "failed" else web.Response(text="ok\n")
+
+    async def metrics(_: web.Request) -> web.Response:
+        from pscluster.psserver.monitor.web.metrics import (  # Most jobs are never scraped.
+            CONTENT_TYPE,
+            exposition,
+        )
+
+        return web.Response(body=exposition(endpoint.status), headers={"Content-Type": CONTENT_TYPE})
+
+    app = web.Application(middlewares=[guard])
+    app.on_response_prepare.append(add_headers)
+    routes = {"/status": status, "/history": history, "/healthz": health, "/metrics": metrics}
+    app.add_routes(web.get(path, handler) for path, handler in routes.items())
+    app.add_routes(web.get(path, _file(*file)) for path, file in _FILES.items())
+    app.router.add_get("/stream", Streams(endpoint).answer, allow_head=False)
+    return app
+
+
+def serve(endpoint: StatusEndpoint) -> None:
+    async def main() -> None:
+        runner = web.AppRunner(_application(endpoint), access_log=None)
+        await runner.setup()
+        await web.SockSite(runner, endpoint.socket).start()
+        await asyncio.Event().wait()
+
+    # Otherwise each malformed request would put a traceback on the launcher's terminal.
+    logging.getLogger("aiohttp.server").addFilter(
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    )
+    asyncio.run(main())

@@ -1,0 +1,1 @@
+"""A server: it holds some chunks of the model, sums the workers' pushes and applies the update."""

@@ -1,0 +1,185 @@
+"""A server as a state machine: messages in, messages out, and no socket, clock or thread inside.
+
+This file has the server's half of a view change, and its snapshots; `rounds` has the step, and
+`arrivals` that of async mode.
+"""
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+from pscluster.common.model.plan import Plan
+from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.net.shm import Segment
+from pscluster.common.optim import kernels
+from pscluster.common.optim.update import Updater
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
+from pscluster.common.protocol.payload import Payloads
+from pscluster.common.protocol.snapshot import SnapshotQueue, check_part, lend_part
+from pscluster.common.protocol.view import Member, Stamp, View
+from pscluster.common.tables.terms import Limits
+from pscluster.psserver.shard.async_step import Arrivals
+from pscluster.psserver.shard.replication import Chain
+from pscluster.psserver.shard.store import Store
+from pscluster.psserver.shard.sync_step import Rounds
+
+if TYPE_CHECKING:
+    from pscluster.common.tables.keeper import Keeper
+
+FETCHES = 8
+"""Chunks that a new owner asks for at once."""
+STREAMING_VALUES = 2 << 20
+"""A model with more values than this does not stay in the caches from step to step."""
+
+
+class Shard:
+    """Has no state until the first `Prepare` names the model."""
+
+    def __init__(self, me: Member, segment: Segment | None = None, limits: Limits | None = None) -> None:
+        self._me, self._segment, self._limits = me, segment, limits or Limits()
+        self.keeper: Keeper | None = None
+        self.view: View | None = None
+        self.store: Store | None = None
+        self.rounds: Rounds | Arrivals | None = None
+        """Set from when this server has confirmed the view's version, until the next view."""
+
+    @property
+    def steps(self) -> list[int]:
+        """The newest versions of the chunks that are here, and of the buckets that this server leads."""
+        if self.rounds is None:
+            return []
+        rows = [self.keeper.newest.stamp.step] if self.keeper and self.keeper.led else []
+        return [*self.rounds.chain.steps.values(), *rows]
+
+    def handle(self, sender: str, message: m.Message, arrays: list[Floats]) -> list[Send]:
+        """Raises `Refused`, with nothing changed, for a message that no correct member sends."""
+        if isinstance(message, m.Prepare) and sender == COORDINATOR:
+            return self._prepare(message.next, message.model)
+        if isinstance(message, m.Activate) and sender == COORDINATOR:
+            return self._activate(message.next.number)
+        if not isinstance(message, m.InView):
+            raise Refused(f"an unexpected {type(message).__name__}")
+        if self.view is None or self.store is None or message.view != self.view.number:
+            return []
+        match message:
+            case m.Restore() if sender == COORDINATOR:
+                return self._restore(self.view, self.store, message)
+            case m.Fetch() if sender in self.view.members:
+                return self._serve(self.store, sender, message)
+            case m.Part() if not self.rounds and message.chunk in self._owned:
+                return self._receive(self.view, self.store, message, arrays)
+            case m.FetchRows() if self.keeper and sender in self.view.members:
+                return self.keeper.serve(sender, message)
+            case m.RowPart() if self.keeper and not self.rounds:
+                sends = self.keeper.receive(sender, message, arrays)
+                return sends + self._go_on_restoring(self.view, self.store, 0)
+            case m.Arm() if self.rounds and sender == COORDINATOR:
+                return self._arm(self.store, self.rounds.chain, message)
+            case m.Stored() if sender == COORDINATOR:
+                sends = self._snapshots.stored()
+                return sends + self.rounds.resume() if self.keeper and self.rounds else sends
+            case _ if self.rounds:
+                return self.rounds.handle(sender, message, arrays)
+        raise Refused(f"an unexpected {type(message).__name__}")
+
+    def _prepare(self, view: View, model: Model) -> list[Send]:
+        seat = view.seat(self._me.id)
+        if seat is None or (self.view and view.number <= self.view.number):
+            return []
+        if self.store is None:
+            self._model = model
+            self.plan = Plan(model.tensors, view.chunk_values)
+            self._updater = Updater(
+                model, kernels.update_kernel(model.rule, self.plan.size > STREAMING_VALUES)
+            )
+            self.payloads = Payloads(model, self.plan)
+            self.store = Store(model, self.plan, self._segment)
+            if model.tables:
+                from pscluster.common.tables import keeper
+
+                self.keeper = keeper.Keeper(self._me.id, model, view, self._limits)
+        elif self._since != seat.since:
+            self.store.keep_only(())
+            if self.keeper:
+                self.keeper.store.keep_only(())
+        self._since: int = seat.since
+        self.view, self.rounds = view, None
+        self._owned = {chunk for chunk in self.plan.chunks if self._me.id in view.owners(chunk)}
+        self._target: Stamp | None = None
+        self._lacking: set[int] = set()
+        self._fetches: deque[Send] = deque()
+        self._armed: dict[int, bool] = {}
+        self._snapshots, held = SnapshotQueue(), self.store.holdings()
+        if self.keeper:
+            self.keeper.enter(view)
+            self._snapshots, held = SnapshotQueue(self.keeper.next_part), held + self.keeper.holdings()
+        return [Send(COORDINATOR, m.Holding(view.number, held))]
+
+    def _restore(self, view: View, store: Store, restore: m.Restore) -> list[Send]:
+        if self._target is not None:
+            return []  # Once in a view: a second rollback would undo steps that workers have seen.
+        self._target = stamp = restore.stamp
+        store.roll_back(stamp)
+        self._lacking = {chunk for chunk in self._owned if store.stamp(chunk, stamp.step) != stamp}
+        for chunk in sorted(self._lacking & restore.sources.keys()):
+            self._fetches.append(Send(restore.sources[chunk], m.Fetch(view.number, stamp, chunk)))
+        sends = self.keeper.restore(restore) if self.keeper else []
+        return sends + self._go_on_restoring(view, store, FETCHES)
+
+    def _serve(self, store: Store, sender: str, fetch: m.Fetch) -> list[Send]:
+        if store.stamp(fetch.chunk, fetch.stamp.step) != fetch.stamp:
+            raise Refused("a fetch of what is not here")
+        # Lending is safe: no step runs until the receiver has confirmed, or has been left out of a view.
+        version = store.version(fetch.chunk, fetch.stamp.step)
+        return [Send(sender, *lend_part(fetch.view, fetch.stamp, fetch.chunk, version))]
+
+    def _receive(self, view: View, store: Store, part: m.Part, arrays: list[Floats]) -> list[Send]:
+        check_part(self.plan, store.state_rows, part, arrays)
+        if part.stamp != (self._target or Stamp(0, view.number)):  # A seed may overtake `Restore`.
+            raise Refused("a part of another version")
+        store.load(part, arrays)
+        self._lacking.discard(part.chunk)
+        return self._go_on_restoring(view, store, 1)
+
+    def _go_on_restoring(self, view: View, store: Store, fetches: int) -> list[Send]:
+        if self._target is None or self._lacking or (self.keeper and self.keeper.restoring):
+            return [self._fetches.popleft() for _ in range(min(fetches, len(self._fetches)))]
+        chain = Chain(self._me, view, self.payloads, store, self._updater, self._target.step, self._snapshot)
+        rows = None
+        if self.keeper:
+            from pscluster.psserver.shard.table_replication import RowChain
+
+            rows = RowChain(self._me.id, view, self._model, self.keeper, self._snapshot_rows)
+        self.rounds = Arrivals(chain, rows) if self._model.sync.mode == "async" else Rounds(chain, rows)
+        return [Send(COORDINATOR, m.Restored(view.number))]
+
+    def _activate(self, number: int) -> list[Send]:
+        if self.view and self.store and self.view.number == number:
+            self.store.keep_only(self._owned)
+            if self.keeper:
+                self.keeper.store.keep_only(self.keeper.owned)
+        return []
+
+    def _arm(self, store: Store, chain: Chain, arm: m.Arm) -> list[Send]:
+        passed = [chunk for chunk in chain.backups if chain.steps[chunk] >= arm.step]
+        stamps = {chunk: stamp for chunk in passed if (stamp := store.stamp(chunk, arm.step))}
+        steps = self.steps
+        if len(stamps) < len(passed) or (self.keeper and not self.keeper.can_save(arm.step)):
+            return [Send(COORDINATOR, m.Missed(arm.view, arm.step, max(steps)))]
+        oldest = min(steps, default=0)
+        self._armed = {step: state for step, state in self._armed.items() if step >= oldest}
+        self._armed[arm.step] = arm.with_state
+        sends = [send for chunk, stamp in stamps.items() for send in self._snapshot(chunk, stamp)]
+        return sends + self._snapshot_rows(arm.step)
+
+    def _snapshot_rows(self, step: int) -> list[Send]:
+        if self.keeper is None or step not in self._armed:
+            return []
+        self.keeper.save(step, self._armed[step])
+        return self._snapshots.release()
+
+    def _snapshot(self, chunk: int, stamp: Stamp) -> list[Send]:
+        if stamp.step not in self._armed or self.view is None or self.store is None:
+            return []
+        part, arrays = lend_part(self.view.number, stamp, chunk, self.store.version(chunk, stamp.step))
+        return self._snapshots.add(part, arrays[: 1 + self.store.state_rows * self._armed[stamp.step]])

@@ -1,0 +1,171 @@
+"""One server's chunks within one view: a primary writes the next version, and has its backups do so too."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from pscluster.common.model.tensors import Floats, aligned_zeros
+from pscluster.common.optim import kernels
+from pscluster.common.optim.update import Updater, Version
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.accumulate import Mean, average
+from pscluster.common.protocol.messages import Refused, Send
+from pscluster.common.protocol.payload import Payloads
+from pscluster.common.protocol.view import Member, Stamp, View
+from pscluster.psserver.shard.store import Store
+
+
+class Reply(NamedTuple):
+    """What takes a worker from the version before to a chunk's newest."""
+
+    form: m.Form
+    arrays: list[Floats]
+
+
+def visible(version: Version) -> Floats:
+    """The weights that workers compute on."""
+    weights: Floats = version.weights if version.published is None else version.published
+    return weights
+
+
+class Chain:
+    def __init__(
+        self,
+        me: Member,
+        view: View,
+        payloads: Payloads,
+        store: Store,
+        updater: Updater,
+        step: int,
+        on_version: Callable[[int, Stamp], list[Send]],
+    ) -> None:
+        """Goes on from version `step`. `on_version` hears of each version that a primary chunk reaches."""
+        self.me, self.view, self.payloads, self.store = me, view, payloads, store
+        self._model, self._plan = payloads.model, payloads.plan
+        self._updater, self._on_version = updater, on_version
+        owners = {chunk: view.owners(chunk) for chunk in self._plan.chunks}
+        self.steps = {chunk: step for chunk, ids in owners.items() if me.id in ids}
+        """For each chunk held here, its newest version."""
+        self.backups = {chunk: ids[1:] for chunk, ids in owners.items() if ids[0] == me.id}
+        """For each chunk whose primary this is, its backups."""
+        self._primary_of = {chunk: ids[0] for chunk, ids in owners.items()}
+        self._near = {seat.member.id for seat in view.workers if me.shares_memory(seat.member)}
+        self._scratch = aligned_zeros(min(self._plan.values, self._plan.size))
+        self._unconfirmed: dict[int, tuple[set[str], Reply]] = {}
+        self._settled: dict[int, Reply] = {}
+
+    def shares_memory(self, worker: str) -> bool:
+        return worker in self._near
+
+    def check(self, push: m.Push) -> None:
+        if not self._updater.accepts(push.hyper) or any(chunk not in self.backups for chunk in push.chunks):
+            raise Refused("a push that does not fit the model")
+
+    def credit(self, sender: str, push: m.Push, arrays: list[Floats]) -> list[Send]:
+        """Credit returns on receipt. If it waited for the reply, workers that push their chunks in
+        different orders would each fill their window and wait for the other."""
+        if not arrays or (sender in self._near and not push.others):
+            return []
+        return [Send(sender, m.Credit(self.view.number, sum(array.nbytes for array in arrays)))]
+
+    def gradient_buffer(self, chunk: int) -> Floats:
+        """A mean that goes to a backup is lent to the socket, so it needs a buffer of its own."""
+        length = self._plan.length(chunk)
+        return np.empty(length, np.float32) if self.backups[chunk] else self._scratch[:length]
+
+    def squares(self, chunk: int, gradient: Floats) -> float:
+        runs = self._updater.trained(self._plan.segments[chunk])
+        return float(sum(kernels.squares(gradient[run]) for run in runs))
+
+    def apply(
+        self, chunk: int, gradient: Floats, mean: Mean, factor: float = 1.0, pending: tuple[int, ...] = ()
+    ) -> list[Send]:
+        """Writes a primary chunk's next version. The chunk is among the `settled` once every copy has it."""
+        idle = self._all_absent(chunk, mean.absent)
+        in_parts = self.payloads.packer(mean.step) and 0 < sum(map(len, mean.parts)) < len(gradient)
+        scales = tuple(mean.scales) if in_parts and not idle else ()
+        forward = m.Forward(
+            self.view.number, self.steps[chunk], chunk, mean.hyper, mean.absent, factor, scales, pending
+        )
+        lent = [] if idle else mean.parts if scales else [gradient]
+        reply = self._advance(forward, gradient, None)
+        if not scales:  # The mean itself has been clipped by now.
+            forward = replace(forward, factor=1.0)
+        if reply.form == "packed":  # A backup adds the same change as the workers, and never works it out.
+            lent = [*lent, *reply.arrays]
+        if self.backups[chunk]:
+            self._unconfirmed[chunk] = set(self.backups[chunk]), reply
+        else:
+            self._settled[chunk] = reply
+        sends = [Send(backup, forward, lent) for backup in self.backups[chunk]]
+        return sends + self._on_version(chunk, Stamp(self.steps[chunk], self.view.number))
+
+    def settled(self) -> dict[int, Reply]:
+        """Since the last call. Workers hear of a version only when every copy has it."""
+        settled, self._settled = self._settled, {}
+        return settled
+
+    def forward(self, sender: str, forward: m.Forward, arrays: list[Floats]) -> list[Send]:
+        chunk, codec = forward.chunk, self.payloads.codec
+        if self.steps.get(chunk) != forward.step or self._primary_of[chunk] != sender:
+            raise Refused("a forwarded sum out of turn")
+        idle, packed_length = self._all_absent(chunk, forward.absent), codec.length(chunk) if codec else -1
+        lengths = [] if idle else [packed_length] * len(forward.scales) or [self._plan.length(chunk)]
+        with_reply = not idle and self._packs_reply(chunk)
+        if [len(array) for array in arrays] != lengths + [packed_length] * with_reply:
+            raise Refused("a forwarded sum of the wrong length")
+        if not self._updater.accepts(forward.hyper) or (forward.factor < 1 and not forward.scales):
+            raise Refused("a forwarded sum with the wrong options")
+        gradient = self._scratch[: self._plan.length(chunk)]
+        if forward.scales and not idle:
+            average(self.payloads, chunk, True, arrays[: len(lengths)], forward.scales, gradient)
+        elif not idle:
+            gradient = arrays[0]
+        self._advance(forward, gradient, arrays[-1] if with_reply else None)
+        return [Send(sender, m.Confirm(self.view.number, forward.step, chunk))]
+
+    def confirm(self, sender: str, confirm: m.Confirm) -> None:
+        chunk = confirm.chunk
+        waiting = self._unconfirmed[chunk][0] if chunk in self._unconfirmed else set()
+        if sender not in waiting or self.steps[chunk] != self._model.after(confirm.step):
+            raise Refused("a confirmation out of turn")
+        waiting.remove(sender)
+        if not waiting:
+            self._settled[chunk] = self._unconfirmed.pop(chunk)[1]
+
+    def _all_absent(self, chunk: int, absent: tuple[int, ...]) -> bool:
+        return bool(absent) and all(segment.tensor in absent for segment in self._plan.segments[chunk])
+
+    def _packs_reply(self, chunk: int) -> bool:
+        return self.store.publishes and self._model.packs_reply(self._model.after(self.steps[chunk]))
+
+    def _advance(self, order: m.Forward, gradient: Floats, change: Floats | None) -> Reply:
+        """Overwrites the version before last: a push for this step proves that nobody needs it."""
+        chunk, segments, step = order.chunk, self._plan.segments[order.chunk], self._model.after(order.step)
+        for run in self._updater.trained(segments) if order.factor < 1 else ():
+            gradient[run] *= np.float32(order.factor)
+        old, new = self.store.version(chunk, order.step), self.store.claim(chunk, step)
+        self._updater.apply(segments, old, gradient, new, order.hyper, order.absent)
+        new.pending = order.pending
+        reply = self._publish(chunk, old, new, self._all_absent(chunk, order.absent), change)
+        self.store.seal(chunk, Stamp(step, self.view.number))
+        self.steps[chunk] = step
+        return reply
+
+    def _publish(self, chunk: int, old: Version, new: Version, idle: bool, change: Floats | None) -> Reply:
+        codec = self.payloads.codec
+        if codec and self._packs_reply(chunk):
+            if idle:
+                new.published[:] = old.published
+                return Reply("unchanged", [])
+            if change is None:
+                change = codec.publish(chunk, new.weights, old.published, new.published)
+            else:
+                codec.advance(chunk, change, old.published, new.published)
+            return Reply("packed", [change])
+        if self.store.publishes:
+            new.published[:] = new.weights
+            idle = idle and np.array_equal(old.published, new.published)
+        return Reply("unchanged", []) if idle else Reply("whole", [visible(new)])

@@ -1,0 +1,73 @@
+import os
+import subprocess
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from pscluster.worker.data.formats import hdf5
+from tests.worker.data.conftest import everything, objection, sets_of
+
+X = np.random.default_rng(0).normal(size=(9, 2, 3, 4)).astype("f4")
+KEYS = np.arange(9)[:, None] - 2**62
+
+
+def save(name="a.h5", options=None, **datasets):
+    with h5py.File(name, "w") as file:
+        for key, values in datasets.items():
+            if isinstance(values, np.ndarray):
+                file.create_dataset(key, data=values, **(options or {}))
+            else:
+                file[key] = values
+    return {"path": name}
+
+
+def test_a_list_of_files_plain_and_compressed():
+    save("a.h5", x=X[:4], y=np.arange(4.0), key=KEYS[:4], notes=np.array([b"unused"]))
+    save("b c.h5", {"compression": "gzip"}, x=X[4:].astype(">f8"), y=np.arange(4.0, 9), key=KEYS[4:])
+    Path("list.txt").write_bytes(b"a.h5\r\n\r\nb c.h5")
+    source = {"path": "list.txt", "datasets": {"data": "x", "label": "/y", "key": "key"}, "scale": 2}
+    data, rows = sets_of(source)["train"], [8, 0, 4, 3]
+    np.testing.assert_array_equal(data.prepared(rows), X[rows] * 2, strict=True)
+    np.testing.assert_array_equal(data.prepared(rows, "key"), KEYS[rows], strict=True)
+    assert everything(data, "label").ravel().tolist() == list(range(9))
+
+
+def made(create):
+    with h5py.File("a.h5", "w") as file:
+        create(file)
+    return {"path": "a.h5"}
+
+
+def cut():
+    source = save(data=X)
+    os.truncate("a.h5", os.path.getsize("a.h5") - 100)
+    return source
+
+
+BAD = {
+    "a.h5 is truncated": cut,
+    "links are not followed": lambda: save(data=h5py.ExternalLink(save("b.h5", data=X)["path"], "data")),
+    "in other files": lambda: made(lambda f: f.create_dataset("data", (4,), "u1", external=[("b", 0, 4)])),
+    "claims 4,000,000,000,000 bytes": lambda: made(
+        lambda f: f.create_dataset("data", (10**9, 1000), "f4", chunks=True)
+    ),
+    "has no data set 'x'; it has data": lambda: save(data=X) | {"datasets": ["x"]},
+    "8 samples in 'label' and 9 in 'data'": lambda: save(data=X, label=np.zeros(8)),
+    "data set 'data', row 0 (counting from 0), value 0: nan": lambda: save(data=X * np.nan),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_bad_file_is_refused(message):
+    assert message in objection(BAD[message]())
+
+
+@pytest.mark.parametrize("fate", ["kill -SEGV $$", "exec sleep 99"])
+def test_a_crash_or_a_hang_of_the_library_is_a_message(fate, monkeypatch):
+    script, real = f"""ulimit -c 0; echo '{{"file": "a.h5"}}'; {fate}""", subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda _, **options: real(["sh", "-c", script], **options))
+    monkeypatch.setattr(hdf5, "SILENCE_SECONDS", 1)
+    monkeypatch.setattr(hdf5, "EXIT_SECONDS", 0.1)
+    assert "a.h5 is damaged" in objection(save(data=X))

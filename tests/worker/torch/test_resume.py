@@ -1,0 +1,130 @@
+"""What a resumed script changes takes effect, and what its loop had changed is kept."""
+
+import json
+
+import pytest
+import torch
+from torch.optim import lr_scheduler as schedules
+
+from pscluster.worker.torch.loop_state import LoopState
+from pscluster.worker.torch.optimizer import Optimizer
+from tests.harness import assert_close
+
+SCHEDULES = {
+    "none": lambda optimizer, steps: None,
+    "step": lambda optimizer, steps: schedules.StepLR(optimizer, steps // 5, 0.5),
+    "cosine": schedules.CosineAnnealingLR,
+    "lambda": lambda optimizer, steps: schedules.LambdaLR(optimizer, lambda step: 1 - step / steps),
+    "one cycle": lambda optimizer, steps: schedules.OneCycleLR(optimizer, 1.0, total_steps=steps + 1),
+    "warm-up": lambda optimizer, steps: schedules.SequentialLR(
+        optimizer, [schedules.LinearLR(optimizer), SCHEDULES["lambda"](optimizer, steps)], [5]
+    ),
+}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def begin(schedule="none", steps=20, frozen=False, **options):
+    model = torch.nn.Linear(1, 1)
+    model.bias.requires_grad_(not frozen)
+    optimizer = torch.optim.SGD(model.parameters(), **{"lr": 0.1, "momentum": 0.9} | options)
+    state = LoopState(model, Optimizer(optimizer), SCHEDULES[schedule](optimizer, steps), None)
+    state.begin()
+    return state, optimizer.param_groups[0], model
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("change", [{"steps": 40}, {"lr": 0.003}, {"weight_decay": 0.1}, {"frozen": True}])
+@pytest.mark.parametrize("older_format", [False, True])
+def test_a_resumed_script_has_the_options_that_it_would_have_had_from_the_start(
+    schedule, change, older_format
+):
+    earlier, resumed, fresh = (begin(schedule, **own)[0] for own in ({}, change, change))
+    earlier.advance_to(10)
+    stored = {k: v for k, v in json.loads(earlier.dump()).items() if not (older_format and k == "start")}
+    for _ in range(2):  # The job may go back to the checkpoint.
+        resumed.load(json.dumps(stored).encode(), 10)
+        resumed.advance_to(12)
+    fresh.advance_to(12)
+    assert json.loads(resumed.dump()) == json.loads(fresh.dump())
+
+
+def test_the_loops_own_changes_are_kept():
+    earlier, group, model = begin()
+    group["lr"] *= 0.5
+    group["momentum"] = 0.5
+    model.weight.requires_grad_(False)
+    resumed, group, model = begin(lr=0.01, weight_decay=0.25, frozen=True)
+    resumed.load(earlier.dump(), 10)
+    assert (group["lr"], group["momentum"], group["weight_decay"]) == (pytest.approx(0.005), 0.5, 0.25)
+    assert not model.weight.requires_grad and not model.bias.requires_grad
+
+
+SCRIPT = """
+import sys, torch
+import pscluster.torch as ps
+
+rate, steps, fault = float(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+torch.manual_seed(0)
+last = torch.nn.BatchNorm1d(3) if "norm" in fault else torch.nn.Tanh()
+model = torch.nn.Sequential(torch.nn.Linear(3, 3), last)
+data = torch.randn(40, 3)
+optimizer = torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9)
+job = ps.join(model, optimizer, scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps))
+for x in job.batches(data, batch=8, steps=steps, shuffle=fault == "shuffled"):
+    if "norm" in fault:
+        optimizer.param_groups[0]["lr"] *= 0.9
+    (model(x) - x).square().mean().backward()
+    assert not (fault == "norm raises" and job.steps_done == 6)
+    job.step()
+    if fault == "breaks" and job.steps_done == 4:
+        break
+assert fault != "breaks"
+"""
+
+
+def plain(*phases):
+    """One process. Each phase has the schedule of its rate and length, and goes on where the last ended."""
+    torch.manual_seed(0)
+    model, data = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh()), torch.randn(40, 3)
+    optimizer, done = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9), 0
+    for rate, steps, stop in phases:
+        for step in range(done, done := stop):
+            optimizer.param_groups[0]["lr"] = (
+                rate * (1 + torch.tensor(torch.pi * step / steps).cos().item()) / 2
+            )
+            x = data[step % 5 * 8 :][:8]
+            optimizer.zero_grad()
+            (model(x) - x).square().mean().backward()
+            optimizer.step()
+    return {name: value.numpy() for name, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_run_is_extended_with_a_new_rate_and_schedule(launch, script_job, workers):
+    run = launch(script_job(SCRIPT, [0.1, 10, "none"])).wait().out
+    resumed = launch(run, "--resume", out=run, args="[0.5, 20, none]", cluster__workers=workers).wait()
+    assert_close(resumed.weights, plain((0.1, 10, 10), (0.5, 20, 20)))
+
+
+def test_what_a_script_cannot_change_is_refused_and_the_run_stays(launch, script_job):
+    run = launch(script_job(SCRIPT, [0.1, 10, "none"])).wait().out
+    before = [(run / name).read_bytes() for name in ("job.yaml", "result.json", "model.safetensors")]
+    for args, words in [("[0.1, 20, shuffled]", "shuffle=False, not"), ("[0.5, 10, none]", "leaves no step")]:
+        assert words in launch(run, "--resume", out=run, args=args).wait(2).output
+        assert [
+            (run / name).read_bytes() for name in ("job.yaml", "result.json", "model.safetensors")
+        ] == before
+
+
+def test_the_pass_that_raised_leaves_no_trace_in_the_checkpoint(launch, script_job):
+    job = script_job(SCRIPT, [0.1, 10, "norm"])
+    whole, broken = launch(job), launch(job, args="[0.1, 10, norm raises]").wait(1)
+    assert broken.result["steps"] == 6
+    assert_close(launch(job, "--resume", out=broken.out).wait().weights, whole.wait().weights, 0)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_exception_after_a_break_keeps_the_model(launch, script_job, workers):
+    run = launch(script_job(SCRIPT, [0.1, 10, "breaks"], cluster={"workers": workers})).wait(1)
+    assert "the model is saved" in run.result["reason"] and not run.events("restarted")
+    assert_close(run.weights, plain((0.1, 10, 4)))

@@ -1,0 +1,190 @@
+"""What the launcher makes of a script's output, exceptions, pauses and mistakes."""
+
+import json
+import textwrap
+
+import pytest
+
+HEAD = """
+import logging, sys, time
+from pathlib import Path
+import torch
+import pscluster.torch as ps
+from pscluster.deploy.status.client import fetch_status
+from pscluster.worker.script.participant import place
+
+me = place().session.me.name
+device = "cuda" if torch.cuda.is_available() else "cpu"
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 2).to(device)
+data = torch.randn(16, 4)
+"""
+PAIR = {"workers": 2, "servers": 1}
+
+
+def script(body):
+    return HEAD + textwrap.dedent(body)
+
+
+def loop(inside, before="", **options):
+    """`inside` runs between backward and step."""
+    return script(f"""
+        {before}
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        job = ps.join(model, optimizer, **{options})
+        for x in job.batches(data, batch=8, steps=9):
+            model(x.to(device)).square().mean().backward()
+            {inside}
+            job.step()
+    """)
+
+
+def test_logs_prints_and_a_long_evaluation(launch, script_job, tmp_path):
+    source = script("""
+        logging.basicConfig(level=logging.INFO)
+        job = ps.join(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for x in job.batches(data, batch=2, steps=1000):
+            if job.steps_done == 0:
+                print("draws", torch.rand(()).item(), "for", len(x))
+            loss = model(x).square().mean()
+            loss.backward()
+            job.step(loss)
+            if job.steps_done == 2:
+                job.log(rank=int(me[-1]))
+                job.log(test_accuracy=torch.tensor(0.25))
+            if job.steps_done == 4 and job.is_chief:
+                time.sleep(6.5)
+                logging.info("%s", fetch_status(Path(sys.argv[1]).read_text().strip(), 30)["waiting_for"])
+        if job.is_chief:
+            job.log(test_accuracy=0.75)
+    """)
+    timeouts = {"stall_timeout": 2, "session_timeout": 4}
+    out = tmp_path / "out"
+    job = script_job(source, [out / "status_url"], train={"steps": 6, "batch": 7}, cluster=PAIR | timeouts)
+    run = launch(job, out=out).wait()
+    assert len(run.events("view")) == 1
+    assert "[worker-0] INFO:root:worker-0 to finish evaluating" in run.output
+    draws = {line.split()[0]: line.split()[2:] for line in run.output.splitlines() if " draws " in line}
+    assert [draws["[worker-0]"][2], draws["[worker-1]"][2]] == ["4", "3"]
+    assert draws["[worker-0]"][0] != draws["[worker-1]"][0]
+    assert "rank 0.5000  test accuracy 0.2500" in run.output, "the progress line"
+    assert run.result["steps"] == 6
+    assert run.result["metrics"].items() >= {"rank": 0.5, "test_accuracy": 0.75}.items()
+    points = [json.loads(line) for line in (run.out / "metrics.jsonl").read_text().splitlines()]
+    assert [(p["step"], p["test_accuracy"]) for p in points if "loss" not in p] == [(2, 0.25), (6, 0.75)]
+    (events,) = (run.out / "tensorboard").iterdir()
+    assert b"test/accuracy" in events.read_bytes() and b"train/rank" in events.read_bytes()
+
+
+def test_workers_whose_models_differ_are_refused(launch, script_job):
+    source = loop("pass", before="model = torch.nn.Linear(4, 2 + int(me[-1]))")
+    run = launch(script_job(source, cluster=PAIR)).wait(1)
+    assert "does not train this job's model: its tensor weight has shape" in run.output
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        pytest.param(
+            loop("optimizer.param_groups[0]['lr'] = 0.2 if job.is_chief and job.steps_done == 3 else 0.1"),
+            "the workers disagree in step 3: used.0.lr is 0.1 here, and 0.2 on the chief",
+            id="rates",
+        ),
+        pytest.param(
+            loop(
+                "model.seen += job.is_chief", "model.register_buffer('seen', torch.tensor(0, device=device))"
+            ),
+            "the workers disagree on the buffer seen (I64)",
+            id="counter",
+        ),
+    ],
+)
+def test_workers_that_disagree_fail_the_job(source, words, device, launch, script_job):
+    assert words in launch(script_job(source, device=device, cluster=PAIR)).wait(1).output
+
+
+def test_mistakes_that_only_servers_would_turn_into_a_wrong_model(device, launch, script_job):
+    """None of these steps is applied, so one script can go through them all."""
+    source = script("""
+        from pscluster import InputError
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        job = ps.join(model, optimizer, overlap=True)
+        x = next(batches := job.batches(data, batch=8, steps=9)).to(device)
+
+        def attempt(action):
+            try:
+                action()
+            except InputError as error:
+                print(error)
+
+        model(x).sum().backward()
+        attempt(lambda: job.weigh(3))
+        attempt(lambda: job.step(weight=3))
+        optimizer.param_groups[0]["lr"] = 0.2
+        attempt(job.step)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        attempt(job.step)
+        attempt(lambda: model(x).sum().backward())
+        with torch.no_grad():
+            model.weight.clamp_(0, 0.01)
+        attempt(job.step)
+    """)
+    run = launch(script_job(source, device=device, cluster={"workers": 1, "servers": 1})).wait()
+    assert run.result["steps"] == 0
+    for words in (
+        "call job.weigh() before backward()",
+        "with the weight 8, not 3",
+        "a rate or requires_grad changed after backward() began",
+        "was edited after backward() had sent it",
+        "got a second gradient in one pass",
+        "weight was changed outside job.step()",
+    ):
+        assert words in run.output
+
+
+@pytest.mark.gpu
+def test_a_lone_gpu_never_saves_what_came_of_a_gradient_that_was_not_finite(launch, script_job):
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    source = loop("model.bias.grad[0] = float('nan') if job.steps_done == 3 else 0")
+    job = script_job(source, device="cuda", cluster={"max_restarts": 0}, checkpoint={"every": 1, "keep": 9})
+    run = launch(job).wait(1)
+    assert "the gradient was not finite at step 3" in run.output
+    assert not (run.out / "model.safetensors").exists()
+    assert all(int(path.name[5:]) <= 3 for path in (run.out / "checkpoints").glob("step-*"))
+
+
+def test_frozen_tensors_do_not_cross_the_network_in_a_step(launch, script_job):
+    before = "model.register_parameter('base', torch.nn.Parameter(torch.rand(2**20), requires_grad=False))"
+    cluster = {"workers": 1, "servers": 2, "replicas": 2, "transport": "tcp"}
+    source = loop("time.sleep(0.01)", before)
+    run = launch(script_job(source, train={"steps": 100}, cluster=cluster, checkpoint={"every": 0})).wait()
+    servers = json.loads((run.out / "status.json").read_text())["servers"]
+    moved = sum(server["bytes_sent"] + server["bytes_received"] for server in servers)
+    assert 4 * 2**20 < moved < 100 * 2**20  # It would be 16 MiB a step.
+
+
+@pytest.mark.parametrize("frozen", [0, pytest.param(2**25, marks=pytest.mark.slow)])
+def test_replies_that_come_while_backward_runs(frozen, device, launch, script_job):
+    """With the frozen values, a GPU has no room to land a whole version."""
+    source = script(f"""
+        import copy
+        layers = [part for _ in range(8) for part in (torch.nn.Linear(700, 700), torch.nn.Tanh())]
+        model = torch.nn.Sequential(*layers)
+        model.idle = torch.nn.Parameter(torch.ones({frozen}), requires_grad=False)
+        twin, data = copy.deepcopy(model.to(device)), torch.randn(8, 700, device=device)
+        for layer in layers[:8:2]:
+            layer.weight.register_hook(lambda grad: time.sleep(0.01))
+        own, plain = (torch.optim.SGD(net.parameters(), lr=1, momentum=0.5) for net in (model, twin))
+        job = ps.join(model, own, overlap=True)
+        for x in job.batches(data, batch=8, steps=5):
+            (model(x) - x).square().mean().backward()
+            job.step()
+            (twin(data) - data).square().mean().backward()
+            plain.step(), plain.zero_grad()
+            torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+        print("compared", job.steps_done)
+    """)
+    assert launch(script_job(source, device=device, cluster=PAIR)).wait().output.count("compared 5") == 2

@@ -1,0 +1,170 @@
+"""The kernels against the formulas in NumPy, and the GPU's against the CPU's."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pscluster.common.codec import runs
+from pscluster.common.codec.gpu import GpuCodec
+from pscluster.common.codec.host import Codec
+from pscluster.common.model.plan import GRAIN, Plan
+from pscluster.common.model.tensors import TensorSpec
+
+TENSORS = (
+    TensorSpec("odd", (4099,)),
+    TensorSpec("small", (4095,)),
+    TensorSpec("empty", (0,)),
+    TensorSpec("wide", (70, 131)),
+    TensorSpec("statistic", (5000,), "buffer"),
+    TensorSpec("counter", (3,), "bytes", dtype="I64"),
+)
+PLAN = Plan(TENSORS, 3 * GRAIN)
+CODECS = pytest.mark.parametrize("name", ["bf16", "onebit"])
+
+
+def noise(seed, plan=PLAN):
+    random, flat = np.random.default_rng(seed), np.zeros(plan.size, np.float32)
+    for tensor, view in zip(plan.tensors, plan.split(flat), strict=True):
+        view[...] = (
+            random.integers(0, 256, view.shape) if tensor.kind == "bytes" else random.normal(size=view.shape)
+        )
+    return flat
+
+
+def quantised(name, flat, plan=PLAN):
+    result = flat.copy()
+    for chunk in plan.chunks:
+        for index, start, stop, _ in plan.segments[chunk]:
+            tensor, values = plan.tensors[index], result[plan.span(chunk)][start:stop]
+            if tensor.kind == "param" and name == "bf16":
+                mantissas, exponents = np.frexp(values)
+                values[:] = np.ldexp(np.round(mantissas * 256) / 256, exponents)
+            elif tensor.kind == "param" and tensor.size >= 4096:
+                for run in np.split(values, range(512, len(values), 512)):
+                    for side in (run >= 0, run < 0):
+                        run[side] = run[side].mean() if side.any() else 0
+    return result
+
+
+def encoded(encoder, codec, flat, view=1, absent=()):
+    packed = np.zeros(codec.offsets[-1], np.float32)
+    for chunk in codec.plan.chunks:
+        encoder.encode(view, chunk, flat[codec.plan.span(chunk)], absent, packed[codec.span(chunk)])
+    return packed
+
+
+def decoded(codec, packed):
+    flat = np.full(codec.plan.size, np.nan, np.float32)
+    for chunk in codec.plan.chunks:
+        codec.accumulate(chunk, packed[codec.span(chunk)], 1, flat[codec.plan.span(chunk)], first=True)
+    return flat
+
+
+def test_the_published_example_of_one_bit(monkeypatch):
+    monkeypatch.setattr(runs, "LEAST_FOR_ONEBIT", 0)
+    codec = Codec(Plan([TensorSpec("x", (5,))], GRAIN), "onebit")
+    encoder = codec.encoder()
+    packed = encoded(encoder, codec, np.array([0.5, -1, 1.5, -3, 0, *[0] * 11], np.float32))
+    assert packed[:2] == pytest.approx([2 / 3, -2])
+    assert packed.view(np.uint32)[2] & 31 == 0b10101
+    assert encoder._residual == pytest.approx([-1 / 6, 1, 5 / 6, -1, -2 / 3, *[0] * 11], abs=1e-7)
+
+
+@CODECS
+@given(sizes=st.lists(st.integers(0, 9000), min_size=1, max_size=4), pages=st.integers(1, 9))
+def test_a_push_is_the_formula_for_any_tensors_and_chunks(name, sizes, pages):
+    plan = Plan(
+        [TensorSpec(f"t{i}", (size,)) for i, size in enumerate(sizes)] + [*TENSORS[-2:]], pages * GRAIN
+    )
+    codec, flat = Codec(plan, name), noise(0, plan)
+    assert codec.offsets[-1] <= plan.size
+    found = decoded(codec, encoded(codec.encoder(), codec, flat))
+    np.testing.assert_allclose(found, quantised(name, flat, plan), rtol=1e-6 if name == "onebit" else 0)
+
+
+@CODECS
+def test_what_a_push_misses_goes_with_later_ones_until_the_view_changes(name):
+    codec = Codec(PLAN, name)
+    encoder, steps = codec.encoder(), [noise(seed) for seed in range(20)]
+    sent = sum(decoded(codec, encoded(encoder, codec, flat)) for flat in steps)
+    assert np.abs(encoder._residual).max() > 1e-3
+    np.testing.assert_allclose(sent + encoder._residual, sum(steps), atol=2e-5)
+
+    kept = PLAN.split(encoder._residual.copy())[3]
+    found = decoded(codec, encoded(encoder, codec, steps[0], absent=[3, 4]))
+    assert not PLAN.split(found)[3].any()
+    assert (PLAN.split(encoder._residual)[3] == kept).all()
+    assert (PLAN.split(found)[4] == PLAN.split(steps[0])[4]).all(), "others' buffers are averaged with it"
+
+    fresh = encoded(codec.encoder(), codec, steps[0])
+    assert encoded(encoder, codec, steps[0], view=2).tobytes() == fresh.tobytes()
+
+
+@CODECS
+def test_workers_follow_the_published_weights_bit_for_bit_and_those_reach_the_master(name):
+    codec, master = Codec(PLAN, name), noise(1)
+    published, workers = noise(2), noise(2)
+    for _ in range(150):
+        for chunk in PLAN.chunks:
+            span = PLAN.span(chunk)
+            change = codec.publish(chunk, master[span], published[span], published[span])
+            codec.advance(chunk, change, workers[span], workers[span])
+        assert workers.tobytes() == published.tobytes()
+    assert np.abs(published - master).mean() < 0.01
+
+
+@CODECS
+@pytest.mark.parametrize("bits", [0x7F800000, 0xFF800000, 0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF])
+def test_what_is_not_finite_stays_so(name, bits):
+    codec, flat = Codec(PLAN, name), noise(3)
+    flat.view(np.uint32)[4098] = bits
+    assert not np.isfinite(decoded(codec, encoded(codec.encoder(), codec, flat))).all()
+
+
+def test_one_bit_takes_a_28th():
+    codec = Codec(Plan([TensorSpec("large", (1 << 20,))], 1 << 18), "onebit")
+    assert codec.offsets[-1] == (1 << 20) * 18 // 512
+
+
+@pytest.fixture(params=["cupy", "torch"])
+def gpu(request):
+    library = pytest.importorskip(request.param)
+    if request.param == "cupy":
+        from pscluster.worker.engine.train.gpu_transfer import CupyGpu
+
+        return CupyGpu(), library.cuda.runtime.deviceSynchronize
+    if not library.cuda.is_available():
+        pytest.skip("no GPU")
+    from pscluster.worker.torch.codec_gpu import TorchGpu
+
+    return TorchGpu(library.device("cuda", 0)), library.cuda.synchronize
+
+
+@pytest.mark.gpu
+@CODECS
+def test_a_gpu_packs_and_unpacks_as_the_cpu_does(name, gpu):
+    (gpu, synchronize), codec = gpu, Codec(PLAN, name)
+    on_gpu, encoder = GpuCodec(gpu, codec), codec.encoder()
+    gradient, weights = gpu.zeros(PLAN.size), gpu.zeros(PLAN.size)
+    expected, found = np.zeros((2, PLAN.size), np.float32)
+    for step, (view, absent) in enumerate([(1, ()), (1, (3,)), (1, ()), (2, ())]):
+        flat, packed = noise(step), np.zeros(codec.offsets[-1], np.float32)
+        gpu.upload(flat, gradient)
+        for chunks in (PLAN.chunks[2::3], [c for c in PLAN.chunks if c % 3 < 2]):
+            on_gpu.encode(view, chunks, gradient, absent, packed)
+        synchronize()
+        theirs = decoded(codec, encoded(encoder, codec, flat, view, absent))
+        np.testing.assert_allclose(decoded(codec, packed), theirs, rtol=0, atol=1e-5 * (name == "onebit"))
+        on_gpu.advance(PLAN.chunks, packed, weights)
+        for chunk in PLAN.chunks:
+            own = expected[PLAN.span(chunk)]
+            codec.advance(chunk, packed[codec.span(chunk)], own, own)
+        gpu.download(weights, found)
+        synchronize()
+        assert (found == expected).all()
+    flat[7] = np.nan
+    gpu.upload(flat, gradient)
+    on_gpu.encode(2, PLAN.chunks, gradient, (), packed)
+    synchronize()
+    assert np.isnan(decoded(codec, packed)).any()

@@ -1,0 +1,121 @@
+"""Each mode and codec with a PyTorch script, on real processes."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pscluster.worker.training.sample_order import BatchOrder
+from tests.worker.training.outer import train_locally
+from tests.worker.training.train import BATCH, OPTIMIZERS, SAMPLES, STEPS, build, rate
+
+SCRIPT = Path(__file__).with_name("train.py")
+slow = pytest.mark.slow
+
+
+def locally(name, outer, workers, period):
+    """With one worker and averaging, that is the plain loop."""
+    data, nets = build("cpu")[0], [build("cpu")[1] for _ in range(workers)]
+
+    def step(worker, optimizer, number, indices):
+        def backward():
+            optimizer.zero_grad()
+            loss = nets[worker](data[indices])
+            loss.backward()
+            return loss
+
+        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate(number)
+        optimizer.step(backward)
+
+    batches = [BatchOrder(SAMPLES, BATCH, 0).indices(number) for number in range(STEPS)]
+    train_locally(outer, nets, lambda net: OPTIMIZERS[name](net.parameters()), step, batches, period)
+    return {key: param.detach() for key, param in nets[0].named_parameters()}
+
+
+@pytest.fixture
+def train(device, launch, script_job, tmp_path):
+    def run(sync, *arguments):
+        cluster = {"workers": 2, "servers": 2, "replicas": 2}
+        job = script_job(SCRIPT, [tmp_path, *arguments], device, sync=sync, cluster=cluster)
+        finished = launch(job).wait()
+        weights, start = load_file(finished.out / "model.safetensors"), build("cpu")[1].state_dict()
+        copies = list(tmp_path.glob(f"{finished.result['steps']}-*.safetensors"))
+        assert copies or "break" in arguments
+        for path in copies if "break" not in arguments else ():
+            torch.testing.assert_close(load_file(path), weights, rtol=0, atol=0)
+        for name in ("frozen.weight", "unused.weight"):
+            assert torch.equal(weights[name], start[name])
+        assert weights["watch.num_batches_tracked"] > 5
+        assert 0.01 < weights["watch.running_mean"].abs().max() < 1
+        return finished, weights
+
+    return run
+
+
+def miss(weights, exact):
+    start = build("cpu")[1].up.weight.detach()
+    return float((weights["up.weight"] - exact["up.weight"]).norm() / (exact["up.weight"] - start).norm())
+
+
+@pytest.mark.parametrize(
+    ("name", "outer", "flags"),
+    [
+        ("radam", "diloco", ["scaler"]),
+        pytest.param("sgd", "block_momentum", ["loader"], marks=slow),
+        pytest.param("sgd", "elastic", [], marks=slow),
+        pytest.param("lbfgs", "average", [], marks=slow),
+    ],
+)
+def test_local_mode_runs_any_optimiser_and_equals_its_formula(name, outer, flags, train):
+    _, weights = train({"mode": "local", "outer": outer, "period": 4}, name, *flags)
+    expected = locally(name, outer, 2, 4)
+    tolerance = 1e-3 if name == "lbfgs" else 1e-5
+    torch.testing.assert_close({key: weights[key] for key in expected}, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("sync", "flags", "most"),
+    [
+        ({"codec": "onebit", "exact_steps": 5}, ["overlap", "kill"], 0.4),
+        ({"mode": "async", "codec": "bf16"}, ["loader", "kill", "overlap"], 0.7),
+        pytest.param({"codec": "bf16"}, ["scaler"], 0.002, marks=slow),
+        pytest.param({"mode": "async", "group_size": 2}, ["loader"], 1e-5, marks=slow),
+        pytest.param({"mode": "async"}, ["scaler", "nan"], 0.7, marks=slow),
+        pytest.param(
+            {"mode": "local", "outer": "average", "period": 3, "codec": "onebit"}, ["nan"], 0.7, marks=slow
+        ),
+        pytest.param({"mode": "local", "outer": "elastic", "period": 3}, ["kill"], 0.7, marks=slow),
+    ],
+    ids=str,
+)
+def test_a_lossy_mode_stays_near_the_plain_loop(sync, flags, most, train):
+    run, weights = train(sync, "sgd", *flags)
+    assert miss(weights, locally("sgd", "average", 1, STEPS)) < most
+    assert len(run.events("left")) == ("kill" in flags)
+    assert [event["workers"] for event in run.events("skipped")] == [["worker-1"]] * ("nan" in flags)
+
+
+@slow
+@pytest.mark.parametrize("mode", ["async", "local"])
+def test_a_break_ends_the_job(mode, train):
+    run, _ = train({"mode": mode}, "sgd", "break")
+    assert (16 if mode == "local" else 30) <= run.result["steps"] <= STEPS
+
+
+def test_sync_mode_refuses_another_optimiser_and_points_to_local_mode(launch, script_job, tmp_path):
+    run = launch(script_job(SCRIPT, [tmp_path, "radam"], cluster={"max_restarts": 0})).wait(1)
+    assert "cannot run torch.optim.radam.RAdam" in run.output
+    assert "set sync.mode to local" in run.output
+
+
+@slow
+def test_a_finished_elastic_run_resumes_with_its_model_and_a_frozen_layer_keeps_its_change(
+    train, launch, tmp_path
+):
+    run, weights = train({"mode": "local", "outer": "elastic"}, "sgd", "freeze")
+    assert not torch.equal(weights["up.weight"], build("cpu")[1].up.weight)
+    earlier = set(tmp_path.glob("*.safetensors"))
+    launch(run.out, "--resume", out=run.out).wait()
+    first, _ = set(tmp_path.glob("*.safetensors")) - earlier
+    torch.testing.assert_close(load_file(first), weights, rtol=0, atol=0)

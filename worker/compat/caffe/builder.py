@@ -1,0 +1,219 @@
+"""The state of one net's translation: its blobs, the layers made so far, and who owns which tensor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pscluster.common.errors import InputError
+from pscluster.common.spec.document import dotted
+from pscluster.common.spec.validate import validate
+from pscluster.worker.compat.caffe.reading import Layer, Param, State
+from pscluster.worker.compat.draft import Draft, Wish
+from pscluster.worker.data.samples.form import DATA, LABEL, Input
+from pscluster.worker.engine.base.shapes import Shape, describe
+from pscluster.worker.engine.layers.base import LAYERS
+from pscluster.worker.engine.layers.score import Score
+from pscluster.worker.proto.text import Place
+
+MAX_NAME = 180
+
+
+class Refused(Exception):
+    """A fault of the layer at hand, perhaps at one of its fields."""
+
+    def __init__(self, text: str, place: Place | None = None) -> None:
+        super().__init__(text)
+        self.place = place
+
+
+class Missing(Refused):
+    """A field. It is not told if the layer has one that could not be read, which is the likely cause."""
+
+
+class Unknown(Refused):
+    """A blob or its shape. It is not told after an earlier layer's fault, which is the likely cause."""
+
+
+class Value(NamedTuple):
+    """What a blob holds."""
+
+    name: str
+    """Of the engine's input or layer."""
+    shape: Shape | None
+    """Of one sample, if it is known."""
+    score: bool = False
+    """A loss or an accuracy. It is of the whole batch, and so is its shape."""
+
+
+class Made(NamedTuple):
+    options: dict[str, Any]
+    place: Place
+
+
+@dataclass
+class Builder:
+    draft: Draft
+    wish: Wish
+    state: State
+    phase: str
+    """The engine's."""
+    trained: dict[tuple[str, int], str]
+    """The tensor of each layer's name and blob in the training net. Tests take theirs from there."""
+    iter_size: int = 1
+    seed: int = 0
+    made: list[Made] = field(default_factory=list)
+    taken: set[str] = field(default_factory=lambda: {DATA, LABEL})
+    reserved: set[str] = field(default_factory=set)
+    """The names of the layers that have blobs. They keep them, since weights are matched by name."""
+    batch: int = 0
+    shuffle: bool = False
+    source: dict[str, Any] | None = None
+    source_places: dict[tuple[str, ...], Place] = field(default_factory=dict)
+    inputs: dict[str, Input | None] = field(default_factory=dict)
+    unfed: list[tuple[Place, str]] = field(default_factory=list)
+    """Why its data cannot be trained on, unless an override names other files."""
+    seen: Shape | None = None
+    """The shape of `data`, if it comes from the first record of an image set that is here."""
+    stated: bool = False
+    """Whether it has an input that only a program could fill."""
+    dummy: bool = False
+    """Whether a DummyData layer stands for an input."""
+    multipliers: dict[str, Param] = field(default_factory=dict)
+    tensors: dict[tuple[str, int], str] = field(default_factory=dict)
+    _owners: dict[str, tuple[str, Shape | None]] = field(default_factory=dict)
+
+    def is_training(self, layer: Layer) -> bool:
+        """Whether Caffe runs this layer as in training."""
+        return (layer.phase or self.state.phase) == "TRAIN"
+
+    def free(self, wanted: str) -> str:
+        name = "".join(filter(str.isprintable, wanted[:MAX_NAME])).strip() or "unnamed"
+        name = name if name + "_" * 4 not in self.taken else f"{name}_{len(self.taken)}"
+        while name in self.taken or name in self.reserved:
+            name += "_"
+        self.taken.add(name)
+        return name
+
+    def add(
+        self,
+        layer: Layer,
+        kind: str,
+        inputs: Sequence[Value],
+        *,
+        name: str = "",
+        roles: Sequence[str] = (),
+        **options: Any,
+    ) -> Value:
+        """Makes one of the engine's layers. `roles` name its tensors, in the order of Caffe's blobs."""
+        if not name and TYPES[layer.type].learned:
+            self.reserved.discard(layer.name)
+        name = self.free(name or layer.name or (layer.tops or [kind])[0])
+        raw = {"type": kind, "name": name, "inputs": [value.name for value in inputs]}
+        raw |= {key: value for key, value in options.items() if value is not None}
+        raw |= self._multipliers(layer, roles) if kind != "batch_norm" else {}
+        shapes = [value.shape or (1,) for value in inputs if value.shape is not None]
+        try:
+            checked = validate(LAYERS[kind].options_class, raw)
+            built = LAYERS[kind](name, checked, shapes) if len(shapes) == len(inputs) else None
+        except InputError as error:
+            raise Refused(f"{dotted(error.key)}: {error}" if error.key else str(error)) from None
+        if roles:
+            raw |= self._share(layer, name, roles, [t.spec.shape for t in built.tensors] if built else None)
+        self.made.append(Made(raw, layer.place))
+        if issubclass(LAYERS[kind], Score):
+            return Value(name, (), score=True)
+        return Value(name, built.output_shape if built else None)
+
+    def note_params(self, layer: Layer) -> None:
+        """A shared blob has the multipliers that any of its layers gives. Raises Refused."""
+        for param in (param for param in layer.params if param.name):
+            known = self.multipliers.get(param.name, param)
+            pairs = list(zip(known[1:3], param[1:3], strict=True))
+            if any(None not in pair and pair[0] != pair[1] for pair in pairs):
+                raise Refused(f"the shared param {param.name} has other multipliers above; make them equal")
+            rate, decay = (new if old is None else old for old, new in pairs)
+            self.multipliers[param.name] = Param(param.name, rate, decay)
+
+    def _multipliers(self, layer: Layer, roles: Sequence[str]) -> dict[str, Any]:
+        params = [*layer.params, *[Param()] * len(roles)][: len(roles)]
+        found = {}
+        for key in ("lr_mult", "decay_mult"):
+            given = (getattr(self.multipliers.get(param.name, param), key) for param in params)
+            values = [1.0 if value is None else value for value in given]
+            if any(value != 1 for value in values):
+                found[key] = values if len(set(values)) > 1 else values[0]
+        return found
+
+    def _share(
+        self, layer: Layer, name: str, roles: Sequence[str], shapes: Sequence[Shape] | None
+    ) -> dict[str, Any]:
+        if len(layer.params) > len(roles):
+            self.draft.notice(
+                f"layer {name} has {len(roles)} blobs; its further params have no effect", layer.place
+            )
+        entries = []
+        for index, role in enumerate(roles):
+            param = layer.params[index] if index < len(layer.params) else Param()
+            own, shape = f"{name}.{role}", shapes[index] if shapes else None
+            tensor = self.trained.get((name, index), own)
+            if param.name:
+                first, wanted = self._owners.setdefault(param.name, (tensor, shape))
+                tensor = self.trained.get((name, index), first)
+                if shape and wanted and shape != wanted and not param.permissive:
+                    raise Refused(
+                        f"the shared param {param.name} is {describe(shape)} here and {describe(wanted)} "
+                        "above; make the layers alike, or for equal counts set `share_mode: PERMISSIVE`"
+                    )
+            if tensor == own and layer.name and name != layer.name:
+                raise Refused("weights go by a layer's name, and this one is taken or not plain; rename it")
+            self.tensors[name, index] = tensor
+            entries.append({} if tensor == own else {"name": tensor})
+        return {"params": entries} if any(entries) else {}
+
+
+Translator = Callable[[Builder, Layer, list[Value]], list[Value]]
+"""Takes the values of a layer's bottoms, and returns those of its tops. Raises Refused."""
+
+
+class Type(NamedTuple):
+    translate: Translator
+    bottoms: tuple[int, int | None]
+    """The fewest and the most."""
+    learned: bool
+    """Whether it may have blobs."""
+
+
+TYPES: dict[str, Type] = {}
+
+
+def translates(
+    *names: str, bottoms: int | tuple[int, int | None] = 1, learned: bool = False
+) -> Callable[[Translator], Translator]:
+    def register(function: Translator) -> Translator:
+        counts = (bottoms, bottoms) if isinstance(bottoms, int) else bottoms
+        TYPES.update(dict.fromkeys(names, Type(function, counts, learned)))
+        return function
+
+    return register
+
+
+def unless(value: Any, default: Any) -> Any:
+    """None for an option at the engine's default, which keeps a converted job short."""
+    return None if value == default else value
+
+
+def axis_of(axis: int, value: Value) -> int | None:
+    """Caffe's default axis is always 1, and the engine's only for vectors and images."""
+    return None if axis == 1 and value.shape is not None and len(value.shape) in (0, 1, 3) else axis
+
+
+def known(value: Value, why: str) -> Shape:
+    if value.shape is None:
+        raise Unknown(f"{why}, so the shape of the data must be known; start where the data's files are")
+    return value.shape
+
+
+def as_vector(net: Builder, layer: Layer, value: Value) -> Value:
+    if value.shape is not None and len(value.shape) < 2:
+        return value
+    return net.add(layer, "flatten", [value], name=f"{layer.name}_flat")

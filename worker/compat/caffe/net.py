@@ -1,0 +1,211 @@
+"""Turns one net, in one state, into the engine's layers; and counts its data as Caffe does."""
+
+import math
+from dataclasses import dataclass, field
+
+from pscluster.common.spec.model import MAX_LAYERS
+from pscluster.common.spec.validate import suggest
+from pscluster.worker.compat.caffe import composed, learned, plain, sources
+from pscluster.worker.compat.caffe.builder import TYPES, Builder, Missing, Refused, Unknown, Value
+from pscluster.worker.compat.caffe.foreign import cure_for
+from pscluster.worker.compat.caffe.reading import Layer
+from pscluster.worker.compat.caffe.scores import LOSSES, SCORES, WEIGHTED, add_weighted_top
+from pscluster.worker.compat.draft import Tops
+from pscluster.worker.proto.text import Block, Faults, Place
+
+__all__ = ["Net", "composed", "learned", "plain"]  # Importing a module registers its types.
+
+_PASSING = ("Silence", "Split")
+
+
+@dataclass
+class _Top:
+    """One version of a blob."""
+
+    name: str
+    value: Value
+    readers: int = 0
+    weighted: bool = False
+
+
+@dataclass
+class Net:
+    built: Builder
+    faults: Faults
+    _blobs: dict[str, _Top] = field(default_factory=dict)
+    _rows: list[tuple[str, list[_Top]]] = field(default_factory=list)
+    _unfolded: dict[str, Value] = field(default_factory=dict)
+    _stages: list[str] = field(default_factory=list)
+    """Those that the file's data layers ask for."""
+    _is_fed: bool = False
+    _faulty: bool = False
+
+    def translate(self, block: Block, layers: list[Layer]) -> None:
+        built = self.built
+        built.reserved = {layer.name for layer in layers if layer.type in TYPES and TYPES[layer.type].learned}
+        feeders = (own for own in (*block.layer, *block.layers) if not own.bottom)
+        self._stages = sorted({stage for own in feeders for rule in own.include for stage in rule.stage})
+        self._is_fed = bool(block.input) or any(not layer.bottoms for layer in layers)
+        built.taken |= _names_of_figures(layers) - built.reserved
+        for layer in layers:
+            try:
+                built.note_params(layer)
+            except Refused as fault:
+                self._refuse(layer, fault)
+        if block.input:
+            try:
+                values = sources.legacy_inputs(built, block)
+            except Refused as fault:
+                self.faults.add(block.place("input"), str(fault))
+                values = []
+            self._record("input", block.input, values)
+        for layer in layers:
+            if len(built.made) > MAX_LAYERS:
+                return self.faults.add(
+                    layer.place, f"the net has over {MAX_LAYERS} layers, which is the limit"
+                )
+            try:
+                self._translate(layer)
+            except Refused as fault:
+                self._refuse(layer, fault)
+                layer.block.ignore(*(name for _, name in layer.block.unread()))
+                self._record(layer.name, layer.tops, [])
+
+    def _refuse(self, layer: Layer, fault: Refused) -> None:
+        follows = {Unknown: self._faulty, Missing: any(layer.block.unknown())}
+        if not follows.get(type(fault)):
+            self.faults.add(fault.place or layer.place, f"layer {layer.name}: {fault}")
+        self._faulty = True
+
+    def _translate(self, layer: Layer) -> None:
+        read = [self._blobs.get(name) for name in layer.bottoms]
+        for top in filter(None, read):
+            top.readers += 1
+        _check_type(layer)
+        self.faults.add_unknown(layer.block)
+        weights = _check_counts(layer)
+        for index, name in enumerate(layer.tops):
+            if name in self._blobs and layer.bottoms[index : index + 1] != [name]:
+                raise Refused(
+                    f"an earlier layer has the top {name} too; rename one", layer.block.place("top", index)
+                )
+        inputs = [self._input(layer, index, top) for index, top in enumerate(read)]
+        values = TYPES[layer.type].translate(self.built, layer, inputs)
+        names = layer.tops or ["(automatic)"] * (layer.type in LOSSES)
+        if len(values) != len(names):
+            raise Refused(
+                f"a {layer.type} has {len(values)} top{'s' * (len(values) != 1)} here, not {len(names)}"
+            )
+        for index, (top, weight) in enumerate(
+            zip(self._record(layer.name, names, values), weights, strict=False)
+        ):
+            top.weighted = bool(weight)
+            if weight and (index or not top.value.score or layer.type not in WEIGHTED):
+                add_weighted_top(self.built, layer, top.name, top.value, weight)
+
+    def _input(self, layer: Layer, index: int, top: _Top | None) -> Value:
+        name, place = layer.bottoms[index], layer.block.place("bottom", index)
+        if top is None:
+            fault = self._lacking(name, place)
+            self._blobs[name] = _Top(name, Value(name, None))  # Once is enough.
+            raise fault
+        value = top.value
+        if layer.type in _PASSING:
+            return value
+        if value.score:
+            cure = "remove this layer; `loss_weight` scales losses and adds them up"
+            raise Refused(f"{name} is a loss or an accuracy, which no layer can read; {cure}", place)
+        if value.name not in self.built.inputs:
+            if layer.propagate_down and not layer.propagate_down[index]:
+                return self.built.add(layer, "stop_gradient", [value], name=f"{layer.name}_{name}")
+        elif value.shape and len(value.shape) == 2 and not (layer.type in SCORES and index):
+            if (
+                value.name not in self._unfolded
+            ):  # The engine takes such an input for an image of one channel.
+                image = Value(value.name, (1, *value.shape))
+                self._unfolded[value.name] = self.built.add(
+                    layer, "reshape", [image], name=name, shape=list(value.shape)
+                )
+            return self._unfolded[value.name]
+        return value
+
+    def _lacking(self, name: str, place: Place) -> Refused:
+        problem = f"no earlier layer of the {self.built.state.phase} net has the top {name!r}"
+        if self._is_fed:
+            return Refused(f"{problem}; {suggest(name, self._blobs, 'blobs')}", place)
+        stages = f"choose among the stages {', '.join(self._stages)} with --stage, or in the solver's states"
+        return Unknown(
+            f"{problem}; this state has no data layer, so {stages if self._stages else 'add one'}", place
+        )
+
+    def _record(self, layer: str, names: list[str], values: list[Value]) -> list[_Top]:
+        """Without values, it lets the layers after a faulty one be checked."""
+        values = values or [Value(name, None) for name in names]
+        tops = [_Top(name, value) for name, value in zip(names, values, strict=True)]
+        self._blobs |= {top.name: top for top in tops}
+        self._rows.append((layer, tops))
+        return tops
+
+    @property
+    def outputs(self) -> list[str]:
+        """The layers whose tops nothing reads."""
+        ends = (top.value for _, tops in self._rows for top in tops if not (top.readers or top.weighted))
+        return list(
+            dict.fromkeys(end.name for end in ends if not end.score and end.name not in self.built.inputs)
+        )
+
+    def table(self, batch: int | None) -> list[Tops]:
+        """A top that is used more than once is followed by a Split layer, with one top for each use."""
+        rows: list[Tops] = []
+
+        def add(name: str, tops: list[_Top]) -> None:
+            shapes = [
+                (*[batch or self.built.batch] * (not t.value.score), *(t.value.shape or ())) for t in tops
+            ]
+            size = 4 * sum(map(math.prod, shapes))
+            rows.append(Tops(name, shapes, size, size + (rows[-1].total if rows else 0)))
+
+        for layer, tops in self._rows:
+            add(layer, tops)
+            for index, top in enumerate(tops):
+                if (uses := top.readers + top.weighted) > 1:
+                    add(f"{top.name}_{layer}_{index}_split", [top] * uses)
+        return rows
+
+
+def _names_of_figures(layers: list[Layer]) -> set[str]:
+    """A job's `loss` is its objective, and `accuracy` the first top-1. No other top may go by those."""
+    losses = [
+        (top, weight)
+        for layer in layers
+        for top, weight in zip(
+            layer.tops or [layer.name], layer.block.loss_weight or [layer.type in LOSSES], strict=False
+        )
+        if weight
+    ]
+    best = [own.tops for own in layers if own.type == "Accuracy" and own.block.accuracy_param.top_k == 1]
+    others = {"loss": losses not in ([], [("loss", 1)]), "accuracy": best[:1] not in ([], [["accuracy"]])}
+    return {name for name, is_other in others.items() if is_other}
+
+
+def _check_type(layer: Layer) -> None:
+    if layer.type == "V0":
+        raise Refused("this is the form before V1; run Caffe's upgrade_net_proto_text on the file")
+    if layer.type not in TYPES:
+        if fault := next((f for f in layer.block.unknown(deep=False) if "`type`" in f[1]), None):
+            raise Refused(fault[1], fault[0])
+        hint = cure_for(layer.type, has_bottoms=bool(layer.bottoms))
+        raise Refused(f"the type {layer.type!r} is not supported; {hint}", layer.block.place("type"))
+
+
+def _check_counts(layer: Layer) -> list[float]:
+    """Returns the loss weights."""
+    (fewest, most), count, weights = TYPES[layer.type].bottoms, len(layer.bottoms), layer.block.loss_weight
+    if not fewest <= count <= (count if most is None else most):
+        wanted = fewest if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
+        raise Refused(f"a {layer.type} takes {wanted} bottom{'s' * (wanted != 1)}, not {count}")
+    if weights and len(weights) != max(len(layer.tops), layer.type in LOSSES):
+        raise Refused("give one loss_weight for each top, or none", layer.block.place("loss_weight"))
+    if layer.propagate_down and len(layer.propagate_down) != count:
+        raise Refused("give one propagate_down for each bottom, or none", layer.block.place("propagate_down"))
+    return list(weights)

@@ -1,0 +1,154 @@
+"""Reads a solver or a net in any of its forms, and gives a net's layers in today's terms."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pscluster.common.errors import InputError
+from pscluster.common.spec.text import SAVE_AS_UTF8, glimpse
+from pscluster.worker.compat.open import HEAD_BYTES, is_binary
+from pscluster.worker.proto import caffemodel
+from pscluster.worker.proto.binary import SIZED, Malformed, fields, mapped
+from pscluster.worker.proto.caffe import CAFFE
+from pscluster.worker.proto.text import Block, Faults, Place, load_text, parse_text
+
+_RENAMED = {
+    "SOFTMAX_LOSS": "SoftmaxWithLoss",
+    "HDF5_DATA": "HDF5Data",
+    "HDF5_OUTPUT": "HDF5Output",
+    **{name.upper(): name for name in ("ReLU", "TanH", "LRN", "MVN", "BNLL", "AbsVal", "ArgMax")},
+}
+_SOLVER_WORDS = re.compile(r"\b((train_|test_)?net(_param)?\s*[:{<]|(base_lr|max_iter|lr_policy)\s*:)")
+_STRINGS_AND_COMMENTS = re.compile(r""""[^"\n]*"|'[^'\n]*'|#.*""")
+_SOLVER_NETS = (21, 24, 25)
+
+
+class File(NamedTuple):
+    block: Block
+    is_solver: bool
+    binary: bool
+
+
+class State(NamedTuple):
+    phase: str
+    level: int = 0
+    stages: tuple[str, ...] = ()
+
+    def merged(self, given: Block) -> "State":
+        phase = given.phase if given.has("phase") else self.phase
+        return State(phase, given.level if given.has("level") else self.level, (*self.stages, *given.stage))
+
+
+class Param(NamedTuple):
+    """A multiplier that the file does not give is None."""
+
+    name: str = ""
+    lr_mult: float | None = None
+    decay_mult: float | None = None
+    permissive: bool = False
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What differs between the present form and V1. `block` has the rest."""
+
+    block: Block
+    name: str
+    type: str
+    bottoms: list[str]
+    tops: list[str]
+    params: list[Param]
+    propagate_down: list[bool]
+    phase: str | None
+
+    @property
+    def place(self) -> Place:
+        return self.block.place()
+
+
+def read_file(path: Path | str) -> File:
+    """Raises InputError."""
+    try:
+        with open(path, "rb") as file:
+            binary = is_binary(glimpse(file.read(HEAD_BYTES)))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not binary:
+        text = load_text(path)
+        is_solver = bool(_SOLVER_WORDS.search(_STRINGS_AND_COMMENTS.sub("", text)))
+        return File(parse_text(text, CAFFE.Solver if is_solver else CAFFE.Net, str(path)), is_solver, False)
+    if caffemodel.is_state(path):
+        raise InputError(f"{path} is a solver's state; name the solver, and give this to --snapshot")
+    if caffemodel.is_hdf5(path):
+        raise InputError(f"{path} holds only weights; name the net or the solver, and give this to --weights")
+    try:
+        data = mapped(path)
+        # Field 5 is a solver's rate, and in a net a flag.
+        is_solver = any(
+            (field.number in _SOLVER_NETS and field.kind == SIZED)
+            or (field.number, len(field.body)) == (5, 4)
+            for field in fields(data)
+        )
+        message = caffemodel.decoded(CAFFE.Solver, [data]) if is_solver else caffemodel.read_description(data)
+    except Malformed as error:
+        raise InputError(
+            f"{path} is not text, and as a binary file of Caffe's it {error}. If an editor shows it as text, "
+            f"{SAVE_AS_UTF8}"
+        ) from None
+    return File(Block.of(message, str(path)), is_solver, True)
+
+
+def layers_in(net: Block, state: State, faults: Faults, *, binary: bool) -> list[Layer]:
+    """Those that the state's rules keep. Faults of the others do not matter, and are passed over."""
+    for place, text in net.unknown(deep=False):
+        faults.add(place, text)
+    for inner in (net.state, *net.input_shape):
+        faults.add_unknown(inner)
+    if net.layer and net.layers:
+        faults.add(net.place("layers"), "a net has `layer` blocks or the older `layers`, never both")
+    found = [_present(block, binary) for block in net.layer] + [_older(block) for block in net.layers]
+    return [layer for layer in found if _is_kept(layer, state, faults)]
+
+
+def _present(block: Block, binary: bool) -> Layer:
+    def given(param: Block, name: str) -> Any:
+        return getattr(param, name) if param.has(name) else None
+
+    params = [
+        Param(own.name, given(own, "lr_mult"), given(own, "decay_mult"), own.share_mode == "PERMISSIVE")
+        for own in block.param
+    ]
+    phase = given(block, "phase")  # A snapshot has TRAIN in every layer, which says nothing of its use.
+    parts = block.bottom, block.top, params, block.propagate_down, None if binary else phase
+    return Layer(block, block.name, block.type, *parts)
+
+
+def _older(block: Block) -> Layer:
+    columns = block.param, block.blobs_lr, block.weight_decay, block.blob_share_mode
+    rows = ([own[index] if index < len(own) else None for own in columns] for index in range(8))
+    params = [Param(name or "", rate, decay, mode == "PERMISSIVE") for name, rate, decay, mode in rows]
+    kind = "V0" if block.has("layer") else _RENAMED.get(block.type, block.type.title().replace("_", ""))
+    name = block.name or block.layer.name
+    return Layer(block, name, kind, block.bottom, block.top, params[: max(map(len, columns))], [], None)
+
+
+def _is_kept(layer: Layer, state: State, faults: Faults) -> bool:
+    include, exclude = layer.block.include, layer.block.exclude
+    for rule in (*include, *exclude):
+        faults.add_unknown(rule)
+    layer.block.ignore("include", "exclude")
+    if include and exclude:
+        faults.add(layer.place, f"layer {layer.name} has both `include` and `exclude`; keep one kind")
+    matched = any(_matches(rule, state) for rule in include or exclude)
+    return matched if include else not matched
+
+
+def _matches(rule: Block, state: State) -> bool:
+    return bool(
+        (not rule.has("phase") or rule.phase == state.phase)
+        and (not rule.has("min_level") or state.level >= rule.min_level)
+        and (not rule.has("max_level") or state.level <= rule.max_level)
+        and set(rule.stage) <= set(state.stages)
+        and not set(rule.not_stage) & set(state.stages)
+    )

@@ -1,0 +1,167 @@
+"""A solver's own settings: the update rule, the rate, the log, snapshots and devices."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from pscluster.common.errors import Key
+from pscluster.common.spec.job import MAX_BATCH, JobSpec
+from pscluster.common.spec.load import Origins
+from pscluster.common.spec.validate import suggest
+from pscluster.worker.compat.draft import Draft
+from pscluster.worker.proto.text import Block, Faults
+
+# For each of Caffe's words: our type, and which field gives each of our keys.
+_RULES: dict[str, tuple[str, dict[str, str]]] = {
+    "SGD": ("sgd", {"momentum": "momentum"}),
+    "Nesterov": ("sgd", {"momentum": "momentum"}),
+    "AdaGrad": ("adagrad", {"eps": "delta"}),
+    "RMSProp": ("rmsprop", {"alpha": "rms_decay", "eps": "delta"}),
+    "AdaDelta": ("adadelta", {"rho": "momentum", "eps": "delta"}),
+    "Adam": ("adam", {"eps": "delta"}),
+}
+_POLICIES: dict[str, tuple[str, dict[str, str]]] = {
+    "fixed": ("constant", {}),
+    "step": ("step", {"step_size": "stepsize", "gamma": "gamma"}),
+    "multistep": ("multistep", {"milestones": "stepvalue", "gamma": "gamma"}),
+    "exp": ("exponential", {"gamma": "gamma"}),
+    "inv": ("inv", {"gamma": "gamma", "power": "power"}),
+    "poly": ("polynomial", {"power": "power"}),
+    "sigmoid": ("sigmoid", {"gamma": "gamma", "midpoint": "stepsize"}),
+}
+
+
+class Solver:
+    def __init__(self, block: Block, draft: Draft, faults: Faults) -> None:
+        self._block, self._draft, self._faults = block, draft, faults
+
+    def _put(self, key: Key, field: str, value: Any = None) -> None:
+        value = getattr(self._block, field) if value is None else value
+        self._draft.put(key, value, self._block.place(field))
+
+    def _refuse(self, field: str, text: str) -> None:
+        self._faults.add(self._block.place(field), text)
+
+    def translate(self) -> None:
+        block = self._block
+        block.ignore("layer_wise_reduce", "device_id")
+        self._put(("train", "steps"), "max_iter")
+        if block.random_seed >= 0:
+            self._put(("train", "seed"), "random_seed")
+        if block.iter_size < 1:
+            self._refuse("iter_size", "iter_size must be at least 1")
+        self._put(("train", "display", "every"), "display")
+        self._put(("train", "display", "average"), "average_loss")
+        self._put(("train", "display", "test_loss"), "test_compute_loss")
+        self._rule()
+        self._schedule()
+        self._snapshots()
+        places = (block.place("weights", index) for index in range(len(block.weights)))
+        named = (
+            (name.strip(), place)
+            for text, place in zip(block.weights, places, strict=True)
+            for name in text.split(",")
+        )
+        if files := [self._draft.find(name, place) for name, place in named if name]:
+            self._put(("model", "weights"), "weights", files)
+        if block.solver_mode == "CPU":
+            self._put(("cluster", "gpus"), "solver_mode", "none")
+        for field in ("debug_info", "snapshot_diff"):
+            if getattr(block, field):
+                self._draft.notice(f"{field} is not supported, and changes no result", block.place(field))
+
+    def _rule(self) -> None:
+        block, word = self._block, self._block.type
+        if block.has("solver_type"):
+            word = next(known for known in _RULES if known.upper() == block.solver_type)
+            if block.has("type"):
+                self._refuse("solver_type", "give `type` or the older `solver_type`, not both")
+        if word not in _RULES:
+            return self._refuse("type", f"there is no solver type {word!r}; {suggest(word, _RULES, 'types')}")
+        kind, fields = _RULES[word]
+        self._draft.put(("optimizer",), {"type": kind, "style": "caffe"}, block.place("type"))
+        for key, field in {"lr": "base_lr", **fields, "weight_decay": "weight_decay"}.items():
+            self._put(("optimizer", key), field)
+        if word == "Nesterov":
+            self._put(("optimizer", "nesterov"), "type", True)
+        if word == "Adam":
+            self._put(("optimizer", "betas"), "momentum", [block.momentum, block.momentum2])
+        if word in ("AdaGrad", "RMSProp") and block.momentum:
+            self._refuse("momentum", f"{word} has no momentum; set it to 0")
+        if block.regularization_type not in ("L1", "L2"):
+            self._refuse("regularization_type", 'regularization_type must be "L1" or "L2"')
+        elif block.regularization_type == "L1":
+            self._put(("optimizer", "regularization"), "regularization_type", "l1")
+        if block.clip_gradients == 0:
+            self._refuse("clip_gradients", "this would make every gradient zero; raise it, or remove it")
+        elif block.clip_gradients > 0:  # Caffe clips the sum over iter_size batches, and we their mean.
+            self._put(
+                ("optimizer", "clip_norm"), "clip_gradients", block.clip_gradients / max(block.iter_size, 1)
+            )
+
+    def _schedule(self) -> None:
+        block, word = self._block, self._block.lr_policy
+        if word not in _POLICIES:
+            problem = f"there is no lr_policy {word!r}" if word else "the solver needs an lr_policy"
+            return self._refuse("lr_policy", f"{problem}; {suggest(word, _POLICIES, 'policies')}")
+        if word == "step" and block.stepsize < 1:
+            self._refuse("stepsize", 'the lr_policy "step" needs a stepsize of 1 or more')
+        kind, fields = _POLICIES["fixed" if word == "multistep" and not block.stepvalue else word]
+        self._put(("optimizer", "schedule", "type"), "lr_policy", kind)
+        for key, field in fields.items():
+            self._put(
+                ("optimizer", "schedule", key), field, self._milestones() if key == "milestones" else None
+            )
+
+    def _milestones(self) -> list[int]:
+        """Caffe waits for the stepvalues in the file's order, and passes at most one in an iteration."""
+        given = self._block.stepvalue
+        reached = list(itertools.accumulate(given, lambda last, value: max(value, last + 1)))
+        for index, (value, step) in enumerate(zip(given, reached, strict=True)):
+            if value != step:
+                text = f"stepvalue {value} is not above those before it; as in Caffe, it acts at {step}"
+                self._draft.notice(text, self._block.place("stepvalue", index))
+        return reached
+
+    def _snapshots(self) -> None:
+        block = self._block
+        block.ignore("snapshot_prefix", "snapshot_format")
+        if block.snapshot:
+            self._put(("checkpoint", "every"), "snapshot")
+        if block.snapshot_after_train or block.snapshot:
+            export = {
+                "format": "caffe_hdf5" if block.snapshot_format == "HDF5" else "caffe",
+                "prefix": re.split(r"[/\\]", block.snapshot_prefix)[-1] or Path(block.place().file).stem,
+                "periodic": bool(block.snapshot),
+                "last": block.snapshot_after_train,
+            }
+            self._put(("checkpoint", "export"), "snapshot_prefix", export)
+
+    def settle(self, spec: JobSpec, origins: Origins, *, tell: bool) -> JobSpec:
+        """`cluster.workers=N` stands for `caffe train` on N GPUs, each of which has a batch of its own."""
+        block, draft, cluster = self._block, self._draft, spec.cluster
+        solvers = (spec.sync.group_size if spec.sync.mode == "async" else cluster.workers) or 1
+        batch = spec.train.batch
+        if not origins.override_of(("train", "batch")):
+            if solvers > 1:
+                spec = spec.model_copy(
+                    update={"train": spec.train.model_copy(update={"batch": min(batch * solvers, MAX_BATCH)})}
+                )
+                draft.notice(
+                    f"as in Caffe, each of {solvers} workers has its own batch, so a step has "
+                    f"{batch * solvers} samples; --set train.batch={batch} gives one solver's result"
+                )
+            elif tell and cluster.workers is None and spec.sync.mode != "async":
+                draft.notice(
+                    f"a step has {batch} samples, however many workers share them; with "
+                    "--set cluster.workers=N each has that many, as in Caffe"
+                )
+        if block.solver_mode == "GPU" and not origins.override_of(("cluster", "gpus")):
+            if block.has("device_id") and block.device_id >= 0 and (cluster.workers or 1) == 1:
+                chosen = cluster.model_copy(update={"gpus": [block.device_id], "gpus_optional": True})
+                spec = spec.model_copy(update={"cluster": chosen})
+            else:
+                text = "solver_mode is GPU, and no worker has one; training on the CPU"
+                draft.without_gpu = f"{block.place('solver_mode')}: {text}"
+        return spec

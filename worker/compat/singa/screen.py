@@ -1,0 +1,74 @@
+"""Checks of a job.conf as a whole."""
+
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+
+from pscluster.common.errors import InputError
+from pscluster.worker.compat.singa.order import layers_of
+from pscluster.worker.compat.singa.report import Report
+from pscluster.worker.proto.text import Block
+
+MAX_LISTED = 12
+
+
+def refuse_other_files(job: Block, path: Path) -> None:
+    """Raises InputError for a file of SINGA's that is not a job to train, where a list would not help."""
+    if not job.neuralnet.layer:
+        for place, text in job.unknown(deep=False):
+            if text.startswith("`model`"):
+                raise InputError(
+                    f"{place}: a `model` block is of an older SINGA, and 0.3 cannot read it either. Move "
+                    "its fields to the top level and give them 0.3's names, as in examples/rbm/rbm1.conf"
+                )
+        if not job.has("neuralnet") or not any(job.unknown()):
+            raise InputError(
+                f"{path} has no `neuralnet` with layers, so it is not a SINGA job; name a job.conf"
+            )
+    for layer in job.neuralnet.layer:
+        if layer.type == "kRNNDummy":
+            weights = shlex.quote([*job.checkpoint_path, "CHECKPOINT"][0])
+            raise InputError(
+                f"{layer.place('type')}: {layer.name} (kRNNDummy) samples text from a trained model. "
+                f"Do that with the file that trained it: ps-model predict job.conf --weights {weights} "
+                f"--length {job.test_steps or 100}"
+            )
+
+
+def check_training(job: Block, report: Report) -> None:
+    job.ignore("debug", "num_openblas_threads", "id", "reset_param_version")
+    if not job.has("train_steps") and not any(job.unknown(deep=False)):
+        report.refuse(job.place(), "there is no `train_steps`; add it, or only test with `ps-model test`")
+    report.count(job, "train_steps", required=False, least=0)
+    for field in ("resume", "step"):
+        if getattr(job, field):
+            report.refuse(
+                job.place(field), f"`{field}` is SINGA's own; remove it, and use ps-launch --resume"
+            )
+    _check_algorithm(job, report)
+    net = job.neuralnet
+    for block in (net, *net.layer):
+        if block.partition_dim > 0:
+            why = "layers are not split by feature: each worker computes all of them on its part of the batch"
+            return report.notice(block.place("partition_dim"), f"{why}, which gives the same model")
+
+
+def _check_algorithm(job: Block, report: Report) -> None:
+    training, layers = job.train_one_batch, layers_of(job.neuralnet, "kTrain")
+    if training.alg == "kUserAlg":
+        return report.refuse_own(training, "a `train_one_batch`", ("kBP", "kBPTT", "kCD"), "alg")
+    place, has_rbm = training.place("alg"), any(layer.type == "kRBMVis" for layer in layers)
+    if has_rbm != (training.alg == "kCD"):
+        report.refuse(place, "an RBM trains only with kCD" if has_rbm else "kCD needs a kRBMVis; use kBP")
+    elif training.alg != "kBPTT" and any(block.unroll_len > 1 for block in (job.neuralnet, *layers)):
+        report.refuse(place, "a net with an `unroll_len` trains with kBPTT; set that")
+
+
+def tell_unread(job: Block, translated: Collection[Block], report: Report) -> None:
+    """These fields are of another type of layer or updater than their block's, or SINGA never reads them."""
+    kept = set(translated)
+    absent = {field for layer in job.neuralnet.layer if layer not in kept for field in layer.unread()}
+    unread = [f"`{name}` (line {place.line})" for place, name in sorted(set(job.unread()) - absent)]
+    more = f" and {len(unread) - MAX_LISTED} more" * (len(unread) > MAX_LISTED)
+    if unread:
+        report.notice(job.place(), f"without effect, as in SINGA: {', '.join(unread[:MAX_LISTED])}{more}")

@@ -1,0 +1,1 @@
+"""Reads CSV files as people save them, with titles, headers, decimal commas and class names."""

@@ -1,0 +1,121 @@
+"""What the engine and its layers may ask of a device, and how to open one.
+
+Importing this module loads neither Numba nor CuPy.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any, Protocol
+
+import numpy as np
+import numpy.typing as npt
+from threadpoolctl import threadpool_limits
+
+from pscluster.common.errors import InputError
+from pscluster.common.host.gpus import confine
+from pscluster.worker.engine.base.operations import Operations
+from pscluster.worker.engine.base.shapes import Array, Shape
+from pscluster.worker.engine.cuda.libraries import cuda_problem
+
+__all__ = ["Control", "Device", "cuda_problem", "open_device"]
+
+
+class Control(Protocol):
+    """The few numbers that differ from one run of recorded work to the next."""
+
+    fields: Mapping[str, Array]
+    """On the device."""
+
+    def send(self, values: tuple[Any, ...]) -> None:
+        """One value for each field, for the next `fetch` that runs."""
+
+    def fetch(self) -> None: ...
+
+
+class Device(Operations, Protocol):
+    """One CPU budget or one GPU. One thread at a time may use it, and another may `wait` and `send`.
+
+    A GPU only queues work. A mark is a point in such a queue; on a CPU it is None.
+    """
+
+    name: str
+    xp: ModuleType
+    """NumPy or CuPy, for element-wise work."""
+    stream: Any
+    """The CuPy stream that carries a GPU's work; None on the CPU."""
+    has_bf16: bool
+    """A CPU says so too, since it computes every precision in float32."""
+    tuning: bool
+    """Whether new convolutions are worth timing, which takes about a second for each."""
+
+    def activate(self) -> None:
+        """Makes this GPU and its stream current in the calling thread."""
+
+    def synchronize(self) -> None: ...
+
+    def allocate(self, nbytes: int) -> Array:
+        """A block of uint8, for which a GPU first gives back the memory that it keeps unused."""
+
+    def from_host(self, array: npt.NDArray[Any]) -> Array:
+        """A C-contiguous copy on the device. This and the next two wait."""
+
+    def to_host(self, array: Array) -> npt.NDArray[Any]:
+        """A C-contiguous copy on the host."""
+
+    def upload(self, array: npt.NDArray[Any], out: Array) -> None:
+        """Copies into `out`, in its dtype."""
+
+    def staging(self, shape: Shape, dtype: type) -> tuple[npt.NDArray[Any], Array]:
+        """An array on the host, and the one on the device that `send` copies it to."""
+
+    def send(self, pairs: Sequence[tuple[npt.NDArray[Any], Array]]) -> Any:
+        """Copies parts of staging arrays, beside the work. Returns the mark after that."""
+
+    def mark(self) -> Any: ...
+
+    def follow(self, mark: Any) -> None:
+        """Later work comes after the mark."""
+
+    def wait(self, mark: Any) -> None: ...
+
+    def control(self, dtype: np.dtype[Any]) -> Control: ...
+
+    def working(self, tf32: bool, workspaces: Sequence[Array]) -> AbstractContextManager[None]:
+        """Surrounds all operations. With several workspaces, what is done `aside` runs beside the rest."""
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Its work follows all so far that was not aside. Later work follows it only after `join`.
+
+        With exactly two workspaces, it also follows what was aside. The end of `working` joins.
+        """
+
+    def join(self) -> None: ...
+
+    def labelled(self, layer: str, forward: bool) -> AbstractContextManager[None]:
+        """Names the work within, for a profiler."""
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Returns what does the same as `work`, which has run once before. It does not run it."""
+
+    def timer(self) -> Callable[[], Callable[[], float]]:
+        """`timer()` starts, calling that stops, and calling its result waits and gives the seconds."""
+
+
+def open_device(name: str, threads: int) -> Device:
+    """Opens "cpu" or "cuda:N". That GPU, and the limit of `threads`, then hold for the whole process."""
+    if name != "cpu" and not re.fullmatch(r"cuda:[0-9]+", name):
+        raise InputError(f"unknown device {name!r}; use 'cpu', or 'cuda:0' for the first GPU")
+    if threads < 1:
+        raise InputError(f"a device needs at least 1 thread, not {threads}")
+    threadpool_limits(threads, user_api="blas")
+    if name == "cpu":
+        from pscluster.worker.engine.cpu.device import CpuDevice
+
+        return CpuDevice()
+    if problem := cuda_problem() or cuda_problem(confine(int(name.removeprefix("cuda:")))):
+        raise InputError(problem)
+    from pscluster.worker.engine.cuda.device import CudaDevice
+
+    return CudaDevice(name)

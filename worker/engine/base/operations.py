@@ -1,0 +1,150 @@
+"""The arithmetic that both devices offer."""
+
+from typing import Literal, NamedTuple, Protocol
+
+from pscluster.worker.data.samples.form import Form
+from pscluster.worker.engine.base.packing import Packing
+from pscluster.worker.engine.base.shapes import Array, Normalization, Window
+
+ConvResult = Literal["y", "x", "filters"]
+"""Which of a convolution's arrays a pass writes: y in forward, or the gradient that has that one's shape."""
+
+
+class Finish(NamedTuple):
+    """What follows a convolution's forward pass."""
+
+    bias: Array | None = None
+    relu: bool = False
+
+
+AS_IT_IS = Finish()
+
+
+class Operations(Protocol):
+    """Arrays are C-contiguous unless stated. Images are [n, H, W, C], and filters [O, kh, kw, C / groups].
+
+    Activations are float32 or, on a GPU, bfloat16; parameters and their gradients are always float32.
+    Every operation overwrites its outputs, and gives the same bits on every run. `key` is a call's.
+    """
+
+    def load_input(self, form: Form, table: Array, rows: Array, key: Array, out: Array) -> None: ...
+
+    def convert(self, source: Array, out: Array) -> None:
+        """Copies, between any two of float32, bfloat16 and int64."""
+
+    def add(self, source: Array, total: Array) -> None: ...
+
+    def transpose(self, source: Array, out: Array) -> None:
+        """From [n, a, b] to [n, b, a]."""
+
+    def matmul(self, a: Array, b: Array, out: Array) -> None:
+        """`a` and `b` may be transposed views."""
+
+    def column_sums(self, matrix: Array, out: Array) -> None: ...
+
+    def bias_relu(self, x: Array, bias: Array | None, relu: bool, y: Array) -> None:
+        """The bias runs along the last axis. `y` may be `x`."""
+
+    def relu_gradient(self, dy: Array, y: Array, dx: Array, dbias: Array | None) -> None:
+        """`dx` may be `dy`. `dbias` gets its column sums."""
+
+    def pack_filters(self, packing: Packing, weight: Array, filters: Array) -> None:
+        """From a weight, which is [O, C / groups, kh, kw]."""
+
+    def unpack_filters(self, packing: Packing, filters: Array, weight: Array) -> None: ...
+
+    def unfold(self, packing: Packing, x: Array, unfolded: Array) -> None: ...
+
+    def fold(self, packing: Packing, unfolded: Array, dx: Array) -> None:
+        """The transpose of `unfold`."""
+
+    def plan_conv(
+        self,
+        result: ConvResult,
+        window: Window,
+        x: Array,
+        filters: Array,
+        y: Array,
+        finish: Finish = AS_IT_IS,
+    ) -> None:
+        """Comes before a pass is first run on such shapes. It may wait, and overwrite all three arrays."""
+
+    def conv(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish = AS_IT_IS) -> None: ...
+
+    def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None: ...
+
+    def conv_filter_gradient(self, window: Window, dy: Array, x: Array, dfilters: Array) -> None: ...
+
+    def max_pool(self, window: Window, x: Array, y: Array, winners: Array) -> None:
+        """`winners`, shaped as `y`, notes each first maximum in the device's own way. NaN wins."""
+
+    def max_pool_gradient(self, window: Window, dy: Array, winners: Array, dx: Array) -> None: ...
+
+    def average_pool(self, window: Window, count_padding: bool, x: Array, y: Array) -> None:
+        """What hangs over the padding never counts."""
+
+    def average_pool_gradient(self, window: Window, count_padding: bool, dy: Array, dx: Array) -> None: ...
+
+    def lrn(self, terms: Normalization, x: Array, y: Array) -> None: ...
+
+    def lrn_gradient(self, terms: Normalization, x: Array, dy: Array, dx: Array) -> None: ...
+
+    def dropout(self, x: Array, y: Array, key: Array, rate: float) -> None:
+        """For [n, pixels, C] arrays: zeroes what `seeds.dropout_mask` drops, and scales up the rest."""
+
+    def uniform(self, key: Array, out: Array) -> None:
+        """Fills [n, count] as `seeds.uniform` does."""
+
+    def take_rows(self, table: Array, indices: Array, out: Array) -> None:
+        """An index beyond the table gives NaN."""
+
+    def sum_rows(self, rows: Array, indices: Array, table: Array) -> None:
+        """The transpose of `take_rows`."""
+
+    def gru(
+        self,
+        weight: Array,
+        input_bias: Array | None,
+        state_bias: Array | None,
+        gates: Array,
+        before: Array,
+        recurrent: Array,
+        work: Array,
+        states: Array,
+    ) -> None:
+        """`gates`, [n, T, 3H], comes with the inputs' products and leaves with the gates' values.
+
+        The other outputs are [n, T, H]: the state before each step, that state's term within the
+        candidate, and the state after. `work` is [n, 3H].
+        """
+
+    def gru_gradient(
+        self,
+        weight: Array,
+        dstates: Array,
+        gates: Array,
+        before: Array,
+        recurrent: Array,
+        work: Array,
+        dhidden: Array,
+    ) -> None:
+        """Leaves in `gates` the gradient of the inputs' products, and in `dhidden` that of the states'."""
+
+    def softmax_cross_entropy(
+        self,
+        logits: Array,
+        labels: Array,
+        ignore: int | None,
+        count_ignored: bool,
+        factor: Array,
+        gradient: Array | None,
+        scores: Array,
+    ) -> None:
+        """Writes each row's loss and count to `scores`. A label that is no class gives NaN."""
+
+    def accuracy(
+        self, logits: Array, labels: Array, ignore: int | None, top_k: int, scores: Array
+    ) -> None: ...
+
+    def tally(self, scores: Array, totals: Array) -> None:
+        """Adds pairs of a value and a count to two float64."""

@@ -1,0 +1,108 @@
+"""A net with sharded embeddings: before a pass it fetches the rows of its keys, and afterwards sums their
+gradients. Both happen on the host, so the device's recorded work stays the same from step to step."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pscluster.common.errors import InputError
+from pscluster.common.model.tensors import Floats
+from pscluster.common.optim.update import Hyper
+from pscluster.common.tables import kernels
+from pscluster.common.tables.files import TABLES, StoredTable
+from pscluster.common.tables.gradient import Gradient, Rows, distinct, weighted_sum
+from pscluster.common.tables.terms import Keys, initial_rows
+from pscluster.worker.engine.base.device import Device
+from pscluster.worker.engine.base.shapes import Array
+from pscluster.worker.engine.execute.feed import Samples
+from pscluster.worker.engine.execute.net import Net, Pass, Position
+from pscluster.worker.engine.execute.program import Program
+from pscluster.worker.engine.graph.build import Graph
+from pscluster.worker.engine.graph.sharded import table_name, tables_of
+from pscluster.worker.engine.graph.stages import Precision, Schedule
+
+
+class _Use(NamedTuple):
+    """Of a table, by one layer in one pass."""
+
+    keys: Keys
+    room: Array
+    learns: bool
+
+
+class TableNet(Net):
+    """Until `read` is replaced, every row has its first value."""
+
+    def __init__(self, graph: Graph, device: Device, seed: int, precision: Precision = "fp32") -> None:
+        super().__init__(graph, device, seed, precision)
+        self.tables = tables_of(graph)
+        self._specs = [table.spec for table in self.tables]
+        self.read: Callable[[Sequence[Keys]], list[Floats]] = lambda keys: [
+            initial_rows(spec, seed, own) for spec, own in zip(self._specs, keys, strict=True)
+        ]
+        self._fetched: list[tuple[Keys, list[tuple[_Use, Keys]]]] = []
+        self._gradients: list[list[Rows]] = [[] for _ in self._specs]
+
+    def read_stored(self) -> None:
+        """From the folder `tables` beside the graph's last file of weights."""
+        folder = Path(self.graph.weights[-1]).parent / TABLES
+        stored = [StoredTable(folder / spec.name) for spec in self._specs]
+        for spec, found in zip(self._specs, stored, strict=True):
+            if found.spec.dim != spec.dim:
+                raise InputError(f"{folder / spec.name} has rows of {found.spec.dim} values, not {spec.dim}")
+        self.read = lambda keys: [table.lookup(own) for table, own in zip(stored, keys, strict=True)]
+
+    def begin(self, *arguments: Any, accumulate: bool = False, **options: Any) -> Pass:
+        own = super().begin(*arguments, accumulate=accumulate, **options)
+        if not accumulate:
+            self._gradients = [[] for _ in self._specs]
+        count = own.on_finish
+
+        def finish() -> None:
+            count()
+            self._collect()
+
+        own.on_finish = finish
+        return own
+
+    def gradient(self, options: Hyper) -> Gradient:
+        """Of the passes since the last that did not accumulate."""
+        pairs = list(zip(self._specs, self._gradients, strict=True))
+        rows = [weighted_sum(spec, [(part, 1.0) for part in parts]) for spec, parts in pairs]
+        return Gradient(
+            rows, tuple(own if parts else () for own, (_, parts) in zip(options, pairs, strict=True))
+        )
+
+    def _pass(
+        self, program: Program, schedule: Schedule, samples: Samples, at: Position, more: tuple[Any, ...]
+    ) -> Pass:
+        device, uses = self.device, {spec.name: list[_Use]() for spec in self._specs}
+        device.follow(samples.arrival)
+        numbers = device.from_host(samples.rows)
+        for stage, call in zip(schedule.stages, program.calls, strict=True):
+            if name := table_name(stage.layer):
+                keys = device.to_host(samples.feed.tables[stage.inputs[0].partition("\n")[0]][numbers])
+                uses[name].append(_Use(keys.astype(np.int64).reshape(-1), call.rooms["rows"], stage.learns))
+        self._fetched = [_merge(own) for own in uses.values()]
+        for rows, (_, own) in zip(self.read([keys for keys, _ in self._fetched]), self._fetched, strict=True):
+            for use, places in own:
+                device.upload(rows.take(places, axis=0).reshape(use.room.shape), use.room)
+        return super()._pass(program, schedule, samples, at, more)
+
+    def _collect(self) -> None:
+        for spec, parts, (keys, own) in zip(self._specs, self._gradients, self._fetched, strict=True):
+            if learning := [(use, places) for use, places in own if use.learns]:
+                total = np.zeros((len(keys), spec.dim), np.float32)
+                for use, places in learning:
+                    kernels.add_rows(total, places, self.device.to_host(use.room).reshape(-1, spec.dim), 1)
+                parts.append(Rows(keys, total))
+
+
+def _merge(uses: Sequence[_Use]) -> tuple[Keys, list[tuple[_Use, Keys]]]:
+    """A table's distinct keys, and each use's places among them."""
+    keys, places = distinct(np.concatenate([np.empty(0, np.int64), *(use.keys for use in uses)]))
+    return keys, list(
+        zip(uses, np.split(places, np.cumsum([len(use.keys) for use in uses], dtype=int)), strict=False)
+    )

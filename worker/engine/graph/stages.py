@@ -1,0 +1,133 @@
+"""Turns a phase into what one kind of pass runs: it drops idle layers, fuses others, and settles types."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from pscluster.common.model.tensors import TensorSpec
+from pscluster.worker.data.samples.form import TRAIN
+from pscluster.worker.engine.base.shapes import BF16, Shape
+from pscluster.worker.engine.graph.build import Graph, Node
+from pscluster.worker.engine.layers.base import Layer
+from pscluster.worker.engine.layers.call import Use
+from pscluster.worker.engine.layers.identity import Identity
+from pscluster.worker.engine.layers.options import Options
+from pscluster.worker.engine.layers.relu import Relu
+from pscluster.worker.engine.layers.score import Score
+
+Precision = Literal["fp32", "tf32", "bf16"]
+
+
+class Value(NamedTuple):
+    shape: Shape
+    dtype: type
+
+
+@dataclass
+class Stage:
+    layer: Layer[Any]
+    inputs: tuple[str, ...]
+    output: str
+    dtype: type
+    tensors: tuple[int, ...] = ()
+    relu: bool = False
+    learns: bool = False
+    wants: list[bool] = field(default_factory=list)
+    """For each input, whether it gets a gradient from here."""
+
+    @property
+    def scores(self) -> bool:
+        return isinstance(self.layer, Score)
+
+    @property
+    def goes_back(self) -> bool:
+        return self.scores or self.learns or any(self.wants)
+
+
+def is_learned(tensor: TensorSpec) -> bool:
+    return tensor.kind == "param" and tensor.lr_mult != 0
+
+
+class Schedule:
+    """Training if the phase is `train`; else scoring, or with `outputs` prediction.
+
+    On a CPU every precision is float32.
+    """
+
+    def __init__(
+        self, graph: Graph, phase: str, *, gpu: bool, precision: Precision, outputs: Sequence[str] = ()
+    ) -> None:
+        own = graph.phases[phase]
+        self.tensors, self.gpu = graph.tensors, gpu
+        self.training = phase == TRAIN and not outputs
+        self.tf32, self._narrow = precision != "fp32", BF16 if gpu and precision == "bf16" else np.float32
+        self.scores = [] if outputs else own.losses if self.training else own.scores
+        nodes = own.leading_to(outputs or [layer.name for layer in self.scores])
+        self.stages: list[Stage] = []
+        self.values: dict[str, Value] = {}
+        readers = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
+        self.loads = [name for name in own.inputs if name in readers]
+        for name in self.loads:
+            narrow = (
+                all(n.layer.precision == "narrow" for n in nodes if name in n.inputs) and name not in outputs
+            )
+            dtype = np.int64 if own.inputs[name].integer else self._narrow if narrow else np.float32
+            self.values[name] = Value(own.shapes[name], dtype)
+        self._makers: dict[str, Stage] = {}
+        for node in nodes:
+            self._add(node, alone=readers[node.inputs[0]] == 1)
+        self.results = {name: self._as(name, np.float32) for name in outputs}
+        self._find_gradients()
+
+    def use(self, stage: Stage, n: int) -> Use:
+        return Use(n, self.gpu, stage.dtype, self.training, stage.relu, stage.learns, any(stage.wants))
+
+    def _add(self, node: Node, *, alone: bool) -> None:
+        layer, maker = node.layer, self._makers.get(node.inputs[0])
+        if type(layer) is Relu and alone and maker and maker.layer.fuses_relu and not maker.relu:
+            self.values[layer.name] = self.values.pop(maker.output)
+            maker.relu, maker.output, self._makers[layer.name] = True, layer.name, maker
+            return
+        given = {self.values[s].dtype for i, s in enumerate(node.inputs) if i not in layer.integer_inputs}
+        narrow = layer.precision == "narrow" or (layer.precision == "either" and given == {self._narrow})
+        dtype = self._narrow if narrow else np.float32
+        inputs = [
+            self._as(s, np.int64 if i in layer.integer_inputs else dtype) for i, s in enumerate(node.inputs)
+        ]
+        self.values[layer.name] = Value(layer.output_shape, np.float32 if isinstance(layer, Score) else dtype)
+        self._makers[layer.name] = Stage(layer, tuple(inputs), layer.name, dtype, node.tensors)
+        self.stages.append(self._makers[layer.name])
+
+    def _as(self, name: str, dtype: type) -> str:
+        """The name of the value's copy in that type, which counts as a part of the same layer."""
+        shape, own = self.values[name]
+        copy = name if own is dtype else f"{name}\n{dtype.__name__}"
+        if copy not in self.values:
+            self.values[copy] = Value(shape, dtype)
+            self.stages.append(
+                Stage(
+                    Identity(name, Options.model_validate({"type": "identity"}), [shape]),
+                    (name,),
+                    copy,
+                    dtype,
+                )
+            )
+        return copy
+
+    def _find_gradients(self) -> None:
+        """Only a value that lies between a learned tensor and a loss gets one."""
+        learning, receiving = set[str](), set[str]()
+        for stage in self.stages:
+            stage.learns = self.training and any(is_learned(self.tensors[index]) for index in stage.tensors)
+            stage.wants = [source in learning and not stage.layer.opaque for source in stage.inputs]
+            if (stage.learns or any(stage.wants)) and self.values[stage.output].dtype is not np.int64:
+                learning.add(stage.output)
+        for stage in reversed(self.stages):
+            if not stage.scores and stage.output not in receiving:
+                stage.learns, stage.wants = False, [False] * len(stage.inputs)
+            receiving.update(
+                source for source, wanted in zip(stage.inputs, stage.wants, strict=True) if wanted
+            )

@@ -1,0 +1,85 @@
+"""What a team's lead does for the other workers on its host: it sums their pushes, and passes on the replies.
+
+To them it is like a server that shares memory. They map its weights, so only notices travel.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from pscluster.common.model.tensors import Floats
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.accumulate import Collector, NotFinite
+from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
+from pscluster.common.protocol.payload import Payloads
+from pscluster.common.protocol.view import Member
+
+
+class Relay:
+    """For one view. `onward(push, array)` sends one chunk's sum to its primary."""
+
+    def __init__(
+        self,
+        payloads: Payloads,
+        team: Sequence[Member],
+        chunks: Collection[int],
+        onward: Callable[[m.Push, Floats | None], list[Send]],
+    ) -> None:
+        self._payloads, self.chunks, self._onward = payloads, chunks, onward
+        self._lead, *others = ids = [member.id for member in team]
+        self._others = tuple(others)
+        self._on_gpus = {member.id for member in team if member.device != "cpu"}
+        self._collector = Collector(payloads, ids)
+        self._sums = np.empty(2 * payloads.stride, np.float32)
+        """Laid out like an outbox. Pages that are never used cost nothing."""
+        self._scratch = np.empty(min(payloads.plan.values, payloads.plan.size), np.float32)
+        self._encoder = payloads.codec.encoder() if payloads.codec else None
+        self._latest: dict[int, m.Values] = {}
+        self._waiting: dict[int, list[str]] = defaultdict(list)
+        self._poisoned = False
+
+    def push(self, sender: str, push: m.Push, arrays: Sequence[Floats], batch: int) -> list[Send]:
+        """`batch` is what a gradient that is not finite is reported as."""
+        if any(chunk not in self._latest or self._latest[chunk].step != push.step for chunk in push.chunks):
+            raise Refused("a push out of turn")
+        complete, sends = self._collector.add(sender, push, arrays), []
+        for chunk in push.chunks if sender != self._lead else ():
+            self._waiting[chunk].append(sender)
+        try:
+            for chunk in complete if not self._poisoned else ():
+                sends += self._sum(push.view, push.step, chunk)
+        except NotFinite as fault:
+            self._poisoned = True
+            sends.append(Send(COORDINATOR, m.NonFinite(push.view, batch, fault.workers)))
+        return sends
+
+    def pull(self, sender: str, pull: m.Pull) -> list[Send]:
+        if sender not in self._others or any(chunk not in self.chunks for chunk in pull.chunks):
+            raise Refused("a pull of what is not here")
+        for chunk in pull.chunks:
+            if chunk not in self._latest:
+                self._waiting[chunk].append(sender)
+        return [Send(sender, self._latest[chunk]) for chunk in pull.chunks if chunk in self._latest]
+
+    def arrived(self, values: m.Values, arrays: Sequence[Floats]) -> list[Send]:
+        """For one chunk that is now in the lead's memory. A GPU wants the packed change as well."""
+        (chunk,) = values.chunks
+        self._latest[chunk] = whole = replace(values, form="whole")
+        as_it_came = values, arrays if values.form == "packed" else ()
+        return [
+            Send(worker, *as_it_came) if worker in self._on_gpus else Send(worker, whole)
+            for worker in self._waiting.pop(chunk, ())
+        ]
+
+    def _sum(self, view: int, step: int, chunk: int) -> list[Send]:
+        payloads = self._payloads
+        out, encoder = payloads.within(self._sums, chunk, step), payloads.packer(step) and self._encoder
+        values = self._scratch[: payloads.plan.length(chunk)] if encoder else out
+        mean = self._collector.mean(chunk, values)
+        self._collector.reopen(chunk)
+        if encoder and mean.weight:
+            encoder.encode(view, chunk, values, mean.absent, out)
+        push = m.Push(view, step, (chunk,), mean.weight, mean.hyper, mean.absent, self._others)
+        return self._onward(push, out if mean.weight else None)

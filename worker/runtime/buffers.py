@@ -1,0 +1,72 @@
+"""A worker's flat buffers on the host: its outbox, and two versions of the weights."""
+
+import os
+
+import numpy as np
+
+from pscluster.common.model.tensors import Floats
+from pscluster.common.net import shm
+from pscluster.common.protocol.payload import Payloads
+from pscluster.common.protocol.view import Member, View
+from pscluster.worker.protocol.exchange import Buffers, routes
+
+
+def reserve(values: int, segment: shm.Segment | None) -> Floats:
+    """Room for an outbox and two versions. A team may map it as soon as this worker has joined."""
+    size = 4 * shm.page_values(values)
+    return segment.allocate(size) if segment else shm.Patchwork(size).values
+
+
+class HostMemory:
+    """Servers on this host read the outbox where it lies, and their chunks are mapped into the weights.
+
+    So a step within one host copies nothing. The weights must never be written by the computing thread.
+    """
+
+    def __init__(self, me: Member, payloads: Payloads, own: Floats, *, for_gpu: bool) -> None:
+        self._me, self.payloads = me, payloads
+        self._stride = stride = payloads.stride
+        self._patchwork = shm.Patchwork(2 * stride) if me.segment else None
+        self.both_versions = self._patchwork.values if self._patchwork else own[2 * stride :]
+        self.weights = [self.both_versions[:stride], self.both_versions[stride:]]
+        self.gradient = own[:stride]
+        packed = shm.page_values(payloads.codec.offsets[-1]) if payloads.codec else 0
+        self.packed = own[stride : stride + packed]
+        self.changes = shm.Patchwork(packed).values if packed and for_gpu else np.empty(0, np.float32)
+        changes = self.changes if len(self.changes) else None
+        self.buffers = Buffers(payloads.model, own[: 2 * stride], self.weights, changes)
+        self._mapped: dict[int, Member] = {}
+
+    @property
+    def crossing(self) -> list[Floats]:
+        """What a GPU reads or writes, and so should pin."""
+        arrays = self.gradient, self.both_versions, self.packed, self.changes
+        return [array for array in arrays if len(array)]
+
+    def stale(self, view: View) -> dict[int, Member]:
+        """The chunks whose mapping does not suit the view, each with the member whose memory does."""
+        if self._patchwork is None:
+            return {}
+        wanted = enumerate(routes(self.payloads.model, view, self._me, self.payloads.plan.chunks))
+        sources = {chunk: route.peer if route.mapped else self._me for chunk, route in wanted}
+        return {chunk: source for chunk, source in sources.items() if source != self._mapped.get(chunk)}
+
+    def remap(self, stale: dict[int, Member]) -> Member | None:
+        """Returns a member whose memory could not be opened, if there is one."""
+        plan = self.payloads.plan
+        for source in set(stale.values()):
+            try:
+                descriptor = shm.open_segment(source)
+            except OSError:
+                return source
+            try:
+                assert self._patchwork is not None
+                base = 2 * self._stride if source.role == "worker" else 0
+                for chunk in (chunk for chunk, member in stale.items() if member == source):
+                    for version in (0, self._stride):
+                        start = version + plan.span(chunk).start
+                        self._patchwork.overlay(start, plan.length(chunk), descriptor, base)
+                    self._mapped[chunk] = source
+            finally:
+                os.close(descriptor)
+        return None

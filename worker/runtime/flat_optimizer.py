@@ -1,0 +1,87 @@
+"""The servers' update rules, run by a worker on flat arrays of its own device."""
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
+
+import numpy as np
+
+from pscluster.common.model.plan import Layout, Segment
+from pscluster.common.model.tensors import Floats, Model, aligned_zeros
+from pscluster.common.optim.rules import RULES
+from pscluster.common.optim.update import Hyper, Updater, Version, clip_factor
+
+
+class Arithmetic(Protocol):
+    """What such a worker needs of its device."""
+
+    def zeros(self, *shape: int) -> Any: ...
+
+    def upload(self, values: Floats, out: Any) -> None: ...
+
+    def download(self, array: Any) -> Floats:
+        """May return the array itself."""
+
+    def squares(self, array: Any) -> float: ...
+
+    def update_kernel(self, rule: str) -> Callable[..., None]: ...
+
+
+class HostArithmetic:
+    def __init__(self) -> None:
+        from pscluster.common.optim import kernels
+
+        self._kernels = kernels
+
+    def zeros(self, *shape: int) -> Floats:
+        return aligned_zeros(*shape)
+
+    def upload(self, values: Floats, out: Floats) -> None:
+        out[:] = values
+
+    def download(self, array: Floats) -> Floats:
+        return array
+
+    def squares(self, array: Floats) -> float:
+        return float(self._kernels.squares(array))
+
+    def update_kernel(self, rule: str) -> Callable[..., None]:
+        return self._kernels.update_kernel(rule, False)
+
+
+class FlatOptimizer:
+    """Keeps one version, and updates it in place with the model's rule and clipping."""
+
+    def __init__(self, model: Model, arithmetic: Arithmetic) -> None:
+        layout = Layout(model.tensors)
+        self._clip_norm, self._arithmetic, self._size = model.clip_norm, arithmetic, layout.size
+        self._updater = Updater(model, arithmetic.update_kernel(model.rule))
+        places = enumerate(zip(model.tensors, layout.offsets, strict=True))
+        self._segments = [Segment(index, start, start + tensor.size, 0) for index, (tensor, start) in places]
+        self.trained = self._updater.trained(self._segments)
+        state = arithmetic.zeros(len(RULES[model.rule].state), layout.size)
+        self.version = Version(arithmetic.zeros(layout.size), state, [0] * len(model.tensors))
+        self.gradient = arithmetic.zeros(layout.size)
+        self.factor = 1.0
+        """What clipping multiplied the last gradient by."""
+
+    def apply(self, hyper: Hyper, absent: Collection[int], beside: float = 0.0) -> bool:
+        """Returns False, with nothing changed, if the gradient is not finite.
+
+        `beside` is the sum of squares of the tables' gradient, which counts towards the norm.
+        """
+        if len(absent) < len(self._segments):
+            squares = self._arithmetic.squares(self.gradient)
+            if not math.isfinite(squares + beside):
+                return False
+            if self._clip_norm is not None:
+                self._clip(squares, beside, self._clip_norm)
+            self._updater.apply(self._segments, self.version, self.gradient, self.version, hyper, absent)
+        return True
+
+    def _clip(self, squares: float, beside: float, limit: float) -> None:
+        if self.trained != [slice(0, self._size)]:
+            squares = sum(self._arithmetic.squares(self.gradient[run]) for run in self.trained)
+        factor = self.factor = clip_factor(squares + beside, limit)
+        for run in self.trained if factor < 1 else ():
+            self.gradient[run] *= float(np.float32(factor))

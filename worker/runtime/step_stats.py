@@ -1,0 +1,100 @@
+"""Times a worker's steps, and hands each one's record to the channel once the step is known to count."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from pscluster.common.node import OnProgress
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.view import View
+from pscluster.worker.runtime.network import Channel
+
+
+class Pending(Protocol):
+    """A number that a device has yet to compute."""
+
+    def done(self) -> bool: ...
+
+    def result(self) -> float:
+        """Waits for it."""
+
+
+Loss = float | Pending | None
+
+
+class _Pushed(NamedTuple):
+    record: m.StepRecord
+    pending: Pending | None
+    skipped: bool
+    at: float
+
+
+class StepBook:
+    """Belongs to the computing thread, which must be the one that makes it."""
+
+    def __init__(self, channel: Channel, on_progress: OnProgress) -> None:
+        self._channel, self._on_progress = channel, on_progress
+        self._pushed: _Pushed | None = None
+        self._unreported: deque[tuple[m.StepRecord, Pending | None]] = deque()
+        self._began = self._queued = 0.0
+        try:
+            self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY | os.O_CLOEXEC)
+        except OSError:
+            self._schedstat = -1
+
+    def start_clock(self) -> None:
+        self._began, self._queued = time.perf_counter(), self._seconds_queued()
+
+    def pushed(
+        self, view: View, step: int, samples: int, loss: Loss, weight: float | None, *, skipped: bool
+    ) -> None:
+        """This worker's part of what will be version `step` is done."""
+        now = time.perf_counter()
+        compute = now - self._began
+        queued = min(compute, max(0.0, self._seconds_queued() - self._queued))
+        known, pending = (loss, None) if loss is None or isinstance(loss, float | int) else (None, loss)
+        self._channel.quiet = view.solo and pending is not None
+        record = m.StepRecord(view.number, step, samples, known, compute, 0.0, queued, weight)
+        self._pushed = _Pushed(record, pending, skipped, now)
+
+    def reached(self, view: View, step: int, *, asynchronous: bool) -> None:
+        """Version `step` is here. In async mode, only that says which version the push has led to."""
+        pushed, self._pushed = self._pushed, None
+        if not pushed or (pushed.record.view != view.number if asynchronous else pushed.record.step != step):
+            return
+        record = replace(pushed.record, step=step, wait=time.perf_counter() - pushed.at)
+        self._unreported.append((record, pushed.pending))
+        self.report(wait=False)
+        if pushed.skipped:
+            # The next step may end this view too, and a view without a reported step counts as fruitless.
+            self._channel.post(self._channel.flush)
+        self._on_progress(step)
+
+    def burst(self, view: View, first: int, steps: Sequence[tuple[int, float]]) -> None:
+        """A lone worker has applied these steps to version `first`, each with its samples and loss."""
+        compute = (time.perf_counter() - self._began) / max(1, len(steps))
+        for step, (samples, loss) in enumerate(steps, first + 1):
+            self._channel.records.append(m.StepRecord(view.number, step, samples, loss, compute, 0.0, 0.0))
+        if steps:
+            self._on_progress(first + len(steps))
+
+    def report(self, *, wait: bool) -> None:
+        """Passes on the finished steps whose loss is known; with `wait`, all of them."""
+        while self._unreported:
+            record, pending = self._unreported[0]
+            if pending and not wait and not pending.done():
+                return
+            self._channel.records.append(replace(record, loss=pending.result()) if pending else record)
+            self._unreported.popleft()
+
+    def close(self) -> None:
+        if self._schedstat >= 0:
+            os.close(self._schedstat)
+
+    def _seconds_queued(self) -> float:
+        """For which this thread has waited for a core."""
+        return int(os.pread(self._schedstat, 80, 0).split()[1]) / 1e9 if self._schedstat >= 0 else 0.0

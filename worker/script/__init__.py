@@ -1,0 +1,1 @@
+"""Running a user's own program as a worker, and the `Client` for programs with no framework."""

@@ -1,0 +1,118 @@
+"""Copies tensors between a model's device and the flat arrays on the host, on the current stream."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
+
+import torch
+from torch import Tensor
+
+from pscluster.common.model.plan import stretches
+from pscluster.common.model.tensors import Floats
+from pscluster.worker.torch.layout import Inventory, copy_all
+
+SMALL_VALUES = 1 << 17
+SMALL_MODEL_VALUES = 1 << 25
+
+Pairs = tuple[list[Tensor], list[Tensor]]
+
+
+def _by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Pairs]:
+    """PyTorch copies a list with one kernel only if all its pairs are alike."""
+    kinds: dict[object, Pairs] = defaultdict(lambda: ([], []))
+    for target, source in zip(targets, sources, strict=True):
+        own = kinds[
+            target.dtype, source.dtype, target.is_cuda, target.is_contiguous(), source.is_contiguous()
+        ]
+        own[0].append(target)
+        own[1].append(source)
+    return list(kinds.values())
+
+
+def copy_by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for pairs in _by_kind(targets, sources):
+        copy_all(*pairs, wait=False)
+
+
+class Bus:
+    """A large tensor crosses directly. Small ones, and those that need transposing, are gathered on the GPU
+    and cross with their neighbours: hundreds of little copies take longer than all the large ones.
+
+    A small model's dock is `roomy`: it has a place for every tensor, at its offset. A new version can land
+    there while backward still reads the old one, since a chunk's reply follows its gradient's leaving.
+    """
+
+    def __init__(self, inventory: Inventory, *, may_be_roomy: bool) -> None:
+        self._inventory, self._offsets = inventory, inventory.layout.offsets
+        self.roomy = (
+            may_be_roomy and inventory.device.type == "cuda" and self._offsets[-1] <= SMALL_MODEL_VALUES
+        )
+        self._places: dict[int, int] = {}
+        tensors, end = inventory.live(range(inventory.exact.start)), 0
+        self.roomy = self.roomy and all(tensor.is_cuda for tensor in tensors)
+        for index, tensor in enumerate(tensors):
+            if tensor.is_cuda and (tensor.numel() < SMALL_VALUES or not tensor.is_contiguous()):
+                self._places[index] = self._offsets[index] if self.roomy else end
+                end += self._offsets[index + 1] - self._offsets[index]
+        size = inventory.layout.size if self.roomy else end
+        self._dock = torch.zeros(size, dtype=torch.float32, device=inventory.device)
+        self._docked = {
+            index: self._dock[at : at + tensors[index].numel()].view(tensors[index].shape)
+            for index, at in (
+                enumerate(self._offsets[: len(tensors)]) if self.roomy else self._places.items()
+            )
+        }
+        self._parameters: tuple[Set[int], list[Pairs]] | None = None
+        self._hosts: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        self._landed: set[int] = set()
+
+    def views(self, flat: Floats) -> list[Tensor]:
+        return self._host(flat)[1]
+
+    def to_host(self, tensors: Mapping[int, Tensor], flat: Floats) -> None:
+        whole, views = self._host(flat)
+        direct, docked = self._split(list(tensors))
+        copy_by_kind([self._docked[i] for i in docked], [tensors[i] for i in docked])
+        copy_all([views[i] for i in direct], [tensors[i] for i in direct], wait=False)
+        for on_host, in_dock in self._spans(docked):
+            whole[on_host].copy_(self._dock[in_dock], non_blocking=True)
+
+    def from_host(self, indices: Sequence[int], flat: Floats) -> None:
+        """Some reach the model only with `unload`."""
+        whole, views = self._host(flat)
+        direct, docked = self._split(indices)
+        copy_all(self._inventory.live(direct), [views[i] for i in direct], wait=False)
+        for on_host, in_dock in self._spans(docked):
+            self._dock[in_dock].copy_(whole[on_host], non_blocking=True)
+        self._landed.update(docked)
+
+    def unload(self) -> None:
+        landed, self._landed = sorted(self._landed), set()
+        copy_by_kind(self._inventory.live(landed), [self._docked[i] for i in landed])
+
+    def land(self, spans: Sequence[slice], flat: Floats) -> None:
+        whole = self._host(flat)[0]
+        for span in spans:
+            self._dock[span].copy_(whole[span], non_blocking=True)
+
+    def unload_all(self, left: Set[int]) -> None:
+        """After the whole version has landed in a roomy dock. The parameters in `left` stay as they are."""
+        inventory = self._inventory
+        if self._parameters is None or self._parameters[0] != left:
+            own = [index for index in range(inventory.buffers.start) if index not in left]
+            self._parameters = left, _by_kind(inventory.live(own), [self._docked[index] for index in own])
+        for pairs in self._parameters[1]:
+            copy_all(*pairs, wait=False)
+        copy_by_kind(inventory.live(inventory.buffers), [self._docked[index] for index in inventory.buffers])
+
+    def _host(self, flat: Floats) -> tuple[Tensor, list[Tensor]]:
+        if id(flat) not in self._hosts:
+            self._hosts[id(flat)] = torch.from_numpy(flat), self._inventory.views(flat)
+        return self._hosts[id(flat)]
+
+    def _split(self, indices: Sequence[int]) -> tuple[list[int], list[int]]:
+        return [i for i in indices if i not in self._places], [i for i in indices if i in self._places]
+
+    def _spans(self, docked: Sequence[int]) -> Iterator[tuple[slice, slice]]:
+        for some in stretches(docked):
+            start, stop, at = self._offsets[some.start], self._offsets[some.stop], self._places[some.start]
+            yield slice(start, stop), slice(at, at + stop - start)

@@ -1,0 +1,1 @@
+"""What every training loop shares: which samples fall to a worker, and how a step proceeds."""

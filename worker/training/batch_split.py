@@ -1,0 +1,72 @@
+"""Which samples fall to one worker in a turn. That depends only on the turn and its view."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pscluster.common.model.tensors import Model
+from pscluster.common.protocol.view import Seat, View, cut
+from pscluster.worker.runtime.session import Turn
+
+
+class Piece(NamedTuple):
+    """Some of one batch's samples, whose mean gradient is one push or, in local mode, one step."""
+
+    batch: int
+    """The batch's number: the step at which one process would have used it."""
+    positions: range
+
+    def passes(self, size: int | None) -> list["Piece"]:
+        size = size or len(self.positions)
+        return [
+            Piece(self.batch, self.positions[at : at + size]) for at in range(0, len(self.positions), size)
+        ]
+
+
+def _part(team: Sequence[Seat], member_id: str, count: int) -> range:
+    """As `cut`, but rounded so that the first seat's part is never empty: the chief sees every step."""
+    from_the_end = cut(team[::-1], member_id, count)
+    return range(count - from_the_end.stop, count - from_the_end.start)
+
+
+class Work:
+    """`team` gives the workers that share a batch with this one, and `count` a batch's samples."""
+
+    def __init__(
+        self,
+        model: Model,
+        member_id: str,
+        team: Callable[[View], list[Seat]],
+        count: Callable[[View, int], int],
+    ) -> None:
+        self._model, self._id, self._team, self._count = model, member_id, team, count
+
+    def of(self, turn: Turn) -> list[Piece]:
+        """None is empty. Only local mode has several."""
+        return self._pieces(turn.view, turn.batch)
+
+    def after(self, turn: Turn) -> Iterator[Piece]:
+        """What is known to follow, unless the view changes."""
+        if self._model.sync.mode == "async":
+            yield from self._pieces(turn.view, turn.upcoming) if turn.upcoming is not None else ()
+            return
+        step = turn.step
+        while (step := self._model.after(step)) < self._model.steps:
+            yield from self._pieces(turn.view, step)
+
+    def _pieces(self, view: View, first: int) -> list[Piece]:
+        team = self._team(view)
+        if self._model.sync.mode != "local":
+            pieces = [Piece(first, _part(team, self._id, self._count(view, first)))]
+        else:
+            pieces = sorted(self._of_period(view, team, first), key=lambda piece: piece.batch)
+        return [piece for piece in pieces if piece.positions]
+
+    def _of_period(self, view: View, team: list[Seat], first: int) -> Iterator[Piece]:
+        """Each batch is cut equally, and shares decide how many of those parts a worker takes."""
+        equal, steps = [replace(seat, share=1) for seat in team], self._model.after(first) - first
+        shares = [seat.share for seat in team]
+        for number in _part(equal if max(shares) - min(shares) <= 1 else team, self._id, steps * len(team)):
+            owner, step = team[number // steps].member.id, first + number % steps
+            yield Piece(step, _part(equal, owner, self._count(view, step)))
