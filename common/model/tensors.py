@@ -67,10 +67,12 @@ class TableSpec(msgspec.Struct, frozen=True):
 
 
 class Sync(msgspec.Struct, frozen=True):
-    """The part of a job's `sync` section that the protocol goes by."""
+    """The part of a job's `sync` section that the protocol goes by. Every view carries one."""
 
-    mode: Literal["sync", "async", "local"] = "sync"
-    codec: Literal["none", "bf16", "onebit"] = "none"
+    mode: str = "sync"
+    """A key of `protocol.modes.MODES`."""
+    codec: str = "none"
+    """A key of `codec.registry.CODECS`."""
     exact_steps: int = 0
     period: Annotated[int, msgspec.Meta(ge=1)] = 1
     """The steps from one version to the next."""

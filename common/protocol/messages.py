@@ -7,6 +7,7 @@ import msgspec
 
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.optim.update import Hyper
+from pscluster.common.protocol.modes import check_names
 from pscluster.common.protocol.view import Member, Natural, Stamp, View
 
 COORDINATOR = "coordinator"
@@ -361,6 +362,10 @@ class Ready(Message, frozen=True):
     timings: tuple[tuple[Natural, Amount], ...] = ()
     """(samples, seconds) of trial passes."""
     marks: Marks = ()
+
+    def __post_init__(self) -> None:
+        if self.model:
+            check_names(self.model.sync)
 
 
 class StepRecord(msgspec.Struct, array_like=True, frozen=True):

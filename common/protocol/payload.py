@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.net import shm
@@ -19,7 +20,7 @@ class Payloads:
         self.model, self.plan = model, plan
         self.stride = shm.page_values(plan.size)
         self.codec: Codec | None = None
-        if model.sync.codec != "none":
+        if CODECS[model.sync.codec].packs:
             from pscluster.common.codec import host
 
             self.codec = host.Codec(plan, model.sync.codec)

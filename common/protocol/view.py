@@ -5,7 +5,8 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from pscluster.common.model.tensors import Model
+from pscluster.common.model.tensors import Model, Sync
+from pscluster.common.protocol.modes import check_names
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Role = Literal["coordinator", "server", "worker"]
@@ -70,6 +71,15 @@ class View(msgspec.Struct, frozen=True):
     """Steps whose gradient was not finite. Workers push nothing for them. In async mode, batches."""
     end: Natural | None = None
     """The step at which a script broke off its loop, which ends the job there."""
+    sync: Sync = Sync()
+    """The mode and codec of this view's steps. The first view takes them from the model."""
+
+    def __post_init__(self) -> None:
+        check_names(self.sync)
+
+    def applied_to(self, model: Model) -> Model:
+        """Returns the model with this view's mode and codec in place of those that it was declared with."""
+        return model if model.sync == self.sync else msgspec.structs.replace(model, sync=self.sync)
 
     def last_step(self, model: Model) -> int:
         return model.steps if self.end is None else self.end

@@ -1,23 +1,27 @@
 """The `sync` section: when workers exchange with the servers, and in what form."""
 
-from typing import Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 from msgspec.structs import replace
 from pydantic import Field, model_validator
 
+from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.tensors import Model, Sync
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.base import Section
 from pscluster.common.spec.cluster import MAX_MEMBERS
 from pscluster.common.spec.optimizer import MAX_STEPS, Fraction
 from pscluster.common.spec.validate import Refusal
 
-DEFAULT_PERIOD, MAX_PERIOD = 16, 100_000
+if TYPE_CHECKING:
+    ModeName = str
+    CodecName = str
+else:
+    ModeName, CodecName = Literal[*MODES], Literal[*CODECS]
+
+MAX_PERIOD = 100_000
 
 _MOMENTUM_KEYS = ("outer_lr", "outer_momentum", "nesterov")
-_OF_MODE = {
-    "local": ("period", "outer", *_MOMENTUM_KEYS, "reset_momentum"),
-    "async": ("staleness", "group_size", "scale_rate"),
-}
 _OF_OUTER = {"average": (), "elastic": ("outer_lr",)}
 
 
@@ -33,8 +37,8 @@ class Outer(NamedTuple):
 class SyncSpec(Section):
     """None means that the key was not given."""
 
-    mode: Literal["sync", "async", "local"] = "sync"
-    codec: Literal["none", "bf16", "onebit"] = "none"
+    mode: ModeName = "sync"
+    codec: CodecName = "none"
     exact_steps: int | None = Field(None, ge=0, le=MAX_STEPS)
     period: int | None = Field(None, ge=1, le=MAX_PERIOD)
     outer: Literal["block_momentum", "average", "diloco", "elastic"] | None = None
@@ -48,11 +52,15 @@ class SyncSpec(Section):
 
     @property
     def needs_servers(self) -> bool:
-        return (self.mode, self.codec) != ("sync", "none")
+        return CODECS[self.codec].packs or not MODES[self.mode].is_lockstep
 
     @property
-    def _period(self) -> int:
-        return self.period or (DEFAULT_PERIOD if self.mode == "local" else 1)
+    def steps_per_push(self) -> int:
+        return self.period or MODES[self.mode].default_period
+
+    def workers_per_batch(self, workers: int) -> int:
+        """Returns how many of the job's `workers` share one batch."""
+        return min(self.group_size or 1, workers) if MODES[self.mode].hands_out_batches else workers
 
     def declare(self, model: Model) -> Model:
         """`model` has the job's own optimiser. In local mode that stays on the workers, as does clipping."""
@@ -61,22 +69,22 @@ class SyncSpec(Section):
             self.mode,
             self.codec,
             self.exact_steps or 0,
-            self._period,
+            self.steps_per_push,
             self.staleness,
             self.group_size or 1,
-            self.mode == "async" and scale_rate,
+            MODES[self.mode].hands_out_batches and scale_rate,
         )
-        if self.mode == "local":
+        if MODES[self.mode].has_periods:
             model = replace(model, rule=self.outer_step(1).rule, clip_norm=None)
         return replace(model, sync=terms)
 
     def misfit(self, steps: int) -> Refusal | None:
         """Why the codec makes no sense in a job of so many steps."""
-        period = self._period
+        period = self.steps_per_push
         if self.exact_steps and -(-self.exact_steps // period) * period >= steps:
             why = f"the job has only {steps} steps, so the codec would never be used; lower it"
             return Refusal(why, "sync", "exact_steps")
-        if self.mode == "local" and self.codec != "none" and 0 < steps <= period:
+        if MODES[self.mode].has_periods and CODECS[self.codec].packs and 0 < steps <= period:
             why = f"{steps} steps are a single push, so what the codec misses is never made up for; lower it"
             return Refusal(why, "sync", "period")
         return None
@@ -99,15 +107,15 @@ class SyncSpec(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for mode, keys in _OF_MODE.items():
-            for key in keys:
-                if mode != self.mode and getattr(self, key) is not None:
-                    raise Refusal(f"belongs to `mode: {mode}`, not {self.mode}; set that, or remove it", key)
+        for name, mode in reversed(MODES.items()):
+            for key in mode.keys:
+                if key not in MODES[self.mode].keys and getattr(self, key) is not None:
+                    raise Refusal(f"belongs to `mode: {name}`, not {self.mode}; set that, or remove it", key)
         for key in _MOMENTUM_KEYS:
             if getattr(self, key) is not None and key not in _OF_OUTER.get(self.outer or "", _MOMENTUM_KEYS):
                 raise Refusal(f"`outer: {self.outer}` has no {key}; remove it, or use block_momentum", key)
         if self.outer == "elastic" and (self.outer_lr or 0) > 1:
             raise Refusal("must be at most 1, or the centre would overshoot the workers", "outer_lr")
-        if self.exact_steps and self.codec == "none":
+        if self.exact_steps and not CODECS[self.codec].packs:
             raise Refusal("every step is exact without a codec; set sync.codec, or remove it", "exact_steps")
         return self

@@ -24,6 +24,7 @@ from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, LastBatch, Model, TensorSpec, tensor_difference
 from pscluster.common.optim.rules import RULES
 from pscluster.common.protocol.messages import Part, RowsSaved, SaveRows
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Natural, Stamp
 from pscluster.common.stored.runfolder import sync_folder, write_atomically
 from pscluster.common.stored.tensorfile import TensorFile, checksum
@@ -288,7 +289,7 @@ class Checkpoint:
         fault = tensor_difference(model.tensors, stored) or self._type_difference(model)
         fault = self._table_difference(model) or fault
         was_local = manifest.rule.startswith("outer")
-        if not fault and was_local != (model.sync.mode == "local"):
+        if not fault and was_local != MODES[model.sync.mode].has_periods:
             fault = f"it was {'' if was_local else 'not '}taken in local mode, whose optimiser is another"
         if not fault and RULES[manifest.rule].state != RULES[model.rule].state:
             other = f"its optimiser is {manifest.rule}, not {model.rule}"
@@ -311,7 +312,8 @@ class Checkpoint:
                 problem = f"the run had {words.format(was)}, not {words.format(now)}, {ANOTHER_ORDER}"
                 raise self.refusal(problem, model, key)
         if manifest.pending and (
-            model.sync.mode != "async" or manifest.step + len(manifest.pending) > model.steps
+            not MODES[model.sync.mode].hands_out_batches
+            or manifest.step + len(manifest.pending) > model.steps
         ):
             raise InputError(
                 f"at {self.path}, later batches had overtaken {len(manifest.pending)} that only async mode "

@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats, Model, TableSpec
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
 
 Keys = npt.NDArray[np.int64]
@@ -59,7 +60,7 @@ def check_table(table: TableSpec) -> None:
 
 
 def check_tables(model: Model) -> None:
-    if model.tables and model.sync.mode == "local":
+    if model.tables and MODES[model.sync.mode].has_periods:
         raise InputError(
             f"local mode gives each worker a copy of the model, so it cannot train the table "
             f"{model.tables[0].name}; set sync.mode to sync or async",

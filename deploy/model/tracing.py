@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from pscluster.common import trace
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.spec.job import JobSpec
-from pscluster.common.spec.sync import DEFAULT_PERIOD
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.launch.monitor import ECHO_SECONDS
 from pscluster.deploy.model.device_option import gpus_for
@@ -58,7 +57,7 @@ def write_trace(subject: Subject, wish: Wish, count: int, path: Path) -> dict[st
 
 
 def _steps(spec: JobSpec, count: int) -> range:
-    period = spec.sync.period or (DEFAULT_PERIOD if spec.sync.mode == "local" else 1)
+    period = spec.sync.steps_per_push
     rounds = WARM_STEPS + count if spec.train.steps is None else -(-spec.train.steps // period)
     first = max(0, min(WARM_STEPS, rounds - count))
     return range(first * period, (first + count) * period)

@@ -6,6 +6,7 @@ from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import Refused, Send
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.admission import Reception, dismiss
@@ -210,8 +211,8 @@ class Coordinator:
         if self.view and self.active and (own := [r for r in beat.records if r.view == self.view.number]):
             self.step = max(self.step, own[-1].step)
             self._clock.stepped(self._now)
-            sync = self.model.sync if self.model else None
-            if sync and sync.mode != "async" and not self.view.solo and not self.settings.local_data:
+            sync = self.view.sync
+            if not (MODES[sync.mode].hands_out_batches or self.view.solo or self.settings.local_data):
                 self._proposer.balancer.observe(entry.member.id, own, self.view.number, sync.period)
 
     def _broken(self, reporter: Entry, peer: Entry, view: int) -> None:

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Model
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Seat, View
 from pscluster.psserver.coordinator import placement
 from pscluster.psserver.coordinator.balance import apportion
@@ -14,8 +16,7 @@ from pscluster.psserver.coordinator.events import Settings
 from pscluster.psserver.coordinator.roster import Entry
 
 LOCAL_CHUNK_BYTES = 1 << 20
-NETWORK_CHUNK_BYTES = {"none": 512 << 10, "bf16": 1 << 20, "onebit": 2 << 20}
-"""Before packing. Across hosts, small messages let the replies start sooner, but each has its cost."""
+"""The size of a chunk in a job on one host. Across hosts, the codec decides."""
 
 
 def table_of(view: View) -> placement.Table:
@@ -80,7 +81,8 @@ def next_view(
     if alone:
         sharing, servers, shares = alone, alone, {alone[0].member.id: model.batch}
 
-    size = min(model.sync.group_size, model.batch) if model.sync.mode == "async" else max(len(sharing), 1)
+    in_groups = MODES[model.sync.mode].hands_out_batches
+    size = min(model.sync.group_size, model.batch) if in_groups else max(len(sharing), 1)
     group = {worker: index for index, own in enumerate(groups_of(sharing, size)) for worker in own}
 
     def seat(entry: Entry) -> Seat:
@@ -97,7 +99,7 @@ def next_view(
         layout = Layout(model.tensors)
         one_host = len({entry.member.host for entry in (*workers, *servers)}) == 1
         chunk_values = layout.chunk_values(
-            len(staying), LOCAL_CHUNK_BYTES if one_host else NETWORK_CHUNK_BYTES[model.sync.codec]
+            len(staying), LOCAL_CHUNK_BYTES if one_host else CODECS[model.sync.codec].chunk_bytes
         )
         slots = -(-layout.size // chunk_values)
         if model.tables:  # Each slot has one bucket, so that even slots make even shards.
@@ -113,4 +115,4 @@ def next_view(
     index = {entry.member.id: position for position, entry in enumerate(servers)}
     rows = tuple(tuple(index[owner] for owner in row) for row in table)
     seats = tuple(map(seat, sharing)), tuple(map(seat, servers))
-    return View(number, *seats, rows, chunk_values, model.digest, skipped)
+    return View(number, *seats, rows, chunk_values, model.digest, skipped, sync=model.sync)

@@ -132,9 +132,7 @@ class CoordinatorService:
         if last and not successor and not self._registry.members & last.members.keys():
             last = None  # It was left by an earlier run of the same name.
         self._earlier_result = folder.read_result() if successor else None
-        sharing = (
-            min(spec.sync.group_size or 1, charter.workers) if spec.sync.mode == "async" else charter.workers
-        )
+        sharing = spec.sync.workers_per_batch(charter.workers)
         share, seed = -(-spec.train.batch // sharing), stored_script_seed(folder.checkpoints)
         welcome = m.Welcome(
             charter.job, charter.data, share, charter.trial, seed or charter.script_seed, not charter.servers

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from pscluster.common.model.tensors import Model
 from pscluster.common.protocol.messages import NonFinite
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.balance import Balancer
 from pscluster.psserver.coordinator.event_text import listing
@@ -29,7 +30,7 @@ class Proposer:
     def skip(self, view: View, report: NonFinite, model: Model) -> list[Effect]:
         """Marks a step as skipped in all later views. Too many in a row end the job."""
         limit, period = model.max_skipped, model.sync.period
-        what = {"sync": "step", "async": "batch", "local": "period"}[model.sync.mode]
+        what = MODES[view.sync.mode].unit
         self.skipped = (*self.skipped, report.step)[-REMEMBERED_SKIPS:]
         names = [view.members[worker].name for worker in report.workers if worker in view.members]
         text = f"the gradient of {listing(names) or 'the whole batch'} was not finite at step {report.step}"
@@ -65,7 +66,7 @@ class Proposer:
         if repair_only and last:  # Those who wait to join may wait a little longer.
             workers = [entry for entry in workers if last.seat(entry.member.id)] or workers
         by = shares_by_data if self._settings.local_data else self.balancer.shares
-        if model.sync.mode == "async":
+        if MODES[model.sync.mode].hands_out_batches:
             shares = shares_in_groups(workers, model)
         else:
             shares = by(workers, model.batch) if workers else {}

@@ -8,7 +8,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.tensors import Sync
+from pscluster.common.protocol.modes import MODES
 
 Row = dict[str, Any]
 
@@ -38,16 +40,17 @@ def limit(
 
 
 def _cure_for_network(sync: Sync) -> str:
-    if sync.codec == "none":
+    codec, smallest = CODECS[sync.codec], min(CODECS.values(), key=lambda codec: codec.ratio)
+    if not codec.packs:
         return "try sync.codec=bf16 to halve the bytes, or onebit for a 28th"
-    if sync.codec == "bf16":
-        return "try sync.codec=onebit"
-    return "raise sync.period" if sync.mode == "local" else "try sync.mode=local"
+    if smallest.ratio < codec.ratio:
+        return f"try sync.codec={smallest.name}"
+    return "raise sync.period" if MODES[sync.mode].has_periods else "try sync.mode=local"
 
 
 def _cause(workers: Sequence[Row], servers: Sequence[Row], testing: float, sync: Sync) -> tuple[str, str]:
     # Without a bound, async groups do not wait for each other, and the fastest does the most.
-    free = sync.mode == "async" and sync.staleness is None
+    free = MODES[sync.mode].hands_out_batches and sync.staleness is None
     fastest, slowest = workers[0], workers[0 if free else -1]
     compute = slowest["compute_seconds"]
     step = compute + slowest["wait_seconds"]

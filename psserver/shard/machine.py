@@ -14,6 +14,7 @@ from pscluster.common.optim import kernels
 from pscluster.common.optim.update import Updater
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.snapshot import SnapshotQueue, check_part, lend_part
 from pscluster.common.protocol.view import Member, Stamp, View
@@ -150,7 +151,9 @@ class Shard:
             from pscluster.psserver.shard.table_replication import RowChain
 
             rows = RowChain(self._me.id, view, self._model, self.keeper, self._snapshot_rows)
-        self.rounds = Arrivals(chain, rows) if self._model.sync.mode == "async" else Rounds(chain, rows)
+        self.rounds = (
+            Arrivals(chain, rows) if MODES[view.sync.mode].hands_out_batches else Rounds(chain, rows)
+        )
         return [Send(COORDINATOR, m.Restored(view.number))]
 
     def _activate(self, number: int) -> list[Send]:

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection
 
+from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model, aligned_zeros
 from pscluster.common.net.shm import Segment, page_values
 from pscluster.common.optim.rules import RULES
 from pscluster.common.optim.update import Version
 from pscluster.common.protocol.messages import Part
+from pscluster.common.protocol.modes import MODES, shares_weights
 from pscluster.common.protocol.view import Stamp
 
 
@@ -19,8 +21,8 @@ class Store:
     def __init__(self, model: Model, plan: Plan, segment: Segment | None) -> None:
         self._plan, self._slot = plan, model.slot
         self.state_rows = len(RULES[model.rule].state)
-        self.publishes = model.sync.codec != "none" and model.sync.mode != "async"
-        self._segment = segment if model.sync.shares_weights else None
+        self.publishes = CODECS[model.sync.codec].packs and not MODES[model.sync.mode].hands_out_batches
+        self._segment = segment if shares_weights(model.sync) else None
         self._stride = page_values(plan.size)
         self._shared = self._segment.allocate(2 * self._stride) if self._segment else None
         self._versions: dict[int, list[Version]] = {}

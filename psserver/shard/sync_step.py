@@ -12,6 +12,7 @@ from pscluster.common.optim.update import clip_factor
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.accumulate import Collector, Mean, NotFinite
 from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
+from pscluster.common.protocol.modes import shares_weights
 from pscluster.psserver.shard.replication import Chain, visible
 
 if TYPE_CHECKING:
@@ -157,7 +158,7 @@ class Rounds:
         for chunk, reply in chain.settled().items():
             step = chain.steps[chunk]
             for worker in self._senders.pop(chunk):
-                if self._model.sync.shares_weights and chain.shares_memory(worker):
+                if shares_weights(chain.view.sync) and chain.shares_memory(worker):
                     notices[worker, step].append(chunk)
                 else:
                     sends.append(Send(worker, m.Values(self._view, step, (chunk,), reply.form), reply.arrays))

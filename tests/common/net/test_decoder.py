@@ -10,7 +10,10 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
 
+from pscluster.common.codec.registry import CODECS
+from pscluster.common.model.tensors import Sync
 from pscluster.common.protocol.messages import Greet, Refused
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.wire import MESSAGES, PROTOCOL, Wire
 
 TAG = bytes(range(16))
@@ -50,7 +53,10 @@ def values_of(kind):
         case inspect.DictType():
             return st.dictionaries(values_of(kind.key_type), values_of(kind.value_type), max_size=2)
         case inspect.StructType() | inspect.NamedTupleType():
-            return st.builds(kind.cls, **{field.name: values_of(field.type) for field in kind.fields})
+            fields = {field.name: values_of(field.type) for field in kind.fields}
+            if kind.cls is Sync:
+                fields |= {"mode": st.sampled_from(list(MODES)), "codec": st.sampled_from(list(CODECS))}
+            return st.builds(kind.cls, **fields)
     raise NotImplementedError(kind)
 
 
