@@ -18,7 +18,8 @@ from pathlib import Path
 
 import psutil
 
-from pscluster.deploy.placement.devices import table, usable_cores
+from pscluster.deploy.placement.devices import usable_cores
+from pscluster.worker.tools.terminal import table
 from tests.testbed import network as testbed
 from tests.testbed import zookeeper
 

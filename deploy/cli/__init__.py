@@ -12,7 +12,7 @@ import typer
 
 from pscluster import __version__
 from pscluster.common.errors import InputError, JobFailed
-from pscluster.deploy.status.progress import plain
+from pscluster.worker.tools.terminal import plain
 
 
 def _print_version(asked: bool) -> None:

@@ -14,7 +14,7 @@ import typer
 
 from pscluster.common.errors import InputError
 from pscluster.deploy.cli import run
-from pscluster.deploy.status.progress import plain
+from pscluster.worker.tools.terminal import plain
 
 SUMMARY = """Make an LMDB, a kvfile or a mean file. Nothing that exists is replaced.
 
@@ -33,7 +33,7 @@ class Encoding(StrEnum):
     png = "png"
 
 
-class Records(StrEnum):
+class RecordKind(StrEnum):
     caffe = "caffe"
     singa = "singa"
 
@@ -101,7 +101,7 @@ def _store(
     write.refuse_existing(out)
     caffe = kind == "lmdb"
     table = data_convert.open_samples(
-        sources, data_convert.Reading(*options), "bgr" if caffe else "rgb", encodes=bool(encode)
+        sources, data_convert.ReadOptions(*options), "bgr" if caffe else "rgb", encodes=bool(encode)
     )
     with _progress() as progress:
         entries = data_convert.entries(
@@ -159,7 +159,9 @@ def mean(
     root: Root = None,
     resize: Resize = None,
     color: Channels = None,
-    records: Annotated[Records | None, typer.Option(help="Whose records an LMDB or a kvfile holds.")] = None,
+    records: Annotated[
+        RecordKind | None, typer.Option(help="Whose records an LMDB or a kvfile holds.")
+    ] = None,
 ) -> None:
     """Print the mean of each channel, and write the mean sample to OUT."""
     from pscluster.worker.data.formats import write
@@ -169,7 +171,7 @@ def mean(
     for_caffe = out is not None and write.mean_format(out) == "binaryproto"
     if out:
         write.refuse_existing(out)
-    how = data_convert.Reading(None, root, _size(resize), color, records)
+    how = data_convert.ReadOptions(None, root, _size(resize), color, records)
     field = data_convert.open_samples([source], how, "bgr" if for_caffe else "rgb").fields[DATA]
     with _progress() as progress:
         values = data_convert.mean_of(field, progress)

@@ -1,6 +1,5 @@
 """`ps-devices`"""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -23,10 +22,10 @@ def command(
 
     from pscluster.deploy.hosts.preflight import find_hosts, look_at, report
     from pscluster.deploy.placement.devices import describe, look
-    from pscluster.deploy.status.progress import plain
+    from pscluster.worker.tools.terminal import plain, tell
 
     entries = find_hosts(hosts, ssh)
-    surveys = look_at(entries, hosts, ssh, lambda text: print(plain(text), file=sys.stderr))
+    surveys = look_at(entries, hosts, ssh, tell)
     found = [msgspec.structs.replace(s.facts.devices, host=s.entry.label) for s in surveys if s.facts]
     found = found if entries else [look()]
     print(msgspec.json.encode(found).decode() if as_json else plain(describe(found)), flush=True)

@@ -1,6 +1,7 @@
 """`ps-model`"""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -16,10 +17,10 @@ from typer import Option
 from pscluster.common.errors import InputError
 from pscluster.common.stored.runfolder import json_safe
 from pscluster.deploy.cli import run
-from pscluster.deploy.status.progress import plain
+from pscluster.worker.tools.terminal import plain, tell
 
 if TYPE_CHECKING:
-    from pscluster.deploy.model.subject import Subject
+    from pscluster.worker.tools.opened_model import OpenedModel
 
 SUMMARY = """Work on a model outside training.
 
@@ -55,11 +56,6 @@ Ssh = Annotated[str | None, Option(metavar="COMMAND", help="What to run in place
 Phase = Annotated[str | None, Option(metavar="train|test", help="Default: train.")]
 
 
-def _tell(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(plain(text), file=sys.stderr, flush=True)
-
-
 def _show(found: dict[str, Any], text: str, as_json: bool) -> None:
     print(json.dumps(json_safe(found)) if as_json else plain(text))
 
@@ -83,20 +79,20 @@ def _opened(
     level: int | None,
     stages: list[str] | None,
     shape: str | None = None,
-) -> Iterator["Subject"]:
-    from pscluster.deploy.model.subject import Subject, parse_shape
+) -> Iterator["OpenedModel"]:
+    from pscluster.worker.tools.opened_model import OpenedModel, parse_shape
 
     given = [name for name in names if name is not None]
     if len(given) != 1:
         raise InputError("name one model, as in `ps-model memory lenet`; --help lists the options")
     files = [part for text in weights or () for part in ([text] if os.path.exists(text) else text.split(","))]
     named = [stage for text in stages or () for stage in text.split(",") if stage]
-    subject = Subject(
-        given[0], _tell, files, overrides or (), level=level, stages=named, shape=parse_shape(shape)
+    opened = OpenedModel(
+        given[0], tell, files, overrides or (), level=level, stages=named, shape=parse_shape(shape)
     )
-    with subject.located():
+    with opened.located():
         try:
-            yield subject
+            yield opened
         except BrokenPipeError:  # As after `| head`.
             raise typer.Exit from None
 
@@ -124,9 +120,9 @@ def test(
     """Score trained weights on the job's test set."""
     from pscluster.deploy.model import scoring
 
-    where = scoring.Where(_device(device, gpu), threads, workers, hosts, ssh)
-    with _opened((model, flag), weights, overrides, level, stages) as subject:
-        found = scoring.run_test(subject, where, phase, batch, iterations)
+    where = scoring.ScoringOptions(_device(device, gpu), threads, workers, hosts, ssh)
+    with _opened((model, flag), weights, overrides, level, stages) as opened:
+        found = scoring.run_test(opened, where, phase, batch, iterations)
         _show(found, scoring.describe_test(found), as_json)
 
 
@@ -180,18 +176,19 @@ def predict(
     flag: ModelFlag = None,
 ) -> None:
     """Compute a trained model's outputs for new samples, or draw text from a character model."""
-    from pscluster.deploy.model import predicting, scoring
+    from pscluster.deploy.model import scoring
+    from pscluster.worker.tools.predict import predicting
 
     if flag and model:  # The first of the further inputs has taken the model's place.
         more, model = [Path(model), *(more or ())], None
     if more and inputs and inputs[1:]:
         raise InputError("the inputs' order is not clear; write --input once, or before every file")
-    where = scoring.Where(_device(device, gpu), threads, workers, hosts, ssh)
+    where = scoring.ScoringOptions(_device(device, gpu), threads, workers, hosts, ssh)
     paths = (inputs or []) + (more or [])
-    with _opened((model, flag), weights, overrides, level, stages, shape) as subject:
+    with _opened((model, flag), weights, overrides, level, stages, shape) as opened:
         if paths:
             _refuse("with --input", prompt=prompt, length=length, temperature=temperature, seed=seed)
-            wish = predicting.Wish(
+            options = predicting.PredictOptions(
                 paths,
                 output,
                 layer,
@@ -206,14 +203,16 @@ def predict(
                 batch,
                 as_json,
             )
-            if found := predicting.predict(subject, wish, where):
+            if found := predicting.predict(
+                opened, options, functools.partial(scoring.scoring, opened, where)
+            ):
                 _show(
                     found, f"wrote {found['samples']:,} predictions of {found['layer']} to {output}", as_json
                 )
             return
-        from pscluster.deploy.model import text_generation
+        from pscluster.worker.tools.predict import text_generation
 
-        text_generation.check_writes(subject)
+        text_generation.check_writes(opened)
         _refuse(
             "for drawing text", layer=layer, softmax=softmax, top=top, labels=labels, mean=mean, root=root
         )
@@ -222,7 +221,9 @@ def predict(
         )
         _refuse("for drawing text", read=read or None)
         text_generation.write_text(
-            subject, text_generation.Wish(prompt, length, temperature, seed, output, as_json), where
+            opened,
+            text_generation.TextOptions(prompt, length, temperature, seed, output, as_json),
+            functools.partial(scoring.open_scorer, opened, where),
         )
 
 
@@ -253,22 +254,23 @@ def time(
 ) -> None:
     """Time each layer's forward and backward pass, as `caffe time` does. It needs no data."""
     device = _device(device, gpu)
-    with _opened((model, flag), weights, overrides, level, stages, shape) as subject:
+    with _opened((model, flag), weights, overrides, level, stages, shape) as opened:
         if trace:
             from pscluster.deploy.model import tracing
 
             _refuse("with --trace", phase=phase, shape=shape, level=level, stage=stages, weights=weights)
-            wish = tracing.Wish(overrides or (), device, threads, workers, batch, hosts, ssh)
-            found = tracing.write_trace(subject, wish, iterations or 5, trace)
+            options = tracing.TraceOptions(overrides or (), device, threads, workers, batch, hosts, ssh)
+            found = tracing.write_trace(opened, options, iterations or 5, trace)
             return _show(found, tracing.describe(found), as_json)
         _refuse("without --trace", workers=workers, hosts=hosts, ssh=ssh)
-        from pscluster.deploy.model import device_option, timing, workload
+        from pscluster.deploy.model import device_option
+        from pscluster.worker.tools.measure import timing, workload
 
-        sources, graph = workload.sources_and_graph(subject)
+        sources, graph = workload.sources_and_graph(opened)
         phase = workload.choose_phase(graph, phase or "train")
-        here = device_option.choose_place(subject.spec.cluster, device, threads, _tell)
-        work = workload.workload(subject, sources, graph, phase, gpu=here.device != "cpu", batch=batch)
-        found = timing.time_model(subject, work, here, iterations or 50, quiet=as_json)
+        here = device_option.choose_device(opened.spec.cluster, device, threads, tell)
+        work = workload.workload(opened, sources, graph, phase, gpu=here.device != "cpu", batch=batch)
+        found = timing.time_model(opened, work, here, iterations or 50, quiet=as_json)
         if as_json:
             _show(found, "", as_json)
 
@@ -296,24 +298,25 @@ def memory(
     flag: ModelFlag = None,
 ) -> None:
     """Work out the memory that a model needs. It needs neither the data nor the device."""
-    from pscluster.deploy.model import device_option, workload
-    from pscluster.deploy.model import memory as accounts
+    from pscluster.deploy.model import device_option
+    from pscluster.worker.tools.measure import memory as accounts
+    from pscluster.worker.tools.measure import workload
 
-    with _opened((model, flag), weights, overrides, level, stages, shape) as subject:
-        sources, graph = workload.sources_and_graph(subject)
+    with _opened((model, flag), weights, overrides, level, stages, shape) as opened:
+        sources, graph = workload.sources_and_graph(opened)
         if weights:
             graph.check_weights()
         phase = workload.choose_phase(graph, phase or ("train" if graph.phases["train"].losses else "test"))
         if workers > 1 and (measure or phase != "train"):
             raise InputError("--workers is for training, and cannot be measured here; drop it")
-        here = device_option.choose_place(
-            subject.spec.cluster, _device(device, gpu), None, _tell, real=measure
+        here = device_option.choose_device(
+            opened.spec.cluster, _device(device, gpu), None, tell, real=measure
         )
         work = workload.workload(
-            subject, sources, graph, phase, gpu=here.device != "cpu", batch=batch, workers=workers
+            opened, sources, graph, phase, gpu=here.device != "cpu", batch=batch, workers=workers
         )
         room = here.free if limit is None else accounts.parse_size(limit)
-        found = accounts.report(subject, graph, work, here, room, measure=measure)
+        found = accounts.report(opened, graph, work, here, room, measure=measure)
         _show(found, accounts.describe(found, work), as_json)
 
 
@@ -339,16 +342,16 @@ def convert(
     flag: ModelFlag = None,
 ) -> None:
     """Write a Caffe or SINGA file as job.yaml, or a model's weights in another format."""
-    from pscluster.deploy.model import convert as converting
+    from pscluster.worker.tools import model_convert
 
-    with _opened((model, flag), weights, overrides, level, stages, shape) as subject:
+    with _opened((model, flag), weights, overrides, level, stages, shape) as opened:
         if output:
-            found = converting.convert(subject, output, force=force)
+            found = model_convert.convert(opened, output, force=force)
             return _show(found, f"wrote {found['output']}", as_json)
         _refuse("without --output", force=force)
         from pscluster.common.spec.document import parse_yaml
 
-        text = converting.job_text(subject)
+        text = model_convert.job_text(opened)
         _show(parse_yaml(text).value, text.rstrip("\n"), as_json)
 
 

@@ -125,7 +125,7 @@ def command(
 
     Exit status: 0 finished or left, 1 failed, 2 bad input or refused, 130 interrupted.
     """
-    from pscluster.deploy.node.stop import exit_on_stop_signals
+    from pscluster.deploy.stop_signals import exit_on_stop_signals
 
     exit_on_stop_signals(leave_status)
     given: dict[str, object] = {

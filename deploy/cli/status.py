@@ -13,9 +13,10 @@ import typer
 from pscluster.common.errors import EXIT_STATUS
 from pscluster.deploy.cli import VERSION, run
 from pscluster.deploy.status.client import Status
-from pscluster.deploy.status.follow import Subject
-from pscluster.deploy.status.progress import LINE_SECONDS, on_terminal, one_line
+from pscluster.deploy.status.follow import WatchedJob
+from pscluster.deploy.status.progress import LINE_SECONDS, on_terminal
 from pscluster.deploy.status.render import render
+from pscluster.worker.tools.terminal import one_line
 
 
 def _watch_on_terminal(news: Iterator[Status | str]) -> Status:
@@ -72,12 +73,12 @@ def command(
     Exit status: 0 shown, 1 the coordinator does not answer, 2 bad input.
     With --watch it is the job's: 0 finished, 1 failed, 130 interrupted.
     """
-    subject = Subject(target)
+    job = WatchedJob(target)
     with contextlib.suppress(BrokenPipeError):
         if not watch:
-            status = subject.now()
+            status = job.now()
             return print(json.dumps(status, indent=2) if as_json else "\n".join(render(status)))
-        news = subject.follow()
+        news = job.follow()
         last = _watch_on_terminal(news) if on_terminal() and not as_json else _watch_in_lines(news, as_json)
         raise typer.Exit(EXIT_STATUS.get(last["state"], 1))
 

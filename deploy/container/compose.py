@@ -12,8 +12,8 @@ import typer
 from pscluster.common.errors import InputError
 from pscluster.common.spec.bundled import bundled_jobs
 from pscluster.deploy.cli import run
-from pscluster.deploy.node.stop import exit_on_stop_signals
 from pscluster.deploy.placement import devices
+from pscluster.deploy.stop_signals import exit_on_stop_signals
 
 PROJECT, JOB_FOLDER, STATE = Path("/project"), Path("/job"), Path("/state")
 RUNS = PROJECT / "runs"

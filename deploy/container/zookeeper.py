@@ -17,7 +17,7 @@ from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.net.keys import Keys, new_secret
 from pscluster.common.registry.znodes import ANSWER_SECONDS, BASE, answer, close_client, make_client
 from pscluster.deploy.cli import run
-from pscluster.deploy.node.stop import on_stop_signals
+from pscluster.deploy.stop_signals import on_stop_signals
 
 PORT = 2181
 IDLE_SECONDS = 130.0

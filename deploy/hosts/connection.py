@@ -16,7 +16,7 @@ import threading
 import time
 from typing import IO
 
-from pscluster.deploy.hosts.remote import SHELL, Route
+from pscluster.deploy.hosts.remote import SHELL, HostRoute
 
 LOGINS_AT_ONCE = 8
 TURN_SECONDS = 2.0
@@ -36,12 +36,12 @@ _turns = threading.Semaphore(LOGINS_AT_ONCE)
 
 
 class Connection:
-    """Owns the process of a `Route`. One thread calls `open`, and any thread may call `close`.
+    """Owns the process of a `HostRoute`. One thread calls `open`, and any thread may call `close`.
 
     The process's errors go to the file `errors`, or else to its output.
     """
 
-    def __init__(self, route: Route, errors: IO[bytes] | None = None) -> None:
+    def __init__(self, route: HostRoute, errors: IO[bytes] | None = None) -> None:
         self._route, self._errors = route, errors
         self._closed, self._lock = threading.Event(), threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -49,7 +49,7 @@ class Connection:
         """The output that came before the login was complete, such as a banner or ssh's complaint."""
 
     def open(self, seconds: float) -> "subprocess.Popen[bytes]":
-        """Returns the process, whose shell now waits for `Route.opening`, or which has failed.
+        """Returns the process, whose shell now waits for `HostRoute.opening`, or which has failed.
 
         Raises TimeoutError if a login takes longer than `seconds`, and another OSError if the process cannot
         be started or `close` was called.

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from pscluster.common.errors import InputError
 from pscluster.deploy.hosts.connection import Connection
-from pscluster.deploy.hosts.remote import Route
+from pscluster.deploy.hosts.remote import HostRoute
 from pscluster.deploy.supervise.orders import Lines
 
 TELL_SECONDS = 5.0
@@ -24,7 +24,7 @@ class Errand:
     """One script on one host. Its input stays open while it is wanted, so it can tell when to give up."""
 
     host: str
-    route: Route
+    route: HostRoute
     script: str
     payload: bytes
     seconds: float

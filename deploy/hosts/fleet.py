@@ -16,18 +16,17 @@ from pscluster.common.spec.data import set_key
 from pscluster.common.spec.document import dotted
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.load import LoadedJob
-from pscluster.deploy import slurm
-from pscluster.deploy.hosts import preflight, probe, remote, sending, wheel
-from pscluster.deploy.hosts.hostsfile import Entry
-from pscluster.deploy.hosts.preflight import Survey, Tell
+from pscluster.deploy.hosts import addresses, preflight, probe, remote, sending, slurm, wheel
+from pscluster.deploy.hosts.preflight import Survey
 from pscluster.deploy.hosts.supervisor_link import Host, Tether
-from pscluster.deploy.launch import local_checks
 from pscluster.deploy.placement import multi_host
 from pscluster.deploy.placement.devices import Devices
+from pscluster.deploy.placement.host_entry import HostEntry
 from pscluster.deploy.placement.one_host import Deployment, Slot
 from pscluster.deploy.supervise.orders import Enter, Order
 from pscluster.worker.data.fetch.files import blame, reading
 from pscluster.worker.data.inspect import DataInfo
+from pscluster.worker.tools.terminal import Tell
 
 _OF_A_HOST = (("model", "weights"), ("model", "plugins"))  # A plugin may import what a host lacks.
 
@@ -35,7 +34,9 @@ _OF_A_HOST = (("model", "weights"), ("model", "plugins"))  # A plugin may import
 class Fleet:
     """`plan` or `imagine` comes first. Until `hosts`, every method may raise InputError."""
 
-    def __init__(self, job: LoadedJob, entries: Sequence[Entry], file: Path | None, ssh: str | None) -> None:
+    def __init__(
+        self, job: LoadedJob, entries: Sequence[HostEntry], file: Path | None, ssh: str | None
+    ) -> None:
         self._job, self._spec, self._cluster = job, job.spec, job.spec.cluster
         self._source = str(file) if file else "the Slurm allocation"
         self._insisted = [key for key in ("workers", "servers") if job.origins.override_of(("cluster", key))]
@@ -67,7 +68,7 @@ class Fleet:
         self._files: dict[str, bytes] = {}
         self._sent_paths: dict[str, str] = {}
 
-    def _question(self, entry: Entry, route: remote.Route, own_weights: list[str]) -> probe.Question:
+    def _question(self, entry: HostEntry, route: remote.HostRoute, own_weights: list[str]) -> probe.Question:
         data = self._spec.data
         return probe.Question(
             via=route.via,
@@ -176,21 +177,21 @@ class Fleet:
                 key=("train", "batch"),
             )
 
-    def _far(self) -> list[tuple[Entry, probe.Facts]]:
+    def _far(self) -> list[tuple[HostEntry, probe.Facts]]:
         here = probe.machine_id()
         return [(s.entry, s.facts) for s in self._surveys.values() if s.facts and s.facts.machine != here]
 
     def _find_address(self) -> None:
         far = self._far()
         self.all_here = not far
-        if named := local_checks.listening_address(self._cluster):
+        if named := addresses.listening_address(self._cluster.address):
             self.address = named
-            if far and probe.is_loopback(self.address):
+            if far and addresses.is_loopback(self.address):
                 raise InputError(
                     f"other hosts cannot reach {self.address}; remove this key", key=("cluster", "address")
                 )
         elif far:
-            found = (a for a in self._own_addresses() if not probe.is_loopback(a) and probe.is_own(a))
+            found = (a for a in self._own_addresses() if not addresses.is_loopback(a) and addresses.is_own(a))
             if (address := next(found, None)) is None:
                 raise InputError(
                     f"cannot tell at which address {far[0][0].label} reaches this machine, "
@@ -202,7 +203,7 @@ class Fleet:
         for entry, facts in self._far():
             if facts.launcher and not entry.addr:
                 yield facts.launcher
-            for target in [facts.address] if facts.address else probe.resolve(entry.name):
+            for target in [facts.address] if facts.address else addresses.resolve(entry.name):
                 try:
                     yield address_towards(f"[{target}]" if ":" in target else target)
                 except InputError:

@@ -4,7 +4,6 @@ import dataclasses
 import ipaddress
 import re
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.cluster import MAX_MEMBERS
 from pscluster.common.spec.text import decode
 from pscluster.common.spec.validate import suggest
+from pscluster.deploy.placement.host_entry import HostEntry
 
 MAX_BYTES = 1 << 20
 _SHOWN_FAULTS = 10
@@ -25,37 +25,9 @@ _SPELLINGS = {"slots": "workers", "cpu": "workers", "gpu": "gpus", "address": "a
 _TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''", "\u200b")
 
 
-@dataclass(frozen=True)
-class Entry:
-    """All that a file says about one host. None leaves the choice to the job and the host's GPUs."""
-
-    name: str
-    place: str
-    """Where it was first named, as `hosts.txt:3`."""
-    user: str | None = None
-    port: int | None = None
-    workers: int | None = None
-    servers: int | None = None
-    gpus: tuple[int, ...] | None = None
-    python: str | None = None
-    addr: str | None = None
-    data: str | None = None
-    doubtful: int = dataclasses.field(default=0, compare=False)
-    """A count without a key, as in `node1:48`, that may be a port. The host must have as many cores."""
-    het_group: int | None = None
-    """The part of a heterogeneous Slurm job that has this node."""
-    alias: str | None = None
-    """The label of a node that an earlier part of such a job has too."""
-
-    @property
-    def label(self) -> str:
-        """Forwarded ports make one name stand for several machines."""
-        return f"{self.name}-{self.port}" if self.port else self.alias or self.name
-
-
-def read_hosts(path: Path) -> list[Entry]:
+def read_hosts(path: Path) -> list[HostEntry]:
     """In the file's order. Raises InputError, with the file and line of each fault."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, HostEntry] = {}
     faults = []
     for number, line in enumerate(_read(path).split("\n"), 1):
         try:
@@ -108,7 +80,7 @@ def _words(line: str) -> list[str]:
     return words
 
 
-def _parse(line: str, place: str) -> list[Entry]:
+def _parse(line: str, place: str) -> list[HostEntry]:
     words = _words(line)
     if not words:
         return []
@@ -120,7 +92,7 @@ def _parse(line: str, place: str) -> list[Entry]:
             raise ValueError(f"{word!r} repeats what this line already says; keep one")
         options |= said
     most = options.pop("max_slots", MAX_MEMBERS)
-    entries = [Entry(place=place, **host, **options) for host in hosts]
+    entries = [HostEntry(place=place, **host, **options) for host in hosts]
     for entry in entries:
         if (entry.workers or 0) > most:
             raise ValueError(
@@ -213,7 +185,7 @@ def _gpus(word: str, value: str) -> tuple[int, ...]:
     return tuple(gpus)
 
 
-def _merge(first: Entry, again: Entry) -> Entry:
+def _merge(first: HostEntry, again: HostEntry) -> HostEntry:
     """Each line for a host adds its workers: one, unless it gives a count or GPUs."""
     counts = [len(e.gpus or ()) or 1 if e.workers is None else e.workers for e in (first, again)]
     merged: dict[str, Any] = {"workers": sum(counts), "doubtful": max(first.doubtful, again.doubtful)}

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,13 +10,14 @@ import msgspec
 
 from pscluster import __version__
 from pscluster.common.errors import InputError
-from pscluster.deploy import slurm
-from pscluster.deploy.hosts import installer, remote, wheel
+from pscluster.deploy.hosts import installer, remote, slurm, wheel
 from pscluster.deploy.hosts.errands import Errand, run_errands
-from pscluster.deploy.hosts.hostsfile import Entry, port_or_count, read_hosts
+from pscluster.deploy.hosts.hostsfile import port_or_count, read_hosts
 from pscluster.deploy.hosts.probe import Facts, Findings, Question
-from pscluster.deploy.hosts.remote import Route, quote
+from pscluster.deploy.hosts.remote import HostRoute, quote
+from pscluster.deploy.placement.host_entry import HostEntry
 from pscluster.deploy.supervise.orders import Decoder
+from pscluster.worker.tools.terminal import Tell
 
 DATA_SECONDS = 3600.0
 """For a host to download and read its data."""
@@ -35,15 +36,13 @@ except Exception: version = "-"
 print("pscluster-python %d %d %s %s" % (sys.version_info[0], sys.version_info[1], version, sys.executable))
 sys.exit(version != sys.argv[1])"""
 
-Tell = Callable[[str], None]
-
 
 @dataclass
 class Survey:
     """One host, and what is known of it."""
 
-    entry: Entry
-    route: Route
+    entry: HostEntry
+    route: HostRoute
     question: Question
     facts: Facts | None = None
     findings: Findings | None = None
@@ -52,7 +51,7 @@ class Survey:
     problems: list[str] = field(default_factory=list)
 
 
-def find_hosts(file: Path | None, ssh: str | None) -> list[Entry]:
+def find_hosts(file: Path | None, ssh: str | None) -> list[HostEntry]:
     """Those of the file, or else of the Slurm allocation. Empty for a job on this machine alone."""
     slurm.refuse_copies()
     if file:
@@ -62,7 +61,7 @@ def find_hosts(file: Path | None, ssh: str | None) -> list[Entry]:
     return slurm.allocation()
 
 
-def look_at(entries: Sequence[Entry], file: Path | None, ssh: str | None, tell: Tell) -> list[Survey]:
+def look_at(entries: Sequence[HostEntry], file: Path | None, ssh: str | None, tell: Tell) -> list[Survey]:
     """Only the hosts themselves, with no job in mind."""
     routes = [remote.route_to(e, ssh, {}, LOOK_SECONDS) if file else slurm.route_to(e, {}) for e in entries]
     surveys = [
@@ -205,7 +204,7 @@ def _python_problem(survey: Survey, pythons: dict[str, tuple[tuple[int, int], st
 
 def report(surveys: Sequence[Survey]) -> None:
     """Raises one InputError for every host's problems. Hosts with the same problem share a line."""
-    shared: dict[str, list[Entry]] = {}
+    shared: dict[str, list[HostEntry]] = {}
     for survey in surveys:
         for problem in survey.problems:
             shared.setdefault(problem, []).append(survey.entry)

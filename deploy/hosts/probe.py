@@ -1,7 +1,6 @@
 """The program that looks a host over before a job: it reads a question, prints two answers and exits."""
 
 import contextlib
-import ipaddress
 import os
 import socket
 import sys
@@ -9,18 +8,16 @@ import tempfile
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 import msgspec
 
 from pscluster.common.errors import InputError, Key
+from pscluster.deploy.hosts.addresses import is_loopback, is_own, own_address, resolve, zookeeper_problem
 from pscluster.deploy.hosts.wheel import code_digest
 from pscluster.deploy.placement.devices import Devices, look
 
 if TYPE_CHECKING:
     from pscluster.common.spec.job import JobSpec
-
-REACH_SECONDS = 3.0
 
 
 class Question(msgspec.Struct, kw_only=True):
@@ -73,56 +70,6 @@ def machine_id() -> str:
     return " ".join(map(str.strip, facts))
 
 
-def resolve(name: str) -> list[str]:
-    """IPv4 first."""
-    try:
-        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
-    except (OSError, ValueError):
-        return []
-    return [str(route[4][0]) for route in sorted(found, key=lambda route: route[0])]
-
-
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
-def is_own(address: str) -> bool:
-    try:
-        socket.create_server(
-            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-        ).close()
-    except OSError:
-        return False
-    return not ipaddress.ip_address(address).is_unspecified
-
-
-def check_listening(address: str, port: int, place: str, cure: str) -> str:
-    """Returns `address` as a number, since ZeroMQ listens on no names."""
-    try:
-        family, _, _, _, target = min(socket.getaddrinfo(address, port, type=socket.SOCK_STREAM))
-        socket.create_server(target, family=family).close()
-    except (OSError, UnicodeError) as error:
-        why = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
-        where = f"{address!r} port {port}" if port else repr(address)
-        raise InputError(f"{place}: cannot listen on {where}: {why}; {cure}") from None
-    return str(target[0])
-
-
-def own_address(wanted: str) -> str:
-    """The address that `wanted` names: itself, a network card's, or a host name's. Raises InputError."""
-    import psutil
-
-    cards = {
-        card: [a.address for a in sorted(addresses) if a.family in (socket.AF_INET, socket.AF_INET6)]
-        for card, addresses in psutil.net_if_addrs().items()
-    }
-    for address in cards[wanted] if wanted in cards else resolve(wanted):
-        if is_own(address):
-            return address
-    has = ", ".join(f"{addresses[0]} ({card})" for card, addresses in cards.items() if addresses)
-    raise InputError(f"{wanted} is not an address of {socket.gethostname()}; choose one of {has}")
-
-
 def _addresses(question: Question) -> tuple[str | None, str | None]:
     """This host's and the launcher's. A host's own name may resolve to 127.0.1.1, so that comes last."""
     mine = launcher = None
@@ -134,24 +81,6 @@ def _addresses(question: Question) -> tuple[str | None, str | None]:
     if question.via != "local" and (mine is None or is_loopback(mine)):
         mine = next((a for a in resolve(question.name) if not is_loopback(a) and is_own(a)), None)
     return mine, launcher
-
-
-def zookeeper_problem(servers: str) -> str | None:
-    """One server of an ensemble is enough."""
-    why = ""
-    for server in servers.partition("/")[0].split(","):
-        try:
-            parts = urlsplit(f"//{server.strip()}")
-            socket.create_connection((parts.hostname or "?", parts.port or 2181), REACH_SECONDS).close()
-        except ValueError:
-            return f"{servers!r} is no ZooKeeper address; write HOST:PORT,..."
-        except OSError as error:
-            why = error.strerror or str(error)
-        else:
-            return None
-    return (
-        f"cannot reach ZooKeeper at {servers} ({why}); start it, and give an address that every host reaches"
-    )
 
 
 def _facts(question: Question) -> Facts:

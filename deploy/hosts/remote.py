@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pscluster.common.errors import InputError
-from pscluster.deploy.hosts.hostsfile import Entry
+from pscluster.deploy.placement.host_entry import HostEntry
 
 SHELL = ("sh", "-c", 'read -r _ps_line && eval "$_ps_line"')
 CONNECT_SECONDS = 10
@@ -24,12 +24,12 @@ Via = Literal["ssh", "srun", "local"]
 
 
 def quote(text: str) -> str:
-    """One word of a `Route`'s script, whatever it holds."""
+    """One word of a `HostRoute`'s script, whatever it holds."""
     return '"$_ps_nl"'.join(map(shlex.quote, text.split("\n")))
 
 
 @dataclass(frozen=True)
-class Route:
+class HostRoute:
     via: Via
     command: Sequence[str]
     exports: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -44,7 +44,7 @@ class Route:
         return os.fsencode("; ".join(["echo", _PRELUDE, *exports, script]) + "\n")
 
 
-HERE = Route("local", ("/bin/sh", *SHELL[1:]))
+HERE = HostRoute("local", ("/bin/sh", *SHELL[1:]))
 
 
 def exports(names: Sequence[str], notices: list[str]) -> dict[str, str]:
@@ -60,16 +60,16 @@ def exports(names: Sequence[str], notices: list[str]) -> dict[str, str]:
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
-def is_here(entry: Entry, ssh: str | None) -> bool:
+def is_here(entry: HostEntry, ssh: str | None) -> bool:
     """With a command of the user's own, only `localhost` is taken at its word."""
     own = () if ssh else ("127.0.0.1", "::1", socket.gethostname().lower())
     return entry.name.lower() in ("localhost", *own) and not entry.user and not entry.port
 
 
-def route_to(entry: Entry, ssh: str | None, variables: Mapping[str, str], patience: float) -> Route:
+def route_to(entry: HostEntry, ssh: str | None, variables: Mapping[str, str], patience: float) -> HostRoute:
     """ssh outlasts a silence of `patience` seconds, whatever the user's configuration says."""
     if is_here(entry, ssh):
-        return Route("local", HERE.command, variables)
+        return HostRoute("local", HERE.command, variables)
     try:
         command = shlex.split("ssh" if ssh is None else ssh)
     except ValueError as error:
@@ -84,4 +84,4 @@ def route_to(entry: Entry, ssh: str | None, variables: Mapping[str, str], patien
     if entry.port:
         command += ["-p", str(entry.port)]
     target = f"{entry.user}@{entry.name}" if entry.user else entry.name
-    return Route("ssh", [*command, target, f"exec {shlex.join(SHELL)}"], variables)
+    return HostRoute("ssh", [*command, target, f"exec {shlex.join(SHELL)}"], variables)

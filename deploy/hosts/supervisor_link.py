@@ -38,7 +38,7 @@ class Host:
         self,
         name: str,
         members: Sequence[NodeConfig],
-        route: remote.Route = remote.HERE,
+        route: remote.HostRoute = remote.HERE,
         python: str = sys.executable,
         tether: Tether | None = None,
     ) -> None:

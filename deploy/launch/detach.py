@@ -14,7 +14,7 @@ from pathlib import Path
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.status.client import EventTail
-from pscluster.deploy.status.progress import plain
+from pscluster.worker.tools.terminal import plain
 
 POLL_SECONDS = 0.05
 

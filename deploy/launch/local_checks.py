@@ -2,14 +2,14 @@
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.cluster import ClusterSpec
-from pscluster.deploy.hosts import probe
+from pscluster.deploy.hosts import addresses
 
 
 def check_status(cluster: ClusterSpec) -> None:
     key = "status_port" if cluster.status_port else "status_address"
     cure = "change cluster.status_address or cluster.status_port"
     try:
-        probe.check_listening(cluster.status_address, cluster.status_port, "the status", cure)
+        addresses.check_listening(cluster.status_address, cluster.status_port, "the status", cure)
     except InputError as error:
         raise InputError(str(error), key=("cluster", key)) from None
 
@@ -22,13 +22,5 @@ def check_zookeeper(cluster: ClusterSpec, *, contact: bool) -> None:
             check_address(cluster.zookeeper)
         except InputError as error:
             raise InputError(str(error), key=("cluster", "zookeeper")) from None
-        if contact and (problem := probe.zookeeper_problem(cluster.zookeeper)):
+        if contact and (problem := addresses.zookeeper_problem(cluster.zookeeper)):
             raise InputError(problem, key=("cluster", "zookeeper"))
-
-
-def listening_address(cluster: ClusterSpec) -> str | None:
-    """As a number, since ZeroMQ listens on no names."""
-    try:
-        return probe.own_address(cluster.address) if cluster.address else None
-    except InputError as error:
-        raise InputError(str(error), key=("cluster", "address")) from None

@@ -21,7 +21,7 @@ from pscluster.deploy.hosts.supervisor_link import Host
 from pscluster.deploy.launch.outputs import Outputs
 from pscluster.deploy.launch.transcript import Transcript
 from pscluster.deploy.status.client import EventTail, fetch_status
-from pscluster.deploy.status.progress import Display, figure
+from pscluster.deploy.status.progress import Display
 from pscluster.deploy.supervise.orders import (
     Collected,
     Entered,
@@ -34,6 +34,7 @@ from pscluster.deploy.supervise.orders import (
     Started,
 )
 from pscluster.worker.compat.hooks import Escort
+from pscluster.worker.tools.terminal import figure
 
 POLL_SECONDS = 0.25
 STOP_SECONDS = 7.0

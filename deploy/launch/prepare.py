@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import secrets
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,9 +18,10 @@ from pscluster.common.registry.embedded import RegistryServer
 from pscluster.common.spec.bundled import local_path
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
+from pscluster.deploy.hosts import addresses
+from pscluster.deploy.hosts.addresses import is_loopback
 from pscluster.deploy.hosts.fleet import Fleet
 from pscluster.deploy.hosts.preflight import find_hosts
-from pscluster.deploy.hosts.probe import is_loopback
 from pscluster.deploy.hosts.supervisor_link import Host
 from pscluster.deploy.launch import local_checks
 from pscluster.deploy.launch.detach import detach, findable
@@ -33,12 +33,13 @@ from pscluster.deploy.membership.tickets import write_ticket
 from pscluster.deploy.placement import devices
 from pscluster.deploy.placement.memory_check import check_fit
 from pscluster.deploy.placement.one_host import Deployment, Slot, check_team, on_this_host
-from pscluster.deploy.status.progress import Display, plain
+from pscluster.deploy.status.progress import Display
 from pscluster.worker.compat.hooks import Escort, for_coordinator, starting_point, weights_notices
 from pscluster.worker.compat.open import OpenedJob, open_job
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.train.declare import check_script, declare
+from pscluster.worker.tools.terminal import plain, table, tell
 
 
 @dataclass(frozen=True)
@@ -110,12 +111,12 @@ def launch(request: Request) -> int:
             snapshot.install(folder, plan.graph, plan.model)
         if request.detach:
             for notice in notices:
-                _tell(notice)
+                tell(notice)
             if (status := detach(folder, spec.cluster.start_timeout)) is not None:
                 return status
         status, refused = _run(request, spec, plan, folder, notices)
         if lease.settle(failed=status == EXIT_STATUS["failed"]):
-            _tell(f"nothing new was saved, so {folder.path} is as it was before this resume")
+            tell(f"nothing new was saved, so {folder.path} is as it was before this resume")
             return 2 if refused else status
         return status
     except InputError:
@@ -159,12 +160,7 @@ def _run(
 def describe(deployment: Deployment, *, threads: bool = True) -> str:
     rows = [("PROCESS", "HOST", "DEVICE", "THREADS")]
     rows += [(slot.name, slot.host, slot.device, str(slot.threads)) for slot in deployment.slots]
-    return devices.table([row if threads else row[:-1] for row in rows])
-
-
-def _tell(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(plain(text), file=sys.stderr, flush=True)
+    return table([row if threads else row[:-1] for row in rows])
 
 
 def _load(request: Request, overrides: list[str]) -> OpenedJob:
@@ -189,7 +185,7 @@ def _plan(job: OpenedJob, request: Request) -> _Plan:
         if spec.script:
             found = msgspec.structs.replace(found, gpu_problem=None)  # A script brings its own GPU library.
         deployment = on_this_host(spec.cluster, found, needs_servers=spec.sync.needs_servers)
-        address = local_checks.listening_address(spec.cluster)
+        address = addresses.listening_address(spec.cluster.address)
         data, model, graph = _declared(spec, None)
         if model and graph:
             check_fit(spec, graph, model, deployment, {found.host: found})
@@ -201,7 +197,7 @@ def _plan(job: OpenedJob, request: Request) -> _Plan:
             return _Plan(deployment, fleet, *_declared(spec, None))
         deployment.notices.append("the data is not on this machine, so it and the model were not checked")
         return _Plan(deployment, fleet, None, None, None)
-    deployment = fleet.plan(request.install, _tell)
+    deployment = fleet.plan(request.install, tell)
     command = None if spec.cluster.zookeeper or fleet.all_here else private_zookeeper.find()
     data, model, graph = _declared(spec, fleet.data)
     if model and graph:

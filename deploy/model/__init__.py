@@ -1,1 +1,1 @@
-"""The subcommands of `ps-model`: what they read, how they spread their work, and what they print."""
+"""The parts of `ps-model` that choose devices and start processes. The rest is in `worker.tools`."""

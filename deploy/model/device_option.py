@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,13 +10,7 @@ from pscluster.common.host.limits import free_memory
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.placement import devices
 from pscluster.deploy.placement.one_host import check_gpus, worker_devices
-
-
-class Place(NamedTuple):
-    device: str
-    threads: int
-    free: int
-    """The bytes that one worker may fill; 0 if that is not known."""
+from pscluster.worker.tools.measure.workload import ChosenDevice
 
 
 def device_name(text: str) -> str:
@@ -29,14 +22,14 @@ def device_name(text: str) -> str:
     return f"cuda:{int(named[1] or 0)}"
 
 
-def choose_place(
+def choose_device(
     cluster: ClusterSpec,
     device: str | None,
     threads: int | None,
     tell: Callable[[str], None],
     *,
     real: bool = True,
-) -> Place:
+) -> ChosenDevice:
     """By default, where the job's first worker would run. Unless it is to be `real`, a GPU need not exist."""
     name, notices = None if device is None else device_name(device), list[str]()
     found = devices.look(gpus=name != "cpu" if name else cluster.gpus != "none")
@@ -46,11 +39,13 @@ def choose_place(
     for notice in notices:
         tell(notice.replace("training", "running"))
     if name == "cpu":
-        return Place(name, threads or cluster.threads or found.cores, free_memory()[0])
+        return ChosenDevice(name, threads or cluster.threads or found.cores, free_memory()[0])
     index = int(name.removeprefix("cuda:"))
     if real or found.gpus:
         check_gpus([index], found if real else replace(found, gpu_problem=None), "use --device cpu")
-    return Place(name, threads or 1, next((gpu.free_bytes for gpu in found.gpus if gpu.index == index), 0))
+    return ChosenDevice(
+        name, threads or 1, next((gpu.free_bytes for gpu in found.gpus if gpu.index == index), 0)
+    )
 
 
 def gpus_for(device: str) -> str | list[int]:

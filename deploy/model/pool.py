@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,12 +27,13 @@ from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.hosts import preflight, remote
 from pscluster.deploy.hosts.connection import Connection
 from pscluster.deploy.hosts.hostsfile import read_hosts
+from pscluster.deploy.model import scorer_messages as frames
 from pscluster.deploy.model.device_option import gpus_for
+from pscluster.deploy.model.scorer_messages import Packed
 from pscluster.deploy.placement import devices, multi_host
 from pscluster.deploy.placement.one_host import Slot, thread_budget, worker_devices
-from pscluster.worker.tools import frames
-from pscluster.worker.tools.frames import Packed
-from pscluster.worker.tools.scorer import Answer, Data, Task
+from pscluster.worker.tools.predict.scorer import BatchResult, Data, Task
+from pscluster.worker.tools.terminal import Tell
 
 IN_FLIGHT = 2
 """Batches that one process has at a time: one to compute, and one on its way."""
@@ -42,14 +43,12 @@ PIECE_VALUES = 1 << 20
 MAX_BANNER_BYTES = 1 << 20
 EXIT_SECONDS = 2.0
 
-Tell = Callable[[str], None]
-
 
 class Post(NamedTuple):
     """Where a scoring process runs."""
 
     slot: Slot
-    route: remote.Route = remote.HERE
+    route: remote.HostRoute = remote.HERE
     python: str = sys.executable
 
 
@@ -110,7 +109,9 @@ class _Process:
         self.orders: queue.SimpleQueue[frames.Order | None] = queue.SimpleQueue()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._connection = Connection(post.route, self._errors)
-        opening = post.route.opening(f"exec {remote.quote(post.python)} -P -m pscluster.worker.tools.serve")
+        opening = post.route.opening(
+            f"exec {remote.quote(post.python)} -P -m pscluster.deploy.model.scorer_process"
+        )
         threading.Thread(target=self._listen, args=(opening, first, cluster, news), daemon=True).start()
 
     def _speak(
@@ -164,7 +165,7 @@ class _Process:
         self._connection.close(seconds)
 
 
-class Crew:
+class ScorerPool:
     """What a lost process held is done by the others. When the last one is lost, it raises JobFailed."""
 
     def __init__(
@@ -180,10 +181,10 @@ class Crew:
         self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
         self._living: list[_Process] = []
         self._redo: list[int] = []
-        self._waiting: dict[int, Answer] = {}
+        self._waiting: dict[int, BatchResult] = {}
         self._answer_bytes = 1
 
-    def answers(self, data: Data, count: int) -> Generator[Answer, None, None]:
+    def answers(self, data: Data, count: int) -> Generator[BatchResult, None, None]:
         """No process is left when it ends or is closed."""
         setup, fresh = frames.Setup.of(self._task), iter(self._task.batches(count))
         try:
@@ -231,7 +232,9 @@ class Crew:
                 case frames.Done(first, outputs, totals):
                     process.holds.remove(first)
                     process.since = time.monotonic()
-                    self._waiting[first] = Answer({k: packed.array for k, packed in outputs.items()}, totals)
+                    self._waiting[first] = BatchResult(
+                        {k: packed.array for k, packed in outputs.items()}, totals
+                    )
                     self._answer_bytes = 1024 + sum(len(packed.data) for packed in outputs.values())
                 case frames.Failed(why):
                     self._lose(process, why)

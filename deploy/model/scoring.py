@@ -3,29 +3,27 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats
-from pscluster.deploy.model.device_option import choose_place
-from pscluster.deploy.model.subject import Subject
+from pscluster.deploy.model.device_option import choose_device
 from pscluster.psserver.monitor.history import tested_metrics
-from pscluster.worker.data.samples.form import DATA, TEST, TRAIN, Form
+from pscluster.worker.data.one_set import open_alone
+from pscluster.worker.data.samples.form import DATA, TEST, TRAIN
 from pscluster.worker.engine.base.device import open_device
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.graph.sharded import tables_of
-from pscluster.worker.engine.graph.stages import Schedule
 from pscluster.worker.engine.train.declare import check_demands
-from pscluster.worker.tools.one_set import open_alone
-from pscluster.worker.tools.rehearsal import short_of_memory
-from pscluster.worker.tools.scorer import Answer, Data, Scorer, Task
+from pscluster.worker.tools.measure.rehearsal import short_of_memory
+from pscluster.worker.tools.opened_model import OpenedModel
+from pscluster.worker.tools.predict.scorer import BatchResult, Data, Scorer, Task
+from pscluster.worker.tools.predict.task import make_task
 
-MAX_BATCH_BYTES = 1 << 30
 
-
-class Where(NamedTuple):
+class ScoringOptions(NamedTuple):
     device: str | None = None
     threads: int | None = None
     workers: int | None = None
@@ -39,75 +37,61 @@ class Where(NamedTuple):
         return bool(self.hosts or (self.workers or 1) > 1)
 
 
-def make_task(
-    subject: Subject,
-    graph: Graph,
-    forms: Mapping[str, Form],
-    phase: str,
-    outputs: tuple[str, ...],
-    batch: int,
-) -> Task:
-    train = subject.spec.train
-    schedule = Schedule(graph, phase, gpu=False, precision="fp32", outputs=outputs)
-    forms = {name: forms[name] for name in schedule.loads}
-    values = sum(math.prod(graph.phases[phase].shapes[name]) for name in outputs)
-    batch = max(1, min(batch, MAX_BATCH_BYTES // max(4 * values, sum(f.nbytes for f in forms.values()))))
-    return Task(subject.model, graph, forms, phase, outputs, batch, train.seed, train.precision or "fp32")
-
-
-def open_scorer(subject: Subject, task: Task, weights: Floats, where: Where) -> Scorer:
-    place = choose_place(subject.spec.cluster, where.device, where.threads, subject.tell)
+def open_scorer(opened: OpenedModel, where: ScoringOptions, task: Task, weights: Floats) -> Scorer:
+    place = choose_device(opened.spec.cluster, where.device, where.threads, opened.tell)
     scorer = Scorer(task, open_device(place.device, place.threads))
     scorer.load(0, weights)
     return scorer
 
 
 @contextlib.contextmanager
-def scoring(subject: Subject, task: Task, data: Data, count: int, where: Where) -> Iterator[Iterator[Answer]]:
+def scoring(
+    opened: OpenedModel, where: ScoringOptions, task: Task, data: Data, count: int
+) -> Iterator[Iterator[BatchResult]]:
     """The answers for the first `count` samples, in their order."""
     if where.spreads and tables_of(task.graph):
         raise InputError(
             "a model with sharded tables is scored beside their files; drop --workers and --hosts"
         )
     scores = [layer.name for layer in task.graph.phases[task.phase].scores]
-    weights, cluster = subject.trained(task.graph, task.phase, task.outputs or scores), subject.spec.cluster
+    weights, cluster = opened.trained(task.graph, task.phase, task.outputs or scores), opened.spec.cluster
     with short_of_memory("give a smaller --batch"):
         if not where.spreads:
-            answers = open_scorer(subject, task, weights, where).answers(data, count)
+            answers = open_scorer(opened, where, task, weights).answers(data, count)
         else:
             from pscluster.deploy.model import pool
 
             own = pool.cluster_for(cluster, where.device, where.threads, where.workers)
             posts = (
-                pool.posts_on(where.hosts, where.ssh, own, subject.tell)
+                pool.posts_on(where.hosts, where.ssh, own, opened.tell)
                 if where.hosts
-                else pool.posts_here(own, subject.tell)
+                else pool.posts_here(own, opened.tell)
             )
-            answers = pool.Crew(posts, task, weights, cluster, subject.tell).answers(data, count)
+            answers = pool.ScorerPool(posts, task, weights, cluster, opened.tell).answers(data, count)
         del weights
         with contextlib.closing(answers):
             yield answers
 
 
 def run_test(
-    subject: Subject, where: Where, phase: str | None, batch: int | None, iterations: int | None
+    opened: OpenedModel, where: ScoringOptions, phase: str | None, batch: int | None, iterations: int | None
 ) -> dict[str, Any]:
-    spec = subject.spec
-    if not (subject.model and spec.data and spec.data.is_tested):
+    spec = opened.spec
+    if not (opened.model and spec.data and spec.data.is_tested):
         raise InputError(
-            f"{subject.name} has no test set; add data.test or data.holdout, name a Caffe net that has a "
+            f"{opened.name} has no test set; add data.test or data.holdout, name a Caffe net that has a "
             "TEST data layer, or use `ps-model predict`"
         )
-    tests = [name for name in subject.sets if name != TRAIN]
+    tests = [name for name in opened.sets if name != TRAIN]
     named = [name for name in tests if phase in (None, name, name.upper())]
     if not named:
         raise InputError(f"--phase {phase}: the test sets are {', '.join(tests)}")
     if phase is None and tests[1:]:
-        subject.tell(f"this is the set {named[0]}; --phase gives {', '.join(tests[1:])}")
+        opened.tell(f"this is the set {named[0]}; --phase gives {', '.join(tests[1:])}")
     phase, began = named[0], time.monotonic()
-    data, table = open_alone(spec.data, phase, stored := subject.stored_data())
+    data, table = open_alone(spec.data, phase, stored := opened.stored_data())
     try:
-        graph = subject.graph({phase: {name: form.input for name, form in data.forms.items()}})
+        graph = opened.graph({phase: {name: form.input for name, form in data.forms.items()}})
     except InputError:
         if stored and DATA in data.forms and (shape := data.forms[DATA].input.shape) != stored.input_shape:
             raise InputError(
@@ -117,11 +101,11 @@ def run_test(
         raise
     check_demands(graph.phases[phase], table)
     if not graph.phases[phase].scores:
-        raise InputError(f"{subject.name} has no loss or accuracy to report; use `ps-model predict`")
-    task = make_task(subject, graph, data.forms, phase, (), batch or subject.usual_batch(phase))
+        raise InputError(f"{opened.name} has no loss or accuracy to report; use `ps-model predict`")
+    task = make_task(opened, graph, data.forms, phase, (), batch or opened.usual_batch(phase))
     count = iterations * task.batch if iterations else data.testing.samples or len(data)
     task, totals = task._replace(batch=min(task.batch, count)), dict[str, float]()
-    with scoring(subject, task, data, count, where) as answers:
+    with scoring(opened, where, task, data, count) as answers:
         for answer in answers:
             totals |= {name: totals.get(name, 0) + total for name, total in answer.totals.items()}
     figures = {name.removeprefix(f"{TEST}_"): value for name, value in tested_metrics(totals).items()}

@@ -19,17 +19,17 @@ from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.launch.monitor import ECHO_SECONDS
 from pscluster.deploy.model.device_option import gpus_for
-from pscluster.deploy.model.outputs import check_spared, replacing
-from pscluster.deploy.model.subject import Subject
-from pscluster.deploy.model.timeline import Member, chrome_trace, clock_offsets, read_members
 from pscluster.deploy.supervise.member import die_with
+from pscluster.worker.tools.measure.timeline import TracedMember, chrome_trace, clock_offsets, read_members
+from pscluster.worker.tools.opened_model import OpenedModel
+from pscluster.worker.tools.output_file import check_spared, replacing
 
 WARM_STEPS = 5
 """They are left out, since the first steps compile kernels and record graphs."""
 POLL_SECONDS, STRAGGLER_SECONDS, STOP_SECONDS = 0.2, 10.0, 15.0
 
 
-class Wish(NamedTuple):
+class TraceOptions(NamedTuple):
     overrides: Sequence[str]
     device: str | None
     threads: int | None
@@ -38,7 +38,7 @@ class Wish(NamedTuple):
     hosts: Path | None
     ssh: str | None
 
-    def options(self) -> list[str]:
+    def launch_arguments(self) -> list[str]:
         """For ps-launch."""
         keys = {"cluster.threads": self.threads, "cluster.workers": self.workers, "train.batch": self.batch}
         texts = [*self.overrides, *(f"{key}={value}" for key, value in keys.items() if value)]
@@ -47,11 +47,11 @@ class Wish(NamedTuple):
         return [f"--set={text}" for text in texts] + [f"{k}={v}" for k, v in flags.items() if v is not None]
 
 
-def write_trace(subject: Subject, wish: Wish, count: int, path: Path) -> dict[str, Any]:
+def write_trace(opened: OpenedModel, options: TraceOptions, count: int, path: Path) -> dict[str, Any]:
     """Returns a summary."""
-    check_spared(path, subject, [wish.hosts] if wish.hosts else [])
+    check_spared(path, opened, [options.hosts] if options.hosts else [])
     with replacing(path) as part:
-        members = _record(subject.name, subject.spec, wish.options(), count)
+        members = _record(opened.name, opened.spec, options.launch_arguments(), count)
         part.write_text(json.dumps(chrome_trace(members)))
     return {"trace": str(path), **_summary(members)}
 
@@ -63,7 +63,7 @@ def _steps(spec: JobSpec, count: int) -> range:
     return range(first * period, (first + count) * period)
 
 
-def _record(job: str, spec: JobSpec, options: Sequence[str], count: int) -> dict[str, Member]:
+def _record(job: str, spec: JobSpec, options: Sequence[str], count: int) -> dict[str, TracedMember]:
     """`options` are for ps-launch, which keeps all the job's deadlines."""
     steps, names = _steps(spec, count), json.dumps([*spec.cluster.env, trace.VARIABLE])
     with tempfile.TemporaryDirectory(prefix="pscluster-trace-") as scratch, tempfile.TemporaryFile() as said:
@@ -118,8 +118,8 @@ def _stop(launcher: "subprocess.Popen[bytes]") -> None:
     launcher.wait()
 
 
-def _summary(members: dict[str, Member]) -> dict[str, Any]:
-    def total(member: Member, *names: str) -> float:
+def _summary(members: dict[str, TracedMember]) -> dict[str, Any]:
+    def total(member: TracedMember, *names: str) -> float:
         return 1e3 * sum(span.end - span.start for span in member.spans if span.name.startswith(names))
 
     offsets, steps = clock_offsets(members), {span.step for own in members.values() for span in own.spans}

@@ -18,7 +18,7 @@ from pscluster.common.registry import address_towards
 from pscluster.common.registry.base import Unavailable
 from pscluster.common.registry.entry import Clerk, Locked
 from pscluster.common.registry.znodes import check_address
-from pscluster.deploy.hosts.probe import check_listening
+from pscluster.deploy.hosts.addresses import check_listening
 from pscluster.deploy.membership.tickets import SECRET_VARIABLE, Ticket, check_name, find_secret, read_ticket
 from pscluster.deploy.node.forked_check import apart
 

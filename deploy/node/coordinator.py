@@ -16,19 +16,19 @@ from pscluster.common.model.tensors import Model
 from pscluster.common.node import Charter, NodeConfig
 from pscluster.common.registry.entry import Clerk
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.deploy.hosts.probe import check_listening
+from pscluster.deploy.hosts.addresses import check_listening
 from pscluster.deploy.node.access import Listening, by_name, identity
 from pscluster.deploy.node.claim import FOUNDER_SECONDS, Claim, Claimant, occupy
 from pscluster.deploy.node.forked_check import apart
 from pscluster.deploy.node.keeper import POLL_SECONDS, Keeper
 from pscluster.deploy.placement.one_host import check_counts, check_team
 from pscluster.deploy.status.client import EventTail, fetch_status
-from pscluster.deploy.status.progress import figure, plain
 from pscluster.deploy.supervise import member
 from pscluster.worker.compat.hooks import Escort, for_coordinator, starting_point, weights_notices
 from pscluster.worker.compat.open import OpenedJob, open_job
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.engine.train.declare import check_script, declare
+from pscluster.worker.tools.terminal import figure, plain
 
 log = logging.getLogger(__name__)
 

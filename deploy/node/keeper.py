@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from pscluster.common.member_link import LEAVE_SECONDS, STILL_WAITING
 from pscluster.common.node import NodeConfig
-from pscluster.deploy.node.stop import INTERRUPTED, on_stop_signals
 from pscluster.deploy.status.progress import Display
+from pscluster.deploy.stop_signals import INTERRUPTED, on_stop_signals
 from pscluster.deploy.supervise.orders import Exited, Output, Report, Started
 from pscluster.deploy.supervise.supervisor import Supervisor
 

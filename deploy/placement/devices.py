@@ -8,6 +8,7 @@ import msgspec
 
 from pscluster.common.host.gpus import VISIBLE, Gpu, find_gpus
 from pscluster.common.host.limits import usable_cores, usable_memory
+from pscluster.worker.tools.terminal import table
 
 
 class Devices(msgspec.Struct, frozen=True):
@@ -41,11 +42,6 @@ def look(*, gpus: bool = True) -> Devices:
     unaffected = tuple(index for index, own in problems.items() if problem and not own)
     host, visible = socket.gethostname(), os.environ.get(VISIBLE)
     return Devices(host, usable_cores(), usable_memory(), found, problem, visible, unaffected, faults)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def describe(hosts: Sequence[Devices]) -> str:

@@ -17,17 +17,17 @@ from pscluster.common.optim.rules import RULES
 from pscluster.common.spec.job import JobSpec
 from pscluster.deploy.placement.devices import Devices
 from pscluster.deploy.placement.one_host import Deployment
-from pscluster.deploy.status.render import size
 from pscluster.worker.data.samples.form import TRAIN, Form
 from pscluster.worker.engine.graph.build import Graph
-from pscluster.worker.tools.footprint import Source, Workload, footprint, largest
+from pscluster.worker.tools.measure.footprint import SetSize, Workload, footprint, largest, share_of
+from pscluster.worker.tools.terminal import size
 
 LEAST_CONTEXT_BYTES = 256 << 20
 HEADROOM = 0.9
 """The part of the memory that a suggested micro-batch may fill."""
 
 
-class Demand(NamedTuple):
+class MemoryDemand(NamedTuple):
     """On one host's memory, or on one GPU's."""
 
     where: str
@@ -46,11 +46,6 @@ class Demand(NamedTuple):
         return self.fixed + self.workers * (need.peak - mapped + self.gpu * LEAST_CONTEXT_BYTES)
 
 
-def share_of(spec: JobSpec, workers: int) -> int:
-    sharing = min(spec.sync.group_size or 1, workers) if spec.sync.mode == "async" else workers
-    return -(-spec.train.batch // sharing)
-
-
 def check_fit(
     spec: JobSpec, graph: Graph, model: Model, deployment: Deployment, hosts: Mapping[str, Devices]
 ) -> None:
@@ -66,7 +61,7 @@ def check_fit(
     balanced = len({slot.device == "cpu" for slot in workers}) > 1 and spec.cluster.balance != "off"
     demands = list(_demands(model, deployment, hosts, spec.cluster.replicas or 1))
 
-    def need(demand: Demand, own: Workload, generous: bool = False) -> int:
+    def need(demand: MemoryDemand, own: Workload, generous: bool = False) -> int:
         """Beside a GPU, a CPU may get next to none of the batch."""
         return demand.bytes_for(
             own.in_passes_of(1) if balanced and not demand.gpu else own, generous=generous
@@ -97,11 +92,11 @@ def check_fit(
     )
 
 
-def _sources(spec: JobSpec, graph: Graph) -> dict[str, Source]:
+def _sources(spec: JobSpec, graph: Graph) -> dict[str, SetSize]:
     """With the smallest form that each input can have."""
     assert spec.data
     return {
-        phase: Source(
+        phase: SetSize(
             {name: Form(shape, np.uint8) for name, (shape, _) in graph.phases[phase].inputs.items()},
             None,
             source.batch,
@@ -112,7 +107,7 @@ def _sources(spec: JobSpec, graph: Graph) -> dict[str, Source]:
 
 def _demands(
     model: Model, deployment: Deployment, hosts: Mapping[str, Devices], replicas: int
-) -> Iterator[Demand]:
+) -> Iterator[MemoryDemand]:
     copy, servers = 4 * sum(tensor.size for tensor in model.tensors), deployment.of("server")
     versions = 2 * (1 + len(RULES[model.rule].state)) * replicas * copy
     for name, host in hosts.items():
@@ -120,8 +115,8 @@ def _demands(
         for gpu in host.gpus:
             if gpu.memory_bytes and (count := devices.count(f"cuda:{gpu.index}")):
                 where = f"GPU {gpu.index} of {name} has {size(gpu.free_bytes)} free"
-                yield Demand(where, gpu.free_bytes, 0, count, gpu=True)
+                yield MemoryDemand(where, gpu.free_bytes, 0, count, gpu=True)
         held = versions * sum(slot.host == name for slot in servers) // max(1, len(servers))
         held += copy * (len(devices) - devices.count("cpu"))
         room = host.memory_bytes + (psutil.swap_memory().total if len(hosts) == 1 else 0)
-        yield Demand(f"{name} has {size(room)}", room, held, devices.count("cpu"), gpu=False)
+        yield MemoryDemand(f"{name} has {size(room)}", room, held, devices.count("cpu"), gpu=False)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from pscluster.common.errors import InputError
 from pscluster.common.host.gpus import Gpu
 from pscluster.common.spec.cluster import MAX_MEMBERS, ClusterSpec
-from pscluster.deploy.hosts.hostsfile import Entry
 from pscluster.deploy.placement.devices import Devices
+from pscluster.deploy.placement.host_entry import HostEntry
 from pscluster.deploy.placement.one_host import (
     Deployment,
     Slot,
@@ -23,24 +23,24 @@ UNKNOWN_DEVICE = "auto"
 
 
 class Site(NamedTuple):
-    entry: Entry
+    entry: HostEntry
     devices: Devices
     """Entries for one machine have the same `devices.host`."""
 
 
-def _gpus(cluster: ClusterSpec, entry: Entry) -> str | list[int]:
+def _gpus(cluster: ClusterSpec, entry: HostEntry) -> str | list[int]:
     return cluster.gpus if entry.gpus is None else list(entry.gpus) or "none"
 
 
-def may_use_gpus(cluster: ClusterSpec, entry: Entry) -> bool:
+def may_use_gpus(cluster: ClusterSpec, entry: HostEntry) -> bool:
     return _gpus(cluster, entry) != "none"
 
 
-def needs_gpu(cluster: ClusterSpec, entry: Entry) -> bool:
+def needs_gpu(cluster: ClusterSpec, entry: HostEntry) -> bool:
     return _gpus(cluster, entry) == "only"
 
 
-def unseen(cluster: ClusterSpec, entry: Entry) -> Site:
+def unseen(cluster: ClusterSpec, entry: HostEntry) -> Site:
     """For a dry run: a host that has the GPUs that are asked of it, or else one."""
     gpus = _gpus(cluster, entry)
     count = max(gpus) + 1 if isinstance(gpus, list) else 1

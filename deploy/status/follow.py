@@ -17,7 +17,7 @@ FIRST_ANSWER_SECONDS = 30.0
 """How long a watch waits for a job that it has not yet seen. Later it waits as long as the members do."""
 
 
-class Subject:
+class WatchedJob:
     """A URL stands for the first job that answers there, and a folder for the job that writes to it."""
 
     def __init__(self, target: str) -> None:

@@ -2,37 +2,16 @@
 
 import contextlib
 import os
-import re
 import shutil
 import sys
 import time
 from typing import Any
 
+from pscluster.worker.tools.terminal import clock, figure, named_figures, one_line, plain
+
 BAR_COLUMNS = 20
 LINE_SECONDS = 5.0
 SHOWN_METRICS = 4
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def plain(text: object) -> str:
-    """Users' text must not drive the terminal."""
-    return _CONTROL.sub("?", str(text))
-
-
-def one_line(text: object) -> str:
-    return plain(text).replace("\n", " ").replace("\t", " ")
-
-
-def clock(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
-
-
-def figure(value: float | None) -> str:
-    """None stands for a value that was not finite."""
-    if value is None:
-        return "not finite"
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
 
 
 def on_terminal() -> bool:
@@ -43,8 +22,8 @@ def _summary(status: dict[str, Any]) -> str:
     parts = [f"step {status['step']}/{status['steps']}"] if status["steps"] is not None else []
     if (loss := status["metrics"].get("train_loss")) is not None:
         parts.append(f"loss {figure(loss)}")
-    others = [(name, value) for name, value in status["metrics"].items() if name != "train_loss"]
-    parts += [f"{name.replace('_', ' ')} {figure(value)}" for name, value in others[:SHOWN_METRICS]]
+    others = {name: value for name, value in status["metrics"].items() if name != "train_loss"}
+    parts += named_figures(others)[:SHOWN_METRICS]
     if not status["waiting_for"]:
         parts.append(f"{status['samples_per_second']:,.0f} samples/s")
     if status["seconds_left"] is not None:

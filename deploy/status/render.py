@@ -6,29 +6,19 @@ from typing import Any
 
 from pscluster.common.errors import EXIT_STATUS, JobFailed
 from pscluster.deploy.status.client import Status
-from pscluster.deploy.status.progress import clock, figure, one_line
+from pscluster.worker.tools.terminal import clock, named_figures, one_line, size, table
 
 SHOWN_EVENTS = 5
 _WORDS = {"WORKER", "SERVER", "HOST", "DEVICE", "STATE", "TABLE", "OPTIMIZER"}
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
-
-
 def _columns(header: str, rows: Sequence[Sequence[object]]) -> list[str]:
-    """Words are set flush left and figures flush right."""
+    """Returns an empty line and a table, or nothing if there are no rows."""
     if not rows:
         return []
     titles = header.split()
-    cells = [titles, *([one_line(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    pads = [str.ljust if title in _WORDS else str.rjust for title in titles]
-    return ["", *("  ".join(p(c, w) for p, c, w in zip(pads, row, widths, strict=True)) for row in cells)]
+    figures = [index for index, title in enumerate(titles) if title not in _WORDS]
+    return ["", *table([titles, *rows], right=figures).split("\n")]
 
 
 def _worker(worker: dict[str, Any]) -> list[object]:
@@ -48,8 +38,8 @@ def _server(server: dict[str, Any]) -> list[object]:
     ]
 
 
-def _table(table: dict[str, Any]) -> list[object]:
-    return [table["name"], table["optimizer"], table["dim"], f"{table['rows']:,}", size(table["bytes"])]
+def _sharded_table(facts: dict[str, Any]) -> list[object]:
+    return [facts["name"], facts["optimizer"], facts["dim"], f"{facts['rows']:,}", size(facts["bytes"])]
 
 
 def _heading(status: Status) -> list[str]:
@@ -62,7 +52,7 @@ def _heading(status: Status) -> list[str]:
         parts.append(f"{clock(status['seconds_left'])} left")
     if status["state"] == "running":
         parts.append(f"{status['samples_per_second']:,.0f} samples/s")
-    figures = [f"{name.replace('_', ' ')} {figure(value)}" for name, value in status["metrics"].items()]
+    figures = named_figures(status["metrics"])
     if status.get("checkpoint_step"):
         figures.append(f"checkpoint at step {status['checkpoint_step']}")
     if status.get("refused"):
@@ -86,7 +76,7 @@ def _lines(status: Status) -> list[str]:
     workers, servers = [*map(_worker, status["workers"])], [*map(_server, status["servers"])]
     lines += _columns("WORKER HOST DEVICE STATE STEP SHARE SAMPLES/S COMPUTE WAIT", workers)
     lines += _columns("SERVER HOST STATE LOAD HELD RECEIVED SENT", servers)
-    lines += _columns("TABLE OPTIMIZER DIM ROWS HELD", [*map(_table, status.get("tables", []))])
+    lines += _columns("TABLE OPTIMIZER DIM ROWS HELD", [*map(_sharded_table, status.get("tables", []))])
     if events := status.get("events", [])[-SHOWN_EVENTS:]:
         lines.append("")
     for event in events:

@@ -1,1 +1,1 @@
-"""What `ps-model` does on a device, and what it works out without one."""
+"""The parts of `ps-model` and `ps-data` that run in the command's own process."""

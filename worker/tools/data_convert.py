@@ -42,7 +42,7 @@ _JPEG_QUALITY = 95  # OpenCV's, and so Caffe's
 _SIGNATURES = {"jpg": b"\xff\xd8", "png": b"\x89PNG"}
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """The options that say how to read the sources."""
 
     labels: Path | None = None
@@ -52,7 +52,9 @@ class Reading(NamedTuple):
     records: str | None = None
 
 
-def open_samples(paths: Sequence[Path], how: Reading, usual_color: str, *, encodes: bool = False) -> Table:
+def open_samples(
+    paths: Sequence[Path], how: ReadOptions, usual_color: str, *, encodes: bool = False
+) -> Table:
     """Raises InputError, which names an option where a job would have a key.
 
     Only for a caller that `encodes` does the order of raw records' channels mean anything.

@@ -5,8 +5,7 @@ import os
 import pytest
 
 from pscluster.common.errors import InputError
-from pscluster.deploy import slurm
-from pscluster.deploy.hosts import preflight
+from pscluster.deploy.hosts import preflight, slurm
 
 JOBS = """JobId=7 HetJobId=7 HetJobOffset=0 JobName=interactive
      Nodes=n1 CPU_IDs=0-3 Mem=1 GRES=gpu:a100:4(IDX:0-3)

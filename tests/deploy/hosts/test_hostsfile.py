@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from pscluster.common.errors import InputError
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.spec.load import load_job
-from pscluster.deploy import slurm
-from pscluster.deploy.hosts.hostsfile import Entry, read_hosts
+from pscluster.deploy.hosts import slurm
+from pscluster.deploy.hosts.hostsfile import read_hosts
 from pscluster.deploy.placement.devices import Devices, Gpu
+from pscluster.deploy.placement.host_entry import HostEntry
 from pscluster.deploy.placement.multi_host import Site, across_hosts
 from tests.harness import small_job
 
@@ -48,7 +49,7 @@ def read(folder, text, encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_spellings(tmp_path, text, expected, encoding):
     [entry] = read(tmp_path, text, encoding)
-    assert entry == Entry(**{"name": "node1", "place": entry.place, **expected})
+    assert entry == HostEntry(**{"name": "node1", "place": entry.place, **expected})
 
 
 @pytest.mark.parametrize(

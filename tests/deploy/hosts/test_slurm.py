@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from pscluster.deploy import slurm as launch_slurm
+from pscluster.deploy.hosts import slurm as launch_slurm
 from tests.harness import ENDLESS, Process, assert_close, command, small_job, wait_until
 from tests.oracle import oracle
 from tests.testbed import slurm as testbed_slurm

@@ -87,7 +87,7 @@ WITH_FLOORS = [
     *(
         "tests/worker/compat/caffe/test_data.py",
         "tests/worker/compat/caffe/test_weights.py",
-        "tests/deploy/hosts/test_gpus.py",
+        "tests/deploy/placement/test_gpus.py",
     ),
     *(
         "tests/deploy/launch/test_exactness.py",

@@ -9,7 +9,7 @@ import socket
 import pytest
 
 from pscluster.common.errors import InputError, JobFailed
-from pscluster.deploy.status.follow import Subject
+from pscluster.deploy.status.follow import WatchedJob
 from tests.harness import ENDLESS, PATIENCE, command, small_job
 from tests.psserver.monitor.rig import NASTY, Terminal, ps_status
 
@@ -51,12 +51,12 @@ def test_a_coordinator_that_does_not_answer():
 def test_another_job_on_the_port_is_never_shown(folder, endpoint):
     (folder / "result.json").unlink()
     (folder / "status_url").write_text(endpoint.url)
-    assert Subject(str(folder)).now()["state"] == "running"
-    watch = Subject(endpoint.url).follow()
+    assert WatchedJob(str(folder)).now()["state"] == "running"
+    watch = WatchedJob(endpoint.url).follow()
     assert next(watch)["name"] == "small"
     endpoint.show(endpoint.status | {"job_id": "other-1", "name": "other"}, {})
     with pytest.raises(JobFailed, match="another job has its port"):
-        Subject(str(folder)).now()
+        WatchedJob(str(folder)).now()
     with pytest.raises(JobFailed, match="another job has its port"):
         for status in watch:
             assert status["name"] == "small"
@@ -64,7 +64,7 @@ def test_another_job_on_the_port_is_never_shown(folder, endpoint):
 
 def test_a_watch_gives_up_when_the_members_would(endpoint):
     endpoint.status["recovery_timeout"] = 0.1
-    watch = Subject(endpoint.url).follow()
+    watch = WatchedJob(endpoint.url).follow()
     next(watch)
     endpoint.show({"state": "nonsense"}, {})
     with pytest.raises(JobFailed, match=r"gave up after 0\.1 s.*no pscluster coordinator"):
@@ -74,7 +74,7 @@ def test_a_watch_gives_up_when_the_members_would(endpoint):
 @pytest.mark.parametrize("target", ["", "no/such", "ftp://x", "http://", "http://[", "x:99999", "a" * 5000])
 def test_a_bad_target(target):
     with pytest.raises(InputError):
-        Subject(target)
+        WatchedJob(target)
 
 
 def test_a_folder_that_is_no_run(tmp_path):

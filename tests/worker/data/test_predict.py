@@ -8,9 +8,9 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.data import DataSpec
 from pscluster.worker.data.formats.write import datum, numbered, write_lmdb, write_mean
 from pscluster.worker.data.inspect import inspect_data
+from pscluster.worker.data.one_set import class_names, glance, open_alone
 from pscluster.worker.data.samples.form import Input
-from pscluster.worker.tools.inputs import open_inputs
-from pscluster.worker.tools.one_set import class_names, glance, open_alone
+from pscluster.worker.tools.predict.inputs import open_inputs
 from tests.worker.data.conftest import everything, picture, pixels
 
 X = pixels(4, 3, 8, 8)

@@ -19,9 +19,9 @@ from pscluster.worker.data.formats.write import (
     write_lmdb,
     write_mean,
 )
+from pscluster.worker.data.one_set import glance
 from pscluster.worker.proto.caffe import CAFFE
 from pscluster.worker.proto.singa import SINGA
-from pscluster.worker.tools.one_set import glance
 from tests.worker.data.conftest import everything, objection, picture, pixels, sets_of
 
 X = pixels(7, 3, 6, 5)

@@ -276,7 +276,7 @@ def _join(net: Builder, name: str, source: Source, places: Mapping[str, Place]) 
 
 def _glance(net: Builder, source: Source, name: str) -> dict[str, Input]:
     """Empty if the files are absent, or if an override may change what they give. They are checked later."""
-    from pscluster.worker.tools.one_set import glance
+    from pscluster.worker.data.one_set import glance
 
     own = dotted(
         ("data", *set_key(net.phase), *("extra", name) * (name not in (DATA, *source.get("datasets", ()))))

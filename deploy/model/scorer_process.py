@@ -1,0 +1,99 @@
+"""A scoring process. It needs no file on its host, and ends when its input does, or stays silent."""
+
+import contextlib
+import os
+import queue
+import tempfile
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pscluster.common.errors import InputError, JobFailed
+from pscluster.common.spec.model import ModelSpec
+from pscluster.deploy.model import scorer_messages as frames
+from pscluster.deploy.model.scorer_messages import Batch, Beat, Done, Packed, Setup, Weights
+from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.graph.build import build_graph
+from pscluster.worker.engine.graph.plugins import load_plugins
+from pscluster.worker.tools.predict.scorer import Scorer, Task
+
+FIRST_WORD_SECONDS = 120.0
+
+
+def _listen(orders: "queue.SimpleQueue[frames.Order]") -> None:
+    patience: float | None = FIRST_WORD_SECONDS
+    try:
+        while True:
+            order = frames.read_frame(0, frames.Order, patience)
+            patience = order.patience if isinstance(order, Setup) else patience
+            if not isinstance(order, Beat):
+                orders.put(order)
+    finally:
+        os._exit(0)
+
+
+def _speak(output: int, reports: "queue.SimpleQueue[frames.Report]") -> None:
+    report: frames.Report = Beat()
+    with contextlib.suppress(OSError):
+        frames.write_all(output, frames.GREETING)
+        while not isinstance(report, frames.Failed):
+            try:
+                report = reports.get(timeout=frames.BEAT_SECONDS)
+            except queue.Empty:
+                report = Beat()
+            frames.write_frame(output, report)
+
+
+def _open(setup: Setup) -> Scorer:
+    for source in setup.plugins:
+        with tempfile.TemporaryDirectory(prefix="pscluster-plugin-") as folder:
+            (path := Path(folder, "plugin.py")).write_bytes(source)
+            load_plugins([str(path)])
+    model, forms = ModelSpec.model_validate_json(setup.model), {k: f.form for k, f in setup.forms.items()}
+    settings = setup.phase, setup.outputs, setup.batch, setup.seed, setup.precision
+    task = Task(model, build_graph(model, setup.inputs), forms, *settings)
+    return Scorer(task, open_device(setup.device, setup.threads))
+
+
+def _score(scorer: Scorer, batch: Batch) -> Done:
+    def read(_: object, out: Mapping[str, NDArray[Any]]) -> None:
+        for name, array in out.items():
+            array[...] = batch.inputs[name].array
+
+    count = next(iter(batch.inputs.values())).shape[0]
+    outputs, totals = scorer.run(scorer.stage(read, np.arange(count)), batch.first)
+    return Done(batch.first, {name: Packed.of(array) for name, array in outputs.items()}, totals)
+
+
+def main() -> None:
+    output = os.dup(1)
+    os.dup2(2, 1)  # A library's or a plugin's print must not get among the frames.
+    orders: queue.SimpleQueue[frames.Order] = queue.SimpleQueue()
+    reports: queue.SimpleQueue[frames.Report] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(orders,), daemon=True).start()
+    speaker = threading.Thread(target=_speak, args=(output, reports), daemon=True)
+    speaker.start()
+    try:
+        while True:
+            match orders.get():  # `_listen` keeps the deadline.
+                case Setup() as setup:
+                    scorer = _open(setup)
+                case Weights(start, values, last):
+                    scorer.load(start, values.array)
+                    if last:
+                        reports.put(frames.Ready())
+                case Batch() as batch:
+                    reports.put(_score(scorer, batch))
+    except Exception as error:
+        worded = isinstance(error, InputError | JobFailed)
+        reports.put(frames.Failed(str(error) if worded else f"{type(error).__name__}: {error}"))
+    speaker.join(FIRST_WORD_SECONDS)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Times each layer of a pass, the pass as a whole, and a step with its update."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from pscluster.worker.data.samples.form import TRAIN
+from pscluster.worker.engine.execute.program import Segment
+from pscluster.worker.tools.measure.rehearsal import Rehearsal
+
+GRAPH_SECONDS, MAX_REPEATS = 1e-3, 32
+"""A GPU repeats an operation within one graph for about so long, so that the launch hardly counts."""
+QUEUED_STEPS = 256
+
+
+class LayerTime(NamedTuple):
+    name: str
+    forward: float
+    backward: float
+    """Seconds for one pass."""
+    note: str
+
+
+class Stopwatch:
+    """Making one runs an untimed pass, which compiles kernels and chooses the convolutions' plans."""
+
+    def __init__(self, rehearsal: Rehearsal, phase: str) -> None:
+        self._rehearsal, self._phase, self._device = rehearsal, phase, rehearsal.device
+        self._samples = rehearsal.held(phase, rehearsal.work.pass_size(phase))
+        self._device.tuning = True
+        self._program = rehearsal.run(phase, self._samples)
+        self._device.tuning = False
+        totals = rehearsal.net.take_totals(phase)
+        self.loss = totals.get("loss", 0.0) / (totals.get("loss count") or len(self._samples.rows))
+        self._control = tuple(self._device.to_host(value) for value in self._program.control.fields.values())
+        self._segments = [Segment([op]) for op in self._program.ops]
+        self._seconds: dict[tuple[str, bool], float] = defaultdict(float)
+        self._rounds = 0
+        if rehearsal.work.gpu:
+            self._round()  # The first run of a segment records it.
+            repeats = [int(GRAPH_SECONDS / max(seconds, 1e-6)) for seconds in self._round()]
+            pairs = zip(self._program.ops, repeats, strict=True)
+            self._segments = [Segment([op] * max(1, min(MAX_REPEATS, count))) for op, count in pairs]
+        self._round()
+
+    def _round(self) -> list[float]:
+        """Each operation's seconds. They run in their order, since later ones reuse earlier ones' memory."""
+        for _ in self._segments[0].ops:  # The first operation fetches the control values.
+            self._program.control.send(self._control)
+        readings = []
+        for segment in self._segments:
+            stop = self._device.timer()
+            self._program.run(segment)
+            readings.append(stop())
+        return [read() / len(segment.ops) for read, segment in zip(readings, self._segments, strict=True)]
+
+    def iterations(self, count: int) -> Iterator[float]:
+        """The sum over the layers, for each."""
+        for _ in range(count):
+            times = self._round()
+            for op, seconds in zip(self._program.ops, times, strict=True):
+                self._seconds[op.layer, op.forward or self._phase != TRAIN] += seconds
+            self._rounds += 1
+            yield sum(times)
+
+    def layers(self) -> list[LayerTime]:
+        """The phase's inputs and layers, in their order."""
+        work, rounds = self._rehearsal.work, self._rounds
+        schedule, nodes = work.schedule(self._phase), work.graph.phases[self._phase].nodes
+        notes = dict.fromkeys((node.layer.name for node in nodes), "is not needed for this pass")
+        for stage in schedule.stages:
+            both = stage.scores and schedule.training
+            notes[stage.layer.name] = "is worked out with its gradient, and timed as backward" * both
+            if stage.relu:
+                notes[stage.output] = f"is fused into {stage.layer.name}, and timed with it"
+        return [
+            LayerTime(name, self._seconds[name, True] / rounds, self._seconds[name, False] / rounds, note)
+            for name, note in (dict.fromkeys(schedule.loads, "") | notes).items()
+        ]
+
+    def whole_pass(self, count: int) -> float:
+        return self._by_the_clock(lambda: self._rehearsal.run(self._phase, self._samples), count)
+
+    def whole_step(self, count: int) -> float:
+        return self._by_the_clock(lambda: self._rehearsal.step(self._samples), count)
+
+    def _by_the_clock(self, work: Callable[[], object], count: int) -> float:
+        for _ in range(1 + self._rehearsal.work.gpu):
+            work()
+        self._rehearsal.settle()
+        began = time.perf_counter()
+        for done in range(1, count + 1):
+            work()
+            if done % QUEUED_STEPS == 0 or done == count:
+                self._rehearsal.settle()
+        return (time.perf_counter() - began) / count

@@ -1,0 +1,1 @@
+"""Running a trained model on samples, for `ps-model predict` and `ps-model test`."""

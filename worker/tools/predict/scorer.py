@@ -1,0 +1,93 @@
+"""Runs a trained net on batches of samples, for its outputs or for its scores."""
+
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pscluster.common.model.plan import Layout
+from pscluster.common.model.tensors import Floats
+from pscluster.common.spec.model import ModelSpec
+from pscluster.worker.data.samples.form import Form
+from pscluster.worker.engine.base.device import Device
+from pscluster.worker.engine.execute.feed import Read, Samples, Staging
+from pscluster.worker.engine.execute.net import Net
+from pscluster.worker.engine.graph.build import Graph
+from pscluster.worker.engine.graph.sharded import tables_of
+from pscluster.worker.engine.graph.stages import Precision
+
+
+class Data(Protocol):
+    @property
+    def forms(self) -> Mapping[str, Form]: ...
+
+    def __len__(self) -> int: ...
+
+    def read(self, indices: NDArray[np.int64], out: Mapping[str, NDArray[Any]]) -> None: ...
+
+
+class Task(NamedTuple):
+    model: ModelSpec
+    graph: Graph
+    forms: Mapping[str, Form]
+    """Of the inputs that are read."""
+    phase: str
+    outputs: tuple[str, ...]
+    """Empty for the phase's scores."""
+    batch: int
+    seed: int
+    precision: Precision
+
+    def batches(self, count: int) -> Sequence[int]:
+        """Where each starts. They do not depend on the workers, so neither does any result."""
+        return range(0, count, self.batch)
+
+    def rows(self, first: int, count: int, data: Data) -> NDArray[np.int64]:
+        """More samples than the set has wrap around."""
+        return np.arange(first, min(first + self.batch, count)) % len(data)
+
+
+class BatchResult(NamedTuple):
+    outputs: Mapping[str, NDArray[np.float32]]
+    totals: Mapping[str, float]
+
+
+class Scorer:
+    def __init__(self, task: Task, device: Device) -> None:
+        self._task, self._device, layout = task, device, Layout(task.graph.tensors)
+        self._net = Net(task.graph, device, task.seed, task.precision)
+        if tables_of(task.graph):
+            from pscluster.worker.engine.execute.table_net import TableNet
+
+            self._net = net = TableNet(task.graph, device, task.seed, task.precision)
+            net.read_stored()
+        self._weights = device.xp.zeros(layout.size, np.float32)
+        self._params = layout.split(self._weights)
+        self._staging = Staging(device, task.forms, task.batch)
+
+    def load(self, start: int, values: Floats) -> None:
+        """A part of the flat weights."""
+        self._device.upload(values.reshape(-1), self._weights[start : start + values.size])
+
+    def stage(self, read: Read, rows: NDArray[np.int64]) -> Samples:
+        return self._staging.load(read, rows)
+
+    def run(self, samples: Samples, first: int) -> BatchResult:
+        net, task = self._net, self._task
+        if task.outputs:
+            return BatchResult(net.predict(self._params, samples, task.outputs, first), {})
+        net.evaluate(self._params, samples, task.phase, first)
+        return BatchResult({}, net.take_totals(task.phase))
+
+    def answers(self, data: Data, count: int) -> Generator[BatchResult, None, None]:
+        """For each batch in turn, while the next one is read."""
+        with ThreadPoolExecutor(1, "reader") as reader:
+            firsts = self._task.batches(count)
+            coming = (reader.submit(self.stage, data.read, self._task.rows(at, count, data)) for at in firsts)
+            ahead = next(coming, None)
+            for first in firsts:
+                assert ahead
+                samples, ahead = ahead.result(), next(coming, None)
+                yield self.run(samples, first)
