@@ -22,7 +22,11 @@ _FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[e
 _LONGEST_NUMBER = 31  # an MD5 has 32 digits, and may look like a number
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _TAGS = [f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")]
-_QUOTED_OR_BLANK = re.compile(r"""((?<![^\s\[{,])(?:"[^"\n]*"|'[^'\n]*'))|[\t\xa0]""")
+# PyYAML takes neither a tab nor a no-break space for a blank, so they become spaces. A tab that indents is
+# kept for the parser to refuse, since its width is unknown. Text in quotes is kept too.
+_ODD_BLANK = re.compile(
+    r"""(?P<kept>^ *\t(?=[ \t]*[^\s#])|(?<![^\s\[{,])(?:"[^"\n]*"|'[^'\n]*'))|[\t\xa0]""", re.MULTILINE
+)
 
 
 class YamlError(ValueError):
@@ -40,26 +44,7 @@ class Document:
 
 def parse_yaml(text: str) -> Document:
     """Parse one document or raise YamlError. Aliases are copies, so editing one place changes no other."""
-    if not re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE):
-        return _parse(text, 1)
-    # YAML forbids indenting with tabs because their width is unknown. Where it makes no difference, allow it.
-    documents, errors = [], []
-    for width in (2, 4, 8):
-        try:
-            documents.append(_parse(text, width))
-        except YamlError as error:
-            errors.append(error)
-    if not documents:
-        raise max(errors, key=lambda error: error.line)
-    if any(document.value != documents[0].value for document in documents):
-        line = next(n for n, row in enumerate(text.split("\n"), 1) if row.lstrip(" ").startswith("\t"))
-        raise YamlError("tabs and spaces are mixed so that the nesting is unclear; indent with spaces", line)
-    return documents[0]
-
-
-def _parse(text: str, tab_width: int) -> Document:
-    text = re.sub(r"^[ \t]+", lambda match: match[0].expandtabs(tab_width), text, flags=re.MULTILINE)
-    text = _QUOTED_OR_BLANK.sub(lambda match: match[1] or " ", text)
+    text = _ODD_BLANK.sub(lambda match: match["kept"] or " ", text)
     try:
         return _Builder(text).document()
     except yaml.MarkedYAMLError as error:
@@ -67,6 +52,8 @@ def _parse(text: str, tab_width: int) -> Document:
         began = error.context_mark.line + 1 if error.context_mark else line
         context = f" ({error.context} that begins on line {began})" if began != line else ""
         cure = "check the indentation, the brackets and quotes, and that a space follows each colon"
+        if "'\\t'" in str(error.problem):
+            cure = "indent with spaces, not tabs"
         raise YamlError(f"not valid YAML: {error.problem}{context}; {cure}", line) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
