@@ -25,6 +25,8 @@ class Handler(BaseHTTPRequestHandler):
             self.server.finished.wait(30)
             return
         self.send_response({"gone": 404, "moved": 302}.get(manner, 200))
+        if manner == "packed":
+            self.send_header("Content-Encoding", "gzip")
         self.send_header("Location", "/good/a.csv")
         self.send_header("Content-Length", str(2**60 if manner == "huge" else len(BODY)))
         self.end_headers()
@@ -64,6 +66,10 @@ def test_concurrent_fetches_share_one_download(server):
     with ThreadPoolExecutor(6) as pool:
         contents = set(pool.map(lambda _: download.fetch(remote).read_bytes(), range(6)))
     assert (contents, len(server.requests)) == ({BODY}, 1)
+
+
+def test_the_bytes_are_kept_as_served_whatever_encoding_the_server_claims(server):
+    assert download.fetch(RemoteFile(**source(server, "packed")["path"])).read_bytes() == BODY
 
 
 def test_mirrors_are_tried_in_order(server):

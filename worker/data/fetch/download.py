@@ -1,18 +1,15 @@
 """Fetches a file into the cache. Nothing enters the cache unless its checksum is right."""
 
-import hashlib
-import http.client
 import logging
 import re
 import shutil
-import string
+import ssl
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
-from urllib.parse import quote
+from typing import Any, BinaryIO
+
+import pooch
+import requests
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import RemoteFile
@@ -28,11 +25,11 @@ _SPARE_BYTES = 64 << 20
 
 
 class _MirrorFailed(Exception):
-    pass
+    """The fault is the mirror's and not the disk's, so the next mirror is worth trying."""
 
 
 def fetch(remote: RemoteFile, *, download: bool = True) -> Path:
-    """The cached copy, downloaded if need be from the first mirror that works. Raises InputError."""
+    """Returns the cached copy, downloaded if need be from the first mirror that works. Raises InputError."""
     algorithm = "sha256" if remote.sha256 else "md5"
     checksum = (remote.sha256 or remote.md5 or "").lower()
     name = re.sub(r"[^\w.-]+", "_", remote.name, flags=re.ASCII).lstrip(".")[-100:] or "file"
@@ -47,10 +44,11 @@ def fetch(remote: RemoteFile, *, download: bool = True) -> Path:
             file.seek(0)
             file.truncate()
             try:
-                found = _copy(url, file, algorithm, shutil.disk_usage(target.parent).free - _SPARE_BYTES)
+                _Transfer(file, shutil.disk_usage(target.parent).free - _SPARE_BYTES).run(url)
             except _MirrorFailed as fault:
                 faults.append(f"{url}: {fault}")
                 continue
+            found = pooch.file_hash(file.name, algorithm)
             if found == checksum:
                 return
             faults.append(f"{url}: its {algorithm} is {found}, and the job expects {checksum}")
@@ -70,48 +68,50 @@ def fetch(remote: RemoteFile, *, download: bool = True) -> Path:
     return target
 
 
-def _opener() -> urllib.request.OpenerDirector:
-    """Speaks HTTP and HTTPS only, also after a redirect."""
-    opener = urllib.request.OpenerDirector()
-    for handler in (
-        urllib.request.ProxyHandler,
-        urllib.request.UnknownHandler,
-        urllib.request.HTTPHandler,
-        urllib.request.HTTPSHandler,
-        urllib.request.HTTPRedirectHandler,
-        urllib.request.HTTPDefaultErrorHandler,
-        urllib.request.HTTPErrorProcessor,
-    ):
-        opener.add_handler(handler())
-    opener.addheaders = [("User-Agent", "pscluster")]
-    return opener
+class _Transfer:
+    """One try of one mirror. pooch writes to it as to a file, and it stops what is too slow or too large."""
 
+    def __init__(self, file: BinaryIO, room: int) -> None:
+        self._file, self._room, self._started = file, room, time.monotonic()
+        self._body: Any = None
+        self.flush = file.flush
 
-def _copy(url: str, file: BinaryIO, algorithm: str, room: int) -> str:
-    digest = hashlib.new(algorithm, usedforsecurity=False)
-    for block in _blocks(url, room):
-        digest.update(block)
-        file.write(block)
-    return digest.hexdigest()
+    def run(self, url: str) -> None:
+        authorities = ssl.get_default_verify_paths()  # A site's own certificates are among the system's.
+        download = pooch.HTTPDownloader(
+            chunk_size=1 << 13,
+            timeout=SILENCE_SECONDS,
+            headers={"User-Agent": "pscluster", "Accept-Encoding": "identity"},
+            verify=authorities.cafile or authorities.capath or True,
+            hooks={"response": self._check_head},
+        )
+        try:
+            download(url, self, None)
+        except requests.HTTPError:
+            raise _MirrorFailed(f"HTTP {self._body.status} {self._body.reason}") from None
+        except requests.exceptions.ChunkedEncodingError:
+            received, missing = self._body.tell(), self._body.length_remaining
+            promised = f" of {received + missing:,}" if missing else ""
+            raise _MirrorFailed(f"the connection closed after {received:,}{promised} bytes") from None
+        except (requests.RequestException, ValueError) as error:
+            cause: BaseException = error
+            while cause.__context__:  # The innermost error has the plainest words.
+                cause = cause.__context__
+            raise _MirrorFailed(str(cause)) from None
 
+    def _check_head(self, response: requests.Response, **_: Any) -> None:
+        # Some servers call a .gz file an encoding. The checksum is of the bytes as served, still packed.
+        response.raw.headers.discard("Content-Encoding")
+        self._body = response.raw
+        self._check_room(self._body.length_remaining or 0)
 
-def _blocks(url: str, room: int) -> Iterator[bytes]:
-    """The body. Faults of the mirror raise _MirrorFailed, which keeps them apart from those of the disk."""
-    started, received = time.monotonic(), 0
-    try:
-        with _opener().open(quote(url, safe=string.punctuation), timeout=SILENCE_SECONDS) as response:
-            promised = response.length or 0
-            while block := response.read1(1 << 20):
-                received += len(block)
-                if max(received, promised) > room:
-                    raise _MirrorFailed("the cache's disk has no room for it; set PSCLUSTER_CACHE to another")
-                if time.monotonic() - started > GRACE_SECONDS + received / MIN_RATE:
-                    raise _MirrorFailed(f"slower than {MIN_RATE // 1000} kB/s")
-                yield block
-    except urllib.error.HTTPError as error:
-        error.close()
-        raise _MirrorFailed(f"HTTP {error.code} {error.reason}") from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise _MirrorFailed(str(getattr(error, "reason", error)) or type(error).__name__) from None
-    if received < promised:
-        raise _MirrorFailed(f"the connection closed after {received:,} of {promised:,} bytes")
+    def write(self, block: bytes) -> None:
+        received = self._file.tell() + len(block)
+        self._check_room(received)
+        if time.monotonic() - self._started > GRACE_SECONDS + received / MIN_RATE:
+            raise _MirrorFailed(f"slower than {MIN_RATE // 1000} kB/s")
+        self._file.write(block)
+
+    def _check_room(self, size: int) -> None:
+        if size > self._room:
+            raise _MirrorFailed("the cache's disk has no room for it; set PSCLUSTER_CACHE to another")
