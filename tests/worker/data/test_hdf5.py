@@ -1,12 +1,10 @@
 import os
-import subprocess
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
-from pscluster.worker.data.formats import hdf5
 from tests.worker.data.conftest import everything, objection, sets_of
 
 X = np.random.default_rng(0).normal(size=(9, 2, 3, 4)).astype("f4")
@@ -53,6 +51,9 @@ BAD = {
     "claims 4,000,000,000,000 bytes": lambda: made(
         lambda f: f.create_dataset("data", (10**9, 1000), "f4", chunks=True)
     ),
+    "with a plugin's filter": lambda: made(
+        lambda f: f.create_dataset("data", (4,), "u1", compression=32001, allow_unknown_filter=True)
+    ),
     "has no data set 'x'; it has data": lambda: save(data=X) | {"datasets": ["x"]},
     "8 samples in 'label' and 9 in 'data'": lambda: save(data=X, label=np.zeros(8)),
     "data set 'data', row 0 (counting from 0), value 0: nan": lambda: save(data=X * np.nan),
@@ -62,12 +63,3 @@ BAD = {
 @pytest.mark.parametrize("message", BAD)
 def test_a_bad_file_is_refused(message):
     assert message in objection(BAD[message]())
-
-
-@pytest.mark.parametrize("fate", ["kill -SEGV $$", "exec sleep 99"])
-def test_a_crash_or_a_hang_of_the_library_is_a_message(fate, monkeypatch):
-    script, real = f"""ulimit -c 0; echo '{{"file": "a.h5"}}'; {fate}""", subprocess.Popen
-    monkeypatch.setattr(subprocess, "Popen", lambda _, **options: real(["sh", "-c", script], **options))
-    monkeypatch.setattr(hdf5, "SILENCE_SECONDS", 1)
-    monkeypatch.setattr(hdf5, "EXIT_SECONDS", 0.1)
-    assert "a.h5 is damaged" in objection(save(data=X))

@@ -1,14 +1,13 @@
-"""HDF5 files as a table. Once they have been surveyed, their rows are read without the HDF5 library."""
+"""Reads HDF5 files as a table.
 
-import contextlib
+h5py finds where each data set's values lie (hdf5_survey.py), and batches are then read straight from there.
+h5py reads under one lock, and takes three times as long over a batch of small samples.
+"""
+
 import functools
-import json
 import math
 import os
-import select
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -24,8 +23,6 @@ from pscluster.worker.data.formats.listing import listed_file, listed_lines
 from pscluster.worker.data.samples.table import Field, Numbers
 
 MAX_FILES = 100_000
-SILENCE_SECONDS = 30.0
-EXIT_SECONDS = 5.0
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 _OPEN_FILES = 64
@@ -66,54 +63,6 @@ def _files(path: Path, root: Path | None) -> list[Path]:
     if not files:
         raise InputError(f"{path} lists no files; write the name of an HDF5 file on each line")
     return files
-
-
-def _messages(output: IO[bytes]) -> Iterator[dict[str, Any]]:
-    """Until the end, or until a silence."""
-    rest = b""
-    while select.select([output], [], [], SILENCE_SECONDS)[0] and (data := os.read(output.fileno(), 1 << 16)):
-        *lines, rest = (rest + data).split(b"\n")
-        yield from map(json.loads, lines)
-
-
-def _survey(
-    files: Sequence[Path], names: list[str] | None, glance: bool, out: IO[bytes]
-) -> dict[str, list[_Part]]:
-    parts: dict[str, list[_Part]] = {}
-    request, current = {"files": list(map(str, files)), "names": names, "glance": glance}, None
-    with subprocess.Popen(
-        [sys.executable, "-P", str(Path(__file__).with_name("hdf5_survey.py")), str(out.fileno())],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        pass_fds=[out.fileno()],
-        env=os.environ
-        | {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"},  # A file loads no filter.
-        bufsize=0,
-    ) as process:
-        assert process.stdin and process.stdout
-        try:
-            with (
-                contextlib.suppress(BrokenPipeError),
-                open(process.stdin.fileno(), "w", closefd=False) as stdin,
-            ):
-                json.dump(request, stdin)
-            process.stdin.close()
-            for message in _messages(process.stdout):
-                current = message.get("file", current)
-                if "problem" in message:
-                    raise InputError(f"{current} {message['problem']}")
-                if "name" in message:
-                    parts.setdefault(message.pop("name"), []).append(_Part(str(current), **message))
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(EXIT_SECONDS)
-        finally:
-            process.kill()
-    if process.returncode and current is None:
-        raise InputError(f"cannot load h5py to read {files[0]}; install it with `pip install h5py`")
-    if process.returncode:
-        raise InputError(f"{current} is damaged: the HDF5 library crashed or hung on it; get it again")
-    return parts
 
 
 class _Dataset(Field):
@@ -157,7 +106,14 @@ def read_hdf5(path: Path, root: Path | None, source: SourceSpec, *, glance: bool
     files = _files(path, root)
     names = list(dict.fromkeys(source.datasets.values())) if source.datasets else None
     state = [(str(file), stamp(file)) for file in files]
-    write = functools.partial(_survey, files, names, glance)
+
+    def write(out: IO[bytes]) -> dict[str, list[Any]]:
+        from pscluster.worker.data.formats.hdf5_survey import (
+            survey,  # With a cached index, h5py is not loaded.
+        )
+
+        return survey(files, names, None if glance else out)
+
     cached, summary = index_file(path, ("hdf5", names, str(root)), state, write, keep=not glance)
     with cached:
         copy = File(path, os.dup(cached.fileno()))

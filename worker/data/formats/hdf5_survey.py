@@ -1,17 +1,19 @@
-"""The program that opens HDF5 files, so that a damaged one can crash or hang nothing else.
+"""Opens HDF5 files with h5py, checks their data sets, and finds where their values lie.
 
-It reads a JSON request, and prints a JSON line for each file that it opens and each data set that it finds.
-A data set that is not one plain run of bytes in its file is written out as one, to the descriptor in argv.
+A data set that is not one plain run of bytes in its file is written out as one. Reading a random row of a
+compressed one would otherwise unpack the row's whole chunk.
 """
 
-import json
 import math
 import os
-import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import h5py
 import numpy as np
+
+from pscluster.common.errors import InputError
 
 MAX_SAMPLE_BYTES = 256 << 20
 MAX_CHUNK_BYTES = 1 << 30
@@ -21,14 +23,12 @@ MAX_DATASETS = 256
 _MAX_RATIO = 1100
 _SMALL_BYTES = 16 << 20
 _BLOCK_BYTES = 16 << 20
+# HDF5's own filters, and h5py's. For any other, the library would look for a plugin and load it.
+_FILTERS = (1, 2, 3, 4, 5, 6, h5py.h5z.FILTER_LZF)
 
 
 class _Refused(Exception):
-    pass
-
-
-def _say(**message: Any) -> None:
-    print(json.dumps(message), flush=True)
+    """The message is worded to follow the file's name."""
 
 
 def _dataset(file: Any, name: str) -> Any:
@@ -48,6 +48,9 @@ def _dataset(file: Any, name: str) -> Any:
         raise _Refused(f"has a group as {name!r}; name the data sets in it with `datasets`")
     if node.is_virtual or node.external:
         raise _Refused(f"keeps {name!r} in other files, which are not followed; store the values in the file")
+    storage = node.id.get_create_plist()
+    if any(storage.get_filter(index)[0] not in _FILTERS for index in range(storage.get_nfilters())):
+        raise _Refused(f"packs {name!r} with a plugin's filter; write it again with gzip, lzf or none")
     if node.dtype.kind not in "biuf" or node.dtype.itemsize > 8:
         raise _Refused(
             f"holds {node.dtype} in {name!r}; inputs must be numbers, so leave it out of `datasets`"
@@ -79,43 +82,44 @@ def _write_out(dataset: Any, name: str, file_size: int, out: IO[bytes]) -> None:
         step = -(-step // chunk[0]) * chunk[0]
     for start in range(0, dataset.shape[0], step):
         out.write(np.ascontiguousarray(dataset[start : start + step]).data)
-        _say()
 
 
-def _survey(path: str, names: list[str] | None, out: IO[bytes] | None) -> list[str]:
-    with h5py.File(path, "r", locking=False) as file:
-        names = names or [name for name in file if not _is_group(file, name)]
-        if not 0 < len(names) <= MAX_DATASETS:
-            raise _Refused(f"has {len(names)} data sets at its top level; name the inputs with `datasets`")
-        for name in names:
-            dataset = _dataset(file, name)
-            plain = dataset.chunks is None and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
-            offset = dataset.id.get_offset() if plain and dataset.id.get_storage_size() else None
-            copied = offset is None
-            if copied and out:
-                offset = out.tell()
-                _write_out(dataset, name, os.path.getsize(path), out)
-            _say(name=name, shape=dataset.shape, dtype=dataset.dtype.str, offset=offset or 0, copied=copied)
-    return names
+def _find(dataset: Any, name: str, path: Path, out: IO[bytes] | None) -> tuple[int, bool]:
+    """Returns the offset of a data set's values, and whether that is in `out` and not in its own file."""
+    plain = dataset.chunks is None and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+    if plain and dataset.id.get_storage_size() and (offset := dataset.id.get_offset()) is not None:
+        return offset, False
+    if out is None:
+        return 0, True
+    offset = out.tell()
+    _write_out(dataset, name, os.path.getsize(path), out)
+    return offset, True
 
 
 def _is_group(file: Any, name: str) -> bool:
     return isinstance(file.get(name, getlink=True), h5py.HardLink) and isinstance(file[name], h5py.Group)
 
 
-def main() -> None:
-    request = json.load(sys.stdin)
-    names = request["names"]
-    with open(int(sys.argv[1]), "wb") as out:
-        for path in request["files"]:
-            _say(file=path)
-            try:
-                names = _survey(path, names, None if request["glance"] else out)
-            except _Refused as fault:
-                return _say(problem=str(fault))
-            except Exception as error:  # h5py turns the library's errors into most of Python's.
-                return _say(problem=f"is truncated or damaged ({str(error)[:200]}); get it again")
+def survey(files: Sequence[Path], names: list[str] | None, out: IO[bytes] | None) -> dict[str, list[Any]]:
+    """Returns the fields of an `hdf5._Part` for each data set and file. Raises InputError.
 
-
-if __name__ == "__main__":
-    main()
+    Without `names`, the data sets are those at the first file's top level. Without `out`, none is unpacked.
+    """
+    parts: dict[str, list[Any]] = {}
+    for path in files:
+        try:
+            with h5py.File(path, "r", locking=False) as file:
+                names = names or [name for name in file if not _is_group(file, name)]
+                if not 0 < len(names) <= MAX_DATASETS:
+                    raise _Refused(
+                        f"has {len(names)} data sets at its top level; name the inputs with `datasets`"
+                    )
+                for name in names:
+                    dataset = _dataset(file, name)
+                    part = str(path), dataset.shape, dataset.dtype.str, *_find(dataset, name, path, out)
+                    parts.setdefault(name, []).append(part)
+        except _Refused as fault:
+            raise InputError(f"{path} {fault}") from None
+        except Exception as error:  # h5py turns the library's errors into most of Python's.
+            raise InputError(f"{path} is truncated or damaged ({str(error)[:200]}); get it again") from None
+    return parts
