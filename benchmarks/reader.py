@@ -22,7 +22,7 @@ from pscluster.worker.data.dataset import open_sets
 from pscluster.worker.data.fetch.gather import cores
 from pscluster.worker.data.formats import write
 from pscluster.worker.data.inspect import inspect_data
-from pscluster.worker.proto.caffe import CAFFE
+from pscluster.worker.proto.schema import CAFFE
 from pscluster.worker.training.sample_order import BatchOrder
 
 SHAPE, BATCH, SECONDS = (3, 256, 256), 256, 4

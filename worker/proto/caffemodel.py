@@ -1,6 +1,6 @@
 """Caffe's stored files, in protobuf and in HDF5: a net's weights, and a solver's state.
 
-Readers check every length and read no values until they are asked for. They raise `Malformed`.
+Readers check that each blob's values fill its shape. They raise `Malformed`.
 """
 
 import contextlib
@@ -10,22 +10,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from pscluster.common.model.tensors import Floats
-from pscluster.worker.proto.binary import MAX_BYTES, MAX_FIELDS, SIZED, Field, Malformed, fields, mapped
-from pscluster.worker.proto.caffe import CAFFE
+from pscluster.worker.proto.binary import MAX_BYTES, Malformed, decode, read_message, text_of
+from pscluster.worker.proto.schema import CAFFE
 
 HDF5_MARK = b"\x89HDF\r\n\x1a\n"
 MAX_DESCRIPTION = 1 << 20
-"""Bytes of a binary net or solver, without the weights."""
-MAX_BLOBS = 50_000
-LAYER, OLD_LAYER = 100, 2
-_NAME_AND_BLOBS = {LAYER: (1, 7), OLD_LAYER: (4, 6)}
-_OLDEST, _OLDEST_NAME_AND_BLOBS = 1, (1, 50)
-_VALUES = {5: "<f4", 8: "<f8"}
+"""A binary net or solver may have this many bytes, apart from its weights."""
+MAX_LAYERS = 100_000
 _LEGACY = ("num", "channels", "height", "width")
-_SHAPE_FIELDS = (1, 2, 3, 4, 7)
 _HDF5_ERRORS = (OSError, KeyError, TypeError, ValueError, RuntimeError, IndexError)
 
 
@@ -63,76 +57,42 @@ def is_hdf5(path: Path | str) -> bool:
     return False
 
 
-def decoded(message: Any, parts: Iterable[memoryview | bytes]) -> Any:
-    """A small message, from its fields."""
-    parts = list(parts)
-    if sum(map(len, parts)) > MAX_DESCRIPTION:
-        raise Malformed(f"has over {MAX_DESCRIPTION >> 20} MiB that are not weights, which is the limit")
-    try:
-        return message.FromString(b"".join(parts))
-    except (DecodeError, UnicodeError):
-        raise Malformed("is damaged, or is of another format") from None
-
-
-def read_blob(data: memoryview) -> Blob:
-    own, unpacked = [], False
-    for field in fields(data, most=1000):
-        if unpacked := field.number in _VALUES and field.kind != SIZED:
-            break
-        own.append(field)
-    pieces: list[Any]
-    if unpacked:  # One by one, which the format allows and Caffe never writes.
-        try:
-            head = CAFFE.Blob.FromString(bytes(data))
-        except DecodeError:
-            raise Malformed("is damaged, or is of another format") from None
-        pieces = [np.array(head.double_data or head.data)]
-    else:
-        head = decoded(CAFFE.Blob, (field.whole for field in own if field.number in _SHAPE_FIELDS))
-        number = max((field.number for field in own if field.number in _VALUES and field.body), default=5)
-        pieces = [_values(field) for field in own if field.number == number]
-    legacy = any(map(head.HasField, _LEGACY))
-    shape = (head.num, head.channels, head.height, head.width) if legacy else tuple(head.shape.dim[:33])
-    if (count := sum(map(len, pieces))) != math.prod(shape) or min(shape, default=0) < 0:
-        raise Malformed(f"is damaged: a blob of the shape {list(shape)} has {count:,} values")
-    return Blob(shape, legacy, lambda: np.concatenate([*pieces, []], dtype=np.float32))
-
-
-def _values(field: Field) -> Any:
-    if len(field.body) % np.dtype(_VALUES[field.number]).itemsize:
+def read_blob(raw: Any) -> Blob:
+    """Checks a RawBlob against its shape."""
+    legacy = any(map(raw.HasField, _LEGACY))
+    shape = (raw.num, raw.channels, raw.height, raw.width) if legacy else tuple(raw.shape.dim[:33])
+    data, dtype = b"".join(raw.double_data), "<f8"
+    if not data:
+        data, dtype = b"".join(raw.data), "<f4"
+    if len(data) % np.dtype(dtype).itemsize:
         raise Malformed("is damaged: a blob ends in the middle of a number")
-    return np.frombuffer(field.body, _VALUES[field.number])
+    values = np.frombuffer(data, dtype)
+    if len(values) < math.prod(shape):  # The format allows values one by one, though Caffe packs them.
+        unpacked = decode(CAFFE.Blob, raw.SerializeToString())
+        values = np.array(unpacked.double_data or unpacked.data)
+    if len(values) != math.prod(shape) or min(shape, default=0) < 0:
+        raise Malformed(f"is damaged: a blob of the shape {list(shape)} has {len(values):,} values")
+    return Blob(shape, legacy, lambda: values.astype(np.float32))
 
 
-def _layers(data: memoryview) -> Iterator[tuple[Field, list[Field], tuple[int, int]]]:
-    """Each layer's field, the fields within, and the numbers of its name and blobs among those."""
-    left = 10 * MAX_FIELDS
-    for field in fields(data):
-        if field.number in _NAME_AND_BLOBS and field.kind == SIZED:
-            own, numbers = list(fields(field.body)), _NAME_AND_BLOBS[field.number]
-            oldest = [f for f in own if (field.number, f.number, f.kind) == (OLD_LAYER, _OLDEST, SIZED)]
-            if oldest:
-                own, numbers = list(fields(oldest[-1].body)), _OLDEST_NAME_AND_BLOBS
-            if (left := left - len(own)) < 0:
-                raise Malformed(f"has layers of over {10 * MAX_FIELDS:,} fields in all, which is the limit")
-            yield field, own, numbers
+def _layers(net: Any) -> list[Any]:
+    """Returns the messages in a RawNet that have a layer's name and blobs, of whichever generation."""
+    if len(net.layer) + len(net.layers) > MAX_LAYERS:
+        raise Malformed(f"has more than {MAX_LAYERS:,} layers, which is over the limit")
+    return [*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)]
 
 
-def read_description(data: memoryview) -> Any:
-    """A binary net without its blobs, as a message."""
-    net = decoded(CAFFE.Net, (f.whole for f in fields(data) if f.number not in _NAME_AND_BLOBS))
-    size = 0
-    for field, own, numbers in _layers(data):
-        parts = [inner.whole for inner in own if inner.number != numbers[1]]
-        if (size := size + 16 + sum(map(len, parts))) > MAX_DESCRIPTION:
-            raise Malformed(f"has over {MAX_DESCRIPTION >> 20} MiB that are not weights, which is the limit")
-        if field.number == LAYER:
-            net.layer.append(decoded(CAFFE.Layer, parts))
-        elif numbers == _OLDEST_NAME_AND_BLOBS:
-            net.layers.add().layer.CopyFrom(decoded(CAFFE.OldestLayer, parts))
-        else:
-            net.layers.append(decoded(CAFFE.OldLayer, parts))
-    return net
+def read_description(path: Path | str) -> Any:
+    """Returns a binary solver, or a binary net without its blobs, as a message."""
+    kind, raw = CAFFE.Solver, read_message(CAFFE.SolverMarks, path)
+    if not raw.ListFields():
+        kind, raw = CAFFE.Net, read_message(CAFFE.RawNet, path)
+        for layer in _layers(raw):
+            layer.ClearField("blobs")
+    data = raw.SerializeToString()  # This includes the fields that the raw message does not know.
+    if len(data) > MAX_DESCRIPTION:
+        raise Malformed(f"has over {MAX_DESCRIPTION >> 20} MiB that are not weights, which is the limit")
+    return decode(kind, data)
 
 
 def read_weights(path: Path | str, names: Iterable[str]) -> dict[str, list[Blob | None]]:
@@ -143,14 +103,12 @@ def read_weights(path: Path | str, names: Iterable[str]) -> dict[str, list[Blob 
             data = _member(file, "data")
             groups = {name: group for name in wanted if (group := _member(data, name)) is not None}
             return {name: _hdf5_blobs(path, group) for name, group in groups.items()}
-    found: dict[str, list[memoryview]] = {}
-    for _, own, (name_number, blobs_number) in _layers(mapped(path)):
-        given = [field.body for field in own if (field.number, field.kind) == (name_number, SIZED)]
-        name = bytes(given[-1][:1000]).decode(errors="replace") if given else ""
-        blobs = [field.body for field in own if (field.number, field.kind) == (blobs_number, SIZED)]
-        if name in wanted and (blobs or name not in found):
-            found[name] = blobs[:100]
-    return {name: list(map(read_blob, blobs)) for name, blobs in found.items()}
+    found: dict[str, list[Blob | None]] = {}
+    for layer in _layers(read_message(CAFFE.RawNet, path)):
+        name = text_of(layer.name)
+        if name in wanted and (layer.blobs or name not in found):
+            found[name] = list(map(read_blob, layer.blobs[:100]))
+    return found
 
 
 def read_state(path: Path | str) -> State:
@@ -162,13 +120,10 @@ def read_state(path: Path | str) -> State:
             weights = b"" if name is None else np.ravel(name[()])[0]
             blobs = [blob for blob in _hdf5_blobs(path, history) if blob]
             return State(int(np.ravel(step[()])[0]), bytes(weights).decode(errors="replace"), blobs)
-    own = list(fields(mapped(path), most=MAX_BLOBS))
-    if any(field.number > 4 for field in own) or not any(f.number == 1 and f.kind != SIZED for f in own):
+    state = read_message(CAFFE.SolverState, path)
+    if not state.HasField("iter"):  # In a net or a solver, the field of this number is a string.
         raise Malformed("is not a solver's state")
-    head = decoded(CAFFE.SolverState, (field.whole for field in own if field.number != 3))
-    history = [read_blob(field.body) for field in own if (field.number, field.kind) == (3, SIZED)]
-    name = head.learned_net
-    return State(head.iter, name.decode(errors="replace") if isinstance(name, bytes) else name, history)
+    return State(state.iter, text_of(state.learned_net), list(map(read_blob, state.history)))
 
 
 def is_state(path: Path | str) -> bool:
@@ -221,7 +176,7 @@ def _hdf5_blobs(path: Path | str, group: Any) -> list[Blob | None]:
 def _raw(values: Floats) -> Any:
     """OpenCV cannot read a shape with no axes. Caffe takes the legacy 1x1x1x1 for one."""
     shape = {"shape": {"dim": values.shape}} if values.shape else dict.fromkeys(_LEGACY, 1)
-    return CAFFE.RawBlob(**shape, data=values.astype("<f4", copy=False).tobytes())
+    return CAFFE.RawBlob(**shape, data=[values.astype("<f4", copy=False).tobytes()])
 
 
 def _write_parts(path: Path, parts: Iterable[Any]) -> None:

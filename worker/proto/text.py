@@ -11,6 +11,7 @@ from google.protobuf import text_format
 from pscluster.common.errors import InputError
 from pscluster.common.spec.text import read_text_file
 from pscluster.common.spec.validate import nearest
+from pscluster.worker.proto.binary import text_of
 
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 32
@@ -144,8 +145,8 @@ def _repeats(field: Any) -> bool:
 def _plain(field: Any, value: Any) -> Any:
     if field.enum_type:
         return field.enum_type.values_by_number[value].name
-    if field.type == field.TYPE_STRING and isinstance(value, bytes):
-        return value.decode(errors="replace")
+    if field.type == field.TYPE_STRING:
+        return text_of(value)
     return float(str(np.float32(value))) if field.type == field.TYPE_FLOAT else value
 
 

@@ -9,7 +9,7 @@ import pytest
 from pscluster.common.errors import InputError
 from pscluster.deploy.cli import data as cli
 from pscluster.worker.data.formats.means import read_mean
-from pscluster.worker.proto.caffe import CAFFE
+from pscluster.worker.proto.schema import CAFFE
 from tests.harness import command
 from tests.worker.data.conftest import everything, idx_bytes, picture, pixels, sets_of
 

@@ -20,8 +20,7 @@ from pscluster.worker.data.formats.write import (
     write_mean,
 )
 from pscluster.worker.data.one_set import glance
-from pscluster.worker.proto.caffe import CAFFE
-from pscluster.worker.proto.singa import SINGA
+from pscluster.worker.proto.schema import CAFFE, SINGA
 from tests.worker.data.conftest import everything, objection, picture, pixels, sets_of
 
 X = pixels(7, 3, 6, 5)

@@ -9,8 +9,8 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.text import SAVE_AS_UTF8, glimpse
 from pscluster.worker.compat.open import HEAD_BYTES, is_binary
 from pscluster.worker.proto import caffemodel
-from pscluster.worker.proto.binary import SIZED, Malformed, fields, mapped
-from pscluster.worker.proto.caffe import CAFFE
+from pscluster.worker.proto.binary import Malformed
+from pscluster.worker.proto.schema import CAFFE
 from pscluster.worker.proto.text import Block, Faults, Place, load_text, parse_text
 
 _RENAMED = {
@@ -21,7 +21,6 @@ _RENAMED = {
 }
 _SOLVER_WORDS = re.compile(r"\b((train_|test_)?net(_param)?\s*[:{<]|(base_lr|max_iter|lr_policy)\s*:)")
 _STRINGS_AND_COMMENTS = re.compile(r""""[^"\n]*"|'[^'\n]*'|#.*""")
-_SOLVER_NETS = (21, 24, 25)
 
 
 class File(NamedTuple):
@@ -83,20 +82,13 @@ def read_file(path: Path | str) -> File:
     if caffemodel.is_hdf5(path):
         raise InputError(f"{path} holds only weights; name the net or the solver, and give this to --weights")
     try:
-        data = mapped(path)
-        # Field 5 is a solver's rate, and in a net a flag.
-        is_solver = any(
-            (field.number in _SOLVER_NETS and field.kind == SIZED)
-            or (field.number, len(field.body)) == (5, 4)
-            for field in fields(data)
-        )
-        message = caffemodel.decoded(CAFFE.Solver, [data]) if is_solver else caffemodel.read_description(data)
+        message = caffemodel.read_description(path)
     except Malformed as error:
         raise InputError(
             f"{path} is not text, and as a binary file of Caffe's it {error}. If an editor shows it as text, "
             f"{SAVE_AS_UTF8}"
         ) from None
-    return File(Block.of(message, str(path)), is_solver, True)
+    return File(Block.of(message, str(path)), isinstance(message, CAFFE.Solver), True)
 
 
 def layers_in(net: Block, state: State, faults: Faults, *, binary: bool) -> list[Layer]:

@@ -14,7 +14,7 @@ from pscluster.worker.compat.singa.screen import check_training, refuse_other_fi
 from pscluster.worker.compat.singa.topology import Topology
 from pscluster.worker.compat.singa.updater import optimizer_section
 from pscluster.worker.data.samples.form import DATA, TEST, TRAIN
-from pscluster.worker.proto.singa import SINGA
+from pscluster.worker.proto.schema import SINGA
 from pscluster.worker.proto.text import Block, read_text
 
 _TESTS = {TEST: ("kTest", "test"), "val": ("kVal", "validate")}

@@ -14,6 +14,8 @@ from pscluster.worker.data.fetch.gather import File
 from pscluster.worker.data.formats.arrays import read_npy
 from pscluster.worker.data.formats.records import checked_record
 from pscluster.worker.data.formats.stores import MAX_KEY_BYTES, MAX_VALUE_BYTES, kvfile_entries, store_file
+from pscluster.worker.proto.binary import Malformed, read_message
+from pscluster.worker.proto.schema import CAFFE
 
 
 def read_mean(path: Path) -> NDArray[np.float32]:
@@ -59,14 +61,10 @@ def _from_kvfile(file: File) -> NDArray[Any]:
 
 
 def _from_blob(file: File) -> NDArray[Any]:
-    from google.protobuf.message import DecodeError
-
-    from pscluster.worker.proto.caffe import CAFFE
-
     cure = "get it again, or make it with `ps-data mean`"
     try:
-        blob = CAFFE.Blob.FromString(file.read(0, file.size))
-    except DecodeError:
+        blob = read_message(CAFFE.Blob, file.path)
+    except Malformed:
         raise InputError(f"{file.path} is truncated, or is not a mean file; {cure}") from None
     legacy = (blob.num, blob.channels, blob.height, blob.width)
     shape = legacy if any(legacy) else tuple(blob.shape.dim)

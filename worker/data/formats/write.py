@@ -14,48 +14,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
+from pscluster.worker.proto.schema import CAFFE, SINGA
 
 Entries = Iterable[tuple[bytes, bytes]]
 
 _COMMIT_BYTES = 64 << 20
-
-
-def _varint(value: int) -> bytes:
-    value &= 2**64 - 1
-    out = bytearray()
-    while value > 127:
-        out.append(value & 127 | 128)
-        value >>= 7
-    return bytes([*out, value])
-
-
-def _number(field: int, value: int) -> bytes:
-    return _varint(field << 3) + _varint(int(value))
-
-
-def _block(field: int, data: bytes) -> bytes:
-    return _varint(field << 3 | 2) + _varint(len(data)) + data
+_FLOAT_DATA_TAG = 6 << 3 | 5  # Field 6, of 32 bits.
 
 
 def datum(sample: NDArray[Any] | bytes, label: int = 0) -> bytes:
-    """Caffe's Datum of a JPEG or PNG file, or of an array [C, H, W], [H, W] or [C]: uint8, or else float."""
+    """Returns Caffe's Datum of a JPEG or PNG file, or of an array [C, H, W], [H, W] or [C].
+
+    An array of uint8 is stored as pixels, and any other as floats.
+    """
     if isinstance(sample, bytes):
-        return _block(4, sample) + _number(5, label) + _number(7, 1)
-    shape = {1: (len(sample), 1, 1), 2: (1, *sample.shape)}.get(sample.ndim, sample.shape)
-    head = b"".join(_number(field, size) for field, size in zip((1, 2, 3), shape, strict=True))
+        return bytes(CAFFE.Datum(data=sample, label=int(label), encoded=True).SerializeToString())
+    channels, height, width = {1: (len(sample), 1, 1), 2: (1, *sample.shape)}.get(sample.ndim, sample.shape)
+    record = CAFFE.Datum(channels=channels, height=height, width=width, label=int(label))
     if sample.dtype == np.uint8:
-        return head + _block(4, sample.tobytes()) + _number(5, label)
+        record.data = sample.tobytes()
+        return bytes(record.SerializeToString())
+    # Each float follows a tag of its own. protobuf, which takes them one by one, is ten times slower.
     floats = np.empty(sample.size, [("tag", "u1"), ("value", "<f4")])
-    floats["tag"], floats["value"] = 6 << 3 | 5, sample.ravel()
-    return head + _number(5, label) + floats.tobytes()
+    floats["tag"], floats["value"] = _FLOAT_DATA_TAG, sample.ravel()
+    return bytes(record.SerializeToString() + floats.tobytes())
 
 
 def singa_record(sample: NDArray[Any], label: int = 0) -> bytes:
-    """SINGA's RecordProto of an array: uint8, or else float."""
-    head = b"".join(_number(1, size) for size in sample.shape) + _number(2, label)
+    """Returns SINGA's record of an array, as pixels if it is of uint8, and otherwise as floats."""
+    record = SINGA.RawRecord(shape=sample.shape, label=int(label))
     if sample.dtype == np.uint8:
-        return head + _block(3, sample.tobytes())
-    return head + _block(4, sample.astype("<f4").tobytes())
+        record.pixel = sample.tobytes()
+    else:
+        record.data = sample.astype("<f4").tobytes()
+    return bytes(record.SerializeToString())
 
 
 def numbered(values: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
@@ -145,8 +137,10 @@ def write_mean(path: str | Path, mean: NDArray[Any]) -> None:
     with _new(Path(path)) as target, open(target, "wb") as file:
         if kind == "npy":
             np.save(file, mean)
-        elif mean.ndim <= 4:
-            shape = (1,) * (4 - mean.ndim) + mean.shape
-            file.write(b"".join(map(_number, (1, 2, 3, 4), shape)) + _block(5, mean.tobytes()))
+            return
+        blob = CAFFE.RawBlob(data=[mean.tobytes()])
+        if mean.ndim <= 4:
+            blob.num, blob.channels, blob.height, blob.width = (1,) * (4 - mean.ndim) + mean.shape
         else:
-            file.write(_block(5, mean.tobytes()) + _block(7, _block(1, b"".join(map(_varint, mean.shape)))))
+            blob.shape.dim.extend(mean.shape)
+        file.write(blob.SerializeToString())

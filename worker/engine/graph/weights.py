@@ -20,14 +20,15 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats, TensorSpec
 from pscluster.common.spec.validate import suggest
 from pscluster.worker.engine.base.shapes import describe
-from pscluster.worker.proto.binary import SIZED, Malformed, fields, mapped
+from pscluster.worker.engine.graph.caffe_weights import match_caffemodel
+from pscluster.worker.proto.binary import Malformed
+from pscluster.worker.proto.singa import is_checkpoint, read_checkpoint
 
 if TYPE_CHECKING:
     from pscluster.worker.engine.graph.build import Graph
 
 KEY = ("model", "weights")
 DTYPES = ("F16", "F32", "F64")
-_SINGA_BLOB = 5
 
 Readers = dict[str, Callable[[], Floats]]
 
@@ -60,18 +61,13 @@ def _open(path: str, graph: "Graph", stack: ExitStack) -> Readers:
             problem = f"{path} is truncated, or is not a safetensors file ({error})"
             raise InputError(problem, key=KEY) from None
         return {name: partial(_read, opened, name) for name in _check_header(path, opened, graph.tensors)}
-    from pscluster.worker.engine.graph.caffe_weights import match_caffemodel
-    from pscluster.worker.proto.caffemodel import is_hdf5
-
-    if not is_hdf5(path) and any(field[:2] == (_SINGA_BLOB, SIZED) for field in fields(mapped(path))):
+    if is_checkpoint(path):
         return _match_singa(path, graph.tensors)
     return match_caffemodel(path, graph)
 
 
 def _match_singa(path: str, tensors: Sequence[TensorSpec]) -> Readers:
     """SINGA keeps filters as matrices, so only the number of values must agree."""
-    from pscluster.worker.proto.singa import read_checkpoint
-
     saved, readers = read_checkpoint(path), Readers()
     for tensor in tensors:
         if (values := saved.get(tensor.name)) is None:

@@ -17,7 +17,7 @@ from pscluster.worker.compat.open import format_of, open_job, open_model
 from pscluster.worker.engine.execute.figures import totals_of
 from pscluster.worker.engine.graph.build import build_graph
 from pscluster.worker.proto import text
-from pscluster.worker.proto.caffe import CAFFE
+from pscluster.worker.proto.schema import CAFFE
 from tests.worker.compat.caffe.rig import SOLVER, conv, dense, inputs, layer, values_of, write
 
 DATA = layer("d", "Data", "", 'data_param { source: "db" batch_size: 4 backend: LMDB }', "data label")

@@ -16,8 +16,8 @@ from pscluster.deploy.launch.prepare import launch as launch_here
 from pscluster.worker.compat.open import open_job, open_model
 from pscluster.worker.engine.graph.build import build_graph
 from pscluster.worker.engine.graph.caffe_weights import write_caffemodel
-from pscluster.worker.proto.caffe import CAFFE
 from pscluster.worker.proto.caffemodel import read_state, write_state
+from pscluster.worker.proto.schema import CAFFE
 from tests.harness import Process, assert_close, command
 from tests.worker.compat.caffe.rig import (
     SOLVER,
@@ -101,7 +101,7 @@ def test_later_files_win_whatever_their_format():
         (stored(b"other"), "none of the model's layers"),
         (b"", "none of the model's layers"),
         (b"version https://git-lfs.github.com/spec/v1", "another format|truncated"),
-        (b"\xa2\x06\xff\xff\xff\xff\x7f", "truncated: a field of 34,359,738,367 bytes"),
+        (b"\xa2\x06\xff\xff\xff\xff\x7f", "is truncated or damaged"),
         (b"\xa2\x06\x00" * 200_000, "over the limit"),
         (stored().replace(b"\x02\x02\x03", b"\x02\x7f\x7f"), r"the shape \[127, 127\] has 6 values"),
         (b"\x89HDF\r\n\x1a\n" + bytes(20), "truncated"),
