@@ -11,7 +11,7 @@ from pscluster.common.optim.rules import choose_rule
 from pscluster.common.spec.model import ModelSpec
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.worker.data.samples.form import Form
-from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.feed import Resident, Samples
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.graph.build import build_graph

@@ -16,7 +16,7 @@ from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.spec.model import ModelSpec
 from pscluster.deploy.model import scorer_messages as frames
 from pscluster.deploy.model.scorer_messages import Batch, Beat, Done, Packed, Setup, Weights
-from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.graph.build import build_graph
 from pscluster.worker.engine.graph.plugins import load_plugins
 from pscluster.worker.tools.predict.scorer import Scorer, Task

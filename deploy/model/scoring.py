@@ -13,7 +13,7 @@ from pscluster.deploy.model.device_option import choose_device
 from pscluster.psserver.monitor.history import tested_metrics
 from pscluster.worker.data.one_set import open_alone
 from pscluster.worker.data.samples.form import DATA, TEST, TRAIN
-from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.graph.sharded import tables_of
 from pscluster.worker.engine.train.declare import check_demands

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import DataSpec, SourceSpec, set_key
 from pscluster.worker.data.fetch.gather import in_parts
-from pscluster.worker.data.formats.arrays import expect_random_reads
+from pscluster.worker.data.fetch.pages import expect_random_reads
 from pscluster.worker.data.inspect import DataInfo, TableInfo, describe
+from pscluster.worker.data.prepare import for_testing, with_arithmetic
 from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN, Form
 from pscluster.worker.data.samples.holdout import Holdout
-from pscluster.worker.data.samples.prepare import for_testing, with_arithmetic
 from pscluster.worker.data.samples.table import ArrayField, Field, Numbers, Table
 from pscluster.worker.data.sources import read_tables
 from pscluster.worker.training.sample_order import mix

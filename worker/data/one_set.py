@@ -9,9 +9,9 @@ from pscluster.common.spec.data import DataSpec
 from pscluster.worker.data.dataset import Dataset, datasets_of
 from pscluster.worker.data.fetch.files import locate
 from pscluster.worker.data.inspect import DataInfo, check_finite, inspect_data
+from pscluster.worker.data.prepare import for_testing
 from pscluster.worker.data.samples.form import TEST, TRAIN, Form
 from pscluster.worker.data.samples.holdout import Holdout
-from pscluster.worker.data.samples.prepare import for_testing
 from pscluster.worker.data.samples.table import Known, Table
 from pscluster.worker.data.sources import read_set
 

@@ -13,9 +13,9 @@ from pscluster.common.spec.data import DataSpec, SourceSpec, set_key
 from pscluster.worker.data.fetch.files import blame, locate, stamp
 from pscluster.worker.data.formats.arrays import read_idx, read_npy
 from pscluster.worker.data.formats.csv.table import read_csv
+from pscluster.worker.data.prepare import data_form, plain_form, preparing_keys
 from pscluster.worker.data.samples.classes import number_classes
 from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN
-from pscluster.worker.data.samples.prepare import data_form, plain_form, preparing_keys
 from pscluster.worker.data.samples.table import ArrayField, Field, Known, Table
 
 

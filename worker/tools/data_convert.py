@@ -22,8 +22,8 @@ from pscluster.worker.data.formats.pictures import SUFFIXES, is_decoded
 from pscluster.worker.data.formats.sniff import kind_of
 from pscluster.worker.data.formats.write import datum, singa_record
 from pscluster.worker.data.inspect import check_finite
+from pscluster.worker.data.prepare import plain_form
 from pscluster.worker.data.samples.form import DATA, LABEL
-from pscluster.worker.data.samples.prepare import plain_form
 from pscluster.worker.data.samples.table import ArrayField, Field, Known, Table
 from pscluster.worker.data.sources import read_source
 from pscluster.worker.training.sample_order import BatchOrder

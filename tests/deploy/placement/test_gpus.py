@@ -19,7 +19,7 @@ from pscluster.deploy.model.device_option import choose_device
 from pscluster.deploy.placement import devices, multi_host
 from pscluster.deploy.placement.host_entry import HostEntry
 from pscluster.deploy.placement.one_host import worker_devices
-from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.devices import open_device
 from tests.harness import Process, command
 from tests.testbed import nvml
 from tests.testbed.nvml import Card

@@ -1,6 +1,7 @@
 import pytest
 
-from pscluster.worker.engine.base.device import cuda_problem, open_device
+from pscluster.worker.engine.cuda.libraries import cuda_problem
+from pscluster.worker.engine.devices import open_device
 
 
 @pytest.fixture(scope="session")

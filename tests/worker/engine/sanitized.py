@@ -32,8 +32,8 @@ def main():
     from benchmarks.engine_step import make_step
     from benchmarks.nets import Case
     from pscluster.worker.data.samples.form import Form, Input
-    from pscluster.worker.engine.base.device import open_device
     from pscluster.worker.engine.cuda import compiler, convolution, operations
+    from pscluster.worker.engine.devices import open_device
     from pscluster.worker.engine.execute.memory import Buffer
 
     launched, get = set(), cupy.RawModule.get_function

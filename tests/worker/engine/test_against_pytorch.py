@@ -150,8 +150,8 @@ def test_each_precision_stays_within_its_rounding(gpu, net, precision, within):
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", range(5))
 def test_every_way_to_run_a_convolution(gpu, way, monkeypatch, tmp_path):
-    from pscluster.worker.engine.base.device import open_device
     from pscluster.worker.engine.cuda import convolution
+    from pscluster.worker.engine.devices import open_device
 
     wanted, used = convolution.WAYS[way], []
 

@@ -18,7 +18,7 @@ def run(code):
 
 def heavy_imports(code):
     prelude = "import sys\nfrom tests.worker.engine.rig import *\n"
-    prelude += "from pscluster.worker.engine.base.device import *\n"
+    prelude += "from pscluster.worker.engine.devices import *\n"
     return HEAVY & set(run(f"{prelude}{code}\nprint(*sys.modules)").split())
 
 
@@ -45,7 +45,7 @@ def test_a_missing_cuda_package_is_named_with_its_cure():
     code = """
 import sys
 sys.modules["cupy"] = None
-from pscluster.worker.engine.base.device import cuda_problem
+from pscluster.worker.engine.cuda.libraries import cuda_problem
 print(cuda_problem())
 """
     message = run(code)

@@ -8,8 +8,8 @@ import pytest
 from pscluster.common.errors import InputError
 from pscluster.common.spec.model import ModelSpec
 from pscluster.worker.data.samples.form import Form
-from pscluster.worker.engine.base.device import open_device
 from pscluster.worker.engine.base.seeds import augmentation, derive_key, dropout_mask
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute import program
 from pscluster.worker.engine.execute.feed import Resident, Samples
 from pscluster.worker.engine.execute.memory import MemoryPlan

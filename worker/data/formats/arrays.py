@@ -22,8 +22,6 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 _NPY_MAGIC = b"\x93NUMPY"
 _UNPACK_IN_MEMORY = 1 << 20
 _BLOCK = 1 << 20
-# Above this size a file may not fit in memory, and reading ahead of a random row only evicts others.
-_NO_READ_AHEAD = 1 << 30
 
 
 def read_idx(path: Path) -> NDArray[Any]:
@@ -69,23 +67,6 @@ def read_npy(path: Path) -> NDArray[Any]:
         if fortran:
             return _map(path, file, file.tell(), dtype, shape[::-1]).T
         return _map(path, file, file.tell(), dtype, shape)
-
-
-def release(array: NDArray[Any]) -> None:
-    """Take a mapped array's pages out of this process's memory. They return when they are next read."""
-    if (mapping := _mapping(array)) is not None:
-        mapping.madvise(mmap.MADV_DONTNEED)
-
-
-def expect_random_reads(array: NDArray[Any]) -> None:
-    if (mapping := _mapping(array)) is not None and len(mapping) > _NO_READ_AHEAD:
-        mapping.madvise(mmap.MADV_RANDOM)
-
-
-def _mapping(array: object) -> mmap.mmap | None:
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return array if isinstance(array, mmap.mmap) else None
 
 
 def _idx_header(path: Path, file: BufferedIOBase) -> tuple[np.dtype[Any], tuple[int, ...]]:

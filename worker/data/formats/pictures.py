@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import SourceSpec, height_and_width
 from pscluster.worker.data.fetch.gather import in_parts
-from pscluster.worker.data.formats.arrays import release
+from pscluster.worker.data.fetch.pages import release
 from pscluster.worker.data.formats.datum import ENCODED, FLOATS
 from pscluster.worker.data.formats.resize import resize
 from pscluster.worker.data.samples.table import ArrayField, Field, Numbers

@@ -13,7 +13,7 @@ from pscluster.common.spec.data import BYTES, SourceSpec
 from pscluster.common.spec.text import OR_NAME_THE_ENCODING, decode_blocks
 from pscluster.worker.data.fetch.derived import index_file, mapped
 from pscluster.worker.data.fetch.files import blame, reading, stamp, unpacked_blocks
-from pscluster.worker.data.formats.arrays import release
+from pscluster.worker.data.fetch.pages import release
 from pscluster.worker.data.samples.form import DATA, LABEL
 from pscluster.worker.data.samples.table import Field, Known, Numbers, Table
 

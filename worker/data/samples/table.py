@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.errors import Key
-from pscluster.worker.data.formats.arrays import release
+from pscluster.worker.data.fetch.pages import release
 from pscluster.worker.data.samples.form import Form
 
 Numbers = NDArray[np.int64]

@@ -1,9 +1,5 @@
-"""What the engine and its layers may ask of a device, and how to open one.
+"""What the engine and its layers may ask of a device. ../devices.py opens one."""
 
-Importing this module loads neither Numba nor CuPy.
-"""
-
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
@@ -11,15 +7,12 @@ from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
-from threadpoolctl import threadpool_limits
 
-from pscluster.common.errors import InputError
-from pscluster.common.host.gpus import confine
 from pscluster.worker.engine.base.operations import Operations
 from pscluster.worker.engine.base.shapes import Array, Shape
-from pscluster.worker.engine.cuda.libraries import cuda_problem
 
-__all__ = ["Control", "Device", "cuda_problem", "open_device"]
+SIDE_LANES = 3
+"""A GPU has this many streams for work that is done `aside`."""
 
 
 class Control(Protocol):
@@ -101,21 +94,3 @@ class Device(Operations, Protocol):
 
     def timer(self) -> Callable[[], Callable[[], float]]:
         """`timer()` starts, calling that stops, and calling its result waits and gives the seconds."""
-
-
-def open_device(name: str, threads: int) -> Device:
-    """Opens "cpu" or "cuda:N". That GPU, and the limit of `threads`, then hold for the whole process."""
-    if name != "cpu" and not re.fullmatch(r"cuda:[0-9]+", name):
-        raise InputError(f"unknown device {name!r}; use 'cpu', or 'cuda:0' for the first GPU")
-    if threads < 1:
-        raise InputError(f"a device needs at least 1 thread, not {threads}")
-    threadpool_limits(threads, user_api="blas")
-    if name == "cpu":
-        from pscluster.worker.engine.cpu.device import CpuDevice
-
-        return CpuDevice()
-    if problem := cuda_problem() or cuda_problem(confine(int(name.removeprefix("cuda:")))):
-        raise InputError(problem)
-    from pscluster.worker.engine.cuda.device import CudaDevice
-
-    return CudaDevice(name)

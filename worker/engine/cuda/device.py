@@ -15,11 +15,11 @@ import numpy.typing as npt
 from cupy.cuda import nvtx
 
 from pscluster.common.errors import InputError
+from pscluster.worker.engine.base.device import SIDE_LANES
 from pscluster.worker.engine.base.shapes import Array, Shape
 from pscluster.worker.engine.cuda.control import RingControl
 from pscluster.worker.engine.cuda.lanes import Lane
 from pscluster.worker.engine.cuda.operations import CudaOperations
-from pscluster.worker.engine.execute.memory import SIDE_LANES
 
 EAGER = "PSCLUSTER_EAGER"
 """With this variable set, no graphs are made, so that a profiler sees each layer's range at every step."""

@@ -13,7 +13,6 @@ from pscluster.common.optim.update import Hyper, Version, coefficients
 from pscluster.worker.engine.base.device import Device
 from pscluster.worker.engine.base.shapes import Array, Shape
 from pscluster.worker.engine.cuda.compiler import BLOCK, kernels
-from pscluster.worker.engine.execute.figures import Sums
 
 MAX_STEPS = 512
 """Between two calls of `collect`."""
@@ -80,7 +79,7 @@ class GraphUpdate:
         arrays = control["coefficients"], self._gradient, version.weights, version.state
         self._kernels.get("update")(*grid, (tiles, self._progress, *arrays, version.weights.size))
 
-    def collect(self) -> list[Sums]:
+    def collect(self) -> list[Sequence[Sequence[float]]]:
         """Waits for the queued steps, and returns the sums of those that were applied."""
         applied = int(self._device.to_host(self._progress)[0])
         history = self._device.to_host(self._history[:applied]).tolist()

@@ -8,7 +8,7 @@ import numpy as np
 
 from pscluster.common.spec.model import ModelSpec
 from pscluster.worker.data.samples.form import DATA
-from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.graph.build import build_graph
 from pscluster.worker.engine.graph.stages import is_learned

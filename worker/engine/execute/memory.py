@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pscluster.worker.engine.base.device import SIDE_LANES
 from pscluster.worker.engine.base.shapes import Array, Shape, stored_shape
 from pscluster.worker.engine.graph.stages import Schedule, Stage, is_learned
 
 ALIGNMENT = 512
 SMALL_SAMPLE_BYTES = 2 << 20
 """A net whose sample needs less leaves a GPU half idle, so it finds its tensors' gradients on the side."""
-SIDE_LANES = 3
 MIN_WORKSPACE_BYTES = 32 << 20
 """Or as much as the largest value: without room to copy that, cuDNN may have only very slow plans."""
 

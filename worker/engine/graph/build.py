@@ -3,11 +3,10 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from pscluster.common.errors import InputError, Key
+from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats, TensorSpec
 from pscluster.common.spec.model import ModelSpec
 from pscluster.common.spec.validate import suggest
@@ -15,79 +14,18 @@ from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN, Input
 from pscluster.worker.engine.base.initial import draw, scheme_of
 from pscluster.worker.engine.base.seeds import derive_key
 from pscluster.worker.engine.base.shapes import Shape, describe
+from pscluster.worker.engine.graph.phases import Node, Phase, Structure
 from pscluster.worker.engine.graph.plugins import load_plugins
 from pscluster.worker.engine.graph.weights import open_weights
 from pscluster.worker.engine.graph.wiring import MAX_VALUES, Wired, as_sample_shape, read_entries, wire
-from pscluster.worker.engine.layers.base import Layer, Tensor
+from pscluster.worker.engine.layers.base import Tensor
 from pscluster.worker.engine.layers.score import Score
 
 
 @dataclass(frozen=True)
-class Node:
-    layer: Layer[Any]
-    inputs: tuple[str, ...]
-    tensors: tuple[int, ...]
-    """Its places in `Graph.tensors`."""
-    key: Key
-    """Its place in the job."""
-
-
-class Demand(NamedTuple):
-    """An input whose values pick among `classes` classes or rows; or, with None, are a loss's targets."""
-
-    input: str
-    classes: int | None
-    ignore: int | None = None
-
-
-@dataclass(frozen=True)
-class Phase:
-    """The net that one data set goes through. Every node comes after those that it reads."""
-
-    inputs: Mapping[str, Input]
-    nodes: list[Node]
-
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        """Of one sample, for each input and each layer."""
-        shapes = {name: as_sample_shape(given.shape) for name, given in self.inputs.items()}
-        return shapes | {node.layer.name: node.layer.output_shape for node in self.nodes}
-
-    @property
-    def scores(self) -> list[Score[Any]]:
-        return [node.layer for node in self.nodes if isinstance(node.layer, Score)]
-
-    @property
-    def losses(self) -> list[Score[Any]]:
-        """Those that are minimised."""
-        return [layer for layer in self.scores if layer.weight]
-
-    @property
-    def demands(self) -> list[Demand]:
-        found = [Demand(node.inputs[0], node.layer.indexes) for node in self.nodes if node.layer.indexes]
-        for node in self.nodes:
-            if isinstance(node.layer, Score) and node.layer.target:
-                found.append(Demand(node.inputs[-1], node.layer.classes, node.layer.ignore))
-        return [demand for demand in dict.fromkeys(found) if demand.input in self.inputs]
-
-    def leading_to(self, names: Collection[str], *, by_gradient: bool = False) -> list[Node]:
-        """The nodes of those names and all that they read; or only all that their gradient reaches."""
-        wanted, found = set(names), []
-        for node in reversed(self.nodes):
-            if node.layer.name in wanted:
-                found.append(node)
-                for index, source in enumerate(node.inputs):
-                    if not by_gradient or not (node.layer.opaque or index in node.layer.integer_inputs):
-                        wanted.add(source)
-        return found[::-1]
-
-
-@dataclass(frozen=True)
-class Graph:
+class Graph(Structure):
     """It always has the phases `train` and `test`. A tensor that training never changes has lr_mult 0."""
 
-    phases: Mapping[str, Phase]
-    tensors: list[TensorSpec]
     outputs: tuple[str, ...]
     """The layers of the test phase whose values are the predictions."""
     weights: tuple[str, ...]
@@ -113,13 +51,13 @@ class Graph:
 
     def check_weights(self) -> list[str]:
         """Raises InputError if `model.weights` does not suit this graph. Returns the tensors it lacks."""
-        with open_weights(self) as saved:
+        with open_weights(self.weights, self) as saved:
             self._check_loaded(saved)
             return [tensor.name for tensor in self.tensors if tensor.name not in saved]
 
     def initial_values(self, seed: int) -> Iterator[Floats]:
         """Each tensor in turn: from `model.weights` if it is there, or else from the seed and its name."""
-        with open_weights(self) as saved:
+        with open_weights(self.weights, self) as saved:
             self._check_loaded(saved)
             for spec, _, init, fan_in in self.declared:
                 if spec.name in saved:

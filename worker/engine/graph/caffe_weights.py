@@ -4,18 +4,16 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats
 from pscluster.worker.engine.base.shapes import Shape, describe
+from pscluster.worker.engine.graph.phases import Node, Structure
 from pscluster.worker.proto import caffemodel
 from pscluster.worker.proto.caffemodel import Blob
-
-if TYPE_CHECKING:
-    from pscluster.worker.engine.graph.build import Graph, Node
 
 KEY = ("model", "weights")
 _TYPES = {
@@ -42,7 +40,7 @@ class Holder(NamedTuple):
     """Batch norm's running means. Caffe keeps sums, and their weight as a further blob."""
 
 
-def holders(graph: "Graph") -> list[Holder]:
+def holders(graph: Structure) -> list[Holder]:
     """In the order of the training net, and then those that only a test has."""
     found: dict[str, Holder] = {}
     for phase in graph.phases.values():
@@ -52,7 +50,7 @@ def holders(graph: "Graph") -> list[Holder]:
     return list(found.values())
 
 
-def _holders_of(node: "Node") -> Iterator[Holder]:
+def _holders_of(node: Node) -> Iterator[Holder]:
     layer, options = node.layer, node.layer.options
     single = getattr(options, "shared", False) or getattr(options, "axes", None) == 0
     shapes = [() if single else tensor.spec.shape for tensor in layer.tensors]
@@ -65,7 +63,7 @@ def _holders_of(node: "Node") -> Iterator[Holder]:
         yield Holder(f"{layer.name}_scale", "Scale", [layer.name], node.tensors[:affine], shapes[:affine])
 
 
-def match_caffemodel(path: str, graph: "Graph") -> dict[str, Callable[[], Floats]]:
+def match_caffemodel(path: str, graph: Structure) -> dict[str, Callable[[], Floats]]:
     """A reader for each tensor that the file has. Raises InputError, or `Malformed`."""
     if caffemodel.is_state(path):
         cure = "name the .caffemodel beside it, or go on from it with ps-launch --snapshot"
@@ -111,7 +109,7 @@ def _read(blob: Blob, shape: Shape, weight: Blob | None) -> Floats:
 
 
 def write_caffemodel(
-    path: Path, graph: "Graph", values: Mapping[str, Floats] | Sequence[Floats], name: str = ""
+    path: Path, graph: Structure, values: Mapping[str, Floats] | Sequence[Floats], name: str = ""
 ) -> None:
     """`values` has each of the graph's tensors, by name or in order. A path that ends in .h5 gets HDF5.
 

@@ -10,7 +10,8 @@ import numpy as np
 from pscluster.common.model.tensors import TensorSpec
 from pscluster.worker.data.samples.form import TRAIN
 from pscluster.worker.engine.base.shapes import BF16, Shape
-from pscluster.worker.engine.graph.build import Graph, Node
+from pscluster.worker.engine.graph.build import Graph
+from pscluster.worker.engine.graph.phases import Node
 from pscluster.worker.engine.layers.base import Layer
 from pscluster.worker.engine.layers.call import Use
 from pscluster.worker.engine.layers.identity import Identity

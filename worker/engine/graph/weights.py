@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -20,25 +20,22 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats, TensorSpec
 from pscluster.common.spec.validate import suggest
 from pscluster.worker.engine.base.shapes import describe
-from pscluster.worker.engine.graph.caffe_weights import match_caffemodel
+from pscluster.worker.engine.graph.caffe_weights import KEY, match_caffemodel
+from pscluster.worker.engine.graph.phases import Structure
 from pscluster.worker.proto.binary import Malformed
 from pscluster.worker.proto.singa import is_checkpoint, read_checkpoint
 
-if TYPE_CHECKING:
-    from pscluster.worker.engine.graph.build import Graph
-
-KEY = ("model", "weights")
 DTYPES = ("F16", "F32", "F64")
 
 Readers = dict[str, Callable[[], Floats]]
 
 
 @contextmanager
-def open_weights(graph: "Graph") -> Iterator[Readers]:
+def open_weights(paths: Sequence[str], graph: Structure) -> Iterator[Readers]:
     """Checks headers and lengths, and gives a reader for each of the graph's tensors that a file has."""
     readers: Readers = {}
     with ExitStack() as stack:
-        for path in graph.weights:
+        for path in paths:
             if not os.path.isfile(path):
                 raise InputError(f"there is no file {path}", key=KEY)
             try:
@@ -48,7 +45,7 @@ def open_weights(graph: "Graph") -> Iterator[Readers]:
         yield readers
 
 
-def _open(path: str, graph: "Graph", stack: ExitStack) -> Readers:
+def _open(path: str, graph: Structure, stack: ExitStack) -> Readers:
     try:
         with open(path, "rb") as file:
             head = file.read(9)

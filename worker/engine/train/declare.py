@@ -13,7 +13,8 @@ from pscluster.worker.data.samples.form import LABEL, TEST, TRAIN
 from pscluster.worker.data.samples.label_checks import check_classes, check_indexes, check_targets
 from pscluster.worker.data.samples.table import Table
 from pscluster.worker.data.sources import read_tables
-from pscluster.worker.engine.graph.build import Graph, Phase, build_graph
+from pscluster.worker.engine.graph.build import Graph, build_graph
+from pscluster.worker.engine.graph.phases import Phase
 from pscluster.worker.engine.graph.sharded import declare_tables
 
 _LABEL_KEYS = {

@@ -21,7 +21,7 @@ from pscluster.common.spec.job import JobSpec
 from pscluster.worker.data.dataset import open_sets
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.data.samples.form import TRAIN
-from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.net import Net, Pass
 from pscluster.worker.engine.graph.sharded import table_options
 from pscluster.worker.engine.train.batches import Batches, Part

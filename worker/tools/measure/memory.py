@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.shapes import Shape
-from pscluster.worker.engine.graph.build import Graph, Phase
+from pscluster.worker.engine.graph.build import Graph
+from pscluster.worker.engine.graph.phases import Phase
 from pscluster.worker.engine.layers.score import Score
 from pscluster.worker.tools.measure.footprint import Workload, footprint, largest_batch
 from pscluster.worker.tools.measure.workload import ChosenDevice

@@ -14,7 +14,8 @@ from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Model
 from pscluster.common.optim.rules import choose_rule
 from pscluster.worker.data.samples.form import TRAIN
-from pscluster.worker.engine.base.device import Device, open_device
+from pscluster.worker.engine.base.device import Device
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.feed import Resident, Samples, Staging
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.execute.program import Program

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.tools.measure.footprint import Workload
 from pscluster.worker.tools.measure.rehearsal import Rehearsal, short_of_memory
 from pscluster.worker.tools.measure.stopwatch import LayerTime, Stopwatch

@@ -23,9 +23,9 @@ from pscluster.worker.data.formats.pictures import SUFFIXES, Decoding, is_decode
 from pscluster.worker.data.formats.sniff import kind_of
 from pscluster.worker.data.inspect import DataInfo, check_finite
 from pscluster.worker.data.one_set import class_names, training_info
+from pscluster.worker.data.prepare import same_layout
 from pscluster.worker.data.samples.form import DATA, TEST, TRAIN, Input
 from pscluster.worker.data.samples.label_checks import check_indexes
-from pscluster.worker.data.samples.prepare import same_layout
 from pscluster.worker.data.samples.table import ArrayField, Known, Table
 from pscluster.worker.data.sources import prepared, read_source
 

@@ -9,7 +9,7 @@ from pscluster.common.model.plan import Layout
 from pscluster.common.optim.rules import RULES
 from pscluster.common.optim.schedule import learning_rate
 from pscluster.worker.data.dataset import open_sets
-from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.train.declare import declare
 from pscluster.worker.runtime.flat_optimizer import FlatOptimizer, HostArithmetic

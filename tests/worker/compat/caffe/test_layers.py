@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pscluster.worker.compat.open import open_model
-from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.net import Net
 from tests.harness import assert_close
 from tests.worker.compat.caffe.nets import NETS, lively_values

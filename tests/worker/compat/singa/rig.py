@@ -10,7 +10,7 @@ from pscluster.common.optim.schedule import learning_rate
 from pscluster.worker.compat.open import open_job
 from pscluster.worker.data.dataset import open_sets
 from pscluster.worker.data.formats.write import numbered, singa_record, write_kvfile
-from pscluster.worker.engine.base.device import open_device
+from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.train.declare import declare
 from pscluster.worker.runtime.flat_optimizer import FlatOptimizer, HostArithmetic

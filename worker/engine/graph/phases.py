@@ -1,0 +1,81 @@
+"""The structure of a built model: its layers in order for each data set, and the tensors that they share."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pscluster.common.errors import Key
+from pscluster.common.model.tensors import TensorSpec
+from pscluster.worker.data.samples.form import Input
+from pscluster.worker.engine.base.shapes import Shape
+from pscluster.worker.engine.graph.wiring import as_sample_shape
+from pscluster.worker.engine.layers.base import Layer
+from pscluster.worker.engine.layers.score import Score
+
+
+@dataclass(frozen=True)
+class Node:
+    layer: Layer[Any]
+    inputs: tuple[str, ...]
+    tensors: tuple[int, ...]
+    """Its places in `Graph.tensors`."""
+    key: Key
+    """Its place in the job."""
+
+
+class Demand(NamedTuple):
+    """An input whose values pick among `classes` classes or rows; or, with None, are a loss's targets."""
+
+    input: str
+    classes: int | None
+    ignore: int | None = None
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The net that one data set goes through. Every node comes after those that it reads."""
+
+    inputs: Mapping[str, Input]
+    nodes: list[Node]
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of one sample, for each input and each layer."""
+        shapes = {name: as_sample_shape(given.shape) for name, given in self.inputs.items()}
+        return shapes | {node.layer.name: node.layer.output_shape for node in self.nodes}
+
+    @property
+    def scores(self) -> list[Score[Any]]:
+        return [node.layer for node in self.nodes if isinstance(node.layer, Score)]
+
+    @property
+    def losses(self) -> list[Score[Any]]:
+        """Those that are minimised."""
+        return [layer for layer in self.scores if layer.weight]
+
+    @property
+    def demands(self) -> list[Demand]:
+        found = [Demand(node.inputs[0], node.layer.indexes) for node in self.nodes if node.layer.indexes]
+        for node in self.nodes:
+            if isinstance(node.layer, Score) and node.layer.target:
+                found.append(Demand(node.inputs[-1], node.layer.classes, node.layer.ignore))
+        return [demand for demand in dict.fromkeys(found) if demand.input in self.inputs]
+
+    def leading_to(self, names: Collection[str], *, by_gradient: bool = False) -> list[Node]:
+        """The nodes of those names and all that they read; or only all that their gradient reaches."""
+        wanted, found = set(names), []
+        for node in reversed(self.nodes):
+            if node.layer.name in wanted:
+                found.append(node)
+                for index, source in enumerate(node.inputs):
+                    if not by_gradient or not (node.layer.opaque or index in node.layer.integer_inputs):
+                        wanted.add(source)
+        return found[::-1]
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The part of a `Graph` that files of weights are matched against."""
+
+    phases: Mapping[str, Phase]
+    tensors: list[TensorSpec]
