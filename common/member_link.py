@@ -41,7 +41,7 @@ class Reminder:
             log.info("%s %s", STILL_WAITING, what)
 
 
-class Attendance:
+class MemberLink:
     """One thread uses it, apart from `leave`. Making one waits for a coordinator, up to a deadline."""
 
     def __init__(self, config: NodeConfig) -> None:
@@ -58,11 +58,11 @@ class Attendance:
         self.network = Network(
             config.id, keys, encrypt=self.terms.encrypt, link_timeout=self.terms.link_timeout
         )
-        self.segment: shm.Segment | None = None
+        self.segment: shm.SharedSegment | None = None
         domain = ""
         if self.terms.shared_memory:
             try:
-                domain, self.segment = shm.memory_domain(config.host), shm.Segment(config.id)
+                domain, self.segment = shm.memory_domain(config.host), shm.SharedSegment(config.id)
             except OSError as error:
                 log.warning("cannot share memory (%s), so sockets are used within this host too", error)
         path = self.segment.path if self.segment else ""

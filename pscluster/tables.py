@@ -5,7 +5,7 @@ rows = users.lookup([7, -3])
 """
 
 from pscluster.common.model.tensors import TableSpec
-from pscluster.common.tables.files import StoredTable
+from pscluster.common.stored.table_files import StoredTable
 from pscluster.common.tables.terms import initial_rows
 
 __all__ = ["StoredTable", "TableSpec", "initial_rows"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pscluster.common.optim.schedule import learning_rate
+from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.common.spec.load import load_job
 from pscluster.worker.data.dataset import open_data
 from pscluster.worker.engine.train.declare import declare

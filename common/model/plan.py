@@ -18,6 +18,11 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def page_values(values: int) -> int:
+    """Rounds a number of float32 values up to whole pages of memory."""
+    return _round_up(values, mmap.PAGESIZE // 4)
+
+
 def stretches(numbers: Sequence[int]) -> Iterator[range]:
     """Chunks or tensors as ranges, so that neighbours take one copy."""
     for _, pairs in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):

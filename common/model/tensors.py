@@ -124,10 +124,6 @@ class Model(msgspec.Struct, frozen=True):
     def packs_push(self, step: int) -> bool:
         return self.sync.codec != "none" and step >= self.sync.exact_steps
 
-    def packs_reply(self, version: int) -> bool:
-        """The last version goes exactly, so that the workers end with the model that is saved."""
-        return self.sync.codec != "none" and self.sync.exact_steps < version < self.steps
-
     @property
     def digest(self) -> str:
         return hashlib.sha256(msgspec.msgpack.encode(self)).hexdigest()[:16]

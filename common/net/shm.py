@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pscluster.common.model.plan import page_values
 from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol.view import Member
 
@@ -35,12 +36,7 @@ def memory_domain(host: str) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def page_values(values: int) -> int:
-    """`values` rounded up to whole pages."""
-    return -(-values * 4 // mmap.PAGESIZE) * mmap.PAGESIZE // 4
-
-
-class Segment:
+class SharedSegment:
     """This member's own shared memory. Pages cost nothing until they are written."""
 
     def __init__(self, member_id: str) -> None:
@@ -48,6 +44,7 @@ class Segment:
         self._descriptor = _libc.memfd_create(os.fsencode(f"pscluster-{member_id}"), _MFD_CLOEXEC)
         if self._descriptor < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._mapping: mmap.mmap | None = None
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
 
     def allocate(self, values: int) -> Floats:
@@ -56,7 +53,8 @@ class Segment:
         return np.frombuffer(self._mapping, np.float32)
 
     def release(self, start: int, values: int) -> None:
-        self._mapping.madvise(mmap.MADV_REMOVE, start * 4, page_values(values) * 4)
+        if self._mapping is not None:
+            self._mapping.madvise(mmap.MADV_REMOVE, start * 4, page_values(values) * 4)
 
 
 def open_segment(member: Member) -> int:

@@ -78,7 +78,7 @@ def _refuse_others(section: Section, owner: str, allowed: tuple[str, ...]) -> No
 
 
 class ScheduleSpec(Section):
-    """See `pscluster.common.optim.schedule` for the formulas. None means that the option was not given."""
+    """The formulas are in `learning_rate.py`. None means that the option was not given."""
 
     type: Literal[
         "constant",

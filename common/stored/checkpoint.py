@@ -3,7 +3,7 @@
     checkpoints/step-00001000/model.safetensors      the weights and buffers
                               optimizer.safetensors  "fc1.weight/exp_avg", ..., and hidden tensors
                               manifest.json          the step, the settings and both files' SHA-256
-                              tables/                embedding tables, if any; see `tables.files`
+                              tables/                embedding tables, if any; see `table_files`
 
 A checkpoint is written under a hidden name and renamed when all of it is on the disk.
 """
@@ -27,9 +27,8 @@ from pscluster.common.protocol.messages import Part, RowsSaved, SaveRows
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Natural, Stamp
 from pscluster.common.stored.runfolder import sync_folder, write_atomically
+from pscluster.common.stored.table_files import TABLES, BucketReader, TableWriter, copy_export, put_in_place
 from pscluster.common.stored.tensorfile import TensorFile, checksum
-from pscluster.common.tables import files
-from pscluster.common.tables.files import TABLES, BucketReader, TableWriter
 from pscluster.common.tables.frames import one_array
 from pscluster.common.tables.terms import KEY_VALUES, width
 
@@ -210,8 +209,8 @@ class CheckpointWriter:
             table.finish()
         if STATE in self._files:
             source = self._partial / "exported-tables"
-            files.copy_export(self._partial / TABLES, source)
-        files.put_in_place(source, target)
+            copy_export(self._partial / TABLES, source)
+        put_in_place(source, target)
 
     def commit(self, keep: int) -> Path:
         """Older checkpoints beyond `keep` go only when this one is durable."""

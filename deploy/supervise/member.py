@@ -46,9 +46,9 @@ def preload(role: Role) -> None:
 def _run(config: NodeConfig, on_progress: OnProgress) -> None:
     module = importlib.import_module(_MODULES[config.role])
     if config.role == "coordinator":
-        module.CoordinatorService(config, on_progress).run()
+        module.CoordinatorProcess(config, on_progress).run()
     elif config.role == "server":
-        module.Server(config, on_progress).run()
+        module.ServerProcess(config, on_progress).run()
     else:
         module.run_worker(config, on_progress)
 

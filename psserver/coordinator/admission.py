@@ -8,18 +8,18 @@ from pscluster.common.protocol.messages import Refused, Send
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.events import Effect, End, Note, Settings
 from pscluster.psserver.coordinator.planner import table_of
-from pscluster.psserver.coordinator.roster import Entry, Roster
+from pscluster.psserver.coordinator.roster import Roster, RosterEntry
 
 MARK_TOLERANCE = 0.02
 """As a part of the norm. Two JPEG decoders differ by less, and two pictures by more."""
 
 
-def dismiss(entry: Entry, status: int = 0, reason: str = "it asked to leave") -> Send:
+def dismiss(entry: RosterEntry, status: int = 0, reason: str = "it asked to leave") -> Send:
     entry.dismissed = True
     return Send(entry.member.id, m.Dismiss(status, reason))
 
 
-class Reception:
+class Admission:
     def __init__(self, settings: Settings, roster: Roster) -> None:
         self._settings, self._roster = settings, roster
         self.model: Model | None = None
@@ -36,7 +36,7 @@ class Reception:
         self._roster.greet(member, now).dismissed = False
         return [*effects, Send(member.id, self._settings.welcome)]
 
-    def ready(self, entry: Entry, ready: m.Ready, view: View | None) -> list[Effect]:
+    def ready(self, entry: RosterEntry, ready: m.Ready, view: View | None) -> list[Effect]:
         """A worker with another model is sent away; before the first view, it fails the job."""
         if (entry.member.role == "worker") != (ready.model is not None):
             raise Refused("a worker without a model")

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from pscluster.common.protocol.messages import StepRecord
 from pscluster.common.protocol.view import View
-from pscluster.psserver.coordinator.cpu_trial import Audition
-from pscluster.psserver.coordinator.roster import Entry
+from pscluster.psserver.coordinator.cpu_trial import CpuTrial
+from pscluster.psserver.coordinator.roster import RosterEntry
 
 WINDOW_STEPS, WINDOW_SECONDS = 5, 0.5
 CLEAR_RATIO, CLEAR_SECONDS = 1.5, 0.002
@@ -67,7 +67,7 @@ def _finish(costs: Mapping[str, Cost], shares: Mapping[str, int]) -> float:
     return max(costs[name].of(share) for name, share in shares.items())
 
 
-def _trial_cost(entry: Entry) -> Cost | None:
+def _trial_cost(entry: RosterEntry) -> Cost | None:
     if not entry.ready or len(entry.ready.timings) < 2:
         return None
     (few, short), (many, long) = min(entry.ready.timings), max(entry.ready.timings)
@@ -81,7 +81,7 @@ class _Measured(NamedTuple):
     """The standard error of the worker's time for its share."""
 
 
-def _measure(entry: Entry, records: Sequence[StepRecord], rivals: bool) -> _Measured:
+def _measure(entry: RosterEntry, records: Sequence[StepRecord], rivals: bool) -> _Measured:
     samples = statistics.median_high(record.samples for record in records)
     times = sorted(r.compute - (r.queued if rivals else 0) for r in records if r.samples == samples)
     # One hiccup is left out; a worker that stops now and then is slower for it.
@@ -125,13 +125,13 @@ class Balancer:
         self._window_began = 0.0
         self._streak = 0
         self._changes: list[float] = []
-        self._audition = Audition()
+        self._trial = CpuTrial()
 
-    def shares(self, workers: Sequence[Entry], batch: int) -> dict[str, int]:
+    def shares(self, workers: Sequence[RosterEntry], batch: int) -> dict[str, int]:
         ids = [entry.member.id for entry in workers]
         if self._mode == "auto" and len({entry.member.device == "cpu" for entry in workers}) > 1:
             self.engaged = True
-        costs = self._costs(self._audition.eligible(workers), self._adopted) if self.engaged else None
+        costs = self._costs(self._trial.eligible(workers), self._adopted) if self.engaged else None
         if costs:
             return dict.fromkeys(ids, 0) | self._choose(costs, batch)
         return dict(zip(ids, apportion([1] * len(ids), batch), strict=True))
@@ -147,7 +147,7 @@ class Balancer:
         self._window.clear()
         self._window_began, self._evidence, self._streak = now, {}, 0
 
-    def review(self, view: View, workers: Sequence[Entry], batch: int, now: float) -> bool:
+    def review(self, view: View, workers: Sequence[RosterEntry], batch: int, now: float) -> bool:
         """Looks at the steps since the last review. Returns whether `shares` now has a better answer."""
         seated = [seat.member.id for seat in view.workers]
         if self._mode == "off" or now - self._window_began < WINDOW_SECONDS:
@@ -157,9 +157,9 @@ class Balancer:
         window, self._window, self._window_began = self._window, defaultdict(list), now
         self._measured_at = {w: at for w, at in self._measured_at.items() if now - at < RETRY_SECONDS}
         self._measured_at.update(dict.fromkeys(seated, now))
-        if self._audition.window(view, _typical_step(window), now):
+        if self._trial.window(view, _typical_step(window), now):
             return True
-        workers = self._audition.eligible(workers)
+        workers = self._trial.eligible(workers)
         if not self._judge(view, workers, batch, window).worthwhile:
             self._evidence, self._streak = {}, 0
             return False
@@ -178,7 +178,11 @@ class Balancer:
         return True
 
     def _judge(
-        self, view: View, workers: Sequence[Entry], batch: int, steps: Mapping[str, Sequence[StepRecord]]
+        self,
+        view: View,
+        workers: Sequence[RosterEntry],
+        batch: int,
+        steps: Mapping[str, Sequence[StepRecord]],
     ) -> _Verdict:
         seated = {seat.member.id: seat.share for seat in view.workers}
         # Workers on one host wait for each other's cores. That is no difference in speed.
@@ -201,7 +205,7 @@ class Balancer:
         return _Verdict(known, worthwhile, dropped or margin > SURE * measured[slowest].error)
 
     @staticmethod
-    def _costs(workers: Sequence[Entry], known: Mapping[str, Cost]) -> dict[str, Cost] | None:
+    def _costs(workers: Sequence[RosterEntry], known: Mapping[str, Cost]) -> dict[str, Cost] | None:
         """Measured where possible, else from trial passes, else that of a middling worker."""
         found = {entry.member.id: known.get(entry.member.id) or _trial_cost(entry) for entry in workers}
         some = sorted(filter(None, found.values()), key=lambda cost: cost.per_sample)

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 
 from pscluster.common.protocol.view import View
-from pscluster.psserver.coordinator.roster import Entry
+from pscluster.psserver.coordinator.roster import RosterEntry
 
 WINDOWS = 3
 NEEDED_GAIN = 0.03
@@ -17,14 +17,14 @@ DOUBTFUL_PART = 1 / 3
 VERDICT_SECONDS = 1200.0
 
 
-class Audition:
+class CpuTrial:
     def __init__(self) -> None:
         self._benched = False
         self._steps: list[float] = []
         self._with_them: float | None = None
         self._settled_until = 0.0
 
-    def eligible(self, workers: Sequence[Entry]) -> Sequence[Entry]:
+    def eligible(self, workers: Sequence[RosterEntry]) -> Sequence[RosterEntry]:
         on_gpus = [entry for entry in workers if entry.member.device != "cpu"]
         return on_gpus if self._benched and on_gpus else workers
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pscluster.common.protocol.messages import BUSY
 from pscluster.psserver.coordinator.events import Note
-from pscluster.psserver.coordinator.roster import Entry
+from pscluster.psserver.coordinator.roster import RosterEntry
 from pscluster.psserver.coordinator.view_change import ViewChange
 
 
@@ -37,7 +37,7 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
     return Note("view", text, {**facts, **costs, "shares": shares, "chief": view.workers[0].member.name})
 
 
-def busy_with(entries: Sequence[Entry]) -> str:
+def busy_with(entries: Sequence[RosterEntry]) -> str:
     """What the job waits for while some of these workers do not listen. It is empty if all do."""
     return listing(
         [

@@ -9,13 +9,13 @@ from pscluster.common.protocol.messages import Refused, Send
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator import events as e
-from pscluster.psserver.coordinator.admission import Reception, dismiss
+from pscluster.psserver.coordinator.admission import Admission, dismiss
 from pscluster.psserver.coordinator.event_text import busy_with, change_waits_for, listing, view_note
 from pscluster.psserver.coordinator.membership import Quorum, last_holders_leave, quorum, to_leave_out
 from pscluster.psserver.coordinator.planner import held_by, table_of
 from pscluster.psserver.coordinator.proposer import Proposer
 from pscluster.psserver.coordinator.results import Results
-from pscluster.psserver.coordinator.roster import Entry, Roster
+from pscluster.psserver.coordinator.roster import Roster, RosterEntry
 from pscluster.psserver.coordinator.saves import Saves
 from pscluster.psserver.coordinator.view_change import ViewChange
 from pscluster.psserver.coordinator.watchdog import MAX_FRUITLESS_VIEWS, Wait, Watchdog
@@ -41,7 +41,7 @@ class Coordinator:
         self.obstacle: str | None = None
         self.stopping: e.Interrupt | None = None
         self.ended: e.End | None = None
-        self._reception = Reception(settings, self.roster)
+        self._admission = Admission(settings, self.roster)
         self._proposer = Proposer(settings, last)
         self._results = Results()
         self._saves: Saves | None = None
@@ -57,7 +57,7 @@ class Coordinator:
         self._now = now
         self._out: list[e.Effect] = []
         for member in last.members.values() if last else ():
-            self.roster.entries[member.id] = Entry(member, now, awaited=True)
+            self.roster.entries[member.id] = RosterEntry(member, now, awaited=True)
 
     def handle(self, event: e.Event, now: float) -> list[e.Effect]:
         """Raises `Refused` for a message that no correct member sends."""
@@ -96,7 +96,7 @@ class Coordinator:
 
     @property
     def model(self) -> Model | None:
-        return self._reception.model
+        return self._admission.model
 
     @property
     def steps(self) -> int:
@@ -143,7 +143,7 @@ class Coordinator:
             raise Refused("a message from a stranger")
         entry.heard = self._now
         if isinstance(message, m.Ready):
-            self._pass_on(self._reception.ready(entry, message, self.view))
+            self._pass_on(self._admission.ready(entry, message, self.view))
         elif isinstance(message, m.Leave):
             entry.leaving = True
         elif not isinstance(message, m.InView):
@@ -152,7 +152,7 @@ class Coordinator:
             self._heard_in_view(self.change, entry, message, arrays)
 
     def _heard_in_view(
-        self, change: ViewChange, entry: Entry, message: m.InView, arrays: Sequence[Floats]
+        self, change: ViewChange, entry: RosterEntry, message: m.InView, arrays: Sequence[Floats]
     ) -> None:
         sender = entry.member.id
         match message:
@@ -198,9 +198,9 @@ class Coordinator:
         known = self.roster.entries.get(member.id)
         if known and known.ready and self.view and self.view.seat(member.id):
             self._urgent.append(f"{member.name} connected again")  # Messages may have been lost meanwhile.
-        self._pass_on(self._reception.hello(hello, self._now))
+        self._pass_on(self._admission.hello(hello, self._now))
 
-    def _beat(self, entry: Entry, beat: m.Beat) -> None:
+    def _beat(self, entry: RosterEntry, beat: m.Beat) -> None:
         # A lone worker answers a view change only between two steps, and has the only copy of the model.
         awaited = self.active or bool(self.change and entry.member.id in self.change.unanswered)
         if beat.moved != entry.beat.moved or (beat.state in m.BUSY and awaited):
@@ -215,7 +215,7 @@ class Coordinator:
             if not (MODES[sync.mode].hands_out_batches or self.view.solo or self.settings.local_data):
                 self._proposer.balancer.observe(entry.member.id, own, self.view.number, sync.period)
 
-    def _broken(self, reporter: Entry, peer: Entry, view: int) -> None:
+    def _broken(self, reporter: RosterEntry, peer: RosterEntry, view: int) -> None:
         if peer.dismissed:
             return
         self._urgent.append(f"the link from {reporter.member.name} to {peer.member.name} broke")
@@ -230,7 +230,7 @@ class Coordinator:
 
     def _reconsider(self) -> None:
         roster, now = self.roster, self._now
-        self._pass_on(self._reception.dismiss_leavers(self.view))
+        self._pass_on(self._admission.dismiss_leavers(self.view))
         roster.lift_bans(now)
         waited = now - self._clock.blocked_at if self.obstacle else 0.0
         if self.stopping and self.view and all(roster.is_dead(seat.member.id) for seat in self.view.servers):
@@ -239,7 +239,7 @@ class Coordinator:
         found = quorum(
             self.settings, roster, self.view, self._holders, now, waited=waited, need_worker=needed
         )
-        self._pass_on(self._reception.report_losses(found.lost))
+        self._pass_on(self._admission.report_losses(found.lost))
         obstacle = found.obstacle or (None if self.model else "a worker to say what the model is")
         if obstacle and not self.obstacle:
             self._clock.blocked_at = self._now
@@ -316,7 +316,7 @@ class Coordinator:
         self._emit(self._saves.start(step, self.saved, timed=bool(self.settings.checkpoint_seconds)))
         self._emit([Send(member, m.Activate(view, change.stamp)) for member in view.members])
         self._out.append(view_note(change, self._causes, self._now - self._paused_at, redone))
-        self._pass_on(self._reception.dismiss_relieved(view))
+        self._pass_on(self._admission.dismiss_relieved(view))
 
     # Saving and ending.
 
@@ -402,7 +402,7 @@ class Coordinator:
             self._halting = True
             self._emit(change.published())
         if self.active or (self.view and self.view.solo):
-            self._pass_on(self._reception.dismiss_stuck(self.view, now))
+            self._pass_on(self._admission.dismiss_stuck(self.view, now))
 
     def waiting_for(self) -> str | None:
         """What keeps steps from being finished right now, in words."""

@@ -8,12 +8,12 @@ from pscluster.psserver.coordinator.event_text import count, listing
 from pscluster.psserver.coordinator.events import Settings
 from pscluster.psserver.coordinator.placement import Table
 from pscluster.psserver.coordinator.planner import table_of
-from pscluster.psserver.coordinator.roster import Entry, Roster
+from pscluster.psserver.coordinator.roster import Roster, RosterEntry
 
 
 class Quorum(NamedTuple):
-    workers: list[Entry]
-    servers: list[Entry]
+    workers: list[RosterEntry]
+    servers: list[RosterEntry]
     lost: dict[str, str]
     """Members of the last view that cannot be in the next, and why."""
     obstacle: str | None
@@ -77,7 +77,7 @@ def to_leave_out(
 
 
 def _missing_at_start(
-    settings: Settings, roster: Roster, workers: Sequence[Entry], servers: Sequence[Entry]
+    settings: Settings, roster: Roster, workers: Sequence[RosterEntry], servers: Sequence[RosterEntry]
 ) -> str | None:
     short = {"worker": settings.workers - len(workers), "server": settings.servers - len(servers)}
     if max(short.values()) <= 0:

@@ -13,7 +13,7 @@ from pscluster.common.protocol.view import Seat, View
 from pscluster.psserver.coordinator import placement
 from pscluster.psserver.coordinator.balance import apportion
 from pscluster.psserver.coordinator.events import Settings
-from pscluster.psserver.coordinator.roster import Entry
+from pscluster.psserver.coordinator.roster import RosterEntry
 
 LOCAL_CHUNK_BYTES = 1 << 20
 """The size of a chunk in a job on one host. Across hosts, the codec decides."""
@@ -30,7 +30,7 @@ def held_by(view: View, holders: placement.Table) -> View:
     return replace(view, placement=rows) if rows and all(rows) else view
 
 
-def shares_by_data(workers: Sequence[Entry], batch: int) -> dict[str, int]:
+def shares_by_data(workers: Sequence[RosterEntry], batch: int) -> dict[str, int]:
     """For hosts with their own data: in proportion to its size, and at least one sample for each worker."""
     on_host = Counter(entry.member.host for entry in workers)
     weights = [(entry.ready.samples if entry.ready else 1) / on_host[entry.member.host] for entry in workers]
@@ -42,14 +42,14 @@ def shares_by_data(workers: Sequence[Entry], batch: int) -> dict[str, int]:
     return {entry.member.id: share for entry, share in zip(workers, shares, strict=True)}
 
 
-def groups_of(workers: Sequence[Entry], size: int) -> list[list[str]]:
+def groups_of(workers: Sequence[RosterEntry], size: int) -> list[list[str]]:
     """Workers of one host come together, so that they can sum there. The last group may be short."""
     hosts = list(dict.fromkeys(entry.member.host for entry in workers))
     ids = [entry.member.id for entry in sorted(workers, key=lambda entry: hosts.index(entry.member.host))]
     return [ids[start : start + size] for start in range(0, len(ids), size)]
 
 
-def shares_in_groups(workers: Sequence[Entry], model: Model) -> dict[str, int]:
+def shares_in_groups(workers: Sequence[RosterEntry], model: Model) -> dict[str, int]:
     """For async mode, in which each group has a whole batch."""
     return {
         worker: share
@@ -62,8 +62,8 @@ def next_view(
     settings: Settings,
     model: Model,
     last: View | None,
-    workers: Sequence[Entry],
-    servers: Sequence[Entry],
+    workers: Sequence[RosterEntry],
+    servers: Sequence[RosterEntry],
     shares: Mapping[str, int],
     skipped: tuple[int, ...],
     *,
@@ -85,7 +85,7 @@ def next_view(
     size = min(model.sync.group_size, model.batch) if in_groups else max(len(sharing), 1)
     group = {worker: index for index, own in enumerate(groups_of(sharing, size)) for worker in own}
 
-    def seat(entry: Entry) -> Seat:
+    def seat(entry: RosterEntry) -> Seat:
         before = last.seat(entry.member.id) if last else None
         samples = entry.ready.samples if entry.ready and settings.local_data else 0
         since, member = before.since if before else number, entry.member

@@ -25,8 +25,8 @@ from pscluster.common.stored.runfolder import RunFolder, write_atomically
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.checkpoint_io import Disk, Outcome
 from pscluster.psserver.coordinator.machine import Coordinator
+from pscluster.psserver.coordinator.status import describe
 from pscluster.psserver.monitor.history import History
-from pscluster.psserver.monitor.status import describe
 from pscluster.psserver.monitor.tensorboard import TensorBoard
 from pscluster.psserver.monitor.web.endpoint import StatusEndpoint
 
@@ -40,7 +40,7 @@ LINGER_SECONDS = 2.0
 """After SIGTERM, it leads for so long yet. If all members have had that signal, it is needed to save."""
 
 
-class CoordinatorService:
+class CoordinatorProcess:
     """Signals: INT saves a checkpoint and ends the job, USR1 does so as a failure, and TERM only leaves."""
 
     def __init__(self, config: NodeConfig, on_progress: OnProgress) -> None:

@@ -13,7 +13,7 @@ REMEMBERED_DEPARTED = 64
 
 
 @dataclass
-class Entry:
+class RosterEntry:
     member: Member
     heard: float
     connected: bool = False
@@ -31,12 +31,12 @@ class Entry:
 class Roster:
     def __init__(self, cluster: ClusterSpec) -> None:
         self._cluster = cluster
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, RosterEntry] = {}
         self.registered: frozenset[str] = frozenset()
         self._strikes: dict[frozenset[str], tuple[float, int]] = {}
 
-    def greet(self, member: Member, now: float) -> Entry:
-        entry = self.entries.setdefault(member.id, Entry(member, now))
+    def greet(self, member: Member, now: float) -> RosterEntry:
+        entry = self.entries.setdefault(member.id, RosterEntry(member, now))
         entry.connected, entry.heard = True, now
         return entry
 
@@ -72,15 +72,15 @@ class Roster:
             )
         )
 
-    def present(self, role: Role, now: float) -> list[Entry]:
+    def present(self, role: Role, now: float) -> list[RosterEntry]:
         """In an order that does not depend on who came first, so that sums are the same in every run."""
         found = [e for i, e in self.entries.items() if e.member.role == role and not self.absence(i, now)]
         return sorted(found, key=lambda e: (len(e.member.name), e.member.name, e.member.id))
 
-    def seated(self, view: View | None) -> list[Entry]:
+    def seated(self, view: View | None) -> list[RosterEntry]:
         return [self.entries[member] for member in view.members] if view else []
 
-    def leavers(self) -> list[Entry]:
+    def leavers(self) -> list[RosterEntry]:
         """Those who have asked to leave and have had no answer."""
         return [entry for entry in self.entries.values() if entry.leaving and not entry.dismissed]
 

@@ -14,7 +14,7 @@ from pscluster.common.protocol.messages import Beat, StepRecord
 from pscluster.common.spec.cadence import Cadence
 from pscluster.common.spec.job import DisplaySpec
 from pscluster.common.stored.runfolder import RunFolder, append_line, json_safe, read_lines
-from pscluster.psserver.monitor.user_metrics import Logbook
+from pscluster.psserver.monitor.user_metrics import UserMetrics
 
 MAX_EVENTS, MAX_POINTS = 1000, 2000
 POINT_SECONDS = 5.0
@@ -116,7 +116,7 @@ class History:
                 self._keep(point)
         self._open_steps: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._bucket = [0.0, 0.0]
-        self._logbook = Logbook()
+        self._user_metrics = UserMetrics()
         self._reached: dict[str, int] = {}
         self._closed = self.train[-1]["step"] if self.train else 0
         self._point_at = time.monotonic()
@@ -138,7 +138,7 @@ class History:
             self.note("test", f"step {step}: {words}", step=step, **metrics)
 
     def close_logs(self, before: float = math.inf) -> None:
-        for step, figures in self._logbook.close(before):
+        for step, figures in self._user_metrics.close(before):
             self._add({**figures, "step": step, "time": round(time.time(), 3)})
 
     def close_last_steps(self, steps: int, workers: Sequence[str]) -> None:
@@ -146,7 +146,7 @@ class History:
         self._close_steps(steps, steps, workers)
 
     def roll_back(self, step: int) -> None:
-        self._logbook.roll_back(step)
+        self._user_metrics.roll_back(step)
         self.progress = Progress()
         if step < self._closed:
             self._bucket = [0.0, 0.0]
@@ -170,7 +170,7 @@ class History:
             recent.append((now, beat))
         while len(recent) > 2 and now - recent[1][0] > RECENT_SECONDS:
             recent.popleft()
-        self._logbook.add(member, beat.logs)
+        self._user_metrics.add(member, beat.logs)
         for record in beat.records:
             self._reached[member] = record.step
             if record.loss is not None and record.step > self._closed:

@@ -8,7 +8,7 @@ from pscluster.common.protocol.messages import Logged
 MAX_OPEN_STEPS = 100_000
 
 
-class Logbook:
+class UserMetrics:
     """A step stays open until every worker has gone past it, since each may add to it until then."""
 
     def __init__(self) -> None:

@@ -14,10 +14,12 @@ from pscluster.common.protocol.messages import Handout, Refused
 from pscluster.common.protocol.view import View
 
 
-class Sequencer:
-    """Every primary starts one from the view's first version, for `handouts`. Only the first one's goes on.
+class AsyncOrder:
+    """Owns the queue of pushes, and the batches that have been handed out. `AsyncStep` calls it.
 
-    Version t has had the batches below t + len(pending), but for those in `pending`.
+    Every server makes one, so that all agree on the view's first `handouts`, but only that of the first
+    primary is used after that. Version t includes the batches below t + len(pending), except for those in
+    `pending`, which later batches have overtaken.
     """
 
     def __init__(self, model: Model, view: View, step: int, pending: tuple[int, ...]) -> None:
@@ -52,7 +54,10 @@ class Sequencer:
         return self._next()
 
     def _next(self) -> m.Apply | None:
-        """An update overwrites the version before last, so every copy must have had the one before it."""
+        """Orders the next update, but only when every copy has had the last one.
+
+        An update overwrites the version before last, to which a view change might otherwise have to go back.
+        """
         if self._applying or not self._queue:
             return None
         group, step, limit = self._queue.popleft(), self._step, self._model.clip_norm
@@ -67,6 +72,7 @@ class Sequencer:
         return m.Apply(self._view, step, group, factor, tuple(sorted(self._pending)), self._hand_out())
 
     def _hand_out(self) -> tuple[Handout, ...]:
+        """Gives a batch to each idle group that is not too far ahead of the slowest."""
         if self._step >= self._last:
             handouts, self._idle = tuple(Handout(group, None) for group in self._idle), []
             return handouts

@@ -1,7 +1,7 @@
 """A server as a state machine: messages in, messages out, and no socket, clock or thread inside.
 
-This file has the server's half of a view change, and its snapshots; `rounds` has the step, and
-`arrivals` that of async mode.
+This file has the server's half of a view change, and its snapshots; `sync_step` has the step, and
+`async_step` that of async mode.
 """
 
 from collections import deque
@@ -9,48 +9,62 @@ from typing import TYPE_CHECKING
 
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
-from pscluster.common.net.shm import Segment
-from pscluster.common.optim import kernels
-from pscluster.common.optim.update import Updater
+from pscluster.common.net.shm import SharedSegment
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
 from pscluster.common.protocol.modes import MODES
-from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.snapshot import SnapshotQueue, check_part, lend_part
 from pscluster.common.protocol.view import Member, Stamp, View
 from pscluster.common.tables.terms import Limits
-from pscluster.psserver.shard.async_step import Arrivals
-from pscluster.psserver.shard.replication import Chain
+from pscluster.psserver.shard.async_step import AsyncStep
+from pscluster.psserver.shard.replication import Replicator
 from pscluster.psserver.shard.store import Store
-from pscluster.psserver.shard.sync_step import Rounds
+from pscluster.psserver.shard.sync_step import SyncStep
 
 if TYPE_CHECKING:
     from pscluster.common.tables.keeper import Keeper
 
 FETCHES = 8
 """Chunks that a new owner asks for at once."""
-STREAMING_VALUES = 2 << 20
-"""A model with more values than this does not stay in the caches from step to step."""
 
 
 class Shard:
-    """Has no state until the first `Prepare` names the model."""
+    """Owns one server's part of the model through all views. `ServerProcess` passes it every message.
 
-    def __init__(self, me: Member, segment: Segment | None = None, limits: Limits | None = None) -> None:
+    It holds nothing until the first `Prepare` names the model. It takes its mode and codec from each view.
+    A view cannot change the period, since that numbers the versions.
+    """
+
+    def __init__(
+        self, me: Member, segment: SharedSegment | None = None, limits: Limits | None = None
+    ) -> None:
         self._me, self._segment, self._limits = me, segment, limits or Limits()
-        self.keeper: Keeper | None = None
-        self.view: View | None = None
         self.store: Store | None = None
-        self.rounds: Rounds | Arrivals | None = None
-        """Set from when this server has confirmed the view's version, until the next view."""
+        self.keeper: Keeper | None = None
+        """Holds the embedding tables, if the model has any."""
+        self._since = 0
+        """The first view of this server's present stay in the job."""
+
+        # The fields below belong to one view, and `_prepare` resets them.
+        self.view: View | None = None
+        self.stepper: SyncStep | AsyncStep | None = None
+        """Takes the steps. It is None until this server has the version that the view goes on from."""
+        self._owned: set[int] = set()
+        self._target: Stamp | None = None
+        """The version that the coordinator has told this server to restore."""
+        self._lacking: set[int] = set()
+        self._fetches: deque[Send] = deque()
+        self._armed: dict[int, bool] = {}
+        """The steps that the coordinator wants to save, and for each whether with the optimiser's state."""
+        self._snapshots = SnapshotQueue()
 
     @property
     def steps(self) -> list[int]:
         """The newest versions of the chunks that are here, and of the buckets that this server leads."""
-        if self.rounds is None:
+        if self.stepper is None:
             return []
         rows = [self.keeper.newest.stamp.step] if self.keeper and self.keeper.led else []
-        return [*self.rounds.chain.steps.values(), *rows]
+        return [*self.stepper.replicator.steps.values(), *rows]
 
     def handle(self, sender: str, message: m.Message, arrays: list[Floats]) -> list[Send]:
         """Raises `Refused`, with nothing changed, for a message that no correct member sends."""
@@ -67,34 +81,32 @@ class Shard:
                 return self._restore(self.view, self.store, message)
             case m.Fetch() if sender in self.view.members:
                 return self._serve(self.store, sender, message)
-            case m.Part() if not self.rounds and message.chunk in self._owned:
+            case m.Part() if not self.stepper and message.chunk in self._owned:
                 return self._receive(self.view, self.store, message, arrays)
             case m.FetchRows() if self.keeper and sender in self.view.members:
                 return self.keeper.serve(sender, message)
-            case m.RowPart() if self.keeper and not self.rounds:
+            case m.RowPart() if self.keeper and not self.stepper:
                 sends = self.keeper.receive(sender, message, arrays)
                 return sends + self._go_on_restoring(self.view, self.store, 0)
-            case m.Arm() if self.rounds and sender == COORDINATOR:
-                return self._arm(self.store, self.rounds.chain, message)
+            case m.Arm() if self.stepper and sender == COORDINATOR:
+                return self._arm(self.store, self.stepper.replicator, message)
             case m.Stored() if sender == COORDINATOR:
                 sends = self._snapshots.stored()
-                return sends + self.rounds.resume() if self.keeper and self.rounds else sends
-            case _ if self.rounds:
-                return self.rounds.handle(sender, message, arrays)
+                return sends + self.stepper.resume() if self.keeper and self.stepper else sends
+            case _ if self.stepper:
+                return self.stepper.handle(sender, message, arrays)
         raise Refused(f"an unexpected {type(message).__name__}")
 
     def _prepare(self, view: View, model: Model) -> list[Send]:
+        """Leaves the old view, and tells the coordinator which versions are here."""
         seat = view.seat(self._me.id)
         if seat is None or (self.view and view.number <= self.view.number):
             return []
+        if view.sync.period != model.sync.period:
+            raise Refused("a view with another period than the model's")
+        model = view.applied_to(model)
         if self.store is None:
-            self._model = model
-            self.plan = Plan(model.tensors, view.chunk_values)
-            self._updater = Updater(
-                model, kernels.update_kernel(model.rule, self.plan.size > STREAMING_VALUES)
-            )
-            self.payloads = Payloads(model, self.plan)
-            self.store = Store(model, self.plan, self._segment)
+            self.store = Store(model, Plan(model.tensors, view.chunk_values), self._segment)
             if model.tables:
                 from pscluster.common.tables import keeper
 
@@ -103,13 +115,11 @@ class Shard:
             self.store.keep_only(())
             if self.keeper:
                 self.keeper.store.keep_only(())
-        self._since: int = seat.since
-        self.view, self.rounds = view, None
-        self._owned = {chunk for chunk in self.plan.chunks if self._me.id in view.owners(chunk)}
-        self._target: Stamp | None = None
-        self._lacking: set[int] = set()
-        self._fetches: deque[Send] = deque()
-        self._armed: dict[int, bool] = {}
+        self.store.follow(model)
+        self._since, self.view = seat.since, view
+        self.stepper = self._target = None
+        self._owned = {chunk for chunk in self.store.plan.chunks if self._me.id in view.owners(chunk)}
+        self._lacking, self._fetches, self._armed = set(), deque(), {}
         self._snapshots, held = SnapshotQueue(), self.store.holdings()
         if self.keeper:
             self.keeper.enter(view)
@@ -117,6 +127,7 @@ class Shard:
         return [Send(COORDINATOR, m.Holding(view.number, held))]
 
     def _restore(self, view: View, store: Store, restore: m.Restore) -> list[Send]:
+        """Goes back to the version that the coordinator has chosen, and fetches what is lacking of it."""
         if self._target is not None:
             return []  # Once in a view: a second rollback would undo steps that workers have seen.
         self._target = stamp = restore.stamp
@@ -135,7 +146,7 @@ class Shard:
         return [Send(sender, *lend_part(fetch.view, fetch.stamp, fetch.chunk, version))]
 
     def _receive(self, view: View, store: Store, part: m.Part, arrays: list[Floats]) -> list[Send]:
-        check_part(self.plan, store.state_rows, part, arrays)
+        check_part(store.plan, store.state_rows, part, arrays)
         if part.stamp != (self._target or Stamp(0, view.number)):  # A seed may overtake `Restore`.
             raise Refused("a part of another version")
         store.load(part, arrays)
@@ -143,28 +154,30 @@ class Shard:
         return self._go_on_restoring(view, store, 1)
 
     def _go_on_restoring(self, view: View, store: Store, fetches: int) -> list[Send]:
+        """Sends up to `fetches` more requests; or, if nothing is lacking, gets ready to take steps."""
         if self._target is None or self._lacking or (self.keeper and self.keeper.restoring):
             return [self._fetches.popleft() for _ in range(min(fetches, len(self._fetches)))]
-        chain = Chain(self._me, view, self.payloads, store, self._updater, self._target.step, self._snapshot)
+        replicator = Replicator(self._me, view, store, self._target.step, self._snapshot)
         rows = None
         if self.keeper:
-            from pscluster.psserver.shard.table_replication import RowChain
+            from pscluster.psserver.shard.table_replication import RowReplicator
 
-            rows = RowChain(self._me.id, view, self._model, self.keeper, self._snapshot_rows)
-        self.rounds = (
-            Arrivals(chain, rows) if MODES[view.sync.mode].hands_out_batches else Rounds(chain, rows)
-        )
+            rows = RowReplicator(self._me.id, view, store.payloads.model, self.keeper, self._snapshot_rows)
+        kind = AsyncStep if MODES[view.sync.mode].hands_out_batches else SyncStep
+        self.stepper = kind(replicator, rows)
         return [Send(COORDINATOR, m.Restored(view.number))]
 
     def _activate(self, number: int) -> list[Send]:
+        """Drops the chunks that now belong to others. Their new owners have them by this time."""
         if self.view and self.store and self.view.number == number:
             self.store.keep_only(self._owned)
             if self.keeper:
                 self.keeper.store.keep_only(self.keeper.owned)
         return []
 
-    def _arm(self, store: Store, chain: Chain, arm: m.Arm) -> list[Send]:
-        passed = [chunk for chunk in chain.backups if chain.steps[chunk] >= arm.step]
+    def _arm(self, store: Store, replicator: Replicator, arm: m.Arm) -> list[Send]:
+        """Sends the chunks that have reached the version to be saved. The others follow when they do."""
+        passed = [chunk for chunk in replicator.backups if replicator.steps[chunk] >= arm.step]
         stamps = {chunk: stamp for chunk in passed if (stamp := store.stamp(chunk, arm.step))}
         steps = self.steps
         if len(stamps) < len(passed) or (self.keeper and not self.keeper.can_save(arm.step)):
@@ -185,4 +198,5 @@ class Shard:
         if stamp.step not in self._armed or self.view is None or self.store is None:
             return []
         part, arrays = lend_part(self.view.number, stamp, chunk, self.store.version(chunk, stamp.step))
-        return self._snapshots.add(part, arrays[: 1 + self.store.state_rows * self._armed[stamp.step]])
+        state_rows = self.store.state_rows if self._armed[stamp.step] else 0
+        return self._snapshots.add(part, arrays[: 1 + state_rows])

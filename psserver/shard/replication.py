@@ -8,43 +8,45 @@ from msgspec.structs import replace
 
 from pscluster.common.model.tensors import Floats, aligned_zeros
 from pscluster.common.optim import kernels
-from pscluster.common.optim.update import Updater, Version
+from pscluster.common.optim.update import Version
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.accumulate import Mean, average
 from pscluster.common.protocol.messages import Refused, Send
-from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.view import Member, Stamp, View
 from pscluster.psserver.shard.store import Store
 
 
 class Reply(NamedTuple):
-    """What takes a worker from the version before to a chunk's newest."""
+    """What a worker needs to get from a chunk's previous version to its newest."""
 
     form: m.Form
     arrays: list[Floats]
 
 
 def visible(version: Version) -> Floats:
-    """The weights that workers compute on."""
+    """Returns the weights that workers compute on."""
     weights: Floats = version.weights if version.published is None else version.published
     return weights
 
 
-class Chain:
+class Replicator:
+    """Writes new versions into the `Store`, and keeps track of the backups that have yet to confirm them.
+
+    On a primary, `SyncStep` or `AsyncStep` calls `apply` with a mean. On a backup, they call `forward`.
+    """
+
     def __init__(
         self,
         me: Member,
         view: View,
-        payloads: Payloads,
         store: Store,
-        updater: Updater,
         step: int,
         on_version: Callable[[int, Stamp], list[Send]],
     ) -> None:
-        """Goes on from version `step`. `on_version` hears of each version that a primary chunk reaches."""
-        self.me, self.view, self.payloads, self.store = me, view, payloads, store
-        self._model, self._plan = payloads.model, payloads.plan
-        self._updater, self._on_version = updater, on_version
+        """Goes on from version `step`. `on_version` is called with each new version of a primary chunk."""
+        self.me, self.view, self.payloads, self.store = me, view, store.payloads, store
+        self._model, self._plan = store.payloads.model, store.plan
+        self._updater, self._on_version = store.updater, on_version
         owners = {chunk: view.owners(chunk) for chunk in self._plan.chunks}
         self.steps = {chunk: step for chunk, ids in owners.items() if me.id in ids}
         """For each chunk held here, its newest version."""
@@ -71,7 +73,7 @@ class Chain:
         return [Send(sender, m.Credit(self.view.number, sum(array.nbytes for array in arrays)))]
 
     def gradient_buffer(self, chunk: int) -> Floats:
-        """A mean that goes to a backup is lent to the socket, so it needs a buffer of its own."""
+        """Returns room for a mean. One that goes to a backup is lent to the socket, so it gets its own."""
         length = self._plan.length(chunk)
         return np.empty(length, np.float32) if self.backups[chunk] else self._scratch[:length]
 
@@ -103,18 +105,21 @@ class Chain:
         return sends + self._on_version(chunk, Stamp(self.steps[chunk], self.view.number))
 
     def settled(self) -> dict[int, Reply]:
-        """Since the last call. Workers hear of a version only when every copy has it."""
+        """Returns the chunks that all copies have got since the last call. Only those are replied to."""
         settled, self._settled = self._settled, {}
         return settled
 
     def forward(self, sender: str, forward: m.Forward, arrays: list[Floats]) -> list[Send]:
+        """Repeats the primary's update on this backup, and confirms it."""
         chunk, codec = forward.chunk, self.payloads.codec
         if self.steps.get(chunk) != forward.step or self._primary_of[chunk] != sender:
             raise Refused("a forwarded sum out of turn")
         idle, packed_length = self._all_absent(chunk, forward.absent), codec.length(chunk) if codec else -1
-        lengths = [] if idle else [packed_length] * len(forward.scales) or [self._plan.length(chunk)]
+        lengths = []
+        if not idle:
+            lengths = [packed_length for _ in forward.scales] or [self._plan.length(chunk)]
         with_reply = not idle and self._packs_reply(chunk)
-        if [len(array) for array in arrays] != lengths + [packed_length] * with_reply:
+        if [len(array) for array in arrays] != ([*lengths, packed_length] if with_reply else lengths):
             raise Refused("a forwarded sum of the wrong length")
         if not self._updater.accepts(forward.hyper) or (forward.factor < 1 and not forward.scales):
             raise Refused("a forwarded sum with the wrong options")
@@ -139,13 +144,14 @@ class Chain:
         return bool(absent) and all(segment.tensor in absent for segment in self._plan.segments[chunk])
 
     def _packs_reply(self, chunk: int) -> bool:
-        return self.store.publishes and self._model.packs_reply(self._model.after(self.steps[chunk]))
+        return self.store.publishes and self.payloads.packs_reply(self._model.after(self.steps[chunk]))
 
     def _advance(self, order: m.Forward, gradient: Floats, change: Floats | None) -> Reply:
         """Overwrites the version before last: a push for this step proves that nobody needs it."""
         chunk, segments, step = order.chunk, self._plan.segments[order.chunk], self._model.after(order.step)
-        for run in self._updater.trained(segments) if order.factor < 1 else ():
-            gradient[run] *= np.float32(order.factor)
+        if order.factor < 1:
+            for run in self._updater.trained(segments):
+                gradient[run] *= np.float32(order.factor)
         old, new = self.store.version(chunk, order.step), self.store.claim(chunk, step)
         self._updater.apply(segments, old, gradient, new, order.hyper, order.absent)
         new.pending = order.pending
@@ -155,6 +161,7 @@ class Chain:
         return reply
 
     def _publish(self, chunk: int, old: Version, new: Version, idle: bool, change: Floats | None) -> Reply:
+        """Writes the weights that workers will see. A backup gets the packed `change` from its primary."""
         codec = self.payloads.codec
         if codec and self._packs_reply(chunk):
             if idle:

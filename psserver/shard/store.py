@@ -1,36 +1,70 @@
 """The chunks that a server holds: two versions of each, in two buffers that alternate."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection
 
 from pscluster.common.codec.registry import CODECS
-from pscluster.common.model.plan import Plan
+from pscluster.common.model.plan import Plan, page_values
 from pscluster.common.model.tensors import Floats, Model, aligned_zeros
-from pscluster.common.net.shm import Segment, page_values
+from pscluster.common.net.shm import SharedSegment
+from pscluster.common.optim import kernels
 from pscluster.common.optim.rules import RULES
-from pscluster.common.optim.update import Version
+from pscluster.common.optim.update import Updater, Version
 from pscluster.common.protocol.messages import Part
 from pscluster.common.protocol.modes import MODES, shares_weights
+from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.view import Stamp
+
+STREAMING_VALUES = 2 << 20
+"""A model with more values than this does not stay in the caches from step to step."""
 
 
 class Store:
-    """Versions of a chunk alternate between two buffers. With a segment, the weights lie where workers can
-    map them: the whole flat vector twice over, of which only this server's chunks are ever touched."""
+    """Owns the weights and the optimiser's state of a server's chunks. `Shard` and `Replicator` call it.
 
-    def __init__(self, model: Model, plan: Plan, segment: Segment | None) -> None:
-        self._plan, self._slot = plan, model.slot
+    Where workers can map the weights, those lie in the server's shared memory. That has room for the whole
+    flat vector twice over, but only the pages of this server's chunks are ever touched.
+    """
+
+    def __init__(self, model: Model, plan: Plan, segment: SharedSegment | None) -> None:
+        self.plan, self._slot = plan, model.slot
+        self.payloads = Payloads(model, plan)
+        self.updater = Updater(model, kernels.update_kernel(model.rule, plan.size > STREAMING_VALUES))
         self.state_rows = len(RULES[model.rule].state)
-        self.publishes = CODECS[model.sync.codec].packs and not MODES[model.sync.mode].hands_out_batches
-        self._segment = segment if shares_weights(model.sync) else None
-        self._stride = page_values(plan.size)
-        self._shared = self._segment.allocate(2 * self._stride) if self._segment else None
+        self.publishes = False
+        """Whether each version also has the weights as the workers see them after packed replies."""
+        self._segment, self._stride = segment, page_values(plan.size)
+        self._shared: Floats | None = None
         self._versions: dict[int, list[Version]] = {}
         self._stamps: dict[int, list[Stamp | None]] = {}
-        self.bytes_held = 0
+        self.follow(model)
+
+    def follow(self, model: Model) -> None:
+        """Adapts the versions that are here to the mode and codec of `model`, which a view may change."""
+        sync = model.sync
+        if sync != self.payloads.model.sync:
+            self.payloads = Payloads(model, self.plan)
+        self.publishes = CODECS[sync.codec].packs and not MODES[sync.mode].hands_out_batches
+        if self._segment and self._shared is None and shares_weights(sync):
+            self._shared = self._segment.allocate(2 * self._stride)
+            for chunk, versions in self._versions.items():
+                for parity, version in enumerate(versions):
+                    private, version.weights = version.weights, self._room_for_weights(chunk, parity)
+                    version.weights[:] = private
+        for version in itertools.chain(*self._versions.values()):
+            if not self.publishes:
+                version.published = None
+            elif version.published is None:
+                version.published = version.weights.copy()
+
+    @property
+    def bytes_held(self) -> int:
+        rows = 1 + self.state_rows + int(self.publishes)
+        return 2 * 4 * rows * sum(map(self.plan.length, self._versions))
 
     def stamp(self, chunk: int, step: int) -> Stamp | None:
-        """The stamp of this server's version `step` of a chunk, if it has one."""
+        """Returns the stamp of this server's version `step` of a chunk, if it has one."""
         stamp = self._stamps[chunk][self._slot(step)] if chunk in self._stamps else None
         return stamp if stamp and stamp.step == step else None
 
@@ -38,11 +72,10 @@ class Store:
         return self._versions[chunk][self._slot(step)]
 
     def claim(self, chunk: int, step: int) -> Version:
-        """The buffer for version `step`, to be written. It counts as empty until `seal`."""
+        """Returns the buffer for version `step`, to be written. It counts as empty until `seal`."""
         if chunk not in self._versions:
             self._versions[chunk] = [self._allocate(chunk, parity) for parity in (0, 1)]
             self._stamps[chunk] = [None, None]
-            self.bytes_held += self._bytes(chunk)
         self._stamps[chunk][self._slot(step)] = None
         return self.version(chunk, step)
 
@@ -77,19 +110,20 @@ class Store:
     def keep_only(self, chunks: Collection[int]) -> None:
         for chunk in [chunk for chunk in self._versions if chunk not in chunks]:
             del self._versions[chunk], self._stamps[chunk]
-            self.bytes_held -= self._bytes(chunk)
-            if self._segment:
+            if self._segment and self._shared is not None:
                 for parity in (0, 1):
-                    self._segment.release(self._start(chunk, parity), self._plan.length(chunk))
+                    self._segment.release(self._start(chunk, parity), self.plan.length(chunk))
 
     def _start(self, chunk: int, parity: int) -> int:
-        return parity * self._stride + self._plan.span(chunk).start
+        return parity * self._stride + self.plan.span(chunk).start
 
-    def _bytes(self, chunk: int) -> int:
-        return 2 * 4 * (1 + self.state_rows + self.publishes) * self._plan.length(chunk)
+    def _room_for_weights(self, chunk: int, parity: int) -> Floats:
+        start, length = self._start(chunk, parity), self.plan.length(chunk)
+        return aligned_zeros(length) if self._shared is None else self._shared[start : start + length]
 
     def _allocate(self, chunk: int, parity: int) -> Version:
-        start, length = self._start(chunk, parity), self._plan.length(chunk)
-        weights = aligned_zeros(length) if self._shared is None else self._shared[start : start + length]
+        length = self.plan.length(chunk)
         published = aligned_zeros(length) if self.publishes else None
-        return Version(weights, aligned_zeros(self.state_rows, length), [], published)
+        return Version(
+            self._room_for_weights(chunk, parity), aligned_zeros(self.state_rows, length), [], published
+        )

@@ -12,7 +12,7 @@ import numpy as np
 
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.accumulate import NotFinite
+from pscluster.common.protocol.accumulate import Accumulator
 from pscluster.common.protocol.messages import Refused, Send
 from pscluster.common.protocol.view import View
 from pscluster.common.tables.frames import Frames, to_frames
@@ -20,20 +20,21 @@ from pscluster.common.tables.gradient import Gradient, mean_of
 from pscluster.common.tables.keeper import Keeper
 from pscluster.common.tables.terms import Keys
 
-Pushes = dict[str, tuple[Gradient, float]]
-"""By worker, with their weights."""
-
 
 class RowMean(NamedTuple):
+    """The mean gradient of the tables' rows, and the sum of its squares, which clipping needs."""
+
     gradient: Gradient
     squares: float
 
 
-class RowChain:
+class RowReplicator:
+    """Does for the tables' buckets what `Replicator` does for chunks. `SyncStep` or `AsyncStep` calls it."""
+
     def __init__(
         self, me: str, view: View, model: Model, keeper: Keeper, on_version: Callable[[int], list[Send]]
     ) -> None:
-        """`on_version` hears of each step that the buckets led here reach."""
+        """`on_version` is called with each step that the buckets whose primary this is have reached."""
         self._me, self._view, self._model = me, view.number, model
         self._keeper, self._on_version = keeper, on_version
         self._workers = {seat.member.id for seat in view.workers}
@@ -42,13 +43,17 @@ class RowChain:
         for bucket in sorted(keeper.owned):
             primary, *backups = view.owners(bucket)
             self._by_primary[primary].append(bucket)
-            for backup in backups if primary == me else ():
-                backed[backup].append(bucket)
+            if primary == me:
+                for backup in backups:
+                    backed[backup].append(bucket)
         everything = np.arange(len(keeper.chunks))
         self._masks = {primary: np.isin(everything, own) for primary, own in self._by_primary.items()}
         self._backups = {backup: np.isin(everything, own) for backup, own in backed.items()}
         self._unconfirmed: set[str] | None = None
+        self._pushes: dict[str, tuple[Gradient, float]] = {}
+        """Each worker's gradient and its weight, until all of its group have pushed."""
         self.leads = bool(keeper.led)
+        """Whether this server is the primary of any bucket."""
         self.first = keeper.chunks[min(keeper.led, default=0)]
         """The chunk that stands for all buckets led here, in pulls and replies."""
 
@@ -82,26 +87,37 @@ class RowChain:
                 return []
         raise Refused(f"an unexpected {type(message).__name__}")
 
-    def collect(self, pushes: Pushes, sender: str, push: m.PushRows, arrays: Sequence[Floats]) -> None:
-        if sender in pushes or sender not in self._workers:
+    def add(
+        self, sender: str, push: m.PushRows, arrays: Sequence[Floats], accumulator: Accumulator
+    ) -> RowMean | None:
+        """Takes a worker's push, and returns the mean once all of the accumulator's workers have pushed.
+
+        A mean that is not finite halts the accumulator, just as that of a chunk does.
+        """
+        workers = accumulator.workers
+        if sender in self._pushes or sender not in workers:
             raise Refused("a push out of turn")
         gradient = Gradient.read(self._model.tables, push.counts, push.options, arrays)
         self._buckets(self._me, [rows.keys for rows in gradient.rows])
-        pushes[sender] = gradient, push.weight
-
-    def mean(self, pushes: Pushes, workers: Sequence[str]) -> RowMean:
-        """Taken in the order of `workers`. Raises `NotFinite`."""
-        gradient = mean_of(self._model.tables, [pushes[worker] for worker in workers])
-        if not math.isfinite(squares := gradient.squares()):
-            raise NotFinite(
-                [w for w in workers if pushes[w][1] and not math.isfinite(pushes[w][0].squares())]
-            )
-        return RowMean(gradient, squares)
+        self._pushes[sender] = gradient, push.weight
+        if accumulator.halted or any(worker not in self._pushes for worker in workers):
+            return None
+        pushes = {worker: self._pushes.pop(worker) for worker in workers}
+        mean = mean_of(self._model.tables, list(pushes.values()))
+        if math.isfinite(squares := mean.squares()):
+            return RowMean(mean, squares)
+        accumulator.halt(
+            w for w, (own, weight) in pushes.items() if weight and not math.isfinite(own.squares())
+        )
+        return None
 
     def apply(
         self, mean: RowMean, factor: float, pending: tuple[int, ...] = (), divisor: int = 1
     ) -> list[Send]:
-        """`divisor` lowers the rate of SGD's tables, for a gradient that others have overtaken."""
+        """Steps the buckets whose primary this is, and forwards the gradient to their backups.
+
+        `divisor` lowers the rate of SGD's tables, for a gradient that others have overtaken.
+        """
         gradient, step, sends = mean.gradient, self.step, []
         if divisor > 1:
             pairs = zip(self._model.tables, gradient.options, strict=True)
@@ -117,7 +133,7 @@ class RowChain:
         return sends + self._on_version(step + 1)
 
     def settled(self) -> bool:
-        """True once for each `apply`: when every copy has the version, and there is memory for the next."""
+        """Returns True once for each `apply`: when every copy has it, and there is memory for the next."""
         if self._unconfirmed != set() or not self._keeper.may_go_on:
             return False
         self._unconfirmed = None
@@ -142,7 +158,7 @@ class RowChain:
         return sends if keeper.full else [Send(sender, m.ConfirmRows(self._view, forward.step))]
 
     def _buckets(self, primary: str, keys: Sequence[Keys]) -> list[Keys]:
-        """Raises `Refused` unless all of them are here, and have that primary."""
+        """Returns each key's bucket. Raises `Refused` unless all of those are here and have that primary."""
         mask, table = self._masks.get(primary), self._keeper.store.tables[0]
         buckets = [table.buckets_of(own) if len(own) else own for own in keys]
         if mask is None or not all(mask[own].all() for own in buckets if len(own)):

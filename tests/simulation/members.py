@@ -143,37 +143,37 @@ class ServerProcess(MemberProcess):
         return m.Beat("serving", moved=self.moved)
 
     def handle(self, sender, message, arrays):
-        shard, view, rounds = self.shard, self.shard.view, self.shard.rounds
+        shard, view, stepper = self.shard, self.shard.view, self.shard.stepper
         if isinstance(message, m.Welcome):
             return
-        if view and (arrays := self.pointed_to(sender, message, arrays, shard.payloads)) is None:
+        if view and (arrays := self.pointed_to(sender, message, arrays, shard.store.payloads)) is None:
             return
         sends = shard.handle(sender, message, arrays)
         if shard.view is not view:
             self.enter(shard.view)
-        if shard.rounds and not rounds:
-            self._watch_order(shard.rounds, shard.view)
+        if shard.stepper and not stepper:
+            self._watch_order(shard.stepper, shard.view)
             if self.world.is_newest(shard.view):
                 self.check(self.world.oracle.starts[shard.view.number])
         if shard.keeper:
             self.world.seen["step waits for the disk"] += not shard.keeper.may_go_on and not shard.keeper.full
         self.send(sends)
 
-    def _watch_order(self, rounds, view):
+    def _watch_order(self, stepper, view):
         """The head may never send its decisions, as when it is the only primary."""
-        announce = getattr(rounds, "_announce", None)
+        announce = getattr(stepper, "_announce", None)
 
         def watched(order):
             if order:
                 self.world.oracle.arrived(view, order.step, order.group)
             return announce(order)
 
-        rounds._announce = watched
+        stepper._announce = watched
 
     def check(self, stamp):
         oracle = self.world.oracle
-        for chunk in self.shard.rounds.chain.steps:
-            version, span = self.shard.store.version(chunk, stamp.step), self.shard.plan.span(chunk)
+        for chunk in self.shard.stepper.replicator.steps:
+            version, span = self.shard.store.version(chunk, stamp.step), self.shard.store.plan.span(chunk)
             if not oracle.has_chunk(stamp, span, version.counts, [version.weights, *version.state]):
                 raise Violation("copy", f"chunk {chunk} on {self.id} is not {stamp}")
             oracle.check_published(stamp, chunk, version.published)

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pscluster.common.protocol.accumulate import Collector
+from pscluster.common.protocol.accumulate import Accumulator
 from pscluster.common.protocol.snapshot import SnapshotQueue
 from pscluster.common.tables.keeper import Keeper
 from pscluster.common.tables.table import Table
@@ -15,11 +15,11 @@ from pscluster.psserver.coordinator.proposer import Proposer
 from pscluster.psserver.coordinator.roster import Roster
 from pscluster.psserver.coordinator.saves import Saves
 from pscluster.psserver.coordinator.view_change import ViewChange
-from pscluster.psserver.shard.async_order import Sequencer
+from pscluster.psserver.shard.async_order import AsyncOrder
 from pscluster.psserver.shard.machine import Shard
-from pscluster.psserver.shard.replication import Chain
+from pscluster.psserver.shard.replication import Replicator
 from pscluster.psserver.shard.store import Store
-from pscluster.psserver.shard.table_replication import RowChain
+from pscluster.psserver.shard.table_replication import RowReplicator
 from pscluster.worker.protocol.exchange import Exchange
 
 WRONG = {"weights", "copy", "checkpoint"}
@@ -76,7 +76,7 @@ MUTANTS = {
         WRONG,
         [
             Edit(
-                Collector.mean,
+                Accumulator.mean,
                 "if not average(self._payloads, chunk, packed, parts",
                 "if None is average(self._payloads, chunk, packed, parts",
             )
@@ -109,12 +109,12 @@ MUTANTS = {
         {"checkpoint"}, [Edit(SnapshotQueue.add, "self._copy(array)", "array")]
     ),
     "a forwarded sum shares its buffer": Mutant(
-        WRONG, [Edit(Chain.gradient_buffer, "if self.backups[chunk] else", "if False else")]
+        WRONG, [Edit(Replicator.gradient_buffer, "if self.backups[chunk] else", "if False else")]
     ),
     "credit returns with the reply": Mutant(
         STUCK,
         [
-            Edit(Chain.credit, "if not arrays or", "if True or"),
+            Edit(Replicator.credit, "if not arrays or", "if True or"),
             Edit(
                 Exchange._receive,
                 "    self._store(chunks[0], values, arrays)\n",
@@ -128,9 +128,9 @@ MUTANTS = {
         {"weights"}, [Edit(Store.load, "len(arrays) > 1 + self.state_rows", "False")]
     ),
     "a version forgets the batches that were overtaken": Mutant(
-        {"batches"}, [Edit(Sequencer._next, "tuple(sorted(self._pending))", "()")]
+        {"batches"}, [Edit(AsyncOrder._next, "tuple(sorted(self._pending))", "()")]
     ),
-    "the staleness has no bound": Mutant({"staleness"}, [Edit(Sequencer._hand_out, "if ahead or", "if")]),
+    "the staleness has no bound": Mutant({"staleness"}, [Edit(AsyncOrder._hand_out, "if ahead or", "if")]),
     "a rollback keeps the rows that its step made": Mutant(
         WRONG, [Edit(Table.undo, "undo.sizes[bucket]", "self.sizes[bucket]")], tables=True
     ),
@@ -139,7 +139,7 @@ MUTANTS = {
     ),
     "rows are answered before their backups have them": Mutant(
         {"redone"},
-        [Edit(RowChain.settled, "self._unconfirmed != set()", "self._unconfirmed is None")],
+        [Edit(RowReplicator.settled, "self._unconfirmed != set()", "self._unconfirmed is None")],
         first_seed=235,
         tables=True,
     ),

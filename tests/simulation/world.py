@@ -150,7 +150,7 @@ class World:
         stamp, first = self.oracle.stamp(view.number, self.oracle.model.steps), {}
         for server in (self.processes[seat.member.id] for seat in view.servers):
             server.check(stamp)
-            for chunk in server.shard.rounds.chain.steps:
+            for chunk in server.shard.stepper.replicator.steps:
                 copy = server.shard.store.version(chunk, stamp.step)
                 other = first.setdefault(chunk, copy)
                 if not (

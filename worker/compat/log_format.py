@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pscluster.common.optim.schedule import learning_rate
 from pscluster.common.spec.job import JobSpec
+from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.worker.engine.execute.figures import totals_of
 from pscluster.worker.engine.graph.build import Graph

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.accumulate import Collector, NotFinite
-from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
+from pscluster.common.protocol.accumulate import Accumulator
+from pscluster.common.protocol.messages import Refused, Send
 from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.view import Member
 
@@ -31,29 +31,24 @@ class Relay:
         self._lead, *others = ids = [member.id for member in team]
         self._others = tuple(others)
         self._on_gpus = {member.id for member in team if member.device != "cpu"}
-        self._collector = Collector(payloads, ids)
+        self._accumulator = Accumulator(payloads, ids)
         self._sums = np.empty(2 * payloads.stride, np.float32)
         """Laid out like an outbox. Pages that are never used cost nothing."""
         self._scratch = np.empty(min(payloads.plan.values, payloads.plan.size), np.float32)
         self._encoder = payloads.codec.encoder() if payloads.codec else None
         self._latest: dict[int, m.Values] = {}
         self._waiting: dict[int, list[str]] = defaultdict(list)
-        self._poisoned = False
 
     def push(self, sender: str, push: m.Push, arrays: Sequence[Floats], batch: int) -> list[Send]:
         """`batch` is what a gradient that is not finite is reported as."""
         if any(chunk not in self._latest or self._latest[chunk].step != push.step for chunk in push.chunks):
             raise Refused("a push out of turn")
-        complete, sends = self._collector.add(sender, push, arrays), []
+        complete, sends = self._accumulator.add(sender, push, arrays), []
         for chunk in push.chunks if sender != self._lead else ():
             self._waiting[chunk].append(sender)
-        try:
-            for chunk in complete if not self._poisoned else ():
-                sends += self._sum(push.view, push.step, chunk)
-        except NotFinite as fault:
-            self._poisoned = True
-            sends.append(Send(COORDINATOR, m.NonFinite(push.view, batch, fault.workers)))
-        return sends
+        for chunk in complete:
+            sends += self._sum(push.view, push.step, chunk)
+        return sends + self._accumulator.report(push.view, batch)
 
     def pull(self, sender: str, pull: m.Pull) -> list[Send]:
         if sender not in self._others or any(chunk not in self.chunks for chunk in pull.chunks):
@@ -77,8 +72,9 @@ class Relay:
         payloads = self._payloads
         out, encoder = payloads.within(self._sums, chunk, step), payloads.packer(step) and self._encoder
         values = self._scratch[: payloads.plan.length(chunk)] if encoder else out
-        mean = self._collector.mean(chunk, values)
-        self._collector.reopen(chunk)
+        if (mean := self._accumulator.mean(chunk, values)) is None:
+            return []
+        self._accumulator.reopen(chunk)
         if encoder and mean.weight:
             encoder.encode(view, chunk, values, mean.absent, out)
         push = m.Push(view, step, (chunk,), mean.weight, mean.hyper, mean.absent, self._others)

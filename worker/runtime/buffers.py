@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 
+from pscluster.common.model.plan import page_values
 from pscluster.common.model.tensors import Floats
 from pscluster.common.net import shm
 from pscluster.common.protocol.payload import Payloads
@@ -11,9 +12,9 @@ from pscluster.common.protocol.view import Member, View
 from pscluster.worker.protocol.exchange import Buffers, routes
 
 
-def reserve(values: int, segment: shm.Segment | None) -> Floats:
+def reserve(values: int, segment: shm.SharedSegment | None) -> Floats:
     """Room for an outbox and two versions. A team may map it as soon as this worker has joined."""
-    size = 4 * shm.page_values(values)
+    size = 4 * page_values(values)
     return segment.allocate(size) if segment else shm.Patchwork(size).values
 
 
@@ -30,7 +31,7 @@ class HostMemory:
         self.both_versions = self._patchwork.values if self._patchwork else own[2 * stride :]
         self.weights = [self.both_versions[:stride], self.both_versions[stride:]]
         self.gradient = own[:stride]
-        packed = shm.page_values(payloads.codec.offsets[-1]) if payloads.codec else 0
+        packed = page_values(payloads.codec.offsets[-1]) if payloads.codec else 0
         self.packed = own[stride : stride + packed]
         self.changes = shm.Patchwork(packed).values if packed and for_gpu else np.empty(0, np.float32)
         changes = self.changes if len(self.changes) else None

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec.structs import replace
 
 from pscluster.common.errors import Ended
-from pscluster.common.member_link import BEAT_SECONDS, Attendance, Peers
+from pscluster.common.member_link import BEAT_SECONDS, MemberLink, Peers
 from pscluster.common.model.tensors import Floats
+from pscluster.common.net.outboxes import Outboxes
 from pscluster.common.net.transport import Link, Listener, Received, wait
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
-from pscluster.common.protocol.payload import Outboxes
 from pscluster.worker.protocol.exchange import Exchange
 from pscluster.worker.runtime.local_shard import Holder
 
@@ -57,7 +57,7 @@ News = Arrived | Order | BaseException
 class Channel:
     """The computing thread gives it work through `post`, and hears from it through `inbox`."""
 
-    def __init__(self, attendance: Attendance) -> None:
+    def __init__(self, attendance: MemberLink) -> None:
         self.attendance = attendance
         self._listener = Listener(attendance.network, "127.0.0.1") if attendance.segment else None
         """For the other workers of this host, should this one come to lead them."""

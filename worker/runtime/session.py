@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pscluster.common.errors import Ended
-from pscluster.common.member_link import Attendance
+from pscluster.common.member_link import MemberLink
 from pscluster.common.model.plan import Layout, Plan
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.net import shm
@@ -79,7 +79,7 @@ class Session:
 
     def __init__(self, config: NodeConfig, on_progress: OnProgress = lambda _: None) -> None:
         shm.keep_freed_memory()
-        self._attendance = Attendance(config)
+        self._attendance = MemberLink(config)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda *_: self._attendance.leave())
         self._channel = Channel(self._attendance)

@@ -14,8 +14,8 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Floats, Model, TensorSpec
 from pscluster.common.optim.rules import choose_rule
-from pscluster.common.optim.schedule import learning_rate
 from pscluster.common.optim.update import Hyper
+from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.validate import suggest, validate
 from pscluster.worker.runtime.flat_optimizer import HostArithmetic

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats, TableSpec
-from pscluster.common.tables.files import StoredTable
+from pscluster.common.stored.table_files import StoredTable
 from pscluster.common.tables.terms import Keys, Options, check_table, initial_rows
 
 log = logging.getLogger(__name__)

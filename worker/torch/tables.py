@@ -16,7 +16,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.optim.update import Hyper, clip_factor
-from pscluster.common.tables.files import TableWriter, put_in_place
+from pscluster.common.stored.table_files import TableWriter, put_in_place
 from pscluster.common.tables.gradient import Gradient, Rows, mean_of, weighted_sum
 from pscluster.common.tables.terms import Keys
 from pscluster.worker.runtime.session import Turn

@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 import logging
 import re
+import socket
 import time
 from importlib.resources import files
 
@@ -12,7 +13,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from pscluster.psserver.monitor.web.endpoint import StatusEndpoint
+from pscluster.psserver.monitor.web.board import StatusBoard
 from pscluster.psserver.monitor.web.stream import Streams
 
 STALE_SECONDS = 10.0
@@ -31,7 +32,7 @@ _HOST = re.compile(r"(?:\[([^]]+)\]|([^:]+))(?::\d*)?")
 
 
 def is_own_host(header: str, address: str) -> bool:
-    """False for any name that a foreign web page could point at loopback, to read the status through it.
+    """Returns False for a name that a foreign web page could point at loopback, to read the status.
 
     An IP address is no such name. The port is not looked at, since a tunnel may change it.
     """
@@ -52,11 +53,11 @@ def _file(name: str, kind: str) -> Handler:
     return answer
 
 
-def _application(endpoint: StatusEndpoint) -> web.Application:
+def _application(board: StatusBoard) -> web.Application:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         host = request.headers.get("Host", "localhost")
-        if endpoint.on_loopback and not is_own_host(host, endpoint.address):
+        if board.on_loopback and not is_own_host(host, board.address):
             raise web.HTTPForbidden(text="Use localhost or an IP address, or set cluster.status_address.\n")
         if request.method not in ("GET", "HEAD"):
             raise web.HTTPMethodNotAllowed(request.method, ["GET", "HEAD"], text="The status is read-only.\n")
@@ -66,13 +67,13 @@ def _application(endpoint: StatusEndpoint) -> web.Application:
         response.headers.update(_HEADERS)
 
     async def status(_: web.Request) -> web.Response:
-        return web.json_response(endpoint.status)
+        return web.json_response(board.status)
 
     async def history(_: web.Request) -> web.Response:
-        return web.json_response(endpoint.history)
+        return web.json_response(board.history)
 
     async def health(_: web.Request) -> web.Response:
-        state, age = endpoint.status["state"], time.monotonic() - endpoint.shown_at
+        state, age = board.status["state"], time.monotonic() - board.shown_at
         if age > STALE_SECONDS:
             return web.Response(status=503, text=f"the coordinator has been stuck for {age:.0f} s\n")
         return web.Response(status=503, text="failed\n") if state == "failed" else web.Response(text="ok\n")
@@ -83,22 +84,22 @@ def _application(endpoint: StatusEndpoint) -> web.Application:
             exposition,
         )
 
-        return web.Response(body=exposition(endpoint.status), headers={"Content-Type": CONTENT_TYPE})
+        return web.Response(body=exposition(board.status), headers={"Content-Type": CONTENT_TYPE})
 
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_headers)
     routes = {"/status": status, "/history": history, "/healthz": health, "/metrics": metrics}
     app.add_routes(web.get(path, handler) for path, handler in routes.items())
     app.add_routes(web.get(path, _file(*file)) for path, file in _FILES.items())
-    app.router.add_get("/stream", Streams(endpoint).answer, allow_head=False)
+    app.router.add_get("/stream", Streams(board).answer, allow_head=False)
     return app
 
 
-def serve(endpoint: StatusEndpoint) -> None:
+def serve(board: StatusBoard, listener: socket.socket) -> None:
     async def main() -> None:
-        runner = web.AppRunner(_application(endpoint), access_log=None)
+        runner = web.AppRunner(_application(board), access_log=None)
         await runner.setup()
-        await web.SockSite(runner, endpoint.socket).start()
+        await web.SockSite(runner, listener).start()
         await asyncio.Event().wait()
 
     # Otherwise each malformed request would put a traceback on the launcher's terminal.

@@ -12,7 +12,7 @@ from typing import Any
 from aiohttp import web
 
 from pscluster.common.errors import EXIT_STATUS
-from pscluster.psserver.monitor.web.endpoint import StatusEndpoint
+from pscluster.psserver.monitor.web.board import StatusBoard
 
 PERIOD_SECONDS = 1.0
 
@@ -25,20 +25,20 @@ def _change(sent: list[Any], now: list[Any]) -> dict[str, Any]:
 
 
 class Streams:
-    """Make it on the event loop's thread."""
+    """Answers `/stream`, and counts the streams that are open. It must be made on the event loop's thread."""
 
-    def __init__(self, endpoint: StatusEndpoint) -> None:
-        self._endpoint, self._open = endpoint, 0
+    def __init__(self, board: StatusBoard) -> None:
+        self._board, self._open = board, 0
         self._final = asyncio.Event()
         loop = asyncio.get_running_loop()
-        endpoint.on_final = lambda: loop.call_soon_threadsafe(self._final.set)
+        board.when_final(lambda: loop.call_soon_threadsafe(self._final.set))
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(
             headers={"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
         )
         self._open += 1
-        self._endpoint.unwatched.clear()
+        self._board.unwatched.clear()
         try:
             with contextlib.suppress(ConnectionError):
                 await response.prepare(request)
@@ -47,14 +47,14 @@ class Streams:
         finally:
             self._open -= 1
             if not self._open:
-                self._endpoint.unwatched.set()
+                self._board.unwatched.set()
         return response
 
     async def _send(self, response: web.StreamResponse, with_history: bool) -> None:
-        endpoint = self._endpoint
+        board = self._board
         sent: dict[str, list[Any]] = {}
         while True:
-            final, status, history = endpoint.final, endpoint.status, endpoint.history
+            final, status, history = board.final, board.status, board.history
             if final or status["state"] not in EXIT_STATUS:  # The end is told once the result is on the disk.
                 update = {"status": status}
                 if with_history:

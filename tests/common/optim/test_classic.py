@@ -9,7 +9,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Model, TensorSpec
 from pscluster.common.optim.rules import RULES, choose_rule
-from pscluster.common.optim.schedule import learning_rate
+from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.common.spec.validate import validate

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pscluster.common.optim.schedule import learning_rate
+from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.validate import validate
 

@@ -12,8 +12,9 @@ from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Model, TableSpec, TensorSpec
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import Member, Seat, Stamp, View
-from pscluster.common.tables import files, frames
-from pscluster.common.tables.files import BucketReader, StoredTable, TableWriter
+from pscluster.common.stored import table_files as files
+from pscluster.common.stored.table_files import BucketReader, StoredTable, TableWriter
+from pscluster.common.tables import frames
 from pscluster.common.tables.gradient import Gradient, Rows, distinct
 from pscluster.common.tables.table import Table
 from pscluster.common.tables.terms import Options, bucket_chunks, buckets_of, initial_rows, keys_of

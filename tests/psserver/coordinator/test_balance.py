@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pscluster.common.protocol.messages import Ready, StepRecord
 from pscluster.common.protocol.view import Seat, View
 from pscluster.psserver.coordinator.balance import Balancer, apportion
-from pscluster.psserver.coordinator.roster import Entry
+from pscluster.psserver.coordinator.roster import RosterEntry
 from tests.psserver.coordinator.rig import member
 
 BATCH, EXCHANGE, FAST = 256, 0.003, 0.0008
@@ -21,7 +21,7 @@ class Team:
     def __init__(self, mode, paces, seed, noise=0.1, fixed=0.001, gpus=0, each=0.0):
         self.balancer, self.rng, self.noise, self.fixed = Balancer(mode), random.Random(seed), noise, fixed
         self.paces = {f"w{index}": pace for index, pace in enumerate(paces)}
-        self.workers = [Entry(member(name), 0, ready=Ready()) for name in self.paces]
+        self.workers = [RosterEntry(member(name), 0, ready=Ready()) for name in self.paces]
         for entry in self.workers[:gpus]:
             entry.member = replace(entry.member, device="cuda:0")
         self.each = each

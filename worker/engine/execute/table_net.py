@@ -10,8 +10,8 @@ import numpy as np
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.update import Hyper
+from pscluster.common.stored.table_files import TABLES, StoredTable
 from pscluster.common.tables import kernels
-from pscluster.common.tables.files import TABLES, StoredTable
 from pscluster.common.tables.gradient import Gradient, Rows, distinct, weighted_sum
 from pscluster.common.tables.terms import Keys, initial_rows
 from pscluster.worker.engine.base.device import Device

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.model.tensors import Model, TableSpec
-from pscluster.common.optim.schedule import learning_rate
 from pscluster.common.optim.update import Hyper
+from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.tables.terms import STATE, Options, check_table, check_tables
 from pscluster.worker.engine.graph.build import Graph

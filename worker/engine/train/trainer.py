@@ -13,11 +13,11 @@ from pscluster.common.model.plan import Layout, Plan, Readiness
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.node import NodeConfig
 from pscluster.common.optim.rules import choose_rule
-from pscluster.common.optim.schedule import learning_rate
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import Stamp, cut
 from pscluster.common.spec.job import JobSpec
+from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.worker.data.dataset import open_sets
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.data.samples.form import TRAIN

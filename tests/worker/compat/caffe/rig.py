@@ -7,7 +7,7 @@ import numpy as np
 
 from pscluster.common.model.plan import Layout
 from pscluster.common.optim.rules import RULES
-from pscluster.common.optim.schedule import learning_rate
+from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.worker.data.dataset import open_sets
 from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.net import Net, Position

@@ -6,7 +6,7 @@ import numpy as np
 
 from pscluster.common.model.plan import Layout
 from pscluster.common.optim.rules import RULES
-from pscluster.common.optim.schedule import learning_rate
+from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.worker.compat.open import open_job
 from pscluster.worker.data.dataset import open_sets
 from pscluster.worker.data.formats.write import numbered, singa_record, write_kvfile

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pscluster.common.errors import InputError
-from pscluster.common.optim.schedule import learning_rate
+from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.deploy.placement.devices import Devices, Gpu
 from pscluster.deploy.placement.one_host import on_this_host
 from pscluster.worker.compat.open import open_job, open_model

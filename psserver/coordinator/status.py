@@ -9,7 +9,7 @@ from pscluster.common.model.tensors import Sync
 from pscluster.common.node import NodeConfig
 from pscluster.common.stored.runfolder import json_safe
 from pscluster.psserver.coordinator.machine import Coordinator
-from pscluster.psserver.coordinator.roster import Entry
+from pscluster.psserver.coordinator.roster import RosterEntry
 from pscluster.psserver.monitor.bottleneck import limit
 from pscluster.psserver.monitor.history import History, Pace
 
@@ -27,7 +27,7 @@ def job_state(machine: Coordinator) -> str:
     return "recovering" if machine.has_run else "starting"
 
 
-def _member(machine: Coordinator, entry: Entry, now: float) -> Status:
+def _member(machine: Coordinator, entry: RosterEntry, now: float) -> Status:
     member = entry.member
     if machine.ended and entry.connected:
         state = "stopped"
