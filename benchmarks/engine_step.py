@@ -37,8 +37,7 @@ def make_step(case, device, precision, variant, tune=True):
 
     net, feed = Net(graph, device, 0, precision), Resident(device, forms, read, n)
     if gpu:
-        from pscluster.worker.engine.cuda.update import MAX_STEPS, GraphUpdate
-        from pscluster.worker.engine.train.gpu_transfer import CudaArithmetic
+        from pscluster.worker.engine.cuda.update import MAX_STEPS, CudaArithmetic, GraphUpdate
 
     optimizer = FlatOptimizer(model, CudaArithmetic(device) if gpu else HostArithmetic())
     params, grads = map(Layout(graph.tensors).split, (optimizer.version.weights, optimizer.gradient))

@@ -10,8 +10,8 @@ def arithmetic(request):
     if request.param == "gpu":
         if not look().gpus or look().gpu_problem:
             pytest.skip("needs an NVIDIA GPU and a CUDA extra")
+        from pscluster.worker.engine.cuda.update import CudaArithmetic
         from pscluster.worker.engine.devices import open_device
-        from pscluster.worker.engine.train.gpu_transfer import CudaArithmetic
 
         return CudaArithmetic(open_device("cuda:0", 1))
 

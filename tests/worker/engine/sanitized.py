@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pscluster.common.optim.rules import RULES
 from pscluster.worker.engine import cuda
 from tests.worker.engine.rig import ALEXNET, LENET, RESIDUAL, Rig
 
@@ -32,7 +33,7 @@ def main():
     from benchmarks.engine_step import make_step
     from benchmarks.nets import Case
     from pscluster.worker.data.samples.form import Form, Input
-    from pscluster.worker.engine.cuda import compiler, convolution, operations
+    from pscluster.worker.engine.cuda import compiler, convolution, operations, update
     from pscluster.worker.engine.devices import open_device
     from pscluster.worker.engine.execute.memory import Buffer
 
@@ -69,6 +70,11 @@ def main():
     step, wait, _ = make_step(Case(LENET, (1, 28, 28), 10, 13), "cuda", "tf32", "ours", tune=False)
     step()
     wait()
+    arithmetic = update.CudaArithmetic(gpu)
+    weights, gradient, state = arithmetic.zeros(2064), arithmetic.zeros(2064), arithmetic.zeros(2, 2064)
+    coefficients = np.ones(RULES["adam"].coefficient_count, np.float32)
+    arithmetic.update_kernel("adam")(weights, gradient, state, weights, state, coefficients, 16, 2064)
+    assert arithmetic.squares(gradient) == 0
     print("not launched:", sorted(KERNELS - launched))
 
 

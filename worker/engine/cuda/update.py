@@ -1,26 +1,80 @@
-"""A lone worker's update as the tail of its step's CUDA graph."""
+"""Runs an update rule on the GPU, with kernels/update.cu: driven by the host, or inside a CUDA graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cupy
 import numpy as np
 
 from pscluster.common.model.plan import LINE, Layout
-from pscluster.common.model.tensors import Model
-from pscluster.common.optim.rules import RULES, spell
+from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.optim.rules import RULES, Rule, spell
 from pscluster.common.optim.update import Hyper, Version, coefficients
 from pscluster.worker.engine.base.device import Device
 from pscluster.worker.engine.base.shapes import Array, Shape
-from pscluster.worker.engine.cuda.compiler import BLOCK, kernels
+from pscluster.worker.engine.cuda.compiler import BLOCK, Kernels, kernels
 
 MAX_STEPS = 512
-"""Between two calls of `collect`."""
+"""At most this many steps may be queued between two calls of `collect`."""
 MIN_TILE, MAX_TILES = 1024, 4096
+_MAX_PARTIAL_SUMS = 2048
+
+
+def _rule_kernels(rule: Rule, scores: int) -> Kernels:
+    weight, *state = spell(rule)
+    names = [f"c{k}" for k in range(rule.coefficient_count)]
+    loads = [f"s{row} = ss[{row}][k]" for row in range(len(state))]
+    loads += [f"{name} = c[{k}]" for k, name in enumerate(names)]
+    results = "".join(f" ss[{row}][k] = {formula};" for row, formula in enumerate(state))
+    return kernels(
+        "update",
+        STATES=len(state),
+        COEFFICIENTS=len(names),
+        C_NAMES=", ".join(names),
+        C_PARAMETERS=", ".join(f"float {name}" for name in names),
+        SUMS=2 * scores,
+        APPLY_RULE=f"const float {', '.join(loads)}; ws[k] = {weight};{results}",
+    )
+
+
+class CudaArithmetic:
+    """The `Arithmetic` with which a `FlatOptimizer` keeps and updates its arrays on the GPU."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._partial = cupy.empty(_MAX_PARTIAL_SUMS, np.float64)
+
+    def zeros(self, *shape: int) -> Any:
+        return cupy.zeros(shape, np.float32)
+
+    def upload(self, values: Floats, out: Any) -> None:
+        self._device.upload(values, out)
+
+    def download(self, array: Any) -> Floats:
+        return self._device.to_host(array)
+
+    def squares(self, array: Any) -> float:
+        blocks = max(1, min(_MAX_PARTIAL_SUMS, -(-array.size // BLOCK)))
+        kernels("squares").get("squares")((blocks,), (BLOCK,), (array, array.size, self._partial))
+        return float(self._device.to_host(self._partial[:blocks]).sum())
+
+    def update_kernel(self, rule: str) -> Callable[..., None]:
+        """Returns the GPU's form of `common.optim.kernels.update_kernel`."""
+        compiled = _rule_kernels(RULES[rule], 0)
+        compiled.get("update_run")  # It is compiled now, and not in the first step.
+
+        def update(w: Any, g: Any, s: Any, w2: Any, s2: Any, c: Floats, start: int, stop: int) -> None:
+            if stop > start:
+                compiled.each("update_run", (stop - start) // 4, start, w, g, s, w2, s2, w.size, *c)
+
+        return update
 
 
 class GraphUpdate:
-    """A `Tail`. From the first gradient that is not finite until `collect`, steps change nothing."""
+    """The update of a worker that trains alone, as the `Tail` of its step's CUDA graph.
+
+    From the first gradient that is not finite until `collect` is called, steps change nothing.
+    """
 
     def __init__(self, device: Device, model: Model, version: Version, gradient: Array, scores: int) -> None:
         self._device, self._model, self._version, self._gradient = device, model, version, gradient
@@ -28,7 +82,7 @@ class GraphUpdate:
         layout = Layout(model.tensors)
         kinds: dict[object, int] = {}
         self._examples: list[int] = []
-        """For each kind of tensor, the first. Those of one kind have the same coefficients."""
+        """The first tensor of each kind. Tensors of one kind have the same coefficients."""
         length, tiles = MIN_TILE * -(-layout.size // (MIN_TILE * MAX_TILES)), []
         for index, (tensor, start) in enumerate(zip(model.tensors, layout.offsets, strict=True)):
             kind = -1
@@ -50,20 +104,10 @@ class GraphUpdate:
         self.fields: Sequence[tuple[str, type, Shape]] = [
             ("coefficients", np.float32, (len(kinds), rule.coefficient_count))
         ]
-        weight, *state = spell(rule)
-        names = [f"s{row} = ss[{row}][k]" for row in range(len(state))]
-        names += [f"c{k} = c[{k}]" for k in range(rule.coefficient_count)]
-        results = "".join(f" ss[{row}][k] = {formula};" for row, formula in enumerate(state))
-        self._kernels = kernels(
-            "update",
-            STATES=len(state),
-            COEFFICIENTS=rule.coefficient_count,
-            SUMS=2 * scores,
-            APPLY_RULE=f"const float {', '.join(names)}; ws[k] = {weight};{results}",
-        )
+        self._kernels = _rule_kernels(rule, scores)
 
     def next_values(self, hyper: Hyper) -> tuple[Any, ...]:
-        """Of its fields, for one more step."""
+        """Returns the values of its `fields` for one more step."""
         self._queued += 1
         tensors, counts = self._model.tensors, self._version.counts
         return (

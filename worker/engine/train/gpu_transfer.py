@@ -1,4 +1,4 @@
-"""The CuPy side of a worker's exchange: pinned copies beside the compute stream, and updates on the GPU."""
+"""The CuPy side of a worker's exchange: pinned copies, which run beside the compute stream."""
 
 import contextlib
 import functools
@@ -14,7 +14,6 @@ import numpy as np
 from pscluster.common.codec.gpu import SOURCE, THREADS, GpuCodec
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Floats
-from pscluster.common.optim.rules import RULES, spell
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.messages import Form
 from pscluster.common.protocol.view import Stamp
@@ -25,82 +24,8 @@ from pscluster.worker.runtime.session import Session, Turn
 
 log = logging.getLogger(__name__)
 
-_BLOCK, _MAX_BLOCKS = 256, 2048
 _PORTABLE = 1
 _TO_DEVICE, _TO_HOST = 1, 2
-
-_SQUARES = r"""
-extern "C" __global__ void squares(const float* values, long long count, double* partial) {
-    __shared__ double sums[256];
-    double sum = 0;
-    for (long long i = blockIdx.x * 256LL + threadIdx.x; i < count; i += gridDim.x * 256LL)
-        sum += (double)values[i] * values[i];
-    sums[threadIdx.x] = sum;
-    for (int half = 128; half; half /= 2) {
-        __syncthreads();
-        if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
-    }
-    if (threadIdx.x == 0) partial[blockIdx.x] = sums[0];
-}
-"""
-
-
-def update_source(name: str) -> str:
-    """The CUDA kernel of an update rule. State row r lies `stride` values after row r - 1."""
-    rule = RULES[name]
-    rows = range(len(rule.state))
-    weight, *state = spell(rule)
-    coefficients = "".join(f", float c{i}" for i in range(rule.coefficient_count))
-    loads = "".join(f", s{r} = state[{r} * stride + i]" for r in rows)
-    return f"""
-extern "C" __global__ void update(
-        const float* weights, const float* gradient, const float* state, float* new_weights,
-        float* new_state, long long stride, long long start, long long stop{coefficients}) {{
-    for (long long i = start + blockIdx.x * 256LL + threadIdx.x; i < stop; i += gridDim.x * 256LL) {{
-        const float w = weights[i], g = gradient[i]{loads};
-        new_weights[i] = {weight};
-        {" ".join(f"new_state[{r} * stride + i] = {state[r]};" for r in rows)}
-    }}
-}}
-"""
-
-
-def _grid(count: int) -> tuple[int]:
-    return (max(1, min(_MAX_BLOCKS, -(-count // _BLOCK))),)
-
-
-class CudaArithmetic:
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._squares = cupy.RawKernel(_SQUARES, "squares")
-        self._partial = cupy.empty(_MAX_BLOCKS, np.float64)
-
-    def zeros(self, *shape: int) -> Any:
-        return cupy.zeros(shape, np.float32)
-
-    def upload(self, values: Floats, out: Any) -> None:
-        self._device.upload(values, out)
-
-    def download(self, array: Any) -> Floats:
-        return self._device.to_host(array)
-
-    def squares(self, array: Any) -> float:
-        grid = _grid(array.size)
-        self._squares(grid, (_BLOCK,), (array, np.int64(array.size), self._partial))
-        return float(self._device.to_host(self._partial[: grid[0]]).sum())
-
-    def update_kernel(self, rule: str) -> Callable[..., None]:
-        # Without fused multiply-adds, the GPU rounds as the servers do.
-        kernel = cupy.RawKernel(update_source(rule), "update", options=("--fmad=false",))
-        kernel.compile()
-
-        def update(
-            w: Any, g: Any, s: Any, w2: Any, s2: Any, coefficients: Floats, start: int, stop: int
-        ) -> None:
-            bounds = np.int64(w.size), np.int64(start), np.int64(stop)
-            kernel(_grid(stop - start), (_BLOCK,), (w, g, s, w2, s2, *bounds, *coefficients))
-
-        return update
 
 
 class CupyGpu:

@@ -92,12 +92,13 @@ class Trainer:
         if device.name == "cpu":
             self._arithmetic: Callable[[], Arithmetic] = HostArithmetic
         else:
+            from pscluster.worker.engine.cuda.update import CudaArithmetic
             from pscluster.worker.engine.train import gpu_transfer
 
             self._mirror = gpu_transfer.CudaMirror(
                 device, self._layout, self._go_ahead, coded=spec.sync.codec != "none"
             )
-            self._arithmetic = functools.partial(gpu_transfer.CudaArithmetic, device)
+            self._arithmetic = functools.partial(CudaArithmetic, device)
         self._periods = (
             FlatPeriods(self._model, spec.sync, spec.optimizer, self._arithmetic()) if local else None
         )

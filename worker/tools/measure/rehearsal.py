@@ -80,8 +80,7 @@ class Rehearsal:
         if not work.gpu:
             self._optimizer = own = FlatOptimizer(model, HostArithmetic())
         else:
-            from pscluster.worker.engine.cuda.update import GraphUpdate
-            from pscluster.worker.engine.train.gpu_transfer import CudaArithmetic
+            from pscluster.worker.engine.cuda.update import CudaArithmetic, GraphUpdate
 
             own = FlatOptimizer(model, CudaArithmetic(self.device))
             scores = len(self.net.schedule(TRAIN).scores)
