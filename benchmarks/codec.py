@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.jobs import RESNET_VALUES, hardware
 from pscluster.common.codec.gpu import GpuCodec
-from pscluster.common.codec.host import Codec
+from pscluster.common.codec.host import HostCodec
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import TensorSpec
 
@@ -40,7 +40,7 @@ def on_cpu(values):
     other = np.zeros_like(values)
     show("copy", best(lambda: np.copyto(other, values), 1), 2 * PLAN.size)
     for name in ("bf16", "onebit"):
-        codec = Codec(PLAN, name)
+        codec = HostCodec(PLAN, name)
         encoder, packed = codec.encoder(), np.zeros(codec.offsets[-1], np.float32)
         places = [(chunk, PLAN.span(chunk), packed[codec.span(chunk)]) for chunk in PLAN.chunks]
 
@@ -73,7 +73,7 @@ def on_gpu(values):
         2 * PLAN.size,
     )
     for name in ("bf16", "onebit"):
-        packing = Codec(PLAN, name)
+        packing = HostCodec(PLAN, name)
         codec = GpuCodec(CupyGpu(), packing)
         seconds = best(lambda codec=codec: codec.encode(1, PLAN.chunks, gradient, (), None), 50, wait)
         show(f"{name}, encode", seconds, 3 * PLAN.size + packing.offsets[-1])

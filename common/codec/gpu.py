@@ -7,16 +7,25 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pscluster.common.codec.runs import START, WORD, Packing
+from pscluster.common.codec.runs import FORMATS, KIND, LOSSY, START, WORD, PackedLayout
 from pscluster.common.model.plan import stretches
 from pscluster.common.model.tensors import Floats
 
-SOURCE = Path(__file__).with_name("kernels.cu")
 THREADS, RUNS_IN_A_BLOCK = 256, 8
 
 
-class Gpu(Protocol):
-    """Arrays are flat float32. Everything is queued on the library's current stream."""
+def cuda_source() -> str:
+    """Returns the text of the kernels `encode` and `advance`, which handle every registered codec."""
+    lines = [f"namespace codec{number} {{{module.CUDA}}}" for number, module in enumerate(FORMATS.values())]
+    lines.append("#define FOR_EACH_CODEC(DO) " + " ".join(f"DO({n}, codec{n})" for n in range(len(FORMATS))))
+    return Path(__file__).with_name("kernels.cu").read_text().replace("#error CODECS", "\n".join(lines))
+
+
+class CodecDevice(Protocol):
+    """What `GpuCodec` needs from CuPy or PyTorch.
+
+    Arrays are flat float32. Everything is queued on the library's current stream.
+    """
 
     def zeros(self, count: int) -> Any: ...
 
@@ -25,18 +34,22 @@ class Gpu(Protocol):
     def download(self, array: Any, host: Floats) -> None: ...
 
     def launch(self, kernel: str, blocks: int, *arguments: Any) -> None:
-        """A kernel of `SOURCE`, with `THREADS` in a block. An argument is an array or a 64-bit integer."""
+        """Starts a kernel of `cuda_source`, with `THREADS` in a block. Arguments are arrays or int64s."""
 
 
 class GpuCodec:
-    """Keeps the residual, which is zeroed at a view change. Each direction may have a stream of its own."""
+    """Packs a worker's pushes and unpacks its replies on the GPU. Each may have a stream of its own.
 
-    def __init__(self, gpu: Gpu, packing: Packing) -> None:
+    It owns the residual, which is zeroed at a view change, and the packed arrays on the device.
+    """
+
+    def __init__(self, gpu: CodecDevice, packing: PackedLayout) -> None:
         self._gpu, self._offsets, plan = gpu, packing.offsets, packing.plan
         tables = [packing.runs(chunk).astype(np.int64) for chunk in plan.chunks]
         for chunk, table in enumerate(tables):
             table[:, START] += plan.span(chunk).start
             table[:, WORD] += packing.offsets[chunk]
+            table[table[:, KIND] == LOSSY, KIND] += list(FORMATS).index(packing.name)
         self._rows = [0, *itertools.accumulate(map(len, tables))]
         self._table = np.concatenate(tables).reshape(-1).view(np.float32)
         self._runs = gpu.zeros(len(self._table))

@@ -1,27 +1,29 @@
-// The GPU's codecs, in the format of runs.py. A warp takes one run, and keeps it in registers.
+// What all codecs share on the GPU, in the format of runs.py. A warp takes one run, and keeps it in registers.
+//
+// The CUDA text of each codec defines two device functions:
+//
+//   void pack(const float (&x)[EACH], int count, int lane, float* packed, float (&sent)[EACH])
+//       All lanes of a warp call it together. x[j] is value number j * WARP + lane of the run, or 0 behind its
+//       end. It writes the packed run, and sets sent[j] to the value that a receiver gets for x[j].
+//   float unpack(const float* packed, int i)
+//       Returns value number i of a packed run, with the same bits as on the CPU.
 
-enum { EXACT, BYTES, BF16, ONEBIT };
+enum { EXACT, BYTES, LOSSY };  // A lossy run's kind is LOSSY plus its codec's place in FORMATS.
 constexpr int WARP = 32, EACH = 512 / WARP;
 constexpr unsigned ALL = 0xffffffffu;
-constexpr float NEGLIGIBLE = 1e-30f;
 
 // Here start and word count from the beginning of the model.
 struct Run { long long start, count, word, kind, tensor; };
+
+__device__ int padded(int count) { return (count + 15) / 16 * 16; }
 
 __device__ float warp_total(float value) {
     for (int half = WARP / 2; half; half /= 2) value += __shfl_xor_sync(ALL, value, half);
     return value;
 }
 
-__device__ float mean(float total, int count) {
-    const float value = total / (count ? count : 1);
-    return fabsf(value) < NEGLIGIBLE ? 0.0f : value;
-}
-
-__device__ unsigned short to_half(float value) {
-    const unsigned bits = __float_as_uint(value);
-    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+// gpu.py replaces the next line by each codec's functions, in a namespace, and by the macro FOR_EACH_CODEC.
+#error CODECS
 
 extern "C" __global__ void encode(
         const Run* __restrict__ runs, long long first, long long stop, const float* __restrict__ absent,
@@ -29,8 +31,8 @@ extern "C" __global__ void encode(
     const long long row = first + ((long long)blockIdx.x * blockDim.x + threadIdx.x) / WARP;
     if (row >= stop) return;
     const Run run = runs[row];
-    const int lane = threadIdx.x % WARP, count = run.count, padded = (count + 15) / 16 * 16;
-    const bool lossy = run.kind >= BF16;
+    const int lane = threadIdx.x % WARP, count = run.count;
+    const bool lossy = run.kind >= LOSSY;
     const int present = lossy && absent[run.tensor] ? 0 : count;
     gradient += run.start, residual += run.start, packed += run.word;
     float x[EACH];
@@ -39,37 +41,21 @@ extern "C" __global__ void encode(
         const int i = j * WARP + lane;
         x[j] = i < present ? gradient[i] + (lossy ? residual[i] : 0.0f) : 0.0f;
     }
-    if (run.kind == ONEBIT) {
-        float above = 0, below = 0;
-        int negative = 0;
-        unsigned own = 0;
-#pragma unroll
-        for (int j = 0; j < EACH; j++) {
-            const unsigned signs = __ballot_sync(ALL, x[j] >= 0);
-            if (lane == j) own = signs;
-            negative += __popc(~signs);
-            if (x[j] >= 0) above += x[j]; else below += x[j];
-        }
-        const float high = mean(warp_total(above), count - negative), low = mean(warp_total(below), negative);
-        if (lane < 2) packed[lane] = lane ? low : high;
-        if (lane * WARP < count) ((unsigned*)packed)[2 + lane] = own;
+    if (lossy) {
+        float sent[EACH] = {};
+#define PACK(number, codec) if (run.kind == LOSSY + number) codec::pack(x, count, lane, packed, sent);
+        FOR_EACH_CODEC(PACK)
 #pragma unroll
         for (int j = 0; j < EACH; j++)
-            if (j * WARP + lane < present) residual[j * WARP + lane] = x[j] - (x[j] >= 0 ? high : low);
+            if (j * WARP + lane < present) residual[j * WARP + lane] = x[j] - sent[j];
         return;
     }
 #pragma unroll
     for (int j = 0; j < EACH; j++) {
         const int i = j * WARP + lane;
-        if (i >= padded) continue;
-        if (run.kind == EXACT) {
-            packed[i] = x[j];
-        } else if (run.kind == BYTES) {
-            ((unsigned char*)packed)[i] = x[j];
-        } else {
-            const unsigned short half = ((unsigned short*)packed)[i] = to_half(x[j]);
-            if (i < present) residual[i] = x[j] - __uint_as_float((unsigned)half << 16);
-        }
+        if (i >= padded(count)) continue;
+        if (run.kind == EXACT) packed[i] = x[j];
+        else ((unsigned char*)packed)[i] = x[j];
     }
 }
 
@@ -80,11 +66,10 @@ extern "C" __global__ void advance(
     const long long row = first + ((long long)blockIdx.x * blockDim.x + threadIdx.x) / WARP;
     if (row >= stop) return;
     const Run run = runs[row];
-    const int lane = threadIdx.x % WARP;
     packed += run.word, weights += run.start;
-    for (int i = lane; i < run.count; i += WARP) {
-        if (run.kind == ONEBIT) weights[i] += packed[!(((const unsigned*)packed)[2 + i / WARP] >> lane & 1)];
-        else if (run.kind == BF16) weights[i] += __uint_as_float((unsigned)((const unsigned short*)packed)[i] << 16);
-        else weights[i] = run.kind == BYTES ? ((const unsigned char*)packed)[i] : packed[i];
+    for (int i = threadIdx.x % WARP; i < run.count; i += WARP) {
+#define ADD(number, codec) if (run.kind == LOSSY + number) weights[i] += codec::unpack(packed, i); else
+        FOR_EACH_CODEC(ADD)
+        weights[i] = run.kind == BYTES ? ((const unsigned char*)packed)[i] : packed[i];
     }
 }

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from pscluster.common.model.plan import LINE
@@ -24,19 +25,42 @@ def _each(value: int) -> Any:
     return ir.Constant(_integers(32), [value] * LINE)
 
 
-class _Lanes(types.Type):
+class _Sixteen(types.Type):
     def __init__(self) -> None:
         super().__init__("pscluster.lanes")
 
 
-@register_model(_Lanes)
+@register_model(_Sixteen)
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, _FLOATS)
 
 
-_V, _MASK, _INDEX = _Lanes(), types.uint16, types.intp
+_V, _MASK, _INDEX = _Sixteen(), types.uint16, types.intp
 _ARRAY = object()
+"""Marks a parameter that takes a float32 array, or a bare pointer."""
+
+inlined = njit(nogil=True, error_model="numpy", forceinline=True, _nrt=False)
+"""Compiles a part of a kernel. It keeps no reference counts, which would cost as much as the arithmetic."""
+
+
+@inlined
+def groups(count: int) -> int:
+    """Returns how many groups of sixteen hold so many values."""
+    return (count + LINE - 1) // LINE
+
+
+@intrinsic
+def call(typing: Any, address: Any, arguments: Any) -> Any:
+    """Calls the C function at `address`, which returns nothing, with a tuple of exactly its types."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in given])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), given)
+        return context.get_dummy_value()
+
+    return types.void(address, arguments), generate
 
 
 def _operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -45,8 +69,10 @@ def _operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], 
     def decorate(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             plain = [
-                context.make_array(kind)(context, builder, value).data if wanted is _ARRAY else value
-                for wanted, kind, value in zip(parameters, signature.args, values, strict=True)
+                context.make_array(kind)(context, builder, value).data
+                if isinstance(kind, types.Array)
+                else value
+                for kind, value in zip(signature.args, values, strict=True)
             ]
             made = emit(builder, *plain)
             return context.get_dummy_value() if result is types.void else made
@@ -67,8 +93,13 @@ def _operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], 
 
 
 def _at(builder: Any, kind: Any, data: Any, word: Any, group: Any) -> Any:
-    """The `group`th item of type `kind`, counted from a word of a float32 array."""
+    """Returns a pointer to the `group`th item of type `kind`, counted from a word of a float32 array."""
     return builder.gep(builder.bitcast(builder.gep(data, [word]), kind.as_pointer()), [group])
+
+
+@_operation(types.CPointer(types.float32), _ARRAY, _INDEX)
+def pointer(builder: Any, data: Any, word: Any) -> Any:
+    return builder.gep(data, [word])
 
 
 @_operation(_V, _ARRAY, _INDEX, _INDEX)

@@ -2,6 +2,8 @@
 
 Code never compares a codec's name. It looks the codec up and asks what it needs to know, as in
 `CODECS[view.sync.codec].packs`. Importing this module loads no kernel.
+
+To add a codec, write a module that defines what `format.RunFormat` lists, and add its line to `CODECS`.
 """
 
 from dataclasses import dataclass

@@ -5,49 +5,45 @@ A packed chunk is an array of 32-bit words, typed float32 so that it travels lik
 
     EXACT   the float32 values
     BYTES   a byte for each value
-    BF16    the upper half of each float32, rounded to the nearest even
-    ONEBIT  the mean of the values >= 0, the mean of the others, and a bit for each value: 1 if it is >= 0
+    LOSSY   whatever the codec's own module makes of them
 """
 
+import importlib
 import itertools
+from typing import cast
 
 import numpy as np
 import numpy.typing as npt
 
+from pscluster.common.codec.format import RunFormat
+from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import LINE, Plan
 from pscluster.common.model.tensors import TensorSpec
 
 RUN = 512
-LEAST_FOR_ONEBIT = 4096
-"""Smaller tensors go exactly: they would save little, and a bias suffers most."""
-NEGLIGIBLE = 1e-30
-"""A smaller mean is sent as 0, or a dead unit's residual would decay into subnormals, which are slow."""
-EXACT, BYTES, BF16, ONEBIT = range(4)
+EXACT, BYTES, LOSSY = range(3)
 START, COUNT, WORD, KIND, TENSOR = range(5)
 """The columns of a table of runs. START and WORD count from the beginning of the chunk."""
 
 Runs = npt.NDArray[np.int32]
 
-
-def _kind(tensor: TensorSpec, codec: str) -> int:
-    if tensor.kind != "param":
-        return BYTES if tensor.kind == "bytes" else EXACT
-    if codec == "bf16":
-        return BF16
-    return ONEBIT if tensor.size >= LEAST_FOR_ONEBIT else EXACT
-
-
-def _words(kind: int, count: int) -> int:
-    groups = -(-count // LINE)
-    return 2 + -(-groups // 2) if kind == ONEBIT else groups * {EXACT: 16, BYTES: 4, BF16: 8}[kind]
+FORMATS = {
+    name: cast(RunFormat, importlib.import_module(codec.module))
+    for name, codec in CODECS.items()
+    if codec.module
+}
+"""The module of each codec that packs. All are loaded at once, so that a change of codec need not wait."""
 
 
-class Packing:
-    """Packed chunks lie one behind the other in a flat array, which is never longer than the plain one."""
+class PackedLayout:
+    """Says where each run of a model lies when it is packed. It holds no values.
+
+    Packed chunks lie one behind the other in a flat array, which is never longer than the plain one.
+    """
 
     def __init__(self, plan: Plan, codec: str) -> None:
-        self.plan = plan
-        self._kinds = [_kind(tensor, codec) for tensor in plan.tensors]
+        self.plan, self.name, self._format = plan, codec, FORMATS[codec]
+        self._kinds = [self._kind(tensor) for tensor in plan.tensors]
         lengths = (
             sum(self._segment_words(index, stop - start) for index, start, stop, _ in segments)
             for segments in plan.segments
@@ -66,7 +62,7 @@ class Packing:
             tables, word = [np.empty((0, 5), np.int32)], 0
             for index, start, stop, _ in self.plan.segments[chunk]:
                 kind, starts = self._kinds[index], np.arange(start, stop, RUN)
-                words = word + np.arange(len(starts)) * _words(kind, RUN)
+                words = word + np.arange(len(starts)) * self._words(kind, RUN)
                 columns = np.broadcast_arrays(starts, np.minimum(stop - starts, RUN), words, kind, index)
                 tables.append(np.stack(columns, 1).astype(np.int32))
                 word += self._segment_words(index, stop - start)
@@ -75,4 +71,15 @@ class Packing:
 
     def _segment_words(self, tensor: int, count: int) -> int:
         kind, (whole, rest) = self._kinds[tensor], divmod(count, RUN)
-        return whole * _words(kind, RUN) + (_words(kind, rest) if rest else 0)
+        return whole * self._words(kind, RUN) + (self._words(kind, rest) if rest else 0)
+
+    def _kind(self, tensor: TensorSpec) -> int:
+        if tensor.kind == "bytes":
+            return BYTES
+        return LOSSY if tensor.kind == "param" and tensor.size >= self._format.SMALLEST else EXACT
+
+    def _words(self, kind: int, count: int) -> int:
+        if kind == LOSSY:
+            return self._format.words(count)
+        padded = -(-count // LINE) * LINE
+        return padded // 4 if kind == BYTES else padded

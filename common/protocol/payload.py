@@ -7,7 +7,7 @@ from pscluster.common.model.plan import Plan, page_values
 from pscluster.common.model.tensors import Floats, Model
 
 if TYPE_CHECKING:
-    from pscluster.common.codec.host import Codec
+    from pscluster.common.codec.host import HostCodec
 
 
 class Payloads:
@@ -19,13 +19,13 @@ class Payloads:
     def __init__(self, model: Model, plan: Plan) -> None:
         self.model, self.plan = model, plan
         self.stride = page_values(plan.size)
-        self.codec: Codec | None = None
+        self.codec: HostCodec | None = None
         if CODECS[model.sync.codec].packs:
             from pscluster.common.codec import host
 
-            self.codec = host.Codec(plan, model.sync.codec)
+            self.codec = host.HostCodec(plan, model.sync.codec)
 
-    def packer(self, step: int) -> "Codec | None":
+    def packer(self, step: int) -> "HostCodec | None":
         """Returns the codec of the pushes at version `step`, or None if they go exactly."""
         return self.codec if step >= self.model.sync.exact_steps else None
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pscluster.common.codec.gpu import SOURCE, THREADS
+from pscluster.common.codec.gpu import THREADS, cuda_source
 from pscluster.common.model.tensors import Floats
 
 
@@ -18,7 +18,7 @@ def _check(status: int, call: str) -> None:
 def _compile(capability: tuple[int, int]) -> Any:
     nvrtc = ctypes.CDLL(f"libnvrtc.so.{str(torch.version.cuda).partition('.')[0]}")
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
-    source = SOURCE.read_bytes()
+    source = cuda_source().encode()
     _check(nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"codec.cu", 0, None, None), "NVRTC")
     try:
         options = (ctypes.c_char_p * 1)(b"--gpu-architecture=sm_%d%d" % capability)
@@ -32,7 +32,7 @@ def _compile(capability: tuple[int, int]) -> Any:
 
 
 class TorchGpu:
-    """A `Gpu` for the codecs. Making one raises OSError if the kernels cannot be built."""
+    """A `CodecDevice` for the codecs. Making one raises OSError if the kernels cannot be built."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._cuda = device, ctypes.CDLL("libcuda.so.1")

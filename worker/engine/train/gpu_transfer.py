@@ -11,7 +11,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pscluster.common.codec.gpu import SOURCE, THREADS, GpuCodec
+from pscluster.common.codec.gpu import THREADS, GpuCodec, cuda_source
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.update import Hyper
@@ -29,10 +29,10 @@ _TO_DEVICE, _TO_HOST = 1, 2
 
 
 class CupyGpu:
-    """A `Gpu` for the codecs."""
+    """A `CodecDevice` for the codecs."""
 
     def __init__(self) -> None:
-        module = cupy.RawModule(code=SOURCE.read_text())
+        module = cupy.RawModule(code=cuda_source())
         self._kernels = {name: module.get_function(name) for name in ("encode", "advance")}
 
     def zeros(self, count: int) -> Any:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Layout
 from pscluster.common.optim.rules import RULES, choose_rule
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import MAX_BATCH, JobSpec, TrainSpec
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.sync import SyncSpec
@@ -28,7 +30,6 @@ PROCESS_BYTES = 200 << 20
 """An allowance for Python and its libraries."""
 _LANE_BYTES = (2 << 20) + 4096
 """Each of a GPU's streams has room for partial sums, beside its workspace."""
-_PACKED = {"bf16": 1 / 2, "onebit": 1 / 28}
 
 
 class SetSize(NamedTuple):
@@ -143,9 +144,9 @@ def _copies(work: Workload) -> dict[str, list[int]]:
     if work.servers:
         weights += [size] * (1 if work.gpu else 2)  # The next version arrives beside the one in use.
         gradients.append(size)
-    if work.servers and work.sync.codec != "none":
-        gradients += [size, *[math.ceil(size * _PACKED[work.sync.codec])] * (1 + work.gpu)]
-    if not work.servers or work.sync.mode == "local":
+    if work.servers and CODECS[work.sync.codec].packs:
+        gradients += [size, *[math.ceil(size * CODECS[work.sync.codec].ratio)] * (1 + work.gpu)]
+    if not work.servers or MODES[work.sync.mode].has_periods:
         weights.append(size)
         gradients.append(size)
         state.append(size * state_rows(work.optimizer))

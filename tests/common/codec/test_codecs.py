@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pscluster.common.codec import runs
+from pscluster.common.codec import onebit
 from pscluster.common.codec.gpu import GpuCodec
-from pscluster.common.codec.host import Codec
+from pscluster.common.codec.host import HostCodec
 from pscluster.common.model.plan import GRAIN, Plan
 from pscluster.common.model.tensors import TensorSpec
 
@@ -62,8 +62,8 @@ def decoded(codec, packed):
 
 
 def test_the_published_example_of_one_bit(monkeypatch):
-    monkeypatch.setattr(runs, "LEAST_FOR_ONEBIT", 0)
-    codec = Codec(Plan([TensorSpec("x", (5,))], GRAIN), "onebit")
+    monkeypatch.setattr(onebit, "SMALLEST", 0)
+    codec = HostCodec(Plan([TensorSpec("x", (5,))], GRAIN), "onebit")
     encoder = codec.encoder()
     packed = encoded(encoder, codec, np.array([0.5, -1, 1.5, -3, 0, *[0] * 11], np.float32))
     assert packed[:2] == pytest.approx([2 / 3, -2])
@@ -77,7 +77,7 @@ def test_a_push_is_the_formula_for_any_tensors_and_chunks(name, sizes, pages):
     plan = Plan(
         [TensorSpec(f"t{i}", (size,)) for i, size in enumerate(sizes)] + [*TENSORS[-2:]], pages * GRAIN
     )
-    codec, flat = Codec(plan, name), noise(0, plan)
+    codec, flat = HostCodec(plan, name), noise(0, plan)
     assert codec.offsets[-1] <= plan.size
     found = decoded(codec, encoded(codec.encoder(), codec, flat))
     np.testing.assert_allclose(found, quantised(name, flat, plan), rtol=1e-6 if name == "onebit" else 0)
@@ -85,7 +85,7 @@ def test_a_push_is_the_formula_for_any_tensors_and_chunks(name, sizes, pages):
 
 @CODECS
 def test_what_a_push_misses_goes_with_later_ones_until_the_view_changes(name):
-    codec = Codec(PLAN, name)
+    codec = HostCodec(PLAN, name)
     encoder, steps = codec.encoder(), [noise(seed) for seed in range(20)]
     sent = sum(decoded(codec, encoded(encoder, codec, flat)) for flat in steps)
     assert np.abs(encoder._residual).max() > 1e-3
@@ -103,7 +103,7 @@ def test_what_a_push_misses_goes_with_later_ones_until_the_view_changes(name):
 
 @CODECS
 def test_workers_follow_the_published_weights_bit_for_bit_and_those_reach_the_master(name):
-    codec, master = Codec(PLAN, name), noise(1)
+    codec, master = HostCodec(PLAN, name), noise(1)
     published, workers = noise(2), noise(2)
     for _ in range(150):
         for chunk in PLAN.chunks:
@@ -117,13 +117,13 @@ def test_workers_follow_the_published_weights_bit_for_bit_and_those_reach_the_ma
 @CODECS
 @pytest.mark.parametrize("bits", [0x7F800000, 0xFF800000, 0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF])
 def test_what_is_not_finite_stays_so(name, bits):
-    codec, flat = Codec(PLAN, name), noise(3)
+    codec, flat = HostCodec(PLAN, name), noise(3)
     flat.view(np.uint32)[4098] = bits
     assert not np.isfinite(decoded(codec, encoded(codec.encoder(), codec, flat))).all()
 
 
 def test_one_bit_takes_a_28th():
-    codec = Codec(Plan([TensorSpec("large", (1 << 20,))], 1 << 18), "onebit")
+    codec = HostCodec(Plan([TensorSpec("large", (1 << 20,))], 1 << 18), "onebit")
     assert codec.offsets[-1] == (1 << 20) * 18 // 512
 
 
@@ -144,7 +144,7 @@ def gpu(request):
 @pytest.mark.gpu
 @CODECS
 def test_a_gpu_packs_and_unpacks_as_the_cpu_does(name, gpu):
-    (gpu, synchronize), codec = gpu, Codec(PLAN, name)
+    (gpu, synchronize), codec = gpu, HostCodec(PLAN, name)
     on_gpu, encoder = GpuCodec(gpu, codec), codec.encoder()
     gradient, weights = gpu.zeros(PLAN.size), gpu.zeros(PLAN.size)
     expected, found = np.zeros((2, PLAN.size), np.float32)
