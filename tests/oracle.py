@@ -4,9 +4,9 @@ import pytest
 
 from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.common.spec.load import load_job
-from pscluster.worker.data.dataset import open_data
 from pscluster.worker.engine.train.declare import declare
 from pscluster.worker.training.sample_order import BatchOrder
+from tests.worker.data.rig import open_data
 
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "rmsprop": "RMSprop"}
 

@@ -39,7 +39,7 @@ __all__ = [
 
 
 def raw_sources(data: Any) -> Iterator[tuple[Key, dict[str, Any]]]:
-    """Every source of a `data` section that is not validated yet, by its key within that section."""
+    """Yields every source of a `data` section that is not validated yet, by its key within that section."""
 
     def sections(raw: Any) -> dict[str, Any]:
         return {k: v for k, v in raw.items() if isinstance(v, dict)} if isinstance(raw, dict) else {}
@@ -52,7 +52,7 @@ def raw_sources(data: Any) -> Iterator[tuple[Key, dict[str, Any]]]:
 
 
 def set_key(phase: str) -> Key:
-    """Where a phase's set is, within the `data` section."""
+    """Returns where a phase's set is, within the `data` section."""
     return (phase,) if phase in ("train", "test") else ("tests", phase)
 
 
@@ -69,12 +69,12 @@ class DataSpec(Section):
 
     @property
     def sources(self) -> dict[str, SourceSpec]:
-        """By phase. A holdout has none of its own."""
+        """Returns each phase's set. A holdout is not among them, since it has no files of its own."""
         return {"train": self.train} | ({"test": self.test} if self.test else {}) | (self.tests or {})
 
     @property
     def files(self) -> dict[Key, str | RemoteFile]:
-        """Every file and folder that a set names, by its key within this section."""
+        """Returns every file and folder that a set names, by its key within this section."""
         found: dict[Key, str | RemoteFile] = {}
         for phase, source in self.sources.items():
             found |= {(*set_key(phase), key): file for key, file in source.files.items()}

@@ -29,7 +29,10 @@ def _raw_format(raw: dict[str, Any]) -> Any:
 
 
 def following(train: Any, test: Any) -> Any:
-    """A test set that is prepared differently by an oversight would give wrong metrics silently."""
+    """Returns the raw test set with the keys that it takes from the training set.
+
+    Otherwise a test set could be prepared differently by an oversight, and give wrong metrics silently.
+    """
     if not (isinstance(train, dict) and isinstance(test, dict)):
         return test
     groups: list[tuple[str, ...]] = list(_INHERITED)

@@ -21,7 +21,7 @@ class RemoteFile(Section):
 
     @property
     def urls(self) -> list[str]:
-        """Mirrors, in the order in which they are tried."""
+        """Returns mirrors, in the order in which they are tried."""
         return [self.url] if isinstance(self.url, str) else self.url
 
     @property

@@ -46,7 +46,7 @@ PerValue = float | Annotated[list[float], Field(min_length=1)] | DataFile
 
 
 def implied_format(name: str, given: dict[str, Any]) -> str | None:
-    """What a file's name and the other keys of its set say about its format."""
+    """Returns what a file's name and the other keys of its set say about its format."""
     name = name.rstrip("/").rsplit("/", 1)[-1].lower()
     if re.search(r"\.np[yz](\.gz)?$", name):
         return "npy"
@@ -82,9 +82,9 @@ class SourceSpec(Section):
     columns: Columns | None = None
     ignore: Column | list[Column] | None = None
     categorical: dict[str, Columns] | None = None
-    """Inputs of int64 keys, by name."""
+    """Maps an input's name to columns whose cells become int64 keys."""
     indexed: dict[str, Columns] | None = None
-    """Likewise, but the training set's values are numbered from 1, and any other is 0."""
+    """As `categorical`, but the training set's values are numbered from 1, and any other value is 0."""
     datasets: dict[str, Text] | None = Field(None, min_length=1)
     """The HDF5 data set behind each input."""
     records: Literal["caffe", "singa"] | None = None
@@ -104,12 +104,15 @@ class SourceSpec(Section):
     standardize: bool = False
     crop: Size | None = None
     corner: Literal["random", "centre", "top_left"] | None = None
-    """By default random in training, and the centre in a test."""
+    """By default, the crop is random in training and at the centre in a test."""
     mirror: bool | None = None
     start: int | None = Field(None, ge=0, lt=2**62)
     """The sample that comes first; those before it come last."""
     extra: dict[str, "SourceSpec"] | None = Field(None, max_length=64)
-    """Further files, read row by row beside these. One's `data` is NAME, and its `label` NAME_label."""
+    """Further files, read row by row beside these.
+
+    The one called NAME gives the inputs NAME and NAME_label.
+    """
     samples: Count | None = None
     batch: Count | None = None
     every: Count | None = None
@@ -124,16 +127,16 @@ class SourceSpec(Section):
 
     @property
     def files(self) -> dict[str, str | RemoteFile]:
-        """The files and folders that are named, by key; without those of `extra`."""
+        """Returns the files and folders that this set names, by key. Those under `extra` are left out."""
         return {key: file for key in FILE_KEYS if isinstance(file := getattr(self, key), str | RemoteFile)}
 
     @property
     def kind(self) -> str:
-        """The format of the main file."""
+        """Returns the format of the main file."""
         return self.format_of(self.path or self.inputs or self.labels or "") or "csv"
 
     def format_of(self, file: str | RemoteFile) -> str | None:
-        """The stated format, or else the one that the keys and the file's name imply."""
+        """Returns the stated format, or else the one that the keys and the file's name imply."""
         implied = implied_format(file if isinstance(file, str) else file.name, vars(self))
         return self.format or implied or (None if self.path is None else "csv")
 

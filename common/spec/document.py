@@ -43,7 +43,7 @@ class Document:
 
 
 def parse_yaml(text: str) -> Document:
-    """Parse one document or raise YamlError. Aliases are copies, so editing one place changes no other."""
+    """Parses one document or raises YamlError. Aliases are copies, so editing one place changes no other."""
     text = _ODD_BLANK.sub(lambda match: match["kept"] or " ", text)
     try:
         return _Builder(text).document()
@@ -65,6 +65,8 @@ def parse_yaml(text: str) -> Document:
 
 
 class _Builder:
+    """Builds one document's values from PyYAML's events for `parse_yaml`, and enforces the limits."""
+
     def __init__(self, text: str) -> None:
         self._events = yaml.parse(text, Loader=yaml.SafeLoader)
         self._lines: dict[Key, int] = {}
@@ -144,7 +146,7 @@ def _line(event: Any) -> int:
 
 
 def plain_scalar(text: str) -> object:
-    """What `text` means when it has no quotes."""
+    """Returns what `text` means when it has no quotes."""
     if text.lower() in _CONSTANTS:
         return _CONSTANTS[text.lower()]
     if len(text) <= _LONGEST_NUMBER:
@@ -156,12 +158,12 @@ def plain_scalar(text: str) -> object:
 
 
 def dotted(key: Key) -> str:
-    """A key as `--set` spells it."""
+    """Returns a key as `--set` spells it."""
     return ".".join(map(str, key))
 
 
 def dump_yaml(value: object) -> str:
-    """YAML that `parse_yaml` reads back as `value`."""
+    """Returns YAML that `parse_yaml` reads back as `value`."""
 
     class Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: object) -> bool:

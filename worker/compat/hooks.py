@@ -1,4 +1,4 @@
-"""What runs beside the coordinator of a job that keeps another framework's habits: its log and its files."""
+"""What a job that came from Caffe or SINGA needs at launch: its starting point, its log and its exports."""
 
 import json
 import os
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pscluster.worker.compat.snapshots import Exporter, Snapshot
 
 EXPORT_BACKLOG = 64
-"""The checkpoints that may wait to be exported."""
+"""This many checkpoints may wait to be exported."""
 
 
 def starting_point(
@@ -37,19 +37,28 @@ def starting_point(
 
         state = Snapshot(snapshot)
         files = [str(state.weights)]
+    if not files:
+        return list(overrides), state
     value = json.dumps(files[0] if len(files) == 1 else files, ensure_ascii=False)
-    return [*overrides, *[f"model.weights={value}"] * bool(files)], state
+    return [*overrides, f"model.weights={value}"], state
 
 
 def weights_notices(graph: Graph) -> list[str]:
-    """Raises InputError if `model.weights` does not suit the graph."""
+    """Returns a notice of the tensors that `model.weights` lacks.
+
+    Raises InputError if the files do not fit.
+    """
     fresh = graph.check_weights()
     names = ", ".join(fresh[:12]) + (f" and {len(fresh) - 12} more" if len(fresh) > 12 else "")
     return [f"the weights lack {names}; those start afresh"] if fresh and graph.weights else []
 
 
 def for_coordinator(spec: JobSpec) -> str:
-    """The job as JSON. Where checkpoints are exported, the exporter decides when one may go."""
+    """Returns the job as JSON for the coordinator.
+
+    If checkpoints are exported, the coordinator is told to keep more of them, and the exporter removes the
+    old ones.
+    """
     if spec.checkpoint.export:
         longer = spec.checkpoint.model_copy(update={"keep": spec.checkpoint.keep + EXPORT_BACKLOG})
         spec = spec.model_copy(update={"checkpoint": longer})
@@ -57,7 +66,10 @@ def for_coordinator(spec: JobSpec) -> str:
 
 
 class Escort:
-    """For most jobs it does nothing, and imports nothing."""
+    """Owns a job's Caffe or SINGA log and its exporter, for whoever follows the job's events.
+
+    For most jobs it does nothing, and imports nothing.
+    """
 
     def __init__(self, spec: JobSpec, graph: Graph | None, model: Model | None, folder: RunFolder) -> None:
         self._dialect: Dialect | None = None

@@ -22,20 +22,22 @@ def _number(value: float | None) -> str:
 
 
 def _figure_of(scores: Sequence[Score[Any]], score: Score[Any]) -> str:
-    """The name under which the engine reports this score."""
+    """Returns the name under which the engine reports this score."""
     totals = totals_of(scores, [(float(other is score), 1.0) for other in scores], 1)
     own = [name for name, total in totals.items() if total and name != "samples" and " " not in name]
     return own[-1] if own else score.name
 
 
 def _output(net: str, number: int, score: Score[Any], value: float | None) -> str:
-    """An importer ends a name with `_` where it was taken."""
+    """Returns Caffe's line for one score. A `_` that the importer added to free the name is dropped."""
     line = f"    {net} net output #{number}: {score.name.rstrip('_')} = {_number(value)}"
     weighted = None if value is None else score.weight * value
     return f"{line} (* {score.weight:g} = {_number(weighted)} loss)" if score.weight else line
 
 
 class Dialect:
+    """Words a job's events as Caffe or SINGA would, and owns that log's file. `Hooks` calls it."""
+
     def __init__(self, spec: JobSpec, graph: Graph, steps: int, folder: RunFolder) -> None:
         assert spec.train.display
         self._spec, self._options, self._graph, self._steps = spec, spec.train.display, graph, steps
@@ -45,7 +47,10 @@ class Dialect:
         self._shown = 0
 
     def lines(self, event: Event) -> list[str]:
-        """To show in place of the event's text. They also go to a log, with the prefix that parsers want."""
+        """Returns the lines to show for an event.
+
+        They also go to a log, with the prefix that parsers want.
+        """
         kind, caffe = event.get("kind"), self._options.style == "caffe"
         if kind == "display":
             lines = list(self._caffe_step(event) if caffe else self._singa_step(event))
@@ -53,9 +58,12 @@ class Dialect:
             lines = list(self._caffe_test(event) if caffe else self._singa_test(event))
         else:
             lines = [event["text"]] if kind == "snapshot" else []
-        finished = kind == "end" and event.get("state") == "finished"
-        marks = [f"Solving {self._spec.name}"] * (kind == "start") + ["Optimization Done."] * finished
-        if logged := lines + marks * caffe:
+        logged = lines
+        if caffe and kind == "start":
+            logged = [f"Solving {self._spec.name}"]
+        elif caffe and kind == "end" and event.get("state") == "finished":
+            logged = ["Optimization Done."]
+        if logged:
             at = event.get("time") or time.time()
             clock = f"{time.strftime('%m%d %H:%M:%S', time.localtime(at))}.{int(at % 1 * 1e6):06d}"
             with (

@@ -27,21 +27,21 @@ _CAFFE = re.compile(r"\b(layers?\s*:?\s*[{<]|(train_)?net(_param)?\s*[:{<]|(base
 
 @dataclass(frozen=True)
 class OpenedJob(LoadedJob):
-    """Errors within `located()` name the file and the line that a key was translated from."""
+    """A job from a file of any format. Errors within `located()` name the line that a key came from."""
 
     format: Format = "pscluster"
     notices: Sequence[str] = ()
     inputs: Mapping[str, Mapping[str, Input]] = field(default_factory=dict)
-    """Each phase's, where an imported file tells them without its data."""
+    """Each phase's inputs, if an imported file tells them without its data."""
     batches: Mapping[str, int] = field(default_factory=dict)
     """The samples of one pass in each phase, as an imported file has them."""
     tops: "Callable[[str, int | None], list[Tops]] | None" = None
-    """Of a Caffe net: `tops(phase, batch)` is its table of data bytes, by default at its own batch."""
+    """For a Caffe net, `tops(phase, batch)` gives its table of data bytes, by default at its own batch."""
     without_gpu: str = ""
     """A notice for the case that no worker gets a GPU."""
 
     def graph(self) -> "Graph":
-        """The model without its data. Raises InputError, already located."""
+        """Returns the model without its data. Raises InputError, already located."""
         from pscluster.worker.engine.graph.build import build_graph
 
         if self.spec.model is None:
@@ -60,7 +60,7 @@ class OpenedJob(LoadedJob):
 
 
 def open_job(job: str, overrides: Sequence[str] = ()) -> OpenedJob:
-    """A job to train: whatever `load_job` takes, a Caffe solver or a SINGA job. Raises InputError."""
+    """Opens a job to train: whatever `load_job` takes, a Caffe solver or a SINGA job. Raises InputError."""
     opened = _open(job, overrides, training=True)
     if not (opened.spec.script or opened.spec.data):
         with opened.located():
@@ -76,15 +76,17 @@ def open_model(
     stages: Sequence[str] = (),
     shape: Sequence[int] | None = None,
 ) -> OpenedJob:
-    """Also takes a Caffe net, and a job with `model.inputs` alone. `spec.data` may be None, or absent files.
+    """Opens a job for its model.
 
+    Unlike `open_job`, it takes a Caffe net, and a job with `model.inputs` alone. So `spec.data` may be None,
+    or may name absent files.
     `shape` is that of a sample of `data`, for imported files that do not tell it.
     """
     return _open(model, overrides, False, level, stages, tuple(shape) if shape else None)
 
 
 def format_of(path: Path) -> Format:
-    """By content, since these files go by many names. One that says nothing is judged by its suffix."""
+    """Tells a job's format by its content, since these files go by many names, or else by its suffix."""
     if path.suffix in (".py", ".yaml", ".yml") or not path.is_file():
         return "pscluster"
     try:

@@ -32,7 +32,7 @@ CHUNK_VALUES = 1 << 22
 
 
 def _history(graph: Graph, model: Model) -> list[tuple[int | None, str | None, tuple[int, ...]]]:
-    """For each blob of a solver's state: its tensor, its row of our state, and its shape.
+    """Returns, for each blob of a solver's state, its tensor, its row of our state, and its shape.
 
     Caffe keeps one for every blob of the training net, even where it stays zero.
     """
@@ -41,7 +41,7 @@ def _history(graph: Graph, model: Model) -> list[tuple[int | None, str | None, t
     for holder in holders(graph):
         if trained.issuperset(holder.tensors):
             own: list[int | str] = [*holder.tensors, holder.name]
-            for key, shape in zip(own, [*holder.shapes, *[(1,)] * holder.means], strict=False):
+            for key, shape in zip(own, holder.blob_shapes, strict=False):
                 blobs.setdefault(key, shape)
     return [
         (key, row, shape)
@@ -69,7 +69,10 @@ class _Stored(Mapping[str, Floats]):
 
 
 class Exporter:
-    """Follows the checkpoints of a run's folder. It also removes old ones, once it has seen them."""
+    """Exports a run's checkpoints as they appear, on a thread that it owns.
+
+    `Hooks` starts and ends it. It also removes old checkpoints, once it has seen them.
+    """
 
     def __init__(self, spec: JobSpec, graph: Graph, model: Model, folder: RunFolder) -> None:
         assert spec.checkpoint.export
@@ -82,7 +85,7 @@ class Exporter:
         self._thread.start()
 
     def finish(self) -> None:
-        """After the job's processes have ended. It takes as long as writing what is left."""
+        """Writes what is left, however long that takes. Call it after the job's processes have ended."""
         self._ended.set()
         self._thread.join()
         result = self._folder.read_result()
@@ -134,7 +137,7 @@ class Exporter:
 
     def _caffe(self, step: int, values: _Stored, state: Path) -> Iterator[tuple[Path, str]]:
         hdf5, spec = self._options.format == "caffe_hdf5", self._spec
-        stem, suffix = f"{self._options.prefix or spec.slug}_iter_{step}", ".h5" * hdf5
+        stem, suffix = f"{self._options.prefix or spec.slug}_iter_{step}", ".h5" if hdf5 else ""
         weights, form = self._target / f"{stem}.caffemodel{suffix}", "HDF5" if hdf5 else "binary proto"
         write_caffemodel(weights, self._graph, values, spec.name)
         yield weights, f"Snapshotting to {form} file {weights}"
@@ -169,7 +172,7 @@ class Exporter:
         yield path, f"checkpoint to {path}"
 
     def _copy(self, path: Path, folder: Path, step: int) -> None:
-        """The next job of a chain reads this place, so it must have the newest. Nothing is lost."""
+        """Copies an export to where the next job of a chain reads it. An earlier file there is set aside."""
         if os.path.lexists(copy := folder / path.name):
             self._note("warning", f"the earlier {copy} is now {set_aside(copy).name}", step)
         folder.mkdir(parents=True, exist_ok=True)
@@ -182,7 +185,10 @@ class Exporter:
 
 
 class Snapshot:
-    """`--snapshot`: a solver's state, which becomes the first checkpoint of a new run. Raises InputError."""
+    """The solver's state that `--snapshot` names, which becomes the first checkpoint of a new run.
+
+    The launcher calls `check` and then `install`. All methods raise InputError.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -218,7 +224,9 @@ class Snapshot:
                 f"{self._path} is of iteration {step}, and the job ends at {model.steps}; raise max_iter"
             )
         wanted = _history(graph, model)
-        fault = f"it has {len(blobs)} blobs of history, not {len(wanted)}" * (len(blobs) != len(wanted))
+        fault = (
+            f"it has {len(blobs)} blobs of history, not {len(wanted)}" if len(blobs) != len(wanted) else ""
+        )
         for number, (blob, (*_, shape)) in enumerate(zip(blobs, wanted, strict=False)):
             if not fault and not blob.fits(shape):
                 fault = f"its blob {number} is {describe(blob.shape)}, not {describe(shape)}"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import DataSpec, SourceSpec, set_key
@@ -13,7 +13,7 @@ from pscluster.worker.data.fetch.gather import in_parts
 from pscluster.worker.data.fetch.pages import expect_random_reads
 from pscluster.worker.data.inspect import DataInfo, TableInfo, describe
 from pscluster.worker.data.prepare import for_testing, with_arithmetic
-from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN, Form
+from pscluster.worker.data.samples.form import DATA, TEST, TRAIN, Form
 from pscluster.worker.data.samples.holdout import Holdout
 from pscluster.worker.data.samples.table import ArrayField, Field, Numbers, Table
 from pscluster.worker.data.sources import read_tables
@@ -32,7 +32,7 @@ class Testing(NamedTuple):
 
 
 class Dataset:
-    """Samples by number. Immutable, so any thread may take from it."""
+    """One set's samples, by number. It never changes, so any thread may read from it."""
 
     def __init__(
         self,
@@ -40,11 +40,9 @@ class Dataset:
         source: SourceSpec,
         info: DataInfo | None,
         part: tuple[int, Rows] | None = None,
-        *,
-        classification: bool = False,
     ) -> None:
         """`part` is the length and the rows of one side of a holdout. `info` has the statistics, if any."""
-        self._fields, self._classification, self._start = table.fields, classification, source.start or 0
+        self._fields, self._start = table.fields, source.start or 0
         self._samples, self._rows = part[0] if part else len(table), part[1] if part else None
         self.forms = dict(table.forms)
         self.testing = Testing(source.samples, source.batch, source.every, source.first)
@@ -74,7 +72,7 @@ class Dataset:
     def read(self, indices: Numbers, out: Mapping[str, NDArray[Any]], draw: int = 0) -> None:
         """Writes the samples as `forms` describes them, for those inputs that `out` names.
 
-        Images that differ in size are cropped here: at random by `draw`, 64 bits, and their numbers.
+        Images that differ in size are cropped here. The 64 bits of `draw` and its row place a random crop.
         """
         rows = (indices + self._start) % self._samples if self._start else indices
         rows = self._rows(rows) if self._rows else rows
@@ -88,23 +86,6 @@ class Dataset:
                 target[...] = (field.take(rows).reshape(target.shape) - self._standard[0]) * self._standard[1]
             else:
                 field.read(rows, target)
-
-    def prepared(self, indices: ArrayLike, name: str = DATA) -> NDArray[Any]:
-        """One input as the net gets it, in a new array; but a random crop of equal images is the centre."""
-        rows, form = np.asarray(indices, np.int64), self.forms[name]
-        if rows.size and not (rows.min() >= 0 and rows.max() < self._samples):
-            raise IndexError(f"samples {rows.min()} to {rows.max()} asked of a set of {self._samples}")
-        stored: NDArray[Any] = np.empty((len(rows), *form.stored), form.dtype)
-        self.read(rows, {name: stored})
-        return form.apply(stored)
-
-    def take(self, indices: ArrayLike) -> tuple[NDArray[np.float32], NDArray[Any]]:
-        """Inputs as float32 [n, *input_shape], and classes as int64 [n] or targets as float32 [n, k].
-
-        The arrays are new and C-contiguous. Only the rows asked for are read, and n may be 0.
-        """
-        x, y = self.prepared(indices).astype(np.float32, copy=False), self.prepared(indices, LABEL)
-        return x, y.astype(np.int64).reshape(len(y)) if self._classification else y.astype(np.float32)
 
 
 def _read_crops(field: Field, form: Form, rows: Numbers, draw: int, out: NDArray[Any]) -> None:
@@ -123,8 +104,11 @@ def _read_crops(field: Field, form: Form, rows: Numbers, draw: int, out: NDArray
     in_parts(len(rows), work)
 
 
-def open_sets(data: DataSpec, info: DataInfo, *, classification: bool = False) -> dict[str, Dataset]:
-    """By phase, as `info.inputs` has them. Raises InputError if this host's files are not those of `info`."""
+def open_sets(data: DataSpec, info: DataInfo) -> dict[str, Dataset]:
+    """Returns each phase's set.
+
+    Raises InputError if this host's files are not those that `info` describes.
+    """
     tables = read_tables(data)
     for phase, table in tables.items():
         if difference := _difference(table, info.tables[phase], info):
@@ -134,14 +118,12 @@ def open_sets(data: DataSpec, info: DataInfo, *, classification: bool = False) -
                 "every host needs the same copy",
                 key=("data", *set_key(phase if phase in data.sources else TRAIN)),
             )
-    sets = datasets_of(data, tables, info, classification=classification)
+    sets = datasets_of(data, tables, info)
     return {phase: sets[phase] for phase in info.inputs}
 
 
-def datasets_of(
-    data: DataSpec, tables: Mapping[str, Table], info: DataInfo | None, *, classification: bool = False
-) -> dict[str, Dataset]:
-    """Of these tables, and of the holdout if the training table is among them."""
+def datasets_of(data: DataSpec, tables: Mapping[str, Table], info: DataInfo | None) -> dict[str, Dataset]:
+    """Returns a set for each of these tables, and for the holdout if the training table is among them."""
     sources = {TEST: data.train.model_copy(update={"start": None})} | data.sources
     tables, parts = dict(tables), dict[str, tuple[int, Rows]]()
     if data.holdout and TRAIN in tables and TEST not in tables:
@@ -149,16 +131,7 @@ def datasets_of(
         split = Holdout.of(len(train), data.holdout)
         parts = {TRAIN: (len(train) - split.held, split.train_rows), TEST: (split.held, split.test_rows)}
         tables[TEST] = replace(train, forms={name: for_testing(form) for name, form in train.forms.items()})
-    return {
-        phase: Dataset(table, sources[phase], info, parts.get(phase), classification=classification)
-        for phase, table in tables.items()
-    }
-
-
-def open_data(data: DataSpec, info: DataInfo, classification: bool) -> tuple[Dataset, Dataset | None]:
-    """The training set and the test set, of `open_sets`."""
-    sets = open_sets(data, info, classification=classification)
-    return sets[TRAIN], sets.get(TEST)
+    return {phase: Dataset(table, sources[phase], info, parts.get(phase)) for phase, table in tables.items()}
 
 
 def _difference(table: Table, expected: TableInfo, info: DataInfo) -> str | None:

@@ -1,7 +1,6 @@
 """Checks a job's data before any process starts, and sums up what workers must agree on."""
 
 import math
-from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -11,7 +10,6 @@ from pscluster.common.spec.data import DataSpec, set_key
 from pscluster.common.stored.runfolder import DATA_FORMAT, RunFolder
 from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN, Input
 from pscluster.worker.data.samples.holdout import Holdout
-from pscluster.worker.data.samples.label_checks import check_classes, check_targets
 from pscluster.worker.data.samples.table import Field, Known, Table
 from pscluster.worker.data.sources import read_tables
 
@@ -20,37 +18,41 @@ _SIZING_KEYS = ("crop", "resize", "window")
 
 
 class TableInfo(msgspec.Struct, frozen=True):
-    """Enough to tell whether another host's file is the same one."""
+    """What is needed to tell whether another host's file is the same one."""
 
     rows: int
     sample_shape: tuple[int, ...]
-    """Of the first input, before any crop."""
+    """The shape of the first input, before any crop."""
     fingerprint: int
     varied: bool = False
     """Whether the samples differ in size."""
 
 
 class DataInfo(msgspec.Struct, frozen=True):
+    """What the launcher learns of a job's data, and workers check their own files against."""
+
     inputs: dict[str, dict[str, Input]]
-    """The net's, for each set."""
+    """The net's inputs, for each set."""
     train_samples: int
     test_samples: int
     known: Known = msgspec.field(default_factory=Known)
     mean: tuple[float, ...] = ()
-    """With `std`, of the scaled training inputs, along a sample's first axis. Empty unless standardising."""
+    """`mean` and `std` are of the scaled training inputs, along a sample's first axis, if they are
+    standardised.
+    """
     std: tuple[float, ...] = ()
     tables: dict[str, TableInfo] = {}
-    """For each set with a table of its own."""
+    """Describes each set that has a table of its own."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """Of `data`, or without that, of the first input."""
+        """Returns the shape of `data` or, without that, of the first input."""
         inputs = self.inputs[TRAIN]
         return inputs.get(DATA, next(iter(inputs.values()))).shape
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        """Or a text's characters. Empty if the labels are plain numbers."""
+        """Returns the class names, or a text's characters. There are none if the labels are plain numbers."""
         return self.known.classes
 
     @property
@@ -64,7 +66,7 @@ class _StoredData(msgspec.Struct):
 
 
 def stored_data(run: RunFolder) -> DataInfo | None:
-    """What a run learned of its data, if it has kept that. Raises InputError."""
+    """Returns what a run learned of its data, if it has kept that. Raises InputError."""
     try:
         stored = msgspec.json.decode(run.data.read_bytes(), type=_StoredData)
         if stored.format != DATA_FORMAT:
@@ -87,7 +89,7 @@ def inputs_of(table: Table) -> dict[str, Input]:
 
 
 def inspect_data(data: DataSpec) -> DataInfo:
-    """Fetch and check the files, or raise InputError with a key. Large files are read a piece at a time."""
+    """Fetches and checks the files, a piece at a time. Raises InputError with the key of the faulty one."""
     tables = read_tables(data, afresh=True)
     train = tables[TRAIN]
     for phase, source in data.sources.items():
@@ -107,22 +109,6 @@ def inspect_data(data: DataSpec) -> DataInfo:
         std=std,
         tables={phase: describe(table) for phase, table in tables.items()},
     )
-
-
-def check_labels(data: DataSpec, info: DataInfo, classes: int | None, output_shape: Sequence[int]) -> None:
-    """Raise InputError unless each label is one of `classes` classes or, with None, fits the output."""
-    for table in read_tables(data).values():
-        labels = table.fields[LABEL]
-        if classes is None:
-            check_targets(table, LABEL, output_shape)
-        elif labels.size != 1:
-            raise InputError(
-                f"{labels.path} gives each sample {labels.size} labels, and a classifier takes one class "
-                "number; turn one-hot rows into numbers with argmax, or use `loss: mse`",
-                key=labels.key,
-            )
-        else:
-            check_classes(table, LABEL, classes)
 
 
 def _check_alike(train: Table, test: Table, phase: str) -> None:
@@ -165,7 +151,7 @@ def _check_field(field: Field, scale: float) -> None:
 def _statistics(
     table: Table, scale: float, holdout: Holdout | None
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Mean and population deviation of the training rows, merged run by run in float64."""
+    """Returns mean and population deviation of the training rows, merged run by run in float64."""
     field, channels = table.fields[DATA], table.forms[DATA].stored[0]
     count, mean, squares = 0, np.zeros(channels), np.zeros(channels)
     for start, run in field.scan():

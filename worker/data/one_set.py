@@ -18,7 +18,7 @@ from pscluster.worker.data.sources import read_set
 
 class Glance(NamedTuple):
     samples: int
-    """For a kvfile, an estimate from its first record."""
+    """For a kvfile, this is an estimate from its first record."""
     forms: dict[str, Form]
 
 
@@ -31,7 +31,10 @@ def _phase_with_files(data: DataSpec, phase: str) -> str:
 
 
 def glance(data: DataSpec, phase: str) -> Glance:
-    """From headers and first records, with no download. CSV and text are read whole. Raises InputError."""
+    """Describes a set from its headers and first records, with no download.
+
+    CSV and text files are read whole. Raises InputError.
+    """
     own = _phase_with_files(data, phase)
     tables = read_set(data, own, locate(data, own, download=False), None, glance=True)
     if phase in tables and not (data.holdout and phase == TRAIN and TEST not in tables):
@@ -44,7 +47,10 @@ def glance(data: DataSpec, phase: str) -> Glance:
 
 
 def training_info(data: DataSpec, info: DataInfo | None) -> DataInfo | None:
-    """`info`, or else what only the training files can tell about other samples, if anything."""
+    """Returns `info`.
+
+    Without one, it inspects the training files if other samples cannot be read without them.
+    """
     train = data.train
     if info or train.standardize or train.indexed or (train.kind == "text" and not train.vocabulary):
         return info or inspect_data(data.model_copy(update={"test": None, "tests": None}))
@@ -57,7 +63,7 @@ def training_info(data: DataSpec, info: DataInfo | None) -> DataInfo | None:
 
 
 def class_names(data: DataSpec, info: DataInfo | None = None) -> tuple[str, ...]:
-    """Or a text's vocabulary. Empty if the labels are plain numbers."""
+    """Returns the class names, or a text's vocabulary. There are none if the labels are plain numbers."""
     if info := training_info(data, info):
         return info.class_names
     if data.train.kind != "text":
@@ -69,7 +75,7 @@ def class_names(data: DataSpec, info: DataInfo | None = None) -> tuple[str, ...]
 
 
 def open_alone(data: DataSpec, phase: str, info: DataInfo | None = None) -> tuple[Dataset, Table]:
-    """That set, checked, and its table for `check_demands`. Its files need not be those of `info`.
+    """Returns one set, checked, and its table for `check_demands`. Its files need not be those of `info`.
 
     Given `info`, or if nothing depends on them, the training files are not needed. Raises InputError.
     """

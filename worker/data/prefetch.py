@@ -21,7 +21,7 @@ class Prefetcher(Generic[K, V]):
         self._pending: dict[K, Future[V]] = {}
 
     def get(self, key: K, upcoming: Sequence[K] = ()) -> V:
-        """Return `load(key)` or raise what it raised; start on `upcoming`, and drop all other work.
+        """Returns `load(key)` or raises what it raised. It starts on `upcoming`, and drops all other work.
 
         Each result is handed out once, so the caller may write to it.
         """
@@ -35,13 +35,13 @@ class Prefetcher(Generic[K, V]):
         return wanted.result()
 
     def clear(self) -> None:
-        """Drop the queued work and wait for the load in progress."""
+        """Drops the queued work and waits for the load in progress."""
         futures = list(self._pending.values())
         self._drop(list(self._pending))
         wait([future for future in futures if not future.cancelled()])
 
     def close(self) -> None:
-        """As `clear`, for good. May be called twice."""
+        """Drops all work and ends the thread. It may be called twice."""
         self.clear()
         self._pool.shutdown()
 

@@ -1,4 +1,4 @@
-"""From a set's keys to the Form in which the engine gets each of its inputs."""
+"""Turns a set's keys into the Form in which the engine gets each of its inputs."""
 
 import math
 from collections.abc import Mapping
@@ -23,12 +23,15 @@ def preparing_keys(source: SourceSpec) -> list[str]:
 
 
 def plain_form(field: Field, shape: tuple[int, ...] | None = None) -> Form:
-    """For labels and further inputs, which reach the net as they are."""
+    """Returns the form of a label or a further input, which reaches the net as it is."""
     return Form(shape or field.shape, np.int64 if field.dtype.kind in "iub" else np.float32)
 
 
 def data_form(field: Field, source: SourceSpec, paths: Mapping[str, Path], *, training: bool) -> Form:
-    """Of a field whose samples differ in size, the form is that of a crop, with the corner to take it at."""
+    """Returns the form of `data`.
+
+    If the samples differ in size, it has the crop's shape and the crop's corner.
+    """
     shape, crop = _shape(field, source), height_and_width(source.crop) if source.crop else None
     if crop:
         _check_crop(field, shape, crop)
@@ -67,12 +70,15 @@ def with_arithmetic(form: Form, mean: NDArray[Any] | None, gain: NDArray[Any] | 
 
 
 def for_testing(form: Form) -> Form:
-    """A training set's form without its randomness."""
+    """Returns a training set's form without its randomness."""
     return replace(form, mirror=False, corner="centre" if form.corner == "random" else form.corner)
 
 
 def same_layout(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
-    """Equal sizes are not enough, since an image's channels could be last. A flat sample suits any shape."""
+    """Tells whether two shapes order their values alike.
+
+    Equal sizes are not enough, since an image's channels could be last. A flat sample suits any shape.
+    """
     sides = [[side for side in shape if side > 1] for shape in (one, other)]
     return math.prod(one) == math.prod(other) and (sides[0] == sides[1] or min(map(len, sides)) <= 1)
 
@@ -104,8 +110,7 @@ def _check_crop(field: Field, shape: tuple[int, ...], crop: tuple[int, int]) -> 
             what = field.place(field.smallest(axis)) if field.unlike else f"a sample of {field.path}"
             raise InputError(
                 f"the crop is {crop[axis - 1]} {word}, and {what} is only {shape[axis]}; make the crop "
-                "smaller, "
-                "or the images larger",
+                "smaller, or the images larger",
                 key=("crop",),
             )
 
@@ -113,7 +118,7 @@ def _check_crop(field: Field, shape: tuple[int, ...], crop: tuple[int, int]) -> 
 def _values(
     key: str, given: object, paths: Mapping[str, Path], field: Field, shape: tuple[int, ...]
 ) -> NDArray[np.float64] | None:
-    """One value, one for each channel, or one for each of a sample's values."""
+    """Returns one value, one for each channel, or one for each of a sample's values."""
     if given is None:
         return None
     if key in paths:
@@ -137,8 +142,7 @@ def _values(
     if not same_layout(values.shape, shape):
         raise InputError(
             f"{what}, and a sample of {field.path} has the shape {list(shape)}; give one value, {shape[0]} "
-            "(one "
-            "for each channel), or one for each value of a sample",
+            "(one for each channel), or one for each value of a sample",
             key=(key,),
         )
     return values.ravel()

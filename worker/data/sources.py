@@ -20,7 +20,10 @@ from pscluster.worker.data.samples.table import ArrayField, Field, Known, Table
 
 
 def read_tables(data: DataSpec, *, afresh: bool = False) -> dict[str, Table]:
-    """By phase, with the same columns and classes. Of a holdout, only a text's has a table of its own."""
+    """Returns each phase's table, all with the same columns and classes.
+
+    A holdout has a table of its own only if it is of a text.
+    """
     if afresh:  # A stamp does not show a change to the files in a folder or a list.
         _read_tables.cache_clear()
     files = tuple((key, path, stamp(path)) for key, path in locate(data).items())
@@ -29,7 +32,7 @@ def read_tables(data: DataSpec, *, afresh: bool = False) -> dict[str, Table]:
 
 @functools.lru_cache(maxsize=1)
 def _read_tables(spec: str, files: tuple[tuple[Key, Path, object], ...]) -> dict[str, Table]:
-    """The files' stamps are among the arguments so that a file that has changed is read again."""
+    """Reads the tables. The files' stamps are among the arguments so that a changed file is read again."""
     data, paths = DataSpec.model_validate_json(spec), {key: path for key, path, _ in files}
     tables: dict[str, Table] = {}
     for phase in data.sources:
@@ -40,7 +43,10 @@ def _read_tables(spec: str, files: tuple[tuple[Key, Path, object], ...]) -> dict
 def read_set(
     data: DataSpec, phase: str, paths: Mapping[Key, Path], known: Known | None, *, glance: bool = False
 ) -> dict[str, Table]:
-    """That phase's table; for a text with a holdout, also the test's. `known` is the training set's."""
+    """Returns a phase's table, and for a text with a holdout the test's too.
+
+    `known` is the training set's.
+    """
     source, key = data.sources[phase], set_key(phase)
     given, holdout = known or Known(tuple(source.classes or ())), data.holdout if phase == TRAIN else None
     with blame("data", *key):
@@ -64,7 +70,7 @@ def read_set(
 def read_source(
     source: SourceSpec, paths: Mapping[str, Path], known: Known, *, glance: bool = False
 ) -> Table:
-    """The fields of a source's own files, with no forms yet. A `glance` finds only shapes and a length."""
+    """Returns a source's own fields, with no forms yet. A `glance` finds only shapes and a length."""
     return _read_main(source, paths, known, None, glance)[0]
 
 
@@ -99,7 +105,7 @@ def _read_main(
 
 
 def prepared(table: Table, source: SourceSpec, paths: Mapping[str, Path], key: Key, training: bool) -> Table:
-    """The table with its forms, and its fields with their keys in the job."""
+    """Returns the table with its forms, and its fields with their keys in the job."""
     if DATA not in table.fields and (keys := preparing_keys(source)):
         has = ", ".join(table.fields)
         raise InputError(
@@ -120,8 +126,7 @@ def _joined(main: Table, name: str, extra: Table, *, check: bool) -> Table:
     if check and len(extra) != len(main):
         raise InputError(
             f"{other.path} has {len(extra):,} samples, and {first.path} has {len(main):,}; check that the "
-            "two "
-            "belong together"
+            "two belong together"
         )
     names = {own: {DATA: name, LABEL: f"{name}_label"}.get(own, own) for own in extra.fields}
     if taken := (main.fields.keys() - {LABEL}) & set(names.values()):

@@ -1,1 +1,1 @@
-"""The layer engine: `graph` checks a model, `device` opens a CPU or a GPU, `net` runs one on the other."""
+"""The layer engine: `graph` checks a model, `devices` opens a CPU or a GPU, and `execute` runs the model."""

@@ -96,7 +96,10 @@ def read_description(path: Path | str) -> Any:
 
 
 def read_weights(path: Path | str, names: Iterable[str]) -> dict[str, list[Blob | None]]:
-    """The blobs of those layers that the file has. HDF5 lacks a blob that an earlier layer owns."""
+    """Returns the blobs of those layers that the file has.
+
+    In HDF5, a blob that an earlier layer owns is None.
+    """
     wanted = set(names)
     if is_hdf5(path):
         with _hdf5(path) as file:
@@ -146,7 +149,10 @@ def _hdf5(path: Path | str) -> Iterator[Any]:
 
 
 def _member(group: Any, name: str) -> Any:
-    """Only what lies in the file itself: HDF5's links and external data could name any other file."""
+    """Returns a member, or None unless it lies in the file itself.
+
+    Links and external data could name any file.
+    """
     import h5py
 
     for part in name.split("/"):
@@ -174,13 +180,16 @@ def _hdf5_blobs(path: Path | str, group: Any) -> list[Blob | None]:
 
 
 def _raw(values: Floats) -> Any:
-    """OpenCV cannot read a shape with no axes. Caffe takes the legacy 1x1x1x1 for one."""
+    """Returns a RawBlob.
+
+    OpenCV cannot read a shape with no axes, so that is written as the legacy 1x1x1x1.
+    """
     shape = {"shape": {"dim": values.shape}} if values.shape else dict.fromkeys(_LEGACY, 1)
     return CAFFE.RawBlob(**shape, data=[values.astype("<f4", copy=False).tobytes()])
 
 
 def _write_parts(path: Path, parts: Iterable[Any]) -> None:
-    """Messages that follow each other are read as one, so only one part is in memory at a time."""
+    """Writes messages in a row, which are read back as one. So only one part is in memory at a time."""
     with path.open("wb") as file:
         for part in parts:
             file.write(part.SerializeToString())
@@ -189,7 +198,7 @@ def _write_parts(path: Path, parts: Iterable[Any]) -> None:
 
 
 def write_weights(path: Path, name: str, layers: Iterable[Saved], *, hdf5: bool) -> None:
-    """Raises OSError."""
+    """Writes a .caffemodel, in protobuf or HDF5. Raises OSError."""
     if hdf5:
         import h5py
 
@@ -213,7 +222,10 @@ def write_weights(path: Path, name: str, layers: Iterable[Saved], *, hdf5: bool)
 def write_state(
     path: Path, iteration: int, weights: str, steps_down: int, history: Iterable[Floats], *, hdf5: bool
 ) -> None:
-    """`steps_down` is how often a `step` or `multistep` rate has been lowered. Raises OSError."""
+    """Writes a .solverstate.
+
+    `steps_down` is how often a `step` or `multistep` rate has been lowered. Raises OSError.
+    """
     if hdf5:
         import h5py
 

@@ -17,9 +17,9 @@ MAX_BYTES = 4 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 MAX_FAULTS = 100
-"""So many are listed in one message."""
+"""At most this many faults are listed in one message."""
 MAX_WORDS = 12
-"""Of a longer enum, a message names only the nearest word, if one is near."""
+"""If an enum has more words than this, a message names only the nearest one."""
 
 _CLOSING = {"{": "}", "<": ">"}
 _STRAYS = {
@@ -30,9 +30,11 @@ _FLOAT_LIMIT = float(np.finfo(np.float32).max)
 
 
 class Place(NamedTuple):
+    """A line of one of Caffe's or SINGA's files."""
+
     file: str
     line: int = 0
-    """0 in a binary file, or for the file as a whole."""
+    """This is 0 in a binary file, or for the file as a whole."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.line else self.file
@@ -58,7 +60,7 @@ class Faults:
         """Raises one InputError with them all."""
         lines = [f"{place}: {text}" for place, text in sorted(self._found, key=lambda fault: fault[0])]
         if len(lines) > 1:
-            more = [f"and {len(lines) - MAX_FAULTS} more"] * (len(lines) > MAX_FAULTS)
+            more = [f"and {len(lines) - MAX_FAULTS} more"] if len(lines) > MAX_FAULTS else []
             lines = [f"{len(lines)} things cannot be run as they are:", *lines[:MAX_FAULTS], *more]
         if lines:
             raise InputError("\n  ".join(lines))
@@ -79,7 +81,7 @@ class Block:
 
     @classmethod
     def of(cls, message: Any, file: str) -> "Block":
-        """From a message that was read in binary."""
+        """Returns the block of a message that was read in binary."""
         block = cls(message.DESCRIPTOR, Place(file))
         for field, given in message.ListFields():
             block._values[field.name] = [
@@ -105,11 +107,11 @@ class Block:
         )
 
     def has(self, name: str) -> bool:
-        """Whether the file gives this field."""
+        """Tells whether the file gives this field."""
         return name in self._values
 
     def place(self, name: str = "", index: int = 0) -> Place:
-        """Of that field; or of the block, if the file does not give it."""
+        """Returns the place of a field, or that of the block if the file does not give the field."""
         values = self._values.get(name, ())
         return Place(self._place.file, values[index][1]) if index < len(values) else self._place
 
@@ -121,13 +123,14 @@ class Block:
                 inner.ignore(*inner._values)
 
     def unknown(self, *, deep: bool = True) -> Iterator[tuple[Place, str]]:
-        """The fields that the schema lacks, that have a wrong value or that are given twice, in words."""
+        """Yields a fault for each field that is not in the schema, has a wrong value or is given twice."""
         yield from self._unknown
-        for _, inner in self._inner() if deep else ():
-            yield from inner.unknown()
+        if deep:
+            for _, inner in self._inner():
+                yield from inner.unknown()
 
     def unread(self) -> Iterator[tuple[Place, str]]:
-        """The names of the fields that the file gives and that nothing has asked for, at any depth."""
+        """Yields the names of the fields that the file gives and that nothing has asked for, at any depth."""
         yield from ((self.place(name), name) for name in self._values if name not in self._read)
         for name, inner in self._inner():
             if name in self._read:
@@ -151,7 +154,7 @@ def _plain(field: Any, value: Any) -> Any:
 
 
 def load_text(path: Path | str) -> str:
-    """Raises InputError."""
+    """Returns the text of a file in text format. Raises InputError."""
     return read_text_file(path, MAX_BYTES, "a file in text format")
 
 
@@ -160,22 +163,31 @@ def read_text(path: Path | str, message: Any) -> Block:
 
 
 def parse_text(text: str, message: Any, file: str) -> Block:
-    """`message` is a class of a `Schema`. Only broken syntax raises InputError; see `Block.unknown`."""
+    """Parses text as the class `message`.
+
+    Only broken syntax raises InputError; `Block.unknown` has other faults.
+    """
     block = Block(message.DESCRIPTOR, Place(file))
     _Parser(text, file).fill(block, "", 0)
     return block
 
 
 class _Parser:
-    """The library's own parser stops at the first unknown field and keeps no lines, so this drives its
-    tokenizer instead."""
+    """Fills blocks for `parse_text`.
+
+    The library's own parser stops at the first unknown field and keeps no lines, so this drives its tokenizer
+    instead.
+    """
 
     def __init__(self, text: str, file: str) -> None:
         self._file, self._line, self._values = file, 0, 0
         self._tokens: Any = text_format.Tokenizer(self._lines(text))
 
     def _lines(self, text: str) -> Iterator[str]:
-        """The tokenizer takes a line only when its next token is on it."""
+        """Yields the lines and notes their numbers.
+
+        The tokenizer takes a line only when its next token is on it.
+        """
         for self._line, line in enumerate(text.split("\n"), 1):
             yield line
 
@@ -186,7 +198,7 @@ class _Parser:
         return repr(self._tokens.token[:40]) if self._tokens.token else "the end of the file"
 
     def fill(self, block: Block | None, closing: str, depth: int) -> None:
-        """Without a block, the fields are passed over."""
+        """Reads fields into `block`, up to `closing`. Without a block, they are passed over."""
         tokens, opened = self._tokens, self._line
         if depth > MAX_DEPTH:
             raise self._fail(f"nested more than {MAX_DEPTH} levels deep")
@@ -256,7 +268,7 @@ class _Parser:
             block._values.setdefault(field.name, []).append((value, line))
 
     def _scalar(self, field: Any) -> Any:
-        """None if it is not of the field's type."""
+        """Reads one value. Returns None if it is not of the field's type."""
         tokens, word = self._tokens, self._tokens.token
         if word[:1] in ("'", '"'):
             try:

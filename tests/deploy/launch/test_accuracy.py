@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from pscluster.common.spec.load import load_job
-from pscluster.worker.data.dataset import open_data
 from pscluster.worker.engine.train.declare import declare
+from tests.worker.data.rig import open_data
 
 
 def test_digits_reaches_96_percent_and_leaves_a_whole_run_folder(launch):

@@ -8,8 +8,11 @@ from PIL import Image
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import DataSpec
 from pscluster.common.spec.validate import validate
-from pscluster.worker.data.dataset import open_data, open_sets
-from pscluster.worker.data.inspect import check_labels, inspect_data
+from pscluster.worker.data.dataset import open_sets
+from pscluster.worker.data.inspect import inspect_data
+from pscluster.worker.data.samples.label_checks import check_classes, check_targets
+from pscluster.worker.data.sources import read_tables
+from tests.worker.data.rig import open_data, prepared
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +32,11 @@ def read(train, outputs=3, classification=True, **others):
     """What a launch and a worker do. Returns the info, and all of each set as (x, y)."""
     spec = validate(DataSpec, {"train": train, **others})
     info = inspect_data(spec)
-    check_labels(spec, info, outputs if classification else None, (outputs,))
+    for table in read_tables(spec).values():
+        if classification:
+            check_classes(table, "label", outputs)
+        else:
+            check_targets(table, "label")
     sets = open_data(spec, info, classification)
     return info, *(None if part is None else part.take(np.arange(len(part))) for part in sets)
 
@@ -40,7 +47,7 @@ def sets_of(train, **others):
 
 
 def everything(data, name="data"):
-    return data.prepared(np.arange(len(data)), name)
+    return prepared(data, np.arange(len(data)), name)
 
 
 def objection(train, **others):

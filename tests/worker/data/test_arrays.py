@@ -10,11 +10,13 @@ import pytest
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import DataSpec
 from pscluster.common.spec.load import load_job
-from pscluster.worker.data.dataset import open_data
+from pscluster.common.spec.model import ModelSpec
 from pscluster.worker.data.formats.arrays import read_idx
 from pscluster.worker.data.inspect import DataInfo, inspect_data
 from pscluster.worker.data.samples import table
+from pscluster.worker.engine.graph.build import build_graph
 from tests.worker.data.conftest import idx_bytes, read, refusal
+from tests.worker.data.rig import open_data
 
 IMAGES = np.arange(6 * 4 * 5, dtype=np.uint8).reshape(6, 4, 5)
 LABELS = np.array([0, 1, 2, 2, 1, 0], np.uint8)
@@ -109,7 +111,6 @@ BAD = {
     "the label -1 is out of range": lambda: npy(y=changed(LABELS, 5, -1)),
     "the label 0.5 is not a whole number": lambda: npy(y=changed(LABELS, 1, 0.5)),
     "the label 2 has no name": lambda: npy(classes=["a", "b"]),
-    "one-hot": lambda: npy(y=np.eye(3)[LABELS]),
     "holds 21 values": lambda: npy(shape=[3, 7]),
 }
 
@@ -123,8 +124,16 @@ def test_a_bad_file_is_refused(message, monkeypatch):
 def test_sets_and_targets_must_fit():
     assert "must be alike" in refusal(npy(), test=npy(IMAGES[:, :3], prefix="t"))
     assert "tx.npy, row 0" in refusal(npy(), test=npy(IMAGES * np.nan, prefix="t"))
-    assert "`units: 1`" in refusal(npy(), classification=False)
     assert "nothing to test on" in refusal(npy(), holdout=0.01)
+
+
+@pytest.mark.parametrize(
+    ("labels", "loss", "message"), [(np.eye(3)[LABELS], None, "one-hot"), (LABELS, "mse", "`units: 1`")]
+)
+def test_labels_must_fit_the_loss(labels, loss, message):
+    info = inspect_data(DataSpec(train=npy(y=labels)))
+    with pytest.raises(InputError, match=message):
+        build_graph(ModelSpec(layers=[{"type": "dense", "units": 3}], loss=loss), info.inputs)
 
 
 def test_standardising_uses_the_training_rows_only(monkeypatch):
@@ -172,7 +181,7 @@ def test_a_mapped_set_is_never_in_memory_whole(request):
     np.save("y.npy", np.zeros(100_000, np.uint8))
     code = """
 from pscluster.common.spec.data import DataSpec
-from pscluster.worker.data.dataset import open_data
+from tests.worker.data.rig import open_data
 from pscluster.worker.data.inspect import inspect_data
 spec = DataSpec(train={"inputs": folder + "/x.npy", "labels": folder + "/y.npy", "standardize": True})
 open_data(spec, inspect_data(spec), True)[0].take([5, 99_999])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.worker.data.conftest import everything, objection, sets_of
+from tests.worker.data.rig import prepared
 
 X = np.random.default_rng(0).normal(size=(9, 2, 3, 4)).astype("f4")
 KEYS = np.arange(9)[:, None] - 2**62
@@ -27,8 +28,8 @@ def test_a_list_of_files_plain_and_compressed():
     Path("list.txt").write_bytes(b"a.h5\r\n\r\nb c.h5")
     source = {"path": "list.txt", "datasets": {"data": "x", "label": "/y", "key": "key"}, "scale": 2}
     data, rows = sets_of(source)["train"], [8, 0, 4, 3]
-    np.testing.assert_array_equal(data.prepared(rows), X[rows] * 2, strict=True)
-    np.testing.assert_array_equal(data.prepared(rows, "key"), KEYS[rows], strict=True)
+    np.testing.assert_array_equal(prepared(data, rows), X[rows] * 2, strict=True)
+    np.testing.assert_array_equal(prepared(data, rows, "key"), KEYS[rows], strict=True)
     assert everything(data, "label").ravel().tolist() == list(range(9))
 
 

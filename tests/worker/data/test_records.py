@@ -22,6 +22,7 @@ from pscluster.worker.data.formats.write import (
 from pscluster.worker.data.one_set import glance
 from pscluster.worker.proto.schema import CAFFE, SINGA
 from tests.worker.data.conftest import everything, objection, picture, pixels, sets_of
+from tests.worker.data.rig import prepared
 
 X = pixels(7, 3, 6, 5)
 
@@ -92,7 +93,7 @@ def test_records(spelling):
     write, options = SPELLINGS[spelling]
     source = store((write(x, y - 1) for y, x in enumerate(X)), **options)
     data = sets_of(source)["train"]
-    np.testing.assert_array_equal(data.prepared([5, 0, 5]), X[[5, 0, 5]].astype("f4"), strict=True)
+    np.testing.assert_array_equal(prepared(data, [5, 0, 5]), X[[5, 0, 5]].astype("f4"), strict=True)
     assert everything(data, "label").ravel().tolist() == list(range(-1, 6))
     seen = glance(DataSpec(train=source), "train")
     assert (seen.forms["data"].stored, seen.samples in (6, 7)) == ((3, 6, 5), True)

@@ -4,6 +4,7 @@ import numpy as np
 
 from pscluster.common.spec.model import ModelSpec
 from pscluster.worker.data.samples.form import Input
+from pscluster.worker.engine.base.seeds import derive_key, dropout_threshold, random_bits
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.graph.build import build_graph
 
@@ -114,3 +115,12 @@ def assert_close(actual, expected, name="", within=1e-5):
     assert np.isfinite(expected).all(), name
     tolerance = within * max(np.abs(expected).max(), 1e-2)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=name)
+
+
+def dropout_mask(seed, step, layer, first, shape, rate):
+    """Which elements the dropout layer of that name keeps, on either device.
+
+    `shape` is [n, features] or [n, C, H, W], and `first` is the first sample's place in the global batch.
+    """
+    bits = random_bits(derive_key(seed, layer, step), first, shape[0], int(np.prod(shape[1:])))
+    return (bits >= np.uint64(dropout_threshold(rate))).reshape(shape)

@@ -8,7 +8,7 @@ import pytest
 from pscluster.common.errors import InputError
 from pscluster.common.spec.model import ModelSpec
 from pscluster.worker.data.samples.form import Form
-from pscluster.worker.engine.base.seeds import augmentation, derive_key, dropout_mask
+from pscluster.worker.engine.base.seeds import augmentation, derive_key
 from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute import program
 from pscluster.worker.engine.execute.feed import Resident, Samples
@@ -16,7 +16,7 @@ from pscluster.worker.engine.execute.memory import MemoryPlan
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.graph.build import build_graph
 from pscluster.worker.engine.graph.stages import Schedule
-from tests.worker.engine.rig import LENET, RESIDUAL, SEED, Rig, assert_close
+from tests.worker.engine.rig import LENET, RESIDUAL, SEED, Rig, assert_close, dropout_mask
 
 IMAGE = (3, 10, 10)
 WITHOUT_BATCH_NORM = [layer for layer in RESIDUAL if layer["type"] != "batch_norm"]

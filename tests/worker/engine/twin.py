@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pscluster.worker.engine.base.seeds import dropout_mask
+from tests.worker.engine.rig import dropout_mask
 
 
 class Twin(nn.Module):

@@ -10,11 +10,11 @@ import torch
 from safetensors.numpy import load_file
 
 from pscluster.common.spec.load import load_job
-from pscluster.worker.data.dataset import open_data
 from pscluster.worker.engine.train.declare import declare
 from pscluster.worker.training.sample_order import BatchOrder
 from tests.harness import ENDLESS, assert_close, pid_of, small_job
 from tests.oracle import oracle
+from tests.worker.data.rig import open_data
 from tests.worker.engine.twin import Twin
 from tests.worker.training.outer import train_locally
 

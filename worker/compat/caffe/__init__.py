@@ -26,7 +26,7 @@ _TRAINING_NETS = ("net", "net_param", "train_net", "train_net_param")
 
 
 class _Use(NamedTuple):
-    """A net in one state."""
+    """A net, with the layers that it has in one state."""
 
     file: File
     state: State
@@ -45,11 +45,13 @@ class _Use(NamedTuple):
 
 
 def translate(path: Path, wish: Wish) -> Draft:
-    """Raises InputError, with every fault of the files in one message."""
+    """Returns the job that a Caffe file describes. Raises one InputError with every fault of the files."""
     return _Importer(path, wish).run()
 
 
 class _Importer:
+    """One translation, run by `translate`. It owns the draft, the faults and the files read so far."""
+
     def __init__(self, path: Path, wish: Wish) -> None:
         self._path, self._wish, self._draft, self._faults = path, wish, Draft(), Faults()
         self._file = read_file(path)
@@ -156,7 +158,8 @@ class _Importer:
             for index in range(min(len(getattr(solver, field)), MAX_TEST_NETS + 1))
         ]
         counts, states = solver.test_iter, solver.test_state
-        files += [main] * (len(counts) - len(files)) * (given[0] in ("net", "net_param"))
+        if given[0] in ("net", "net_param"):  # Such a net also serves each test that has none of its own.
+            files += [main] * (len(counts) - len(files))
         if len(counts) != len(files) or len(counts) > MAX_TEST_NETS or min(counts, default=0) < 0:
             faults.add(
                 solver.place("test_iter"),
@@ -232,7 +235,7 @@ class _Importer:
                 draft.put(("train", "display", "tests"), list(nets)[1:])
 
     def _note_idle_fields(self, uses: dict[str, _Use]) -> None:
-        """Caffe passes over them too."""
+        """Adds a notice for each field that nothing has read. Caffe ignores those too."""
         idle: dict[str, list[str]] = {}
         layers = [layer.block for use in uses.values() for layer in use.layers]
         if self._solver:
@@ -253,7 +256,10 @@ def _has_blobs(path: Path, layers: list[Layer]) -> bool:
 
 
 def _test_names(train: _Use, tests: list[_Use]) -> Iterator[str]:
-    """`test` is the first that does not read the training data. The others are called after their stages."""
+    """Yields a phase's name for each test net.
+
+    `test` is the first that does not read the training data, and the others are called after their stages.
+    """
     main = next((index for index, use in enumerate(tests) if use.sources != train.sources), 0)
     taken = {TRAIN, TEST}
     for index, use in enumerate(tests):

@@ -8,7 +8,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.document import dotted
 from pscluster.common.spec.validate import validate
 from pscluster.worker.compat.caffe.reading import Layer, Param, State
-from pscluster.worker.compat.draft import Draft, Wish
+from pscluster.worker.compat.draft import Draft, Made, Wish
 from pscluster.worker.data.samples.form import DATA, LABEL, Input
 from pscluster.worker.engine.base.shapes import Shape, describe
 from pscluster.worker.engine.layers.base import LAYERS
@@ -19,7 +19,7 @@ MAX_NAME = 180
 
 
 class Refused(Exception):
-    """A fault of the layer at hand, perhaps at one of its fields."""
+    """The layer at hand cannot be translated. `place` may point at one of its fields."""
 
     def __init__(self, text: str, place: Place | None = None) -> None:
         super().__init__(text)
@@ -27,51 +27,54 @@ class Refused(Exception):
 
 
 class Missing(Refused):
-    """A field. It is not told if the layer has one that could not be read, which is the likely cause."""
+    """A required field is absent.
+
+    It is not reported if the layer has an unreadable field, the likely cause.
+    """
 
 
 class Unknown(Refused):
-    """A blob or its shape. It is not told after an earlier layer's fault, which is the likely cause."""
+    """A blob or its shape is unknown. It is not reported after an earlier layer's fault, the likely cause."""
 
 
 class Value(NamedTuple):
     """What a blob holds."""
 
     name: str
-    """Of the engine's input or layer."""
+    """The name of the engine's input or layer that computes it."""
     shape: Shape | None
-    """Of one sample, if it is known."""
+    """The shape of one sample, if it is known."""
     score: bool = False
-    """A loss or an accuracy. It is of the whole batch, and so is its shape."""
-
-
-class Made(NamedTuple):
-    options: dict[str, Any]
-    place: Place
+    """Whether it is a loss or an accuracy. Then the value and its shape are those of the whole batch."""
 
 
 @dataclass
 class Builder:
+    """Holds what has been made of one net so far. Each layer's translator adds to it, mostly with `add`."""
+
     draft: Draft
     wish: Wish
     state: State
     phase: str
-    """The engine's."""
+    """The engine's name for the phase, such as `train`."""
     trained: dict[tuple[str, int], str]
-    """The tensor of each layer's name and blob in the training net. Tests take theirs from there."""
+    """Maps a layer's name and a blob's number to its tensor in the training net, which tests share."""
     iter_size: int = 1
     seed: int = 0
     made: list[Made] = field(default_factory=list)
     taken: set[str] = field(default_factory=lambda: {DATA, LABEL})
     reserved: set[str] = field(default_factory=set)
-    """The names of the layers that have blobs. They keep them, since weights are matched by name."""
+    """The names of the layers that have blobs.
+
+    No other layer may take one, since weights are matched by name.
+    """
     batch: int = 0
     shuffle: bool = False
     source: dict[str, Any] | None = None
     source_places: dict[tuple[str, ...], Place] = field(default_factory=dict)
     inputs: dict[str, Input | None] = field(default_factory=dict)
     unfed: list[tuple[Place, str]] = field(default_factory=list)
-    """Why its data cannot be trained on, unless an override names other files."""
+    """The reasons why its data cannot be trained on. They do not count if an override names other files."""
     seen: Shape | None = None
     """The shape of `data`, if it comes from the first record of an image set that is here."""
     stated: bool = False
@@ -83,7 +86,7 @@ class Builder:
     _owners: dict[str, tuple[str, Shape | None]] = field(default_factory=dict)
 
     def is_training(self, layer: Layer) -> bool:
-        """Whether Caffe runs this layer as in training."""
+        """Tells whether Caffe runs this layer as in training."""
         return (layer.phase or self.state.phase) == "TRAIN"
 
     def free(self, wanted: str) -> str:
@@ -125,7 +128,7 @@ class Builder:
         return Value(name, built.output_shape if built else None)
 
     def note_params(self, layer: Layer) -> None:
-        """A shared blob has the multipliers that any of its layers gives. Raises Refused."""
+        """Notes the multipliers of shared blobs, which any of the sharing layers may give. Raises Refused."""
         for param in (param for param in layer.params if param.name):
             known = self.multipliers.get(param.name, param)
             pairs = list(zip(known[1:3], param[1:3], strict=True))
@@ -178,7 +181,7 @@ Translator = Callable[[Builder, Layer, list[Value]], list[Value]]
 class Type(NamedTuple):
     translate: Translator
     bottoms: tuple[int, int | None]
-    """The fewest and the most."""
+    """The fewest bottoms that it takes, and the most."""
     learned: bool
     """Whether it may have blobs."""
 
@@ -198,12 +201,12 @@ def translates(
 
 
 def unless(value: Any, default: Any) -> Any:
-    """None for an option at the engine's default, which keeps a converted job short."""
+    """Returns None for an option at the engine's default, which keeps a converted job short."""
     return None if value == default else value
 
 
 def axis_of(axis: int, value: Value) -> int | None:
-    """Caffe's default axis is always 1, and the engine's only for vectors and images."""
+    """Returns the `axis` option, or None where the engine's default is Caffe's, which is always 1."""
     return None if axis == 1 and value.shape is not None and len(value.shape) in (0, 1, 3) else axis
 
 

@@ -20,7 +20,10 @@ _FANS = {"FAN_IN": "in", "FAN_OUT": "out", "AVERAGE": "average"}
 
 
 def _init(block: Block, key: str, *, usual_fan: bool = False) -> Any:
-    """With `usual_fan`, the engine's fan-in for this tensor is Caffe's."""
+    """Returns the `init` for a filler.
+
+    `usual_fan` says that the engine's fan-in for this tensor is Caffe's.
+    """
     filler = getattr(block, key)
     block.ignore(key)  # Public files often have the settings of another type of filler.
     match filler.type:
@@ -59,7 +62,7 @@ def _outputs(block: Block) -> int:
 
 
 def pair(block: Block, whole: str, stem: str, default: int | None) -> int | list[int]:
-    """A window's setting: one number, one for each axis, or STEM_h and STEM_w."""
+    """Returns a window's setting, given as one number, one for each axis, or STEM_h and STEM_w."""
     given, sides = getattr(block, whole) if block.has(whole) else [], (f"{stem}_h", f"{stem}_w")
     values = given if isinstance(given, list) else [given]
     if any(map(block.has, sides)):
@@ -153,7 +156,7 @@ def _batch_norm(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 def _span(block: Block, inputs: list[Value]) -> dict[str, Any]:
-    """Where the multiplier or the term lies, and how it starts."""
+    """Returns the options that say which axes the multiplier or the term spans, and how it starts."""
     if len(inputs) == 1:
         init = _init(block, "filler") if block.has("filler") else None
         axis = block.axis if block.num_axes else 1

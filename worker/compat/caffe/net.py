@@ -30,13 +30,15 @@ class _Top:
 
 @dataclass
 class Net:
+    """Walks one net's layers for the importer. It owns the blobs, and calls each layer's translator."""
+
     built: Builder
     faults: Faults
     _blobs: dict[str, _Top] = field(default_factory=dict)
     _rows: list[tuple[str, list[_Top]]] = field(default_factory=list)
     _unfolded: dict[str, Value] = field(default_factory=dict)
     _stages: list[str] = field(default_factory=list)
-    """Those that the file's data layers ask for."""
+    """The stages that the file's data layers ask for."""
     _is_fed: bool = False
     _faulty: bool = False
 
@@ -91,7 +93,7 @@ class Net:
                 )
         inputs = [self._input(layer, index, top) for index, top in enumerate(read)]
         values = TYPES[layer.type].translate(self.built, layer, inputs)
-        names = layer.tops or ["(automatic)"] * (layer.type in LOSSES)
+        names = layer.tops or (["(automatic)"] if layer.type in LOSSES else [])
         if len(values) != len(names):
             raise Refused(
                 f"a {layer.type} has {len(values)} top{'s' * (len(values) != 1)} here, not {len(names)}"
@@ -119,9 +121,8 @@ class Net:
             if layer.propagate_down and not layer.propagate_down[index]:
                 return self.built.add(layer, "stop_gradient", [value], name=f"{layer.name}_{name}")
         elif value.shape and len(value.shape) == 2 and not (layer.type in SCORES and index):
-            if (
-                value.name not in self._unfolded
-            ):  # The engine takes such an input for an image of one channel.
+            # The engine takes such an input for an image of one channel.
+            if value.name not in self._unfolded:
                 image = Value(value.name, (1, *value.shape))
                 self._unfolded[value.name] = self.built.add(
                     layer, "reshape", [image], name=name, shape=list(value.shape)
@@ -139,7 +140,10 @@ class Net:
         )
 
     def _record(self, layer: str, names: list[str], values: list[Value]) -> list[_Top]:
-        """Without values, it lets the layers after a faulty one be checked."""
+        """Notes a layer's tops.
+
+        A faulty layer gives no values, and the layers after it can still be checked.
+        """
         values = values or [Value(name, None) for name in names]
         tops = [_Top(name, value) for name, value in zip(names, values, strict=True)]
         self._blobs |= {top.name: top for top in tops}
@@ -148,20 +152,25 @@ class Net:
 
     @property
     def outputs(self) -> list[str]:
-        """The layers whose tops nothing reads."""
+        """Returns the layers whose tops nothing reads."""
         ends = (top.value for _, tops in self._rows for top in tops if not (top.readers or top.weighted))
         return list(
             dict.fromkeys(end.name for end in ends if not end.score and end.name not in self.built.inputs)
         )
 
     def table(self, batch: int | None) -> list[Tops]:
-        """A top that is used more than once is followed by a Split layer, with one top for each use."""
+        """Returns Caffe's table of data bytes.
+
+        A top that is used more than once is followed by a Split layer, with one top for each use.
+        """
         rows: list[Tops] = []
 
+        def shape_of(value: Value) -> tuple[int, ...]:
+            shape = value.shape or ()
+            return shape if value.score else (batch or self.built.batch, *shape)
+
         def add(name: str, tops: list[_Top]) -> None:
-            shapes = [
-                (*[batch or self.built.batch] * (not t.value.score), *(t.value.shape or ())) for t in tops
-            ]
+            shapes = [shape_of(top.value) for top in tops]
             size = 4 * sum(map(math.prod, shapes))
             rows.append(Tops(name, shapes, size, size + (rows[-1].total if rows else 0)))
 
@@ -174,7 +183,10 @@ class Net:
 
 
 def _names_of_figures(layers: list[Layer]) -> set[str]:
-    """A job's `loss` is its objective, and `accuracy` the first top-1. No other top may go by those."""
+    """Returns which of the names `loss` and `accuracy` a top may not keep.
+
+    In a job, `loss` is the objective and `accuracy` is the first top-1 accuracy.
+    """
     losses = [
         (top, weight)
         for layer in layers
@@ -199,7 +211,7 @@ def _check_type(layer: Layer) -> None:
 
 
 def _check_counts(layer: Layer) -> list[float]:
-    """Returns the loss weights."""
+    """Checks the numbers of bottoms, loss weights and propagate_down flags. Returns the loss weights."""
     (fewest, most), count, weights = TYPES[layer.type].bottoms, len(layer.bottoms), layer.block.loss_weight
     if not fewest <= count <= (count if most is None else most):
         wanted = fewest if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"

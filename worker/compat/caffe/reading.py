@@ -24,12 +24,16 @@ _STRINGS_AND_COMMENTS = re.compile(r""""[^"\n]*"|'[^'\n]*'|#.*""")
 
 
 class File(NamedTuple):
+    """A solver or a net, as it was read."""
+
     block: Block
     is_solver: bool
     binary: bool
 
 
 class State(NamedTuple):
+    """The phase, level and stages by which a net's rules choose its layers."""
+
     phase: str
     level: int = 0
     stages: tuple[str, ...] = ()
@@ -40,7 +44,7 @@ class State(NamedTuple):
 
 
 class Param(NamedTuple):
-    """A multiplier that the file does not give is None."""
+    """A `param` block. A multiplier that the file does not give is None."""
 
     name: str = ""
     lr_mult: float | None = None
@@ -50,7 +54,7 @@ class Param(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    """What differs between the present form and V1. `block` has the rest."""
+    """One of Caffe's layers. The fields here differ between today's form and V1, and `block` has the rest."""
 
     block: Block
     name: str
@@ -67,7 +71,7 @@ class Layer:
 
 
 def read_file(path: Path | str) -> File:
-    """Raises InputError."""
+    """Reads a solver or a net, in text or binary form. Raises InputError."""
     try:
         with open(path, "rb") as file:
             binary = is_binary(glimpse(file.read(HEAD_BYTES)))
@@ -92,7 +96,7 @@ def read_file(path: Path | str) -> File:
 
 
 def layers_in(net: Block, state: State, faults: Faults, *, binary: bool) -> list[Layer]:
-    """Those that the state's rules keep. Faults of the others do not matter, and are passed over."""
+    """Returns the layers that the state's rules keep. Faults of the other layers are ignored."""
     for place, text in net.unknown(deep=False):
         faults.add(place, text)
     for inner in (net.state, *net.input_shape):

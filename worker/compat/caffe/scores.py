@@ -35,7 +35,7 @@ def _add_loss(net: Builder, layer: Layer, kind: str, inputs: list[Value], **opti
 
 
 def _stored(net: Builder, value: Value) -> Value | None:
-    """The input that has this blob's values in their order, if one does."""
+    """Returns the input that has this blob's values in their order, if one does."""
     made = {own.options["name"]: own.options for own in net.made}
     name = value.name
     while name in made and made[name]["type"] in ("reshape", "flatten", "stop_gradient"):
@@ -46,7 +46,10 @@ def _stored(net: Builder, value: Value) -> Value | None:
 def _normalized(
     net: Builder, layer: Layer, inputs: list[Value], usual: str
 ) -> tuple[list[Value], dict[str, Any]]:
-    """The loss's inputs and options. Workers count a batch's labels in the data, before any layer runs."""
+    """Returns a loss's inputs and options.
+
+    Workers count a batch's labels in the data, before any layer runs.
+    """
     block = layer.block.loss_param
     mode = usual if not block.has("normalize") else "VALID" if block.normalize else "BATCH_SIZE"
     mode = block.normalization if block.has("normalization") else mode
@@ -137,7 +140,7 @@ def _accuracy(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 def add_weighted_top(net: Builder, layer: Layer, top: str, value: Value, weight: float) -> None:
-    """Any top may be a loss. Caffe sums it over the batch too."""
+    """Makes a loss of a top that has a loss_weight. Caffe sums such a top over the batch too."""
     if value.score:
         raise Refused(f"{top} cannot have a loss_weight here", layer.block.place("loss_weight"))
     options = {"weight": unless(weight, 1), "reduce": "sum", "scale": net.batch}

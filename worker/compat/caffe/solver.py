@@ -33,6 +33,8 @@ _POLICIES: dict[str, tuple[str, dict[str, str]]] = {
 
 
 class Solver:
+    """Puts a solver's settings into the draft. The importer calls `translate`, and later `settle`."""
+
     def __init__(self, block: Block, draft: Draft, faults: Faults) -> None:
         self._block, self._draft, self._faults = block, draft, faults
 
@@ -115,7 +117,10 @@ class Solver:
             )
 
     def _milestones(self) -> list[int]:
-        """Caffe waits for the stepvalues in the file's order, and passes at most one in an iteration."""
+        """Returns the steps at which the rate drops.
+
+        Caffe waits for the stepvalues in the file's order, and passes at most one in an iteration.
+        """
         given = self._block.stepvalue
         reached = list(itertools.accumulate(given, lambda last, value: max(value, last + 1)))
         for index, (value, step) in enumerate(zip(given, reached, strict=True)):
@@ -139,7 +144,10 @@ class Solver:
             self._put(("checkpoint", "export"), "snapshot_prefix", export)
 
     def settle(self, spec: JobSpec, origins: Origins, *, tell: bool) -> JobSpec:
-        """`cluster.workers=N` stands for `caffe train` on N GPUs, each of which has a batch of its own."""
+        """Adapts the batch and the GPUs once the overrides are known.
+
+        `cluster.workers=N` stands for `caffe train` on N GPUs, each of which has a batch of its own.
+        """
         block, draft, cluster = self._block, self._draft, spec.cluster
         solvers = (spec.sync.group_size if spec.sync.mode == "async" else cluster.workers) or 1
         batch = spec.train.batch

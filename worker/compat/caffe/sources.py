@@ -26,7 +26,7 @@ Source = dict[str, Any]
 
 
 def for_test(source: Source, train: Source) -> Source:
-    """In Caffe each data layer stands alone, so the test set declines all that it would inherit."""
+    """Returns a test set that inherits no key of the training set, as Caffe's data layers stand alone."""
     declined = {key: 1.0 if key == "scale" else None for key in train if key in INHERITED_KEYS}
     source = source | {key: value for key, value in declined.items() if key not in source}
     if extras := source.get("extra"):
@@ -46,7 +46,10 @@ def _take_batch(net: Builder, batch: int, place: Place) -> None:
 
 
 def _input_names(net: Builder, tops: Sequence[str], *, labelled: bool = False) -> list[str]:
-    """The net's first blob is `data`, unless another has that name. With `labelled`, the next is `label`."""
+    """Returns an input's name for each top.
+
+    The net's first blob is `data`, unless another has that name. With `labelled`, the next is `label`.
+    """
     if not tops:
         raise Refused("a data layer needs a top")
     rest, chosen = [top for top in tops if top not in (DATA, LABEL)], {}
@@ -67,7 +70,7 @@ def _give(net: Builder, names: Sequence[str], inputs: Sequence[Input | None]) ->
 
 
 def _stated(net: Builder, place: Place, tops: Sequence[str], shapes: Sequence[Sequence[int]]) -> list[Value]:
-    """Inputs that a program would fill."""
+    """Adds inputs that have a shape and no files, which in Caffe a program would fill."""
     if len(shapes) not in (1, len(tops)):
         raise Refused("give one shape for each top, or one for all")
     names, inputs = _input_names(net, tops), []
@@ -119,7 +122,7 @@ def _dummy_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
 def _constants(
     net: Builder, layer: Layer, shapes: Sequence[Sequence[int]], values: list[float]
 ) -> list[Value]:
-    """Beside real inputs, as residual nets pad their channels."""
+    """Translates a DummyData layer beside real inputs, as when a residual net pads its channels."""
     count, made = len(layer.tops), []
     if not {len(shapes), len(values)} <= {1, count} or not all(shapes):
         raise Refused("give one shape and one filler for each top, or one for all")
@@ -141,7 +144,7 @@ def _memory_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
 
 
 def _transform(net: Builder, layer: Layer, block: Block) -> tuple[Source, dict[str, Place]]:
-    """Old files have some of it in the data block."""
+    """Returns the keys that prepare the samples, and their places. Old files have some in the data block."""
     own = layer.block.transform_param
     holder = {key: block if block.has(key) else own for key in _OLD_TRANSFORM}
     scale, file, crop, mirror = (getattr(holder[key], key) for key in _OLD_TRANSFORM)
@@ -165,7 +168,10 @@ def _transform(net: Builder, layer: Layer, block: Block) -> tuple[Source, dict[s
 
 
 def _found_root(net: Builder, listing: str, root: str, place: Place) -> str:
-    """The names in a list start from the launch folder too: that is, from where the list was found."""
+    """Returns the folder that a list's names start from.
+
+    By default it is the one that the list's path did.
+    """
     if root:
         return net.draft.find(root, place)
     found = net.draft.find(listing, place)
@@ -214,7 +220,7 @@ def _image_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
 
 
 def _images(net: Builder, layer: Layer, block: Block, source: Source) -> list[Value]:
-    """A layer that gives an image, and perhaps its label."""
+    """Translates a layer that gives an image, and perhaps its label."""
     if not 1 <= len(layer.tops) <= 2:
         raise Refused("it has the top for its data, and perhaps one for labels")
     transform, places = _transform(net, layer, block)
@@ -271,16 +277,19 @@ def _join(net: Builder, name: str, source: Source, places: Mapping[str, Place]) 
         net.source = dict(source)
     else:
         net.source.setdefault("extra", {})[name] = source
-    net.source_places |= {(*key, *[inner] * bool(inner)): place for inner, place in places.items()}
+    net.source_places |= {(*key, inner) if inner else key: place for inner, place in places.items()}
 
 
 def _glance(net: Builder, source: Source, name: str) -> dict[str, Input]:
-    """Empty if the files are absent, or if an override may change what they give. They are checked later."""
+    """Returns the inputs that a source's files give, from a quick look.
+
+    The result is empty if the files are absent, or if an override may change what they give.
+    """
     from pscluster.worker.data.one_set import glance
 
-    own = dotted(
-        ("data", *set_key(net.phase), *("extra", name) * (name not in (DATA, *source.get("datasets", ()))))
-    )
+    own = dotted(("data", *set_key(net.phase)))
+    if name not in (DATA, *source.get("datasets", ())):
+        own += f".extra.{name}"
     for key, _, value in (text.partition("=") for text in net.wish.overrides):
         if key.strip() in (f"{own}.path", f"{own}.root"):
             source = source | {key.strip().rpartition(".")[2]: os.path.expanduser(value.strip())}
@@ -298,7 +307,7 @@ def _cropped(shape: Shape, source: Source) -> Shape:
 
 
 def _guess(net: Builder, source: Source, place: Place) -> Input | None:
-    """For a model whose data is absent."""
+    """Guesses a sample's shape for a model whose data is absent."""
     from pscluster.worker.data.formats.means import read_mean
 
     mean, size = source.get("mean"), [source["crop"]] * 2 if "crop" in source else source.get("resize")

@@ -23,7 +23,7 @@ _MAX_AVERAGE = 1_000_000
 
 
 def translate(path: Path, wish: Wish) -> Draft:
-    """Raises one InputError with all that cannot be run."""
+    """Returns the job that a job.conf describes. Raises one InputError with all that cannot be run."""
     job, draft = read_text(path, SINGA.Job), Draft()
     refuse_other_files(job, path)
     report = Report(draft)
@@ -78,7 +78,7 @@ def _phase_nets(job: Block, report: Report, topology: Topology, wish: Wish) -> d
 
 
 def _twin(job: Block, topology: Topology, nets: dict[str, PhaseNet]) -> PhaseNet:
-    """Without tests, the trained model predicts with the layers that it trained."""
+    """Returns a test net for a job without tests, which predicts with the layers that it trained."""
     return PhaseNet(job, nets[TRAIN].phase, Report(Draft()), topology, training=False, predicts=True)
 
 
@@ -129,7 +129,10 @@ def _cadence(job: Block, word: str, stretch: int) -> dict[str, int]:
 
 
 def _find_files(job: Block, draft: Draft) -> None:
-    """The workspace starts from the folder that the training data does, since it need not exist yet."""
+    """Resolves the job's paths.
+
+    The workspace need not exist yet, so it starts from the same folder as the training data does.
+    """
     root = ""
     for key, source in raw_sources(draft.raw["data"]):
         for name in FILE_KEYS:

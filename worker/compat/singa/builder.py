@@ -1,27 +1,30 @@
-"""One phase's layers while they are translated. SINGA copies a layer for each step of a sequence, and here
-one layer takes the whole sequence."""
+"""Holds one phase's layers while they are translated.
+
+SINGA copies a layer for each step of a sequence, and here one layer takes the whole sequence.
+"""
 
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from pscluster.worker.compat.draft import Made
 from pscluster.worker.compat.singa.feeds import Feed, Feeds
 from pscluster.worker.compat.singa.params import Params
 from pscluster.worker.compat.singa.report import Report
-from pscluster.worker.proto.text import Block, Place
+from pscluster.worker.proto.text import Block
 
 MAX_UNROLLED = 10_000
 _INPUT = re.compile(r"data|label|input\d+(_label)?")
-"""The names that `Feeds` gives out."""
+"""Matches the names that `Feeds` gives to inputs."""
 
 
 class Value(NamedTuple):
     """What a layer gives to those that name it in their `srclayers`."""
 
     name: str = ""
-    """Of our layer or input. Empty for an input layer's features, which get one when they are first read."""
+    """The name of our layer or input. An input layer's features have none until they are first read."""
     steps: int = 1
-    """With more than one, a sample is [steps, features]."""
+    """With more than one step, a sample is [steps, features]."""
     image: bool = False
     feed: Feed | None = None
     is_label: bool = False
@@ -32,11 +35,13 @@ UNKNOWN = Value("?")
 
 
 class Builder:
+    """Owns the engine's layers that one phase has so far. The translators in layers.py add to it."""
+
     def __init__(
         self, job: Block, report: Report, feeds: Feeds, params: Params, names: Collection[str]
     ) -> None:
         self.job, self.report, self.feeds, self.params = job, report, feeds, params
-        self.entries: list[tuple[dict[str, Any], Place]] = []
+        self.entries: list[Made] = []
         self.values: dict[Block, Value] = {}
         self.sources: dict[Block, list[Block]] = {}
         self._theirs, self._used = set(names), set[str]()
@@ -53,25 +58,28 @@ class Builder:
         return min(steps, MAX_UNROLLED)
 
     def add(self, layer: Block, kind: str, *inputs: Value, called: str = "", **options: Any) -> Value:
-        """A layer of ours, by default under SINGA's name. Its value is like that of its first input."""
+        """Adds one of our layers, by default under SINGA's name.
+
+        Returns a value like that of its first input.
+        """
         name = called or layer.name
         while name in self._used or (name != layer.name and name in self._theirs) or _INPUT.fullmatch(name):
             name += "_"
         self._used.add(name)
         sources = [self.feeds.features(value.feed) if value.feed else value.name for value in inputs]
         entry = {"type": kind, "name": name, "inputs": sources if len(sources) > 1 else sources[0], **options}
-        self.entries.append((entry, layer.place()))
+        self.entries.append(Made(entry, layer.place()))
         return Value(name, inputs[0].steps, inputs[0].image)
 
     def aid(self, layer: Block, kind: str, *inputs: Value, **options: Any) -> Value:
-        """A layer that SINGA has no need of."""
+        """Adds a helper layer, such as a flatten, that SINGA has no need of."""
         return self.add(layer, kind, *inputs, called=f"{layer.name}/{kind}", **options)
 
     def flat(self, layer: Block, value: Value) -> Value:
         return self.aid(layer, "flatten", value)._replace(image=False) if value.image else value
 
     def given(self, layer: Block, count: int | None = 1) -> list[Value]:
-        """The values of its sources, as they are. None stands for two or more."""
+        """Returns the values of a layer's `count` sources, as they are. A count of None means two or more."""
         values = [self.values.get(source, UNKNOWN) for source in self.sources[layer]]
         stated = len(layer.srclayers) - (layer.type == "kRBMVis" and len(layer.srclayers) > 1)
         if stated != count if count else stated < 2:
@@ -80,13 +88,13 @@ class Builder:
         return [*values, *[UNKNOWN] * count][:count]
 
     def read(self, layer: Block, count: int | None = 1) -> list[Value]:
-        """The features of its sources, at this layer's steps."""
+        """Returns the values of a layer's sources, cut or repeated to this layer's steps."""
         return [self.link(layer, index, value) for index, value in enumerate(self.given(layer, count))]
 
     def link(self, layer: Block, index: int, value: Value) -> Value:
         steps = self.steps(layer)
-        kind = [*layer.unroll_conn_type, *["kUnrollOneToOne"] * (index + 1)][index]
-        shift = [*layer.shift, *[0] * (index + 1)][index]
+        kind = dict(enumerate(layer.unroll_conn_type)).get(index, "kUnrollOneToOne")
+        shift = dict(enumerate(layer.shift)).get(index, 0)
         if value.name == UNKNOWN.name:
             return value._replace(steps=steps)
         if value.feed and value.feed.is_text:
@@ -113,7 +121,7 @@ class Builder:
         return self.aid(layer, "concat", *[step] * steps, axis=1)._replace(steps=steps, image=False)
 
     def tensors(self, layer: Block, matrices: int, counts: Collection[int]) -> list[dict[str, Any]]:
-        """Its `params`, of which the first `matrices` are weights."""
+        """Returns a layer's `params`, of which the first `matrices` are weights."""
         if len(layer.param) not in counts:
             wanted = " or ".join(map(str, counts))
             self.refuse(layer, f"needs {wanted} `param` blocks, not {len(layer.param)}", "param")

@@ -34,13 +34,16 @@ class Feed(NamedTuple):
 
     @property
     def shape(self) -> list[int]:
-        """Of a sample as the net gets it; empty if the file does not say."""
+        """Returns a sample's shape as the net gets it, or an empty list if the file does not say."""
         shape = [self.conf.unroll_len] if self.is_text else self.conf.shape
         return [*(shape[:-2] or [1]), self.crop, self.crop] if self.crop and shape else shape
 
 
 class Feeds:
-    """The first feed that a layer reads is `data`. Others are read row by row beside it."""
+    """Names the feeds of one phase as layers read them, and makes a data set of them.
+
+    The first is `data`. Others are read row by row beside it.
+    """
 
     def __init__(self, report: Report, topology: Topology, *, training: bool) -> None:
         self._report, self._topology, self._training = report, topology, training
@@ -59,7 +62,7 @@ class Feeds:
         return shapes if shapes and all(shape and min(shape) > 0 for shape in shapes.values()) else None
 
     def inputs(self, assumed: Mapping[str, Sequence[int]]) -> dict[str, Input]:
-        """With their labels. Empty unless the file or `assumed` tells every shape."""
+        """Returns the inputs and their labels, or nothing unless the file or `assumed` tells every shape."""
         inputs = {}
         for feed, name in self.names.items():
             if not (shape := tuple(feed.shape or assumed.get(name, ()))):
@@ -69,7 +72,7 @@ class Feeds:
         return inputs
 
     def batch(self, partition_dim: int) -> int:
-        """The samples that a group takes at once."""
+        """Returns the number of samples that a worker group takes at once."""
         sizes = {feed: self._batch(feed, partition_dim) for feed in self.names}
         first = next(iter(sizes.values()), 1)
         for feed, size in sizes.items():
@@ -79,7 +82,10 @@ class Feeds:
         return first
 
     def source(self, key: Key, batch: int) -> dict[str, Any]:
-        """Every key is stated, since a test set would otherwise take the training set's."""
+        """Returns the set's keys.
+
+        Every key is stated, since a test set would otherwise take the training set's.
+        """
         main, *others = self.names
         source = self._source(main, key, batch)
         if others:

@@ -54,7 +54,10 @@ def _window(conf: Block) -> dict[str, Any]:
 
 
 def _weight_and_bias(net: Builder, layer: Block, conf: Block) -> dict[str, Any]:
-    """SINGA has a bias whatever `bias_term` says. Where the file leaves its param out, there is none."""
+    """Returns the options for a weight and a bias.
+
+    SINGA has a bias whatever `bias_term` says, unless the file leaves its param out.
+    """
     if len(layer.param) == 1 and not conf.bias_term:
         return {"bias": False, "params": net.tensors(layer, 1, [1])}
     if conf.has("bias_term") and not conf.bias_term:
@@ -151,7 +154,7 @@ def _concatenation(net: Builder, layer: Block) -> Value:
 
 
 def _characters(net: Builder, layer: Block) -> Value | None:
-    """The text that the layer reads, if it reads one."""
+    """Returns the text that the layer reads, if it reads one."""
     (x,) = net.given(layer)
     if not (x.feed and x.feed.is_text):
         return None
@@ -207,8 +210,12 @@ def _scores_and_labels(net: Builder, layer: Block) -> tuple[Value, Value]:
 
 
 def _weight(net: Builder, weight: float) -> dict[str, Any]:
-    """Contrastive divergence trains only the RBM."""
-    weight *= net.job.train_one_batch.alg != "kCD"
+    """Returns a loss's `weight` option.
+
+    Under contrastive divergence it is 0, since only the RBM is trained.
+    """
+    if net.job.train_one_batch.alg == "kCD":
+        weight = 0
     return {} if weight == 1 else {"weight": weight}
 
 
@@ -241,7 +248,7 @@ def _euclidean_loss(net: Builder, layer: Block) -> Value:
 
 
 def _rbm_tensors(net: Builder, visible: Block, hidden: Block) -> list[dict[str, Any]] | None:
-    """The weight, the visible bias and the hidden bias."""
+    """Returns the weight, the visible bias and the hidden bias."""
     for layer in (visible, hidden):
         layer.rbm_conf.ignore("bias_term")
     params = [*net.tensors(visible, 1, [2]), *net.tensors(hidden, 1, [2])[1:]]
@@ -255,7 +262,7 @@ def _rbm_tensors(net: Builder, visible: Block, hidden: Block) -> list[dict[str, 
 
 @_translates("kRBMVis")
 def _visible(net: Builder, layer: Block) -> Value:
-    """The whole machine. Its value is its input, which is what the hidden layer reads."""
+    """Adds the whole RBM. Returns its input, which is what the hidden layer reads."""
     x, training = _one_image(net, layer), net.job.train_one_batch
     hidden = next((h for h in net.sources if h.type == "kRBMHid" and h.name in layer.srclayers), None)
     if hidden is None or hidden.srclayers != [layer.name]:
@@ -271,7 +278,7 @@ def _visible(net: Builder, layer: Block) -> Value:
 
 @_translates("kRBMHid")
 def _hidden(net: Builder, layer: Block) -> Value:
-    """The hidden units' means, for a layer above or as the model's predictions."""
+    """Adds the hidden units' means, for a layer above or as the model's predictions."""
     visible = next((source for source in net.sources[layer] if source.type == "kRBMVis"), None)
     if visible is None or layer.name not in visible.srclayers:
         return net.refuse(layer, "must read a kRBMVis that reads it too", "srclayers")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pscluster.worker.compat.draft import merge_phases
 from pscluster.worker.compat.singa.builder import UNKNOWN, Builder
 from pscluster.worker.compat.singa.feeds import INPUT_TYPES, Feeds
 from pscluster.worker.compat.singa.layers import OUTPUTS, REFUSED, SCORES, TRANSLATORS
@@ -11,7 +12,7 @@ from pscluster.worker.compat.singa.params import Params
 from pscluster.worker.compat.singa.report import Report
 from pscluster.worker.compat.singa.topology import Topology
 from pscluster.worker.data.samples.form import TEST, TRAIN
-from pscluster.worker.proto.text import Block, Place
+from pscluster.worker.proto.text import Block
 
 
 class PhaseNet:
@@ -38,7 +39,9 @@ class PhaseNet:
             report.refuse(job.neuralnet.place(), why)
 
     def _predictions(self) -> list[Block]:
-        """What an output layer would write, or else the hidden units or probabilities that nothing reads."""
+        """Returns what an output layer would write, or else the hidden units or probabilities that nothing
+        reads.
+        """
         sources = self._net.sources
         read = {source for own in sources.values() for source in own}
         written = [s for layer, own in sources.items() if layer.type in OUTPUTS for s in own[:1]]
@@ -75,12 +78,12 @@ class PhaseNet:
 
 
 def model_section(phases: Mapping[str, PhaseNet], report: Report) -> tuple[dict[str, Any], float]:
-    """Also returns SINGA's gradient as a multiple of ours."""
-    merged = _merge(phases)
-    layers = [layer for layer, _, _ in merged]
+    """Returns the `model` section, and SINGA's gradient as a multiple of ours."""
+    merged = merge_phases({phase: net.entries for phase, net in phases.items()})
+    layers = [made.options for made, _ in merged]
     factor = _report_whole_losses(layers)
     mults = phases[TRAIN].params.gradient_mults()
-    for index, (layer, place, own) in enumerate(merged):
+    for index, ((layer, place), own) in enumerate(merged):
         report.mark(("model", "layers", index), place)
         if len(own) < len(phases):
             layer["phase"] = own
@@ -97,25 +100,14 @@ def model_section(phases: Mapping[str, PhaseNet], report: Report) -> tuple[dict[
 
 
 def _report_whole_losses(layers: list[dict[str, Any]]) -> float:
-    """Where all losses are Euclidean, the halving moves from them to the gradient, so that the job's loss is
-    the one that SINGA prints. Halving is exact, so the updates are the same."""
+    """Returns the factor for the gradient.
+
+    If all losses are Euclidean, their halving moves to the gradient, so that the job's loss is the one that
+    SINGA prints. Halving is exact, so the updates are the same.
+    """
     losses = [layer for layer in layers if layer["type"] in ("mse", "softmax_cross_entropy", "rbm")]
     if not losses or any(layer.get("weight") != 0.5 for layer in losses):
         return 1.0
     for layer in losses:
         del layer["weight"]
     return 0.5
-
-
-def _merge(phases: Mapping[str, PhaseNet]) -> list[tuple[dict[str, Any], Place, list[str]]]:
-    """One list that holds each phase's layers in that phase's order, and equal layers once."""
-    merged: list[tuple[dict[str, Any], Place, list[str]]] = []
-    for phase, net in phases.items():
-        at = 0
-        for layer, place in net.entries:
-            found = next((i for i in range(at, len(merged)) if merged[i][0] == layer), None)
-            if found is None:
-                merged.insert(found := at, (layer, place, []))
-            merged[found][2].append(phase)
-            at = found + 1
-    return merged

@@ -21,7 +21,7 @@ def check_phases(net: Block, report: Report) -> None:
 
 
 def in_order(layers: Sequence[Block], phase: str, report: Report) -> dict[Block, list[Block]]:
-    """Each layer with its sources, after them, and otherwise in the file's order.
+    """Returns each layer with its sources, after them, and otherwise in the file's order.
 
     An RBM's visible layer does not count the hidden one as a source. A layer that cannot be placed has none.
     """

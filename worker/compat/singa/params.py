@@ -13,7 +13,7 @@ _FILLERS = ("kConstant", "kGaussian", "kUniform", *_FANS)
 
 
 class Params:
-    """Of one phase's layers. A sharer takes its owner's name and settings."""
+    """Knows the owner of each param of one phase. A param that shares takes its owner's name and settings."""
 
     def __init__(self, layers: Sequence[Block], report: Report, *, has_checkpoints: bool) -> None:
         self._report, self._has_checkpoints = report, has_checkpoints
@@ -30,11 +30,11 @@ class Params:
         return self._owners[param]
 
     def gradient_mults(self) -> dict[str, float]:
-        """A tied tensor gets the mean of its sharers' gradients."""
+        """Returns a multiplier for each tied tensor, so that it gets the mean of its sharers' gradients."""
         return {owner.name: 1 / count for owner, count in self._sharers.items() if count > 1}
 
     def settings(self, param: Block, *, matrix: bool, learned: bool = True) -> dict[str, Any]:
-        """An entry of a layer's `params`."""
+        """Returns an entry of a layer's `params`."""
         owner = self._owners[param]
         if owner.type != "kParam" or owner.user_type:
             self._report.refuse_own(owner, "a param", ["kParam"])

@@ -9,7 +9,10 @@ from pscluster.worker.proto.text import Block, Faults, Place
 
 
 class Report:
-    """After a fault the translation goes on with a harmless value, so that one run finds them all."""
+    """Gathers the faults and notices of a translation, for all its parts.
+
+    After a fault the translation goes on with a harmless value, so that one run finds them all.
+    """
 
     def __init__(self, draft: Draft) -> None:
         self.faults, self._draft = Faults(), draft
@@ -35,7 +38,7 @@ class Report:
         return max(value, least)
 
     def refuse_own(self, block: Block, what: str, kinds: Iterable[str], field: str = "type") -> None:
-        """For a block whose kind is a user's C++ class, which is also what a missing kind means."""
+        """Refuses a block whose kind is a user's C++ class, which is also what a missing kind means."""
         own = "user_alg" if field == "alg" else "user_type"
         if block.has(own) or block.has(field):
             name = getattr(block, own) or getattr(block, field)

@@ -65,10 +65,13 @@ def _check_algorithm(job: Block, report: Report) -> None:
 
 
 def tell_unread(job: Block, translated: Collection[Block], report: Report) -> None:
-    """These fields are of another type of layer or updater than their block's, or SINGA never reads them."""
+    """Adds a notice of the unread fields.
+
+    They belong to another type of layer or updater than their block's, or SINGA never reads them.
+    """
     kept = set(translated)
     absent = {field for layer in job.neuralnet.layer if layer not in kept for field in layer.unread()}
     unread = [f"`{name}` (line {place.line})" for place, name in sorted(set(job.unread()) - absent)]
-    more = f" and {len(unread) - MAX_LISTED} more" * (len(unread) > MAX_LISTED)
+    more = f" and {len(unread) - MAX_LISTED} more" if len(unread) > MAX_LISTED else ""
     if unread:
         report.notice(job.place(), f"without effect, as in SINGA: {', '.join(unread[:MAX_LISTED])}{more}")

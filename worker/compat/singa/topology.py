@@ -7,7 +7,10 @@ from pscluster.worker.proto.text import Block
 
 
 class Topology:
-    """SINGA counts steps and batches for each worker group, and we count them for the whole job."""
+    """Turns SINGA's groups into our workers, servers and mode.
+
+    SINGA counts steps and batches for each worker group, and we count them for the whole job.
+    """
 
     def __init__(self, job: Block, report: Report) -> None:
         self._job, self._report, cluster = job, report, job.cluster
@@ -20,9 +23,9 @@ class Topology:
             report.refuse(cluster.place("nserver_groups"), f"{why}; change one of the two")
         self.mode = "local" if self._copies > 1 else "async" if self.groups > 1 else "sync"
         self.stretch = self.groups if self.mode == "async" else 1
-        """Our steps to one of SINGA's."""
+        """One of SINGA's steps is this many of ours."""
         self.batches = self.groups if self.mode == "local" else 1
-        """SINGA's batches in one of ours."""
+        """One of our batches is this many of SINGA's."""
         cluster.ignore(
             "nservers_per_procs", "nservers_per_process", "share_memory", "start_port", "poll_time"
         )
@@ -60,7 +63,11 @@ class Topology:
         return section | ({"balance": "off"} if self.mode == "local" else {})
 
     def _devices(self, workers: int) -> dict[str, Any]:
-        """Each process gives the listed GPUs to its first workers. Processes that share a host take turns."""
+        """Returns the keys that place the workers.
+
+        Each of SINGA's processes gives the listed GPUs to its first workers, and processes that share a host
+        take turns.
+        """
         job, report, cluster = self._job, self._report, self._job.cluster
         spellings = [field for field in ("nworkers_per_procs", "nworkers_per_process") if cluster.has(field)]
         sizes = {report.count(cluster, field) for field in spellings}

@@ -18,7 +18,10 @@ _CLIPPING = ("sgd", "adagrad", "rmsprop")
 
 
 def optimizer_section(updater: Block, report: Report, *, stretch: int, summed: float) -> dict[str, Any]:
-    """One of SINGA's steps is `stretch` of ours, and the gradient that it clips is `summed` times ours."""
+    """Returns the `optimizer` section.
+
+    One of SINGA's steps is `stretch` of ours, and the gradient that it clips is `summed` times ours.
+    """
     rule = _RULES.get(updater.type)
     if rule is None:
         report.refuse_own(updater, "an updater", _RULES)

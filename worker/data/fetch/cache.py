@@ -17,7 +17,7 @@ def cache_folder() -> Path:
 
 
 def make_once(target: Path, write: Callable[[BinaryIO], None]) -> None:
-    """Unless `target` exists, create it with `write`. Readers see all of it or nothing.
+    """Creates `target` with `write`, unless it exists. Readers see all of it or nothing.
 
     Of several processes one writes and the rest wait. The lock dies with its holder, and the next
     writer overwrites whatever a killed one left. Raises OSError, or what `write` raised.

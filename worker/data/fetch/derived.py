@@ -18,13 +18,16 @@ from pscluster.common.errors import InputError
 from pscluster.worker.data.fetch.cache import cache_folder, make_once
 
 _VERSION = 1
-"""Of the indexes' layouts. It is part of their names, so that no release reads another's."""
+"""The version of the indexes' layouts. It is part of their names, so that no release reads another's."""
 
 
 def derived(
     kind: str, path: Path, options: object, state: object, write: Callable[[IO[bytes]], None]
 ) -> IO[bytes]:
-    """What `write` makes of `path`, once for each host. A new `state` replaces the copy of the last one."""
+    """Opens what `write` makes of `path`, which is made once for each host.
+
+    A new `state` replaces the file of the last one.
+    """
     folder = cache_folder() / kind / _digest((os.path.realpath(path), options))
     target = folder / _digest(state)
     # A read-only home is common in containers. Each process then makes a private copy.
@@ -48,7 +51,7 @@ def derived(
 def index_file(
     path: Path, options: object, state: object, write: Callable[[IO[bytes]], Any], *, keep: bool = True
 ) -> tuple[IO[bytes], Any]:
-    """A file that begins with what `write` wrote, and what it returned, by way of JSON."""
+    """Returns a file that begins with what `write` wrote, and what `write` returned, which must suit JSON."""
 
     def write_both(file: IO[bytes]) -> None:
         summary = json.dumps(write(file)).encode()
@@ -66,7 +69,7 @@ def index_file(
 
 
 def mapped(file: IO[bytes]) -> NDArray[np.uint8]:
-    """Closes the file."""
+    """Returns a file's bytes as a mapped array, and closes the file."""
     with file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 

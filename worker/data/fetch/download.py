@@ -1,5 +1,6 @@
 """Fetches a file into the cache. Nothing enters the cache unless its checksum is right."""
 
+import hashlib
 import logging
 import re
 import shutil
@@ -7,9 +8,6 @@ import ssl
 import time
 from pathlib import Path
 from typing import Any, BinaryIO
-
-import pooch
-import requests
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import RemoteFile
@@ -48,7 +46,9 @@ def fetch(remote: RemoteFile, *, download: bool = True) -> Path:
             except _MirrorFailed as fault:
                 faults.append(f"{url}: {fault}")
                 continue
-            found = pooch.file_hash(file.name, algorithm)
+            digest = hashlib.new(algorithm, usedforsecurity=False)
+            with open(file.name, "rb") as written:
+                found = hashlib.file_digest(written, digest.copy).hexdigest()
             if found == checksum:
                 return
             faults.append(f"{url}: its {algorithm} is {found}, and the job expects {checksum}")
@@ -77,6 +77,10 @@ class _Transfer:
         self.flush = file.flush
 
     def run(self, url: str) -> None:
+        # These take long to import, and a file that is in the cache needs neither.
+        import pooch
+        import requests
+
         authorities = ssl.get_default_verify_paths()  # A site's own certificates are among the system's.
         download = pooch.HTTPDownloader(
             chunk_size=1 << 13,
@@ -99,7 +103,7 @@ class _Transfer:
                 cause = cause.__context__
             raise _MirrorFailed(str(cause)) from None
 
-    def _check_head(self, response: requests.Response, **_: Any) -> None:
+    def _check_head(self, response: Any, **_: Any) -> None:
         # Some servers call a .gz file an encoding. The checksum is of the bytes as served, still packed.
         response.raw.headers.discard("Content-Encoding")
         self._body = response.raw

@@ -72,14 +72,14 @@ def lines_of(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """Changes whenever the file does."""
+    """Returns numbers that change whenever the file does."""
     with reading(path):
         status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def locate(data: DataSpec, phase: str | None = None, *, download: bool = True) -> dict[Key, Path]:
-    """Every file, or one set's, by its key under `data`, such as ("train", "inputs").
+    """Returns the path of every file, or of one set's, by its key under `data`, such as ("train", "inputs").
 
     Downloads come last of all checks. Without `download`, one that is not in the cache is an error.
     """
@@ -113,7 +113,7 @@ def _may_be_folder(data: DataSpec, key: Key) -> bool:
 
 
 def existing(path: Path, *, folder: bool = False, cure: str = "check the name") -> Path:
-    """`path` if it is a file or, with `folder`, a folder. Raises InputError."""
+    """Returns `path` if it is a file or, with `folder`, a folder. Raises InputError."""
     with reading(path):
         try:
             mode = path.stat().st_mode
@@ -131,7 +131,10 @@ def existing(path: Path, *, folder: bool = False, cure: str = "check the name") 
 
 
 def _copies(folder: Path, remote: dict[Key, RemoteFile]) -> dict[Key, Path]:
-    """The user's own copies. They may have been packed again, so the checksums say nothing about them."""
+    """Returns the user's own copies of downloads.
+
+    They may have been packed again, so no checksum is compared.
+    """
     if not os.path.isdir(folder):
         raise InputError(f"{folder} is not a folder")
     copies: dict[Key, Path] = {}

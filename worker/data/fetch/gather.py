@@ -72,7 +72,7 @@ class File:
         )
 
     def expect(self, offset: int, size: int) -> None:
-        """Lets the disk fetch this while earlier pieces are being looked at."""
+        """Asks the disk to fetch these bytes while earlier pieces are being looked at."""
         if hasattr(os, "posix_fadvise") and offset + size <= self.size:
             os.posix_fadvise(self.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 

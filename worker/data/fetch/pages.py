@@ -11,7 +11,7 @@ _NO_READ_AHEAD = 1 << 30
 
 
 def release(array: NDArray[Any]) -> None:
-    """Take a mapped array's pages out of this process's memory. They return when they are next read."""
+    """Takes a mapped array's pages out of this process's memory. They return when they are next read."""
     if (mapping := _mapping(array)) is not None:
         mapping.madvise(mmap.MADV_DONTNEED)
 

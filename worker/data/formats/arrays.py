@@ -25,7 +25,10 @@ _BLOCK = 1 << 20
 
 
 def read_idx(path: Path) -> NDArray[Any]:
-    """The array of an IDX file. A large gzipped one is unpacked into the cache, once for each host."""
+    """Returns the array of an IDX file.
+
+    A large gzipped one is unpacked into the cache, once for each host.
+    """
     with reading(path), open(path, "rb") as raw:
         packed = raw.peek(2)[:2] == GZIP_MAGIC
         file = gzip.GzipFile(fileobj=raw) if packed else raw
@@ -114,7 +117,10 @@ def _map(
 
 
 def _unpacked(path: Path, packed: BufferedIOBase, size: int) -> IO[bytes]:
-    """A file of the `size` bytes that are left in `packed`. Never writes more than the header promised."""
+    """Returns a file of the `size` bytes that are left in `packed`.
+
+    Never writes more than the header promised.
+    """
     start = packed.tell()
 
     def write(file: IO[bytes]) -> None:

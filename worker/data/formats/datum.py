@@ -22,22 +22,25 @@ _LABEL_FIELD = {"caffe": 5, "singa": 2}
 
 
 class Malformed(Exception):
-    """Worded to follow the record's place."""
+    """The message is worded to follow the record's place."""
 
 
 class Record(NamedTuple):
     kind: int
     shape: tuple[int, ...]
-    """Empty for an encoded image."""
+    """The shape is empty for an encoded image."""
     label: int
     start: int
     size: int
-    """Of the pixels or the image's file, within the record."""
+    """`start` and `size` say where the pixels or the image's file lie within the record."""
     floats: NDArray[Any] | None
 
 
 class _Cursor:
-    """Reads only around the fields' heads, unless it is asked for the rest."""
+    """Reads a record's fields for `parse`.
+
+    It fetches only the bytes around their heads, unless asked for more.
+    """
 
     def __init__(self, file: File, offset: int, size: int, head: bytes) -> None:
         self._file, self._offset, self.size = file, offset, size
@@ -75,7 +78,7 @@ class _Cursor:
         return np.frombuffer(data, "<f4")
 
     def tagged_floats(self, tag: int) -> NDArray[Any]:
-        """A run of floats that each follow their own tag; the first's has been read."""
+        """Reads a run of floats that each follow their own tag. The first one's tag has been read already."""
         data = self.rest()
         count = (len(data) + 1) // 5
         others = np.frombuffer(data, np.uint8)[4::5][: max(count - 1, 0)] != tag
@@ -85,7 +88,7 @@ class _Cursor:
 
 
 def parse(file: File, offset: int, size: int, head: bytes, dialect: str) -> Record:
-    """`head` is any start of the record. Raises Malformed."""
+    """Reads the record at `offset`. `head` is as much of its start as is at hand. Raises Malformed."""
     cursor, singa = _Cursor(file, offset, size, head), dialect == "singa"
     floats_field, bytes_field = _FLOATS_FIELD[dialect], _BYTES_FIELD[dialect]
     numbers: dict[int, int] = {}

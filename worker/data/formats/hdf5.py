@@ -41,7 +41,7 @@ class _Part(NamedTuple):
 
 
 def _is_hdf5(path: Path) -> bool:
-    """The signature follows a user's block, if there is one, as in MATLAB's files."""
+    """Looks for HDF5's signature, which follows a user's block if there is one, as in MATLAB's files."""
     with reading(path), open(path, "rb") as file:
         return any(os.pread(file.fileno(), 8, at) == _MAGIC for at in (0, *(512 << n for n in range(12))))
 
@@ -66,6 +66,8 @@ def _files(path: Path, root: Path | None) -> list[Path]:
 
 
 class _Dataset(Field):
+    """One data set, across all the files of a list."""
+
     def __init__(self, name: str, parts: Sequence[_Part], open_part: Callable[[_Part], File]) -> None:
         for part in parts:
             if part.shape[1:] != parts[0].shape[1:]:
@@ -108,9 +110,8 @@ def read_hdf5(path: Path, root: Path | None, source: SourceSpec, *, glance: bool
     state = [(str(file), stamp(file)) for file in files]
 
     def write(out: IO[bytes]) -> dict[str, list[Any]]:
-        from pscluster.worker.data.formats.hdf5_survey import (
-            survey,  # With a cached index, h5py is not loaded.
-        )
+        # This is imported late so that a worker that finds the index in the cache does not load h5py.
+        from pscluster.worker.data.formats.hdf5_survey import survey
 
         return survey(files, names, None if glance else out)
 
@@ -136,8 +137,7 @@ def _check(parts: dict[str, list[_Part]], sizes: Sequence[int]) -> None:
             if part.shape[0] != like.shape[0]:
                 raise InputError(
                     f"{part.file} has {part.shape[0]:,} samples in {name!r} and {like.shape[0]:,} in "
-                    f"{first!r}; "
-                    "list only those that belong together in `datasets`"
+                    f"{first!r}; list only those that belong together in `datasets`"
                 )
             if not part.copied and part.offset + math.prod(part.shape) * np.dtype(part.dtype).itemsize > size:
                 raise InputError(f"{part.file} is truncated: it ends inside {name!r}; get it again")

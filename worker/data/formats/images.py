@@ -44,13 +44,13 @@ _SLOW_TO_INDEX = 50_000
 
 class Listed(NamedTuple):
     name: str
-    """Relative to the set's root, or absolute."""
+    """The name is relative to the set's root, or absolute."""
     label: int | None
     status: os.stat_result
 
 
 def _visible(folder: Path) -> Iterator[tuple[str, bool]]:
-    """Names, and whether each is a folder."""
+    """Yields the names that are not hidden, and whether each is a folder."""
     with reading(folder), os.scandir(folder) as entries:
         yield from ((e.name, e.is_dir()) for e in entries if not e.name.startswith((".", "__MACOSX")))
 
@@ -58,7 +58,10 @@ def _visible(folder: Path) -> Iterator[tuple[str, bool]]:
 def images_below(
     root: Path, name: str = "", label: int | None = None, ordered: bool = True
 ) -> Iterator[Listed]:
-    """Unless they are `ordered`, no folder's names are ever in memory together."""
+    """Yields the images in a folder and its subfolders.
+
+    Only if they are `ordered` are a folder's names all held in memory.
+    """
     if name.count("/") > _MAX_DEPTH:
         raise InputError(f"{root / name} is more than {_MAX_DEPTH} folders deep; look for a link that loops")
     for entry, is_folder in sorted(_visible(root / name)) if ordered else _visible(root / name):
@@ -107,7 +110,7 @@ def _class_name(folder: Path) -> str:
 
 
 def _write_index(root: Path, images: Iterator[Listed], out: IO[bytes]) -> dict[str, Any]:
-    """The rows, and then the names that they point to."""
+    """Writes a row for each image, and then the names that the rows point to."""
     count, labelled = 0, False
     with tempfile.TemporaryFile() as names:
         for name, label, _ in images:
@@ -121,6 +124,8 @@ def _write_index(root: Path, images: Iterator[Listed], out: IO[bytes]) -> dict[s
 
 
 class Images(IndexedField):
+    """The images of a folder or a list. They are measured once, and decoded at each read."""
+
     def __init__(
         self,
         path: Path,
@@ -162,7 +167,7 @@ class Images(IndexedField):
         return decode(self.place(row), self.place(row), self.how)
 
     def _probe(self, row: int) -> int:
-        """Of the bytes, since two hosts' JPEG libraries may round differently."""
+        """Sums up bytes and not pixels, since two hosts' JPEG libraries may round differently."""
         with reading(Path(self.place(row))), open(self.place(row), "rb") as file:
             return zlib.crc32(file.read(_PROBE_BYTES))
 

@@ -28,7 +28,10 @@ def listed_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def listed_file(name: str, root: Path, place: str) -> tuple[str, os.stat_result]:
-    """The name as it is here, since a list from Windows has other slashes, and its file's status."""
+    """Returns a listed name as this host spells it, and its file's status.
+
+    A list may have Windows's slashes.
+    """
     if len(name) > 2 and name[0] == name[-1] == '"':
         name = name[1:-1]
     # Whatever the locale, names on disk are most likely UTF-8.

@@ -19,7 +19,7 @@ from pscluster.worker.proto.schema import CAFFE
 
 
 def read_mean(path: Path) -> NDArray[np.float32]:
-    """In the file's own shape. The format is told by the contents. Raises InputError."""
+    """Returns the values in the file's own shape. The format is told by the contents. Raises InputError."""
     file = File(store_file(path, "kvfile"))
     if not 0 < file.size <= MAX_VALUE_BYTES:
         fault = f"is larger than {MAX_VALUE_BYTES >> 20} MiB" if file.size else "is empty"

@@ -1,4 +1,4 @@
-"""Decodes images, and is the field of any set whose samples may differ in size."""
+"""Decodes images, and holds the base class of fields whose samples may differ in size."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import SourceSpec, height_and_width
-from pscluster.worker.data.fetch.gather import in_parts
+from pscluster.worker.data.fetch.gather import MAX_THREADS, in_parts
 from pscluster.worker.data.fetch.pages import release
 from pscluster.worker.data.formats.datum import ENCODED, FLOATS
 from pscluster.worker.data.formats.resize import resize
@@ -72,7 +72,7 @@ def _pillow() -> Any:
 
 @contextlib.contextmanager
 def _opened(file: Any, place: str) -> Iterator[Any]:
-    """`file` is a path or a file object. Whatever goes wrong inside is the image's fault."""
+    """Opens an image from a path or a file object. Whatever goes wrong inside is blamed on the image."""
     too_large = InputError(f"{place} has more than {MAX_PIXELS:,} pixels; shrink or remove it")
     try:
         with _pillow().open(file, formats=_FORMATS) as image:
@@ -96,7 +96,7 @@ def _opened(file: Any, place: str) -> Iterator[Any]:
 
 
 def _orientation(image: Any) -> int:
-    """Pillow turns a TIFF by itself."""
+    """Returns the EXIF orientation that is still to be applied. Pillow turns a TIFF by itself."""
     found = image.getexif().get(_ORIENTATION) if "exif" in image.info and image.format != "TIFF" else 1
     return found if found in range(1, 9) else 1
 
@@ -106,7 +106,7 @@ def _is_gray(image: Any) -> bool:
 
 
 def measure(file: Any, place: str) -> tuple[int, int, int]:
-    """Channels, height and width. Only an image that may be cut off is decoded. Raises InputError."""
+    """Returns channels, height and width. Only an image that may be cut off is decoded. Raises InputError."""
     with _opened(file, place) as image:
         sides = (image.width, image.height) if _orientation(image) > 4 else (image.height, image.width)
         ending = _ENDINGS.get(image.format)
@@ -118,7 +118,7 @@ def measure(file: Any, place: str) -> tuple[int, int, int]:
 
 
 def decode(file: Any, place: str, how: Decoding) -> NDArray[np.uint8]:
-    """[channels, height, width]. Raises InputError."""
+    """Returns an image's pixels as [channels, height, width]. Raises InputError."""
     pillow = _pillow()
     with _opened(file, place) as image:
         if _orientation(image) > 1:
@@ -139,7 +139,7 @@ def decode(file: Any, place: str, how: Decoding) -> NDArray[np.uint8]:
 
 
 class IndexedField(Field):
-    """Its index has each sample's kind, label and stored shape. Subclasses give `sample`."""
+    """A field with an index of each sample's kind, label and stored shape. Subclasses define `sample`."""
 
     checked = True
 
@@ -182,7 +182,7 @@ class IndexedField(Field):
             for at in part:
                 out[at] = self.sample(int(rows[at])).reshape(out.shape[1:])
 
-        in_parts(len(rows), work, *(() if ENCODED in self.kinds else (1,)))
+        in_parts(len(rows), work, MAX_THREADS if ENCODED in self.kinds else 1)
 
     def smallest(self, axis: int) -> int:
         runs = (

@@ -54,9 +54,13 @@ def checked_record(file: File, entry: Entry, row: int, dialect: str) -> Record:
 
 
 def _dialect_of(file: File, lmdb: Lmdb) -> str:
-    """Both frameworks wrote LMDBs. A damaged first record is taken for Caffe's, and refused as such."""
+    """Tells whether Caffe or SINGA wrote an LMDB. A damaged first record is taken for Caffe's, and refused
+    later.
+    """
     for offset, size, head in itertools.islice(lmdb, 1):
-        for dialect in ("caffe", "singa") * (size <= MAX_VALUE_BYTES):
+        if size > MAX_VALUE_BYTES:
+            break
+        for dialect in ("caffe", "singa"):
             with contextlib.suppress(Malformed):
                 parse(file, offset, size, head, dialect)
                 return dialect
@@ -84,6 +88,8 @@ def _write_index(file: File, entries: Iterable[Entry], dialect: str, out: IO[byt
 
 
 class Records(IndexedField):
+    """The samples of an LMDB or a kvfile. It owns the open file and its index."""
+
     def __init__(self, path: Path, source: SourceSpec, *, glance: bool) -> None:
         self._file = file = File(store_file(path, source.kind))
         lmdb = Lmdb(file) if source.kind == "lmdb" else None
@@ -138,13 +144,18 @@ class Records(IndexedField):
         return (np.frombuffer(data, np.uint8) if floats is None else floats).reshape(shape)
 
     def _probe(self, row: int) -> int:
-        """Of the bytes, since two hosts' JPEG libraries may round differently."""
+        """Sums up bytes and not pixels, since two hosts' JPEG libraries may round
+        differently.
+        """
         offset, size, *_ = self.index[row].item()
         return zlib.crc32(self._file.read(offset + max(size - _PROBE_BYTES, 0) // 2, min(size, _PROBE_BYTES)))
 
 
 def read_records(path: Path, source: SourceSpec, *, glance: bool = False) -> dict[str, Field]:
-    """A `glance` looks at one record and leaves no index. Its fields have a shape and a length only."""
+    """Returns the data and the labels.
+
+    A `glance` looks at one record and leaves no index, so its fields have only a shape and a length.
+    """
     records = Records(path, source, glance=glance)
     labels = records.labels()
     labels.rows = records.rows

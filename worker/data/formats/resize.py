@@ -13,7 +13,7 @@ Taps = tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.int32], NDArray[np.i
 
 
 def resize(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
-    """`pixels` are [H, W, C], and so is the result."""
+    """Resizes `pixels`, which are [H, W, C] like the result."""
     old_height, old_width, channels = pixels.shape
     left, right, of_left, of_right = _taps(old_width, width, channels)
     above, below, of_above, of_below = _taps(old_height, height, 1)
@@ -34,7 +34,7 @@ def resize(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uin
 
 @functools.lru_cache(64)
 def _taps(old: int, new: int, channels: int) -> Taps:
-    """For each new value: its two neighbours among the old ones, and their shares of `_ONE`."""
+    """Returns, for each new value, its two neighbours among the old ones, and their shares of `_ONE`."""
     places = ((np.arange(new) + 0.5) * (old / new) - 0.5).astype(np.float32)
     first = np.floor(places)
     sides = [np.clip(first.astype(np.intp) + step, 0, old - 1) for step in (0, 1)]

@@ -12,7 +12,11 @@ _STORES = {"data.mdb": "lmdb", "CURRENT": "lmdb", "shard.dat": "kvfile"}  # CURR
 
 
 def kind_of(path: Path, expected: str | None = None) -> str:
-    """A text file is CSV unless it lists files, or the job's own data, `expected`, is CSV or text."""
+    """Returns a file's format.
+
+    A text file is CSV unless it lists files. `expected` is the format of the job's own data, which decides if
+    it is CSV or text.
+    """
     if path.is_dir():
         return next((kind for name, kind in _STORES.items() if (path / name).exists()), "images")
     if path.name.lower().endswith(SUFFIXES):

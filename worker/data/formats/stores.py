@@ -32,7 +32,7 @@ _PEEK_BYTES = 4096
 
 
 def store_file(path: Path, kind: str) -> Path:
-    """The file that holds the records of the LMDB or kvfile `path`."""
+    """Returns the file that holds the records of the LMDB or kvfile `path`."""
     if not path.is_dir():
         return path
     file = path / ("data.mdb" if kind == "lmdb" else "shard.dat")
@@ -41,14 +41,13 @@ def store_file(path: Path, kind: str) -> Path:
     if os.path.exists(path / "CURRENT") and any(path.glob("MANIFEST-*")):
         raise InputError(
             f"{path} is a LevelDB, which is not supported; make an LMDB from the same images or idx files "
-            "with "
-            "`ps-data lmdb`, and in Caffe's files write `backend: LMDB`"
+            "with `ps-data lmdb`, and in Caffe's files write `backend: LMDB`"
         )
     raise InputError(f"{path} has no {file.name}; make the data set with `ps-data {kind}`")
 
 
 class Lmdb:
-    """The unnamed database, in the order of its keys."""
+    """Walks the records of an LMDB's unnamed database, in the order of their keys."""
 
     def __init__(self, file: File) -> None:
         self._file = file
@@ -63,8 +62,10 @@ class Lmdb:
             raise self._damaged(0)
 
     def __iter__(self) -> Iterator[Entry]:
+        if not self.count:
+            return
         found = 0
-        for number, page in self._leaves(self._root, self._depth) if self.count else ():
+        for number, page in self._leaves(self._root, self._depth):
             entries = list(self._entries(number, page))
             # The count bounds the walk, however the pages point at one another.
             if (found := found + len(entries)) > min(self.count, self._file.size // _NODE.size):
@@ -82,8 +83,7 @@ class Lmdb:
         if (magic, version) != (_MAGIC, _DATA_VERSION):
             raise InputError(
                 f"{self._file.path} was not written by LMDB 0.9 on a 64-bit machine; copy it with the "
-                "mdb_dump "
-                "of its own version and the mdb_load of 0.9"
+                "mdb_dump of its own version and the mdb_load of 0.9"
             )
         return tuple(rest)
 
@@ -91,7 +91,7 @@ class Lmdb:
         return InputError(f"{self._file.path} is damaged at page {page:,}; get it again")
 
     def _nodes(self, number: int, page: bytes, kind: int) -> Iterator[tuple[int, int, int]]:
-        """Each node's number and flags, and where its key ends."""
+        """Yields each node's number and flags, and where its key ends."""
         own, flags, end = _HEADER.unpack_from(page)
         if own != number or flags & (_BRANCH | _LEAF) != kind or not _HEADER.size + 2 <= end <= len(page):
             raise self._damaged(number)
@@ -114,8 +114,7 @@ class Lmdb:
             if flags & ~_OVERFLOWS:
                 raise InputError(
                     f"{self._file.path}, page {number:,}: it holds named databases or repeated keys; put "
-                    "each "
-                    "record under a key of its own in the unnamed database"
+                    "each record under a key of its own in the unnamed database"
                 )
             if at + (8 if flags else size) > len(page):
                 raise self._damaged(number)
@@ -132,7 +131,10 @@ class Lmdb:
 
 
 def kvfile_entries(file: File) -> Iterator[Entry]:
-    """A last entry that is cut off is the end, as in SINGA. Lengths that no writer gives are damage."""
+    """Yields a kvfile's entries.
+
+    As in SINGA, a last entry that is cut off is left out. A length that no writer gives is taken for damage.
+    """
     at = 0
     while at < file.size:
         head = file.read(at, min(_PEEK_BYTES, file.size - at))

@@ -19,7 +19,7 @@ from pscluster.worker.data.samples.table import Field, Known, Numbers, Table
 
 MAX_VOCABULARY = 1 << 16
 MAX_UNPACKED_RATIO = 100
-"""Prose packs to about a third."""
+"""A packed text may grow this many times. Prose packs to about a third."""
 
 _BLOCK = 1 << 18
 _CODE_POINTS = 0x110000
@@ -45,7 +45,7 @@ def _text(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _write_codes(path: Path, encoding: str | None, out: IO[bytes]) -> dict[str, Any]:
-    """Two bytes a character: its place among the text's characters, in the order in which they were found."""
+    """Writes each character as two bytes: its place among the characters, in the order of their first use."""
     places, found, length = np.full(_CODE_POINTS, -1, np.int32), list[int](), 0
     for block in _text(path, encoding):
         points = np.frombuffer(codecs.encode(block, "utf-32-le", "replace"), "<u4")
@@ -81,7 +81,10 @@ def read_vocabulary(path: Path, encoding: str | None) -> tuple[str, ...]:
 
 
 class _Windows(Field):
-    """Sample i is window i div streams of part i mod streams."""
+    """The windows of a text that is cut into `streams` parts.
+
+    Sample i is window i // streams of part i % streams.
+    """
 
     checked = True
 
@@ -124,7 +127,10 @@ def read_text(
     known: Sequence[str],
     holdout: float | None = None,
 ) -> list[Table]:
-    """One table; or with `holdout` two, of which the second is that part of the text's end."""
+    """Returns one table.
+
+    With `holdout` it returns two, of which the second is that share of the text's end.
+    """
     file, summary = index_file(
         path,
         ("characters", source.encoding),
@@ -149,11 +155,10 @@ def read_text(
     for part in (codes[:cut], codes[cut:]) if holdout else (codes,):
         inputs, labels = (_Windows(path, part, numbers, source, shift) for shift in (0, 1))
         if not inputs.rows:
-            whole = "a part of " * bool(holdout)
+            whole = "a part of " if holdout else ""
             raise InputError(
                 f"{whole}{path} has {len(part):,} characters, too few for {source.streams or 1} of these "
-                "windows "
-                f"and the character after; use a shorter window or a longer text",
+                "windows and the character after; use a shorter window or a longer text",
                 key=("window",),
             )
         tables.append(Table({DATA: inputs, LABEL: labels}, Known(classes)))

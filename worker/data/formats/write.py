@@ -51,7 +51,7 @@ def singa_record(sample: NDArray[Any], label: int = 0) -> bytes:
 
 
 def numbered(values: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
-    """With the keys 00000000, 00000001, ..."""
+    """Gives the values the keys 00000000, 00000001 and so on."""
     return ((b"%08d" % number, value) for number, value in enumerate(values))
 
 
@@ -62,7 +62,7 @@ def refuse_existing(path: Path) -> None:
 
 @contextlib.contextmanager
 def _new(path: Path) -> Iterator[Path]:
-    """A place to make a file or a folder, which becomes `path` once it is complete."""
+    """Yields a place to make a file or a folder, which becomes `path` once it is complete."""
     refuse_existing(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -110,7 +110,7 @@ def _run(pairs: Iterator[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
 
 
 def write_kvfile(path: str | Path, entries: Entries) -> int:
-    """As `write_lmdb`, but one file."""
+    """Writes (key, value) pairs as a kvfile, and returns their number. Raises InputError."""
     count = 0
     with _new(Path(path)) as target, open(target, "wb") as file:
         for key, value in entries:
@@ -129,7 +129,7 @@ def mean_format(path: Path) -> str:
 
 
 def write_mean(path: str | Path, mean: NDArray[Any]) -> None:
-    """One sample's values as .binaryproto, .npy, or a kvfile (.bin), by the name. Raises InputError."""
+    """Writes one sample's values as .binaryproto, .npy or a kvfile (.bin), by the name. Raises InputError."""
     kind, mean = mean_format(Path(path)), np.asarray(mean, "<f4")
     if kind == "kvfile":
         write_kvfile(path, [(b"mean", singa_record(mean))])

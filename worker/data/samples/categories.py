@@ -20,7 +20,11 @@ _GROUPED = {
 
 
 def key_of(cell: str, place: int | None, decimal: str = ".") -> int:
-    """`place` is the column's among several that share an input. Stored tables depend on this function."""
+    """Returns a cell's key.
+
+    `place` is the column's position among several that share an input. Stored tables depend on this function,
+    so its results must never change.
+    """
     text = clean(cell)
     if _GROUPED[decimal].fullmatch(text):
         text = re.sub(r"[^-+0-9]", "", text)
@@ -42,7 +46,7 @@ def keys_of(rows: Sequence[Sequence[str]], columns: Sequence[int], decimal: str)
 
 
 def indexes_of(keys: NDArray[np.int64], known: bytes) -> NDArray[np.int64]:
-    """From 1, by place among the sorted `known`; 0 for any other key."""
+    """Returns each key's place among the sorted `known`, counted from 1, or 0 if it is not there."""
     ordered = np.frombuffer(known, "<i8")
     places = np.minimum(ordered.searchsorted(keys), len(ordered) - 1)
     return np.where(ordered[places] == keys, places + 1, 0)

@@ -17,14 +17,14 @@ _LIST_THEM = "list the names in data.train.classes"
 
 
 def clean(name: str) -> str:
-    """A name without the differences that nobody can see."""
+    """Returns a name without the differences that nobody can see."""
     return unicodedata.normalize("NFKC", " ".join(name.replace("\u200b", "").split()))
 
 
 def number_classes(
     labels: Sequence[str], known: Sequence[str], place: Callable[[int], str]
 ) -> tuple[NDArray[np.int64], tuple[str, ...]]:
-    """Each label's position among the classes, and the classes: `known`, or else the labels, sorted."""
+    """Returns each label's position among the classes, and the classes: `known`, or the sorted labels."""
     first_row: dict[str, int] = {}
     for row, label in enumerate(labels):
         first_row.setdefault(label, row)

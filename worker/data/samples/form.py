@@ -28,14 +28,14 @@ class Form:
     stored: tuple[int, ...]
     """One sample's shape. An image is (channels, height, width)."""
     dtype: type = np.float32
-    """uint8, float32 or int64."""
+    """This is uint8, float32 or int64."""
     mean: NDArray[np.float32] | None = None
     gain: NDArray[np.float32] | None = None
     """Each has one value, or one for each channel of an image, or one for each stored value."""
     crop: tuple[int, int] | None = None
     corner: Literal["random", "centre", "top_left"] = "centre"
     mirror: bool = False
-    """Half of the samples, at random."""
+    """Whether half of the samples are mirrored, at random."""
 
     @property
     def input(self) -> Input:
@@ -51,7 +51,7 @@ class Form:
 
     @property
     def slack(self) -> tuple[int, int]:
-        """The rows and the columns that the crop leaves out."""
+        """Returns the rows and the columns that the crop leaves out."""
         return (self.stored[1] - self.crop[0], self.stored[2] - self.crop[1]) if self.crop else (0, 0)
 
     @property
@@ -60,13 +60,13 @@ class Form:
         return (0, 0) if self.corner == "top_left" else (rows // 2, columns // 2)
 
     def spread(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        """`mean` or `gain` as a view in the stored shape."""
+        """Returns `mean` or `gain` as a view in the stored shape."""
         whole = values.size == math.prod(self.stored)
         shape = self.stored if whole else (-1, *[1] * (len(self.stored) - 1))
         return np.broadcast_to(values.reshape(shape), self.stored)
 
     def apply(self, stored: NDArray[Any], draws: NDArray[np.int64] | None = None) -> NDArray[Any]:
-        """The inputs as a new array. `draws` has each sample's top, left, and 1 if it is mirrored.
+        """Returns the inputs as a new array. `draws` has each sample's top, left, and 1 if it is mirrored.
 
         Without it, a random crop is taken from the centre and nothing is mirrored.
         """

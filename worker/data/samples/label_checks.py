@@ -1,7 +1,6 @@
 """Checks the labels and indexes of a set against the layers that read them."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,26 +12,19 @@ from pscluster.worker.data.samples.form import LABEL
 from pscluster.worker.data.samples.table import Table
 
 
-def check_targets(table: Table, name: str, output_shape: Sequence[int] | None = None) -> None:
-    """Raises InputError unless the input is numbers, and if a shape is given, as many as that has."""
+def check_targets(table: Table, name: str) -> None:
+    """Raises InputError if an input that a loss takes as numbers holds class names."""
     field, names = table.fields[name], table.known.classes
     if names and name == LABEL and field.dtype.kind in "iu":
         raise InputError(
             f"{field.place(0)}: the labels are class names, such as {names[0]!r}, and the loss needs "
-            "numbers; "
-            "use `loss: softmax_cross_entropy`, or other labels",
-            key=field.key,
-        )
-    if output_shape is not None and field.size != math.prod(output_shape):
-        raise InputError(
-            f"{field.path} gives each sample {field.size} target{'s' * (field.size != 1)}, and the model's "
-            f"output has the shape {list(output_shape)}; give the last layer `units: {field.size}`",
+            "numbers; use `loss: softmax_cross_entropy`, or other labels",
             key=field.key,
         )
 
 
 def _runs(table: Table, name: str) -> Iterator[tuple[int, NDArray[Any]]]:
-    """As [rows, values], prepared but not cropped."""
+    """Yields runs of samples as [rows, values], prepared but not cropped."""
     form = table.forms[name]
     for start, run in table.fields[name].scan():
         if form.mean is not None or form.gain is not None:

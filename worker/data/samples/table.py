@@ -31,7 +31,10 @@ class Field(ABC):
     checked = False
     """Whether opening it has shown that all its values are finite."""
     unlike: str | None = None
-    """If its samples differ in size, words that say so. `shape` is then the most that all of them have."""
+    """If its samples differ in size, this says so in words.
+
+    `shape` is then the most that all of them have.
+    """
 
     def __init__(self, path: Path, rows: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.path, self.rows, self.shape, self.dtype = path, rows, shape, dtype
@@ -42,15 +45,15 @@ class Field(ABC):
 
     @abstractmethod
     def read(self, rows: Numbers, out: NDArray[Any]) -> None:
-        """`out` is C-contiguous, of any type, and has room for exactly these samples."""
+        """Reads samples into `out`, which is C-contiguous, of any type, and has room for exactly these."""
 
     def sample(self, row: int) -> NDArray[Any]:
-        """One sample in its own size."""
+        """Returns one sample in its own size."""
         values: NDArray[Any] = self.take(np.array([row]))[0]
         return values
 
     def smallest(self, axis: int) -> int:
-        """The row of a sample that is as short along that axis as any."""
+        """Returns the row of a sample that is as short along that axis as any."""
         return 0
 
     def take(self, rows: Numbers) -> NDArray[Any]:
@@ -59,7 +62,7 @@ class Field(ABC):
         return out
 
     def scan(self) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Runs of rows, each with its first row's number. One run is in memory at a time."""
+        """Yields runs of rows, each with its first row's number. One run is in memory at a time."""
         step = 1 if self.unlike else max(_SCAN_VALUES // self.size, 1)
         for start in range(0, self.rows, step):
             yield (
@@ -71,7 +74,7 @@ class Field(ABC):
         return f"{self.path}, row {row} (counting from 0)"
 
     def fingerprint(self) -> int:
-        """A checksum of evenly spread rows."""
+        """Returns a checksum of evenly spread rows."""
         if self.size == 1:
             return checksum(self.take(spread_rows(self.rows, _PROBES * _PROBES)))
         return checksum(np.array([self._probe(int(row)) for row in spread_rows(self.rows, _PROBES)]) % 2**24)
@@ -88,7 +91,7 @@ def spread_rows(rows: int, most: int) -> Numbers:
 
 
 def checksum(values: NDArray[Any]) -> int:
-    """The same for the same numbers, whatever type they are stored in."""
+    """Returns the same checksum for the same numbers, whatever type they are stored in."""
     with np.errstate(over="ignore"):
         return zlib.crc32(np.ascontiguousarray(values, "<f4").data)
 
@@ -133,13 +136,15 @@ class Known(msgspec.Struct, frozen=True):
     indexes: dict[str, bytes] = {}
     """For each `indexed` input, its sorted keys as little-endian int64."""
     width: int = 0
-    """The columns of a CSV file, used or not."""
+    """The number of a CSV file's columns, used or not."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """All that one set's files hold: a field for each of the net's inputs, with the same number of rows."""
+
     fields: dict[str, Field]
-    """By the names of the net's inputs."""
+    """The fields, by the names of the net's inputs."""
     known: Known = field(default_factory=Known)
     forms: dict[str, Form] = field(default_factory=dict)
 
@@ -147,7 +152,7 @@ class Table:
         return next(iter(self.fields.values())).rows
 
     def fingerprint(self) -> int:
-        """Covers the files of means and deviations too."""
+        """Returns a checksum of the fields, and of the means and deviations."""
         parts = [field.fingerprint() for field in self.fields.values()]
         parts += [
             checksum(v) for form in self.forms.values() for v in (form.mean, form.gain) if v is not None

@@ -19,10 +19,10 @@ class Control(Protocol):
     """The few numbers that differ from one run of recorded work to the next."""
 
     fields: Mapping[str, Array]
-    """On the device."""
+    """The numbers' arrays on the device."""
 
     def send(self, values: tuple[Any, ...]) -> None:
-        """One value for each field, for the next `fetch` that runs."""
+        """Queues one value for each field, for the next `fetch` that runs."""
 
     def fetch(self) -> None: ...
 
@@ -39,7 +39,7 @@ class Device(Operations, Protocol):
     stream: Any
     """The CuPy stream that carries a GPU's work; None on the CPU."""
     has_bf16: bool
-    """A CPU says so too, since it computes every precision in float32."""
+    """Whether it can run a bf16 job. A CPU can, since it computes every precision in float32."""
     tuning: bool
     """Whether new convolutions are worth timing, which takes about a second for each."""
 
@@ -49,19 +49,19 @@ class Device(Operations, Protocol):
     def synchronize(self) -> None: ...
 
     def allocate(self, nbytes: int) -> Array:
-        """A block of uint8, for which a GPU first gives back the memory that it keeps unused."""
+        """Returns a block of uint8. A GPU first gives back the memory that it keeps unused."""
 
     def from_host(self, array: npt.NDArray[Any]) -> Array:
-        """A C-contiguous copy on the device. This and the next two wait."""
+        """Returns a C-contiguous copy on the device. Like `to_host` and `upload`, it waits for the copy."""
 
     def to_host(self, array: Array) -> npt.NDArray[Any]:
-        """A C-contiguous copy on the host."""
+        """Returns a C-contiguous copy on the host."""
 
     def upload(self, array: npt.NDArray[Any], out: Array) -> None:
         """Copies into `out`, in its dtype."""
 
     def staging(self, shape: Shape, dtype: type) -> tuple[npt.NDArray[Any], Array]:
-        """An array on the host, and the one on the device that `send` copies it to."""
+        """Returns an array on the host, and the one on the device that `send` copies it to."""
 
     def send(self, pairs: Sequence[tuple[npt.NDArray[Any], Array]]) -> Any:
         """Copies parts of staging arrays, beside the work. Returns the mark after that."""
@@ -69,7 +69,7 @@ class Device(Operations, Protocol):
     def mark(self) -> Any: ...
 
     def follow(self, mark: Any) -> None:
-        """Later work comes after the mark."""
+        """Makes later work wait for the mark."""
 
     def wait(self, mark: Any) -> None: ...
 
@@ -79,9 +79,11 @@ class Device(Operations, Protocol):
         """Surrounds all operations. With several workspaces, what is done `aside` runs beside the rest."""
 
     def aside(self) -> AbstractContextManager[None]:
-        """Its work follows all so far that was not aside. Later work follows it only after `join`.
+        """Runs the work within beside the rest.
 
-        With exactly two workspaces, it also follows what was aside. The end of `working` joins.
+        That work waits for all earlier work that was not aside, and later work waits for it only after
+        `join`.
+        With exactly two workspaces, it also waits for what was aside. The end of `working` joins.
         """
 
     def join(self) -> None: ...
@@ -90,7 +92,7 @@ class Device(Operations, Protocol):
         """Names the work within, for a profiler."""
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Returns what does the same as `work`, which has run once before. It does not run it."""
+        """Returns a function that does the same as `work`, which must have run once. Nothing is run now."""
 
     def timer(self) -> Callable[[], Callable[[], float]]:
         """`timer()` starts, calling that stops, and calling its result waits and gives the seconds."""

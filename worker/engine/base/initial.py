@@ -89,7 +89,9 @@ def _fan(kind: str, shape: Shape) -> float:
 
 
 def _tent(size: int) -> np.ndarray:
-    """The weights that interpolate linearly when a transposed convolution enlarges by half their number."""
+    """Returns the weights that interpolate linearly when a transposed convolution enlarges by half their
+    number.
+    """
     return 1 - np.abs(np.arange(size) - (size - 1) / 2) / ((size + 1) // 2)
 
 

@@ -21,8 +21,9 @@ AS_IT_IS = Finish()
 
 
 class Operations(Protocol):
-    """Arrays are C-contiguous unless stated. Images are [n, H, W, C], and filters [O, kh, kw, C / groups].
+    """The operations that layers are written in.
 
+    Arrays are C-contiguous unless stated. Images are [n, H, W, C], and filters [O, kh, kw, C / groups].
     Activations are float32 or, on a GPU, bfloat16; parameters and their gradients are always float32.
     Every operation overwrites its outputs, and gives the same bits on every run. `key` is a call's.
     """
@@ -35,28 +36,28 @@ class Operations(Protocol):
     def add(self, source: Array, total: Array) -> None: ...
 
     def transpose(self, source: Array, out: Array) -> None:
-        """From [n, a, b] to [n, b, a]."""
+        """Copies from [n, a, b] to [n, b, a]."""
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
-        """`a` and `b` may be transposed views."""
+        """Multiplies two matrices, which may be transposed views."""
 
     def column_sums(self, matrix: Array, out: Array) -> None: ...
 
     def bias_relu(self, x: Array, bias: Array | None, relu: bool, y: Array) -> None:
-        """The bias runs along the last axis. `y` may be `x`."""
+        """Adds a bias along the last axis, and perhaps applies a ReLU. `y` may be `x`."""
 
     def relu_gradient(self, dy: Array, y: Array, dx: Array, dbias: Array | None) -> None:
-        """`dx` may be `dy`. `dbias` gets its column sums."""
+        """Writes a ReLU's gradient to `dx`, which may be `dy`, and its column sums to `dbias`."""
 
     def pack_filters(self, packing: Packing, weight: Array, filters: Array) -> None:
-        """From a weight, which is [O, C / groups, kh, kw]."""
+        """Lays out a weight, which is [O, C / groups, kh, kw], as filters."""
 
     def unpack_filters(self, packing: Packing, filters: Array, weight: Array) -> None: ...
 
     def unfold(self, packing: Packing, x: Array, unfolded: Array) -> None: ...
 
     def fold(self, packing: Packing, unfolded: Array, dx: Array) -> None:
-        """The transpose of `unfold`."""
+        """Does the transpose of `unfold`."""
 
     def plan_conv(
         self,
@@ -67,7 +68,10 @@ class Operations(Protocol):
         y: Array,
         finish: Finish = AS_IT_IS,
     ) -> None:
-        """Comes before a pass is first run on such shapes. It may wait, and overwrite all three arrays."""
+        """Prepares a pass before it is first run on such shapes.
+
+        It may wait, and overwrite all three arrays.
+        """
 
     def conv(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish = AS_IT_IS) -> None: ...
 
@@ -76,12 +80,15 @@ class Operations(Protocol):
     def conv_filter_gradient(self, window: Window, dy: Array, x: Array, dfilters: Array) -> None: ...
 
     def max_pool(self, window: Window, x: Array, y: Array, winners: Array) -> None:
-        """`winners`, shaped as `y`, notes each first maximum in the device's own way. NaN wins."""
+        """Takes each window's maximum, and a NaN wins.
+
+        `winners`, shaped as `y`, notes the first maximum's place in the device's own way.
+        """
 
     def max_pool_gradient(self, window: Window, dy: Array, winners: Array, dx: Array) -> None: ...
 
     def average_pool(self, window: Window, count_padding: bool, x: Array, y: Array) -> None:
-        """What hangs over the padding never counts."""
+        """Takes each window's mean. The part of a window that hangs beyond the padding never counts."""
 
     def average_pool_gradient(self, window: Window, count_padding: bool, dy: Array, dx: Array) -> None: ...
 
@@ -90,7 +97,7 @@ class Operations(Protocol):
     def lrn_gradient(self, terms: Normalization, x: Array, dy: Array, dx: Array) -> None: ...
 
     def dropout(self, x: Array, y: Array, key: Array, rate: float) -> None:
-        """For [n, pixels, C] arrays: zeroes what `seeds.dropout_mask` drops, and scales up the rest."""
+        """For [n, pixels, C] arrays: zeroes values whose `seeds.random_bits` are low, and scales the rest."""
 
     def uniform(self, key: Array, out: Array) -> None:
         """Fills [n, count] as `seeds.uniform` does."""
@@ -99,7 +106,7 @@ class Operations(Protocol):
         """An index beyond the table gives NaN."""
 
     def sum_rows(self, rows: Array, indices: Array, table: Array) -> None:
-        """The transpose of `take_rows`."""
+        """Does the transpose of `take_rows`."""
 
     def gru(
         self,
@@ -112,8 +119,9 @@ class Operations(Protocol):
         work: Array,
         states: Array,
     ) -> None:
-        """`gates`, [n, T, 3H], comes with the inputs' products and leaves with the gates' values.
+        """Runs a GRU's steps.
 
+        `gates`, [n, T, 3H], comes with the inputs' products and leaves with the gates' values.
         The other outputs are [n, T, H]: the state before each step, that state's term within the
         candidate, and the state after. `work` is [n, 3H].
         """

@@ -12,12 +12,14 @@ ALIGNMENT = 8
 FEW_CHANNELS = 4
 MAX_UNFOLDED = 128
 SMALL_SAMPLE = 1 << 16
-"""Up to so many values of a sample are unfolded where cuDNN would pad the channels in passes of its own."""
+"""If a sample has at most this many values, it is unfolded where cuDNN would pad the channels by itself."""
 
 
 class Packing(NamedTuple):
+    """How one convolution's pixels are unfolded and its filters packed."""
+
     window: Window
-    """The layer's own."""
+    """The layer's own window."""
     depth: int
     """The channels that one filter reads."""
     block: tuple[int, int] = (1, 1)
@@ -28,13 +30,15 @@ class Packing(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Of a packed filter: a block's rows, columns and channels in that order, and then zeros."""
+        """Returns a packed filter's channels: a block's rows, columns and channels in that order, and then
+        zeros.
+        """
         values = self.block[0] * self.block[1] * self.depth
         return -(-values // ALIGNMENT) * ALIGNMENT if self.unfolds else values
 
     @property
     def packed_window(self) -> Window:
-        """How the packed filters move over the unfolded image."""
+        """Returns how the packed filters move over the unfolded image."""
         if not self.unfolds:
             return self.window
         return Window(-(-self.window.height // self.block[0]), -(-self.window.width // self.block[1]))
@@ -48,7 +52,9 @@ class Packing(NamedTuple):
 
 
 def choose_packing(window: Window, channels: int, groups: int, positions: int) -> Packing:
-    """For a GPU. A block is one stride, or else the whole kernel: then the pass is a matrix product."""
+    """Chooses a packing for a GPU. A block is one stride, or else the whole kernel, in which case the pass is
+    a matrix product.
+    """
     plain = Packing(window, channels // groups)
     height, width, stride_y, stride_x = window[:4]
     if groups > 1 or window.reach != window[:2]:

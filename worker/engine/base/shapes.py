@@ -17,17 +17,17 @@ BF16 = np.uint16
 
 
 def stored_shape(n: int, sample: Shape) -> Shape:
-    """The shape in device memory of `n` samples."""
+    """Returns the shape in device memory of `n` samples."""
     return (n, *sample[1:], sample[0]) if len(sample) == 3 else (n, *sample)
 
 
 def logical(batch: Array) -> Array:
-    """A view of a stored batch in the users' order of axes."""
+    """Returns a view of a stored batch in the users' order of axes."""
     return batch.transpose(0, 3, 1, 2) if batch.ndim == 4 else batch
 
 
 def is_reordered(sample: Shape) -> bool:
-    """Whether a stored sample's values lie in another order than the users'."""
+    """Tells whether a stored sample's values lie in another order than the users'."""
     return len(sample) == 3 and sample[0] > 1 and sample[1] * sample[2] > 1
 
 
@@ -52,7 +52,10 @@ class Window(NamedTuple):
         return (self.height - 1) * self.dilation_y + 1, (self.width - 1) * self.dilation_x + 1
 
     def positions(self, height: int, width: int, *, ceil: bool = False) -> tuple[int, int]:
-        """The output's height and width, by PyTorch's rule; below 1 if the window does not fit."""
+        """Returns the output's height and width, by PyTorch's rule.
+
+        One is below 1 if the window does not fit.
+        """
         return (
             _positions(height, self.reach[0], self.stride_y, self.pad_y, ceil),
             _positions(width, self.reach[1], self.stride_x, self.pad_x, ceil),

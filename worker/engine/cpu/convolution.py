@@ -14,16 +14,18 @@ from pscluster.worker.engine.base.shapes import Array, Window
 PATCH_VALUES = 1 << 17
 """A convolution unrolls about this many values at a time, so that its patches stay in the cache."""
 PATCH_ROWS = 512
-"""But at least this many positions, below which BLAS spends its time packing the filters."""
+"""It takes at least this many positions, below which BLAS spends its time packing the filters."""
 
 
 class CpuConvolution:
+    """The convolutions of `CpuOperations`. It owns the scratch memory for patches."""
+
     def __init__(self) -> None:
         self._scratch = Arena(np)
 
     @cached_property
     def _kernels(self) -> ModuleType:
-        """Imported late, since a net of dense layers can start without Numba."""
+        """Imports the kernels late, since a net of dense layers can start without Numba."""
         from pscluster.worker.engine.cpu import kernels
 
         return kernels
@@ -49,7 +51,7 @@ class CpuConvolution:
         y: Array,
         finish: Finish = AS_IT_IS,
     ) -> None:
-        """There is only one way."""
+        """Does nothing: the CPU has only one way to convolve."""
 
     def conv(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish = AS_IT_IS) -> None:
         matrices = _filter_matrices(filters, x).mT
@@ -75,7 +77,10 @@ class CpuConvolution:
             total += np.matmul(_by_group(dy[part], len(patches)).mT, rows, out=term)
 
     def _gather(self, window: Window, x: Array, patches: Array) -> Array:
-        """As `_rows`. One channel's patches have runs too short to copy well, so they are laid out across."""
+        """Returns the patches of `x` as `_rows` does.
+
+        One channel's patches have runs too short to copy well, so they are laid out across.
+        """
         if x.shape[3] == 1 and window.stride_x == 1:
             self._kernels.gather_taps(tuple(window), x, patches.reshape(*window[:2], *patches.shape[1:4]))
             return patches.reshape(1, patches.shape[4], -1).mT
@@ -94,16 +99,16 @@ class CpuConvolution:
 
 
 def _filter_matrices(filters: Array, x: Array) -> Array:
-    """A view as [groups, filters of a group, patch]."""
+    """Returns a view as [groups, filters of a group, patch]."""
     groups = x.shape[3] // filters.shape[3]
     return filters.reshape(groups, len(filters) // groups, -1)
 
 
 def _rows(patches: Array) -> Array:
-    """A view as [groups, positions, patch]."""
+    """Returns a view as [groups, positions, patch]."""
     return patches.reshape(len(patches), -1, patches.shape[-1])
 
 
 def _by_group(images: Array, groups: int) -> Array:
-    """A view as [groups, positions, channels of a group]."""
+    """Returns a view as [groups, positions, channels of a group]."""
     return images.reshape(-1, groups, images.shape[3] // groups).transpose(1, 0, 2)

@@ -19,6 +19,8 @@ _PLAINLY = contextlib.nullcontext()
 
 
 class HostControl:
+    """A `Control` whose fields are in host memory, so that sending them is enough."""
+
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self._record = np.zeros(1, dtype)
         self.fields: Mapping[str, Array] = {name: self._record[name][0] for name in dtype.names or ()}
@@ -27,7 +29,7 @@ class HostControl:
         self._record[0] = values
 
     def fetch(self) -> None:
-        """The values are in place."""
+        """Does nothing: `send` has put the values in place."""
 
 
 class CpuDevice(CpuOperations):

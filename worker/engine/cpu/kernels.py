@@ -20,7 +20,7 @@ kernel = jit(error_model="numpy")
 
 @kernel
 def _taps(start: int, kernel: int, dilation: int, size: int) -> tuple[int, int]:
-    """The range of a window's taps that lie within the image."""
+    """Returns the range of a window's taps that lie within the image."""
     return max(0, -(start // dilation)), min(kernel, -((start - size) // dilation))
 
 
@@ -60,7 +60,9 @@ def gather_patches(window: Geometry, x: Floats, patches: Floats) -> None:
 
 @kernel
 def gather_taps(window: Geometry, x: Floats, taps: Floats) -> None:
-    """The patches' transpose, [kh, kw, n, out H, out W], for one channel at a stride of 1 along the rows."""
+    """Writes the patches' transpose, [kh, kw, n, out H, out W], for one channel at a stride of 1 along the
+    rows.
+    """
     kh, kw, stride_y, _, pad_y, pad_x, dilation_y, dilation_x = window
     n, height, width, _ = x.shape
     out_height, out_width = taps.shape[3:]
@@ -85,7 +87,7 @@ def gather_taps(window: Geometry, x: Floats, taps: Floats) -> None:
 
 @kernel
 def scatter_patches(window: Geometry, patches: Floats, dx: Floats) -> None:
-    """The transpose of `gather_patches`: adds each patch to where it came from."""
+    """Adds each patch to where it came from, which is the transpose of `gather_patches`."""
     kh, kw, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x = window
     _, height, width, channels = dx.shape
     groups, n, out_height, out_width, _ = patches.shape
@@ -152,7 +154,7 @@ def max_pool(window: Geometry, x: Floats, y: Floats, winners: Indices) -> None:
 
 @kernel
 def max_pool_gradient(dy: Floats, winners: Indices, dx: Floats) -> None:
-    """Adds to `dx`."""
+    """Adds each output's gradient to its winner's place in `dx`."""
     n, height, width, channels = dx.shape
     source, where, target = dy.reshape(-1), winners.reshape(-1), dx.reshape(-1)
     read = 0
@@ -221,7 +223,10 @@ def lrn_bases(before: int, after: int, gain: np.float32, k: np.float32, image: F
 def lrn_gradient(
     before: int, after: int, factor: np.float32, image: Floats, given: Floats, bases: Floats, out: Floats
 ) -> None:
-    """`out` comes with the bases' powers. A channel is felt by those whose window holds it: its mirror."""
+    """Finishes the gradient in `out`, which comes with the bases' powers.
+
+    A channel affects those whose window holds it, so `before` and `after` change places.
+    """
     channels = image.shape[-1]
     x, dy, base, dx = image.reshape(-1), given.reshape(-1), bases.reshape(-1), out.reshape(-1)
     padded, sums = np.zeros(after + channels + before, np.float32), np.zeros(channels, np.float32)

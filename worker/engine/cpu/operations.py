@@ -132,7 +132,7 @@ class CpuOperations(CpuConvolution, CpuRecurrence):
 
 
 def _picks(logits: Array, labels: Array, ignore: int | None) -> tuple[tuple[Array, Array], Array, Array]:
-    """The index of each label's score, whether the label counts, and whether it is a class."""
+    """Returns the index of each label's score, whether the label counts, and whether it is a class."""
     sound = (labels >= 0) & (labels < logits.shape[1])
     counted = np.ones(len(labels), bool) if ignore is None else labels != ignore
     return (np.arange(len(labels)), labels * sound), counted, sound

@@ -22,7 +22,11 @@ def recall(question: object) -> int | None:
 
 
 def decide_once(question: object, decide: Callable[[], int]) -> int:
-    """Of the processes that share a GPU, one times while the others wait, which also keeps the GPU quiet."""
+    """Returns the stored choice, or else decides and stores it.
+
+    Of the processes that share a GPU, one times the plans while the others wait, which also keeps the GPU
+    quiet.
+    """
     try:
         make_once(_path(question), lambda file: file.writelines([b"%d\n" % decide()]))
     except OSError as error:

@@ -34,7 +34,10 @@ class Kernels:
         self.get = functools.cache(cupy.RawModule(code=source, options=options).get_function)
 
     def each(self, name: str, count: int, *arguments: object) -> None:
-        """One thread an item; the kernel's first argument is their number. A Python int passes as 64 bits."""
+        """Launches a thread for each of `count` items, and passes `count` first.
+
+        A Python int passes as 64 bits.
+        """
         self.get(name)((-(-count // BLOCK),), (BLOCK,), (count, *arguments))
 
 
@@ -42,12 +45,15 @@ _compiled = functools.cache(Kernels)
 
 
 def kernels(file: str, *arrays: Array, **constants: Any) -> Kernels:
-    """`arrays` are the largest that the kernels will index."""
+    """Returns a file's kernels, compiled for these constants.
+
+    `arrays` are the largest that they will index.
+    """
     return _compiled(file, any(array.size >= 2**31 - 2**20 for array in arrays), tuple(constants.items()))
 
 
 def pack_width(length: int, *arrays: Array | None) -> int:
-    """The most values, up to 16 bytes of the narrowest type, in which all of these can be read."""
+    """Returns the most values, up to 16 bytes of the narrowest type, in which all of these can be read."""
     given = [array for array in arrays if array is not None]
     width = min(8, 16 // min(array.itemsize for array in given))
     while length % width or any(array.data.ptr % min(16, width * array.itemsize) for array in given):

@@ -14,7 +14,10 @@ QUARTERS, MAX_IN_A_QUARTER = 4, 64
 
 
 class RingControl:
-    """The host may be nearly a ring ahead of the GPU. It checks that once for each quarter."""
+    """A GPU's `Control`, which owns the ring.
+
+    The host may be nearly a whole ring ahead of the GPU, and checks that once for each quarter.
+    """
 
     def __init__(self, dtype: np.dtype[Any], stream: Any) -> None:
         self._stream, self._words = stream, dtype.itemsize // 8

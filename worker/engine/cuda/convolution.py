@@ -22,7 +22,7 @@ from pscluster.worker.engine.cuda.libraries import import_cudnn
 log = logging.getLogger(__name__)
 
 MAX_CANDIDATES, WAY_SECONDS = 10, 0.25
-"""Of one way, no more plans are tried once either is reached. cuDNN compiles some, for a second each."""
+"""No more plans of one way are tried once either limit is reached. cuDNN takes a second to compile some."""
 TIMED_RUNS, HOPELESS = 4, 10
 MAX_PARTS = 4
 
@@ -40,9 +40,9 @@ class Way(NamedTuple):
     """How a pass is put to a library."""
 
     product: bool = False
-    """As a matrix product, to cuBLAS."""
+    """The pass goes to cuBLAS as a matrix product."""
     apart: bool = False
-    """One call for each group, since cuDNN's best kernels know no groups."""
+    """There is one call for each group, since cuDNN's best kernels know no groups."""
     fused: bool = False
     """The library also adds the bias and applies the ReLU."""
 
@@ -66,7 +66,10 @@ class Choice(NamedTuple):
 
 
 class Convolutions:
-    """`finish` does to y what a plan that is not fused leaves undone."""
+    """Owns the plan of each convolution for `CudaOperations`.
+
+    `finish` adds the bias and applies the ReLU where a plan is not fused.
+    """
 
     def __init__(self, gpu: str, finish: Callable[[Array, Finish], None]) -> None:
         cudnn = import_cudnn()
@@ -75,11 +78,18 @@ class Convolutions:
         self._best_ways: dict[Problem, Way] = {}
 
     def run(self, lane: Lane, result: ConvResult, window: Window, arrays: Arrays) -> None:
-        """The images and filters must start on 16-byte boundaries, as a memory plan's do."""
+        """Runs a planned pass.
+
+        The images and filters must start on 16-byte boundaries, as a memory plan's do.
+        """
         self._plans[_key(lane, result, window, arrays)](lane, arrays)
 
     def plan(self, lane: Lane, result: ConvResult, window: Window, arrays: Arrays, *, tune: bool) -> None:
-        """Without `tune` or a choice on disk: the first plan of the way that was best at another batch."""
+        """Chooses a plan for a pass.
+
+        Without `tune` or a choice on disk, it takes the first plan of the way that was best at another batch
+        size.
+        """
         problem, aligned = key = _key(lane, result, window, arrays)
         if key in self._plans:
             return
@@ -96,7 +106,7 @@ class Convolutions:
 
 
 def _key(lane: Lane, result: ConvResult, window: Window, arrays: Arrays) -> tuple[Problem, bool]:
-    """With whether cuDNN can read the bias where it lies."""
+    """Returns the problem, and whether cuDNN can read the bias where it lies."""
     shapes, (bias, relu) = tuple(array.shape for array in arrays[:3]), arrays.finish
     sizes = arrays.x.itemsize, lane.tf32, lane.workspace.nbytes
     return Problem(
@@ -105,7 +115,7 @@ def _key(lane: Lane, result: ConvResult, window: Window, arrays: Arrays) -> tupl
 
 
 class _Search:
-    """For one problem's plan. Trials overwrite the images and the filters."""
+    """Searches for one problem's plan, for `Convolutions`. Trials overwrite the images and the filters."""
 
     def __init__(
         self,
@@ -122,7 +132,7 @@ class _Search:
         self._graph = cache(self._describe)
         self._expected: int | None = None
         self._trials: dict[Choice, tuple[Run, float] | None] = {}
-        """Each plan that has been tried; if it is sound, with the milliseconds that it took."""
+        """Holds each plan that has been tried, with its milliseconds, or None if it gave wrong answers."""
 
     def first(self, way: Way) -> Run:
         if way.product and (run := self.build(Choice(way, 0))):
@@ -220,7 +230,8 @@ class _Search:
                 yield choice, trial[0]
 
     def _try(self, choice: Choice) -> tuple[Run, float] | None:
-        """Whole numbers must give whole numbers, as they do under plain sums in any order.
+        """Returns a plan and its time if it is exact: whole numbers must give whole numbers, as plain sums
+        do.
 
         The notes are not enough: cuDNN 9.19 has a filter-gradient engine that carries none, yet is off
         by up to 1% of the largest value on 5x5 kernels.
@@ -241,7 +252,7 @@ class _Search:
         return (run, cupy.cuda.get_elapsed_time(began, ended)) if sound else None
 
     def _time(self, run: Run, best: float) -> float:
-        """Milliseconds, within a CUDA graph, as it will run."""
+        """Returns the milliseconds that a plan takes within a CUDA graph, which is how it will run."""
         stream, least = self._lane.stream, math.inf
         stream.begin_capture()
         for _ in range(TIMED_RUNS):

@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     result: ConvResult
     window: Window
     shapes: tuple[Shape, ...]
-    """Of x, the filters and y."""
+    """The shapes of x, the filters and y."""
     itemsize: int
     tf32: bool
     workspace_bytes: int
@@ -44,7 +44,7 @@ class Problem(NamedTuple):
 
 
 def describe(lane: Lane, problem: Problem, parts: int, fused: bool) -> Any:
-    """The graph of one of `parts` runs of groups, which reads and writes its channels where they lie.
+    """Returns the graph of one of `parts` runs of groups, which reads and writes its channels where they lie.
 
     Raises what cuDNN raises if it has no plan for that.
     """
@@ -93,6 +93,6 @@ def describe(lane: Lane, problem: Problem, parts: int, fused: bool) -> Any:
 
 
 def _layout(shape: Shape, parts: int) -> tuple[list[int], list[int]]:
-    """cuDNN lists sizes and strides in N, C, H, W order, whatever the order in memory."""
+    """Returns sizes and strides in N, C, H, W order, which cuDNN wants whatever the order in memory."""
     n, height, width, channels = shape
     return [n, channels // parts, height, width], [height * width * channels, 1, width * channels, channels]

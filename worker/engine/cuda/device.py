@@ -26,8 +26,12 @@ EAGER = "PSCLUSTER_EAGER"
 
 
 class CudaDevice(CudaOperations):
+    """Owns a GPU's streams and the memory pool for temporaries. `open_device` makes it."""
+
     def __init__(self, name: str) -> None:
-        """The process has been confined to the GPU of that name, which CUDA therefore numbers 0."""
+        """Opens the GPU. The process has been confined to the one of that name, which CUDA therefore numbers
+        0.
+        """
         self.name = name
         self.xp: ModuleType = cupy
         try:
@@ -43,7 +47,10 @@ class CudaDevice(CudaOperations):
         self._turns: deque[Lane] = deque()
         self._forked: set[Lane] = set()
         self.temporaries = cupy.cuda.MemoryPool()
-        """For what layers allocate as they run. Graphs keep those addresses, so nothing else gets them."""
+        """The pool for what layers allocate as they run.
+
+        Graphs keep those addresses, so nothing else gets them.
+        """
         self.activate()
 
     def activate(self) -> None:

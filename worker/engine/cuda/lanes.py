@@ -46,10 +46,13 @@ def _cublas() -> Any:
 
 def _check(status: int) -> None:
     if status:
-        raise JobFailed(f"cuBLAS failed with status {status}{', for lack of GPU memory' * (status == 3)}")
+        why = ", for lack of GPU memory" if status == 3 else ""
+        raise JobFailed(f"cuBLAS failed with status {status}{why}")
 
 
 class Lane:
+    """Owns one stream, and the handles and scratch memory that work on that stream needs."""
+
     def __init__(self, priority: int = 0) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
         self.workspace: Array = None
@@ -57,7 +60,7 @@ class Lane:
 
     @cached_property
     def sums(self) -> tuple[Array, Array]:
-        """Partial sums, and counters of the blocks that have finished."""
+        """Returns room for partial sums, and for counters of the blocks that have finished."""
         return cupy.empty(SUM_BLOCKS * 512, np.float32), cupy.zeros(SUM_BLOCKS, np.uint32)
 
     @cached_property
@@ -76,7 +79,10 @@ class Lane:
         return handle
 
     def matmul(self, a: Array, b: Array, out: Array) -> None:
-        """cuBLAS counts by columns, so it is asked for the transpose. Rows may lie any distance apart."""
+        """Multiplies matrices whose rows may lie any distance apart.
+
+        cuBLAS counts by columns, so it is asked for the transpose.
+        """
         library, handle = _cublas(), self._cublas_handle
         if self.workspace is not None:
             _check(library.cublasSetWorkspace_v2(handle, self.workspace.data.ptr, self.workspace.nbytes))
@@ -91,7 +97,7 @@ class Lane:
 
 
 def _describe(matrix: Array) -> tuple[bool, tuple[int, int, int]]:
-    """Whether it is a transposed view; and its address, type and leading dimension."""
+    """Returns whether a matrix is a transposed view, and its address, type and leading dimension."""
     (rows, columns), (down, across) = matrix.shape, (stride // matrix.itemsize for stride in matrix.strides)
     flipped = across != 1 and columns > 1
     leading = max(across, rows) if flipped else max(down, columns) if rows > 1 else columns

@@ -84,7 +84,7 @@ def import_cudnn() -> ModuleType:
 
 
 def _find_cudnn() -> str | None:
-    """The wheel's library, which is not on the loader's path, or else the system's."""
+    """Returns the wheel's library, which is not on the loader's path, or else the system's."""
     wheels = importlib.util.find_spec("nvidia")
     for folder in (wheels and wheels.submodule_search_locations) or ():
         for path in sorted(Path(folder).glob("*/lib/libcudnn.so.9")):

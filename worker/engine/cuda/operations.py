@@ -19,9 +19,9 @@ from pscluster.worker.engine.cuda.convolution import Arrays, Convolutions
 from pscluster.worker.engine.cuda.lanes import SUM_BLOCKS, Lane
 
 ROWS_A_THREAD = 8
-"""The fewest that are worth one more band of blocks in a sum of columns."""
+"""A sum of columns gets one more band of blocks only if each thread still has this many rows."""
 SMALL_PRODUCT, SMALL_DEPTH = 1 << 19, 1024
-"""Up to so many multiplications in all, and terms in a sum, our kernel is quicker than cuBLAS."""
+"""Our kernel is quicker than cuBLAS up to this many multiplications in all, and terms in one sum."""
 
 
 class CudaOperations(ABC):
@@ -280,7 +280,7 @@ def _pairwise(name: str, source: Array, out: Array) -> None:
 
 
 def _activation(matrix: Array, *others: Array | None) -> tuple[Kernels, int, tuple[int, int]]:
-    """The kernels, the values a thread, and the shape of a block that sums columns."""
+    """Returns the kernels, the values a thread, and the shape of a block that sums columns."""
     columns = matrix.shape[-1]
     width = pack_width(columns, matrix, *others)
     lanes = columns // width if columns // width <= 2 * WARP else WARP

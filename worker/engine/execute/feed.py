@@ -14,7 +14,7 @@ from pscluster.worker.engine.base.device import Device
 from pscluster.worker.engine.base.shapes import Array
 
 SLOTS = 3
-"""One batch in use, and two on their way."""
+"""One slot holds the batch in use, and two hold batches on their way."""
 SLOT_SECONDS = 3600.0
 UPLOAD_BYTES = 16 << 20
 
@@ -23,6 +23,8 @@ Read = Callable[[NDArray[np.int64], Mapping[str, NDArray[Any]]], None]
 
 
 class Feed:
+    """Holds a table of samples on the device for each input, with the form that says how to read it."""
+
     def __init__(self, forms: Mapping[str, Form], tables: Mapping[str, Array]) -> None:
         self.forms, self.tables = forms, tables
 
@@ -34,18 +36,18 @@ class Samples:
     feed: Feed
     rows: NDArray[np.int64]
     arrival: Any = None
-    """The device's mark, after which they are there."""
+    """The device's mark after which the rows are in place."""
     on_release: Callable[[Any], None] | None = None
 
     def release(self, mark: Any = None) -> None:
-        """The rows may be overwritten once the device has passed `mark`."""
+        """Lets the rows be overwritten once the device has passed `mark`."""
         if release := self.on_release:
             self.on_release = None
             release(self.arrival if mark is None else mark)
 
 
 class Resident(Feed):
-    """A whole data set, so that a step sends the device only the numbers of its samples."""
+    """A feed that holds a whole data set, so that a step sends the device only the numbers of its samples."""
 
     def __init__(self, device: Device, forms: Mapping[str, Form], read: Read, samples: int) -> None:
         device.activate()
@@ -62,7 +64,10 @@ class Resident(Feed):
 
 
 class Staging(Feed):
-    """Slots that a loading thread fills in turn. On a GPU each is pinned, and crosses beside the work."""
+    """A feed with slots that a loading thread fills in turn.
+
+    On a GPU each is pinned, and is copied while the device works.
+    """
 
     def __init__(self, device: Device, forms: Mapping[str, Form], capacity: int, slots: int = SLOTS) -> None:
         pairs = {name: device.staging((slots * capacity, *f.stored), f.dtype) for name, f in forms.items()}
@@ -74,7 +79,7 @@ class Staging(Feed):
             self._free.put((slot, None))
 
     def load(self, read: Read, numbers: NDArray[np.int64]) -> Samples:
-        """Waits for a slot that has been released. Any thread may call it."""
+        """Waits for a free slot, and reads these samples into it. Any thread may call it."""
         try:
             slot, mark = self._free.get(timeout=SLOT_SECONDS)
         except queue.Empty:

@@ -1,4 +1,4 @@
-"""From the sums that losses and metrics leave on the device, to the figures that users see."""
+"""Turns the sums that losses and metrics leave on the device into the figures that users see."""
 
 import re
 from collections.abc import Sequence
@@ -12,14 +12,15 @@ Sums = Sequence[Sequence[float]]
 
 
 def objective(scores: Sequence[Score[Any]], sums: Sums) -> float:
-    """What training minimises."""
+    """Returns what training minimises."""
     pairs = zip(scores, sums, strict=True)
     return sum(s.weight * s.multiplier * total / count for s, (total, count) in pairs if s.weight and count)
 
 
 def totals_of(scores: Sequence[Score[Any]], sums: Sums, samples: int) -> dict[str, float]:
-    """Numbers that workers can add up. A figure is its sum over "NAME count", or else over the samples.
+    """Returns numbers that workers can add up.
 
+    A figure is its sum over "NAME count", or else over the samples.
     `loss` is the objective, and `accuracy` the first one of the best class, whatever their layers' names.
     """
     totals = {"samples": float(samples)}

@@ -23,7 +23,7 @@ def check_gradients(
     step: float = 1e-2,
     tolerance: float = 0.02,
 ) -> None:
-    """`layer` is as in a job, and `shapes` are one sample's for each input. Raises AssertionError.
+    """Checks a layer, given as in a job. `shapes` are one sample's, for each input. Raises AssertionError.
 
     Each input and each tensor is moved by about `step` a value, in a few directions. The slope of a loss
     must match the gradient to within `tolerance`, as a share of the gradient's length.
@@ -48,7 +48,9 @@ def check_gradients(
     loss()
     gradients = [net.device.to_host(grad) for grad in grads]
     for spec, value, param, gradient in zip(graph.tensors, values, params, gradients, strict=True):
-        for _ in range(DIRECTIONS * is_learned(spec)):
+        if not is_learned(spec):
+            continue
+        for _ in range(DIRECTIONS):
             direction, ends = random.standard_normal(value.shape, np.float32), []
             for sign in (1, -1, 0):
                 net.device.upload(value + np.float32(sign * step) * direction, param)

@@ -18,11 +18,13 @@ ALIGNMENT = 512
 SMALL_SAMPLE_BYTES = 2 << 20
 """A net whose sample needs less leaves a GPU half idle, so it finds its tensors' gradients on the side."""
 MIN_WORKSPACE_BYTES = 32 << 20
-"""Or as much as the largest value: without room to copy that, cuDNN may have only very slow plans."""
+"""A workspace has this size, or that of the largest value. With less, cuDNN may have only very slow plans."""
 
 
 @dataclass
 class Buffer:
+    """One array of a pass, with the first and the last time at which it is needed."""
+
     shape: Shape
     dtype: type
     first: int
@@ -39,8 +41,9 @@ class Buffer:
 
 
 class MemoryPlan:
-    """`buffers` has these keys, where i is a stage's number:
+    """Gives each array of a pass its offset, for `Net`.
 
+    `buffers` has these keys, where i is a stage's number:
     ("y", value), ("dy", value)  a value and its gradient
     ("dx", i, input)             a gradient that must be added to another reader's
     ("grad", i, tensor)          likewise for a tensor; or the gradient of a frozen one
@@ -64,13 +67,17 @@ class MemoryPlan:
             self.buffers["y", name].last = self._end
         sample = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in schedule.values.values())
         self.concurrent = schedule.gpu and schedule.training and sample <= SMALL_SAMPLE_BYTES
-        for buffer in self.buffers.values() if self.concurrent else ():
-            buffer.last = self._end if buffer.last > len(stages) else buffer.last
+        for buffer in self.buffers.values():
+            if self.concurrent and buffer.last > len(stages):  # Work on the side may read it until the end.
+                buffer.last = self._end
         largest = max(buffer.nbytes for key, buffer in self.buffers.items() if key[0] == "y")  # type: ignore[index]
         workspace = max(MIN_WORKSPACE_BYTES, largest)
         # Gradients that are added to others must come in order, which one lane keeps.
         ordered = any(key[0] == "grad" for key in self.buffers)  # type: ignore[index]
-        for lane in range(schedule.gpu + self.concurrent * (1 if ordered else SIDE_LANES)):
+        lanes = 1 if schedule.gpu else 0
+        if self.concurrent:
+            lanes += 1 if ordered else SIDE_LANES
+        for lane in range(lanes):
             self.buffers["workspace", lane] = Buffer((workspace,), np.uint8, 0, self._end, "")
         self.nbytes = _pack(list(self.buffers.values()))
 
@@ -109,8 +116,8 @@ class MemoryPlan:
                 self.buffers["dx", index, slot] = Buffer(earlier.shape, earlier.dtype, now, now, name)
             if wanted:
                 self._value("dy", source, now, self.buffers["y", source].layer)
-        for slot, tensor in enumerate(stage.tensors if stage.learns else ()):
-            if (spec := self._schedule.tensors[tensor]).kind == "param":
+        for slot, tensor in enumerate(stage.tensors):
+            if stage.learns and (spec := self._schedule.tensors[tensor]).kind == "param":
                 self._tensor(index, stage, slot, now, direct=is_learned(spec))
 
     def _tensor(self, index: int, stage: Stage, slot: int, now: int, *, direct: bool) -> None:
@@ -121,7 +128,10 @@ class MemoryPlan:
 
 
 def _pack(buffers: list[Buffer]) -> int:
-    """The largest first, each at the lowest offset that is free throughout its life. Returns the total."""
+    """Places the largest buffer first, each at the lowest offset that is free throughout its life.
+
+    Returns the total size.
+    """
     buffers.sort(key=lambda buffer: -buffer.nbytes)
     firsts, lasts = np.array([b.first for b in buffers]), np.array([b.last for b in buffers])
     starts, stops = np.zeros(len(buffers), object), np.zeros(len(buffers), object)

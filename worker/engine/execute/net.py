@@ -31,7 +31,10 @@ class Position(NamedTuple):
 
     step: int = 0
     first: int = 0
-    """The place of its first sample in the step's global batch. With `step`, all that chance depends on."""
+    """The place of its first sample in the step's global batch.
+
+    Random draws depend only on this and `step`.
+    """
     scale: float = 1.0
     """Multiplies the gradient of the samples' summed loss."""
     counted: Mapping[str, float] = {}
@@ -47,12 +50,15 @@ class Pass:
         self.on_finish: Callable[[], None] = lambda: None
 
     def run_forward(self, has: Callable[[Sequence[int]], bool]) -> None:
-        """Goes on for as long as the tensors that forward needs next are there."""
+        """Runs forward for as long as `has` says that the tensors that it needs next have arrived."""
         while (segment := self.program.segments[self._done]).forward and has(segment.reads):
             self._advance()
 
     def finish(self, ready: Callable[[Sequence[int]], None] | None = None) -> None:
-        """`ready` hears of tensors whose gradient is queued, and which will not be read again."""
+        """Runs the rest.
+
+        `ready` is told of tensors whose gradient is queued, and which will not be read again.
+        """
         for segment in self.program.segments[self._done :]:
             self._advance()
             if ready and segment.finishes:
@@ -74,7 +80,7 @@ class Pass:
 
 
 class Net:
-    """Owns the activations, and nothing else.
+    """Runs a graph's passes for a trainer or a tool. It owns the activations, and nothing else.
 
     `params` and `grads` are the caller's: C-contiguous device arrays, one for each of `graph.tensors`.
     Parameters are never written. Work is planned for each such list, so keep the lists from step to step.
@@ -117,7 +123,7 @@ class Net:
         split: bool = False,
         tail: tuple[Tail, tuple[Any, ...]] | None = None,
     ) -> Pass:
-        """A training pass, which writes its gradient to `grads` or adds it.
+        """Begins a training pass, which writes its gradient to `grads` or adds it.
 
         A buffer's slot gets `scale` times the samples times its new value, so that passes and workers
         average it. With `split` it runs in segments. `tail` comes with the values of its fields.
@@ -136,19 +142,22 @@ class Net:
     def predict(
         self, params: Sequence[Array], given: Given, outputs: Sequence[str] = (), first: int = 0
     ) -> dict[str, NDArray[np.float32]]:
-        """The values of the graph's outputs, or of other layers of the test phase. Waits for the device."""
+        """Returns the values of the graph's outputs, or of other layers of the test phase.
+
+        Waits for the device.
+        """
         program, _ = self.infer(params, given, TEST, tuple(outputs or self.graph.outputs), first)
         results = {name: self.device.to_host(value) for name, value in program.results.items()}
         return {name: np.ascontiguousarray(logical(value)) for name, value in results.items()}
 
     def take_totals(self, phase: str = TRAIN) -> dict[str, float]:
-        """The sums since the last call, as `figures.totals_of` gives them. Waits for the device."""
+        """Returns the sums since the last call, as `figures.totals_of` gives them. Waits for the device."""
         sums = self.device.to_host(self._totals[phase]).tolist()
         self._totals[phase].fill(0)
         return totals_of(self.schedule(phase).scores, sums, self._samples.pop(phase, 0))
 
     def blank(self, n: int, phase: str = TRAIN) -> dict[str, NDArray[Any]]:
-        """Samples of zeros, which suit any net."""
+        """Returns samples of zeros, which suit any net."""
         inputs = self.graph.phases[phase].inputs.items()
         return {
             name: np.zeros((n, *shape), np.int64 if whole else np.float32) for name, (shape, whole) in inputs

@@ -15,7 +15,7 @@ from pscluster.worker.engine.graph.stages import Schedule, Stage, is_learned
 from pscluster.worker.engine.layers.call import Call
 
 SEGMENT_BYTES = 4 << 20
-"""Tensors that are worth a launch of their own, so that they cross the bus while the rest is computed."""
+"""Tensors of this size get a launch of their own, so that they cross the bus while the rest is computed."""
 
 
 class Tail(Protocol):
@@ -32,17 +32,22 @@ class Op(NamedTuple):
     forward: bool
     run: Callable[[], None]
     tensors: Sequence[int] = ()
-    """Forward, those that it reads. Backward, those that it finishes."""
+    """The tensors that it reads if it is of forward, or whose gradients it finishes if it is of backward."""
 
 
 @dataclass
 class Segment:
+    """Operations that are launched together, and on a GPU recorded as one graph."""
+
     ops: list[Op] = field(default_factory=list)
     replay: Callable[[], None] | None = None
 
     @functools.cached_property
     def forward(self) -> bool:
-        """It has no effect that outlasts the pass, but on the slots of buffers."""
+        """Tells whether it is all of forward.
+
+        Then it has no lasting effect, except on the slots of buffers.
+        """
         return all(op.forward for op in self.ops)
 
     @functools.cached_property
@@ -55,7 +60,7 @@ class Segment:
 
 
 class Binding(NamedTuple):
-    """The arrays that are not the plan's."""
+    """The arrays that a program uses and the memory plan does not hold."""
 
     feed: Feed
     params: Sequence[Array]
@@ -65,8 +70,9 @@ class Binding(NamedTuple):
 
 
 class Program:
-    """Making one overwrites the block, and zeroes the gradients of frozen tensors for good.
+    """The operations of one pass, which `Net` keeps and runs.
 
+    Making one overwrites the block, and zeroes the gradients of frozen tensors for good.
     `control` takes, in this order: the samples' rows; a key and the first sample's place for each of
     `random`; a factor for each score's gradient; the weight of a buffer's new value; the tail's fields.
     """
@@ -108,7 +114,10 @@ class Program:
                 grad.fill(0)
 
     def run(self, segment: Segment) -> None:
-        """The first time it runs as it is written, which loads its kernels, and is then recorded."""
+        """Runs a segment.
+
+        The first time it runs as written, which loads its kernels, and is then recorded.
+        """
         if segment.replay:
             return segment.replay()
         work = functools.partial(self._work, segment.ops)
@@ -187,7 +196,7 @@ class Program:
                 )
 
     def _measure(self, index: int, stage: Stage, call: Call, slots: list[int], fresh: list[bool]) -> None:
-        """Of layers that share a buffer, the first decides its new value."""
+        """Writes the new values of a layer's buffers. Of layers that share a buffer, the first decides."""
         new = [self._grad(index, stage, slot, "buffer") for slot in slots]
         stage.layer.statistics(call, new)
         for slot, value, counts in zip(slots, new, fresh, strict=True):
@@ -239,7 +248,11 @@ class Program:
         tail.run(self.control.fields, self._binding.totals)
 
     def _cut(self) -> list[Segment]:
-        """A forward segment begins with a large tensor, and a backward one ends when enough is finished."""
+        """Cuts the operations into segments.
+
+        A forward segment begins with a large tensor, and a backward one ends when enough gradients are
+        finished.
+        """
         least = SEGMENT_BYTES if self._schedule.gpu else 1
         sizes = [4 * tensor.size for tensor in self._schedule.tensors]
         if sum(sizes) < least:
@@ -261,4 +274,4 @@ class Program:
 
 
 def _nothing() -> None:
-    """For tensors that are finished with no work."""
+    """Does nothing: it stands for tensors whose gradients need no work."""

@@ -25,7 +25,7 @@ from pscluster.worker.engine.graph.stages import Precision, Schedule
 
 
 class _Use(NamedTuple):
-    """Of a table, by one layer in one pass."""
+    """One layer's use of a table in one pass."""
 
     keys: Keys
     room: Array
@@ -33,7 +33,10 @@ class _Use(NamedTuple):
 
 
 class TableNet(Net):
-    """Until `read` is replaced, every row has its first value."""
+    """A net that owns the rows of one pass and their gradients.
+
+    Until `read` is replaced, every row has its first value.
+    """
 
     def __init__(self, graph: Graph, device: Device, seed: int, precision: Precision = "fp32") -> None:
         super().__init__(graph, device, seed, precision)
@@ -46,7 +49,7 @@ class TableNet(Net):
         self._gradients: list[list[Rows]] = [[] for _ in self._specs]
 
     def read_stored(self) -> None:
-        """From the folder `tables` beside the graph's last file of weights."""
+        """Takes the rows from the folder `tables` beside the graph's last file of weights."""
         folder = Path(self.graph.weights[-1]).parent / TABLES
         stored = [StoredTable(folder / spec.name) for spec in self._specs]
         for spec, found in zip(self._specs, stored, strict=True):
@@ -68,7 +71,7 @@ class TableNet(Net):
         return own
 
     def gradient(self, options: Hyper) -> Gradient:
-        """Of the passes since the last that did not accumulate."""
+        """Returns the tables' gradient, summed over the passes since the last one that did not accumulate."""
         pairs = list(zip(self._specs, self._gradients, strict=True))
         rows = [weighted_sum(spec, [(part, 1.0) for part in parts]) for spec, parts in pairs]
         return Gradient(
@@ -101,7 +104,7 @@ class TableNet(Net):
 
 
 def _merge(uses: Sequence[_Use]) -> tuple[Keys, list[tuple[_Use, Keys]]]:
-    """A table's distinct keys, and each use's places among them."""
+    """Returns a table's distinct keys, and each use's places among them."""
     keys, places = distinct(np.concatenate([np.empty(0, np.int64), *(use.keys for use in uses)]))
     return keys, list(
         zip(uses, np.split(places, np.cumsum([len(use.keys) for use in uses], dtype=int)), strict=False)

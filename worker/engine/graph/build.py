@@ -24,14 +24,17 @@ from pscluster.worker.engine.layers.score import Score
 
 @dataclass(frozen=True)
 class Graph(Structure):
-    """It always has the phases `train` and `test`. A tensor that training never changes has lr_mult 0."""
+    """A checked model, which always has the phases `train` and `test`.
+
+    A tensor that training never changes has lr_mult 0.
+    """
 
     outputs: tuple[str, ...]
     """The layers of the test phase whose values are the predictions."""
     weights: tuple[str, ...]
     """Files of starting values. A later one wins."""
     declared: list[Tensor]
-    """Each tensor as its first layer has it."""
+    """Each tensor as the first layer that uses it declares it."""
 
     @property
     def output_shape(self) -> Shape:
@@ -39,7 +42,7 @@ class Graph(Structure):
 
     @property
     def classes(self) -> int | None:
-        """How many the training labels choose among, if they do."""
+        """Returns how many classes the training labels choose among, or None if they are not classes."""
         return next((d.classes for d in self.phases[TRAIN].demands if d.input == LABEL), None)
 
     def check_trainable(self) -> None:
@@ -56,7 +59,9 @@ class Graph(Structure):
             return [tensor.name for tensor in self.tensors if tensor.name not in saved]
 
     def initial_values(self, seed: int) -> Iterator[Floats]:
-        """Each tensor in turn: from `model.weights` if it is there, or else from the seed and its name."""
+        """Yields each tensor's first values: from `model.weights` if it is there, or else from the seed and
+        its name.
+        """
         with open_weights(self.weights, self) as saved:
             self._check_loaded(saved)
             for spec, _, init, fan_in in self.declared:
@@ -78,8 +83,9 @@ class Graph(Structure):
 
 
 def build_graph(model: ModelSpec, inputs: Mapping[str, Mapping[str, Input]] | Shape | None = None) -> Graph:
-    """`inputs` has each phase's, or is the shape of `data`; by default they are `model.inputs`.
+    """Checks and wires a model.
 
+    `inputs` has each phase's inputs, or is the shape of `data`; by default they are `model.inputs`.
     Only in the first form must labels be among them. Raises InputError, keyed by the place in the job.
     """
     load_plugins(model.plugins or ())

@@ -37,20 +37,29 @@ class Holder(NamedTuple):
     tensors: Sequence[int]
     shapes: Sequence[Shape]
     means: bool = False
-    """Batch norm's running means. Caffe keeps sums, and their weight as a further blob."""
+    """Whether its tensors are batch norm's running means.
+
+    Caffe keeps sums, and their weight as a further blob.
+    """
+
+    @property
+    def blob_shapes(self) -> list[Shape]:
+        return [*self.shapes, (1,)] if self.means else list(self.shapes)
 
 
 def holders(graph: Structure) -> list[Holder]:
-    """In the order of the training net, and then those that only a test has."""
+    """Returns the layers that have blobs: the training net's in order, then those that only a test has."""
     found: dict[str, Holder] = {}
     for phase in graph.phases.values():
         for node in phase.nodes:
-            for holder in _holders_of(node) if node.tensors else ():
+            for holder in _holders_of(node):
                 found.setdefault(holder.name, holder)
     return list(found.values())
 
 
 def _holders_of(node: Node) -> Iterator[Holder]:
+    if not node.tensors:
+        return
     layer, options = node.layer, node.layer.options
     single = getattr(options, "shared", False) or getattr(options, "axes", None) == 0
     shapes = [() if single else tensor.spec.shape for tensor in layer.tensors]
@@ -64,7 +73,7 @@ def _holders_of(node: Node) -> Iterator[Holder]:
 
 
 def match_caffemodel(path: str, graph: Structure) -> dict[str, Callable[[], Floats]]:
-    """A reader for each tensor that the file has. Raises InputError, or `Malformed`."""
+    """Returns a reader for each tensor that the file has. Raises InputError, or `Malformed`."""
     if caffemodel.is_state(path):
         cure = "name the .caffemodel beside it, or go on from it with ps-launch --snapshot"
         raise InputError(f"{path} is a solver's state, which holds no weights; {cure}", key=KEY)
@@ -80,10 +89,12 @@ def match_caffemodel(path: str, graph: Structure) -> dict[str, Callable[[], Floa
     misfits, sparse = [], caffemodel.is_hdf5(path)
     for name in (name for name in own if name in saved):
         holder, blobs = own[name], saved[name]
-        shapes = [*holder.shapes, *[(1,)] * holder.means]
+        shapes = holder.blob_shapes
         if sparse:  # There a shared blob is stored only with its first layer.
             blobs = [*blobs, *[None] * (len(shapes) - len(blobs))]
-        tied = [graph.tensors[index].name in readers for index in holder.tensors] + [False] * holder.means
+        tied = [graph.tensors[index].name in readers for index in holder.tensors]
+        if holder.means:
+            tied.append(False)
         if len(blobs) != len(shapes) or not all(
             blob.fits(shape) if blob else earlier
             for blob, shape, earlier in zip(blobs, shapes, tied, strict=True)
@@ -111,7 +122,7 @@ def _read(blob: Blob, shape: Shape, weight: Blob | None) -> Floats:
 def write_caffemodel(
     path: Path, graph: Structure, values: Mapping[str, Floats] | Sequence[Floats], name: str = ""
 ) -> None:
-    """`values` has each of the graph's tensors, by name or in order. A path that ends in .h5 gets HDF5.
+    """Writes `values`, the graph's tensors by name or in order. A path that ends in .h5 gets HDF5.
 
     The file appears whole, or not at all. Raises OSError.
     """
@@ -123,7 +134,8 @@ def write_caffemodel(
                 for i in holder.tensors
             )
             blobs = [np.reshape(array, shape) for array, shape in zip(arrays, holder.shapes, strict=True)]
-            blobs += [np.ones(1, np.float32)] * holder.means
+            if holder.means:
+                blobs.append(np.ones(1, np.float32))
             yield caffemodel.Saved(holder.name, holder.type, holder.bottoms, blobs)
 
     write_whole(path, lambda part: caffemodel.write_weights(part, name, layers(), hdf5=path.suffix == ".h5"))

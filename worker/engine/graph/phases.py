@@ -15,10 +15,12 @@ from pscluster.worker.engine.layers.score import Score
 
 @dataclass(frozen=True)
 class Node:
+    """A layer in one phase, with the names of the values that it reads."""
+
     layer: Layer[Any]
     inputs: tuple[str, ...]
     tensors: tuple[int, ...]
-    """Its places in `Graph.tensors`."""
+    """The places of its tensors in `Graph.tensors`."""
     key: Key
     """Its place in the job."""
 
@@ -40,7 +42,7 @@ class Phase:
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        """Of one sample, for each input and each layer."""
+        """Returns the shape of one sample, for each input and each layer."""
         shapes = {name: as_sample_shape(given.shape) for name, given in self.inputs.items()}
         return shapes | {node.layer.name: node.layer.output_shape for node in self.nodes}
 
@@ -50,7 +52,7 @@ class Phase:
 
     @property
     def losses(self) -> list[Score[Any]]:
-        """Those that are minimised."""
+        """Returns the scores that training minimises."""
         return [layer for layer in self.scores if layer.weight]
 
     @property
@@ -62,7 +64,7 @@ class Phase:
         return [demand for demand in dict.fromkeys(found) if demand.input in self.inputs]
 
     def leading_to(self, names: Collection[str], *, by_gradient: bool = False) -> list[Node]:
-        """The nodes of those names and all that they read; or only all that their gradient reaches."""
+        """Returns the named nodes and all that they read, or only all that their gradient reaches."""
         wanted, found = set(names), []
         for node in reversed(self.nodes):
             if node.layer.name in wanted:

@@ -18,7 +18,7 @@ Method = Callable[..., Any]
 
 
 def load_plugins(paths: Sequence[str]) -> None:
-    """Each file runs once in a process, wherever its copies lie. Raises InputError if one fails."""
+    """Runs each file once in a process, wherever its copies lie. Raises InputError if one fails."""
     for index, path in enumerate(paths):
         key = ("model", "plugins", index)
         try:
@@ -49,7 +49,10 @@ def _fault(error: BaseException, path: str) -> str:
 
 
 def _guard(kind: type[Layer[Any]], path: str) -> None:
-    """Wraps the methods that the file defines. PyTorch's habits would otherwise give garbage silently."""
+    """Wraps the methods that the file defines in checks.
+
+    A `forward` that returned its result, as in PyTorch, would otherwise give garbage silently.
+    """
     if not (isinstance(kind, type) and issubclass(kind, Layer)):
         raise TypeError(f"{kind.__name__} must be a subclass of pscluster.layers.Layer")
     if inspect.isabstract(kind):

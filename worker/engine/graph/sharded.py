@@ -30,7 +30,10 @@ def table_name(layer: Layer) -> str | None:
 
 
 def tables_of(graph: Graph) -> list[Sharded]:
-    """Raises InputError for layers that do not agree on a table, or whose keys are not the data's."""
+    """Returns the graph's tables.
+
+    Raises InputError for layers that do not agree on a table, or whose keys do not come from the data.
+    """
     found: dict[str, Sharded] = {}
     for phase in graph.phases.values():
         for node in phase.nodes:

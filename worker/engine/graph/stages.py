@@ -23,12 +23,16 @@ Precision = Literal["fp32", "tf32", "bf16"]
 
 
 class Value(NamedTuple):
+    """The shape of one sample and the type of a value that a stage computes."""
+
     shape: Shape
     dtype: type
 
 
 @dataclass
 class Stage:
+    """One layer as a pass runs it, perhaps fused with the ReLU that follows."""
+
     layer: Layer[Any]
     inputs: tuple[str, ...]
     output: str
@@ -53,8 +57,9 @@ def is_learned(tensor: TensorSpec) -> bool:
 
 
 class Schedule:
-    """Training if the phase is `train`; else scoring, or with `outputs` prediction.
+    """The stages of one kind of pass.
 
+    It trains if the phase is `train`, and otherwise scores. With `outputs`, it predicts.
     On a CPU every precision is float32.
     """
 
@@ -103,7 +108,7 @@ class Schedule:
         self.stages.append(self._makers[layer.name])
 
     def _as(self, name: str, dtype: type) -> str:
-        """The name of the value's copy in that type, which counts as a part of the same layer."""
+        """Returns the name of the value's copy in that type, which counts as a part of the same layer."""
         shape, own = self.values[name]
         copy = name if own is dtype else f"{name}\n{dtype.__name__}"
         if copy not in self.values:
@@ -119,7 +124,7 @@ class Schedule:
         return copy
 
     def _find_gradients(self) -> None:
-        """Only a value that lies between a learned tensor and a loss gets one."""
+        """Decides which values get a gradient: only those that lie between a learned tensor and a loss."""
         learning, receiving = set[str](), set[str]()
         for stage in self.stages:
             stage.learns = self.training and any(is_learned(self.tensors[index]) for index in stage.tensors)

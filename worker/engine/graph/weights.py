@@ -64,7 +64,10 @@ def _open(path: str, graph: Structure, stack: ExitStack) -> Readers:
 
 
 def _match_singa(path: str, tensors: Sequence[TensorSpec]) -> Readers:
-    """SINGA keeps filters as matrices, so only the number of values must agree."""
+    """Returns a reader for each tensor.
+
+    SINGA keeps filters as matrices, so only the number of values must agree.
+    """
     saved, readers = read_checkpoint(path), Readers()
     for tensor in tensors:
         if (values := saved.get(tensor.name)) is None:

@@ -15,7 +15,7 @@ from pscluster.worker.engine.layers.options import Options
 from pscluster.worker.engine.layers.score import Score
 
 MAX_VALUES = 2**31 - 1
-"""Of one tensor, and of one sample anywhere in the net: kernels and BLAS count them in 32 bits."""
+"""The limit for one tensor, and for one sample anywhere in the net. Kernels and BLAS count in 32 bits."""
 LOSSES = ("softmax_cross_entropy", "mse", "sigmoid_cross_entropy", "none")
 """What `model.loss` may be."""
 
@@ -44,7 +44,10 @@ class Wired(NamedTuple):
 
 
 def read_entries(model: ModelSpec, phases: Sequence[str], inputs: Collection[str]) -> list[Entry]:
-    """With `model.loss` as further layers. An unnamed layer is called by its type and number: relu2."""
+    """Returns the listed layers, and those that `model.loss` implies.
+
+    An unnamed layer is called by its type and number, as in relu2.
+    """
     keys: list[Key] = [("model", "layers", index) for index in range(len(model.layers))]
     listed = [_read_options(raw, key) for raw, key in zip(model.layers, keys, strict=True)]
     taken = {*inputs, LABEL, *(options.name for options in listed)}
@@ -68,7 +71,10 @@ def read_entries(model: ModelSpec, phases: Sequence[str], inputs: Collection[str
 
 
 def wire(entries: Sequence[Entry], inputs: dict[str, Input], *, infer_label: bool) -> list[Wired]:
-    """With `infer_label`, a label that `inputs` lacks is added to them, as the first loss wants it."""
+    """Builds one phase's layers.
+
+    With `infer_label`, a label that `inputs` lacks is added to them, in the shape that the first loss wants.
+    """
     shapes = {name: as_sample_shape(given.shape) for name, given in inputs.items()}
     names, previous = [entry.name for entry in entries], DATA if DATA in inputs else next(iter(inputs))
     wired: list[Wired] = []
@@ -98,7 +104,7 @@ def wire(entries: Sequence[Entry], inputs: dict[str, Input], *, infer_label: boo
 
 
 def as_sample_shape(input_shape: Shape) -> Shape:
-    """(H, W) is an image of one channel."""
+    """Returns an input's shape as layers see it: (H, W) is an image of one channel."""
     return (1, *input_shape) if len(input_shape) == 2 else input_shape
 
 

@@ -1,6 +1,6 @@
 """One layer a file, with its close kin. Importing a file registers its layers in `base.LAYERS`."""
 
-from pscluster.worker.engine.layers import (
+from pscluster.worker.engine.layers import (  # noqa: F401
     absolute,
     accuracy,
     add,
@@ -41,45 +41,3 @@ from pscluster.worker.engine.layers import (
     total,
     vector_losses,
 )
-
-__all__ = [
-    "absolute",
-    "accuracy",
-    "add",
-    "batch_norm",
-    "clip",
-    "concat",
-    "constant",
-    "contrastive",
-    "conv",
-    "decision",
-    "deconv",
-    "dense",
-    "dropout",
-    "elu",
-    "embedding",
-    "exponential",
-    "gru",
-    "identity",
-    "lrn",
-    "maximum",
-    "mse",
-    "multiply",
-    "pool",
-    "power",
-    "prelu",
-    "rbm",
-    "reduction",
-    "relu",
-    "reshape",
-    "scale",
-    "sigmoid",
-    "sigmoid_cross_entropy",
-    "slice",
-    "softmax",
-    "softmax_cross_entropy",
-    "stochastic_pool",
-    "tanh",
-    "total",
-    "vector_losses",
-]

@@ -30,11 +30,11 @@ class Layer(ABC, Generic[OptionsT]):
 
     options_class: ClassVar[type[Options]]
     arity: ClassVar[tuple[int, int | None]] = (1, 1)
-    """The fewest inputs and the most."""
+    """The fewest inputs that it takes, and the most."""
     integer_inputs: ClassVar[tuple[int, ...]] = ()
     """The inputs that it gets as int64."""
     precision: ClassVar[Literal["float32", "either", "narrow"]] = "float32"
-    """In a bf16 job it gets float32, or whichever its input is in, or bfloat16."""
+    """What it gets in a bf16 job: always float32, either type as its input comes, or always bfloat16."""
     fuses_relu: ClassVar[bool] = False
     reads: Literal["inputs", "output", "both", "neither"] = "both"
     """What backward needs of forward. The rest is overwritten by then."""
@@ -43,7 +43,7 @@ class Layer(ABC, Generic[OptionsT]):
     random = False
     """Whether it uses `call.key`."""
     indexes: int | None = None
-    """If its first input picks among so many rows or classes."""
+    """If its first input picks among rows or classes, this is their number."""
 
     def __init__(self, name: str, options: OptionsT, input_shapes: Sequence[Shape]) -> None:
         self.name = name
@@ -60,11 +60,11 @@ class Layer(ABC, Generic[OptionsT]):
         return self.input_shapes[0]
 
     def rooms(self, use: Use) -> Mapping[str, Room]:
-        """Further memory, which the calls will have under these names."""
+        """Returns the further memory that it needs, which its calls will have under these names."""
         return {}
 
     def needs(self, use: Use) -> tuple[bool, bool]:
-        """Whether backward reads the inputs, and whether the output."""
+        """Tells whether backward reads the inputs, and whether it reads the output."""
         return self.reads in ("inputs", "both"), self.reads in ("output", "both") or use.relu
 
     def prepare(self, call: Call) -> None:
@@ -79,7 +79,7 @@ class Layer(ABC, Generic[OptionsT]):
         """Fills `call.dx` and `call.grads`. It runs only if one of those is needed."""
 
     def statistics(self, call: Call, new: Sequence[Array]) -> None:
-        """After forward in training: fills the new value of each tensor that is a buffer."""
+        """Fills the new value of each tensor that is a buffer. It is called after forward, in training."""
         raise NotImplementedError(f"{type(self).__name__} has buffers, so it must define statistics")
 
     def add_tensor(
@@ -122,7 +122,9 @@ class Layer(ABC, Generic[OptionsT]):
         return Room(stored_shape(use.n, self.input_shapes[0]), span)
 
     def check_axis(self, axis: int, key: str = "axis") -> int:
-        """An axis of the first input, counted with the batch as 0 or from the end. Returns it from 0."""
+        """Returns an axis of the first input, counted with the batch as 0. A negative `axis` counts from the
+        end.
+        """
         shape = self.input_shapes[0]
         if not 1 <= (found := axis + (len(shape) + 1) * (axis < 0)) <= len(shape):
             raise InputError(
@@ -133,11 +135,13 @@ class Layer(ABC, Generic[OptionsT]):
         return found
 
     def class_axis(self, axis: int | None) -> int:
-        """By default the channels of an image, and the last axis of anything else."""
+        """Returns the axis of the classes: by default the channels of an image, and the last axis of anything
+        else.
+        """
         return self.check_axis((1 if len(self.input_shapes[0]) == 3 else -1) if axis is None else axis)
 
     def check_alike(self, verb: str) -> Shape:
-        """The shape that all inputs must have."""
+        """Returns the shape that all inputs must have."""
         first = self.input_shapes[0]
         for index, shape in enumerate(self.input_shapes):
             if shape != first:
@@ -149,12 +153,13 @@ class Layer(ABC, Generic[OptionsT]):
         return first
 
     def image_shape(self) -> Shape:
-        """The input's shape, which must be an image's."""
+        """Returns the input's shape, or raises InputError if it is not an image's."""
         shape = self.input_shapes[0]
         if len(shape) != 3:
+            kind = "the vector " if len(shape) == 1 else ""
             raise InputError(
                 f"{self.name} needs an image, [channels, height, width], but gets "
-                f"{'the vector ' * (len(shape) == 1)}{describe(shape)}; give the data an image's shape, and "
+                f"{kind}{describe(shape)}; give the data an image's shape, and "
                 "put this layer before any dense one"
             )
         return shape

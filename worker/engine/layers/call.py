@@ -20,17 +20,22 @@ class Use(NamedTuple):
     n: int
     gpu: bool
     dtype: type
-    """Of its inputs and output, and of their gradients."""
+    """The type of its inputs and output, and of their gradients."""
     training: bool
     relu: bool
     """Whether it also does the work of the ReLU that follows."""
     learns: bool
     passes_back: bool
-    """Whether backward must find the tensors' gradients, and whether an input's."""
+    """`learns` says that backward must find the tensors' gradients, and `passes_back` that it must find an
+    input's.
+    """
 
 
 class Room(NamedTuple):
-    """Memory of a layer's own. Only with the span `both` does it keep its contents from one to the other."""
+    """Memory of a layer's own.
+
+    Only with the span `both` does it keep its contents from forward to backward.
+    """
 
     shape: Shape
     span: Literal["forward", "backward", "both"] = "both"
@@ -70,5 +75,8 @@ class Call:
         return self.use.training
 
     def aside(self) -> AbstractContextManager[None]:
-        """For work that only fills `grads`. A GPU may run it beside the rest, and beside other such work."""
+        """Surrounds work that only fills `grads`.
+
+        A GPU may run it beside the rest, and beside other such work.
+        """
         return self.device.aside() if self.use.passes_back else nullcontext()

@@ -76,7 +76,7 @@ class Dense(Affine[DenseOptions]):
                 _from_planes(call, drows, dx)
 
     def _inner(self, call: Call) -> Call:
-        """With the output and its gradient in the users' order."""
+        """Returns the call with its output and that output's gradient in the users' order of axes."""
         if not self.reorders_output:
             return call
         return replace(call, output=call.rooms["y"], dy=call.rooms["dy"])
@@ -85,7 +85,7 @@ class Dense(Affine[DenseOptions]):
         return call.rooms["rows"] if self.reorders else call.inputs[0].reshape(-1, self.features)
 
     def _weight(self, call: Call) -> Array:
-        """As [units, features]."""
+        """Returns the weight as [units, features]."""
         weight = call.rooms.get("weight", call.params[0])
         return weight.T if self.options.transpose else weight
 

@@ -29,7 +29,7 @@ class EmbeddingOptions(TrainedOptions):
 
     @property
     def spread(self) -> tuple[float, float] | None:
-        """The standard deviation and the mean of the first values, if those two describe them."""
+        """Returns the standard deviation and the mean of the first values, if those two describe them."""
         if isinstance(self.init, float | int):
             return 0.0, float(self.init)
         own = Distribution.model_construct(type=self.init) if isinstance(self.init, str) else self.init
@@ -68,7 +68,7 @@ class Lookup(Layer[OptionsT]):
 class Embedding(Lookup[EmbeddingOptions]):
     """As torch.nn.Embedding.
 
-    If it is `sharded`, `engine.sharded` puts each key's row in the room `rows` before a pass, and finds its
+    If it is `sharded`, `TableNet` puts each key's row in the room `rows` before a pass, and finds its
     gradient there afterwards. The one value of `anchor` stays 0; through it the layer counts as learning.
     """
 

@@ -41,9 +41,10 @@ class Gru(Layer[GruOptions]):
         )
         for role, (rows, *columns) in self.joined.items():
             init = options.init if columns else options.bias_init
-            for gate in _GATES if options.split else ():
-                self.add_tensor(f"{role.removesuffix('l0')}{gate}", (units, *columns), init, fan_in=units)
-            if not options.split:
+            if options.split:
+                for gate in _GATES:
+                    self.add_tensor(f"{role.removesuffix('l0')}{gate}", (units, *columns), init, fan_in=units)
+            else:
                 self.add_tensor(role, (rows, *columns), init, fan_in=units)
         return (units,) if options.last else (shape[0], units)
 
@@ -54,15 +55,17 @@ class Gru(Layer[GruOptions]):
         rooms["dhidden"] = Room(gates, "backward")
         if self.options.last:
             rooms |= {"states": Room(states, "forward"), "dstates": Room(states, "backward")}
-        for role, shape in self.joined.items() if self.options.split else ():
-            rooms |= {role: Room(shape), f"d{role}": Room(shape, "backward")}
+        if self.options.split:
+            for role, shape in self.joined.items():
+                rooms |= {role: Room(shape), f"d{role}": Room(shape, "backward")}
         return rooms | {"work": Room((use.n, 3 * self.options.units))}
 
     def forward(self, call: Call) -> None:
         rooms, split = call.rooms, self.options.split
         joined = [rooms[role] for role in self.joined] if split else call.params
-        for part, param in zip(self._parts(joined), call.params, strict=True) if split else ():
-            part[...] = param
+        if split:
+            for part, param in zip(self._parts(joined), call.params, strict=True):
+                part[...] = param
         call.device.matmul(_rows(call.inputs[0]), joined[0].T, _rows(rooms["gates"]))
         states = rooms.get("states", call.output)
         biases = [*joined[2:], None, None][:2]
@@ -88,8 +91,9 @@ class Gru(Layer[GruOptions]):
                     device.matmul(side.T, _rows(source), grad)
                 for side, grad in zip(sides, grads[2:], strict=False):
                     device.column_sums(side, grad)
-                for part, grad in zip(self._parts(grads), call.grads, strict=True) if split else ():
-                    grad[...] = part
+                if split:
+                    for part, grad in zip(self._parts(grads), call.grads, strict=True):
+                        grad[...] = part
         if call.dx[0] is not None:
             device.matmul(sides[0], joined[0], _rows(call.dx[0]))
 

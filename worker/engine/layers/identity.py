@@ -7,7 +7,7 @@ from pscluster.worker.engine.layers.options import Options
 
 @register("identity")
 class Identity(Layer[Options]):
-    """The engine also puts one wherever a layer needs its input in another type."""
+    """Copies its input. The engine also puts one wherever a layer needs its input in another type."""
 
     precision = "either"
     reads = "neither"

@@ -20,7 +20,7 @@ class LrnOptions(Options):
 
 @register("lrn", LrnOptions)
 class Lrn(Layer[LrnOptions]):
-    """Over `size` channels, as torch.nn.LocalResponseNorm."""
+    """Normalises over `size` channels, as torch.nn.LocalResponseNorm."""
 
     precision = "either"
     reads = "inputs"
@@ -40,7 +40,7 @@ class Lrn(Layer[LrnOptions]):
 
 @register("spatial_lrn", LrnOptions)
 class SpatialLrn(Layer[LrnOptions]):
-    """Over `size` by `size` pixels of one channel, with zeros beyond the edges."""
+    """Normalises over `size` by `size` pixels of one channel, with zeros beyond the edges."""
 
     def set_up(self) -> Shape:
         if self.options.size % 2 == 0:

@@ -43,14 +43,14 @@ class Options(Section):
 
 
 class TrainedOptions(Options):
-    """For a layer with tensors. Each multiplier is one number, or [weights, biases]."""
+    """The keys of a layer with tensors. Each multiplier is one number, or [weights, biases]."""
 
     lr_mult: Multipliers = 1.0
     decay_mult: Multipliers = 1.0
 
 
 class LearnedOptions(TrainedOptions):
-    """For a layer with a weight and a bias."""
+    """The keys of a layer with a weight and a bias."""
 
     init: Init = "xavier"
     bias_init: Init = 0.0
@@ -69,6 +69,6 @@ class LearnedOptions(TrainedOptions):
 
 
 def make_window(*values: int | list[int]) -> Window:
-    """From the kernel, the stride, the padding and perhaps the dilation."""
+    """Returns a window from the kernel, the stride, the padding and perhaps the dilation."""
     pairs = (value if isinstance(value, list) else [value, value] for value in values)
     return Window(*(number for pair in pairs for number in pair))

@@ -45,7 +45,10 @@ class Rbm(Score[RbmOptions]):
         return (1, 2)
 
     def rooms(self, use: Use) -> Mapping[str, Room]:
-        """The data's units lie above the model's, so that one product gives the difference of the two."""
+        """Returns the rooms.
+
+        The data's units are stacked on the model's, so that one product gives their difference.
+        """
         units, draws = self.options.units, self.options.steps * (1 + self.options.gaussian)
         shapes = {
             "v": (2, use.n, self.visible),

@@ -25,7 +25,7 @@ class ReshapeOptions(Options):
     axis: int = 1
     """The first axis to replace. -1 is the place after the last."""
     axes: int | None = Field(None, ge=0)
-    """How many; by default all from there on."""
+    """How many axes to replace. By default, all from `axis` on are."""
 
 
 class Rearrangement(Layer[OptionsT]):
@@ -73,7 +73,10 @@ class Reshape(Rearrangement[ReshapeOptions]):
 
 
 def _copy(source: Array, target: Array, sample: Shape) -> None:
-    """`sample` is the target's shape. Whichever side lies in the users' order is reshaped without a copy."""
+    """Copies into `target`, whose samples have the shape `sample`.
+
+    Whichever side lies in the users' order is reshaped without a copy.
+    """
     if is_reordered(sample):
         logical(target)[...] = logical(source).reshape(logical(target).shape)
     else:

@@ -17,19 +17,20 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 class LossOptions(Options):
     weight: float = 1.0
-    """Its part in what is minimised. With 0 it is only reported."""
+    """The loss's weight in the sum that is minimised. With 0 it is only reported."""
     scale: float = 1.0
-    """Multiplies the loss, as reported too."""
+    """Multiplies the loss, both in training and as it is reported."""
 
 
 class ReducedOptions(LossOptions):
     reduce: Literal["mean", "sum"] = "mean"
-    """Over one sample's values. Samples are always averaged."""
+    """How one sample's values are combined. Samples are always averaged."""
 
 
 class Score(Layer[OptionsT]):
-    """Nothing reads its output, [n, positions, 2]: a value, and 1 if the position counts.
+    """A loss or a metric.
 
+    No layer reads its output, [n, positions, 2]: a value, and 1 if the position counts.
     Its figure is `multiplier` times the sum of the values over the sum of the counts.
     """
 
@@ -40,9 +41,11 @@ class Score(Layer[OptionsT]):
     ignore: int | None = None
     """The label of the positions to leave out."""
     counts_vary = False
-    """Whether those also leave the count, so that the gradient depends on the whole batch's labels."""
+    """Whether ignored positions also leave the count, so that the gradient depends on the whole batch's
+    labels.
+    """
     summed = 1
-    """The terms that the figure sums, where the output gives their mean."""
+    """If the figure sums terms whose mean the output gives, this is their number."""
     is_loss: ClassVar[bool] = True
 
     @property
@@ -58,7 +61,7 @@ class Score(Layer[OptionsT]):
         """Fills the output, and any gradient that is wanted: `call.dy` times that of the values' sum."""
 
     def forward(self, call: Call) -> None:
-        """A score is worked out once, with its gradient."""
+        """Does nothing: a score is worked out in backward, together with its gradient."""
 
     def backward(self, call: Call) -> None:
         self.score(call)
@@ -89,7 +92,7 @@ class ClassScore(Score[OptionsT]):
         return {"rows": rows, "drows": rows} if self.moves else {}
 
     def rows(self, call: Call) -> Array:
-        """The scores as [positions of all samples, classes]."""
+        """Returns the scores as [positions of all samples, classes]."""
         if not self.moves:
             return call.inputs[0].reshape(-1, self.classes)
         moved = self.classes_last(call, call.inputs[0])
@@ -117,7 +120,7 @@ class ValueScore(Score[OptionsT]):
         return {"terms": own, "slope": own} | ({"target": own} if self._reorders else {})
 
     def targets(self, call: Call) -> Array:
-        """The second input, laid out as the first."""
+        """Returns the second input, laid out as the first."""
         x, given = call.inputs
         if not self._reorders:
             return given.reshape(x.shape)

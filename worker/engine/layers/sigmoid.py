@@ -9,7 +9,10 @@ from pscluster.worker.engine.layers.options import Options
 
 
 def sigmoid(xp: ModuleType, x: Array, out: Array) -> Array:
-    """Far below zero exp overflows to infinity, whose reciprocal is the right answer."""
+    """Writes the sigmoid of `x` to `out`.
+
+    Far below zero exp overflows to infinity, whose reciprocal is right.
+    """
     xp.exp(xp.negative(x, out=out), out=out)
     out += 1
     return xp.reciprocal(out, out=out)

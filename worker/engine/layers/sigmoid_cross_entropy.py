@@ -36,7 +36,10 @@ class SigmoidCrossEntropy(ValueScore[SigmoidCrossEntropyOptions]):
             if dx is None:
                 continue
             out = slope if index else dx
-            xp.negative(x, out=out) if index else xp.subtract(sigmoid(xp, x, out), target, out=out)
+            if index:
+                xp.negative(x, out=out)
+            else:
+                xp.subtract(sigmoid(xp, x, out), target, out=out)
             out *= call.dy
             out /= self.size
             if counted is not None:

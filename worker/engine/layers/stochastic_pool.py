@@ -53,7 +53,7 @@ class StochasticPool(Pooling[WindowOptions]):
             dx[pixels] += call.dy[windows] * (picked[windows] == place)
 
     def _places(self) -> Iterator[tuple[int, Index, Index]]:
-        """For each place in the window: the pixels that take it, and in which windows."""
+        """Yields each place in the window, with the pixels that take it and the windows in which they do."""
         height, width = self.window[:2]
         for place in range(height * width):
             rows, columns = self._along(0, place // width), self._along(1, place % width)

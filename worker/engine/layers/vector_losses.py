@@ -32,7 +32,7 @@ class VectorLoss(ClassScore[OptionsT]):
 
 @register("hinge", HingeOptions)
 class Hinge(VectorLoss[HingeOptions]):
-    """That of a linear SVM: one class against all, summed over the classes."""
+    """The loss of a linear SVM: one class against all, summed over the classes."""
 
     def score(self, call: Call) -> None:
         sign = 1 - 2 * self.one_hot(call)

@@ -54,7 +54,7 @@ def check_demands(phase: Phase, table: Table) -> None:
 
 
 def _graph_of(spec: JobSpec, data: DataInfo) -> Graph:
-    """Where labels are lacking, the cure lies in the data's keys and not in the model's."""
+    """Builds the graph. If labels are lacking, the error points at the data's keys and not at the model's."""
     assert spec.model and spec.data
     try:
         return build_graph(spec.model, data.inputs)
@@ -72,7 +72,10 @@ def _graph_of(spec: JobSpec, data: DataInfo) -> Graph:
 
 
 def declare(spec: JobSpec, checked: DataInfo | None = None) -> Declaration:
-    """Raises InputError. Unless another process has `checked` the data, this reads all of it once."""
+    """Returns what a job's workers declare, or raises InputError.
+
+    Unless another process has `checked` the data, this reads all of it once.
+    """
     assert spec.model and spec.data, "a script declares its own model"
     data = checked or inspect_data(spec.data)
     graph = _graph_of(spec, data)

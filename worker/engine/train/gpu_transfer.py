@@ -104,7 +104,7 @@ class CudaMirror:
         self._on_arrival()
 
     def has(self, stamp: Stamp, tensors: Sequence[int]) -> bool:
-        """Whether these tensors of a version have come. If so, later work waits for their copies."""
+        """Tells whether these tensors of a version have come. If so, later work waits for their copies."""
         chunks_of = self._memory.payloads.plan.chunks_of
         if stamp != self._arriving or not all(self._present.issuperset(chunks_of[i]) for i in tensors):
             return False

@@ -24,9 +24,11 @@ def stays_on_gpu(samples: int, sample_bytes: int) -> bool:
 
 
 class Loader(Generic[K]):
-    """`numbers` says which samples a key stands for. It must be pure, and may be called from a thread.
+    """Hands a net the samples of one phase.
 
-    So must `draw`, which gives the key's random bits if the data set `varies`.
+    It owns their feed on the device, and the prefetching thread. `numbers` says which samples a key stands
+    for. It must be pure, and may be called from a thread.
+    The same holds for `draw`, which gives the key's random bits if the data set `varies`.
     """
 
     def __init__(
@@ -47,7 +49,10 @@ class Loader(Generic[K]):
             self._resident = Resident(net.device, self._forms, data.read, len(data))
 
     def get(self, key: K, size: int, upcoming: Iterable[K] = ()) -> Samples:
-        """`size` is the most samples that this key or an upcoming one has. No pass may be under way."""
+        """Returns a key's samples.
+
+        `size` is the most that this key or an upcoming one has. No pass may be under way.
+        """
         if self._resident:
             return Samples(self._resident, self._numbers(key))
         if self._staging is None or self._staging.capacity < size:

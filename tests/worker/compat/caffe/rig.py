@@ -13,6 +13,7 @@ from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.train.declare import declare
 from pscluster.worker.runtime.flat_optimizer import FlatOptimizer, HostArithmetic
+from tests.worker.data.rig import prepared
 
 SOLVER = 'net: "net.prototxt" base_lr: 0.1 lr_policy: "fixed" max_iter: 4'
 
@@ -108,7 +109,7 @@ class Trained:
     def batch(self, phase, start, size):
         data = self.sets[phase]
         rows = np.arange(start, start + size) % len(data)
-        return {name: data.prepared(rows, name) for name in self.net.schedule(phase).loads}
+        return {name: prepared(data, rows, name) for name in self.net.schedule(phase).loads}
 
     def test(self, phase, size):
         self.net.evaluate(self.params, self.batch(phase, 0, size), phase)

@@ -18,7 +18,7 @@ def as_list(given: int | str | Sequence[int | str] | None) -> list[int | str]:
 
 
 class Columns:
-    """Columns are numbered from 0 among those of the layout."""
+    """The columns of one file that are inputs, categories and labels, numbered from 0 among the layout's."""
 
     def __init__(self, path: Path, layout: Layout, source: SourceSpec, like: Sequence[str]) -> None:
         """`like` names the training set's inputs, which a test set gives in the same order."""
@@ -35,7 +35,7 @@ class Columns:
             for key in ("categorical", "indexed")
             for name, given in (getattr(source, key) or {}).items()
         }
-        """The columns of each input of categories."""
+        """The columns of each `categorical` or `indexed` input."""
         for key, own in [(("columns",), self.inputs), *self.groups.items()]:
             if both := set(self.labels) & set(own):
                 problem = f"column {self.title(min(both))} is the label, and cannot be an input too"
@@ -95,7 +95,10 @@ class Columns:
         return matches[0]
 
     def _refuse_unnamed(self) -> None:
-        """Row numbers would train without complaint, and give away the labels of a sorted file."""
+        """Refuses an input without a name.
+
+        Row numbers would train without complaint, and give away the labels of a sorted file.
+        """
         for column in self.inputs:
             if self._header and self._header[column] in ("", "Unnamed: 0"):
                 raise InputError(

@@ -18,7 +18,7 @@ from pscluster.worker.data.formats.csv.text import CsvText
 
 MAX_COLUMNS = 1_000_000
 MAX_PREAMBLE = 10_000
-"""The table must begin within so many lines."""
+"""The table must begin within this many lines."""
 
 # The layout is judged from this many rows or cells, whichever is reached first.
 _HEAD_ROWS = 100
@@ -45,7 +45,10 @@ class Layout:
 def find_layout(
     text: CsvText, source: SourceSpec, names: Collection[str], expected: Collection[str]
 ) -> Layout:
-    """`names` are the columns that the job asks for by name, and `expected` is the training set's header."""
+    """Returns where the table is.
+
+    `names` are the columns that the job asks for by name, and `expected` is the training set's header.
+    """
     path, start = text.path, (source.skip or 0) + 1
     declared = re.fullmatch(
         r'"?sep=(.)"?[,;\t]*\n', next(text.lines(), ""), re.IGNORECASE

@@ -24,7 +24,7 @@ _TO_PYTHON = {
 
 
 def parse_number(cell: str, decimal: str) -> float | None:
-    """The cell's value if `decimal` is the decimal mark; None if it is then no number."""
+    """Returns the cell's value if `decimal` is the decimal mark; None if it is then no number."""
     if not cell.isascii():
         cell = cell.translate(_TO_ASCII)
     cell = cell.strip()
@@ -32,5 +32,5 @@ def parse_number(cell: str, decimal: str) -> float | None:
 
 
 def is_number(cell: str) -> bool:
-    """Whether the cell is a number with either decimal mark."""
+    """Tells whether the cell is a number with either decimal mark."""
     return parse_number(cell, ".") is not None or parse_number(cell, ",") is not None

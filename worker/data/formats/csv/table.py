@@ -30,7 +30,11 @@ Adapt = Callable[[SourceSpec, Layout], SourceSpec]
 
 
 def read_csv(path: Path, source: SourceSpec, known: Known, adapt: Adapt | None = None) -> Table:
-    """`known` is what is settled already. `adapt` may choose other columns once it sees the file's."""
+    """Reads a file as a table.
+
+    `known` is what the training set has settled, and `adapt` may choose other columns once it sees the
+    file's.
+    """
     try:
         return _Reader(path, source, known, adapt).table()
     except MemoryError:
@@ -131,7 +135,7 @@ class _Reader:
         return field
 
     def _refuse_summary(self, line: int, cells: list[str], labels: Labels) -> None:
-        """A spreadsheet's last row of totals passes for a sample if its caption is in a column of text."""
+        """Refuses a last row of totals, which passes for a sample if its caption is in a column of text."""
         categories = {column for group in self._columns.groups.values() for column in group}
         for column, cell in enumerate(cells):
             is_class = labels.counts[cell] > (column in self._columns.labels)
