@@ -33,7 +33,7 @@ from pscluster.deploy.supervise.orders import (
     Start,
     Started,
 )
-from pscluster.worker.compat.hooks import Escort
+from pscluster.worker.compat.hooks import Hooks
 from pscluster.worker.tools.terminal import figure
 
 POLL_SECONDS = 0.25
@@ -61,7 +61,7 @@ class Launcher:
         folder: RunFolder,
         cluster: ClusterSpec,
         display: Display,
-        escort: Escort,
+        escort: Hooks,
         again: Sequence[str] = (),
         *,
         script: bool = False,

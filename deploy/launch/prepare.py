@@ -34,7 +34,7 @@ from pscluster.deploy.placement import devices
 from pscluster.deploy.placement.memory_check import check_fit
 from pscluster.deploy.placement.one_host import Deployment, Slot, check_team, on_this_host
 from pscluster.deploy.status.progress import Display
-from pscluster.worker.compat.hooks import Escort, for_coordinator, starting_point, weights_notices
+from pscluster.worker.compat.hooks import Hooks, for_coordinator, starting_point, weights_notices
 from pscluster.worker.compat.open import OpenedJob, open_job
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.engine.graph.build import Graph
@@ -150,7 +150,7 @@ def _run(
             display.line(notice, error=True)
         options = {"--hosts": request.hosts, "--ssh": request.ssh}
         again = [word for option, value in options.items() if value for word in (option, str(value))]
-        escort = Escort(spec, plan.graph, plan.model, folder)
+        escort = Hooks(spec, plan.graph, plan.model, folder)
         launcher = Launcher(
             job_id, hosts, folder, spec.cluster, display, escort, again, script=bool(spec.script)
         )

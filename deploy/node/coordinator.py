@@ -24,7 +24,7 @@ from pscluster.deploy.node.keeper import POLL_SECONDS, Keeper
 from pscluster.deploy.placement.one_host import check_counts, check_team
 from pscluster.deploy.status.client import EventTail, fetch_status
 from pscluster.deploy.supervise import member
-from pscluster.worker.compat.hooks import Escort, for_coordinator, starting_point, weights_notices
+from pscluster.worker.compat.hooks import Hooks, for_coordinator, starting_point, weights_notices
 from pscluster.worker.compat.open import OpenedJob, open_job
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.engine.train.declare import check_script, declare
@@ -129,7 +129,7 @@ def coordinate(request: Request, leave_status: int) -> int:
         ),
         note="the loss of the last coordinator" if claim.bereft else "",
     )
-    escort = Escort(spec, graph, model, folder)
+    escort = Hooks(spec, graph, model, folder)
     keeper = CoordinatorKeeper(config, lambda: access.has_ended(claim.run), folder, escort)
     status = keeper.run(leave_status)
     if lease and lease.settle(failed=(folder.read_result() or {}).get("state") == "failed"):
@@ -176,7 +176,7 @@ class CoordinatorKeeper(Keeper):
     """Ctrl-C saves a checkpoint and ends the job; any other stop signal leaves it to another coordinator."""
 
     def __init__(
-        self, config: NodeConfig, has_ended: Callable[[], bool], folder: RunFolder, escort: Escort
+        self, config: NodeConfig, has_ended: Callable[[], bool], folder: RunFolder, escort: Hooks
     ) -> None:
         super().__init__(config, has_ended)
         self._folder, self._escort = folder, escort

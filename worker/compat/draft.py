@@ -10,7 +10,7 @@ from pscluster.common.errors import Key
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.load import Origins
 from pscluster.worker.data.samples.form import Input
-from pscluster.worker.proto.text import Place
+from pscluster.worker.proto.text import FileLine
 
 
 class Wish(NamedTuple):
@@ -41,7 +41,7 @@ class Draft:
     """A job as the plain values of a job.yaml. Relative paths in it start from the working folder."""
 
     raw: dict[str, Any] = field(default_factory=dict)
-    places: dict[Key, Place] = field(default_factory=dict)
+    places: dict[Key, FileLine] = field(default_factory=dict)
     """The file and line that each key came from.
 
     An error at another key gets those of its nearest section.
@@ -57,7 +57,7 @@ class Draft:
     settle: Callable[[JobSpec, Origins], JobSpec] | None = None
     """Adapts the job once the overrides have been applied. It may add notices."""
 
-    def put(self, key: Key, value: Any, place: Place | None = None) -> None:
+    def put(self, key: Key, value: Any, place: FileLine | None = None) -> None:
         section = self.raw
         for part in key[:-1]:
             section = section.setdefault(str(part), {})
@@ -65,11 +65,11 @@ class Draft:
         if place:
             self.places[key] = place
 
-    def notice(self, text: str, place: Place | None = None) -> None:
+    def notice(self, text: str, place: FileLine | None = None) -> None:
         if (line := f"{place}: {text}" if place else text) not in self.notices:
             self.notices.append(line)
 
-    def find(self, given: str, place: Place) -> str:
+    def find(self, given: str, place: FileLine) -> str:
         """Returns where a path from a file leads.
 
         It starts from the launch folder, or else from a folder above the file.
@@ -90,7 +90,7 @@ class Made(NamedTuple):
     """One of the engine's layers as a job would list it, and the place in the file that it came from."""
 
     options: dict[str, Any]
-    place: Place
+    place: FileLine
 
 
 def merge_phases(nets: Mapping[str, Sequence[Made]]) -> list[tuple[Made, list[str]]]:

@@ -13,7 +13,7 @@ from pscluster.common.stored.runfolder import RunFolder
 from pscluster.worker.engine.graph.build import Graph
 
 if TYPE_CHECKING:
-    from pscluster.worker.compat.log_format import Dialect
+    from pscluster.worker.compat.log_format import LogFormat
     from pscluster.worker.compat.snapshots import Exporter, Snapshot
 
 EXPORT_BACKLOG = 64
@@ -65,26 +65,26 @@ def for_coordinator(spec: JobSpec) -> str:
     return spec.model_dump_json()
 
 
-class Escort:
+class Hooks:
     """Owns a job's Caffe or SINGA log and its exporter, for whoever follows the job's events.
 
     For most jobs it does nothing, and imports nothing.
     """
 
     def __init__(self, spec: JobSpec, graph: Graph | None, model: Model | None, folder: RunFolder) -> None:
-        self._dialect: Dialect | None = None
+        self._log_format: LogFormat | None = None
         self._exporter: Exporter | None = None
         if graph and model and spec.train.display:
             from pscluster.worker.compat import log_format
 
-            self._dialect = log_format.Dialect(spec, graph, model.steps, folder)
+            self._log_format = log_format.LogFormat(spec, graph, model.steps, folder)
         if graph and model and spec.checkpoint.export:
             from pscluster.worker.compat import snapshots
 
             self._exporter = snapshots.Exporter(spec, graph, model, folder)
 
     def lines(self, event: Mapping[str, Any]) -> list[str]:
-        return self._dialect.lines(event) if self._dialect else [event.get("text", "")]
+        return self._log_format.lines(event) if self._log_format else [event.get("text", "")]
 
     def finish(self) -> None:
         if self._exporter:

@@ -35,7 +35,7 @@ def _output(net: str, number: int, score: Score[Any], value: float | None) -> st
     return f"{line} (* {score.weight:g} = {_number(weighted)} loss)" if score.weight else line
 
 
-class Dialect:
+class LogFormat:
     """Words a job's events as Caffe or SINGA would, and owns that log's file. `Hooks` calls it."""
 
     def __init__(self, spec: JobSpec, graph: Graph, steps: int, folder: RunFolder) -> None:

@@ -15,7 +15,7 @@ from pscluster.worker.data.inspect import DataInfo, TableInfo, describe
 from pscluster.worker.data.prepare import for_testing, with_arithmetic
 from pscluster.worker.data.samples.form import DATA, TEST, TRAIN, Form
 from pscluster.worker.data.samples.holdout import Holdout
-from pscluster.worker.data.samples.table import ArrayField, Field, Numbers, Table
+from pscluster.worker.data.samples.table import ArrayField, Field, Numbers, SampleTable
 from pscluster.worker.data.sources import read_tables
 from pscluster.worker.training.sample_order import mix
 
@@ -36,7 +36,7 @@ class Dataset:
 
     def __init__(
         self,
-        table: Table,
+        table: SampleTable,
         source: SourceSpec,
         info: DataInfo | None,
         part: tuple[int, Rows] | None = None,
@@ -122,7 +122,9 @@ def open_sets(data: DataSpec, info: DataInfo) -> dict[str, Dataset]:
     return {phase: sets[phase] for phase in info.inputs}
 
 
-def datasets_of(data: DataSpec, tables: Mapping[str, Table], info: DataInfo | None) -> dict[str, Dataset]:
+def datasets_of(
+    data: DataSpec, tables: Mapping[str, SampleTable], info: DataInfo | None
+) -> dict[str, Dataset]:
     """Returns a set for each of these tables, and for the holdout if the training table is among them."""
     sources = {TEST: data.train.model_copy(update={"start": None})} | data.sources
     tables, parts = dict(tables), dict[str, tuple[int, Rows]]()
@@ -134,7 +136,7 @@ def datasets_of(data: DataSpec, tables: Mapping[str, Table], info: DataInfo | No
     return {phase: Dataset(table, sources[phase], info, parts.get(phase)) for phase, table in tables.items()}
 
 
-def _difference(table: Table, expected: TableInfo, info: DataInfo) -> str | None:
+def _difference(table: SampleTable, expected: TableInfo, info: DataInfo) -> str | None:
     found = describe(table)
     if found.rows != expected.rows:
         return f"it has {found.rows:,} samples and not {expected.rows:,}"

@@ -10,7 +10,7 @@ from pscluster.common.spec.data import DataSpec, set_key
 from pscluster.common.stored.runfolder import DATA_FORMAT, RunFolder
 from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN, Input
 from pscluster.worker.data.samples.holdout import Holdout
-from pscluster.worker.data.samples.table import Field, Known, Table
+from pscluster.worker.data.samples.table import Field, Known, SampleTable
 from pscluster.worker.data.sources import read_tables
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -79,12 +79,12 @@ def stored_data(run: RunFolder) -> DataInfo | None:
         raise InputError(problem) from None
 
 
-def describe(table: Table) -> TableInfo:
+def describe(table: SampleTable) -> TableInfo:
     first = next(iter(table.fields.values()))
     return TableInfo(len(table), first.shape, table.fingerprint(), bool(first.unlike))
 
 
-def inputs_of(table: Table) -> dict[str, Input]:
+def inputs_of(table: SampleTable) -> dict[str, Input]:
     return {name: form.input for name, form in table.forms.items()}
 
 
@@ -111,7 +111,7 @@ def inspect_data(data: DataSpec) -> DataInfo:
     )
 
 
-def _check_alike(train: Table, test: Table, phase: str) -> None:
+def _check_alike(train: SampleTable, test: SampleTable, phase: str) -> None:
     for name in (name for name in train.fields if name in test.fields):
         own, due = test.forms[name].input.shape, train.forms[name].input.shape
         if own != due:
@@ -123,7 +123,7 @@ def _check_alike(train: Table, test: Table, phase: str) -> None:
             )
 
 
-def check_finite(table: Table) -> None:
+def check_finite(table: SampleTable) -> None:
     for name, field in table.fields.items():
         gain = table.forms[name].gain
         if not field.checked:
@@ -149,7 +149,7 @@ def _check_field(field: Field, scale: float) -> None:
 
 
 def _statistics(
-    table: Table, scale: float, holdout: Holdout | None
+    table: SampleTable, scale: float, holdout: Holdout | None
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Returns mean and population deviation of the training rows, merged run by run in float64."""
     field, channels = table.fields[DATA], table.forms[DATA].stored[0]

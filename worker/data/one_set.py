@@ -12,7 +12,7 @@ from pscluster.worker.data.inspect import DataInfo, check_finite, inspect_data
 from pscluster.worker.data.prepare import for_testing
 from pscluster.worker.data.samples.form import TEST, TRAIN, Form
 from pscluster.worker.data.samples.holdout import Holdout
-from pscluster.worker.data.samples.table import Known, Table
+from pscluster.worker.data.samples.table import Known, SampleTable
 from pscluster.worker.data.sources import read_set
 
 
@@ -74,7 +74,7 @@ def class_names(data: DataSpec, info: DataInfo | None = None) -> tuple[str, ...]
     return read_vocabulary(locate(only, TRAIN)[TRAIN, "vocabulary"], data.train.encoding)
 
 
-def open_alone(data: DataSpec, phase: str, info: DataInfo | None = None) -> tuple[Dataset, Table]:
+def open_alone(data: DataSpec, phase: str, info: DataInfo | None = None) -> tuple[Dataset, SampleTable]:
     """Returns one set, checked, and its table for `check_demands`. Its files need not be those of `info`.
 
     Given `info`, or if nothing depends on them, the training files are not needed. Raises InputError.

@@ -16,10 +16,10 @@ from pscluster.worker.data.formats.csv.table import read_csv
 from pscluster.worker.data.prepare import data_form, plain_form, preparing_keys
 from pscluster.worker.data.samples.classes import number_classes
 from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN
-from pscluster.worker.data.samples.table import ArrayField, Field, Known, Table
+from pscluster.worker.data.samples.table import ArrayField, Field, Known, SampleTable
 
 
-def read_tables(data: DataSpec, *, afresh: bool = False) -> dict[str, Table]:
+def read_tables(data: DataSpec, *, afresh: bool = False) -> dict[str, SampleTable]:
     """Returns each phase's table, all with the same columns and classes.
 
     A holdout has a table of its own only if it is of a text.
@@ -31,10 +31,10 @@ def read_tables(data: DataSpec, *, afresh: bool = False) -> dict[str, Table]:
 
 
 @functools.lru_cache(maxsize=1)
-def _read_tables(spec: str, files: tuple[tuple[Key, Path, object], ...]) -> dict[str, Table]:
+def _read_tables(spec: str, files: tuple[tuple[Key, Path, object], ...]) -> dict[str, SampleTable]:
     """Reads the tables. The files' stamps are among the arguments so that a changed file is read again."""
     data, paths = DataSpec.model_validate_json(spec), {key: path for key, path, _ in files}
-    tables: dict[str, Table] = {}
+    tables: dict[str, SampleTable] = {}
     for phase in data.sources:
         tables |= read_set(data, phase, paths, tables[TRAIN].known if tables else None)
     return tables
@@ -42,7 +42,7 @@ def _read_tables(spec: str, files: tuple[tuple[Key, Path, object], ...]) -> dict
 
 def read_set(
     data: DataSpec, phase: str, paths: Mapping[Key, Path], known: Known | None, *, glance: bool = False
-) -> dict[str, Table]:
+) -> dict[str, SampleTable]:
     """Returns a phase's table, and for a text with a holdout the test's too.
 
     `known` is the training set's.
@@ -69,7 +69,7 @@ def read_set(
 
 def read_source(
     source: SourceSpec, paths: Mapping[str, Path], known: Known, *, glance: bool = False
-) -> Table:
+) -> SampleTable:
     """Returns a source's own fields, with no forms yet. A `glance` finds only shapes and a length."""
     return _read_main(source, paths, known, None, glance)[0]
 
@@ -80,7 +80,7 @@ def _within(paths: Mapping[Key, Path], key: Key) -> dict[str, Path]:
 
 def _read_main(
     source: SourceSpec, paths: Mapping[str, Path], known: Known, holdout: float | None, glance: bool
-) -> list[Table]:
+) -> list[SampleTable]:
     kind, classes = source.kind, known.classes
     if kind in ("idx", "npy"):
         return [_read_arrays(source, paths, classes)]
@@ -98,13 +98,15 @@ def _read_main(
     if kind == "hdf5":
         from pscluster.worker.data.formats.hdf5 import read_hdf5
 
-        return [Table(read_hdf5(path, paths.get("root"), source, glance=glance), Known(classes))]
+        return [SampleTable(read_hdf5(path, paths.get("root"), source, glance=glance), Known(classes))]
     from pscluster.worker.data.formats.records import read_records
 
-    return [Table(read_records(path, source, glance=glance), Known(classes))]
+    return [SampleTable(read_records(path, source, glance=glance), Known(classes))]
 
 
-def prepared(table: Table, source: SourceSpec, paths: Mapping[str, Path], key: Key, training: bool) -> Table:
+def prepared(
+    table: SampleTable, source: SourceSpec, paths: Mapping[str, Path], key: Key, training: bool
+) -> SampleTable:
     """Returns the table with its forms, and its fields with their keys in the job."""
     if DATA not in table.fields and (keys := preparing_keys(source)):
         has = ", ".join(table.fields)
@@ -118,10 +120,10 @@ def prepared(table: Table, source: SourceSpec, paths: Mapping[str, Path], key: K
             forms[name] = data_form(field, source, paths, training=training)
         else:
             forms[name] = plain_form(field, None if source.kind == "hdf5" else (field.size,))
-    return Table(table.fields, table.known, forms)
+    return SampleTable(table.fields, table.known, forms)
 
 
-def _joined(main: Table, name: str, extra: Table, *, check: bool) -> Table:
+def _joined(main: SampleTable, name: str, extra: SampleTable, *, check: bool) -> SampleTable:
     first, other = (next(iter(table.fields.values())) for table in (main, extra))
     if check and len(extra) != len(main):
         raise InputError(
@@ -131,7 +133,7 @@ def _joined(main: Table, name: str, extra: Table, *, check: bool) -> Table:
     names = {own: {DATA: name, LABEL: f"{name}_label"}.get(own, own) for own in extra.fields}
     if taken := (main.fields.keys() - {LABEL}) & set(names.values()):
         raise InputError(f"the set has an input named {min(taken)!r} already; choose another name")
-    return Table(
+    return SampleTable(
         main.fields | {names[own]: field for own, field in extra.fields.items()},
         replace(main.known, classes=()) if name == LABEL and LABEL in main.fields else main.known,
         main.forms | {names[own]: form for own, form in extra.forms.items()},
@@ -147,13 +149,13 @@ def _read_array(path: Path, source: SourceSpec, key: str) -> NDArray[Any]:
         return array[:, None] if array.ndim == 3 else array
 
 
-def _read_arrays(source: SourceSpec, paths: Mapping[str, Path], classes: tuple[str, ...]) -> Table:
+def _read_arrays(source: SourceSpec, paths: Mapping[str, Path], classes: tuple[str, ...]) -> SampleTable:
     inputs = ArrayField(paths["inputs"], _read_array(paths["inputs"], source, "inputs"))
     inputs.key = ("inputs",)
     if inputs.dtype.kind in "US":
         raise InputError(f"{inputs.path} holds text; inputs must be numbers", key=inputs.key)
     if "labels" not in paths:
-        return Table({DATA: inputs}, Known(classes))
+        return SampleTable({DATA: inputs}, Known(classes))
     labels = ArrayField(paths["labels"], _read_array(paths["labels"], source, "labels"))
     with blame("labels"):
         if inputs.rows != labels.rows:
@@ -165,7 +167,7 @@ def _read_arrays(source: SourceSpec, paths: Mapping[str, Path], classes: tuple[s
             labels, classes = _numbered(labels, classes)
     labels.key = ("labels",)
     fields: dict[str, Field] = {DATA: inputs, LABEL: labels}
-    return Table(fields, Known(classes))
+    return SampleTable(fields, Known(classes))
 
 
 def _numbered(labels: ArrayField, classes: tuple[str, ...]) -> tuple[ArrayField, tuple[str, ...]]:

@@ -18,7 +18,7 @@ from pscluster.worker.proto.schema import CAFFE
 HDF5_MARK = b"\x89HDF\r\n\x1a\n"
 MAX_DESCRIPTION = 1 << 20
 """A binary net or solver may have this many bytes, apart from its weights."""
-MAX_LAYERS = 100_000
+MAX_STORED_LAYERS = 100_000
 _LEGACY = ("num", "channels", "height", "width")
 _HDF5_ERRORS = (OSError, KeyError, TypeError, ValueError, RuntimeError, IndexError)
 
@@ -45,7 +45,7 @@ class Saved(NamedTuple):
     blobs: Sequence[Floats]
 
 
-class State(NamedTuple):
+class SolverState(NamedTuple):
     iteration: int
     weights: str
     history: Sequence[Blob]
@@ -77,8 +77,8 @@ def read_blob(raw: Any) -> Blob:
 
 def _layers(net: Any) -> list[Any]:
     """Returns the messages in a RawNet that have a layer's name and blobs, of whichever generation."""
-    if len(net.layer) + len(net.layers) > MAX_LAYERS:
-        raise Malformed(f"has more than {MAX_LAYERS:,} layers, which is over the limit")
+    if len(net.layer) + len(net.layers) > MAX_STORED_LAYERS:
+        raise Malformed(f"has more than {MAX_STORED_LAYERS:,} layers, which is over the limit")
     return [*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)]
 
 
@@ -114,7 +114,7 @@ def read_weights(path: Path | str, names: Iterable[str]) -> dict[str, list[Blob 
     return found
 
 
-def read_state(path: Path | str) -> State:
+def read_state(path: Path | str) -> SolverState:
     if is_hdf5(path):
         with _hdf5(path) as file:
             step, name, history = (_member(file, key) for key in ("iter", "learned_net", "history"))
@@ -122,11 +122,11 @@ def read_state(path: Path | str) -> State:
                 raise Malformed("is not a solver's state")
             weights = b"" if name is None else np.ravel(name[()])[0]
             blobs = [blob for blob in _hdf5_blobs(path, history) if blob]
-            return State(int(np.ravel(step[()])[0]), bytes(weights).decode(errors="replace"), blobs)
+            return SolverState(int(np.ravel(step[()])[0]), bytes(weights).decode(errors="replace"), blobs)
     state = read_message(CAFFE.SolverState, path)
     if not state.HasField("iter"):  # In a net or a solver, the field of this number is a string.
         raise Malformed("is not a solver's state")
-    return State(state.iter, text_of(state.learned_net), list(map(read_blob, state.history)))
+    return SolverState(state.iter, text_of(state.learned_net), list(map(read_blob, state.history)))
 
 
 def is_state(path: Path | str) -> bool:

@@ -29,7 +29,7 @@ _STRAYS = {
 _FLOAT_LIMIT = float(np.finfo(np.float32).max)
 
 
-class Place(NamedTuple):
+class FileLine(NamedTuple):
     """A line of one of Caffe's or SINGA's files."""
 
     file: str
@@ -44,12 +44,12 @@ class Faults:
     """Gathers all that is wrong with some files, so that one run tells the user all of it."""
 
     def __init__(self) -> None:
-        self._found: dict[tuple[Place, str], None] = {}
+        self._found: dict[tuple[FileLine, str], None] = {}
 
     def __bool__(self) -> bool:
         return bool(self._found)
 
-    def add(self, place: Place, text: str) -> None:
+    def add(self, place: FileLine, text: str) -> None:
         self._found[place, text] = None
 
     def add_unknown(self, block: "Block") -> None:
@@ -73,16 +73,16 @@ class Block:
     shortest decimal of its float32, so that 0.01 stays 0.01.
     """
 
-    def __init__(self, descriptor: Any, place: Place) -> None:
+    def __init__(self, descriptor: Any, place: FileLine) -> None:
         self._descriptor, self._place = descriptor, place
         self._values: dict[str, list[tuple[Any, int]]] = {}
-        self._unknown: list[tuple[Place, str]] = []
+        self._unknown: list[tuple[FileLine, str]] = []
         self._read: set[str] = set()
 
     @classmethod
     def of(cls, message: Any, file: str) -> "Block":
         """Returns the block of a message that was read in binary."""
-        block = cls(message.DESCRIPTOR, Place(file))
+        block = cls(message.DESCRIPTOR, FileLine(file))
         for field, given in message.ListFields():
             block._values[field.name] = [
                 (cls.of(value, file) if field.message_type else _plain(field, value), 0)
@@ -110,10 +110,10 @@ class Block:
         """Tells whether the file gives this field."""
         return name in self._values
 
-    def place(self, name: str = "", index: int = 0) -> Place:
+    def place(self, name: str = "", index: int = 0) -> FileLine:
         """Returns the place of a field, or that of the block if the file does not give the field."""
         values = self._values.get(name, ())
-        return Place(self._place.file, values[index][1]) if index < len(values) else self._place
+        return FileLine(self._place.file, values[index][1]) if index < len(values) else self._place
 
     def ignore(self, *names: str) -> None:
         """Marks fields that cannot change a result as read, with all that is in them."""
@@ -122,14 +122,14 @@ class Block:
             if name in names:
                 inner.ignore(*inner._values)
 
-    def unknown(self, *, deep: bool = True) -> Iterator[tuple[Place, str]]:
+    def unknown(self, *, deep: bool = True) -> Iterator[tuple[FileLine, str]]:
         """Yields a fault for each field that is not in the schema, has a wrong value or is given twice."""
         yield from self._unknown
         if deep:
             for _, inner in self._inner():
                 yield from inner.unknown()
 
-    def unread(self) -> Iterator[tuple[Place, str]]:
+    def unread(self) -> Iterator[tuple[FileLine, str]]:
         """Yields the names of the fields that the file gives and that nothing has asked for, at any depth."""
         yield from ((self.place(name), name) for name in self._values if name not in self._read)
         for name, inner in self._inner():
@@ -167,7 +167,7 @@ def parse_text(text: str, message: Any, file: str) -> Block:
 
     Only broken syntax raises InputError; `Block.unknown` has other faults.
     """
-    block = Block(message.DESCRIPTOR, Place(file))
+    block = Block(message.DESCRIPTOR, FileLine(file))
     _Parser(text, file).fill(block, "", 0)
     return block
 
@@ -222,7 +222,7 @@ class _Parser:
             close = nearest(name, block._descriptor.fields_by_name) if may_be_slip else None
             close = close if close and len(name) - len(close) < 4 else None  # Not `type` for `eval_type`.
             hint = f"did you mean `{close}`?" if close else "remove it if the job can do without"
-            block._unknown.append((Place(self._file, line), f"`{name}` is not a supported field; {hint}"))
+            block._unknown.append((FileLine(self._file, line), f"`{name}` is not a supported field; {hint}"))
         if not tokens.TryConsume(":") and tokens.token not in ("{", "<", "["):
             raise self._fail(f"expected `:` or `{{` after {name}, not {self._found()}", line)
         if not tokens.TryConsume("["):
@@ -247,7 +247,7 @@ class _Parser:
         return name[:100]
 
     def _value(self, block: Block | None, field: Any, line: int, depth: int) -> None:
-        place, found = Place(self._file, line), self._found()
+        place, found = FileLine(self._file, line), self._found()
         self._values += 1
         if self._values > MAX_VALUES:
             raise self._fail(f"more than {MAX_VALUES:,} values, the limit for a file in text format")

@@ -24,7 +24,7 @@ from pscluster.worker.data.formats.write import datum, singa_record
 from pscluster.worker.data.inspect import check_finite
 from pscluster.worker.data.prepare import plain_form
 from pscluster.worker.data.samples.form import DATA, LABEL
-from pscluster.worker.data.samples.table import ArrayField, Field, Known, Table
+from pscluster.worker.data.samples.table import ArrayField, Field, Known, SampleTable
 from pscluster.worker.data.sources import read_source
 from pscluster.worker.training.sample_order import BatchOrder
 
@@ -54,7 +54,7 @@ class ReadOptions(NamedTuple):
 
 def open_samples(
     paths: Sequence[Path], how: ReadOptions, usual_color: str, *, encodes: bool = False
-) -> Table:
+) -> SampleTable:
     """Raises InputError, which names an option where a job would have a key.
 
     Only for a caller that `encodes` does the order of raw records' channels mean anything.
@@ -95,7 +95,9 @@ def open_samples(
             raise InputError(
                 "image files have no order; drop it, and give the job `color: rgb`", key=("color",)
             )
-        check_finite(Table(table.fields, forms={name: plain_form(f) for name, f in table.fields.items()}))
+        check_finite(
+            SampleTable(table.fields, forms={name: plain_form(f) for name, f in table.fields.items()})
+        )
     except InputError as error:
         option = next((part for part in error.key if part in given), None)
         problem = f"does not apply to {kind} data; drop it" if "another format" in str(error) else error
@@ -112,7 +114,7 @@ def open_samples(
     return table
 
 
-def _cifar(paths: Sequence[Path]) -> Table:
+def _cifar(paths: Sequence[Path]) -> SampleTable:
     """A record is a label's byte and three planes."""
     size, parts = 1 + math.prod(_CIFAR_SHAPE), []
     for path in paths:
@@ -124,7 +126,7 @@ def _cifar(paths: Sequence[Path]) -> Table:
             parts.append(np.fromfile(path, np.uint8).reshape(-1, size))
     rows = np.concatenate(parts)
     images = rows[:, 1:].reshape(-1, *_CIFAR_SHAPE)
-    return Table({DATA: ArrayField(paths[0], images), LABEL: ArrayField(paths[0], rows[:, 0])})
+    return SampleTable({DATA: ArrayField(paths[0], images), LABEL: ArrayField(paths[0], rows[:, 0])})
 
 
 def _each(field: Field, work: Callable[[int], T], seed: int | None, progress: Progress) -> Iterator[T]:
@@ -138,7 +140,7 @@ def _each(field: Field, work: Callable[[int], T], seed: int | None, progress: Pr
 
 
 def entries(
-    table: Table, dialect: str, encode: str | None, seed: int | None, progress: Progress
+    table: SampleTable, dialect: str, encode: str | None, seed: int | None, progress: Progress
 ) -> Iterator[tuple[bytes, bytes]]:
     """Keys and records, as Caffe's and SINGA's tools make them."""
     field, labels = table.fields[DATA], _labels(table)
@@ -164,7 +166,7 @@ def entries(
         yield f"{number:0{digits}}{name}".encode(errors="replace")[:256], value
 
 
-def _labels(table: Table) -> NDArray[Any]:
+def _labels(table: SampleTable) -> NDArray[Any]:
     if LABEL not in table.fields:
         return np.zeros(len(table), np.int32)
     field = table.fields[LABEL]

@@ -7,7 +7,7 @@ from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.launch.monitor import Launcher
 from pscluster.deploy.status.progress import Display
 from pscluster.deploy.supervise.orders import Exited
-from pscluster.worker.compat.hooks import Escort
+from pscluster.worker.compat.hooks import Hooks
 
 SCRIPT = """
 import numpy as np
@@ -32,7 +32,7 @@ def test_a_refusal_in_the_last_step_wins(launch, tmp_path):
 def test_it_wins_over_a_result_that_is_written_already(tmp_path):
     folder = RunFolder(tmp_path)
     folder.write_result("finished", 3, 1.0, {}, "")
-    launcher = Launcher("job", [], folder, ClusterSpec(), Display(), Escort(None, None, None, folder))
+    launcher = Launcher("job", [], folder, ClusterSpec(), Display(), Hooks(None, None, None, folder))
     launcher._news.put((None, Exited("worker-1", 2, "the last batch is bad", "", False, False)))
     launcher._done.set()
     with mock.patch("signal.signal"):

@@ -11,8 +11,8 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.data import set_key
 from pscluster.worker.compat.caffe.builder import Builder
 from pscluster.worker.compat.caffe.merge import is_score, merge
-from pscluster.worker.compat.caffe.net import Net
-from pscluster.worker.compat.caffe.reading import File, Layer, State, layers_in, read_file
+from pscluster.worker.compat.caffe.net import CaffeNet
+from pscluster.worker.compat.caffe.reading import CaffeFile, CaffeLayer, NetState, layers_in, read_file
 from pscluster.worker.compat.caffe.solver import Solver
 from pscluster.worker.compat.caffe.sources import for_test
 from pscluster.worker.compat.draft import Draft, Wish
@@ -25,12 +25,12 @@ MAX_TEST_NETS = 64
 _TRAINING_NETS = ("net", "net_param", "train_net", "train_net_param")
 
 
-class _Use(NamedTuple):
+class _NetInState(NamedTuple):
     """A net, with the layers that it has in one state."""
 
-    file: File
-    state: State
-    layers: list[Layer]
+    file: CaffeFile
+    state: NetState
+    layers: list[CaffeLayer]
     test_iter: int = 0
 
     @property
@@ -56,7 +56,7 @@ class _Importer:
         self._path, self._wish, self._draft, self._faults = path, wish, Draft(), Faults()
         self._file = read_file(path)
         self._solver = self._file.block if self._file.is_solver else None
-        self._files: dict[str, File | None] = {}
+        self._files: dict[str, CaffeFile | None] = {}
 
     def run(self) -> Draft:
         draft, solver = self._draft, self._solver
@@ -66,13 +66,13 @@ class _Importer:
             settings.translate()
             draft.settle = functools.partial(settings.settle, tell=self._wish.training)
         uses = self._solver_nets(solver) if solver else self._lone_net()
-        nets: dict[str, Net] = {}
+        nets: dict[str, CaffeNet] = {}
         for phase, use in uses.items():
             trained = nets[TRAIN].built.tensors if TRAIN in nets else {}
             built = Builder(draft, self._wish, use.state, phase, trained)
             if solver:
                 built.iter_size, built.seed = solver.iter_size, max(solver.random_seed, 0)
-            nets[phase] = Net(built, self._faults)
+            nets[phase] = CaffeNet(built, self._faults)
             nets[phase].translate(use.file.block, use.layers)
             self._check_net(use, built)
         seen = [net.built.seen for net in nets.values()]
@@ -86,17 +86,21 @@ class _Importer:
         self._note_idle_fields(uses)
         return draft
 
-    def _use(self, file: File, phase: str, given: Block | None = None, test_iter: int = 0) -> _Use:
-        state, wish = State(phase).merged(file.block.state), self._wish
+    def _use(
+        self, file: CaffeFile, phase: str, given: Block | None = None, test_iter: int = 0
+    ) -> _NetInState:
+        state, wish = NetState(phase).merged(file.block.state), self._wish
         state = state.merged(given) if given else state
         if not self._solver:  # Whoever runs a net on its own chooses the phase.
             state = state._replace(phase=phase)
-        state = State(
+        state = NetState(
             state.phase, state.level if wish.level is None else wish.level, (*state.stages, *wish.stages)
         )
-        return _Use(file, state, layers_in(file.block, state, self._faults, binary=file.binary), test_iter)
+        return _NetInState(
+            file, state, layers_in(file.block, state, self._faults, binary=file.binary), test_iter
+        )
 
-    def _lone_net(self) -> dict[str, _Use]:
+    def _lone_net(self) -> dict[str, _NetInState]:
         path, file = self._path, self._file
         uses = {TRAIN: self._use(file, "TRAIN"), TEST: self._use(file, "TEST")}
         fed = {phase: use for phase, use in uses.items() if use.is_fed}
@@ -117,11 +121,11 @@ class _Importer:
             self._draft.notice(f"{problem}; the {own.upper()} net stands in", file.block.place())
         return fed or {TEST: uses[TEST]}
 
-    def _named(self, solver: Block, field: str, index: int = 0) -> File | None:
+    def _named(self, solver: Block, field: str, index: int = 0) -> CaffeFile | None:
         given, place = getattr(solver, field), solver.place(field, index)
         given = given[index] if isinstance(given, list) else given
         if isinstance(given, Block):
-            return File(given, False, self._file.binary)
+            return CaffeFile(given, False, self._file.binary)
         if given not in self._files:
             path, self._files[given] = Path(self._draft.find(given, place)), None
             if not (given and given.isprintable() and os.path.isfile(path)):
@@ -133,7 +137,7 @@ class _Importer:
                 self._files[given] = file
         return self._files[given]
 
-    def _solver_nets(self, solver: Block) -> dict[str, _Use]:
+    def _solver_nets(self, solver: Block) -> dict[str, _NetInState]:
         faults, given = self._faults, [field for field in _TRAINING_NETS if solver.has(field)]
         for place, text in solver.unknown(deep=False):
             faults.add(place, text)
@@ -178,7 +182,7 @@ class _Importer:
     def _overrides(self, pattern: str) -> bool:
         return any(re.match(pattern, text.lstrip()) for text in self._wish.overrides)
 
-    def _check_net(self, use: _Use, built: Builder) -> None:
+    def _check_net(self, use: _NetInState, built: Builder) -> None:
         if self._wish.training and not self._overrides(r"data\b"):
             for place, text in built.unfed:
                 self._faults.add(place, text)
@@ -187,7 +191,7 @@ class _Importer:
                 use.file.block.place(), f"the {use.state.phase} net has no layer that computes anything"
             )
 
-    def _put_model(self, nets: dict[str, Net]) -> None:
+    def _put_model(self, nets: dict[str, CaffeNet]) -> None:
         draft = self._draft
         tested = nets.get(TEST, nets[TRAIN])
         layers = merge({phase: net.built.made for phase, net in nets.items()})
@@ -209,7 +213,7 @@ class _Importer:
         if all(len(inputs[phase]) == len(net.built.inputs) for phase, net in nets.items()):
             draft.inputs, draft.tops = inputs, lambda phase, batch: nets[phase].table(batch)
 
-    def _put_data(self, nets: dict[str, Net], uses: dict[str, _Use]) -> None:
+    def _put_data(self, nets: dict[str, CaffeNet], uses: dict[str, _NetInState]) -> None:
         draft, solver, train = self._draft, self._solver, nets[TRAIN].built
         draft.put(("train", "batch"), train.batch * train.iter_size, train.source_places.get(("batch",)))
         if train.iter_size > 1:
@@ -234,7 +238,7 @@ class _Importer:
             if len(nets) > 2:
                 draft.put(("train", "display", "tests"), list(nets)[1:])
 
-    def _note_idle_fields(self, uses: dict[str, _Use]) -> None:
+    def _note_idle_fields(self, uses: dict[str, _NetInState]) -> None:
         """Adds a notice for each field that nothing has read. Caffe ignores those too."""
         idle: dict[str, list[str]] = {}
         layers = [layer.block for use in uses.values() for layer in use.layers]
@@ -248,14 +252,14 @@ class _Importer:
             self._draft.notice(f"{places[0]}: {name} has no effect here{more}")
 
 
-def _has_blobs(path: Path, layers: list[Layer]) -> bool:
+def _has_blobs(path: Path, layers: list[CaffeLayer]) -> bool:
     try:
         return any(read_weights(path, (layer.name for layer in layers)).values())
     except Malformed as error:
         raise InputError(f"{path} {error}") from None
 
 
-def _test_names(train: _Use, tests: list[_Use]) -> Iterator[str]:
+def _test_names(train: _NetInState, tests: list[_NetInState]) -> Iterator[str]:
     """Yields a phase's name for each test net.
 
     `test` is the first that does not read the training data, and the others are called after their stages.

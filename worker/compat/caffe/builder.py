@@ -7,33 +7,33 @@ from typing import Any, NamedTuple
 from pscluster.common.errors import InputError
 from pscluster.common.spec.document import dotted
 from pscluster.common.spec.validate import validate
-from pscluster.worker.compat.caffe.reading import Layer, Param, State
+from pscluster.worker.compat.caffe.reading import CaffeLayer, NetState, ParamBlock
 from pscluster.worker.compat.draft import Draft, Made, Wish
 from pscluster.worker.data.samples.form import DATA, LABEL, Input
 from pscluster.worker.engine.base.shapes import Shape, describe
 from pscluster.worker.engine.layers.base import LAYERS
 from pscluster.worker.engine.layers.score import Score
-from pscluster.worker.proto.text import Place
+from pscluster.worker.proto.text import FileLine
 
 MAX_NAME = 180
 
 
-class Refused(Exception):
+class BadLayer(Exception):
     """The layer at hand cannot be translated. `place` may point at one of its fields."""
 
-    def __init__(self, text: str, place: Place | None = None) -> None:
+    def __init__(self, text: str, place: FileLine | None = None) -> None:
         super().__init__(text)
         self.place = place
 
 
-class Missing(Refused):
+class Missing(BadLayer):
     """A required field is absent.
 
     It is not reported if the layer has an unreadable field, the likely cause.
     """
 
 
-class Unknown(Refused):
+class Unknown(BadLayer):
     """A blob or its shape is unknown. It is not reported after an earlier layer's fault, the likely cause."""
 
 
@@ -54,7 +54,7 @@ class Builder:
 
     draft: Draft
     wish: Wish
-    state: State
+    state: NetState
     phase: str
     """The engine's name for the phase, such as `train`."""
     trained: dict[tuple[str, int], str]
@@ -71,9 +71,9 @@ class Builder:
     batch: int = 0
     shuffle: bool = False
     source: dict[str, Any] | None = None
-    source_places: dict[tuple[str, ...], Place] = field(default_factory=dict)
+    source_places: dict[tuple[str, ...], FileLine] = field(default_factory=dict)
     inputs: dict[str, Input | None] = field(default_factory=dict)
-    unfed: list[tuple[Place, str]] = field(default_factory=list)
+    unfed: list[tuple[FileLine, str]] = field(default_factory=list)
     """The reasons why its data cannot be trained on. They do not count if an override names other files."""
     seen: Shape | None = None
     """The shape of `data`, if it comes from the first record of an image set that is here."""
@@ -81,11 +81,11 @@ class Builder:
     """Whether it has an input that only a program could fill."""
     dummy: bool = False
     """Whether a DummyData layer stands for an input."""
-    multipliers: dict[str, Param] = field(default_factory=dict)
+    multipliers: dict[str, ParamBlock] = field(default_factory=dict)
     tensors: dict[tuple[str, int], str] = field(default_factory=dict)
     _owners: dict[str, tuple[str, Shape | None]] = field(default_factory=dict)
 
-    def is_training(self, layer: Layer) -> bool:
+    def is_training(self, layer: CaffeLayer) -> bool:
         """Tells whether Caffe runs this layer as in training."""
         return (layer.phase or self.state.phase) == "TRAIN"
 
@@ -99,7 +99,7 @@ class Builder:
 
     def add(
         self,
-        layer: Layer,
+        layer: CaffeLayer,
         kind: str,
         inputs: Sequence[Value],
         *,
@@ -119,7 +119,7 @@ class Builder:
             checked = validate(LAYERS[kind].options_class, raw)
             built = LAYERS[kind](name, checked, shapes) if len(shapes) == len(inputs) else None
         except InputError as error:
-            raise Refused(f"{dotted(error.key)}: {error}" if error.key else str(error)) from None
+            raise BadLayer(f"{dotted(error.key)}: {error}" if error.key else str(error)) from None
         if roles:
             raw |= self._share(layer, name, roles, [t.spec.shape for t in built.tensors] if built else None)
         self.made.append(Made(raw, layer.place))
@@ -127,18 +127,18 @@ class Builder:
             return Value(name, (), score=True)
         return Value(name, built.output_shape if built else None)
 
-    def note_params(self, layer: Layer) -> None:
-        """Notes the multipliers of shared blobs, which any of the sharing layers may give. Raises Refused."""
+    def note_params(self, layer: CaffeLayer) -> None:
+        """Notes the multipliers of shared blobs, which any sharing layer may give. Raises BadLayer."""
         for param in (param for param in layer.params if param.name):
             known = self.multipliers.get(param.name, param)
             pairs = list(zip(known[1:3], param[1:3], strict=True))
             if any(None not in pair and pair[0] != pair[1] for pair in pairs):
-                raise Refused(f"the shared param {param.name} has other multipliers above; make them equal")
+                raise BadLayer(f"the shared param {param.name} has other multipliers above; make them equal")
             rate, decay = (new if old is None else old for old, new in pairs)
-            self.multipliers[param.name] = Param(param.name, rate, decay)
+            self.multipliers[param.name] = ParamBlock(param.name, rate, decay)
 
-    def _multipliers(self, layer: Layer, roles: Sequence[str]) -> dict[str, Any]:
-        params = [*layer.params, *[Param()] * len(roles)][: len(roles)]
+    def _multipliers(self, layer: CaffeLayer, roles: Sequence[str]) -> dict[str, Any]:
+        params = [*layer.params, *[ParamBlock()] * len(roles)][: len(roles)]
         found = {}
         for key in ("lr_mult", "decay_mult"):
             given = (getattr(self.multipliers.get(param.name, param), key) for param in params)
@@ -148,7 +148,7 @@ class Builder:
         return found
 
     def _share(
-        self, layer: Layer, name: str, roles: Sequence[str], shapes: Sequence[Shape] | None
+        self, layer: CaffeLayer, name: str, roles: Sequence[str], shapes: Sequence[Shape] | None
     ) -> dict[str, Any]:
         if len(layer.params) > len(roles):
             self.draft.notice(
@@ -156,26 +156,26 @@ class Builder:
             )
         entries = []
         for index, role in enumerate(roles):
-            param = layer.params[index] if index < len(layer.params) else Param()
+            param = layer.params[index] if index < len(layer.params) else ParamBlock()
             own, shape = f"{name}.{role}", shapes[index] if shapes else None
             tensor = self.trained.get((name, index), own)
             if param.name:
                 first, wanted = self._owners.setdefault(param.name, (tensor, shape))
                 tensor = self.trained.get((name, index), first)
                 if shape and wanted and shape != wanted and not param.permissive:
-                    raise Refused(
+                    raise BadLayer(
                         f"the shared param {param.name} is {describe(shape)} here and {describe(wanted)} "
                         "above; make the layers alike, or for equal counts set `share_mode: PERMISSIVE`"
                     )
             if tensor == own and layer.name and name != layer.name:
-                raise Refused("weights go by a layer's name, and this one is taken or not plain; rename it")
+                raise BadLayer("weights go by a layer's name, and this one is taken or not plain; rename it")
             self.tensors[name, index] = tensor
             entries.append({} if tensor == own else {"name": tensor})
         return {"params": entries} if any(entries) else {}
 
 
-Translator = Callable[[Builder, Layer, list[Value]], list[Value]]
-"""Takes the values of a layer's bottoms, and returns those of its tops. Raises Refused."""
+Translator = Callable[[Builder, CaffeLayer, list[Value]], list[Value]]
+"""Takes the values of a layer's bottoms, and returns those of its tops. Raises BadLayer."""
 
 
 class Type(NamedTuple):
@@ -216,7 +216,7 @@ def known(value: Value, why: str) -> Shape:
     return value.shape
 
 
-def as_vector(net: Builder, layer: Layer, value: Value) -> Value:
+def as_vector(net: Builder, layer: CaffeLayer, value: Value) -> Value:
     if value.shape is not None and len(value.shape) < 2:
         return value
     return net.add(layer, "flatten", [value], name=f"{layer.name}_flat")

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from pscluster.worker.compat.caffe.builder import Builder, Refused, Value, as_vector, translates, unless
-from pscluster.worker.compat.caffe.reading import Layer
+from pscluster.worker.compat.caffe.builder import BadLayer, Builder, Value, as_vector, translates, unless
+from pscluster.worker.compat.caffe.reading import CaffeLayer
 from pscluster.worker.proto.text import Block
 
 Step = tuple[str, dict[str, Any]]
 
 
-def _chain(net: Builder, layer: Layer, value: Value, steps: list[Step], *, named: bool = True) -> Value:
+def _chain(net: Builder, layer: CaffeLayer, value: Value, steps: list[Step], *, named: bool = True) -> Value:
     for index, (kind, options) in enumerate(steps, 1):
         name = "" if named and index == len(steps) else f"{layer.name}_{kind}"
         value = net.add(layer, kind, [value], name=name, **options)
@@ -24,12 +24,12 @@ def _linear(scale: float, shift: float = 0) -> list[Step]:
 
 def _log_of_base(block: Block) -> float:
     if block.base != -1 and (block.base <= 0 or block.base == 1):
-        raise Refused("base must be above 0 and not 1, or -1 for e", block.place("base"))
+        raise BadLayer("base must be above 0 and not 1, or -1 for e", block.place("base"))
     return 1.0 if block.base == -1 else math.log(block.base)
 
 
 @translates("Exp")
-def _exp(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _exp(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.exp_param
     factor = _log_of_base(block)
     return [
@@ -38,24 +38,24 @@ def _exp(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("Log")
-def _log(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _log(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.log_param
     steps = [*_linear(block.scale, block.shift), ("log", {}), *_linear(1 / _log_of_base(block))]
     return [_chain(net, layer, inputs[0], steps)]
 
 
 @translates("Swish")
-def _swish(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _swish(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     steps = [*_linear(layer.block.swish_param.beta), ("sigmoid", {})]
     return [net.add(layer, "multiply", [*inputs, _chain(net, layer, inputs[0], steps, named=False)])]
 
 
 @translates("ArgMax")
-def _argmax(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _argmax(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.argmax_param
     if block.top_k != 1 or block.out_max_val:
         problem = "only the best index is supported, with no top_k or out_max_val"
-        raise Refused(f"{problem}; remove the layer, and use `ps-model predict --top`", block.place())
+        raise BadLayer(f"{problem}; remove the layer, and use `ps-model predict --top`", block.place())
     if block.has("axis"):
         return [net.add(layer, "argmax", inputs, axis=block.axis)]
     ones = [1] * max(len(inputs[0].shape or ()), 2)
@@ -64,7 +64,7 @@ def _argmax(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("Reduction")
-def _reduction(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _reduction(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block, value = layer.block.reduction_param, inputs[0]
     terms: dict[str, list[Step]] = {"ASUM": [("abs", {})], "SUMSQ": [("power", {"power": 2})]}
     steps, mean = terms.get(block.operation, []), block.operation == "MEAN"

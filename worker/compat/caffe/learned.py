@@ -4,15 +4,15 @@ from typing import Any
 
 from pscluster.common.spec.validate import suggest
 from pscluster.worker.compat.caffe.builder import (
+    BadLayer,
     Builder,
     Missing,
-    Refused,
     Value,
     axis_of,
     translates,
     unless,
 )
-from pscluster.worker.compat.caffe.reading import Layer
+from pscluster.worker.compat.caffe.reading import CaffeLayer
 from pscluster.worker.proto.text import Block
 
 _FILLERS = ("constant", "uniform", "gaussian", "xavier", "msra", "positive_unitball", "bilinear")
@@ -45,7 +45,7 @@ def _init(block: Block, key: str, *, usual_fan: bool = False) -> Any:
         case "positive_unitball" | "bilinear":
             return filler.type
     hint = suggest(filler.type, _FILLERS, "fillers")
-    raise Refused(f"there is no filler {filler.type!r}; {hint}", filler.place("type"))
+    raise BadLayer(f"there is no filler {filler.type!r}; {hint}", filler.place("type"))
 
 
 def _bias(block: Block, *before: str) -> dict[str, Any]:
@@ -67,26 +67,26 @@ def pair(block: Block, whole: str, stem: str, default: int | None) -> int | list
     values = given if isinstance(given, list) else [given]
     if any(map(block.has, sides)):
         if values:
-            raise Refused(f"give {whole}, or {sides[0]} and {sides[1]}, not both", block.place(whole))
+            raise BadLayer(f"give {whole}, or {sides[0]} and {sides[1]}, not both", block.place(whole))
         if stem != "pad" and not all(map(block.has, sides)):
-            raise Refused(f"give both {sides[0]} and {sides[1]}", block.place())
+            raise BadLayer(f"give both {sides[0]} and {sides[1]}", block.place())
         values = [getattr(block, side) for side in sides]
     if len(values) > 2:
-        raise Refused(f"{whole} has {len(values)} axes, and only two are supported", block.place(whole))
+        raise BadLayer(f"{whole} has {len(values)} axes, and only two are supported", block.place(whole))
     if not values and default is None:
         raise Missing(f"{whole} is required", block.place())
     return values if len(set(values)) > 1 else int(values[0] if values else default or 0)
 
 
 @translates("Convolution", "Deconvolution", bottoms=(1, None), learned=True)
-def _convolution(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _convolution(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.convolution_param
     block.ignore("engine", "force_nd_im2col")
     if block.axis not in (1, -3):
-        raise Refused("only `axis: 1` is supported", block.place("axis"))
+        raise BadLayer("only `axis: 1` is supported", block.place("axis"))
     if (shape := inputs[0].shape) and len(shape) == 2:
         cure = f"put a Reshape to [0, {shape[0]}, 1, {shape[1]}] before it, and use kernel_h: 1 and kernel_w"
-        raise Refused(f"its bottom has one spatial axis, and only two are supported; {cure}")
+        raise BadLayer(f"its bottom has one spatial axis, and only two are supported; {cure}")
     options = {
         "filters": _outputs(block),
         "kernel": pair(block, "kernel_size", "kernel", None),
@@ -106,7 +106,7 @@ def _convolution(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]
 
 
 @translates("InnerProduct", learned=True)
-def _inner_product(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _inner_product(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.inner_product_param
     options = {
         "units": _outputs(block),
@@ -118,21 +118,21 @@ def _inner_product(net: Builder, layer: Layer, inputs: list[Value]) -> list[Valu
 
 
 @translates("PReLU", learned=True)
-def _prelu(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _prelu(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.prelu_param
     init = _init(block, "filler") if block.has("filler") else None
     return [net.add(layer, "prelu", inputs, roles=["weight"], shared=block.channel_shared or None, init=init)]
 
 
 @translates("BatchNorm", learned=True)
-def _batch_norm(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _batch_norm(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block, training = layer.block.batch_norm_param, net.phase == "train"
     block.ignore("engine")
     if field := next(
         (key for key in ("scale_filler", "bias_filler") if block.has(key)), block.scale_bias and "scale_bias"
     ):
         cure = "remove scale_bias and the fillers, and add a Scale with `bias_term: true` after it"
-        raise Refused(
+        raise BadLayer(
             f"`{field}` is of NVIDIA's Caffe, whose BatchNorm also scales; {cure}", block.place(field)
         )
     running = block.use_global_stats if block.has("use_global_stats") else not net.is_training(layer)
@@ -147,7 +147,7 @@ def _batch_norm(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     value = net.add(layer, "batch_norm", inputs, roles=["mean_sum", "var_sum", "sum_weight"], **options)
     if training and not running and net.wish.training:
         if "params" in net.made[-1].options:
-            raise Refused("two layers cannot both update shared statistics; take the names off their params")
+            raise BadLayer("two layers cannot both update shared statistics; take the names off their params")
         if net.iter_size > 1:
             net.draft.notice(
                 "BatchNorm's running sums move once an iteration, by the mean of its iter_size batches"
@@ -163,15 +163,15 @@ def _span(block: Block, inputs: list[Value]) -> dict[str, Any]:
         return {"axis": unless(axis, 1), "axes": unless(block.num_axes, 1), "init": init}
     block.ignore("num_axes", "filler")
     if block.axis != 0 and (inputs[0].shape is None or block.axis != -1 - len(inputs[0].shape)):
-        raise Refused("a second bottom has the batch as its first axis; set `axis: 0`", block.place("axis"))
+        raise BadLayer("a second bottom has the batch as its first axis; set `axis: 0`", block.place("axis"))
     return {}
 
 
 @translates("Scale", bottoms=(1, 2), learned=True)
-def _scale(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _scale(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.scale_param
     if len(inputs) == 2 and block.bias_term:
-        raise Refused("beside a second bottom, the bias would have the batch as an axis; use a Bias layer")
+        raise BadLayer("beside a second bottom, the bias would have the batch as an axis; use a Bias layer")
     return [
         net.add(
             layer, "scale", inputs, **_span(block, inputs), **_bias(block, *["weight"][len(inputs) - 1 :])
@@ -180,6 +180,6 @@ def _scale(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("Bias", bottoms=(1, 2), learned=True)
-def _bias_layer(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _bias_layer(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     roles = ["bias"] if len(inputs) == 1 else []
     return [net.add(layer, "bias", inputs, roles=roles, **_span(layer.block.bias_param, inputs))]

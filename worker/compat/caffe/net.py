@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pscluster.common.spec.model import MAX_LAYERS
 from pscluster.common.spec.validate import suggest
 from pscluster.worker.compat.caffe import composed, learned, plain, sources
-from pscluster.worker.compat.caffe.builder import TYPES, Builder, Missing, Refused, Unknown, Value
+from pscluster.worker.compat.caffe.builder import TYPES, BadLayer, Builder, Missing, Unknown, Value
 from pscluster.worker.compat.caffe.foreign import cure_for
-from pscluster.worker.compat.caffe.reading import Layer
+from pscluster.worker.compat.caffe.reading import CaffeLayer
 from pscluster.worker.compat.caffe.scores import LOSSES, SCORES, WEIGHTED, add_weighted_top
 from pscluster.worker.compat.draft import Tops
-from pscluster.worker.proto.text import Block, Faults, Place
+from pscluster.worker.proto.text import Block, Faults, FileLine
 
-__all__ = ["Net", "composed", "learned", "plain"]  # Importing a module registers its types.
+__all__ = ["CaffeNet", "composed", "learned", "plain"]  # Importing a module registers its types.
 
 _PASSING = ("Silence", "Split")
 
@@ -29,7 +29,7 @@ class _Top:
 
 
 @dataclass
-class Net:
+class CaffeNet:
     """Walks one net's layers for the importer. It owns the blobs, and calls each layer's translator."""
 
     built: Builder
@@ -42,7 +42,7 @@ class Net:
     _is_fed: bool = False
     _faulty: bool = False
 
-    def translate(self, block: Block, layers: list[Layer]) -> None:
+    def translate(self, block: Block, layers: list[CaffeLayer]) -> None:
         built = self.built
         built.reserved = {layer.name for layer in layers if layer.type in TYPES and TYPES[layer.type].learned}
         feeders = (own for own in (*block.layer, *block.layers) if not own.bottom)
@@ -52,12 +52,12 @@ class Net:
         for layer in layers:
             try:
                 built.note_params(layer)
-            except Refused as fault:
+            except BadLayer as fault:
                 self._refuse(layer, fault)
         if block.input:
             try:
                 values = sources.legacy_inputs(built, block)
-            except Refused as fault:
+            except BadLayer as fault:
                 self.faults.add(block.place("input"), str(fault))
                 values = []
             self._record("input", block.input, values)
@@ -68,18 +68,18 @@ class Net:
                 )
             try:
                 self._translate(layer)
-            except Refused as fault:
+            except BadLayer as fault:
                 self._refuse(layer, fault)
                 layer.block.ignore(*(name for _, name in layer.block.unread()))
                 self._record(layer.name, layer.tops, [])
 
-    def _refuse(self, layer: Layer, fault: Refused) -> None:
+    def _refuse(self, layer: CaffeLayer, fault: BadLayer) -> None:
         follows = {Unknown: self._faulty, Missing: any(layer.block.unknown())}
         if not follows.get(type(fault)):
             self.faults.add(fault.place or layer.place, f"layer {layer.name}: {fault}")
         self._faulty = True
 
-    def _translate(self, layer: Layer) -> None:
+    def _translate(self, layer: CaffeLayer) -> None:
         read = [self._blobs.get(name) for name in layer.bottoms]
         for top in filter(None, read):
             top.readers += 1
@@ -88,14 +88,14 @@ class Net:
         weights = _check_counts(layer)
         for index, name in enumerate(layer.tops):
             if name in self._blobs and layer.bottoms[index : index + 1] != [name]:
-                raise Refused(
+                raise BadLayer(
                     f"an earlier layer has the top {name} too; rename one", layer.block.place("top", index)
                 )
         inputs = [self._input(layer, index, top) for index, top in enumerate(read)]
         values = TYPES[layer.type].translate(self.built, layer, inputs)
         names = layer.tops or (["(automatic)"] if layer.type in LOSSES else [])
         if len(values) != len(names):
-            raise Refused(
+            raise BadLayer(
                 f"a {layer.type} has {len(values)} top{'s' * (len(values) != 1)} here, not {len(names)}"
             )
         for index, (top, weight) in enumerate(
@@ -105,7 +105,7 @@ class Net:
             if weight and (index or not top.value.score or layer.type not in WEIGHTED):
                 add_weighted_top(self.built, layer, top.name, top.value, weight)
 
-    def _input(self, layer: Layer, index: int, top: _Top | None) -> Value:
+    def _input(self, layer: CaffeLayer, index: int, top: _Top | None) -> Value:
         name, place = layer.bottoms[index], layer.block.place("bottom", index)
         if top is None:
             fault = self._lacking(name, place)
@@ -116,7 +116,7 @@ class Net:
             return value
         if value.score:
             cure = "remove this layer; `loss_weight` scales losses and adds them up"
-            raise Refused(f"{name} is a loss or an accuracy, which no layer can read; {cure}", place)
+            raise BadLayer(f"{name} is a loss or an accuracy, which no layer can read; {cure}", place)
         if value.name not in self.built.inputs:
             if layer.propagate_down and not layer.propagate_down[index]:
                 return self.built.add(layer, "stop_gradient", [value], name=f"{layer.name}_{name}")
@@ -130,10 +130,10 @@ class Net:
             return self._unfolded[value.name]
         return value
 
-    def _lacking(self, name: str, place: Place) -> Refused:
+    def _lacking(self, name: str, place: FileLine) -> BadLayer:
         problem = f"no earlier layer of the {self.built.state.phase} net has the top {name!r}"
         if self._is_fed:
-            return Refused(f"{problem}; {suggest(name, self._blobs, 'blobs')}", place)
+            return BadLayer(f"{problem}; {suggest(name, self._blobs, 'blobs')}", place)
         stages = f"choose among the stages {', '.join(self._stages)} with --stage, or in the solver's states"
         return Unknown(
             f"{problem}; this state has no data layer, so {stages if self._stages else 'add one'}", place
@@ -182,7 +182,7 @@ class Net:
         return rows
 
 
-def _names_of_figures(layers: list[Layer]) -> set[str]:
+def _names_of_figures(layers: list[CaffeLayer]) -> set[str]:
     """Returns which of the names `loss` and `accuracy` a top may not keep.
 
     In a job, `loss` is the objective and `accuracy` is the first top-1 accuracy.
@@ -200,24 +200,26 @@ def _names_of_figures(layers: list[Layer]) -> set[str]:
     return {name for name, is_other in others.items() if is_other}
 
 
-def _check_type(layer: Layer) -> None:
+def _check_type(layer: CaffeLayer) -> None:
     if layer.type == "V0":
-        raise Refused("this is the form before V1; run Caffe's upgrade_net_proto_text on the file")
+        raise BadLayer("this is the form before V1; run Caffe's upgrade_net_proto_text on the file")
     if layer.type not in TYPES:
         if fault := next((f for f in layer.block.unknown(deep=False) if "`type`" in f[1]), None):
-            raise Refused(fault[1], fault[0])
+            raise BadLayer(fault[1], fault[0])
         hint = cure_for(layer.type, has_bottoms=bool(layer.bottoms))
-        raise Refused(f"the type {layer.type!r} is not supported; {hint}", layer.block.place("type"))
+        raise BadLayer(f"the type {layer.type!r} is not supported; {hint}", layer.block.place("type"))
 
 
-def _check_counts(layer: Layer) -> list[float]:
+def _check_counts(layer: CaffeLayer) -> list[float]:
     """Checks the numbers of bottoms, loss weights and propagate_down flags. Returns the loss weights."""
     (fewest, most), count, weights = TYPES[layer.type].bottoms, len(layer.bottoms), layer.block.loss_weight
     if not fewest <= count <= (count if most is None else most):
         wanted = fewest if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
-        raise Refused(f"a {layer.type} takes {wanted} bottom{'s' * (wanted != 1)}, not {count}")
+        raise BadLayer(f"a {layer.type} takes {wanted} bottom{'s' * (wanted != 1)}, not {count}")
     if weights and len(weights) != max(len(layer.tops), layer.type in LOSSES):
-        raise Refused("give one loss_weight for each top, or none", layer.block.place("loss_weight"))
+        raise BadLayer("give one loss_weight for each top, or none", layer.block.place("loss_weight"))
     if layer.propagate_down and len(layer.propagate_down) != count:
-        raise Refused("give one propagate_down for each bottom, or none", layer.block.place("propagate_down"))
+        raise BadLayer(
+            "give one propagate_down for each bottom, or none", layer.block.place("propagate_down")
+        )
     return list(weights)

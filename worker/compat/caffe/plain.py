@@ -4,8 +4,8 @@ import itertools
 from typing import Any
 
 from pscluster.worker.compat.caffe.builder import (
+    BadLayer,
     Builder,
-    Refused,
     Value,
     axis_of,
     known,
@@ -13,7 +13,7 @@ from pscluster.worker.compat.caffe.builder import (
     unless,
 )
 from pscluster.worker.compat.caffe.learned import pair
-from pscluster.worker.compat.caffe.reading import Layer
+from pscluster.worker.compat.caffe.reading import CaffeLayer
 from pscluster.worker.engine.base.shapes import describe
 from pscluster.worker.engine.layers.options import make_window
 from pscluster.worker.proto.text import Block
@@ -23,13 +23,13 @@ _RANDOM_IN_A_TEST = "it would be random in a test, which is not supported; remov
 
 
 @translates("Sigmoid", "TanH", "AbsVal")
-def _activation(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _activation(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     layer.block.ignore("sigmoid_param", "tanh_param")
     return [net.add(layer, layer.type.lower().removesuffix("val"), inputs)]
 
 
 @translates("ReLU")
-def _relu(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _relu(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.relu_param
     block.ignore("engine")
     slope = block.negative_slope or None
@@ -37,12 +37,12 @@ def _relu(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("ELU")
-def _elu(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _elu(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     return [net.add(layer, "elu", inputs, alpha=unless(layer.block.elu_param.alpha, 1))]
 
 
 @translates("Power")
-def _power(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _power(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.power_param
     terms = {
         "power": unless(block.power, 1),
@@ -53,53 +53,53 @@ def _power(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("BNLL")
-def _bnll(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _bnll(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     return [net.add(layer, "softplus", inputs)]
 
 
 @translates("Clip")
-def _clip(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _clip(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.clip_param
     if not (block.has("min") and block.has("max")):
-        raise Refused("clip_param needs both min and max", block.place())
+        raise BadLayer("clip_param needs both min and max", block.place())
     return [net.add(layer, "clip", inputs, min=block.min, max=block.max)]
 
 
 @translates("Threshold")
-def _threshold(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _threshold(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     return [net.add(layer, "threshold", inputs, threshold=unless(layer.block.threshold_param.threshold, 0))]
 
 
 @translates("MVN")
-def _mvn(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _mvn(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.mvn_param
     options = {"axis": 1 if block.across_channels else 2, "variance": unless(block.normalize_variance, True)}
     return [net.add(layer, "standardize", inputs, **options, eps=unless(block.eps, 1e-9))]
 
 
 @translates("Softmax")
-def _softmax(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _softmax(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.softmax_param
     block.ignore("engine")
     return [net.add(layer, "softmax", inputs, axis=axis_of(block.axis, inputs[0]))]
 
 
 @translates("Dropout")
-def _dropout(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _dropout(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     rate = layer.block.dropout_param.dropout_ratio
     if net.is_training(layer) == (net.phase == "train"):
         return [net.add(layer, "dropout", inputs, rate=rate)]
     if net.is_training(layer):
-        raise Refused(_RANDOM_IN_A_TEST)
+        raise BadLayer(_RANDOM_IN_A_TEST)
     return inputs
 
 
 @translates("LRN")
-def _lrn(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _lrn(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.lrn_param
     block.ignore("engine")
     if block.local_size % 2 == 0:
-        raise Refused("local_size must be odd", block.place("local_size"))
+        raise BadLayer("local_size must be odd", block.place("local_size"))
     terms = {"size": block.local_size, "alpha": block.alpha, "beta": block.beta}
     if block.norm_region == "WITHIN_CHANNEL":
         return [net.add(layer, "spatial_lrn", inputs, **terms)]
@@ -107,14 +107,14 @@ def _lrn(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("Pooling")
-def _pooling(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _pooling(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.pooling_param
     block.ignore("engine", "round_mode", "ceil_mode")
     stride, padding = pair(block, "stride", "stride", 1), pair(block, "pad", "pad", 0)
     options: dict[str, Any] = {"mode": {"MAX": "max", "AVE": "avg"}.get(block.pool)}
     if block.global_pooling:
         if (stride, padding) != (1, 0) or any(map(block.has, ("kernel_size", "kernel_h", "kernel_w"))):
-            raise Refused("global_pooling takes no kernel, stride or pad", block.place("global_pooling"))
+            raise BadLayer("global_pooling takes no kernel, stride or pad", block.place("global_pooling"))
         options["global"] = True
     else:
         kernel, ceil = (
@@ -123,20 +123,20 @@ def _pooling(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
         )
         options |= {"kernel": kernel, "stride": stride, "padding": unless(padding, 0), "ceil": ceil or None}
     if block.pool == "STOCHASTIC" and net.is_training(layer) != (net.phase == "train"):
-        raise Refused("stochastic pooling cannot have a phase other than its net's")
+        raise BadLayer("stochastic pooling cannot have a phase other than its net's")
     value = net.add(layer, "pool" if options["mode"] else "stochastic_pool", inputs, **options)
     if options.get("ceil") and not padding and value.shape and inputs[0].shape:
         window = make_window(kernel, stride, padding)
         axes = zip(inputs[0].shape[1:], value.shape[1:], window[:2], window[2:4], strict=True)
         if any(-((width - size) // step) + 1 != count for size, count, width, step in axes):
-            raise Refused(
+            raise BadLayer(
                 "its last window lies beyond the image, where Caffe has no value; set `round_mode: FLOOR`"
             )
     return [value]
 
 
 @translates("Eltwise", bottoms=(2, None))
-def _eltwise(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _eltwise(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.eltwise_param
     block.ignore("stable_prod_grad")
     if layer.tops[:1] == layer.bottoms[:1]:
@@ -145,23 +145,23 @@ def _eltwise(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     if block.operation == "SUM":
         return [net.add(layer, "add", inputs, coefficients=block.coeff or None)]
     if block.operation == "PROD" and block.coeff:
-        raise Refused("coeff is only for SUM", block.place("coeff"))
+        raise BadLayer("coeff is only for SUM", block.place("coeff"))
     return [net.add(layer, "multiply" if block.operation == "PROD" else "maximum", inputs)]
 
 
 def _sample_axis(block: Block, value: Value, old: str = "") -> int | None:
     if block.has(old) and block.has("axis"):
-        raise Refused(f"give axis or {old}, not both", block.place(old))
+        raise BadLayer(f"give axis or {old}, not both", block.place(old))
     key = old if block.has(old) else "axis"
     if getattr(block, key) == 0:
-        raise Refused(
+        raise BadLayer(
             "axis 0 is the batch, which workers share; only a sample's axes can be used", block.place(key)
         )
     return axis_of(getattr(block, key), value)
 
 
 @translates("Concat", bottoms=(1, None))
-def _concat(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _concat(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     if len(inputs) == 1:
         layer.block.ignore("concat_param")
         return inputs
@@ -171,20 +171,20 @@ def _concat(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("Tile")
-def _tile(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _tile(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.tile_param
     axis = _sample_axis(block, inputs[0])
     if not 1 <= block.tiles <= MAX_TILES:
-        raise Refused(f"tiles must be from 1 to {MAX_TILES}", block.place("tiles"))
+        raise BadLayer(f"tiles must be from 1 to {MAX_TILES}", block.place("tiles"))
     return [net.add(layer, "concat", inputs * block.tiles, axis=axis)] if block.tiles > 1 else inputs
 
 
 @translates("Slice")
-def _slice(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _slice(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block, count = layer.block.slice_param, len(layer.tops)
     axis, points = _sample_axis(block, inputs[0], "slice_dim"), block.slice_point
     if points and len(points) != count - 1:
-        raise Refused(
+        raise BadLayer(
             f"{count} tops need {count - 1} slice_points, not {len(points)}", block.place("slice_point")
         )
     parts: list[dict[str, Any]] = [{"part": index, "parts": count} for index in range(count)]
@@ -195,7 +195,7 @@ def _slice(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("Crop", bottoms=2)
-def _crop(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _crop(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block, value = layer.block.crop_param, inputs[0]
     have, wanted = (known(own, "it crops to another blob's shape") for own in inputs)
     first = block.axis + len(have) + 1 if block.axis < 0 else block.axis
@@ -208,7 +208,7 @@ def _crop(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
         or first < 0
         or (not first and offsets[0])
     ):
-        raise Refused(f"its axis and offsets do not suit {describe(have)} and {describe(wanted)}")
+        raise BadLayer(f"its axis and offsets do not suit {describe(have)} and {describe(wanted)}")
     for axis, start in zip(axes, offsets, strict=True):
         if axis:
             name = "" if axis == axes[-1] else f"{layer.name}_{axis}"
@@ -219,7 +219,7 @@ def _crop(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("Flatten")
-def _flatten(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _flatten(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.flatten_param
     return [
         net.add(layer, "flatten", inputs, axis=unless(block.axis, 1), end_axis=unless(block.end_axis, -1))
@@ -227,21 +227,21 @@ def _flatten(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("Reshape")
-def _reshape(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _reshape(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block, shape = layer.block.reshape_param, inputs[0].shape
     dims, axis, count = block.shape.dim, block.axis, block.num_axes
     if axis == 0 or (shape is not None and axis == -2 - len(shape)):
         if not (dims and count and dims[0] in (0, -1, net.batch)) or (dims[0] == -1 and -1 in dims[1:]):
-            raise Refused("the batch must stay the first axis, since workers share it; begin with `dim: 0`")
+            raise BadLayer("the batch must stay the first axis, since workers share it; begin with `dim: 0`")
         dims, axis, count = dims[1:], 1, count - (count > 0)
     return [net.add(layer, "reshape", inputs, shape=dims, axis=unless(axis, 1), axes=unless(count, -1))]
 
 
 @translates("Split")
-def _split(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _split(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     return inputs * len(layer.tops)
 
 
 @translates("Silence", bottoms=(1, None))
-def _silence(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _silence(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     return []

@@ -11,7 +11,7 @@ from pscluster.worker.compat.open import HEAD_BYTES, is_binary
 from pscluster.worker.proto import caffemodel
 from pscluster.worker.proto.binary import Malformed
 from pscluster.worker.proto.schema import CAFFE
-from pscluster.worker.proto.text import Block, Faults, Place, load_text, parse_text
+from pscluster.worker.proto.text import Block, Faults, FileLine, load_text, parse_text
 
 _RENAMED = {
     "SOFTMAX_LOSS": "SoftmaxWithLoss",
@@ -23,7 +23,7 @@ _SOLVER_WORDS = re.compile(r"\b((train_|test_)?net(_param)?\s*[:{<]|(base_lr|max
 _STRINGS_AND_COMMENTS = re.compile(r""""[^"\n]*"|'[^'\n]*'|#.*""")
 
 
-class File(NamedTuple):
+class CaffeFile(NamedTuple):
     """A solver or a net, as it was read."""
 
     block: Block
@@ -31,19 +31,21 @@ class File(NamedTuple):
     binary: bool
 
 
-class State(NamedTuple):
+class NetState(NamedTuple):
     """The phase, level and stages by which a net's rules choose its layers."""
 
     phase: str
     level: int = 0
     stages: tuple[str, ...] = ()
 
-    def merged(self, given: Block) -> "State":
+    def merged(self, given: Block) -> "NetState":
         phase = given.phase if given.has("phase") else self.phase
-        return State(phase, given.level if given.has("level") else self.level, (*self.stages, *given.stage))
+        return NetState(
+            phase, given.level if given.has("level") else self.level, (*self.stages, *given.stage)
+        )
 
 
-class Param(NamedTuple):
+class ParamBlock(NamedTuple):
     """A `param` block. A multiplier that the file does not give is None."""
 
     name: str = ""
@@ -53,7 +55,7 @@ class Param(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layer:
+class CaffeLayer:
     """One of Caffe's layers. The fields here differ between today's form and V1, and `block` has the rest."""
 
     block: Block
@@ -61,16 +63,16 @@ class Layer:
     type: str
     bottoms: list[str]
     tops: list[str]
-    params: list[Param]
+    params: list[ParamBlock]
     propagate_down: list[bool]
     phase: str | None
 
     @property
-    def place(self) -> Place:
+    def place(self) -> FileLine:
         return self.block.place()
 
 
-def read_file(path: Path | str) -> File:
+def read_file(path: Path | str) -> CaffeFile:
     """Reads a solver or a net, in text or binary form. Raises InputError."""
     try:
         with open(path, "rb") as file:
@@ -80,7 +82,9 @@ def read_file(path: Path | str) -> File:
     if not binary:
         text = load_text(path)
         is_solver = bool(_SOLVER_WORDS.search(_STRINGS_AND_COMMENTS.sub("", text)))
-        return File(parse_text(text, CAFFE.Solver if is_solver else CAFFE.Net, str(path)), is_solver, False)
+        return CaffeFile(
+            parse_text(text, CAFFE.Solver if is_solver else CAFFE.Net, str(path)), is_solver, False
+        )
     if caffemodel.is_state(path):
         raise InputError(f"{path} is a solver's state; name the solver, and give this to --snapshot")
     if caffemodel.is_hdf5(path):
@@ -92,10 +96,10 @@ def read_file(path: Path | str) -> File:
             f"{path} is not text, and as a binary file of Caffe's it {error}. If an editor shows it as text, "
             f"{SAVE_AS_UTF8}"
         ) from None
-    return File(Block.of(message, str(path)), isinstance(message, CAFFE.Solver), True)
+    return CaffeFile(Block.of(message, str(path)), isinstance(message, CAFFE.Solver), True)
 
 
-def layers_in(net: Block, state: State, faults: Faults, *, binary: bool) -> list[Layer]:
+def layers_in(net: Block, state: NetState, faults: Faults, *, binary: bool) -> list[CaffeLayer]:
     """Returns the layers that the state's rules keep. Faults of the other layers are ignored."""
     for place, text in net.unknown(deep=False):
         faults.add(place, text)
@@ -107,29 +111,29 @@ def layers_in(net: Block, state: State, faults: Faults, *, binary: bool) -> list
     return [layer for layer in found if _is_kept(layer, state, faults)]
 
 
-def _present(block: Block, binary: bool) -> Layer:
+def _present(block: Block, binary: bool) -> CaffeLayer:
     def given(param: Block, name: str) -> Any:
         return getattr(param, name) if param.has(name) else None
 
     params = [
-        Param(own.name, given(own, "lr_mult"), given(own, "decay_mult"), own.share_mode == "PERMISSIVE")
+        ParamBlock(own.name, given(own, "lr_mult"), given(own, "decay_mult"), own.share_mode == "PERMISSIVE")
         for own in block.param
     ]
     phase = given(block, "phase")  # A snapshot has TRAIN in every layer, which says nothing of its use.
     parts = block.bottom, block.top, params, block.propagate_down, None if binary else phase
-    return Layer(block, block.name, block.type, *parts)
+    return CaffeLayer(block, block.name, block.type, *parts)
 
 
-def _older(block: Block) -> Layer:
+def _older(block: Block) -> CaffeLayer:
     columns = block.param, block.blobs_lr, block.weight_decay, block.blob_share_mode
     rows = ([own[index] if index < len(own) else None for own in columns] for index in range(8))
-    params = [Param(name or "", rate, decay, mode == "PERMISSIVE") for name, rate, decay, mode in rows]
+    params = [ParamBlock(name or "", rate, decay, mode == "PERMISSIVE") for name, rate, decay, mode in rows]
     kind = "V0" if block.has("layer") else _RENAMED.get(block.type, block.type.title().replace("_", ""))
     name = block.name or block.layer.name
-    return Layer(block, name, kind, block.bottom, block.top, params[: max(map(len, columns))], [], None)
+    return CaffeLayer(block, name, kind, block.bottom, block.top, params[: max(map(len, columns))], [], None)
 
 
-def _is_kept(layer: Layer, state: State, faults: Faults) -> bool:
+def _is_kept(layer: CaffeLayer, state: NetState, faults: Faults) -> bool:
     include, exclude = layer.block.include, layer.block.exclude
     for rule in (*include, *exclude):
         faults.add_unknown(rule)
@@ -140,7 +144,7 @@ def _is_kept(layer: Layer, state: State, faults: Faults) -> bool:
     return matched if include else not matched
 
 
-def _matches(rule: Block, state: State) -> bool:
+def _matches(rule: Block, state: NetState) -> bool:
     return bool(
         (not rule.has("phase") or rule.phase == state.phase)
         and (not rule.has("min_level") or state.level >= rule.min_level)

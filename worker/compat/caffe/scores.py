@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from pscluster.worker.compat.caffe.builder import (
+    BadLayer,
     Builder,
-    Refused,
     Value,
     as_vector,
     axis_of,
@@ -13,7 +13,7 @@ from pscluster.worker.compat.caffe.builder import (
     translates,
     unless,
 )
-from pscluster.worker.compat.caffe.reading import Layer
+from pscluster.worker.compat.caffe.reading import CaffeLayer
 
 LOSSES = (
     "SoftmaxWithLoss",
@@ -29,7 +29,7 @@ WEIGHTED = (*LOSSES, "Reduction")
 _REDUCE = {"VALID": None, "FULL": "mean_of_all", "BATCH_SIZE": "sum", "NONE": "sum"}
 
 
-def _add_loss(net: Builder, layer: Layer, kind: str, inputs: list[Value], **options: Any) -> Value:
+def _add_loss(net: Builder, layer: CaffeLayer, kind: str, inputs: list[Value], **options: Any) -> Value:
     weight = (layer.block.loss_weight or [1])[0]
     return net.add(layer, kind, inputs, name=(layer.tops or [""])[0], weight=unless(weight, 1), **options)
 
@@ -44,7 +44,7 @@ def _stored(net: Builder, value: Value) -> Value | None:
 
 
 def _normalized(
-    net: Builder, layer: Layer, inputs: list[Value], usual: str
+    net: Builder, layer: CaffeLayer, inputs: list[Value], usual: str
 ) -> tuple[list[Value], dict[str, Any]]:
     """Returns a loss's inputs and options.
 
@@ -62,13 +62,13 @@ def _normalized(
     if ignore is None or mode != "VALID":
         return inputs, options
     if net.iter_size > 1 and net.phase == "train" and net.wish.training:
-        raise Refused(
+        raise BadLayer(
             "with iter_size, Caffe divides each batch by its own count of labels that are not ignored, and "
             "pscluster cannot; set `normalization: FULL`, or move iter_size into batch_size",
             block.place("ignore_label"),
         )
     if (labels := _stored(net, inputs[1])) is None:
-        raise Refused(
+        raise BadLayer(
             f"labels that are not ignored can be counted only in a data layer's top, and "
             f"{layer.bottoms[1]} is computed; set `normalization: FULL`, or store these labels apart",
             block.place("ignore_label"),
@@ -77,7 +77,7 @@ def _normalized(
 
 
 @translates("SoftmaxWithLoss", bottoms=2)
-def _softmax_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _softmax_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.softmax_param
     inputs, options = _normalized(net, layer, inputs, "VALID")
     block.ignore("engine")
@@ -90,18 +90,18 @@ def _softmax_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value
 
 
 @translates("SigmoidCrossEntropyLoss", bottoms=2)
-def _sigmoid_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _sigmoid_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     inputs, options = _normalized(net, layer, inputs, "BATCH_SIZE")
     return [_add_loss(net, layer, "sigmoid_cross_entropy", inputs, **options)]
 
 
 @translates("EuclideanLoss", bottoms=2)
-def _euclidean_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _euclidean_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     return [_add_loss(net, layer, "mse", inputs, reduce="sum", scale=0.5)]
 
 
 @translates("ContrastiveLoss", bottoms=3)
-def _contrastive_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _contrastive_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.contrastive_loss_param
     return [
         _add_loss(
@@ -111,7 +111,7 @@ def _contrastive_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[V
 
 
 @translates("HingeLoss", bottoms=2)
-def _hinge_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _hinge_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     squared = layer.block.hinge_loss_param.norm == "L2"
     return [
         _add_loss(net, layer, "hinge", [as_vector(net, layer, inputs[0]), inputs[1]], squared=squared or None)
@@ -119,12 +119,12 @@ def _hinge_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
 
 
 @translates("MultinomialLogisticLoss", bottoms=2)
-def _log_loss(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _log_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     return [_add_loss(net, layer, "log_loss", [as_vector(net, layer, inputs[0]), inputs[1]])]
 
 
 @translates("Accuracy", bottoms=2)
-def _accuracy(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
+def _accuracy(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
     block = layer.block.accuracy_param
     options = {
         "top_k": unless(block.top_k, 1),
@@ -139,9 +139,9 @@ def _accuracy(net: Builder, layer: Layer, inputs: list[Value]) -> list[Value]:
     return [whole, whole._replace(shape=(shape[block.axis - (block.axis > 0)],) if shape else ())]
 
 
-def add_weighted_top(net: Builder, layer: Layer, top: str, value: Value, weight: float) -> None:
+def add_weighted_top(net: Builder, layer: CaffeLayer, top: str, value: Value, weight: float) -> None:
     """Makes a loss of a top that has a loss_weight. Caffe sums such a top over the batch too."""
     if value.score:
-        raise Refused(f"{top} cannot have a loss_weight here", layer.block.place("loss_weight"))
+        raise BadLayer(f"{top} cannot have a loss_weight here", layer.block.place("loss_weight"))
     options = {"weight": unless(weight, 1), "reduce": "sum", "scale": net.batch}
     net.add(layer, "total", [value], name=top, **options)

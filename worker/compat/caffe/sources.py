@@ -12,11 +12,11 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.data import INHERITED_KEYS, DataSpec, set_key
 from pscluster.common.spec.document import dotted
 from pscluster.common.spec.validate import validate
-from pscluster.worker.compat.caffe.builder import Builder, Refused, Value, translates
-from pscluster.worker.compat.caffe.reading import Layer
+from pscluster.worker.compat.caffe.builder import BadLayer, Builder, Value, translates
+from pscluster.worker.compat.caffe.reading import CaffeLayer
 from pscluster.worker.data.samples.form import DATA, LABEL, TRAIN, Input
 from pscluster.worker.engine.base.shapes import Shape, describe
-from pscluster.worker.proto.text import Block, Place
+from pscluster.worker.proto.text import Block, FileLine
 
 _WELL_KNOWN = {"mnist": (1, 28, 28), "cifar": (3, 32, 32)}
 _OLD_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
@@ -36,11 +36,11 @@ def for_test(source: Source, train: Source) -> Source:
     return source
 
 
-def _take_batch(net: Builder, batch: int, place: Place) -> None:
+def _take_batch(net: Builder, batch: int, place: FileLine) -> None:
     if batch < 1:
-        raise Refused("the batch must be 1 or more", place)
+        raise BadLayer("the batch must be 1 or more", place)
     if net.batch not in (0, batch):
-        raise Refused(f"its batch is {batch}, and an earlier input's is {net.batch}; make them equal", place)
+        raise BadLayer(f"its batch is {batch}, and an earlier input's is {net.batch}; make them equal", place)
     net.batch = batch
     net.source_places.setdefault(("batch",), place)
 
@@ -51,7 +51,7 @@ def _input_names(net: Builder, tops: Sequence[str], *, labelled: bool = False) -
     The net's first blob is `data`, unless another has that name. With `labelled`, the next is `label`.
     """
     if not tops:
-        raise Refused("a data layer needs a top")
+        raise BadLayer("a data layer needs a top")
     rest, chosen = [top for top in tops if top not in (DATA, LABEL)], {}
     for name in (name for name in (DATA, LABEL) if name not in net.inputs):
         if name in tops:
@@ -69,14 +69,16 @@ def _give(net: Builder, names: Sequence[str], inputs: Sequence[Input | None]) ->
     ]
 
 
-def _stated(net: Builder, place: Place, tops: Sequence[str], shapes: Sequence[Sequence[int]]) -> list[Value]:
+def _stated(
+    net: Builder, place: FileLine, tops: Sequence[str], shapes: Sequence[Sequence[int]]
+) -> list[Value]:
     """Adds inputs that have a shape and no files, which in Caffe a program would fill."""
     if len(shapes) not in (1, len(tops)):
-        raise Refused("give one shape for each top, or one for all")
+        raise BadLayer("give one shape for each top, or one for all")
     names, inputs = _input_names(net, tops), []
     for name, shape in zip(names, list(shapes) * (len(tops) // len(shapes)), strict=True):
         if min(shape, default=0) < 1 or len(shape) > 9:
-            raise Refused(
+            raise BadLayer(
                 f"the shape {describe(tuple(shape[:10]))} needs 1 to 9 sizes of 1 or more, the batch first"
             )
         _take_batch(net, shape[0], place)
@@ -91,7 +93,7 @@ def _stated(net: Builder, place: Place, tops: Sequence[str], shapes: Sequence[Se
 def legacy_inputs(net: Builder, block: Block) -> list[Value]:
     dims = block.input_dim
     if bool(dims) == bool(block.input_shape) or (dims and len(dims) != 4 * len(block.input)):
-        raise Refused("give each `input` one input_shape, or four input_dims")
+        raise BadLayer("give each `input` one input_shape, or four input_dims")
     shapes = [shape.dim for shape in block.input_shape] or [
         dims[at : at + 4] for at in range(0, len(dims), 4)
     ]
@@ -99,12 +101,12 @@ def legacy_inputs(net: Builder, block: Block) -> list[Value]:
 
 
 @translates("Input", bottoms=0)
-def _input(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
+def _input(net: Builder, layer: CaffeLayer, _: list[Value]) -> list[Value]:
     return _stated(net, layer.place, layer.tops, [shape.dim for shape in layer.block.input_param.shape])
 
 
 @translates("DummyData", bottoms=0)
-def _dummy_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
+def _dummy_data(net: Builder, layer: CaffeLayer, _: list[Value]) -> list[Value]:
     block, count = layer.block.dummy_data_param, len(layer.tops)
     block.ignore("data_filler")
     axes = (
@@ -120,12 +122,12 @@ def _dummy_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
 
 
 def _constants(
-    net: Builder, layer: Layer, shapes: Sequence[Sequence[int]], values: list[float]
+    net: Builder, layer: CaffeLayer, shapes: Sequence[Sequence[int]], values: list[float]
 ) -> list[Value]:
     """Translates a DummyData layer beside real inputs, as when a residual net pads its channels."""
     count, made = len(layer.tops), []
     if not {len(shapes), len(values)} <= {1, count} or not all(shapes):
-        raise Refused("give one shape and one filler for each top, or one for all")
+        raise BadLayer("give one shape and one filler for each top, or one for all")
     any_input = Value(next(iter(net.inputs)), (1,))
     for top, shape, value in zip(layer.tops, [*shapes] * count, values * count, strict=False):
         _take_batch(net, shape[0], layer.place)
@@ -137,13 +139,13 @@ def _constants(
 
 
 @translates("MemoryData", bottoms=0)
-def _memory_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
+def _memory_data(net: Builder, layer: CaffeLayer, _: list[Value]) -> list[Value]:
     block = layer.block.memory_data_param
     shapes = [[block.batch_size, block.channels, block.height, block.width], [block.batch_size]]
     return _stated(net, layer.place, layer.tops, shapes[: len(layer.tops)])
 
 
-def _transform(net: Builder, layer: Layer, block: Block) -> tuple[Source, dict[str, Place]]:
+def _transform(net: Builder, layer: CaffeLayer, block: Block) -> tuple[Source, dict[str, FileLine]]:
     """Returns the keys that prepare the samples, and their places. Old files have some in the data block."""
     own = layer.block.transform_param
     holder = {key: block if block.has(key) else own for key in _OLD_TRANSFORM}
@@ -153,7 +155,7 @@ def _transform(net: Builder, layer: Layer, block: Block) -> tuple[Source, dict[s
         {"crop": holder["crop_size"].place("crop_size"), "scale": holder["scale"].place("scale")},
     )
     if file and values:
-        raise Refused("give a mean_file or mean_values, not both", own.place("mean_value"))
+        raise BadLayer("give a mean_file or mean_values, not both", own.place("mean_value"))
     places["mean"] = own.place("mean_value") if values else holder["mean_file"].place("mean_file")
     mean = net.draft.find(file, places["mean"]) if file else values[0] if len(values) == 1 else values or None
     source = {
@@ -167,7 +169,7 @@ def _transform(net: Builder, layer: Layer, block: Block) -> tuple[Source, dict[s
     return {key: value for key, value in source.items() if value is not None}, places
 
 
-def _found_root(net: Builder, listing: str, root: str, place: Place) -> str:
+def _found_root(net: Builder, listing: str, root: str, place: FileLine) -> str:
     """Returns the folder that a list's names start from.
 
     By default it is the one that the list's path did.
@@ -183,12 +185,12 @@ def _found_root(net: Builder, listing: str, root: str, place: Place) -> str:
 
 
 @translates("Data", bottoms=0)
-def _data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
+def _data(net: Builder, layer: CaffeLayer, _: list[Value]) -> list[Value]:
     block, colors = layer.block.data_param, layer.block.transform_param
     block.ignore("prefetch", "rand_skip")
     source: Source = {"format": "lmdb"}
     if colors.force_color and colors.force_gray:
-        raise Refused("give force_color or force_gray, not both", colors.place("force_gray"))
+        raise BadLayer("give force_color or force_gray, not both", colors.place("force_gray"))
     if colors.force_gray or colors.force_color or block.force_encoded_color:
         source["color"] = "gray" if colors.force_gray else "bgr"
     path = net.draft.find(block.source, block.place("source"))
@@ -205,12 +207,12 @@ def _data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
 
 
 @translates("ImageData", bottoms=0)
-def _image_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
+def _image_data(net: Builder, layer: CaffeLayer, _: list[Value]) -> list[Value]:
     block = layer.block.image_data_param
     root = _found_root(net, block.source, block.root_folder, block.place("source"))
     source: Source = {"format": "images", "root": root, "color": "bgr" if block.is_color else "gray"}
     if bool(block.new_height) != bool(block.new_width):
-        raise Refused("give both new_height and new_width, or neither", block.place())
+        raise BadLayer("give both new_height and new_width, or neither", block.place())
     if block.new_height:
         source["resize"] = [block.new_height, block.new_width]
     if block.rand_skip and net.source is None:
@@ -219,10 +221,10 @@ def _image_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
     return _images(net, layer, block, source)
 
 
-def _images(net: Builder, layer: Layer, block: Block, source: Source) -> list[Value]:
+def _images(net: Builder, layer: CaffeLayer, block: Block, source: Source) -> list[Value]:
     """Translates a layer that gives an image, and perhaps its label."""
     if not 1 <= len(layer.tops) <= 2:
-        raise Refused("it has the top for its data, and perhaps one for labels")
+        raise BadLayer("it has the top for its data, and perhaps one for labels")
     transform, places = _transform(net, layer, block)
     source = _opened(net, block, source) | transform
     if net.source is None:
@@ -242,10 +244,10 @@ def _images(net: Builder, layer: Layer, block: Block, source: Source) -> list[Va
 
 
 @translates("HDF5Data", bottoms=0)
-def _hdf5_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
+def _hdf5_data(net: Builder, layer: CaffeLayer, _: list[Value]) -> list[Value]:
     block = layer.block.hdf5_data_param
     if layer.block.has("transform_param"):
-        raise Refused("HDF5Data is not transformed; remove this block", layer.block.place("transform_param"))
+        raise BadLayer("HDF5Data is not transformed; remove this block", layer.block.place("transform_param"))
     source = _opened(
         net, block, {"format": "hdf5", "root": _found_root(net, block.source, "", block.place("source"))}
     )
@@ -266,12 +268,12 @@ def _hdf5_data(net: Builder, layer: Layer, _: list[Value]) -> list[Value]:
 
 def _opened(net: Builder, block: Block, source: Source) -> Source:
     if not block.source:
-        raise Refused("it needs a source", block.place())
+        raise BadLayer("it needs a source", block.place())
     _take_batch(net, block.batch_size, block.place("batch_size"))
     return {"format": source["format"], "path": net.draft.find(block.source, block.place("source"))} | source
 
 
-def _join(net: Builder, name: str, source: Source, places: Mapping[str, Place]) -> None:
+def _join(net: Builder, name: str, source: Source, places: Mapping[str, FileLine]) -> None:
     key = () if net.source is None else ("extra", name)
     if net.source is None:
         net.source = dict(source)
@@ -306,7 +308,7 @@ def _cropped(shape: Shape, source: Source) -> Shape:
     return (shape[0], source["crop"], source["crop"]) if "crop" in source else shape
 
 
-def _guess(net: Builder, source: Source, place: Place) -> Input | None:
+def _guess(net: Builder, source: Source, place: FileLine) -> Input | None:
     """Guesses a sample's shape for a model whose data is absent."""
     from pscluster.worker.data.formats.means import read_mean
 

@@ -9,7 +9,7 @@ from pscluster.worker.compat.draft import Draft, Wish
 from pscluster.worker.compat.singa.feeds import INPUT_TYPES
 from pscluster.worker.compat.singa.net import PhaseNet, model_section
 from pscluster.worker.compat.singa.order import check_phases, layers_of
-from pscluster.worker.compat.singa.report import Report
+from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.compat.singa.screen import check_training, refuse_other_files, tell_unread
 from pscluster.worker.compat.singa.topology import Topology
 from pscluster.worker.compat.singa.updater import optimizer_section
@@ -26,11 +26,11 @@ def translate(path: Path, wish: Wish) -> Draft:
     """Returns the job that a job.conf describes. Raises one InputError with all that cannot be run."""
     job, draft = read_text(path, SINGA.Job), Draft()
     refuse_other_files(job, path)
-    report = Report(draft)
+    report = ImportReport(draft)
     report.faults.add_unknown(job)
     check_phases(job.neuralnet, report)
     # What only training needs is no fault in a model that is opened for its layers.
-    training = report if wish.training else Report(Draft())
+    training = report if wish.training else ImportReport(Draft())
     check_training(job, training)
     topology = Topology(job, training)
     nets = _phase_nets(job, report, topology, wish)
@@ -61,7 +61,7 @@ def translate(path: Path, wish: Wish) -> Draft:
     return draft
 
 
-def _phase_nets(job: Block, report: Report, topology: Topology, wish: Wish) -> dict[str, PhaseNet]:
+def _phase_nets(job: Block, report: ImportReport, topology: Topology, wish: Wish) -> dict[str, PhaseNet]:
     def has_input(phase: str) -> bool:
         return any(layer.type in INPUT_TYPES for layer in layers_of(job.neuralnet, phase))
 
@@ -79,7 +79,7 @@ def _phase_nets(job: Block, report: Report, topology: Topology, wish: Wish) -> d
 
 def _twin(job: Block, topology: Topology, nets: dict[str, PhaseNet]) -> PhaseNet:
     """Returns a test net for a job without tests, which predicts with the layers that it trained."""
-    return PhaseNet(job, nets[TRAIN].phase, Report(Draft()), topology, training=False, predicts=True)
+    return PhaseNet(job, nets[TRAIN].phase, ImportReport(Draft()), topology, training=False, predicts=True)
 
 
 def _data_section(job: Block, nets: dict[str, PhaseNet], draft: Draft, batch: int, stretch: int) -> Any:
@@ -98,7 +98,7 @@ def _data_section(job: Block, nets: dict[str, PhaseNet], draft: Draft, batch: in
     return data
 
 
-def _train_section(job: Block, report: Report, batch: int, stretch: int) -> dict[str, Any]:
+def _train_section(job: Block, report: ImportReport, batch: int, stretch: int) -> dict[str, Any]:
     report.mark(("train",), job.place("train_steps"))
     display = {"every": 0, **_cadence(job, "disp", stretch), "step_divisor": stretch}
     display["average"] = min(max(display["every"], 1), _MAX_AVERAGE)

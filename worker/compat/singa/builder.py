@@ -8,9 +8,9 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from pscluster.worker.compat.draft import Made
-from pscluster.worker.compat.singa.feeds import Feed, Feeds
+from pscluster.worker.compat.singa.feeds import Feeds, InputLayer
 from pscluster.worker.compat.singa.params import Params
-from pscluster.worker.compat.singa.report import Report
+from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.proto.text import Block
 
 MAX_UNROLLED = 10_000
@@ -18,7 +18,7 @@ _INPUT = re.compile(r"data|label|input\d+(_label)?")
 """Matches the names that `Feeds` gives to inputs."""
 
 
-class Value(NamedTuple):
+class LayerOutput(NamedTuple):
     """What a layer gives to those that name it in their `srclayers`."""
 
     name: str = ""
@@ -26,27 +26,27 @@ class Value(NamedTuple):
     steps: int = 1
     """With more than one step, a sample is [steps, features]."""
     image: bool = False
-    feed: Feed | None = None
+    feed: InputLayer | None = None
     is_label: bool = False
 
 
-UNKNOWN = Value("?")
+UNKNOWN = LayerOutput("?")
 """Stands for the value of a layer that was refused, so that its readers are not blamed too."""
 
 
-class Builder:
+class PhaseBuilder:
     """Owns the engine's layers that one phase has so far. The translators in layers.py add to it."""
 
     def __init__(
-        self, job: Block, report: Report, feeds: Feeds, params: Params, names: Collection[str]
+        self, job: Block, report: ImportReport, feeds: Feeds, params: Params, names: Collection[str]
     ) -> None:
         self.job, self.report, self.feeds, self.params = job, report, feeds, params
         self.entries: list[Made] = []
-        self.values: dict[Block, Value] = {}
+        self.values: dict[Block, LayerOutput] = {}
         self.sources: dict[Block, list[Block]] = {}
         self._theirs, self._used = set(names), set[str]()
 
-    def refuse(self, layer: Block, text: str, field: str = "type") -> Value:
+    def refuse(self, layer: Block, text: str, field: str = "type") -> LayerOutput:
         self.report.refuse(layer.place(field), f"{layer.name} ({layer.type}) {text}")
         return UNKNOWN
 
@@ -57,7 +57,9 @@ class Builder:
             self.report.refuse(block.place("unroll_len"), f"`unroll_len` may be at most {MAX_UNROLLED:,}")
         return min(steps, MAX_UNROLLED)
 
-    def add(self, layer: Block, kind: str, *inputs: Value, called: str = "", **options: Any) -> Value:
+    def add(
+        self, layer: Block, kind: str, *inputs: LayerOutput, called: str = "", **options: Any
+    ) -> LayerOutput:
         """Adds one of our layers, by default under SINGA's name.
 
         Returns a value like that of its first input.
@@ -69,16 +71,16 @@ class Builder:
         sources = [self.feeds.features(value.feed) if value.feed else value.name for value in inputs]
         entry = {"type": kind, "name": name, "inputs": sources if len(sources) > 1 else sources[0], **options}
         self.entries.append(Made(entry, layer.place()))
-        return Value(name, inputs[0].steps, inputs[0].image)
+        return LayerOutput(name, inputs[0].steps, inputs[0].image)
 
-    def aid(self, layer: Block, kind: str, *inputs: Value, **options: Any) -> Value:
+    def aid(self, layer: Block, kind: str, *inputs: LayerOutput, **options: Any) -> LayerOutput:
         """Adds a helper layer, such as a flatten, that SINGA has no need of."""
         return self.add(layer, kind, *inputs, called=f"{layer.name}/{kind}", **options)
 
-    def flat(self, layer: Block, value: Value) -> Value:
+    def flat(self, layer: Block, value: LayerOutput) -> LayerOutput:
         return self.aid(layer, "flatten", value)._replace(image=False) if value.image else value
 
-    def given(self, layer: Block, count: int | None = 1) -> list[Value]:
+    def given(self, layer: Block, count: int | None = 1) -> list[LayerOutput]:
         """Returns the values of a layer's `count` sources, as they are. A count of None means two or more."""
         values = [self.values.get(source, UNKNOWN) for source in self.sources[layer]]
         stated = len(layer.srclayers) - (layer.type == "kRBMVis" and len(layer.srclayers) > 1)
@@ -87,11 +89,11 @@ class Builder:
         count = count or max(len(values), 2)
         return [*values, *[UNKNOWN] * count][:count]
 
-    def read(self, layer: Block, count: int | None = 1) -> list[Value]:
+    def read(self, layer: Block, count: int | None = 1) -> list[LayerOutput]:
         """Returns the values of a layer's sources, cut or repeated to this layer's steps."""
         return [self.link(layer, index, value) for index, value in enumerate(self.given(layer, count))]
 
-    def link(self, layer: Block, index: int, value: Value) -> Value:
+    def link(self, layer: Block, index: int, value: LayerOutput) -> LayerOutput:
         steps = self.steps(layer)
         kind = dict(enumerate(layer.unroll_conn_type)).get(index, "kUnrollOneToOne")
         shift = dict(enumerate(layer.shift)).get(index, 0)
@@ -114,7 +116,7 @@ class Builder:
         part = self.aid(layer, "flatten", part) if steps == 1 else part
         return part._replace(steps=steps, is_label=value.is_label)
 
-    def _repeat(self, layer: Block, value: Value, steps: int) -> Value:
+    def _repeat(self, layer: Block, value: LayerOutput, steps: int) -> LayerOutput:
         if steps == 1:
             return value
         step = self.aid(layer, "reshape", value, shape=[1, -1])

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pscluster.common.errors import Key
-from pscluster.worker.compat.singa.report import Report
+from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.compat.singa.topology import Topology
 from pscluster.worker.data.samples.form import DATA, LABEL, Input
 from pscluster.worker.proto.text import Block
@@ -14,7 +14,7 @@ INPUT_TYPES = ("kRecordInput", "kCSVInput", "kCharRNN")
 _BACKENDS = {"kRecordInput": {"kvfile": "kvfile", "lmdb": "lmdb"}, "kCSVInput": {"textfile": "csv"}}
 
 
-class Feed(NamedTuple):
+class InputLayer(NamedTuple):
     """An input layer, as it is or through a kImagePreprocess."""
 
     layer: Block
@@ -45,14 +45,14 @@ class Feeds:
     The first is `data`. Others are read row by row beside it.
     """
 
-    def __init__(self, report: Report, topology: Topology, *, training: bool) -> None:
+    def __init__(self, report: ImportReport, topology: Topology, *, training: bool) -> None:
         self._report, self._topology, self._training = report, topology, training
-        self.names: dict[Feed, str] = {}
+        self.names: dict[InputLayer, str] = {}
 
-    def features(self, feed: Feed) -> str:
+    def features(self, feed: InputLayer) -> str:
         return self.names.setdefault(feed, f"input{len(self.names) + 1}" if self.names else DATA)
 
-    def labels(self, feed: Feed) -> str:
+    def labels(self, feed: InputLayer) -> str:
         name = self.features(next((known for known in self.names if known.layer is feed.layer), feed))
         return LABEL if name == DATA else f"{name}_label"
 
@@ -101,7 +101,7 @@ class Feeds:
             source["start"] = random.Random(most).randint(0, most)  # The same in every run, for --resume.
         return source
 
-    def _batch(self, feed: Feed, partition_dim: int) -> int:
+    def _batch(self, feed: InputLayer, partition_dim: int) -> int:
         conf, workers = feed.conf, self._topology.group_size if self._training else 1
         sizes, place = [conf.batchsize] if feed.is_text else conf.batchsize or [1], conf.place("batchsize")
         if min(sizes) < 1 or (self._training and len(sizes) not in (1, workers)):
@@ -123,7 +123,7 @@ class Feeds:
                 )
         return max(sum(sizes), 1)
 
-    def _source(self, feed: Feed, key: Key, batch: int) -> dict[str, Any]:
+    def _source(self, feed: InputLayer, key: Key, batch: int) -> dict[str, Any]:
         conf, report = feed.conf, self._report
         report.mark(key, feed.layer.place())
         source = {"path": report.required(conf, "path")}
@@ -149,7 +149,7 @@ class Feeds:
             report.mark((*key, "crop"), feed.preprocess.rgbimage_conf.place("cropsize"))
         return source
 
-    def _format(self, feed: Feed) -> dict[str, Any]:
+    def _format(self, feed: InputLayer) -> dict[str, Any]:
         conf, backends = feed.conf, _BACKENDS[feed.layer.type]
         kind = backends.get(conf.backend or next(iter(backends)))
         if kind is None:
@@ -169,7 +169,7 @@ class Feeds:
             "decimal": ".",
         }
 
-    def _preparation(self, feed: Feed) -> dict[str, Any]:
+    def _preparation(self, feed: InputLayer) -> dict[str, Any]:
         if feed.preprocess is None:
             return {"scale": 1, "crop": None}
         conf = feed.preprocess.rgbimage_conf

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from pscluster.worker.compat.singa.builder import UNKNOWN, Builder, Value
-from pscluster.worker.compat.singa.feeds import INPUT_TYPES, Feed
+from pscluster.worker.compat.singa.builder import UNKNOWN, LayerOutput, PhaseBuilder
+from pscluster.worker.compat.singa.feeds import INPUT_TYPES, InputLayer
 from pscluster.worker.proto.text import Block
 
-Translator = Callable[[Builder, Block], Value]
+Translator = Callable[[PhaseBuilder, Block], LayerOutput]
 TRANSLATORS: dict[str, Translator] = {}
 
 SCORES = ("kSoftmaxLoss", "kCudnnSoftmaxLoss", "kEuclideanLoss", "kAccuracy", "kRBMVis")
@@ -29,20 +29,20 @@ def _translates(*types: str) -> Callable[[Translator], Translator]:
 
 
 @_translates(*INPUT_TYPES)
-def _input(net: Builder, layer: Block) -> Value:
-    feed = Feed(layer)
+def _input(net: PhaseBuilder, layer: Block) -> LayerOutput:
+    feed = InputLayer(layer)
     if not feed.is_text and net.steps(layer) > 1:
         return net.refuse(layer, "cannot be unrolled; give it `unroll_len: 1`", "unroll_len")
     layer.ignore("unroll_len")
-    return Value(image=len(feed.shape) > 1, feed=feed)
+    return LayerOutput(image=len(feed.shape) > 1, feed=feed)
 
 
 @_translates("kImagePreprocess")
-def _preprocess(net: Builder, layer: Block) -> Value:
+def _preprocess(net: PhaseBuilder, layer: Block) -> LayerOutput:
     (x,) = net.given(layer)
     if x.feed is None or x.feed.preprocess or x.feed.is_text:
         return x if x is UNKNOWN else net.refuse(layer, "must read an input layer directly", "srclayers")
-    return Value(image=True, feed=Feed(x.feed.layer, layer))
+    return LayerOutput(image=True, feed=InputLayer(x.feed.layer, layer))
 
 
 def _window(conf: Block) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _window(conf: Block) -> dict[str, Any]:
     return {"kernel": pair("kernel"), "stride": pair("stride"), "padding": pair("pad")}
 
 
-def _weight_and_bias(net: Builder, layer: Block, conf: Block) -> dict[str, Any]:
+def _weight_and_bias(net: PhaseBuilder, layer: Block, conf: Block) -> dict[str, Any]:
     """Returns the options for a weight and a bias.
 
     SINGA has a bias whatever `bias_term` says, unless the file leaves its param out.
@@ -67,7 +67,7 @@ def _weight_and_bias(net: Builder, layer: Block, conf: Block) -> dict[str, Any]:
     return {"params": net.tensors(layer, 1, [2])}
 
 
-def _one_image(net: Builder, layer: Block) -> Value:
+def _one_image(net: PhaseBuilder, layer: Block) -> LayerOutput:
     (x,) = net.read(layer)
     return (
         x if x.steps == 1 else net.refuse(layer, "cannot be unrolled; give it `unroll_len: 1`", "unroll_len")
@@ -75,7 +75,7 @@ def _one_image(net: Builder, layer: Block) -> Value:
 
 
 @_translates("kConvolution", "kCConvolution", "kCudnnConv")
-def _convolution(net: Builder, layer: Block) -> Value:
+def _convolution(net: PhaseBuilder, layer: Block) -> LayerOutput:
     conf = layer.convolution_conf
     conf.ignore("workspace_byte_limit")
     options = {"filters": net.report.count(conf, "num_filters"), **_window(conf)}
@@ -84,7 +84,7 @@ def _convolution(net: Builder, layer: Block) -> Value:
 
 
 @_translates("kPooling", "kCPooling", "kCudnnPool")
-def _pooling(net: Builder, layer: Block) -> Value:
+def _pooling(net: PhaseBuilder, layer: Block) -> LayerOutput:
     options = _window(layer.pooling_conf)
     if layer.type == "kPooling" and options["padding"]:
         net.refuse(layer, "cannot pad; use kCPooling or kCudnnPool")
@@ -94,7 +94,7 @@ def _pooling(net: Builder, layer: Block) -> Value:
 
 
 @_translates("kLRN", "kCudnnLRN")
-def _lrn(net: Builder, layer: Block) -> Value:
+def _lrn(net: PhaseBuilder, layer: Block) -> LayerOutput:
     conf = layer.lrn_conf
     if conf.local_size % 2 == 0:
         net.report.refuse(conf.place("local_size"), f"`local_size` must be odd, not {conf.local_size}")
@@ -103,14 +103,14 @@ def _lrn(net: Builder, layer: Block) -> Value:
 
 
 @_translates("kCudnnBM")
-def _batch_norm(net: Builder, layer: Block) -> Value:
+def _batch_norm(net: PhaseBuilder, layer: Block) -> LayerOutput:
     params = net.tensors(layer, 0, [4])
     params[2:] = [net.params.settings(param, matrix=False, learned=False) for param in layer.param[2:]]
     return net.add(layer, "batch_norm", _one_image(net, layer), momentum=1, params=params)
 
 
 @_translates("kInnerProduct")
-def _inner_product(net: Builder, layer: Block) -> Value:
+def _inner_product(net: PhaseBuilder, layer: Block) -> LayerOutput:
     conf = layer.innerproduct_conf
     options: dict[str, Any] = {
         "units": net.report.count(conf, "num_output"),
@@ -121,7 +121,7 @@ def _inner_product(net: Builder, layer: Block) -> Value:
 
 
 @_translates("kReLU", "kSigmoid", "kSTanh", "kActivation", "kCudnnActivation")
-def _activation(net: Builder, layer: Block) -> Value:
+def _activation(net: PhaseBuilder, layer: Block) -> LayerOutput:
     kind = (layer.activation_conf.type if layer.type.endswith("Activation") else layer.type[1:]).lower()
     if kind == "stanh":
         return net.add(layer, "tanh", *net.read(layer), inner=0.66666667, outer=1.7159047)
@@ -129,23 +129,23 @@ def _activation(net: Builder, layer: Block) -> Value:
 
 
 @_translates("kDropout")
-def _dropout(net: Builder, layer: Block) -> Value:
+def _dropout(net: PhaseBuilder, layer: Block) -> LayerOutput:
     return net.add(layer, "dropout", *net.read(layer), rate=layer.dropout_conf.dropout_ratio)
 
 
 @_translates("kSoftmax", "kCudnnSoftmax")
-def _softmax(net: Builder, layer: Block) -> Value:
+def _softmax(net: PhaseBuilder, layer: Block) -> LayerOutput:
     return net.add(layer, "softmax", net.flat(layer, *net.read(layer)))
 
 
 @_translates("kSplit", "kBridgeSrc", "kBridgeDst", "kDummy")
-def _connection(net: Builder, layer: Block) -> Value:
+def _connection(net: PhaseBuilder, layer: Block) -> LayerOutput:
     layer.ignore("split_conf", "dummy_conf")
     return net.read(layer)[0]
 
 
 @_translates("kConcate")
-def _concatenation(net: Builder, layer: Block) -> Value:
+def _concatenation(net: PhaseBuilder, layer: Block) -> LayerOutput:
     conf, parts = layer.concate_conf, net.read(layer, None)
     conf.ignore("num_concates")
     if conf.concate_dim < 1:
@@ -153,7 +153,7 @@ def _concatenation(net: Builder, layer: Block) -> Value:
     return net.add(layer, "concat", *parts, axis=conf.concate_dim + (parts[0].steps > 1))
 
 
-def _characters(net: Builder, layer: Block) -> Value | None:
+def _characters(net: PhaseBuilder, layer: Block) -> LayerOutput | None:
     """Returns the text that the layer reads, if it reads one."""
     (x,) = net.given(layer)
     if not (x.feed and x.feed.is_text):
@@ -167,7 +167,7 @@ def _characters(net: Builder, layer: Block) -> Value | None:
 
 
 @_translates("kOneHot", "kEmbedding")
-def _lookup(net: Builder, layer: Block) -> Value:
+def _lookup(net: PhaseBuilder, layer: Block) -> LayerOutput:
     x = _characters(net, layer) or net.read(layer)[0]
     if layer.type == "kOneHot":
         y = net.add(layer, "one_hot", x, vocabulary=net.report.count(layer.onehot_conf, "vocab_size"))
@@ -179,17 +179,17 @@ def _lookup(net: Builder, layer: Block) -> Value:
 
 
 @_translates("kRNNLabel")
-def _next_characters(net: Builder, layer: Block) -> Value:
+def _next_characters(net: PhaseBuilder, layer: Block) -> LayerOutput:
     text = _characters(net, layer)
     if text is None or text.feed is None:
         return (
             UNKNOWN if UNKNOWN in net.given(layer) else net.refuse(layer, "must read a kCharRNN", "srclayers")
         )
-    return Value(net.feeds.labels(text.feed), text.steps, is_label=True)
+    return LayerOutput(net.feeds.labels(text.feed), text.steps, is_label=True)
 
 
 @_translates("kGRU")
-def _gru(net: Builder, layer: Block) -> Value:
+def _gru(net: PhaseBuilder, layer: Block) -> LayerOutput:
     conf, (x,) = layer.gru_conf, net.read(layer)
     conf.ignore("bias_term")
     options: dict[str, Any] = {"units": net.report.count(conf, "dim_hidden"), "split": True}
@@ -200,16 +200,16 @@ def _gru(net: Builder, layer: Block) -> Value:
     return net.add(layer, "gru", x, **options, params=net.tensors(layer, 6, [6, 9]))
 
 
-def _scores_and_labels(net: Builder, layer: Block) -> tuple[Value, Value]:
+def _scores_and_labels(net: PhaseBuilder, layer: Block) -> tuple[LayerOutput, LayerOutput]:
     scores, labels = net.given(layer, 2)
     if labels.feed and not labels.feed.is_text:
-        labels = Value(net.feeds.labels(labels.feed), is_label=True)
+        labels = LayerOutput(net.feeds.labels(labels.feed), is_label=True)
     elif not labels.is_label and labels.name != UNKNOWN.name:
         labels = net.refuse(layer, "needs an input layer or a kRNNLabel as its second source", "srclayers")
     return net.flat(layer, net.link(layer, 0, scores)), net.link(layer, 1, labels)
 
 
-def _weight(net: Builder, weight: float) -> dict[str, Any]:
+def _weight(net: PhaseBuilder, weight: float) -> dict[str, Any]:
     """Returns a loss's `weight` option.
 
     Under contrastive divergence it is 0, since only the RBM is trained.
@@ -220,7 +220,7 @@ def _weight(net: Builder, weight: float) -> dict[str, Any]:
 
 
 @_translates("kSoftmaxLoss", "kCudnnSoftmaxLoss")
-def _softmax_loss(net: Builder, layer: Block) -> Value:
+def _softmax_loss(net: PhaseBuilder, layer: Block) -> LayerOutput:
     pair, options = _scores_and_labels(net, layer), _weight(net, 1)
     if pair[0].steps > 1:
         options["reduce"] = "sum"
@@ -233,13 +233,13 @@ def _softmax_loss(net: Builder, layer: Block) -> Value:
 
 
 @_translates("kAccuracy")
-def _accuracy(net: Builder, layer: Block) -> Value:
+def _accuracy(net: PhaseBuilder, layer: Block) -> LayerOutput:
     net.add(layer, "accuracy", *_scores_and_labels(net, layer), top_k=layer.argsort_conf.topk)
     return UNKNOWN
 
 
 @_translates("kEuclideanLoss")
-def _euclidean_loss(net: Builder, layer: Block) -> Value:
+def _euclidean_loss(net: PhaseBuilder, layer: Block) -> LayerOutput:
     """SINGA follows the gradient of half of what it reports, and gives none to the target."""
     prediction, target = net.read(layer, 2)
     target = target if target.feed else net.aid(layer, "stop_gradient", target)
@@ -247,7 +247,7 @@ def _euclidean_loss(net: Builder, layer: Block) -> Value:
     return UNKNOWN
 
 
-def _rbm_tensors(net: Builder, visible: Block, hidden: Block) -> list[dict[str, Any]] | None:
+def _rbm_tensors(net: PhaseBuilder, visible: Block, hidden: Block) -> list[dict[str, Any]] | None:
     """Returns the weight, the visible bias and the hidden bias."""
     for layer in (visible, hidden):
         layer.rbm_conf.ignore("bias_term")
@@ -261,7 +261,7 @@ def _rbm_tensors(net: Builder, visible: Block, hidden: Block) -> list[dict[str, 
 
 
 @_translates("kRBMVis")
-def _visible(net: Builder, layer: Block) -> Value:
+def _visible(net: PhaseBuilder, layer: Block) -> LayerOutput:
     """Adds the whole RBM. Returns its input, which is what the hidden layer reads."""
     x, training = _one_image(net, layer), net.job.train_one_batch
     hidden = next((h for h in net.sources if h.type == "kRBMHid" and h.name in layer.srclayers), None)
@@ -277,7 +277,7 @@ def _visible(net: Builder, layer: Block) -> Value:
 
 
 @_translates("kRBMHid")
-def _hidden(net: Builder, layer: Block) -> Value:
+def _hidden(net: PhaseBuilder, layer: Block) -> LayerOutput:
     """Adds the hidden units' means, for a layer above or as the model's predictions."""
     visible = next((source for source in net.sources[layer] if source.type == "kRBMVis"), None)
     if visible is None or layer.name not in visible.srclayers:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from pscluster.worker.compat.draft import merge_phases
-from pscluster.worker.compat.singa.builder import UNKNOWN, Builder
+from pscluster.worker.compat.singa.builder import UNKNOWN, PhaseBuilder
 from pscluster.worker.compat.singa.feeds import INPUT_TYPES, Feeds
 from pscluster.worker.compat.singa.layers import OUTPUTS, REFUSED, SCORES, TRANSLATORS
 from pscluster.worker.compat.singa.order import in_order, layers_of, leading_to
 from pscluster.worker.compat.singa.params import Params
-from pscluster.worker.compat.singa.report import Report
+from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.compat.singa.topology import Topology
 from pscluster.worker.data.samples.form import TEST, TRAIN
 from pscluster.worker.proto.text import Block
@@ -19,12 +19,19 @@ class PhaseNet:
     """The layers of one of SINGA's phases. Only those that lead to a score or a prediction are kept."""
 
     def __init__(
-        self, job: Block, phase: str, report: Report, topology: Topology, *, training: bool, predicts: bool
+        self,
+        job: Block,
+        phase: str,
+        report: ImportReport,
+        topology: Topology,
+        *,
+        training: bool,
+        predicts: bool,
     ) -> None:
         self.phase, layers = phase, layers_of(job.neuralnet, phase)
         self.feeds = Feeds(report, topology, training=training)
         self.params = Params(layers, report, has_checkpoints=bool(job.checkpoint_path))
-        self._net = net = Builder(job, report, self.feeds, self.params, [layer.name for layer in layers])
+        self._net = net = PhaseBuilder(job, report, self.feeds, self.params, [layer.name for layer in layers])
         net.sources = in_order(layers, phase, report)
         ends = self._predictions()
         scores = [layer for layer in layers if layer.type in SCORES]
@@ -77,7 +84,7 @@ class PhaseNet:
             )
 
 
-def model_section(phases: Mapping[str, PhaseNet], report: Report) -> tuple[dict[str, Any], float]:
+def model_section(phases: Mapping[str, PhaseNet], report: ImportReport) -> tuple[dict[str, Any], float]:
     """Returns the `model` section, and SINGA's gradient as a multiple of ours."""
     merged = merge_phases({phase: net.entries for phase, net in phases.items()})
     layers = [made.options for made, _ in merged]

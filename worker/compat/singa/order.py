@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Sequence
 
-from pscluster.worker.compat.singa.report import Report
+from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.proto.text import Block
 
 
@@ -13,14 +13,14 @@ def layers_of(net: Block, phase: str) -> list[Block]:
     ]
 
 
-def check_phases(net: Block, report: Report) -> None:
+def check_phases(net: Block, report: ImportReport) -> None:
     first = [next((layer for layer in net.layer if layer.has(f)), None) for f in ("include", "exclude")]
     if first[0] and first[1]:
         why = f"line {first[0].place('include').line} has `include`, and a net cannot use both"
         report.refuse(first[1].place("exclude"), f"{why}; name this layer's phases with `include`")
 
 
-def in_order(layers: Sequence[Block], phase: str, report: Report) -> dict[Block, list[Block]]:
+def in_order(layers: Sequence[Block], phase: str, report: ImportReport) -> dict[Block, list[Block]]:
     """Returns each layer with its sources, after them, and otherwise in the file's order.
 
     An RBM's visible layer does not count the hidden one as a source. A layer that cannot be placed has none.
@@ -58,7 +58,7 @@ def leading_to(ends: Iterable[Block], ordered: dict[Block, list[Block]]) -> set[
     return wanted
 
 
-def _sources(layer: Block, named: dict[str, Block], phase: str, report: Report) -> list[Block]:
+def _sources(layer: Block, named: dict[str, Block], phase: str, report: ImportReport) -> list[Block]:
     for index, name in enumerate(layer.srclayers):
         if name not in named:
             why = f"{layer.name} reads {name!r}, and no layer of {phase} has that name"

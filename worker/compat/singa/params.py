@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from pscluster.worker.compat.singa.report import Report
+from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.proto.text import Block
 
 _FANS = {"kGaussianSqrtFanIn": "in", "kUniformSqrtFanIn": "in", "kUniformSqrtFanInOut": "sum"}
@@ -15,7 +15,7 @@ _FILLERS = ("kConstant", "kGaussian", "kUniform", *_FANS)
 class Params:
     """Knows the owner of each param of one phase. A param that shares takes its owner's name and settings."""
 
-    def __init__(self, layers: Sequence[Block], report: Report, *, has_checkpoints: bool) -> None:
+    def __init__(self, layers: Sequence[Block], report: ImportReport, *, has_checkpoints: bool) -> None:
         self._report, self._has_checkpoints = report, has_checkpoints
         self._named: dict[str, Block] = {}
         params = [param for layer in layers for param in layer.param]

@@ -5,10 +5,10 @@ from typing import Any
 
 from pscluster.common.errors import Key
 from pscluster.worker.compat.draft import Draft
-from pscluster.worker.proto.text import Block, Faults, Place
+from pscluster.worker.proto.text import Block, Faults, FileLine
 
 
-class Report:
+class ImportReport:
     """Gathers the faults and notices of a translation, for all its parts.
 
     After a fault the translation goes on with a harmless value, so that one run finds them all.
@@ -17,13 +17,13 @@ class Report:
     def __init__(self, draft: Draft) -> None:
         self.faults, self._draft = Faults(), draft
 
-    def refuse(self, place: Place, text: str) -> None:
+    def refuse(self, place: FileLine, text: str) -> None:
         self.faults.add(place, text)
 
-    def notice(self, place: Place, text: str) -> None:
+    def notice(self, place: FileLine, text: str) -> None:
         self._draft.notice(text, place)
 
-    def mark(self, key: Key, place: Place) -> None:
+    def mark(self, key: Key, place: FileLine) -> None:
         self._draft.places[key] = place
 
     def required(self, block: Block, field: str) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pscluster.common.errors import InputError
 from pscluster.worker.compat.singa.order import layers_of
-from pscluster.worker.compat.singa.report import Report
+from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.proto.text import Block
 
 MAX_LISTED = 12
@@ -35,7 +35,7 @@ def refuse_other_files(job: Block, path: Path) -> None:
             )
 
 
-def check_training(job: Block, report: Report) -> None:
+def check_training(job: Block, report: ImportReport) -> None:
     job.ignore("debug", "num_openblas_threads", "id", "reset_param_version")
     if not job.has("train_steps") and not any(job.unknown(deep=False)):
         report.refuse(job.place(), "there is no `train_steps`; add it, or only test with `ps-model test`")
@@ -53,7 +53,7 @@ def check_training(job: Block, report: Report) -> None:
             return report.notice(block.place("partition_dim"), f"{why}, which gives the same model")
 
 
-def _check_algorithm(job: Block, report: Report) -> None:
+def _check_algorithm(job: Block, report: ImportReport) -> None:
     training, layers = job.train_one_batch, layers_of(job.neuralnet, "kTrain")
     if training.alg == "kUserAlg":
         return report.refuse_own(training, "a `train_one_batch`", ("kBP", "kBPTT", "kCD"), "alg")
@@ -64,7 +64,7 @@ def _check_algorithm(job: Block, report: Report) -> None:
         report.refuse(place, "a net with an `unroll_len` trains with kBPTT; set that")
 
 
-def tell_unread(job: Block, translated: Collection[Block], report: Report) -> None:
+def tell_unread(job: Block, translated: Collection[Block], report: ImportReport) -> None:
     """Adds a notice of the unread fields.
 
     They belong to another type of layer or updater than their block's, or SINGA never reads them.

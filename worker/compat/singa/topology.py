@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pscluster.worker.compat.singa.report import Report
+from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.proto.text import Block
 
 
@@ -12,7 +12,7 @@ class Topology:
     SINGA counts steps and batches for each worker group, and we count them for the whole job.
     """
 
-    def __init__(self, job: Block, report: Report) -> None:
+    def __init__(self, job: Block, report: ImportReport) -> None:
         self._job, self._report, cluster = job, report, job.cluster
         self.groups, self.group_size, self._copies, self._shards = (
             report.count(cluster, field, required=False)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pscluster.worker.compat.singa.report import Report
+from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.proto.text import Block
 
 _RULES = {
@@ -17,7 +17,7 @@ _RULES = {
 _CLIPPING = ("sgd", "adagrad", "rmsprop")
 
 
-def optimizer_section(updater: Block, report: Report, *, stretch: int, summed: float) -> dict[str, Any]:
+def optimizer_section(updater: Block, report: ImportReport, *, stretch: int, summed: float) -> dict[str, Any]:
     """Returns the `optimizer` section.
 
     One of SINGA's steps is `stretch` of ours, and the gradient that it clips is `summed` times ours.
@@ -40,7 +40,7 @@ def optimizer_section(updater: Block, report: Report, *, stretch: int, summed: f
     return section
 
 
-def _options(updater: Block, report: Report) -> dict[str, Any]:
+def _options(updater: Block, report: ImportReport) -> dict[str, Any]:
     match updater.type:
         case "kSGD" | "kNesterov":
             return {"momentum": updater.momentum, "nesterov": updater.type == "kNesterov"}
@@ -54,7 +54,7 @@ def _options(updater: Block, report: Report) -> dict[str, Any]:
     return {}  # AdaGrad does not pick up `delta`.
 
 
-def _rate(rate: Block, report: Report, stretch: int) -> dict[str, Any]:
+def _rate(rate: Block, report: ImportReport, stretch: int) -> dict[str, Any]:
     report.mark(("optimizer", "lr"), rate.place("base_lr"))
     report.mark(("optimizer", "schedule"), rate.place())
     if rate.type == "kFixedStep":
@@ -89,7 +89,7 @@ def _rate(rate: Block, report: Report, stretch: int) -> dict[str, Any]:
     return {"lr": rate.base_lr, "schedule": schedule}
 
 
-def _table(conf: Block, report: Report, stretch: int) -> dict[str, Any]:
+def _table(conf: Block, report: ImportReport, stretch: int) -> dict[str, Any]:
     steps, rates = conf.step, conf.step_lr
     if not steps or len(steps) != len(rates):
         report.refuse(conf.place(), "`fixedstep_conf` needs one `step_lr` for each `step`, and at least one")

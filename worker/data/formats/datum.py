@@ -21,7 +21,7 @@ _BYTES_FIELD = {"caffe": 4, "singa": 3}
 _LABEL_FIELD = {"caffe": 5, "singa": 2}
 
 
-class Malformed(Exception):
+class MalformedRecord(Exception):
     """The message is worded to follow the record's place."""
 
 
@@ -58,11 +58,11 @@ class _Cursor:
             if byte < 128:
                 self.at += shift // 7
                 return value
-        raise Malformed("ends inside a number")
+        raise MalformedRecord("ends inside a number")
 
     def skip(self, size: int) -> None:
         if size > self.size - self.at:
-            raise Malformed(f"has a field of {size:,} bytes where {self.size - self.at:,} are left")
+            raise MalformedRecord(f"has a field of {size:,} bytes where {self.size - self.at:,} are left")
         self.at += size
 
     def rest(self) -> memoryview:
@@ -74,7 +74,7 @@ class _Cursor:
         data = self.rest()[:size]
         self.skip(size)
         if size % 4:
-            raise Malformed("has floats that are cut off")
+            raise MalformedRecord("has floats that are cut off")
         return np.frombuffer(data, "<f4")
 
     def tagged_floats(self, tag: int) -> NDArray[Any]:
@@ -88,7 +88,7 @@ class _Cursor:
 
 
 def parse(file: File, offset: int, size: int, head: bytes, dialect: str) -> Record:
-    """Reads the record at `offset`. `head` is as much of its start as is at hand. Raises Malformed."""
+    """Reads the record at `offset`. `head` is as much of its start as is at hand. Raises MalformedRecord."""
     cursor, singa = _Cursor(file, offset, size, head), dialect == "singa"
     floats_field, bytes_field = _FLOATS_FIELD[dialect], _BYTES_FIELD[dialect]
     numbers: dict[int, int] = {}
@@ -97,11 +97,11 @@ def parse(file: File, offset: int, size: int, head: bytes, dialect: str) -> Reco
     start = length = fields = 0
     while cursor.at < size:
         if (fields := fields + 1) > _MAX_FIELDS:
-            raise Malformed(f"has more than {_MAX_FIELDS:,} fields")
+            raise MalformedRecord(f"has more than {_MAX_FIELDS:,} fields")
         tag = cursor.varint()
         field, wire = tag >> 3, tag & 7
         if field == 0 or wire not in (0, 1, 2, 5) or (field == 3 and wire != (2 if singa else 0)):
-            raise Malformed(f"has a field that does not belong, at its byte {cursor.at - 1:,}")
+            raise MalformedRecord(f"has a field that does not belong, at its byte {cursor.at - 1:,}")
         if wire == 0:
             numbers[field] = cursor.varint()
             if singa and field == 1:
@@ -123,12 +123,12 @@ def parse(file: File, offset: int, size: int, head: bytes, dialect: str) -> Reco
     values = values if values is not None and values.size else None
     count = length if values is None else values.size
     if not count:
-        raise Malformed("holds no values")
+        raise MalformedRecord("holds no values")
     if not singa and numbers.get(7) and length:
         return Record(ENCODED, (), label, start, length, None)
     shape = tuple(axes) if singa else (numbers.get(1, 0), numbers.get(2, 0), numbers.get(3, 0))
     if singa and (not 0 < len(shape) <= _MAX_AXES or math.prod(shape) != count):
         shape = (count,)  # SINGA goes by the job's shape, so writers need not get this one right.
     if math.prod(shape) != count:
-        raise Malformed(f"has the shape {list(shape)} and {count:,} values")
+        raise MalformedRecord(f"has the shape {list(shape)} and {count:,} values")
     return Record(PIXELS if values is None else FLOATS, shape, label, start, length, values)

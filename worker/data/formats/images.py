@@ -32,7 +32,7 @@ from pscluster.worker.data.formats.pictures import (
 )
 from pscluster.worker.data.samples.classes import clean
 from pscluster.worker.data.samples.form import DATA, LABEL
-from pscluster.worker.data.samples.table import Field, Known, Table
+from pscluster.worker.data.samples.table import Field, Known, SampleTable
 
 log = logging.getLogger(__name__)
 
@@ -174,7 +174,7 @@ class Images(IndexedField):
 
 def read_images(
     path: Path, root: Path | None, source: SourceSpec, classes: tuple[str, ...], *, glance: bool = False
-) -> Table:
+) -> SampleTable:
     is_folder, folders = path.is_dir(), dict[str, int]()
     if is_folder:
         if root is not None:
@@ -195,4 +195,4 @@ def read_images(
     if images.labelled:
         fields[LABEL] = images.labels()
         fields[LABEL].rows = images.rows
-    return Table(fields, Known(classes))
+    return SampleTable(fields, Known(classes))

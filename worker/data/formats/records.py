@@ -18,9 +18,15 @@ from pscluster.common.spec.data import SourceSpec
 from pscluster.worker.data.fetch.derived import index_file, mapped
 from pscluster.worker.data.fetch.files import stamp
 from pscluster.worker.data.fetch.gather import File
-from pscluster.worker.data.formats.datum import ENCODED, FLOATS, PIXELS, Malformed, Record, parse
+from pscluster.worker.data.formats.datum import ENCODED, FLOATS, PIXELS, MalformedRecord, Record, parse
 from pscluster.worker.data.formats.pictures import INDEX, ROW, Decoding, IndexedField, decode, measure
-from pscluster.worker.data.formats.stores import MAX_VALUE_BYTES, Entry, Lmdb, kvfile_entries, store_file
+from pscluster.worker.data.formats.stores import (
+    MAX_VALUE_BYTES,
+    Lmdb,
+    StoredValue,
+    kvfile_entries,
+    store_file,
+)
 from pscluster.worker.data.samples.form import DATA, LABEL
 from pscluster.worker.data.samples.table import Field, Numbers
 
@@ -34,13 +40,13 @@ def _place(path: Path, row: int) -> str:
     return f"{path}, record {row} (counting from 0)"
 
 
-def checked_record(file: File, entry: Entry, row: int, dialect: str) -> Record:
+def checked_record(file: File, entry: StoredValue, row: int, dialect: str) -> Record:
     offset, size, head = entry
     try:
         if size > MAX_VALUE_BYTES:
-            raise Malformed(f"has {size:,} bytes, and the limit is {MAX_VALUE_BYTES >> 20} MiB")
+            raise MalformedRecord(f"has {size:,} bytes, and the limit is {MAX_VALUE_BYTES >> 20} MiB")
         record = parse(file, offset, size, head, dialect)
-    except Malformed as fault:
+    except MalformedRecord as fault:
         own, other = ("Caffe", "singa") if dialect == "caffe" else ("SINGA", "caffe")
         hint = "" if row else f" or, if its records are not {own}'s, set `records: {other}`"
         raise InputError(f"{_place(file.path, row)} {fault}; make the data set again{hint}") from None
@@ -61,13 +67,13 @@ def _dialect_of(file: File, lmdb: Lmdb) -> str:
         if size > MAX_VALUE_BYTES:
             break
         for dialect in ("caffe", "singa"):
-            with contextlib.suppress(Malformed):
+            with contextlib.suppress(MalformedRecord):
                 parse(file, offset, size, head, dialect)
                 return dialect
     return "caffe"
 
 
-def _write_index(file: File, entries: Iterable[Entry], dialect: str, out: IO[bytes]) -> dict[str, Any]:
+def _write_index(file: File, entries: Iterable[StoredValue], dialect: str, out: IO[bytes]) -> dict[str, Any]:
     count, first = 0, tuple[int, ...]()
     with open(file.descriptor, "rb", closefd=False) as stream:
         for entry in entries:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 MAX_VALUE_BYTES = 256 << 20
 MAX_KEY_BYTES = 1 << 16
 
-Entry = tuple[int, int, bytes]
+StoredValue = tuple[int, int, bytes]
 """A value's offset and size, and as much of its start as has been read anyway."""
 
 _MAGIC, _DATA_VERSION = 0xBEEFC0DE, 1
@@ -61,7 +61,7 @@ class Lmdb:
         if self._depth > _MAX_DEPTH:
             raise self._damaged(0)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[StoredValue]:
         if not self.count:
             return
         found = 0
@@ -109,7 +109,7 @@ class Lmdb:
         for low, high, _ in self._nodes(number, page, _BRANCH):
             yield from self._leaves(low | high << 32, depth - 1)
 
-    def _entries(self, number: int, page: bytes) -> Iterator[Entry]:
+    def _entries(self, number: int, page: bytes) -> Iterator[StoredValue]:
         for size, flags, at in self._nodes(number, page, _LEAF):
             if flags & ~_OVERFLOWS:
                 raise InputError(
@@ -130,7 +130,7 @@ class Lmdb:
             yield offset, size, b""
 
 
-def kvfile_entries(file: File) -> Iterator[Entry]:
+def kvfile_entries(file: File) -> Iterator[StoredValue]:
     """Yields a kvfile's entries.
 
     As in SINGA, a last entry that is cut off is left out. A length that no writer gives is taken for damage.

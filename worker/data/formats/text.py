@@ -15,7 +15,7 @@ from pscluster.worker.data.fetch.derived import index_file, mapped
 from pscluster.worker.data.fetch.files import blame, reading, stamp, unpacked_blocks
 from pscluster.worker.data.fetch.pages import release
 from pscluster.worker.data.samples.form import DATA, LABEL
-from pscluster.worker.data.samples.table import Field, Known, Numbers, Table
+from pscluster.worker.data.samples.table import Field, Known, Numbers, SampleTable
 
 MAX_VOCABULARY = 1 << 16
 MAX_UNPACKED_RATIO = 100
@@ -126,7 +126,7 @@ def read_text(
     source: SourceSpec,
     known: Sequence[str],
     holdout: float | None = None,
-) -> list[Table]:
+) -> list[SampleTable]:
     """Returns one table.
 
     With `holdout` it returns two, of which the second is that share of the text's end.
@@ -161,5 +161,5 @@ def read_text(
                 "windows and the character after; use a shorter window or a longer text",
                 key=("window",),
             )
-        tables.append(Table({DATA: inputs, LABEL: labels}, Known(classes)))
+        tables.append(SampleTable({DATA: inputs, LABEL: labels}, Known(classes)))
     return tables

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
 from pscluster.worker.data.samples.form import LABEL
-from pscluster.worker.data.samples.table import Table
+from pscluster.worker.data.samples.table import SampleTable
 
 
-def check_targets(table: Table, name: str) -> None:
+def check_targets(table: SampleTable, name: str) -> None:
     """Raises InputError if an input that a loss takes as numbers holds class names."""
     field, names = table.fields[name], table.known.classes
     if names and name == LABEL and field.dtype.kind in "iu":
@@ -23,7 +23,7 @@ def check_targets(table: Table, name: str) -> None:
         )
 
 
-def _runs(table: Table, name: str) -> Iterator[tuple[int, NDArray[Any]]]:
+def _runs(table: SampleTable, name: str) -> Iterator[tuple[int, NDArray[Any]]]:
     """Yields runs of samples as [rows, values], prepared but not cropped."""
     form = table.forms[name]
     for start, run in table.fields[name].scan():
@@ -38,11 +38,11 @@ def _first(wrong: NDArray[np.bool_], run: NDArray[Any]) -> tuple[int, Any] | Non
     return (at // run.shape[1], run.flat[at]) if wrong.flat[at] else None
 
 
-def _largest(table: Table, name: str, ignore: int | None) -> int:
+def _largest(table: SampleTable, name: str, ignore: int | None) -> int:
     return max(int(run[run != ignore].max(initial=0)) for _, run in _runs(table, name))
 
 
-def check_classes(table: Table, name: str, classes: int, ignore: int | None = None) -> None:
+def check_classes(table: SampleTable, name: str, classes: int, ignore: int | None = None) -> None:
     """Raises InputError unless each value is one of `classes` classes, or is `ignore`."""
     field, names = table.fields[name], table.known.classes if name == LABEL else ()
     if len(names) > classes:
@@ -73,7 +73,7 @@ def check_classes(table: Table, name: str, classes: int, ignore: int | None = No
         raise InputError(f"{field.place(start + found[0])}: the label {fault}", key=field.key)
 
 
-def _rarest(table: Table) -> str:
+def _rarest(table: SampleTable) -> str:
     field = table.fields[LABEL]
     if field.size != 1:
         return ""
@@ -82,7 +82,7 @@ def _rarest(table: Table) -> str:
     return f", or look for a misspelt name. The rarest is at {field.place(first_rows[counts.argmin()])}"
 
 
-def check_indexes(table: Table, name: str, rows: int, *, trained: bool = False) -> None:
+def check_indexes(table: SampleTable, name: str, rows: int, *, trained: bool = False) -> None:
     """Raises InputError unless each value picks one of an embedding's `rows`, fixed once `trained`."""
     field = table.fields[name]
     for start, run in _runs(table, name):

@@ -140,7 +140,7 @@ class Known(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Table:
+class SampleTable:
     """All that one set's files hold: a field for each of the net's inputs, with the same number of rows."""
 
     fields: dict[str, Field]

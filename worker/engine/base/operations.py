@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple, Protocol
 
 from pscluster.worker.data.samples.form import Form
-from pscluster.worker.engine.base.packing import Packing
+from pscluster.worker.engine.base.packing import ConvPacking
 from pscluster.worker.engine.base.shapes import Array, Normalization, Window
 
 ConvResult = Literal["y", "x", "filters"]
@@ -49,14 +49,14 @@ class Operations(Protocol):
     def relu_gradient(self, dy: Array, y: Array, dx: Array, dbias: Array | None) -> None:
         """Writes a ReLU's gradient to `dx`, which may be `dy`, and its column sums to `dbias`."""
 
-    def pack_filters(self, packing: Packing, weight: Array, filters: Array) -> None:
+    def pack_filters(self, packing: ConvPacking, weight: Array, filters: Array) -> None:
         """Lays out a weight, which is [O, C / groups, kh, kw], as filters."""
 
-    def unpack_filters(self, packing: Packing, filters: Array, weight: Array) -> None: ...
+    def unpack_filters(self, packing: ConvPacking, filters: Array, weight: Array) -> None: ...
 
-    def unfold(self, packing: Packing, x: Array, unfolded: Array) -> None: ...
+    def unfold(self, packing: ConvPacking, x: Array, unfolded: Array) -> None: ...
 
-    def fold(self, packing: Packing, unfolded: Array, dx: Array) -> None:
+    def fold(self, packing: ConvPacking, unfolded: Array, dx: Array) -> None:
         """Does the transpose of `unfold`."""
 
     def plan_conv(

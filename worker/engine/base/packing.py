@@ -15,7 +15,7 @@ SMALL_SAMPLE = 1 << 16
 """If a sample has at most this many values, it is unfolded where cuDNN would pad the channels by itself."""
 
 
-class Packing(NamedTuple):
+class ConvPacking(NamedTuple):
     """How one convolution's pixels are unfolded and its filters packed."""
 
     window: Window
@@ -51,11 +51,11 @@ class Packing(NamedTuple):
         return (n, positions[0] + height - 1, positions[1] + width - 1, self.channels)
 
 
-def choose_packing(window: Window, channels: int, groups: int, positions: int) -> Packing:
+def choose_packing(window: Window, channels: int, groups: int, positions: int) -> ConvPacking:
     """Chooses a packing for a GPU. A block is one stride, or else the whole kernel, in which case the pass is
     a matrix product.
     """
-    plain = Packing(window, channels // groups)
+    plain = ConvPacking(window, channels // groups)
     height, width, stride_y, stride_x = window[:4]
     if groups > 1 or window.reach != window[:2]:
         return plain

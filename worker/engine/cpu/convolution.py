@@ -8,7 +8,7 @@ import numpy as np
 
 from pscluster.worker.engine.base.arena import Arena
 from pscluster.worker.engine.base.operations import AS_IT_IS, ConvResult, Finish
-from pscluster.worker.engine.base.packing import Packing
+from pscluster.worker.engine.base.packing import ConvPacking
 from pscluster.worker.engine.base.shapes import Array, Window
 
 PATCH_VALUES = 1 << 17
@@ -30,16 +30,16 @@ class CpuConvolution:
 
         return kernels
 
-    def pack_filters(self, packing: Packing, weight: Array, filters: Array) -> None:
+    def pack_filters(self, packing: ConvPacking, weight: Array, filters: Array) -> None:
         np.copyto(filters, weight.transpose(0, 2, 3, 1))
 
-    def unpack_filters(self, packing: Packing, filters: Array, weight: Array) -> None:
+    def unpack_filters(self, packing: ConvPacking, filters: Array, weight: Array) -> None:
         np.copyto(weight, filters.transpose(0, 3, 1, 2))
 
-    def unfold(self, packing: Packing, x: Array, unfolded: Array) -> None:
+    def unfold(self, packing: ConvPacking, x: Array, unfolded: Array) -> None:
         raise AssertionError("only a GPU's convolutions are unfolded")
 
-    def fold(self, packing: Packing, unfolded: Array, dx: Array) -> None:
+    def fold(self, packing: ConvPacking, unfolded: Array, dx: Array) -> None:
         raise AssertionError("only a GPU's convolutions are unfolded")
 
     def plan_conv(

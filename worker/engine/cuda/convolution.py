@@ -16,7 +16,7 @@ from pscluster.worker.engine.base.shapes import Array, Window
 from pscluster.worker.engine.cuda import choices
 from pscluster.worker.engine.cuda.compiler import kernels
 from pscluster.worker.engine.cuda.cudnn_graph import BIAS, FILTERS, Problem, X, Y, describe
-from pscluster.worker.engine.cuda.lanes import Lane
+from pscluster.worker.engine.cuda.lanes import CudaLane
 from pscluster.worker.engine.cuda.libraries import import_cudnn
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ MAX_CANDIDATES, WAY_SECONDS = 10, 0.25
 TIMED_RUNS, HOPELESS = 4, 10
 MAX_PARTS = 4
 
-Run = Callable[[Lane, "Arrays"], None]
+Run = Callable[[CudaLane, "Arrays"], None]
 
 
 class Arrays(NamedTuple):
@@ -77,14 +77,14 @@ class Convolutions:
         self._plans: dict[tuple[Problem, bool], Run] = {}
         self._best_ways: dict[Problem, Way] = {}
 
-    def run(self, lane: Lane, result: ConvResult, window: Window, arrays: Arrays) -> None:
+    def run(self, lane: CudaLane, result: ConvResult, window: Window, arrays: Arrays) -> None:
         """Runs a planned pass.
 
         The images and filters must start on 16-byte boundaries, as a memory plan's do.
         """
         self._plans[_key(lane, result, window, arrays)](lane, arrays)
 
-    def plan(self, lane: Lane, result: ConvResult, window: Window, arrays: Arrays, *, tune: bool) -> None:
+    def plan(self, lane: CudaLane, result: ConvResult, window: Window, arrays: Arrays, *, tune: bool) -> None:
         """Chooses a plan for a pass.
 
         Without `tune` or a choice on disk, it takes the first plan of the way that was best at another batch
@@ -105,7 +105,7 @@ class Convolutions:
         self._plans[key] = run
 
 
-def _key(lane: Lane, result: ConvResult, window: Window, arrays: Arrays) -> tuple[Problem, bool]:
+def _key(lane: CudaLane, result: ConvResult, window: Window, arrays: Arrays) -> tuple[Problem, bool]:
     """Returns the problem, and whether cuDNN can read the bias where it lies."""
     shapes, (bias, relu) = tuple(array.shape for array in arrays[:3]), arrays.finish
     sizes = arrays.x.itemsize, lane.tf32, lane.workspace.nbytes
@@ -119,7 +119,7 @@ class _Search:
 
     def __init__(
         self,
-        lane: Lane,
+        lane: CudaLane,
         problem: Problem,
         aligned: bool,
         arrays: Arrays,
@@ -173,7 +173,7 @@ class _Search:
         strides = {uid: values // parts * problem.itemsize for uid, values in strides.items()}
         strides |= {BIAS: outputs // parts * 4} if way.fused and problem.bias else {}
 
-        def run(lane: Lane, arrays: Arrays) -> None:
+        def run(lane: CudaLane, arrays: Arrays) -> None:
             given = {X: arrays.x, FILTERS: arrays.filters, Y: arrays.y, BIAS: arrays.finish.bias}
             for part in range(parts):
                 pointers = {uid: given[uid].data.ptr + part * stride for uid, stride in strides.items()}
@@ -198,7 +198,7 @@ class _Search:
     def _product(self) -> Run:
         result, finish = self._problem.result, self._finish
 
-        def run(lane: Lane, arrays: Arrays) -> None:
+        def run(lane: CudaLane, arrays: Arrays) -> None:
             x, filters, y = (array.reshape(-1, array.shape[3]) for array in arrays[:3])
             lane.matmul(*{"y": (x, filters.T, y), "x": (y, filters, x), "filters": (y.T, x, filters)}[result])
             finish(arrays.y, arrays.finish)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from pscluster.worker.engine.base.operations import ConvResult
 from pscluster.worker.engine.base.shapes import Shape, Window
-from pscluster.worker.engine.cuda.lanes import Lane
+from pscluster.worker.engine.cuda.lanes import CudaLane
 from pscluster.worker.engine.cuda.libraries import import_cudnn
 
 X, FILTERS, Y, BIAS = 1, 2, 3, 4
@@ -43,7 +43,7 @@ class Problem(NamedTuple):
         return self.window == Window(1, 1) and self.groups == 1
 
 
-def describe(lane: Lane, problem: Problem, parts: int, fused: bool) -> Any:
+def describe(lane: CudaLane, problem: Problem, parts: int, fused: bool) -> Any:
     """Returns the graph of one of `parts` runs of groups, which reads and writes its channels where they lie.
 
     Raises what cuDNN raises if it has no plan for that.

@@ -18,7 +18,7 @@ from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.device import SIDE_LANES
 from pscluster.worker.engine.base.shapes import Array, Shape
 from pscluster.worker.engine.cuda.control import RingControl
-from pscluster.worker.engine.cuda.lanes import Lane
+from pscluster.worker.engine.cuda.lanes import CudaLane
 from pscluster.worker.engine.cuda.operations import CudaOperations
 
 EAGER = "PSCLUSTER_EAGER"
@@ -41,11 +41,11 @@ class CudaDevice(CudaOperations):
         self._gpu = cupy.cuda.Device(0)
         self._gpu.use()
         self.has_bf16 = int(self._gpu.compute_capability) >= 80
-        self._main, self._sides = Lane(priority=-1), [Lane() for _ in range(SIDE_LANES)]
+        self._main, self._sides = CudaLane(priority=-1), [CudaLane() for _ in range(SIDE_LANES)]
         super().__init__(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), self._main)
         self.stream, self._uploads = self._main.stream, cupy.cuda.Stream(non_blocking=True)
-        self._turns: deque[Lane] = deque()
-        self._forked: set[Lane] = set()
+        self._turns: deque[CudaLane] = deque()
+        self._forked: set[CudaLane] = set()
         self.temporaries = cupy.cuda.MemoryPool()
         """The pool for what layers allocate as they run.
 

@@ -50,7 +50,7 @@ def _check(status: int) -> None:
         raise JobFailed(f"cuBLAS failed with status {status}{why}")
 
 
-class Lane:
+class CudaLane:
     """Owns one stream, and the handles and scratch memory that work on that stream needs."""
 
     def __init__(self, priority: int = 0) -> None:

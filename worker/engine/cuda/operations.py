@@ -11,12 +11,12 @@ import numpy as np
 
 from pscluster.worker.data.samples.form import Form
 from pscluster.worker.engine.base.operations import AS_IT_IS, ConvResult, Finish
-from pscluster.worker.engine.base.packing import Packing
+from pscluster.worker.engine.base.packing import ConvPacking
 from pscluster.worker.engine.base.seeds import dropout_threshold
 from pscluster.worker.engine.base.shapes import Array, Normalization, Window, is_reordered
 from pscluster.worker.engine.cuda.compiler import BLOCK, WARP, Kernels, kernels, pack_width
 from pscluster.worker.engine.cuda.convolution import Arrays, Convolutions
-from pscluster.worker.engine.cuda.lanes import SUM_BLOCKS, Lane
+from pscluster.worker.engine.cuda.lanes import SUM_BLOCKS, CudaLane
 
 ROWS_A_THREAD = 8
 """A sum of columns gets one more band of blocks only if each thread still has this many rows."""
@@ -25,7 +25,7 @@ SMALL_PRODUCT, SMALL_DEPTH = 1 << 19, 1024
 
 
 class CudaOperations(ABC):
-    def __init__(self, model: str, lane: Lane) -> None:
+    def __init__(self, model: str, lane: CudaLane) -> None:
         self._model, self._lane = model, lane
         self.tuning = False
         self._means: weakref.WeakKeyDictionary[Form, list[Array]] = weakref.WeakKeyDictionary()
@@ -120,16 +120,16 @@ class CudaOperations(ABC):
         bands = max(1, min(SUM_BLOCKS // across, rows // (block[1] * ROWS_A_THREAD)))
         own.get("column_sums")((across, bands), block, (rows, matrix, y, masked, *self._lane.sums, out))
 
-    def pack_filters(self, packing: Packing, weight: Array, filters: Array) -> None:
+    def pack_filters(self, packing: ConvPacking, weight: Array, filters: Array) -> None:
         _filters(packing, filters).each("pack_filters", filters.size, weight, filters)
 
-    def unpack_filters(self, packing: Packing, filters: Array, weight: Array) -> None:
+    def unpack_filters(self, packing: ConvPacking, filters: Array, weight: Array) -> None:
         _filters(packing, filters).each("unpack_filters", weight.size, filters, weight)
 
-    def unfold(self, packing: Packing, x: Array, unfolded: Array) -> None:
+    def unfold(self, packing: ConvPacking, x: Array, unfolded: Array) -> None:
         _unfolding(packing, x, unfolded).each("unfold", unfolded.nbytes // 16, x, unfolded)
 
-    def fold(self, packing: Packing, unfolded: Array, dx: Array) -> None:
+    def fold(self, packing: ConvPacking, unfolded: Array, dx: Array) -> None:
         _unfolding(packing, dx, unfolded).each("fold", dx.size, unfolded, dx)
 
     def plan_conv(
@@ -290,12 +290,12 @@ def _activation(matrix: Array, *others: Array | None) -> tuple[Kernels, int, tup
     return own, width, (lanes, BLOCK // lanes)
 
 
-def _filters(packing: Packing, filters: Array) -> Kernels:
+def _filters(packing: ConvPacking, filters: Array) -> Kernels:
     sizes = packing.depth, *packing.window[:2], *packing.block, *filters.shape[1:]
     return kernels("filters", filters, T=filters.dtype, **_named("DEPTH KH KW BH BW PH PW CHANNELS", *sizes))
 
 
-def _unfolding(packing: Packing, x: Array, unfolded: Array) -> Kernels:
+def _unfolding(packing: ConvPacking, x: Array, unfolded: Array) -> Kernels:
     sizes = *x.shape[1:], *packing.block, *packing.window[2:6], *unfolded.shape[1:], 16 // x.itemsize
     return kernels(
         "unfold", x, unfolded, T=x.dtype, **_named("H W C BH BW SY SX PY PX UH UW CHANNELS V", *sizes)

@@ -36,7 +36,7 @@ class Op(NamedTuple):
 
 
 @dataclass
-class Segment:
+class OpGroup:
     """Operations that are launched together, and on a GPU recorded as one graph."""
 
     ops: list[Op] = field(default_factory=list)
@@ -104,7 +104,7 @@ class Program:
         self.control = device.control(np.dtype(fields, align=True))
         self.calls = calls = [self._call(index, stage, n) for index, stage in enumerate(schedule.stages)]
         self.ops = [*self._forward(calls), *self._backward(calls)]
-        self.segments = self._cut() if split else [Segment(self.ops)]
+        self.segments = self._cut() if split else [OpGroup(self.ops)]
         self.results = {name: self._arrays["y", value] for name, value in schedule.results.items()}
         with device.working(schedule.tf32, self._workspaces):
             for stage, call in zip(schedule.stages, calls, strict=True):
@@ -113,7 +113,7 @@ class Program:
             if spec.kind == "param" and not is_learned(spec):
                 grad.fill(0)
 
-    def run(self, segment: Segment) -> None:
+    def run(self, segment: OpGroup) -> None:
         """Runs a segment.
 
         The first time it runs as written, which loads its kernels, and is then recorded.
@@ -247,7 +247,7 @@ class Program:
         self._device.join()
         tail.run(self.control.fields, self._binding.totals)
 
-    def _cut(self) -> list[Segment]:
+    def _cut(self) -> list[OpGroup]:
         """Cuts the operations into segments.
 
         A forward segment begins with a large tensor, and a backward one ends when enough gradients are
@@ -256,8 +256,8 @@ class Program:
         least = SEGMENT_BYTES if self._schedule.gpu else 1
         sizes = [4 * tensor.size for tensor in self._schedule.tensors]
         if sum(sizes) < least:
-            return [Segment(self.ops)]
-        segments, finished = [Segment()], 0
+            return [OpGroup(self.ops)]
+        segments, finished = [OpGroup()], 0
         for before, op in zip([self.ops[0], *self.ops], self.ops, strict=False):
             own = sum(sizes[tensor] for tensor in op.tensors)
             begins = (
@@ -266,7 +266,7 @@ class Program:
                 else before.forward or (finished >= least and op.run is not _nothing)
             )
             if begins and segments[-1].ops:
-                segments.append(Segment())
+                segments.append(OpGroup())
                 finished = 0
             segments[-1].ops.append(op)
             finished += 0 if op.forward else own

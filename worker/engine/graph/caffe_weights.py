@@ -28,7 +28,7 @@ _TYPES = {
 }
 
 
-class Holder(NamedTuple):
+class BlobLayer(NamedTuple):
     """One of Caffe's layers that has blobs."""
 
     name: str
@@ -47,9 +47,9 @@ class Holder(NamedTuple):
         return [*self.shapes, (1,)] if self.means else list(self.shapes)
 
 
-def holders(graph: Structure) -> list[Holder]:
+def holders(graph: Structure) -> list[BlobLayer]:
     """Returns the layers that have blobs: the training net's in order, then those that only a test has."""
-    found: dict[str, Holder] = {}
+    found: dict[str, BlobLayer] = {}
     for phase in graph.phases.values():
         for node in phase.nodes:
             for holder in _holders_of(node):
@@ -57,7 +57,7 @@ def holders(graph: Structure) -> list[Holder]:
     return list(found.values())
 
 
-def _holders_of(node: Node) -> Iterator[Holder]:
+def _holders_of(node: Node) -> Iterator[BlobLayer]:
     if not node.tensors:
         return
     layer, options = node.layer, node.layer.options
@@ -67,9 +67,9 @@ def _holders_of(node: Node) -> Iterator[Holder]:
     if kind == "BatchNorm":
         affine = sum(tensor.role in ("weight", "bias") for tensor in layer.tensors)
     means = kind == "BatchNorm" and options.running == "means"
-    yield Holder(layer.name, kind, node.inputs, node.tensors[affine:], shapes[affine:], means)
+    yield BlobLayer(layer.name, kind, node.inputs, node.tensors[affine:], shapes[affine:], means)
     if affine:
-        yield Holder(f"{layer.name}_scale", "Scale", [layer.name], node.tensors[:affine], shapes[:affine])
+        yield BlobLayer(f"{layer.name}_scale", "Scale", [layer.name], node.tensors[:affine], shapes[:affine])
 
 
 def match_caffemodel(path: str, graph: Structure) -> dict[str, Callable[[], Floats]]:

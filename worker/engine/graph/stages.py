@@ -22,7 +22,7 @@ from pscluster.worker.engine.layers.score import Score
 Precision = Literal["fp32", "tf32", "bf16"]
 
 
-class Value(NamedTuple):
+class ValueType(NamedTuple):
     """The shape of one sample and the type of a value that a stage computes."""
 
     shape: Shape
@@ -73,7 +73,7 @@ class Schedule:
         self.scores = [] if outputs else own.losses if self.training else own.scores
         nodes = own.leading_to(outputs or [layer.name for layer in self.scores])
         self.stages: list[Stage] = []
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, ValueType] = {}
         readers = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
         self.loads = [name for name in own.inputs if name in readers]
         for name in self.loads:
@@ -81,7 +81,7 @@ class Schedule:
                 all(n.layer.precision == "narrow" for n in nodes if name in n.inputs) and name not in outputs
             )
             dtype = np.int64 if own.inputs[name].integer else self._narrow if narrow else np.float32
-            self.values[name] = Value(own.shapes[name], dtype)
+            self.values[name] = ValueType(own.shapes[name], dtype)
         self._makers: dict[str, Stage] = {}
         for node in nodes:
             self._add(node, alone=readers[node.inputs[0]] == 1)
@@ -103,7 +103,9 @@ class Schedule:
         inputs = [
             self._as(s, np.int64 if i in layer.integer_inputs else dtype) for i, s in enumerate(node.inputs)
         ]
-        self.values[layer.name] = Value(layer.output_shape, np.float32 if isinstance(layer, Score) else dtype)
+        self.values[layer.name] = ValueType(
+            layer.output_shape, np.float32 if isinstance(layer, Score) else dtype
+        )
         self._makers[layer.name] = Stage(layer, tuple(inputs), layer.name, dtype, node.tensors)
         self.stages.append(self._makers[layer.name])
 
@@ -112,7 +114,7 @@ class Schedule:
         shape, own = self.values[name]
         copy = name if own is dtype else f"{name}\n{dtype.__name__}"
         if copy not in self.values:
-            self.values[copy] = Value(shape, dtype)
+            self.values[copy] = ValueType(shape, dtype)
             self.stages.append(
                 Stage(
                     Identity(name, Options.model_validate({"type": "identity"}), [shape]),

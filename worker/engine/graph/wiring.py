@@ -20,7 +20,7 @@ LOSSES = ("softmax_cross_entropy", "mse", "sigmoid_cross_entropy", "none")
 """What `model.loss` may be."""
 
 
-class Entry(NamedTuple):
+class ListedLayer(NamedTuple):
     """A layer as the job lists it."""
 
     name: str
@@ -43,7 +43,7 @@ class Wired(NamedTuple):
     key: Key
 
 
-def read_entries(model: ModelSpec, phases: Sequence[str], inputs: Collection[str]) -> list[Entry]:
+def read_entries(model: ModelSpec, phases: Sequence[str], inputs: Collection[str]) -> list[ListedLayer]:
     """Returns the listed layers, and those that `model.loss` implies.
 
     An unnamed layer is called by its type and number, as in relu2.
@@ -63,14 +63,14 @@ def read_entries(model: ModelSpec, phases: Sequence[str], inputs: Collection[str
     for options, key in zip(listed, keys, strict=True):
         counts[options.type] += 1
         name = options.name or free(f"{options.type}{counts[options.type]}")
-        entries.append(Entry(name, options, key, _phases_of(options, phases, key)))
+        entries.append(ListedLayer(name, options, key, _phases_of(options, phases, key)))
     for name, kind in _implied(model, entries).items():
         options = LAYERS[kind].options_class.model_validate({"type": kind})
-        entries.append(Entry(free(name), options, ("model", "loss"), phases))
+        entries.append(ListedLayer(free(name), options, ("model", "loss"), phases))
     return entries
 
 
-def wire(entries: Sequence[Entry], inputs: dict[str, Input], *, infer_label: bool) -> list[Wired]:
+def wire(entries: Sequence[ListedLayer], inputs: dict[str, Input], *, infer_label: bool) -> list[Wired]:
     """Builds one phase's layers.
 
     With `infer_label`, a label that `inputs` lacks is added to them, in the shape that the first loss wants.
@@ -128,7 +128,7 @@ def _phases_of(options: Options, phases: Sequence[str], key: Key) -> Sequence[st
     return given
 
 
-def _implied(model: ModelSpec, entries: Sequence[Entry]) -> dict[str, str]:
+def _implied(model: ModelSpec, entries: Sequence[ListedLayer]) -> dict[str, str]:
     own = next((entry for entry in entries if entry.is_loss), None)
     if model.loss is not None and model.loss not in LOSSES:
         raise InputError(
@@ -153,7 +153,7 @@ def _check_name(name: str, inputs: Collection[str], earlier: Collection[str]) ->
         raise InputError(f"{name!r} is the name of {owner}; choose another", key=("name",))
 
 
-def _choose_inputs(entry: Entry, previous: str) -> tuple[str, ...]:
+def _choose_inputs(entry: ListedLayer, previous: str) -> tuple[str, ...]:
     given, kind = entry.options.inputs or previous, entry.options.type
     inputs, (fewest, most) = (given,) if isinstance(given, str) else tuple(given), LAYERS[kind].arity
     if entry.scores and len(inputs) == fewest - 1:
@@ -169,7 +169,7 @@ def _choose_inputs(entry: Entry, previous: str) -> tuple[str, ...]:
 
 
 def _check_sources(
-    entry: Entry, sources: Sequence[str], known: Collection[str], names: Sequence[str]
+    entry: ListedLayer, sources: Sequence[str], known: Collection[str], names: Sequence[str]
 ) -> None:
     for index, source in enumerate(sources):
         if source in known:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.base.packing import Packing, choose_packing
+from pscluster.worker.engine.base.packing import ConvPacking, choose_packing
 from pscluster.worker.engine.base.shapes import Array, Shape
 from pscluster.worker.engine.layers.affine import Affine
 from pscluster.worker.engine.layers.base import register
@@ -88,12 +88,12 @@ class Conv(Convolution):
             if packing.unfolds:
                 device.fold(packing, rooms["dunfolded"], dx)
 
-    def _packing(self, use: Use) -> Packing:
+    def _packing(self, use: Use) -> ConvPacking:
         channels, groups = self.input_shapes[0][0], self.options.groups
         return (
             choose_packing(self.window, channels, groups, math.prod(self.output_shape[1:]))
             if use.gpu
-            else Packing(self.window, channels // groups)
+            else ConvPacking(self.window, channels // groups)
         )
 
     def _image(self, call: Call) -> Array:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.base.packing import Packing
+from pscluster.worker.engine.base.packing import ConvPacking
 from pscluster.worker.engine.base.shapes import Shape
 from pscluster.worker.engine.layers.base import register
 from pscluster.worker.engine.layers.call import Call, Room, Use
@@ -16,7 +16,7 @@ class Deconv(Convolution):
     def set_up(self) -> Shape:
         options, channels = self.options, self.set_up_window()
         window, shape = self.window, (channels, options.filters // options.groups, *self.window[:2])
-        self.packing = Packing(window, shape[1])
+        self.packing = ConvPacking(window, shape[1])
         self.add_weight_and_bias(options, shape, options.filters, math.prod(shape[1:]))
         axes = zip(self.input_shapes[0][1:], window[2:4], window.reach, window[4:6], strict=True)
         sizes = [(size - 1) * stride + reach - 2 * pad for size, stride, reach, pad in axes]

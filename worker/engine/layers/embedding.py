@@ -52,7 +52,7 @@ class EmbeddingOptions(TrainedOptions):
         return self
 
 
-class Lookup(Layer[OptionsT]):
+class RowLookup(Layer[OptionsT]):
     integer_inputs = (0,)
 
     def set_up_rows(self, vocabulary: int | None, units: int) -> Shape:
@@ -65,7 +65,7 @@ class Lookup(Layer[OptionsT]):
 
 
 @register("embedding", EmbeddingOptions)
-class Embedding(Lookup[EmbeddingOptions]):
+class Embedding(RowLookup[EmbeddingOptions]):
     """As torch.nn.Embedding.
 
     If it is `sharded`, `TableNet` puts each key's row in the room `rows` before a pass, and finds its
@@ -103,7 +103,7 @@ class Embedding(Lookup[EmbeddingOptions]):
 
 
 @register("one_hot", OneHotOptions)
-class OneHot(Lookup[OneHotOptions]):
+class OneHot(RowLookup[OneHotOptions]):
     def set_up(self) -> Shape:
         return self.set_up_rows(self.options.vocabulary, self.options.vocabulary)
 

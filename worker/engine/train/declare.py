@@ -11,7 +11,7 @@ from pscluster.common.spec.job import JobSpec
 from pscluster.worker.data.inspect import DataInfo, inspect_data
 from pscluster.worker.data.samples.form import LABEL, TEST, TRAIN
 from pscluster.worker.data.samples.label_checks import check_classes, check_indexes, check_targets
-from pscluster.worker.data.samples.table import Table
+from pscluster.worker.data.samples.table import SampleTable
 from pscluster.worker.data.sources import read_tables
 from pscluster.worker.engine.graph.build import Graph, build_graph
 from pscluster.worker.engine.graph.phases import Phase
@@ -41,7 +41,7 @@ def check_script(path: str) -> None:
         raise InputError(f"{path} is not a Python program", key=("script",)) from None
 
 
-def check_demands(phase: Phase, table: Table) -> None:
+def check_demands(phase: Phase, table: SampleTable) -> None:
     """Raises InputError unless the table's labels and indexes suit the layers that read them."""
     looked_up = {(node.inputs[0], node.layer.indexes) for node in phase.nodes}
     for name, classes, ignore in phase.demands:

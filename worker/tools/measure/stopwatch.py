@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pscluster.worker.data.samples.form import TRAIN
-from pscluster.worker.engine.execute.program import Segment
+from pscluster.worker.engine.execute.program import OpGroup
 from pscluster.worker.tools.measure.rehearsal import Rehearsal
 
 GRAPH_SECONDS, MAX_REPEATS = 1e-3, 32
@@ -34,14 +34,14 @@ class Stopwatch:
         totals = rehearsal.net.take_totals(phase)
         self.loss = totals.get("loss", 0.0) / (totals.get("loss count") or len(self._samples.rows))
         self._control = tuple(self._device.to_host(value) for value in self._program.control.fields.values())
-        self._segments = [Segment([op]) for op in self._program.ops]
+        self._segments = [OpGroup([op]) for op in self._program.ops]
         self._seconds: dict[tuple[str, bool], float] = defaultdict(float)
         self._rounds = 0
         if rehearsal.work.gpu:
             self._round()  # The first run of a segment records it.
             repeats = [int(GRAPH_SECONDS / max(seconds, 1e-6)) for seconds in self._round()]
             pairs = zip(self._program.ops, repeats, strict=True)
-            self._segments = [Segment([op] * max(1, min(MAX_REPEATS, count))) for op, count in pairs]
+            self._segments = [OpGroup([op] * max(1, min(MAX_REPEATS, count))) for op, count in pairs]
         self._round()
 
     def _round(self) -> list[float]:

@@ -15,7 +15,7 @@ from pscluster.common.spec.validate import suggest, validate
 from pscluster.worker.data.dataset import Dataset
 from pscluster.worker.data.fetch.files import existing, locate
 from pscluster.worker.data.formats.csv.columns import as_list
-from pscluster.worker.data.formats.csv.layout import Layout
+from pscluster.worker.data.formats.csv.layout import CsvLayout
 from pscluster.worker.data.formats.csv.table import read_csv
 from pscluster.worker.data.formats.images import Images, Listed, images_below, images_in_list
 from pscluster.worker.data.formats.means import read_mean
@@ -26,7 +26,7 @@ from pscluster.worker.data.one_set import class_names, training_info
 from pscluster.worker.data.prepare import same_layout
 from pscluster.worker.data.samples.form import DATA, TEST, TRAIN, Input
 from pscluster.worker.data.samples.label_checks import check_indexes
-from pscluster.worker.data.samples.table import ArrayField, Known, Table
+from pscluster.worker.data.samples.table import ArrayField, Known, SampleTable
 from pscluster.worker.data.sources import prepared, read_source
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ def _open(
     if kind == "images":
         how = _decoding(like, shape, mean_shape, info)
         images = Images(path, Path(), lambda _: _images(paths, root), how, cached=False)
-        table, names = Table({DATA: images}), [images.name(row) for row in range(images.rows)]
+        table, names = SampleTable({DATA: images}), [images.name(row) for row in range(images.rows)]
     elif kind == "csv":
         size = math.prod(source.shape or (_stored_shape(info) if source.crop else ()) or shape) * bool(shape)
         table = read_csv(path, source, known, functools.partial(_without_labels, path, known, size))
@@ -158,7 +158,7 @@ def _open(
         table = read_source(source.model_copy(update={key: str(path)}), {key: path}, known)
     if lacking := [name for name in wanted if name not in table.fields]:
         raise InputError(f"the model reads `{lacking[0]}`, and {path} gives only {', '.join(table.fields)}")
-    table = Table({name: table.fields[name] for name in wanted})
+    table = SampleTable({name: table.fields[name] for name in wanted})
     if shape:
         source = _fitted(source, table, shape, mean_shape)
     table = prepared(table, source, files, (), training=False)
@@ -214,7 +214,7 @@ def _decoding(
 
 
 def _fitted(
-    source: SourceSpec, table: Table, shape: tuple[int, ...], mean_shape: tuple[int, ...]
+    source: SourceSpec, table: SampleTable, shape: tuple[int, ...], mean_shape: tuple[int, ...]
 ) -> SourceSpec:
     """Takes a lone sample as a set of one, and gives flat samples their shape. It may change `table`."""
     field = table.fields[DATA]
@@ -241,7 +241,7 @@ def _is_one_sample(array: tuple[int, ...], sample: tuple[int, ...]) -> bool:
     )
 
 
-def _without_labels(path: Path, known: Known, size: int, source: SourceSpec, layout: Layout) -> SourceSpec:
+def _without_labels(path: Path, known: Known, size: int, source: SourceSpec, layout: CsvLayout) -> SourceSpec:
     """The job's choice of columns, for a file whose label columns may be there, empty or absent."""
     width, labels = len(layout.positions), as_list(source.label)
     groups = {key: getattr(source, key) or {} for key in ("categorical", "indexed")}

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pscluster.common.errors import InputError
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.psserver.monitor import history
-from pscluster.worker.compat.log_format import Dialect
+from pscluster.worker.compat.log_format import LogFormat
 from pscluster.worker.compat.open import format_of, open_job, open_model
 from pscluster.worker.engine.execute.figures import totals_of
 from pscluster.worker.engine.graph.build import build_graph
@@ -325,7 +325,7 @@ def test_the_log_tells_each_top_from_the_figure_of_its_name(tmp_path):
     graph = model.graph()
     totals = totals_of(graph.phases["test"].scores, [(3, 4), (1, 4), (8, 4)], 4)
     event = {"kind": "test", "step": 2, **history.tested_metrics(totals)}
-    assert Dialect(model.spec, graph, 4, RunFolder(tmp_path)).lines(event) == [
+    assert LogFormat(model.spec, graph, 4, RunFolder(tmp_path)).lines(event) == [
         "Iteration 2, Testing net (#0)",
         "Test loss: 1",
         "    Test net output #0: accuracy = 0.75",

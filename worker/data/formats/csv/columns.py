@@ -7,7 +7,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.data import SourceSpec
 from pscluster.common.spec.validate import suggest
 from pscluster.worker.data.fetch.files import blame
-from pscluster.worker.data.formats.csv.layout import Layout
+from pscluster.worker.data.formats.csv.layout import CsvLayout
 from pscluster.worker.data.samples.classes import clean
 
 
@@ -20,7 +20,7 @@ def as_list(given: int | str | Sequence[int | str] | None) -> list[int | str]:
 class Columns:
     """The columns of one file that are inputs, categories and labels, numbered from 0 among the layout's."""
 
-    def __init__(self, path: Path, layout: Layout, source: SourceSpec, like: Sequence[str]) -> None:
+    def __init__(self, path: Path, layout: CsvLayout, source: SourceSpec, like: Sequence[str]) -> None:
         """`like` names the training set's inputs, which a test set gives in the same order."""
         self._path = path
         self._header = layout.header

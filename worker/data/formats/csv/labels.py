@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import MAX_CLASSES
 from pscluster.worker.data.formats.csv.numbers import is_number
-from pscluster.worker.data.formats.csv.samples import Samples, cells_of
+from pscluster.worker.data.formats.csv.samples import SampleRows, cells_of
 from pscluster.worker.data.formats.csv.text import Run
 from pscluster.worker.data.samples.classes import MISSING, number_classes
 
@@ -25,7 +25,7 @@ class Labels:
     known, each row holds the number of its label's spelling, and each spelling is kept once.
     """
 
-    def __init__(self, samples: Samples, columns: list[int], classes: Sequence[str], rows: int) -> None:
+    def __init__(self, samples: SampleRows, columns: list[int], classes: Sequence[str], rows: int) -> None:
         self._samples, self._columns, self._classes = samples, columns, tuple(classes)
         self._values = np.empty((rows, len(columns)), np.float64)
         self._codes = self._values.view(np.int64).reshape(-1)

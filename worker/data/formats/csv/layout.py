@@ -29,7 +29,7 @@ _DELIMITERS = "\t;|, "
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     delimiter: str
     first_line: int
     """Samples begin at or after this line."""
@@ -44,7 +44,7 @@ class Layout:
 
 def find_layout(
     text: CsvText, source: SourceSpec, names: Collection[str], expected: Collection[str]
-) -> Layout:
+) -> CsvLayout:
     """Returns where the table is.
 
     `names` are the columns that the job asks for by name, and `expected` is the training set's header.
@@ -72,7 +72,7 @@ def find_layout(
     used = {i for row in plain for i in filled(row.cells[:usual])}
     positions = sorted(used | set(filled(header)))
     if not found:
-        return Layout(delimiter, body[0].line, positions, None)
+        return CsvLayout(delimiter, body[0].line, positions, None)
     line = head[found.at].line
     if max(used, default=0) >= len(header):
         raise InputError(
@@ -80,7 +80,7 @@ def find_layout(
             f"column, and put quotes around numbers that hold the delimiter. If this row is a title, set "
             f"`skip: {line}`"
         )
-    return Layout(delimiter, body[0].line, positions, [header[i] for i in positions], line, found.signs)
+    return CsvLayout(delimiter, body[0].line, positions, [header[i] for i in positions], line, found.signs)
 
 
 def _head(text: CsvText, delimiter: str, start: int, comments: bool | None) -> list[Row]:

@@ -18,7 +18,7 @@ from pscluster.worker.data.formats.csv.header import (
     header_or_sample,
     looks_like_comment,
 )
-from pscluster.worker.data.formats.csv.layout import Layout
+from pscluster.worker.data.formats.csv.layout import CsvLayout
 from pscluster.worker.data.formats.csv.numbers import is_number, parse_number
 from pscluster.worker.data.formats.csv.text import CsvText, Run
 from pscluster.worker.data.samples.classes import MISSING
@@ -34,10 +34,10 @@ def cells_of(rows: list[list[str]], columns: Sequence[int]) -> list[str]:
     return list(picked if len(columns) == 1 else itertools.chain.from_iterable(picked))
 
 
-class Samples:
+class SampleRows:
     """The rows of a file that are samples, for `read_csv` to store. All methods raise InputError."""
 
-    def __init__(self, text: CsvText, layout: Layout, columns: Columns, source: SourceSpec) -> None:
+    def __init__(self, text: CsvText, layout: CsvLayout, columns: Columns, source: SourceSpec) -> None:
         self._path, self._text, self._layout, self._columns = text.path, text, layout, columns
         self._comments = source.comments
         # Any word will do in a column that is left out or holds categories, so there it shows no header.

@@ -15,21 +15,21 @@ from pscluster.common.spec.data import SourceSpec
 from pscluster.common.tables.memory import free_memory, in_words
 from pscluster.worker.data.formats.csv.columns import Columns, as_list
 from pscluster.worker.data.formats.csv.labels import Labels
-from pscluster.worker.data.formats.csv.layout import Layout, find_layout
-from pscluster.worker.data.formats.csv.samples import Samples, cells_of
+from pscluster.worker.data.formats.csv.layout import CsvLayout, find_layout
+from pscluster.worker.data.formats.csv.samples import SampleRows, cells_of
 from pscluster.worker.data.formats.csv.text import CsvText
 from pscluster.worker.data.samples.categories import MAX_INDEXED, indexes_of, keys_of
 from pscluster.worker.data.samples.form import DATA, LABEL
-from pscluster.worker.data.samples.table import Field, Known, ParsedField, Table
+from pscluster.worker.data.samples.table import Field, Known, ParsedField, SampleTable
 
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 _ALWAYS_FITS = 16 << 20
 _USE_NPY = "convert it to npy, which is memory-mapped, or use fewer rows or `columns`"
 
-Adapt = Callable[[SourceSpec, Layout], SourceSpec]
+Adapt = Callable[[SourceSpec, CsvLayout], SourceSpec]
 
 
-def read_csv(path: Path, source: SourceSpec, known: Known, adapt: Adapt | None = None) -> Table:
+def read_csv(path: Path, source: SourceSpec, known: Known, adapt: Adapt | None = None) -> SampleTable:
     """Reads a file as a table.
 
     `known` is what the training set has settled, and `adapt` may choose other columns once it sees the
@@ -77,7 +77,7 @@ class _Reader:
         # A sample has a delimiter or a line's end after each cell, and at least one more character.
         self._most_rows = min(text.line_count, text.length // (layout.positions[-1] + 2))
         self._check_room()
-        self._samples = Samples(text, layout, self._columns, source)
+        self._samples = SampleRows(text, layout, self._columns, source)
 
     def _check_room(self) -> None:
         """Refuses a table that leaves no room for a worker's copy or for the checks, before it is parsed."""
@@ -91,7 +91,7 @@ class _Reader:
                 f"process has left; {_USE_NPY}"
             )
 
-    def table(self) -> Table:
+    def table(self) -> SampleTable:
         columns, samples, most = self._columns, self._samples, self._most_rows
         lines, inputs = np.empty(most, np.int32), np.empty((most, len(columns.inputs)), np.float64)
         keys = {group: np.empty((most, len(own)), np.int64) for group, own in columns.groups.items()}
@@ -124,7 +124,7 @@ class _Reader:
         if columns.labels:
             targets, classes = labels.finish()
             fields[LABEL] = field(targets, columns.labels, "label")
-        return Table(fields, Known(classes, columns.names, indexes, len(self._layout.positions)))
+        return SampleTable(fields, Known(classes, columns.names, indexes, len(self._layout.positions)))
 
     def _field(
         self, lines: NDArray[np.int32], values: NDArray[Any], columns: Sequence[int], *key: str
