@@ -32,7 +32,7 @@ _BURST = 32
 _IO_THREADS = min(4, max(1, usable_cores() // 4))
 """One thread moves about 3 GB/s, or 1 GB/s encrypted. Connections are spread over them."""
 _LOGGED_REFUSALS = 20
-# Plain integers: arithmetic on pyzmq's enums costs more than a send.
+# These are plain integers, since arithmetic on pyzmq's enums costs more than a send.
 _MORE, _NOW, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 
 
@@ -43,7 +43,7 @@ class Received(NamedTuple):
 
 
 class Network:
-    """One process's access to the job's network, and its traffic counters. Make it after any fork."""
+    """Owns a process's ZeroMQ context, its keys and its traffic counters. Make it after any fork."""
 
     def __init__(self, member_id: str, keys: Keys, *, encrypt: bool, link_timeout: float) -> None:
         self.member_id, self.keys, self.encrypt, self.link_timeout = member_id, keys, encrypt, link_timeout
@@ -131,7 +131,7 @@ class Network:
 
 
 def _events(monitor: Any) -> Iterator[tuple[int, int]]:
-    """(event, file descriptor) for all that a socket's monitor has seen."""
+    """Yields (event, file descriptor) for everything that a socket's monitor has seen."""
     while monitor.get(_EVENTS) & _READABLE:
         yield struct.unpack("=hi", monitor.recv_multipart()[0])
 
@@ -141,9 +141,11 @@ def tcp_endpoint(address: str, port: int | str) -> str:
 
 
 class Listener:
+    """Owns the socket on which a member accepts connections, and knows which member made each."""
+
     def __init__(self, network: Network, address: str, port: int = 0, *, bind: str | None = None) -> None:
         """Peers are told `address`; the socket listens there too, unless `bind` names another."""
-        self._network = network
+        self.network, self.address = network, address
         self.socket = network.socket(zmq.ROUTER)
         self.socket.router_handover = 1
         self.socket.ipv6 = ":" in (bind or address)
@@ -157,11 +159,11 @@ class Listener:
     def send(self, to: str, message: Message, arrays: Sequence[Floats] = ()) -> None:
         """Drops the message if `to` is not connected; the other end's `Link` sees that and reports it."""
         self.socket.send(to.encode(), _NOW | _MORE)
-        self._network.send(self.socket, message, arrays, to)
+        self.network.send(self.socket, message, arrays, to)
 
     def receive(self) -> Iterator[Received]:
-        for identity, *frames in self._network.receive(self.socket):
-            decoded = self._network.decode(frames)
+        for identity, *frames in self.network.receive(self.socket):
+            decoded = self.network.decode(frames)
             if decoded is None:
                 continue
             sender = identity.bytes.decode(errors="replace")
@@ -174,7 +176,7 @@ class Listener:
                 yield Received(sender, *decoded)
 
     def lost(self) -> list[str]:
-        """The members whose connection has closed since the last call."""
+        """Returns the members whose connection has closed since the last call."""
         self._read_monitor()
         lost, self._lost = self._lost, []
         return lost
@@ -189,13 +191,13 @@ class Listener:
         for _, descriptor in _events(self.monitor):
             peer = self._peers.pop(descriptor, None)
             if peer is None:
-                self._network.refuse("a connection with a wrong key, an oversized frame or no valid message")
+                self.network.refuse("a connection with a wrong key, an oversized frame or no valid message")
             elif peer:
                 self._lost.append(peer)
 
 
 class Link:
-    """One connection. Once it is `broken`, it stays so: its owner makes a new one."""
+    """Owns one outgoing connection. Once it is `broken`, it stays so, and its owner makes a new one."""
 
     def __init__(self, network: Network, endpoint: str) -> None:
         self._network = network

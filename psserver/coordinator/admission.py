@@ -11,19 +11,17 @@ from pscluster.psserver.coordinator.planner import table_of
 from pscluster.psserver.coordinator.roster import Roster, RosterEntry
 
 MARK_TOLERANCE = 0.02
-"""As a part of the norm. Two JPEG decoders differ by less, and two pictures by more."""
+"""How far two workers' marks may differ, as a part of the norm.
 
-
-def dismiss(entry: RosterEntry, status: int = 0, reason: str = "it asked to leave") -> Send:
-    entry.dismissed = True
-    return Send(entry.member.id, m.Dismiss(status, reason))
+Two JPEG decoders differ by less, and two pictures by more."""
 
 
 class Admission:
+    """Owns the job's model, as the first worker declared it. The `Coordinator` has it check each newcomer."""
+
     def __init__(self, settings: Settings, roster: Roster) -> None:
         self._settings, self._roster = settings, roster
         self.model: Model | None = None
-        """What the first worker declared."""
         self._marks: dict[str, list[float]] = {}
         self._reported: set[str] = set()
 
@@ -33,7 +31,7 @@ class Admission:
         if hello.note and member.id not in self._roster.entries:
             text = f"{member.name} was restarted after {hello.note}"
             effects.append(Note("restarted", text, {"member": member.name}))
-        self._roster.greet(member, now).dismissed = False
+        self._roster.greet(member, now)
         return [*effects, Send(member.id, self._settings.welcome)]
 
     def ready(self, entry: RosterEntry, ready: m.Ready, view: View | None) -> list[Effect]:
@@ -44,12 +42,10 @@ class Admission:
             reason = f"{entry.member.name} does not train this job's model: {difference}"
             if view is None:
                 return [End("failed", reason)]
-            return [Note("refused", reason, {"member": entry.member.name}), dismiss(entry, 2, reason)]
-        self.model, self._marks = (
-            self.model or ready.model,
-            self._marks or {w: rest for w, *rest in ready.marks},
-        )
-        entry.ready, entry.awaited = ready, False
+            return [Note("refused", reason, {"member": entry.member.name}), entry.dismiss(2, reason)]
+        self.model = self.model or ready.model
+        self._marks = self._marks or {words: figures for words, *figures in ready.marks}
+        entry.admit(ready)
         return []
 
     def _difference(self, model: Model, view: View | None) -> str | None:
@@ -65,12 +61,12 @@ class Admission:
         return None
 
     def dismiss_leavers(self, view: View | None) -> list[Effect]:
-        """Only a holder of chunks has anything to hand over."""
+        """Lets go at once of the leavers that hold no chunks, since they have nothing to hand over."""
         holders = {seat.member.id for seat in view.servers} if view else set()
-        return [dismiss(entry) for entry in self._roster.leavers() if entry.member.id not in holders]
+        return [entry.dismiss() for entry in self._roster.leavers() if entry.member.id not in holders]
 
     def dismiss_relieved(self, view: View) -> list[Effect]:
-        """For a view that has become active: the leavers whose chunks are now with others."""
+        """Lets go of the leavers whose chunks are with others, now that `view` has become active."""
         owners = {owner for row in table_of(view) for owner in row}
         effects: list[Effect] = []
         for entry in self._roster.seated(view):
@@ -78,15 +74,15 @@ class Admission:
                 name = entry.member.name
                 effects += [
                     Note("left", f"{name} has handed over its chunks", {"member": name}),
-                    dismiss(entry),
+                    entry.dismiss(),
                 ]
         return effects
 
     def dismiss_stuck(self, view: View | None, now: float) -> list[Effect]:
-        """The code after a script's loop is no step, and may take any time."""
+        """Restarts workers whose step takes too long. The code after a script's loop may take any time."""
         limit = self._settings.cluster.step_timeout
         return [
-            dismiss(entry, 1, f"step {entry.beat.step} took longer than cluster.step_timeout")
+            entry.dismiss(1, f"step {entry.beat.step} took longer than cluster.step_timeout")
             for entry in self._roster.seated(view)
             if entry.beat.state in ("computing", "evaluating")
             and now - entry.at_step_since > limit
@@ -94,7 +90,7 @@ class Admission:
         ]
 
     def report_losses(self, lost: Mapping[str, str]) -> list[Effect]:
-        """A note for each member that was not lost at the last call."""
+        """Returns a note for each member that has been lost since the last call."""
         fresh = [(self._roster.entries[i].member, why) for i, why in lost.items() if i not in self._reported]
         self._reported = set(lost)
         return [

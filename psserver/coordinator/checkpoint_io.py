@@ -27,7 +27,7 @@ from pscluster.common.tables.frames import to_frames
 from pscluster.common.tables.terms import Limits
 from pscluster.psserver.coordinator import events as e
 
-Outcome = Send | e.Note | e.Found | e.Committed | e.End | BaseException
+DiskAnswer = Send | e.Note | e.Found | e.Committed | e.End | BaseException
 
 
 def _in_words(error: OSError) -> str:
@@ -35,12 +35,15 @@ def _in_words(error: OSError) -> str:
     return f"{error.strerror or error} ({place})" if place else error.strerror or str(error)
 
 
-class Disk:
-    """Does the effects in order, and passes what comes of them to `report`, from its own thread."""
+class CheckpointIO:
+    """Owns the open checkpoint files, and the thread that reads and writes them. `Leadership` gives it work.
 
-    def __init__(self, folder: RunFolder, keep: int, report: Callable[[Outcome], None]) -> None:
+    It carries out effects in order, and passes the answers to `report`, from its own thread.
+    """
+
+    def __init__(self, folder: RunFolder, keep: int, report: Callable[[DiskAnswer], None]) -> None:
         self._folder, self._keep, self._report = folder, keep, report
-        self._queue: queue.SimpleQueue[e.Disk | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[e.DiskEffect | None] = queue.SimpleQueue()
         self._writers: dict[Stamp, tuple[e.Begin, CheckpointWriter]] = {}
         self._errors: dict[Stamp, str] = {}
         self._plan: Plan | None = None
@@ -48,7 +51,7 @@ class Disk:
         self._thread = threading.Thread(target=self._run, name="disk", daemon=True)
         self._thread.start()
 
-    def submit(self, effect: e.Disk) -> None:
+    def submit(self, effect: e.DiskEffect) -> None:
         self._queue.put(effect)
 
     def close(self, seconds: float) -> None:
@@ -67,7 +70,7 @@ class Disk:
         except BaseException as error:
             self._report(error)
 
-    def _do(self, effect: e.Disk) -> None:
+    def _do(self, effect: e.DiskEffect) -> None:
         match effect:
             case e.Begin(stamp, view, model, with_state):
                 plan = self._plan_of(view, model)
@@ -151,7 +154,7 @@ class Disk:
         return checkpoint.manifest.step
 
     def _set_aside(self, path: Path, fault: Corrupt) -> None:
-        """It must not count among those that are kept, or it would push out a sound one."""
+        """Renames a corrupt checkpoint. If it counted among those kept, it would push out a sound one."""
         aside = path.rename(path.with_name(f"corrupt-{path.name}-{time.time_ns() // 10**6}"))
         self._report(
             e.Note("warning", f"checkpoint {path.name} is corrupt ({fault}); it is now {aside.name}")

@@ -22,23 +22,28 @@ from pscluster.common.spec.cluster import ClusterSpec
 
 @dataclass(frozen=True)
 class Settings:
+    """What the coordinator has to know of its job. It does not change."""
+
     cluster: ClusterSpec
     workers: int
     """How many workers and servers the first view waits for. With no servers, one worker trains alone."""
     servers: int
     welcome: Welcome
     expected: Sequence[str] = ()
-    """Their names, where a launcher knows them."""
+    """The names of those members, where a launcher knows them."""
     checkpoints: Cadence | None = None
     alone_if_faster: bool = False
     """The user did not ask for servers, so a worker that gets the whole batch may do without them."""
     local_data: bool = False
     first_view: int = 1
     buckets: int = 64
-    """The fewest that embedding tables are dealt into."""
+    """The least number of buckets that embedding tables are dealt into."""
     checkpoint_seconds: float = 0.0
     """A checkpoint is also taken when the last one is so old. 0 is never."""
     script: bool = False
+
+
+# Events, which happen to the coordinator.
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ class Tick:
     pass
 
 
-Event = Heard | Disconnected | Registered | Published | Found | Committed | Interrupt | Tick
+# Effects, which the coordinator asks for.
 
 
 @dataclass(frozen=True)
@@ -175,7 +180,10 @@ class Tested:
 
 @dataclass(frozen=True)
 class End:
-    """Record the result, and only then tell every member to stop."""
+    """Record the result, and only then tell every member to stop.
+
+    It is also an event, for an end that the disk or an earlier coordinator has decided.
+    """
 
     outcome: Outcome
     reason: str = ""
@@ -183,5 +191,6 @@ class End:
     """The job does not fit the checkpoint that it was to go on from."""
 
 
-Disk = FindCheckpoint | Load | LoadRows | Begin | Write | Commit | Abandon
-Effect = Send | Publish | Disk | Note | Tested | End
+Event = Heard | Disconnected | Registered | Published | Found | Committed | Interrupt | Tick | End
+DiskEffect = FindCheckpoint | Load | LoadRows | Begin | Write | Commit | Abandon
+Effect = Send | Publish | DiskEffect | Note | Tested | End

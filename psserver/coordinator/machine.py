@@ -1,67 +1,55 @@
-"""The coordinator's decisions: when the view changes, and when the job ends."""
+"""The coordinator as a state machine: events in, effects out, and no socket, clock or thread inside."""
 
 from collections.abc import Sequence
 
-from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import Refused, Send
-from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator import events as e
-from pscluster.psserver.coordinator.admission import Admission, dismiss
-from pscluster.psserver.coordinator.event_text import busy_with, change_waits_for, listing, view_note
-from pscluster.psserver.coordinator.membership import Quorum, last_holders_leave, quorum, to_leave_out
-from pscluster.psserver.coordinator.planner import held_by, table_of
-from pscluster.psserver.coordinator.proposer import Proposer
+from pscluster.psserver.coordinator.admission import Admission
+from pscluster.psserver.coordinator.checkpointing import Checkpointing
+from pscluster.psserver.coordinator.membership import last_holders_leave
 from pscluster.psserver.coordinator.results import Results
 from pscluster.psserver.coordinator.roster import Roster, RosterEntry
-from pscluster.psserver.coordinator.saves import Saves
 from pscluster.psserver.coordinator.view_change import ViewChange
-from pscluster.psserver.coordinator.watchdog import MAX_FRUITLESS_VIEWS, Wait, Watchdog
+from pscluster.psserver.coordinator.views import Views
+from pscluster.psserver.coordinator.waits import kind_of_wait, wait_in_words
+from pscluster.psserver.coordinator.watchdog import Watchdog
 
-SETTLE_SECONDS = 0.5
-"""Steps run for so long after a view change before one that can wait: a join, new shares, new copies."""
-STUCK_VIEWS = 3
-"""After so many view changes without a finished step, a bad link is cured even at a checkpoint's cost."""
 REGISTRY_PATIENCE = 2.0
 """How long the job's last checkpoint waits for the registry to store its view."""
 
 
 class Coordinator:
-    def __init__(self, settings: e.Settings, last: View | None, saved: int, now: float) -> None:
+    """Passes each event to the part that it concerns, and decides when the job ends. `Leadership` calls it.
+
+    `Admission` lets members into the `Roster`, `Views` decides when the view changes, `Checkpointing` follows
+    the disk, and the `Watchdog` has the deadlines.
+    """
+
+    def __init__(
+        self, settings: e.Settings, last: View | None, saved: int, now: float, step: int = 0
+    ) -> None:
         """`last` is the view in the registry, and `saved` the step of the newest checkpoint."""
         self.settings = settings
-        self.roster = Roster(settings.cluster)
-        self.view, self.saved = last, saved
-        self.change: ViewChange | None = None
-        self.active = False
-        self.has_run = last is not None
-        self.step = 0
-        self.obstacle: str | None = None
+        self.step = step
+        """The newest step that the job is known to have finished."""
         self.stopping: e.Interrupt | None = None
         self.ended: e.End | None = None
+        self.roster = Roster(settings.cluster, last, now)
         self._admission = Admission(settings, self.roster)
-        self._proposer = Proposer(settings, last)
-        self._results = Results()
-        self._saves: Saves | None = None
-        self._holders = table_of(last) if last else []
-        """Who has each chunk. Until a view is restored, that is not what its placement says."""
-        # The last coordinator may have died half-way through a rollback. A new view makes that harmless.
-        self._urgent = ["a new coordinator took over"] if last else []
-        self._causes: list[str] = []
-        self._halting = False
-        self._disk_jobs = self._earlier_commits = 0
         self._clock = Watchdog(settings.cluster, now)
-        self._paused_at = self._activated_at = self._proposed_at = self._saved_at = now
+        self.views = Views(settings, self.roster, self._clock, last, now)
+        self.saving = Checkpointing(settings, saved, now)
+        self._results = Results()
         self._now = now
         self._out: list[e.Effect] = []
-        for member in last.members.values() if last else ():
-            self.roster.entries[member.id] = RosterEntry(member, now, awaited=True)
+        """The effects of the event that is being handled."""
 
     def handle(self, event: e.Event, now: float) -> list[e.Effect]:
         """Raises `Refused` for a message that no correct member sends."""
-        self._now, self._out = now, []
+        self._now, self._out, change = now, [], self.views.change
         if self.ended:
             if isinstance(event, e.Heard) and isinstance(event.message, m.Hello):
                 self._out.append(Send(event.sender, m.Stop(self.ended.outcome)))
@@ -73,21 +61,21 @@ class Coordinator:
             case e.Heard(sender, message, arrays):
                 self._heard(sender, message, arrays)
                 if isinstance(message, m.Part | m.Fetch | m.SaveRows | m.FetchRows):
-                    return self._out
-            case e.Disconnected(member) if member in self.roster.entries:
-                self.roster.entries[member].connected = False
+                    return self._out  # These come by the thousand, and cannot make a new view necessary.
+            case e.Disconnected(member):
+                self.roster.disconnect(member)
             case e.Registered(members):
-                self.roster.registered = members
-            case e.Published(number) if self.change and number == self.change.view.number:
-                self._emit(self.change.published())
-            case e.Found(number, step):
-                self._disk_jobs -= 1
-                if self.change and number == self.change.view.number:
-                    self._found(self.change, step)
+                self.roster.register(members)
+            case e.Published(number) if change and number == change.view.number:
+                self._advance(change.published())
+            case e.Found():
+                self._found(event)
             case e.Committed():
                 self._committed(event)
-            case e.Interrupt() if not self.stopping:
+            case e.Interrupt():
                 self._interrupt(event)
+            case e.End():
+                self.ended = event
             case e.Tick():
                 self._watch_deadlines()
         if not self.ended:
@@ -95,330 +83,246 @@ class Coordinator:
         return self._out
 
     @property
+    def view(self) -> View | None:
+        return self.views.view
+
+    @property
     def model(self) -> Model | None:
         return self._admission.model
 
     @property
     def steps(self) -> int:
-        """The step at which the job ends; 0 until a worker has said."""
-        return 0 if self.model is None else self.view.last_step(self.model) if self.view else self.model.steps
+        """The step at which the job ends, or 0 until a worker has declared the model."""
+        if self.model is None:
+            return 0
+        return self.view.last_step(self.model) if self.view else self.model.steps
 
     @property
     def winding_up(self) -> bool:
         """Whether the job is about to lose its servers or its lone worker, and must save what they hold."""
         return bool(self.stopping) or last_holders_leave(self.roster, self.view, self._now)
 
-    def _emit(self, effects: Sequence[e.Effect]) -> None:
-        """For the effects of view changes and saves, which count as progress."""
-        self._disk_jobs += sum(isinstance(effect, e.Commit | e.FindCheckpoint) for effect in effects)
-        self._clock.moved_at = self._now if effects else self._clock.moved_at
+    def waiting_for(self) -> str | None:
+        """Returns in words what keeps steps from being finished right now."""
+        if self.ended:
+            return None
+        slow = self._now - self._clock.stepped_at >= 1
+        return wait_in_words(
+            self.views, self.saving, self._results, self.roster, self.step, slow=slow, last=self.winding_up
+        )
+
+    def _advance(self, effects: Sequence[e.Effect]) -> None:
+        """Emits the effects of a view change or a checkpoint, which show that the job is not stuck."""
+        self.saving.count_jobs(effects)
+        if effects:
+            self._clock.moved(self._now)
         self._out += effects
 
-    def _pass_on(self, effects: Sequence[e.Effect]) -> None:
+    def _emit(self, effects: Sequence[e.Effect]) -> None:
         for effect in effects:
             if isinstance(effect, e.End):
                 self._end(effect.outcome, effect.reason)
             else:
                 self._out.append(effect)
 
-    def _note(self, kind: str, text: str, **facts: object) -> None:
-        self._out.append(e.Note(kind, text, facts))
-
-    def _end(self, outcome: m.Outcome, reason: str = "") -> None:
-        if not self.ended:
-            self.ended = e.End(outcome, reason)
-            self._out += [*(self._saves.abandon() if self._saves else ()), self.ended]
-
-    def _stop(self, detail: str) -> None:
-        failure = self.stopping.failure if self.stopping else None
-        self._end("failed" if failure else "interrupted", f"{failure}; {detail}" if failure else detail)
-
     # What members say.
 
     def _heard(self, sender: str, message: m.Message, arrays: Sequence[Floats]) -> None:
+        entry, change = self.roster.entries.get(sender), self.views.change
         if isinstance(message, m.Hello) and message.member.id == sender:
-            return self._hello(message)
-        entry = self.roster.entries.get(sender)
+            if entry and entry.ready and self.view and self.view.seat(sender):
+                self.views.demand(f"{message.member.name} connected again")  # It may have missed messages.
+            return self._emit(self._admission.hello(message, self._now))
         if entry is None:
             raise Refused("a message from a stranger")
-        entry.heard = self._now
+        entry.hear(message, self._now)
         if isinstance(message, m.Ready):
-            self._pass_on(self._admission.ready(entry, message, self.view))
-        elif isinstance(message, m.Leave):
-            entry.leaving = True
-        elif not isinstance(message, m.InView):
+            self._emit(self._admission.ready(entry, message, self.view))
+        elif not isinstance(message, m.InView | m.Leave):
             raise Refused(f"an unexpected {type(message).__name__}")
-        elif self.change and message.view == self.change.view.number and self.change.view.seat(sender):
-            self._heard_in_view(self.change, entry, message, arrays)
+        elif isinstance(message, m.InView) and change and change.concerns(sender, message):
+            self._heard_in_view(change, entry, message, arrays)
 
     def _heard_in_view(
         self, change: ViewChange, entry: RosterEntry, message: m.InView, arrays: Sequence[Floats]
     ) -> None:
-        sender = entry.member.id
+        sender, views, saves = entry.member.id, self.views, self.saving.saves
         match message:
             case m.Holding():
-                self._emit(change.holding(sender, message))
-            case m.Fetch(view, stamp, chunk) if change.source == "checkpoint" and chunk in self._plan.chunks:
-                self._emit([e.Load(sender, view, stamp, chunk)])
-            case m.FetchRows() if change.source == "checkpoint" and self.model:
-                if message.table >= len(self.model.tables):
-                    raise Refused("a fetch of what is not here")
-                self._emit([e.LoadRows(sender, message, len(change.view.placement))])
+                self._advance(change.holding(sender, message))
+            case m.Fetch() | m.FetchRows() if change.source == "checkpoint":
+                self._advance([change.load(sender, message)])
             case m.Restored():
                 if change.restored(sender):
                     self._restored(change)
-            case m.Part() if self._saves:
-                self._emit(self._saves.part(sender, message, arrays))
-            case m.SaveRows() | m.RowsSaved() if self._saves:
-                self._emit(self._saves.rows(sender, message, arrays))
+            case m.Part() if saves:
+                self._advance(saves.part(sender, message, arrays))
+            case m.SaveRows() | m.RowsSaved() if saves:
+                self._advance(saves.rows(sender, message, arrays))
+            case m.Missed() if saves:
+                self._advance(saves.missed(message))
             case m.Full(_, reason):
-                if not self.stopping:
-                    self._interrupt(e.Interrupt(f"{entry.member.name} is out of memory: {reason}"))
-            case m.Missed() if self._saves:
-                self._emit(self._saves.missed(message))
+                self._interrupt(e.Interrupt(f"{entry.member.name} is out of memory: {reason}"))
             case m.Evaluated() if entry.member.role == "worker":
-                self._pass_on(self._results.evaluated(change.view, sender, message, self.steps))
+                self._emit(self._results.evaluated(change.view, sender, message, self.steps))
                 self._finish_if_done()
             case m.Broken(view, peer) if peer in change.view.members:
-                self._broken(entry, self.roster.entries[peer], view)
+                views.link_broke(entry, self.roster.entries[peer], view, self._now)
             case m.Quit(_, step):
-                self._proposer.early_end = step
-                self._urgent.append(
-                    f"the script of {entry.member.name} ended at step {step}, so the job does"
-                )
+                views.end_at(step, f"the script of {entry.member.name} ended at step {step}, so the job does")
             case m.NonFinite(_, step):
-                if self.model and step not in self._proposer.skipped:
-                    self._urgent.append(f"step {step} is skipped")
-                    self._pass_on(self._proposer.skip(change.view, message, self.model))
+                if step not in views.proposer.skipped:
+                    views.demand(f"step {step} is skipped")
+                    self._emit(views.proposer.skip(change.view, message, change.model))
             case _:
                 raise Refused(f"an unexpected {type(message).__name__}")
 
-    def _hello(self, hello: m.Hello) -> None:
-        member = hello.member
-        known = self.roster.entries.get(member.id)
-        if known and known.ready and self.view and self.view.seat(member.id):
-            self._urgent.append(f"{member.name} connected again")  # Messages may have been lost meanwhile.
-        self._pass_on(self._admission.hello(hello, self._now))
-
     def _beat(self, entry: RosterEntry, beat: m.Beat) -> None:
+        view, change = self.view, self.views.change
         # A lone worker answers a view change only between two steps, and has the only copy of the model.
-        awaited = self.active or bool(self.change and entry.member.id in self.change.unanswered)
+        awaited = self.views.active or bool(change and entry.member.id in change.unanswered)
         if beat.moved != entry.beat.moved or (beat.state in m.BUSY and awaited):
-            self._clock.moved_at = self._now
-        if (beat.step, beat.state, beat.moved) != (entry.beat.step, entry.beat.state, entry.beat.moved):
-            entry.at_step_since = self._now
-        entry.beat, entry.heard = beat, self._now
-        if self.view and self.active and (own := [r for r in beat.records if r.view == self.view.number]):
+            self._clock.moved(self._now)
+        entry.hear(beat, self._now)
+        if view and self.views.active and (own := [r for r in beat.records if r.view == view.number]):
             self.step = max(self.step, own[-1].step)
             self._clock.stepped(self._now)
-            sync = self.view.sync
-            if not (MODES[sync.mode].hands_out_batches or self.view.solo or self.settings.local_data):
-                self._proposer.balancer.observe(entry.member.id, own, self.view.number, sync.period)
-
-    def _broken(self, reporter: RosterEntry, peer: RosterEntry, view: int) -> None:
-        if peer.dismissed:
-            return
-        self._urgent.append(f"the link from {reporter.member.name} to {peer.member.name} broke")
-        if self.roster.absence(peer.member.id, self._now):
-            return  # The link is not to blame. The view must change even so, should the peer come back.
-        ends = self.roster.strike(reporter.member.id, peer.member.id, view, self._now)
-        stuck = self._clock.fruitless >= STUCK_VIEWS
-        if blamed := to_leave_out(ends, self.roster, self._holders, self._now, stuck=stuck):
-            self.roster.bar(blamed, self._now)
+            self.views.proposer.observe(view, entry.member.id, own)
 
     # View changes.
 
     def _reconsider(self) -> None:
-        roster, now = self.roster, self._now
-        self._pass_on(self._admission.dismiss_leavers(self.view))
+        """Runs after nearly every event, and publishes a new view if that is called for."""
+        roster, views, now = self.roster, self.views, self._now
+        self._emit(self._admission.dismiss_leavers(self.view))
         roster.lift_bans(now)
-        waited = now - self._clock.blocked_at if self.obstacle else 0.0
         if self.stopping and self.view and all(roster.is_dead(seat.member.id) for seat in self.view.servers):
-            return None if self._disk_jobs else self._give_up_saving("nobody is left who holds the model")
-        needed = not self.winding_up
-        found = quorum(
-            self.settings, roster, self.view, self._holders, now, waited=waited, need_worker=needed
-        )
-        self._pass_on(self._admission.report_losses(found.lost))
-        obstacle = found.obstacle or (None if self.model else "a worker to say what the model is")
-        if obstacle and not self.obstacle:
-            self._clock.blocked_at = self._now
-        self.obstacle = obstacle
-        if obstacle or self.model is None:
+            if not self.saving.disk_jobs:
+                self._give_up_saving("nobody is left who holds the model")
             return
-        if self.view is None:
-            return self._change(found, self.model, [])
-        left = [f"{self.view.members[i].name} left ({why})" for i, why in found.lost.items()]
-        leaving = [entry.member.name for entry in roster.leavers()]
-        if leaving and self.active:
-            left.append(f"{listing(leaving)} asked to leave")
-        if left or self._urgent:
-            self._change(found, self.model, left or self._urgent)
-        elif self.active and now - self._activated_at > SETTLE_SECONDS and self.step < self.steps:
-            proposal = self._proposer.better(self.view, found, self.model, now)
-            if proposal:
-                self._publish(proposal[0], self.model, [proposal[1]])
+        found, before = views.survey(self.model, now, need_worker=not self.winding_up), views.change
+        self._emit(self._admission.report_losses(found.lost))
+        if views.obstacle or self.model is None:
+            return
+        self._emit(views.reconsider(found, self.model, self.step, now, bool(self.stopping)))
+        if views.change is not before:
+            self._clock.moved(now)
+            self._out += self.saving.leave_view()
+            self._results = Results()
 
-    def _change(self, found: Quorum, model: Model, causes: list[str]) -> None:
-        if not self._clock.allows_another_view():
-            return self._end("failed", f"no step finished in {MAX_FRUITLESS_VIEWS} views; last, {causes[0]}")
-        if self.view and self.stopping and model.tables:  # Copies that were under way may not fit.
-            self.view = held_by(self.view, self._holders)
-        view = self._proposer.needed(self.view, found, model)
-        self._publish(view, model, causes, since=self._clock.stepped_at if found.lost else self._now)
-
-    def _publish(self, view: View, model: Model, causes: list[str], since: float | None = None) -> None:
-        if self.active or not self.change:
-            self._causes, self._paused_at = [], self._now if since is None else since
-        self._causes += [cause for cause in causes if cause not in self._causes]
-        for member_id, member in view.members.items() if self.view else ():
-            if self.view and not self.view.seat(member_id):
-                self._note("joined", f"{member.name} on {member.host} joined", member=member.name)
-        if self.change is None:
-            self._plan: Plan = Plan(model.tensors, view.chunk_values)
-        self._emit([*(self._saves.abandon() if self._saves else ()), e.Publish(view)])
-        self._earlier_commits += len(self._saves.committing) if self._saves else 0
-        self.view, self.change, self._proposed_at = view, ViewChange(view, model, self._plan), self._now
-        self.active = self._halting = False
-        self._saves, self._results, self._urgent = None, Results(), []
-        members = set(view.members)
-        self._holders = [[holder for holder in row if holder in members] for row in self._holders]
-        self.roster.forget_departed(members)
-
-    def _found(self, change: ViewChange, step: int | None) -> None:
-        self.saved = step or 0
+    def _found(self, found: e.Found) -> None:
+        """The servers had no complete version, and the disk has now looked for a checkpoint."""
+        change = self.views.change
+        if change is None or found.view != change.view.number:
+            return self.saving.found(found.step, current=False)
+        self.saving.found(found.step, current=True)
         if self.stopping:
-            self.step = max(self.step, self.saved)  # A resumed job may stop before it has loaded.
+            self.step = max(self.step, self.saving.saved)  # A resumed job may stop before it has loaded.
             self._stop("there was nothing new to save")
-        elif step is None and not change.view.workers:
-            self._hand_back()
+        elif found.step is None and not change.view.workers:
+            self._release_last_servers()
         else:
-            self._emit(change.found(step))
+            self._advance(change.found(found.step))
 
     def _restored(self, change: ViewChange) -> None:
-        assert self.model is not None
-        view, step = change.view, change.stamp.step
+        """Every server has the chosen version. Steps go on from it, unless it is only to be saved."""
+        views, view, step = self.views, change.view, change.stamp.step
         redone = max(self.step, change.newest_step, step) - step
-        self.step, self._holders = step, table_of(view)
-        self._saves = Saves(view, self.model, self._plan, self.settings.checkpoints)
-        if self._halting or self.winding_up:
-            self._halting = True
-            return self._emit(self._saves.arm(step))
-        if not view.workers:
-            return self._urgent.append("the view has no worker")
-        if view.end is not None and step > view.end:  # In async mode, other groups went on meanwhile.
-            self._proposer.early_end = step
-            return self._urgent.append(f"the job ends at step {step}")
-        self.active, self._activated_at, self._clock.stepped_at = True, self._now, self._now
-        self._saved_at = self._saved_at if self.has_run else self._now
-        self.has_run = True
-        self._proposer.balancer.restart(self._now)
-        self._emit(self._saves.start(step, self.saved, timed=bool(self.settings.checkpoint_seconds)))
-        self._emit([Send(member, m.Activate(view, change.stamp)) for member in view.members])
-        self._out.append(view_note(change, self._causes, self._now - self._paused_at, redone))
-        self._pass_on(self._admission.dismiss_relieved(view))
+        self.step = step
+        views.restored(view)
+        saves = self.saving.enter_view(change)
+        if self.saving.halting or self.winding_up:
+            self.saving.set_halting(True)
+            self._advance(saves.arm(step))
+        elif not view.workers:
+            views.demand("the view has no worker")
+        elif view.end is not None and step > view.end:  # In async mode, other groups went on meanwhile.
+            views.end_at(step, f"the job ends at step {step}")
+        else:
+            self._advance(self.saving.start(step, self._now, first=not views.has_run))
+            self._advance(views.activate(change, redone, self._now))
+            self._emit(self._admission.dismiss_relieved(view))
 
     # Saving and ending.
 
     def _committed(self, committed: e.Committed) -> None:
-        self._disk_jobs, self._clock.moved_at = self._disk_jobs - 1, self._now
-        step, self._saved_at = committed.stamp.step, self._now
-        if committed.error and not self._results.final_error:
-            self._note("error", f"step {step} could not be saved: {committed.error}", step=step)
-        elif not committed.error:
-            self.saved = step
-        if self._earlier_commits:  # They come first, and may have this view's stamp but not its state.
-            self._earlier_commits -= 1
+        step, error = committed.stamp.step, committed.error
+        self._clock.moved(self._now)
+        if error and not self._results.final_error:
+            self._out.append(e.Note("error", f"step {step} could not be saved: {error}", {"step": step}))
+        if (effects := self.saving.committed(committed, self._now)) is None:
             return
-        if self._saves is None or committed.stamp not in self._saves.committing:
-            return
-        self._emit(self._saves.committed(committed.stamp))
-        if self._halting and step == self.step:
+        self._advance(effects)
+        if self.saving.halting and step == self.step:
             if self.stopping:
-                self._stop(committed.error or f"a checkpoint holds step {step}")
+                self._stop(error or f"a checkpoint holds step {step}")
             else:
-                self._hand_back()
-        elif step == self.steps and self.active:
-            self._results.final_saved, self._results.final_error = not committed.error, committed.error or ""
-            if committed.error:  # The servers keep the model while the user makes room.
-                self._clock.unsaved_at = self._clock.unsaved_at or self._now
+                self._release_last_servers()
+        elif step == self.steps and self.views.active:
+            self._results.final_written(error)
+            if error:  # The servers keep the model while the user makes room.
+                self._clock.could_not_save(self._now)
             self._finish_if_done()
 
-    def _hand_back(self) -> None:
-        """The last servers leave. Whoever comes next starts from the checkpoint."""
-        self._halting = False
-        self._urgent.append("the last server left")
-        self._pass_on([dismiss(entry) for entry in self.roster.leavers()])
+    def _release_last_servers(self) -> None:
+        """Lets the last servers leave. Whoever comes next starts from the checkpoint."""
+        self.saving.set_halting(False)
+        self.views.demand("the last server left")
+        self._emit([entry.dismiss() for entry in self.roster.leavers()])
 
     def _finish_if_done(self) -> None:
         if self._results.complete:
             self._end("failed" if self._results.failure else "finished", self._results.failure)
 
     def _interrupt(self, interrupt: e.Interrupt) -> None:
-        self.stopping, self._clock.moved_at = interrupt, self._now
-        self._urgent.append("the job is stopping")
+        """Begins to stop the job, by way of a last view in which the model is saved."""
+        if self.stopping:
+            return
+        self.stopping = interrupt
+        self._clock.moved(self._now)
+        self.views.demand("the job is stopping")
         if self.view is None:
             self._stop("no step had been taken")
         elif self._results.final_saved:
             self._stop("the model is saved")
 
     def _give_up_saving(self, why: str) -> None:
-        if self.saved >= self.step:
-            self.step = self.saved
-            self._stop(f"a checkpoint holds step {self.saved}" if self.saved else "no step had been taken")
+        if (saved := self.saving.saved) >= self.step:
+            self.step = saved
+            self._stop(f"a checkpoint holds step {saved}" if saved else "no step had been taken")
         else:
             self._stop(f"no checkpoint could be taken: {why}")
 
-    def _wait(self) -> Wait:
-        if self._disk_jobs:
-            return "disk"
-        if self.stopping:
-            return "stop"
-        if self.obstacle or self.change is None:
-            return "members" if self.view else "start"
-        if self._results.final_error and self._saves and not self._saves.is_armed(self.steps):
-            return "room"
-        return "registry" if self.change.phase == "publishing" else "messages"
+    def _stop(self, detail: str) -> None:
+        failure = self.stopping.failure if self.stopping else None
+        self._end("failed" if failure else "interrupted", f"{failure}; {detail}" if failure else detail)
+
+    def _end(self, outcome: m.Outcome, reason: str = "") -> None:
+        if not self.ended:
+            self.ended = e.End(outcome, reason)
+            self._out += [*self.saving.leave_view(), self.ended]
 
     def _watch_deadlines(self) -> None:
-        wait, change, now, unstored = self._wait(), self.change, self._now, self._now - self._proposed_at
-        if overdue := self._clock.overdue(wait, now, bool(self.obstacle)):
+        views, saving, change, now = self.views, self.saving, self.views.change, self._now
+        wait = kind_of_wait(views, saving, self._results, self.steps, stopping=bool(self.stopping))
+        unstored = now - views.proposed_at > REGISTRY_PATIENCE
+        if overdue := self._clock.overdue(wait, now, bool(views.obstacle)):
             text = f"waited {overdue.after} for {self.waiting_for()}"
             if wait == "stop":
                 self._give_up_saving(text)
             elif not overdue.fatal:
-                self._urgent.append(text)
-            elif wait in ("members", "registry", "messages") and self.step > self.saved:
+                views.demand(text)
+            elif wait in ("members", "registry", "messages") and self.step > saving.saved:
                 self._interrupt(e.Interrupt(text))
             else:
                 self._end("failed", text)
-        elif wait == "room" and self._saves and now - self._clock.moved_at > 1:
-            self._emit(self._saves.arm(self.steps, with_state=False))
-        elif self.active and self._saves and self.step > self.saved:
-            if 0 < self.settings.checkpoint_seconds < now - self._saved_at:
-                self._emit(self._saves.arm_soon(self.step))
-        elif change and change.phase == "publishing" and self.winding_up and unstored > REGISTRY_PATIENCE:
+        elif wait == "room" and saving.saves and now - self._clock.moved_at > 1:
+            self._advance(saving.saves.arm(self.steps, with_state=False))
+        elif views.active and self.step > saving.saved:
+            self._advance(saving.arm_if_due(self.step, now))
+        elif change and change.phase == "publishing" and self.winding_up and unstored:
             # No step is taken in this view, so it does no harm if another coordinator reuses its number.
-            self._halting = True
-            self._emit(change.published())
-        if self.active or (self.view and self.view.solo):
-            self._pass_on(self._admission.dismiss_stuck(self.view, now))
-
-    def waiting_for(self) -> str | None:
-        """What keeps steps from being finished right now, in words."""
-        if self.ended:
-            return None
-        if self.obstacle or self.change is None:
-            return self.obstacle
-        busy = busy_with(self.roster.seated(self.view))
-        if busy and self.change.phase == "asking" and self.change.view.solo:
-            return f"{busy}, since only that worker has the model" + (" to save" if self.winding_up else "")
-        if reason := change_waits_for(self.change):
-            return reason
-        if self._results.final_error:
-            return f"the model to be saved, which failed: {self._results.final_error}"
-        if self._halting or self._results.final_tested:
-            return f"step {self.step} to be written to disk"
-        if self._now - self._clock.stepped_at < 1:
-            return None
-        return busy or f"the servers' replies at step {self.step}"
+            saving.set_halting(True)
+            self._advance(change.published())
+        if views.active or (self.view and self.view.solo):
+            self._emit(self._admission.dismiss_stuck(self.view, now))

@@ -1,9 +1,11 @@
 """What the next view should be: at once when one is needed, and at leisure when a better one is possible."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from pscluster.common.model.tensors import Model
-from pscluster.common.protocol.messages import NonFinite
+from pscluster.common.protocol.messages import NonFinite, StepRecord
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.balance import Balancer
@@ -16,7 +18,7 @@ REMEMBERED_SKIPS = 64
 
 
 class Proposer:
-    """Keeps what passes from one view to the next: measured speeds, skipped steps and an early end."""
+    """Plans views for `Views`. It owns what outlasts each: measured speeds, skipped steps, an early end."""
 
     def __init__(self, settings: Settings, last: View | None) -> None:
         self._settings = settings
@@ -24,8 +26,17 @@ class Proposer:
         uneven = max(shares, default=0) - min(shares, default=0) > 1
         self.balancer = Balancer(settings.cluster.balance, uneven)
         self.skipped = last.skipped if last else ()
-        self.early_end = last.end if last else None
+        self._early_end = last.end if last else None
         self._considered: set[str] = set()
+        """The members that were there when `better` last planned a view."""
+
+    def observe(self, view: View, worker: str, records: Sequence[StepRecord]) -> None:
+        """Passes a worker's times to the balancer, if this job's shares may follow them."""
+        if not (MODES[view.sync.mode].hands_out_batches or view.solo or self._settings.local_data):
+            self.balancer.observe(worker, records, view.number, view.sync.period)
+
+    def end_at(self, step: int) -> None:
+        self._early_end = step
 
     def skip(self, view: View, report: NonFinite, model: Model) -> list[Effect]:
         """Marks a step as skipped in all later views. Too many in a row end the job."""
@@ -43,12 +54,12 @@ class Proposer:
         return [note, End("failed", reason)]
 
     def needed(self, last: View | None, found: Quorum, model: Model) -> View:
-        """Copies nothing, unless a server has to hand over its chunks."""
+        """Returns a view that repairs `last`. It copies nothing, unless a server hands over its chunks."""
         self._considered = set()
         return self._plan(last, found, model, repair_only=not any(entry.leaving for entry in found.servers))
 
     def better(self, view: View, found: Quorum, model: Model, now: float) -> tuple[View, str] | None:
-        """A view with joiners, all copies or new shares, and its cause; or None if `view` is as good."""
+        """Returns a view with joiners, all copies or new shares, and its cause. None if `view` is as good."""
         rebalance = self.balancer.review(view, found.workers, model.batch, now)
         here = {entry.member.id for entry in (*found.workers, *found.servers)}
         if not rebalance and here == self._considered:
@@ -65,10 +76,13 @@ class Proposer:
         workers = found.workers
         if repair_only and last:  # Those who wait to join may wait a little longer.
             workers = [entry for entry in workers if last.seat(entry.member.id)] or workers
-        by = shares_by_data if self._settings.local_data else self.balancer.shares
         if MODES[model.sync.mode].hands_out_batches:
             shares = shares_in_groups(workers, model)
+        elif not workers:
+            shares = {}
+        elif self._settings.local_data:
+            shares = shares_by_data(workers, model.batch)
         else:
-            shares = by(workers, model.batch) if workers else {}
+            shares = self.balancer.shares(workers, model.batch)
         arguments = (self._settings, model, last, workers, found.servers, shares, self.skipped)
-        return replace(next_view(*arguments, repair_only=repair_only), end=self.early_end)
+        return replace(next_view(*arguments, repair_only=repair_only), end=self._early_end)

@@ -6,6 +6,8 @@ from pscluster.psserver.coordinator.events import Effect, Tested
 
 
 class Results:
+    """Tells the `Coordinator` when the job is done: its last step is both tested and saved."""
+
     def __init__(self) -> None:
         self.final_tested = self.final_saved = False
         self.final_error = ""
@@ -17,6 +19,9 @@ class Results:
     @property
     def complete(self) -> bool:
         return self.final_tested and self.final_saved
+
+    def final_written(self, error: str | None) -> None:
+        self.final_saved, self.final_error = not error, error or ""
 
     def evaluated(self, view: View, sender: str, evaluated: Evaluated, last_step: int) -> list[Effect]:
         """Adds the parts up in the workers' order, once all have come. All groups share the last test."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from pscluster.common.protocol.messages import Beat, Ready
+from pscluster.common.protocol.messages import Beat, Dismiss, Leave, Message, Ready, Send
 from pscluster.common.protocol.view import Member, Role, View
 from pscluster.common.spec.cluster import ClusterSpec
 
@@ -14,34 +14,67 @@ REMEMBERED_DEPARTED = 64
 
 @dataclass
 class RosterEntry:
+    """What the coordinator knows about one incarnation of a member."""
+
     member: Member
     heard: float
+    """When its last message came."""
     connected: bool = False
     awaited: bool = False
     """It is in the view that an earlier coordinator left, and has had no time to find this one."""
     ready: Ready | None = None
     beat: Beat = field(default_factory=lambda: Beat("starting"))
     at_step_since: float = 0.0
+    """When its beats last showed any change."""
     leaving: bool = False
     dismissed: bool = False
     barred_until: float = 0.0
     bans: int = 0
 
+    def hear(self, message: Message, now: float) -> None:
+        self.heard = now
+        if isinstance(message, Leave):
+            self.leaving = True
+        elif isinstance(message, Beat):
+            last, self.beat = self.beat, message
+            if (message.step, message.state, message.moved) != (last.step, last.state, last.moved):
+                self.at_step_since = now
+
+    def admit(self, ready: Ready) -> None:
+        self.ready, self.awaited = ready, False
+
+    def dismiss(self, status: int = 0, reason: str = "it asked to leave") -> Send:
+        self.dismissed = True
+        return Send(self.member.id, Dismiss(status, reason))
+
 
 class Roster:
-    def __init__(self, cluster: ClusterSpec) -> None:
+    """Owns an entry for each member that has greeted the coordinator, and says which are fit for a view."""
+
+    def __init__(self, cluster: ClusterSpec, last: View | None = None, now: float = 0.0) -> None:
+        """The members of `last`, the view of an earlier coordinator, get some time to find this one."""
         self._cluster = cluster
-        self.entries: dict[str, RosterEntry] = {}
+        earlier = last.members if last else {}
+        self.entries = {i: RosterEntry(member, now, awaited=True) for i, member in earlier.items()}
         self.registered: frozenset[str] = frozenset()
+        """The members that have a session in the registry."""
         self._strikes: dict[frozenset[str], tuple[float, int]] = {}
+        """For each link that has stalled, when and in which view it last did."""
 
     def greet(self, member: Member, now: float) -> RosterEntry:
         entry = self.entries.setdefault(member.id, RosterEntry(member, now))
-        entry.connected, entry.heard = True, now
+        entry.connected, entry.heard, entry.dismissed = True, now, False
         return entry
 
+    def disconnect(self, member_id: str) -> None:
+        if member_id in self.entries:
+            self.entries[member_id].connected = False
+
+    def register(self, members: frozenset[str]) -> None:
+        self.registered = members
+
     def absence(self, member_id: str, now: float) -> str | None:
-        """Why a member cannot be in the next view, in words; None if it can."""
+        """Returns in words why a member cannot be in the next view, or None if it can."""
         entry = self.entries[member_id]
         if entry.dismissed:
             return "it asked to leave" if entry.leaving else "it was told to exit"
@@ -63,7 +96,7 @@ class Roster:
         return expected and now - entry.heard < self._cluster.session_timeout and not self.is_dead(member_id)
 
     def is_dead(self, member_id: str) -> bool:
-        """More than a suspicion: it was sent away, or a restart has taken its name."""
+        """Returns whether a member is gone for certain: it was sent away, or a restart has its name."""
         entry = self.entries[member_id]
         return entry.dismissed or (
             not entry.connected
@@ -73,7 +106,7 @@ class Roster:
         )
 
     def present(self, role: Role, now: float) -> list[RosterEntry]:
-        """In an order that does not depend on who came first, so that sums are the same in every run."""
+        """Returns the members that are fit for a view. They are sorted by name, so that sums repeat."""
         found = [e for i, e in self.entries.items() if e.member.role == role and not self.absence(i, now)]
         return sorted(found, key=lambda e: (len(e.member.name), e.member.name, e.member.id))
 
@@ -81,7 +114,7 @@ class Roster:
         return [self.entries[member] for member in view.members] if view else []
 
     def leavers(self) -> list[RosterEntry]:
-        """Those who have asked to leave and have had no answer."""
+        """Returns the members that have asked to leave and have had no answer."""
         return [entry for entry in self.entries.values() if entry.leaving and not entry.dismissed]
 
     def strike(self, reporter: str, peer: str, view: int, now: float) -> list[str]:
@@ -109,7 +142,7 @@ class Roster:
         entry.bans += 1
 
     def lift_bans(self, now: float) -> None:
-        """Where nobody else has its role, a member with a bad link is better than none."""
+        """Lets a barred member back in if nobody else has its role: a bad link is better than none."""
         barred = [entry for entry in self.entries.values() if now < entry.barred_until]
         for entry in [entry for entry in barred if not self.present(entry.member.role, now)]:
             entry.barred_until = 0.0

@@ -22,9 +22,9 @@ def job_state(machine: Coordinator) -> str:
         return machine.ended.outcome
     if machine.stopping:
         return "stopping"
-    if machine.active and not machine.obstacle:
+    if machine.views.active and not machine.views.obstacle:
         return "running"
-    return "recovering" if machine.has_run else "starting"
+    return "recovering" if machine.views.has_run else "starting"
 
 
 def _member(machine: Coordinator, entry: RosterEntry, now: float) -> Status:
@@ -96,7 +96,7 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
     step_seconds = max((w["compute_seconds"] + w["wait_seconds"] for w in workers if w["share"]), default=0)
     state, waiting_for = job_state(machine), machine.waiting_for()
     stepping = bool(step_seconds) and state in ("running", "finished")
-    sync = machine.model.sync if machine.model else Sync()
+    sync = view.sync if view else machine.model.sync if machine.model else Sync()
     groups = len({seat.group for seat in view.workers}) if view else 0
     by_clock = history.progress.step_seconds or step_seconds / sync.period / max(groups, 1)
     left = round((steps - machine.step) * by_clock, 1) if steps and by_clock and state == "running" else None
@@ -113,7 +113,7 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
         "replicas": min(map(len, view.placement)) if view else 0,
         "mode": sync.mode,
         "codec": sync.codec,
-        "checkpoint_step": machine.saved or None,
+        "checkpoint_step": machine.saving.saved or None,
         "waiting_for": waiting_for,
         "limit": cause if stepping else f"The job is waiting for {waiting_for}." if waiting_for else None,
         "seconds": round(time.time() - history.started, 3),

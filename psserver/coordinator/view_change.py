@@ -6,34 +6,45 @@ from typing import Literal
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Model
 from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.messages import COORDINATOR, Send
+from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
 from pscluster.common.protocol.view import Stamp, View
 from pscluster.common.tables.terms import bucket_chunks
-from pscluster.psserver.coordinator.events import Effect, FindCheckpoint
+from pscluster.psserver.coordinator.events import Effect, FindCheckpoint, Load, LoadRows
 
 
 class ViewChange:
+    """Takes one view through its phases. The `Coordinator` passes it the answers that it waits for.
+
+    A fault in any phase throws this object away, and the next view starts again from the first phase.
+    """
+
     def __init__(self, view: View, model: Model, plan: Plan) -> None:
-        self.view, self._model = view, model
+        self.view, self.model, self.plan = view, model, plan
         self._buckets = bucket_chunks(model, view)
         self._chunks = [*plan.chunks, *self._buckets]
         self.phase: Literal["publishing", "asking", "finding", "restoring", "restored"] = "publishing"
         self.unanswered = {seat.member.id for seat in view.servers}
         self.stamp = Stamp(0, view.number)
+        """The version that the view goes on from, once that has been chosen."""
         self.source: Literal["servers", "checkpoint", "start"] = "servers"
         self.newest_step = 0
         """The newest version of any chunk, which shows how many steps are done again."""
         self.copied = 0
+        """How many chunks the servers have to fetch."""
         self._holders: dict[Stamp, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+
+    def concerns(self, sender: str, message: m.InView) -> bool:
+        return message.view == self.view.number and self.view.seat(sender) is not None
 
     def published(self) -> list[Effect]:
         """Servers hear of a view only once it is stored, so no two views ever have one number."""
         if self.phase != "publishing":
             return []
         self.phase = "asking"
-        return [Send(seat.member.id, m.Prepare(self.view, self._model)) for seat in self.view.servers]
+        return [Send(seat.member.id, m.Prepare(self.view, self.model)) for seat in self.view.servers]
 
     def holding(self, sender: str, holding: m.Holding) -> list[Effect]:
+        """Once all servers have answered, picks the newest version of which every chunk has survived."""
         if self.phase != "asking" or sender not in self.unanswered:
             return []
         self.unanswered.remove(sender)
@@ -46,7 +57,7 @@ class ViewChange:
         complete = [stamp for stamp, held in self._holders.items() if held.keys() == set(self._chunks)]
         if not complete:
             self.phase = "finding"
-            return [FindCheckpoint(self.view, self._model)]
+            return [FindCheckpoint(self.view, self.model)]
         # A backup that has missed only the last step would have to copy whole buckets. No worker has had that
         # step, and doing it again costs far less.
         newest = max(complete)
@@ -67,6 +78,14 @@ class ViewChange:
         seeds = self.view.workers[:1] if step is None else ()
         return [*self._restore(), *(Send(seat.member.id, m.Seed(self.view)) for seat in seeds)]
 
+    def load(self, sender: str, fetch: m.Fetch | m.FetchRows) -> Effect:
+        """Has the disk answer a server that asks for a part of the checkpoint."""
+        if isinstance(fetch, m.Fetch) and fetch.chunk in self.plan.chunks:
+            return Load(sender, fetch.view, fetch.stamp, fetch.chunk)
+        if isinstance(fetch, m.FetchRows) and fetch.table < len(self.model.tables):
+            return LoadRows(sender, fetch, len(self.view.placement))
+        raise Refused("a fetch of what is not here")
+
     def restored(self, sender: str) -> bool:
         """Returns True when the last server confirms. Every one counts, backups and former owners too."""
         if self.phase != "restoring":
@@ -77,11 +96,13 @@ class ViewChange:
         return not self.unanswered
 
     def _restore(self) -> list[Effect]:
+        """Tells each server where to fetch what it lacks: from the least busy holder, or from the disk."""
         self.phase = "restoring"
         self.unanswered = {seat.member.id for seat in self.view.servers}
         sources: dict[str, dict[int, str]] = {seat.member.id: {} for seat in self.view.servers}
         served: Counter[str] = Counter()
-        for chunk in self._chunks if self.source != "start" else ():
+        existing = [] if self.source == "start" else self._chunks  # At the start, a worker sends them all.
+        for chunk in existing:
             holders = self._holders[self.stamp][chunk]
             for owner in self.view.owners(chunk):
                 if owner not in holders:

@@ -14,20 +14,37 @@ Wait = Literal["disk", "stop", "start", "members", "room", "registry", "messages
 
 class Overdue(NamedTuple):
     fatal: bool
-    """If not, a new view may cure it."""
+    """Whether the job must end. Otherwise a new view may cure the wait."""
     after: str
+    """In words, the deadline that has passed."""
 
 
 class Watchdog:
+    """Remembers when the job last made each kind of progress. The `Coordinator` asks it at every tick."""
+
     def __init__(self, cluster: ClusterSpec, now: float) -> None:
         self._cluster = cluster
         self.moved_at = now
         """When the job last showed life: a message on the data path, a busy worker, or an effect."""
         self.stepped_at = self.blocked_at = now
-        self.unsaved_at: float | None = None
+        """When a step last finished, and since when the next view has had to wait for a member."""
+        self._unsaved_at: float | None = None
         """When the final model first failed to be written."""
         self._stalls = self.fruitless = 0
-        """View changes since the last finished step."""
+        """Stalls, and view changes, since the last finished step."""
+
+    def moved(self, now: float) -> None:
+        self.moved_at = now
+
+    def blocked(self, now: float) -> None:
+        self.blocked_at = now
+
+    def activated(self, now: float) -> None:
+        """The time that a step takes counts from the start of its view."""
+        self.stepped_at = now
+
+    def could_not_save(self, now: float) -> None:
+        self._unsaved_at = self._unsaved_at or now
 
     def stepped(self, now: float) -> None:
         self.stepped_at = self.moved_at = now
@@ -47,7 +64,7 @@ class Watchdog:
             "disk": (self.moved_at, "step_timeout"),
             "start": (blocked_since, "start_timeout"),
             "members": (blocked_since, "recovery_timeout"),
-            "room": (self.unsaved_at or now, "recovery_timeout"),
+            "room": (self._unsaved_at or now, "recovery_timeout"),
             "registry": (self.moved_at, "recovery_timeout"),
             "messages": (self.moved_at, "stall_timeout"),
         }[wait]

@@ -48,7 +48,12 @@ class Faults:
 
     def _whole(self):
         machine = self.registry.leader and self.registry.leader.machine
-        if self.clock.now < self._over_at or not machine or not machine.active or machine.obstacle:
+        if (
+            self.clock.now < self._over_at
+            or not machine
+            or not machine.views.active
+            or machine.views.obstacle
+        ):
             return False
         alive = all(self.world.processes[member].alive for member in machine.view.members)
         return alive and min(map(len, machine.view.placement)) >= 2

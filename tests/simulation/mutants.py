@@ -10,11 +10,13 @@ from pscluster.common.protocol.accumulate import Accumulator
 from pscluster.common.protocol.snapshot import SnapshotQueue
 from pscluster.common.tables.keeper import Keeper
 from pscluster.common.tables.table import Table
+from pscluster.psserver.coordinator.checkpointing import Checkpointing
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.proposer import Proposer
 from pscluster.psserver.coordinator.roster import Roster
 from pscluster.psserver.coordinator.saves import Saves
 from pscluster.psserver.coordinator.view_change import ViewChange
+from pscluster.psserver.coordinator.views import Views
 from pscluster.psserver.shard.async_order import AsyncOrder
 from pscluster.psserver.shard.machine import Shard
 from pscluster.psserver.shard.replication import Replicator
@@ -51,10 +53,10 @@ MUTANTS = {
         {"stall"},
         [
             Edit(
-                Coordinator._change,
-                "view = self._proposer.needed(self.view, found, model)",
+                Views._replace,
+                "view = self.proposer.needed(self.view, found, model)",
                 "keep = self.view and not self.change and not found.lost\n"
-                "    view = self.view if keep else self._proposer.needed(self.view, found, model)",
+                "    view = self.view if keep else self.proposer.needed(self.view, found, model)",
             ),
             Edit(Shard._prepare, "view.number <= self.view.number", "view.number < self.view.number"),
         ],
@@ -63,9 +65,9 @@ MUTANTS = {
     "a broken link changes no view": Mutant(
         STUCK,
         [
-            Edit(Coordinator._hello, "if known and", "if False and"),
-            Edit(Coordinator._broken, "if peer.dismissed:", "if True:"),
-            Edit(Coordinator._watch_deadlines, "self._urgent.append(text)", "pass"),
+            Edit(Coordinator._heard, "if entry and", "if False and"),
+            Edit(Views.link_broke, "if peer.dismissed:", "if True:"),
+            Edit(Coordinator._watch_deadlines, "views.demand(text)", "pass"),
         ],
     ),
     "a second stall evicts nobody": Mutant(STUCK, [Edit(Roster.strike, "if not repeated:", "if True:")]),
@@ -86,15 +88,11 @@ MUTANTS = {
     "checkpoint parts are keyed by step alone": Mutant(
         {"checkpoint"},
         [
-            Edit(
-                Coordinator._publish,
-                "self._emit([*(self._saves.abandon() if self._saves else ()), e.Publish(view)])",
-                "self._emit([e.Publish(view)])",
-            ),
+            Edit(Checkpointing.leave_view, "saves.abandon()", "[]"),
             Edit(
                 Coordinator._restored,
-                "    if self._halting or",
-                "    self._saves._parts = vars(self).setdefault('_parts', {})\n    if self._halting or",
+                "    if self.saving.halting or",
+                "    saves._parts = vars(self).setdefault('_parts', {})\n    if self.saving.halting or",
             ),
             Edit(
                 Saves.part,

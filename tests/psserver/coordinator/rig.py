@@ -45,7 +45,7 @@ class Job:
         self.all_servers_say(lambda number: m.Holding(number, ()))
         self.feed(e.Found(self.view.number, None))
         self.all_servers_say(m.Restored)
-        assert self.machine.active
+        assert self.machine.views.active
 
     @property
     def view(self):

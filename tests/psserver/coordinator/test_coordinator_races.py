@@ -42,7 +42,7 @@ def test_the_only_copy_is_given_up_only_when_no_step_finishes():
         job.hear("w0", m.Beat("waiting", step, (record,)))
         job.break_link("w0", "s0")
         job.restore(Stamp(step, 1))
-        assert job.machine.active and job.machine.obstacle is None
+        assert job.machine.views.active and job.machine.views.obstacle is None
     for _ in range(3):
         job.break_link("w0", "s0")
     job.wait(31)

@@ -11,7 +11,7 @@ NAMES = ("w0", "w1", "s0", "s1")
 @pytest.fixture
 def roster():
     roster = Roster(ClusterSpec(stall_timeout=86400))
-    roster.registered = frozenset(NAMES)
+    roster.register(frozenset(NAMES))
     for name in NAMES:
         roster.greet(member(name), 0).ready = Ready()
     return roster

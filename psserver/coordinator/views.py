@@ -1,0 +1,154 @@
+"""When the view has to change, and when it is worth changing."""
+
+from pscluster.common.model.plan import Plan
+from pscluster.common.model.tensors import Model
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import Send
+from pscluster.common.protocol.view import View
+from pscluster.psserver.coordinator import events as e
+from pscluster.psserver.coordinator.event_text import listing, view_note
+from pscluster.psserver.coordinator.membership import Quorum, quorum, to_leave_out
+from pscluster.psserver.coordinator.planner import held_by, table_of
+from pscluster.psserver.coordinator.proposer import Proposer
+from pscluster.psserver.coordinator.roster import Roster, RosterEntry
+from pscluster.psserver.coordinator.view_change import ViewChange
+from pscluster.psserver.coordinator.watchdog import MAX_FRUITLESS_VIEWS, Watchdog
+
+SETTLE_SECONDS = 0.5
+"""A view change that can wait, for a joiner, new shares or new copies, comes this long after the last."""
+STUCK_VIEWS = 3
+"""After so many view changes without a finished step, a bad link is cured even at a checkpoint's cost."""
+
+
+class Views:
+    """Owns the job's newest view, and the reasons for replacing it. The `Coordinator` calls it.
+
+    Every fault has the same cure. A worker that dies in mid-step, for one, turns up among the `lost` of
+    `survey`. `reconsider` then publishes a view without it, and a `ViewChange` takes the servers back to the
+    newest version that they all have. After `activate`, the remaining workers share the batch of that step.
+    """
+
+    def __init__(
+        self, settings: e.Settings, roster: Roster, clock: Watchdog, last: View | None, now: float
+    ) -> None:
+        self._settings, self._roster, self._clock = settings, roster, clock
+        self.proposer = Proposer(settings, last)
+        self.view = last
+        self.change: ViewChange | None = None
+        """The change that leads, or has led, to `view`. A view of an earlier coordinator has none."""
+        self.active = False
+        """Whether workers have been told to take steps in `view`."""
+        self.has_run = last is not None
+        self.obstacle: str | None = None
+        """In words, what the next view has to wait for."""
+        self.proposed_at = self._paused_at = self._activated_at = now
+        self._plan: Plan | None = None
+        self._holders = table_of(last) if last else []
+        """Who has each chunk. Until a view is restored, that is not what its placement says."""
+        # The last coordinator may have died half-way through a rollback. A new view makes that harmless.
+        self._demands = ["a new coordinator took over"] if last else []
+        self._causes: list[str] = []
+        """Why steps have been paused, for the note that is written when they go on."""
+
+    def demand(self, cause: str) -> None:
+        """Makes `reconsider` replace the view, even if all of its members are still there."""
+        self._demands.append(cause)
+
+    def end_at(self, step: int, cause: str) -> None:
+        """Demands a view that ends the job at this step, short of the model's last."""
+        self.proposer.end_at(step)
+        self.demand(cause)
+
+    def link_broke(self, reporter: RosterEntry, peer: RosterEntry, view: int, now: float) -> None:
+        """Demands a new view. If the link has broken before, one of its ends is kept out for a while."""
+        if peer.dismissed:
+            return
+        self.demand(f"the link from {reporter.member.name} to {peer.member.name} broke")
+        if self._roster.absence(peer.member.id, now):
+            return  # The link is not to blame. The view must change even so, should the peer come back.
+        ends = self._roster.strike(reporter.member.id, peer.member.id, view, now)
+        stuck = self._clock.fruitless >= STUCK_VIEWS
+        if blamed := to_leave_out(ends, self._roster, self._holders, now, stuck=stuck):
+            self._roster.bar(blamed, now)
+
+    def survey(self, model: Model | None, now: float, *, need_worker: bool) -> Quorum:
+        """Returns who could be in the next view, and updates `obstacle`."""
+        waited = now - self._clock.blocked_at if self.obstacle else 0.0
+        found = quorum(
+            self._settings,
+            self._roster,
+            self.view,
+            self._holders,
+            now,
+            waited=waited,
+            need_worker=need_worker,
+        )
+        obstacle = found.obstacle or (None if model else "a worker to say what the model is")
+        if obstacle and not self.obstacle:
+            self._clock.blocked(now)
+        self.obstacle = obstacle
+        return found
+
+    def reconsider(
+        self, found: Quorum, model: Model, step: int, now: float, stopping: bool
+    ) -> list[e.Effect]:
+        """Publishes a new view if one is needed, or if a better one is possible."""
+        if self.view is None:
+            return self._replace(found, model, [], now, stopping)
+        left = [f"{self.view.members[i].name} left ({why})" for i, why in found.lost.items()]
+        leaving = [entry.member.name for entry in self._roster.leavers()]
+        if leaving and self.active:
+            left.append(f"{listing(leaving)} asked to leave")
+        if left or self._demands:
+            return self._replace(found, model, left or self._demands, now, stopping)
+        settled = (
+            self.active and now - self._activated_at > SETTLE_SECONDS and step < self.view.last_step(model)
+        )
+        if settled and (proposal := self.proposer.better(self.view, found, model, now)):
+            view, cause = proposal
+            return self._publish(view, model, [cause], now, paused_at=now)
+        return []
+
+    def restored(self, view: View) -> None:
+        """Records that every server now has the chunks that the view gives it."""
+        self._holders = table_of(view)
+
+    def activate(self, change: ViewChange, redone: int, now: float) -> list[e.Effect]:
+        """Tells the members to go on from the restored version, for which `redone` steps were given up."""
+        self.active = self.has_run = True
+        self._activated_at = now
+        self._clock.activated(now)
+        self.proposer.balancer.restart(now)
+        sends = [Send(member, m.Activate(change.view, change.stamp)) for member in change.view.members]
+        return [*sends, view_note(change, self._causes, now - self._paused_at, redone)]
+
+    def _replace(
+        self, found: Quorum, model: Model, causes: list[str], now: float, stopping: bool
+    ) -> list[e.Effect]:
+        if not self._clock.allows_another_view():
+            return [e.End("failed", f"no step finished in {MAX_FRUITLESS_VIEWS} views; last, {causes[0]}")]
+        if self.view and stopping and model.tables:  # Copies that were under way may not fit.
+            self.view = held_by(self.view, self._holders)
+        view = self.proposer.needed(self.view, found, model)
+        return self._publish(
+            view, model, causes, now, paused_at=self._clock.stepped_at if found.lost else now
+        )
+
+    def _publish(
+        self, view: View, model: Model, causes: list[str], now: float, paused_at: float
+    ) -> list[e.Effect]:
+        if self.active or not self.change:
+            self._causes, self._paused_at = [], paused_at
+        self._causes += [cause for cause in causes if cause not in self._causes]
+        notes = [
+            e.Note("joined", f"{member.name} on {member.host} joined", {"member": member.name})
+            for member in view.members.values()
+            if self.view and not self.view.seat(member.id)
+        ]
+        self._plan = self._plan or Plan(model.tensors, view.chunk_values)
+        self.view, self.change, self.proposed_at = view, ViewChange(view, model, self._plan), now
+        self.active, self._demands = False, []
+        members = set(view.members)
+        self._holders = [[holder for holder in row if holder in members] for row in self._holders]
+        self._roster.forget_departed(members)
+        return [*notes, e.Publish(view)]
