@@ -14,14 +14,8 @@ from pscluster.common.model.tensors import Model
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import Send
 from pscluster.common.protocol.view import Stamp, View
-from pscluster.common.stored.checkpoint import (
-    Checkpoint,
-    CheckpointWriter,
-    Corrupt,
-    NotFinite,
-    newest_sound,
-    remove_partial,
-)
+from pscluster.common.stored.checkpoint import Checkpoint, Corrupt, newest_sound
+from pscluster.common.stored.checkpoint_writer import CheckpointWriter, NotFinite, remove_partial
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.common.tables.frames import to_frames
 from pscluster.common.tables.terms import Limits

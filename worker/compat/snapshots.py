@@ -19,7 +19,8 @@ from pscluster.common.optim.rules import RULES
 from pscluster.common.protocol.messages import Part
 from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.job import JobSpec
-from pscluster.common.stored.checkpoint import STATE, WEIGHTS, CheckpointWriter, NotFinite, list_checkpoints
+from pscluster.common.stored.checkpoint_format import STATE, WEIGHTS, list_checkpoints
+from pscluster.common.stored.checkpoint_writer import CheckpointWriter, NotFinite
 from pscluster.common.stored.runfolder import RunFolder, append_line, set_aside
 from pscluster.worker.engine.base.shapes import describe
 from pscluster.worker.engine.graph.build import Graph

@@ -16,7 +16,8 @@ from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Floats
 from pscluster.common.spec.load import load_job
 from pscluster.common.spec.model import ModelSpec
-from pscluster.common.stored.checkpoint import WEIGHTS, newest_sound
+from pscluster.common.stored.checkpoint import newest_sound
+from pscluster.common.stored.checkpoint_format import WEIGHTS
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.worker.compat.open import open_model
 from pscluster.worker.data.inspect import DataInfo, stored_data

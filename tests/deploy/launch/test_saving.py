@@ -11,7 +11,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
-from pscluster.common.stored.checkpoint import list_checkpoints
+from pscluster.common.stored.checkpoint_format import list_checkpoints
 from tests.harness import ENDLESS, Process, command, pid_of, wait_until
 from tests.testbed import zookeeper
 
