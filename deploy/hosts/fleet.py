@@ -16,9 +16,9 @@ from pscluster.common.spec.data import set_key
 from pscluster.common.spec.document import dotted
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.load import LoadedJob
-from pscluster.deploy.hosts import addresses, preflight, probe, remote, sending, slurm, wheel
+from pscluster.deploy.hosts import addresses, preflight, probe, routes, sending, slurm, wheel
 from pscluster.deploy.hosts.preflight import Survey
-from pscluster.deploy.hosts.supervisor_link import Host, Tether
+from pscluster.deploy.hosts.supervisor_link import RemoteTerms, SupervisorLink
 from pscluster.deploy.placement import multi_host
 from pscluster.deploy.placement.devices import Devices
 from pscluster.deploy.placement.host_entry import HostEntry
@@ -41,7 +41,7 @@ class Fleet:
         self._source = str(file) if file else "the Slurm allocation"
         self._insisted = [key for key in ("workers", "servers") if job.origins.override_of(("cluster", key))]
         self._notices: list[str] = []
-        variables = remote.exports(self._cluster.env, self._notices)
+        variables = routes.exports(self._cluster.env, self._notices)
         weights = sending.weights_by_key(self._spec)
         large = [
             key
@@ -54,7 +54,7 @@ class Fleet:
         for entry in entries:
             patience = self._cluster.recovery_timeout
             route = (
-                remote.route_to(entry, ssh, variables, patience) if file else slurm.route_to(entry, variables)
+                routes.route_to(entry, ssh, variables, patience) if file else slurm.route_to(entry, variables)
             )
             self._surveys[entry.label] = Survey(entry, route, self._question(entry, route, large))
         self.all_here = all(survey.route.via == "local" for survey in self._surveys.values())
@@ -68,7 +68,7 @@ class Fleet:
         self._files: dict[str, bytes] = {}
         self._sent_paths: dict[str, str] = {}
 
-    def _question(self, entry: HostEntry, route: remote.HostRoute, own_weights: list[str]) -> probe.Question:
+    def _question(self, entry: HostEntry, route: routes.HostRoute, own_weights: list[str]) -> probe.Question:
         data = self._spec.data
         return probe.Question(
             via=route.via,
@@ -239,11 +239,11 @@ class Fleet:
                 f"`data=` has no effect on {', '.join(idle)}, where the job looks for no data file"
             )
 
-    def hosts(self, members: Sequence[tuple[Slot, NodeConfig]]) -> list[Host]:
+    def hosts(self, members: Sequence[tuple[Slot, NodeConfig]]) -> list[SupervisorLink]:
         """A supervisor for the coordinator, which keeps the launcher's folder, and one for each entry."""
         cluster, replace = self._cluster, msgspec.structs.replace
         coordinator = replace(members[0][1], address=self.address)
-        hosts = [Host(coordinator.host, [coordinator])]
+        hosts = [SupervisorLink(coordinator.host, [coordinator])]
         for label, survey in self._surveys.items():
             facts, own = survey.facts, [config for slot, config in members if slot.entry == label]
             if facts and own:
@@ -255,9 +255,9 @@ class Fleet:
                 paths = {**(survey.findings.paths if survey.findings else {}), **self._sent_paths}
                 works = any(config.role == "worker" for config in own)
                 setup = functools.partial(self._setup, f"{coordinator.job_id}-{len(hosts)}", works)
-                tether = Tether(setup, cluster.start_timeout, cluster.recovery_timeout)
+                terms = RemoteTerms(setup, cluster.start_timeout, cluster.recovery_timeout)
                 own = [replace(config, address=address, paths=paths) for config in own]
-                hosts.append(Host(label, own, survey.route, facts.python, tether))
+                hosts.append(SupervisorLink(label, own, survey.route, facts.python, terms))
         return hosts
 
     def _setup(self, label: str, works: bool) -> Iterator[Order]:

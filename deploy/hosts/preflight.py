@@ -6,17 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from pscluster import __version__
 from pscluster.common.errors import InputError
-from pscluster.deploy.hosts import installer, remote, slurm, wheel
+from pscluster.deploy.hosts import installer, routes, slurm, wheel
 from pscluster.deploy.hosts.errands import Errand, run_errands
 from pscluster.deploy.hosts.hostsfile import port_or_count, read_hosts
 from pscluster.deploy.hosts.probe import Facts, Findings, Question
-from pscluster.deploy.hosts.remote import HostRoute, quote
+from pscluster.deploy.hosts.routes import HostRoute, quote
 from pscluster.deploy.placement.host_entry import HostEntry
-from pscluster.deploy.supervise.orders import Decoder
 from pscluster.worker.tools.terminal import Tell
 
 DATA_SECONDS = 3600.0
@@ -63,10 +60,10 @@ def find_hosts(file: Path | None, ssh: str | None) -> list[HostEntry]:
 
 def look_at(entries: Sequence[HostEntry], file: Path | None, ssh: str | None, tell: Tell) -> list[Survey]:
     """Only the hosts themselves, with no job in mind."""
-    routes = [remote.route_to(e, ssh, {}, LOOK_SECONDS) if file else slurm.route_to(e, {}) for e in entries]
+    found = [routes.route_to(e, ssh, {}, LOOK_SECONDS) if file else slurm.route_to(e, {}) for e in entries]
     surveys = [
         Survey(entry, route, Question(via=route.via, name=entry.name, addr=entry.addr))
-        for entry, route in zip(entries, routes, strict=True)
+        for entry, route in zip(entries, found, strict=True)
     ]
     ask(surveys, LOOK_SECONDS, tell)
     return surveys
@@ -103,9 +100,10 @@ def ask(surveys: Sequence[Survey], seconds: float, tell: Tell, *, install: bool 
             survey.entry.label,
             survey.route,
             _search(survey),
-            msgspec.json.encode(survey.question) + b"\n",
+            survey.question,
             seconds,
-            extension=('"type":"Facts"', DATA_SECONDS),
+            answer_type=Facts | Findings,
+            more_seconds=DATA_SECONDS,
         )
         for survey in surveys
     ]
@@ -149,18 +147,17 @@ def _last(lines: Sequence[str]) -> str:
 
 
 def _read(survey: Survey, errand: Errand) -> None:
-    survey.facts = survey.findings = None
+    survey.facts = next((answer for answer in errand.answers if isinstance(answer, Facts)), None)
+    survey.findings = next((answer for answer in errand.answers if isinstance(answer, Findings)), None)
     pythons: dict[str, tuple[tuple[int, int], str]] = {}
     other: list[str] = []
-    for value in Decoder[Facts | Findings](Facts | Findings).feed("\n".join([*errand.lines, ""]).encode()):
-        if isinstance(value, Facts):
-            survey.facts = value
-        elif isinstance(value, Findings):
-            survey.findings = value
-        elif found := _FOUND.fullmatch(value):
+    for line in errand.lines:
+        if found := _FOUND.fullmatch(line):
             pythons[found[4]] = (int(found[1]), int(found[2])), found[3]
+        elif line == _SHELL_RUNS:
+            other.clear()  # What came before is the login's own output.
         else:
-            other = [] if value == _SHELL_RUNS else [*other, value]
+            other.append(line)
     survey.base_python = next((path for path, (v, _) in pythons.items() if v >= OLDEST_PYTHON), None)
     survey.problems = list(survey.facts.problems) if survey.facts else []
     if (number := survey.entry.doubtful) and survey.facts:

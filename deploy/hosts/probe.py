@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from pscluster.common.errors import InputError, Key
+from pscluster.deploy.framing import READ_BYTES, FrameDecoder, frame, write_all
 from pscluster.deploy.hosts.addresses import is_loopback, is_own, own_address, resolve, zookeeper_problem
 from pscluster.deploy.hosts.wheel import code_digest
 from pscluster.deploy.placement.devices import Devices, look
@@ -171,10 +172,16 @@ def _findings(question: Question) -> Findings:
     )
 
 
+def _read_question() -> Question:
+    decoder = FrameDecoder(Question)
+    while data := os.read(0, READ_BYTES):
+        for question in decoder.feed(data):
+            return question
+    sys.exit(1)
+
+
 def _answer(value: Facts | Findings) -> None:
-    """On a line of its own, even after a login script's unfinished one."""
-    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(value) + b"\n")
-    sys.stdout.flush()
+    write_all(1, frame(value))
 
 
 def _end_with_input() -> None:
@@ -184,14 +191,14 @@ def _end_with_input() -> None:
 
 
 def main() -> None:
-    question = msgspec.json.decode(sys.stdin.buffer.readline(), type=Question)
+    question = _read_question()
     threading.Thread(target=_end_with_input, daemon=True).start()
     _answer(facts := _facts(question))
     if question.job and (facts.devices.gpus or not question.only_with_gpu):
         try:
             _answer(_findings(question))
         except InputError as error:
-            # A file's name need not be valid text, and JSON must be.
+            # A file's name need not be valid text, and a message's strings must be.
             _answer(Findings(problem=str(error).encode(errors="replace").decode(), key=error.key))
     os._exit(0)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.deploy.supervise.orders import PIECE_BYTES, Piece
+from pscluster.deploy.supervise.orders import PIECE_BYTES, SentPiece
 
 SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".conf", ".prototxt")
 MAX_SOURCE_BYTES = 1 << 20
@@ -78,12 +78,12 @@ def sent_name(key: str, path: str) -> str:
     return f"{_SENT}/{key}/{os.fsencode(os.path.basename(path)).decode(errors='replace')}"
 
 
-def pieces(files: Mapping[str, bytes], weights: Mapping[str, str]) -> Iterator[Piece]:
+def pieces(files: Mapping[str, bytes], weights: Mapping[str, str]) -> Iterator[SentPiece]:
     """`weights` has paths by key, and they are read as they are sent. Raises OSError."""
     for name, data in files.items():
         for start in range(0, len(data) or 1, PIECE_BYTES):
-            yield Piece(name, data[start : start + PIECE_BYTES])
+            yield SentPiece(name, data[start : start + PIECE_BYTES])
     for key, path in weights.items():
         with open(path, "rb") as file:
             while data := file.read(PIECE_BYTES):
-                yield Piece(sent_name(key, path), data)
+                yield SentPiece(sent_name(key, path), data)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.cluster import MAX_MEMBERS
-from pscluster.deploy.hosts.remote import SHELL, HostRoute
+from pscluster.deploy.hosts.routes import SHELL, HostRoute
 from pscluster.deploy.placement.host_entry import HostEntry
 
 NODES = "SLURM_JOB_NODELIST"

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from pscluster.common.errors import EXIT_STATUS
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.stored.runfolder import RunFolder, append_line
-from pscluster.deploy.hosts.supervisor_link import Host
+from pscluster.deploy.hosts.supervisor_link import SupervisorLink
 from pscluster.deploy.launch.outputs import Outputs
 from pscluster.deploy.launch.transcript import Transcript
 from pscluster.deploy.status.client import EventTail, fetch_status
@@ -30,8 +30,8 @@ from pscluster.deploy.supervise.orders import (
     Output,
     Report,
     Signal,
-    Start,
     Started,
+    StartMembers,
 )
 from pscluster.worker.compat.hooks import Hooks
 from pscluster.worker.tools.terminal import figure
@@ -48,7 +48,7 @@ ECHO_SECONDS = 0.3
 STANDSTILL_SECONDS = 1.0
 """A longer turn of the loop means that the launcher itself stood still: after Ctrl-Z, or on a full pipe."""
 
-News = tuple[Host, Report | str | None] | dict[str, Any] | int
+News = tuple[SupervisorLink, Report | str | None] | dict[str, Any] | int
 
 
 class Launcher:
@@ -57,7 +57,7 @@ class Launcher:
     def __init__(
         self,
         job_id: str,
-        hosts: Sequence[Host],
+        hosts: Sequence[SupervisorLink],
         folder: RunFolder,
         cluster: ClusterSpec,
         display: Display,
@@ -78,16 +78,17 @@ class Launcher:
         self._outputs = {host: Outputs(host, folder) for host in working}
         self._host_of = {config.name: host for host in hosts for config in host.members}
         self._chief = ""
-        self._connected: set[Host] = set()
+        self._members = {host: list(host.members) for host in hosts}
+        self._connected: set[SupervisorLink] = set()
         self._hurried = False
         """The user has asked twice to stop."""
         self._status: dict[str, Any] = {}
         self._began = self._answered = self._awake_at = time.monotonic()
         self._signalled_at = -math.inf
-        self._host_began: dict[Host, float] = {}
-        self._host_deaths: Counter[Host] = Counter()
-        self._hosts_away: set[Host] = set()
-        self._host_due: dict[Host, float] = dict.fromkeys(hosts, 0.0)
+        self._host_began: dict[SupervisorLink, float] = {}
+        self._host_deaths: Counter[SupervisorLink] = Counter()
+        self._hosts_away: set[SupervisorLink] = set()
+        self._host_due: dict[SupervisorLink, float] = dict.fromkeys(hosts, 0.0)
         self._stop_by: float | None = None
         self._stop_signal = signal.SIGINT
         self._failure: str | None = None
@@ -139,12 +140,12 @@ class Launcher:
                 del self._host_due[host]
                 self._start(host)
 
-    def _start(self, host: Host) -> None:
+    def _start(self, host: SupervisorLink) -> None:
         self._host_began[host] = time.monotonic()
         self._connected.add(host)
-        host.start(self._deliver)
+        host.start(self._members[host], self._deliver)
 
-    def _deliver(self, host: Host, news: Report | str | None) -> None:
+    def _deliver(self, host: SupervisorLink, news: Report | str | None) -> None:
         """Called from the host's thread."""
         if not isinstance(news, Entered | FilePiece | Collected):
             self._news.put((host, news))
@@ -162,7 +163,7 @@ class Launcher:
                 self._on_output(name, line)
             case (_, Exited() as exited):
                 self._note_refusal(exited)
-            case (Host() as host, None):
+            case (SupervisorLink() as host, None):
                 self._connected.discard(host)
                 if host in self._outputs:
                     self._outputs[host].give_up()
@@ -172,7 +173,7 @@ class Launcher:
             self._take_late(self._news.get())
         self._show_events()
         for host, outputs in self._outputs.items() if not self._hurried else ():
-            host.members = []
+            self._members[host] = []
             outputs.ask(None if host in self._connected else functools.partial(self._start, host))
         began, told = time.monotonic(), False
         while not self._hurried and (late := [o.host.name for o in self._outputs.values() if o.under_way]):
@@ -200,7 +201,7 @@ class Launcher:
                     self._stop_by = self._answered + STOP_SECONDS
             case (_, Output(name, line)):
                 self._on_output(name, line)
-            case (Host() as host, Started(name)):
+            case (SupervisorLink() as host, Started(name)):
                 if host in self._hosts_away:
                     self._hosts_away.remove(host)
                     self._note("host", f"the supervisor on {host.name} is back", host=host.name)
@@ -210,9 +211,9 @@ class Launcher:
                         self._signal_coordinators()
             case (_, Exited() as exited):
                 self._on_exit(exited)
-            case (Host() as host, str(line)):
+            case (SupervisorLink() as host, str(line)):
                 self._transcript.from_host(host.name, line)
-            case (Host() as host, None):
+            case (SupervisorLink() as host, None):
                 self._on_host_lost(host)
 
     def _on_output(self, name: str, line: str) -> None:
@@ -292,7 +293,7 @@ class Launcher:
         else:
             self._note("abandoned", f"{text}; the job goes on without it", member=name)
 
-    def _on_host_lost(self, host: Host) -> None:
+    def _on_host_lost(self, host: SupervisorLink) -> None:
         self._connected.discard(host)
         if self._folder.read_result() or self._stop_by:
             if host is self._hosts[0]:
@@ -303,10 +304,10 @@ class Launcher:
         if host is self._hosts[0] and deaths > self._cluster.max_restarts:
             self._failure = f"the supervisor on {host.name} kept failing (cluster.max_restarts)"
             return self._done.set()
-        host.members = [
+        self._members[host] = [
             replace(c, note="the loss of its supervisor") for c in host.members if c.name in self._living
         ]
-        if not host.members and host is not self._hosts[0]:
+        if not self._members[host] and host is not self._hosts[0]:
             return  # They have all left, as when the host shuts down in good order.
         if host not in self._hosts_away:
             self._hosts_away.add(host)
@@ -321,7 +322,7 @@ class Launcher:
         name = f"coordinator-{sum(role == 'coordinator' for role in self._roles.values())}"
         self._roles[name], self._answered = "coordinator", time.monotonic()
         self._living.add(name)
-        self._hosts[0].order(Start([replace(first, name=name, note=why)]))
+        self._hosts[0].order(StartMembers([replace(first, name=name, note=why)]))
 
     def _keep_deadlines(self) -> None:
         now = time.monotonic()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pscluster.common.stored.runfolder import RunFolder, set_aside
-from pscluster.deploy.hosts.supervisor_link import Host
+from pscluster.deploy.hosts.supervisor_link import SupervisorLink
 from pscluster.deploy.supervise.orders import Clear, Collect, Collected, Entered, FilePiece
 
 SILENCE_SECONDS = 15.0
@@ -83,7 +83,7 @@ def _merge(source: Path, target: Path) -> None:
 class Outputs:
     """One host's. `take` is called from that host's thread, so a slow disk holds the sender back."""
 
-    def __init__(self, host: Host, folder: RunFolder) -> None:
+    def __init__(self, host: SupervisorLink, folder: RunFolder) -> None:
         self.host, self._folder = host, folder
         self._places: list[str] = []
         """The work folders that the host's supervisors have made. A new one follows each lost supervisor."""

@@ -22,7 +22,7 @@ from pscluster.deploy.hosts import addresses
 from pscluster.deploy.hosts.addresses import is_loopback
 from pscluster.deploy.hosts.fleet import Fleet
 from pscluster.deploy.hosts.preflight import find_hosts
-from pscluster.deploy.hosts.supervisor_link import Host
+from pscluster.deploy.hosts.supervisor_link import SupervisorLink
 from pscluster.deploy.launch import local_checks
 from pscluster.deploy.launch.detach import detach, findable
 from pscluster.deploy.launch.folder import FolderTaken, Lease, choose_folder
@@ -143,7 +143,7 @@ def _run(
         hosts = (
             plan.fleet.hosts([*zip(slots, members, strict=True)])
             if plan.fleet
-            else [Host(members[0].host, members)]
+            else [SupervisorLink(members[0].host, members)]
         )
         display = Display()
         for notice in notices:

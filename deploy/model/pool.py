@@ -7,12 +7,8 @@ import contextlib
 import dataclasses
 import heapq
 import itertools
-import os
 import queue
-import subprocess
 import sys
-import tempfile
-import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
@@ -24,10 +20,10 @@ from msgspec.structs import replace
 from pscluster.common.errors import JobFailed
 from pscluster.common.model.tensors import Floats
 from pscluster.common.spec.cluster import ClusterSpec
-from pscluster.deploy.hosts import preflight, remote
-from pscluster.deploy.hosts.connection import Connection
+from pscluster.deploy.hosts import preflight, routes
 from pscluster.deploy.hosts.hostsfile import read_hosts
-from pscluster.deploy.model import scorer_messages as frames
+from pscluster.deploy.hosts.remote_process import EXIT_SECONDS, ProcessEnd, RemoteProcess
+from pscluster.deploy.model import scorer_messages as messages
 from pscluster.deploy.model.device_option import gpus_for
 from pscluster.deploy.model.scorer_messages import Packed
 from pscluster.deploy.placement import devices, multi_host
@@ -40,15 +36,13 @@ IN_FLIGHT = 2
 WAITING_BYTES = 256 << 20
 """Of answers that wait for an earlier one."""
 PIECE_VALUES = 1 << 20
-MAX_BANNER_BYTES = 1 << 20
-EXIT_SECONDS = 2.0
 
 
-class Post(NamedTuple):
+class ScorerSlot(NamedTuple):
     """Where a scoring process runs."""
 
     slot: Slot
-    route: remote.HostRoute = remote.HERE
+    route: routes.HostRoute = routes.HERE
     python: str = sys.executable
 
 
@@ -61,17 +55,19 @@ def cluster_for(
     return cluster.model_copy(update={**counts, "gpus": gpus, "threads": threads or cluster.threads})
 
 
-def posts_here(cluster: ClusterSpec, tell: Tell) -> list[Post]:
+def slots_here(cluster: ClusterSpec, tell: Tell) -> list[ScorerSlot]:
     notices: list[str] = []
     found = devices.look(gpus=cluster.gpus != "none")
     names = worker_devices(cluster, found, notices)
     for notice in notices:
         tell(notice.replace("training", "running"))
     threads = thread_budget(cluster, found.cores, names, 0)
-    return [Post(Slot("worker", f"worker-{i}", found.host, name, threads)) for i, name in enumerate(names)]
+    return [
+        ScorerSlot(Slot("worker", f"worker-{i}", found.host, name, threads)) for i, name in enumerate(names)
+    ]
 
 
-def posts_on(hosts: Path, ssh: str | None, cluster: ClusterSpec, tell: Tell) -> list[Post]:
+def slots_on(hosts: Path, ssh: str | None, cluster: ClusterSpec, tell: Tell) -> list[ScorerSlot]:
     """The workers that a job would have on those hosts. Raises InputError if any host is of no use."""
     entries = [dataclasses.replace(e, servers=None) for e in read_hosts(hosts) if e.workers != 0]
     notices: list[str] = []
@@ -83,171 +79,156 @@ def posts_on(hosts: Path, ssh: str | None, cluster: ClusterSpec, tell: Tell) -> 
         surveys[site.entry.label].problems += filter(None, [multi_host.gpu_problem(cluster, site)])
     preflight.report(list(surveys.values()))
     deployment = multi_host.across_hosts(cluster, sites, str(hosts), ["workers"])
-    variables = remote.exports(cluster.env, notices)
+    variables = routes.exports(cluster.env, notices)
     for notice in deployment.notices + notices:
         tell(notice.replace("training", "running"))
     return [
-        Post(
-            slot, remote.route_to(survey.entry, ssh, variables, cluster.recovery_timeout), survey.facts.python
+        ScorerSlot(
+            slot, routes.route_to(survey.entry, ssh, variables, cluster.recovery_timeout), survey.facts.python
         )
         for slot in deployment.of("worker")
         if (survey := surveys[slot.entry]).facts
     ]
 
 
-News = tuple["_Process", frames.Report]
+class _PooledScorer:
+    """One scoring process as the pool sees it. It owns the process, and knows which batches that has."""
 
-
-class _Process:
-    """It has a thread for each pipe, so that no method waits for the network."""
-
-    def __init__(
-        self, post: Post, first: Iterator[frames.Order], cluster: ClusterSpec, news: "queue.SimpleQueue[News]"
-    ) -> None:
-        self.name = f"{post.slot.name} on {post.slot.host}"
-        self.ready, self.holds, self.since = False, set[int](), time.monotonic()
-        self.orders: queue.SimpleQueue[frames.Order | None] = queue.SimpleQueue()
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._connection = Connection(post.route, self._errors)
-        opening = post.route.opening(
-            f"exec {remote.quote(post.python)} -P -m pscluster.deploy.model.scorer_process"
+    def __init__(self, place: ScorerSlot, cluster: ClusterSpec, inbox: "queue.SimpleQueue[_News]") -> None:
+        self.name = f"{place.slot.name} on {place.slot.host}"
+        self.ready = False
+        self.batches: set[int] = set()
+        """The first sample of each batch that was sent and is not answered yet."""
+        self._progress_at = time.monotonic()
+        self._last_line = ""
+        self._stall_seconds, self._inbox = cluster.stall_timeout, inbox
+        self.process = RemoteProcess(
+            place.route,
+            messages.Report,
+            self._deliver,
+            login_seconds=cluster.start_timeout,
+            patience=cluster.start_timeout,
+            heartbeat=messages.ScorerBeat(),
+            heartbeat_seconds=messages.BEAT_SECONDS,
         )
-        threading.Thread(target=self._listen, args=(opening, first, cluster, news), daemon=True).start()
 
-    def _speak(
-        self, process: "subprocess.Popen[bytes]", opening: bytes, first: Iterator[frames.Order]
-    ) -> None:
-        def next_order() -> frames.Order | None:
-            try:
-                return self.orders.get(timeout=frames.BEAT_SECONDS)
-            except queue.Empty:
-                return frames.Beat()
+    def give(self, batch: messages.Batch) -> None:
+        if not self.batches:
+            self._progress_at = time.monotonic()
+        self.batches.add(batch.first)
+        self.process.send(batch)
 
-        assert process.stdin
-        with contextlib.suppress(OSError), process.stdin as pipe:
-            frames.write_all(pipe.fileno(), opening)
-            for order in itertools.chain(first, iter(next_order, None)):
-                frames.write_frame(pipe.fileno(), order)
+    def note(self, report: messages.Report) -> None:
+        if isinstance(report, messages.ScorerReady):
+            self.ready = True
+        elif isinstance(report, messages.Done):
+            self.batches.remove(report.first)
+            self._progress_at = time.monotonic()
 
-    def _listen(
-        self,
-        opening: bytes,
-        first: Iterator[frames.Order],
-        cluster: ClusterSpec,
-        news: "queue.SimpleQueue[News]",
-    ) -> None:
-        with self._errors, contextlib.ExitStack() as stack:
-            try:
-                process = self._connection.open(cluster.start_timeout)
-                assert process.stdout
-                pipe = stack.enter_context(process.stdout)
-                threading.Thread(target=self._speak, args=(process, opening, first), daemon=True).start()
-                banner = bytearray()
-                while not banner.endswith(frames.GREETING) and len(banner) < MAX_BANNER_BYTES:
-                    banner += frames.read_exactly(pipe.fileno(), 1, cluster.start_timeout)
-                patience = cluster.start_timeout
-                while True:
-                    news.put((self, report := frames.read_frame(pipe.fileno(), frames.Report, patience)))
-                    patience = cluster.stall_timeout if isinstance(report, frames.Ready) else patience
-            except (OSError, ValueError) as error:
-                news.put((self, frames.Failed(str(error))))
-            except EOFError:
-                news.put((self, frames.Failed(self._last_words())))
+    def is_stuck(self, seconds: float) -> bool:
+        """Returns whether it has had work for so long and finished none."""
+        return bool(self.batches or not self.ready) and time.monotonic() - self._progress_at > seconds
 
-    def _last_words(self) -> str:
-        descriptor, status = self._errors.fileno(), self._connection.close(EXIT_SECONDS) or 0
-        tail = os.pread(descriptor, 300, max(0, os.fstat(descriptor).st_size - 300)).decode(errors="replace")
-        how = f"it ended with {f'signal {-status}' if status < 0 else f'exit status {status}'}"
-        return "; ".join([how, *tail.strip().splitlines()[-1:]])
+    def _deliver(self, news: messages.Report | str | ProcessEnd) -> None:
+        """Runs in the process's thread. It queues reports for the pool, and words the end as a failure."""
+        if isinstance(news, str):
+            self._last_line = news.strip()[-300:] or self._last_line
+        elif isinstance(news, ProcessEnd):
+            status = news.status or 0
+            how = f"it ended with signal {-status}" if status < 0 else f"it ended with exit status {status}"
+            why = str(news.error) if news.error else "; ".join(filter(None, [how, self._last_line]))
+            self._inbox.put((self, messages.Failed(why)))
+        else:
+            if isinstance(news, messages.ScorerReady):
+                self.process.set_patience(self._stall_seconds)
+            self._inbox.put((self, news))
 
-    def end(self, seconds: float) -> None:
-        self.orders.put(None)
-        self._connection.close(seconds)
+
+_News = tuple[_PooledScorer, messages.Report]
 
 
 class ScorerPool:
-    """What a lost process held is done by the others. When the last one is lost, it raises JobFailed."""
+    """Owns the scoring processes of one `ps-model` command, and deals the batches out to them.
+
+    The others redo the batches of a process that is lost. When the last one is lost, it raises JobFailed.
+    """
 
     def __init__(
-        self, posts: Sequence[Post], task: Task, weights: Floats, cluster: ClusterSpec, tell: Tell
+        self, places: Sequence[ScorerSlot], task: Task, weights: Floats, cluster: ClusterSpec, tell: Tell
     ) -> None:
-        self._posts, self._task, self._weights, self._cluster, self._tell = (
-            posts,
-            task,
-            weights,
-            cluster,
-            tell,
-        )
-        self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
-        self._living: list[_Process] = []
+        self._places, self._task, self._weights = places, task, weights
+        self._cluster, self._tell = cluster, tell
+        self._inbox: queue.SimpleQueue[_News] = queue.SimpleQueue()
+        self._living: list[_PooledScorer] = []
         self._redo: list[int] = []
+        """A heap of the batches that lost processes had."""
         self._waiting: dict[int, BatchResult] = {}
+        """The answers that have come before an earlier batch's."""
         self._answer_bytes = 1
 
     def answers(self, data: Data, count: int) -> Generator[BatchResult, None, None]:
         """No process is left when it ends or is closed."""
-        setup, fresh = frames.Setup.of(self._task), iter(self._task.batches(count))
+        setup, fresh = messages.Setup.of(self._task), iter(self._task.batches(count))
         try:
-            for post in self._posts:
-                self._living.append(_Process(post, self._opening(setup, post), self._cluster, self._news))
+            for place in self._places:
+                self._living.append(scorer := _PooledScorer(place, self._cluster, self._inbox))
+                script = f"exec {routes.quote(place.python)} -P -m pscluster.deploy.model.scorer_process"
+                scorer.process.start(script, self._opening(setup, place))
             for due in self._task.batches(count):
                 while due not in self._waiting:
                     self._deal(fresh, data, count)
                     self._hear()
                 yield self._waiting.pop(due)
         finally:
-            for process in self._living:
-                process.orders.put(None)
+            for scorer in self._living:
+                scorer.process.release()
             deadline = time.monotonic() + EXIT_SECONDS
-            for process in self._living:
-                process.end(max(0.0, deadline - time.monotonic()))
+            for scorer in self._living:
+                scorer.process.close(max(0.0, deadline - time.monotonic()))
 
-    def _opening(self, setup: frames.Setup, post: Post) -> Iterator[frames.Order]:
-        patience = None if post.route.via == "local" else self._cluster.recovery_timeout
-        yield replace(setup, device=post.slot.device, threads=post.slot.threads, patience=patience)
+    def _opening(self, setup: messages.Setup, place: ScorerSlot) -> Iterator[messages.Order]:
+        patience = None if place.route.via == "local" else self._cluster.recovery_timeout
+        yield replace(setup, device=place.slot.device, threads=place.slot.threads, patience=patience)
         for start in range(0, len(self._weights), PIECE_VALUES):
             stop = start + PIECE_VALUES
-            yield frames.Weights(start, Packed.of(self._weights[start:stop]), stop >= len(self._weights))
+            yield messages.Weights(start, Packed.of(self._weights[start:stop]), stop >= len(self._weights))
 
     def _deal(self, fresh: Iterator[int], data: Data, count: int) -> None:
-        for depth, process in itertools.product(range(IN_FLIGHT), self._living):
-            if process.ready and len(process.holds) <= depth:
-                room = len(self._waiting) * self._answer_bytes < WAITING_BYTES
-                first = heapq.heappop(self._redo) if self._redo else next(fresh, None) if room else None
-                if first is None:
-                    return
-                rows, forms = self._task.rows(first, count, data), self._task.forms
-                arrays = {name: np.empty((len(rows), *f.stored), f.dtype) for name, f in forms.items()}  # type: ignore[var-annotated]
-                data.read(rows, arrays)
-                process.since = process.since if process.holds else time.monotonic()
-                process.holds.add(first)
-                process.orders.put(frames.Batch(first, {k: Packed.of(array) for k, array in arrays.items()}))
+        """Gives each ready process its first batch, and then its second. Batches to redo go first."""
+        for depth, scorer in itertools.product(range(IN_FLIGHT), self._living):
+            if not scorer.ready or len(scorer.batches) > depth:
+                continue
+            if self._redo:
+                first = heapq.heappop(self._redo)
+            elif len(self._waiting) * self._answer_bytes >= WAITING_BYTES or (first := next(fresh, -1)) < 0:
+                return
+            rows, forms = self._task.rows(first, count, data), self._task.forms
+            arrays = {name: np.empty((len(rows), *f.stored), f.dtype) for name, f in forms.items()}  # type: ignore[var-annotated]
+            data.read(rows, arrays)
+            scorer.give(messages.Batch(first, {name: Packed.of(array) for name, array in arrays.items()}))
 
     def _hear(self) -> None:
+        """Takes one report. If no other is waiting, it gives up the processes that are stuck."""
         with contextlib.suppress(queue.Empty):
-            process, report = self._news.get(timeout=frames.BEAT_SECONDS)
-            match report if process in self._living else None:
-                case frames.Ready():
-                    process.ready = True
-                case frames.Done(first, outputs, totals):
-                    process.holds.remove(first)
-                    process.since = time.monotonic()
-                    self._waiting[first] = BatchResult(
-                        {k: packed.array for k, packed in outputs.items()}, totals
-                    )
-                    self._answer_bytes = 1024 + sum(len(packed.data) for packed in outputs.values())
-                case frames.Failed(why):
-                    self._lose(process, why)
-        limit = self._cluster.step_timeout
-        for process in list(self._living) if self._news.empty() else ():
-            if (process.holds or not process.ready) and time.monotonic() - process.since > limit:
-                self._lose(process, f"it has finished nothing for {limit:g} s (cluster.step_timeout)")
+            scorer, report = self._inbox.get(timeout=messages.BEAT_SECONDS)
+            if scorer in self._living:
+                scorer.note(report)
+                if isinstance(report, messages.Done):
+                    outputs = {name: packed.array for name, packed in report.outputs.items()}
+                    self._waiting[report.first] = BatchResult(outputs, report.totals)
+                    self._answer_bytes = 1024 + sum(array.nbytes for array in outputs.values())
+                elif isinstance(report, messages.Failed):
+                    self._lose(scorer, report.why)
+        if self._inbox.empty():
+            limit = self._cluster.step_timeout
+            for scorer in [scorer for scorer in self._living if scorer.is_stuck(limit)]:
+                self._lose(scorer, f"it has finished nothing for {limit:g} s (cluster.step_timeout)")
 
-    def _lose(self, process: _Process, why: str) -> None:
-        self._living.remove(process)
-        process.end(0)
-        for first in process.holds:
+    def _lose(self, scorer: _PooledScorer, why: str) -> None:
+        self._living.remove(scorer)
+        scorer.process.close()
+        for first in scorer.batches:
             heapq.heappush(self._redo, first)
         if not self._living:
-            raise JobFailed(f"{process.name} failed, and no worker is left: {why}")
-        self._tell(f"{process.name} is lost, and the others do its part: {why}")
+            raise JobFailed(f"{scorer.name} failed, and no worker is left: {why}")
+        self._tell(f"{scorer.name} is lost, and the others do its part: {why}")

@@ -1,7 +1,5 @@
 """What `ps-model` and a scoring process say to each other, through pipes that may run over ssh."""
 
-import os
-import select
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -14,10 +12,7 @@ from pscluster.worker.data.samples.form import Form, Input
 from pscluster.worker.engine.graph.stages import Precision
 from pscluster.worker.tools.predict.scorer import Task
 
-GREETING = b"\npscluster-scorer\n"
-"""What comes before it is a login script's."""
 BEAT_SECONDS = 1.0
-MAX_FRAME_BYTES = 1 << 31
 
 Dtype = Literal["uint8", "float32", "int64"]
 
@@ -96,11 +91,11 @@ class Batch(msgspec.Struct, tag=True):
     inputs: dict[str, Packed]
 
 
-class Beat(msgspec.Struct, tag=True):
+class ScorerBeat(msgspec.Struct, tag=True):
     pass
 
 
-class Ready(msgspec.Struct, tag=True):
+class ScorerReady(msgspec.Struct, tag=True):
     pass
 
 
@@ -114,40 +109,5 @@ class Failed(msgspec.Struct, tag=True):
     why: str
 
 
-Order = Setup | Weights | Batch | Beat
-Report = Ready | Done | Failed | Beat
-
-
-def write_all(descriptor: int, data: bytes | bytearray) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.write(descriptor, rest) :]
-
-
-def write_frame(descriptor: int, value: Order | Report) -> None:
-    frame = bytearray()
-    msgspec.msgpack.Encoder().encode_into(value, frame, 8)
-    frame[:8] = (len(frame) - 8).to_bytes(8, "little")
-    write_all(descriptor, frame)
-
-
-def read_exactly(descriptor: int, count: int, patience: float | None) -> bytearray:
-    """Raises EOFError, or TimeoutError after a silence."""
-    data, poll = bytearray(count), select.poll()
-    poll.register(descriptor, select.POLLIN)
-    rest = memoryview(data)
-    while rest:
-        if not poll.poll(patience and 1000 * patience):
-            raise TimeoutError(f"no word for {patience:g} s")
-        if not (got := os.readv(descriptor, [rest])):
-            raise EOFError
-        rest = rest[got:]
-    return data
-
-
-def read_frame(descriptor: int, kind: Any, patience: float | None) -> Any:
-    """Also raises ValueError for what is no frame."""
-    length = int.from_bytes(read_exactly(descriptor, 8, patience), "little")
-    if length > MAX_FRAME_BYTES:
-        raise ValueError("something else writes to its output")
-    return msgspec.msgpack.decode(read_exactly(descriptor, length, patience), type=kind)
+Order = Setup | Weights | Batch | ScorerBeat
+Report = ScorerReady | Done | Failed | ScorerBeat

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import select
 import tempfile
 import threading
 from collections.abc import Mapping
@@ -14,8 +15,9 @@ from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.spec.model import ModelSpec
-from pscluster.deploy.model import scorer_messages as frames
-from pscluster.deploy.model.scorer_messages import Batch, Beat, Done, Packed, Setup, Weights
+from pscluster.deploy.framing import READ_BYTES, FrameDecoder, frame, write_all
+from pscluster.deploy.model import scorer_messages as messages
+from pscluster.deploy.model.scorer_messages import Batch, Done, Packed, ScorerBeat, Setup, Weights
 from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.graph.build import build_graph
 from pscluster.worker.engine.graph.plugins import load_plugins
@@ -24,28 +26,31 @@ from pscluster.worker.tools.predict.scorer import Scorer, Task
 FIRST_WORD_SECONDS = 120.0
 
 
-def _listen(orders: "queue.SimpleQueue[frames.Order]") -> None:
+def _listen(orders: "queue.SimpleQueue[messages.Order]") -> None:
+    """Queues the orders as they come. It ends the whole process when the input ends or stays silent."""
+    decoder = FrameDecoder(messages.Order)
     patience: float | None = FIRST_WORD_SECONDS
     try:
-        while True:
-            order = frames.read_frame(0, frames.Order, patience)
-            patience = order.patience if isinstance(order, Setup) else patience
-            if not isinstance(order, Beat):
-                orders.put(order)
+        while select.select([0], [], [], patience)[0] and (data := os.read(0, READ_BYTES)):
+            for order in decoder.feed(data):
+                if isinstance(order, Setup):
+                    patience = order.patience
+                if not isinstance(order, ScorerBeat):
+                    orders.put(order)
     finally:
         os._exit(0)
 
 
-def _speak(output: int, reports: "queue.SimpleQueue[frames.Report]") -> None:
-    report: frames.Report = Beat()
+def _speak(output: int, reports: "queue.SimpleQueue[messages.Report]") -> None:
+    """Sends the reports, and heartbeats between them, until it has sent a failure."""
+    report: messages.Report = ScorerBeat()
     with contextlib.suppress(OSError):
-        frames.write_all(output, frames.GREETING)
-        while not isinstance(report, frames.Failed):
+        while not isinstance(report, messages.Failed):
             try:
-                report = reports.get(timeout=frames.BEAT_SECONDS)
+                report = reports.get(timeout=messages.BEAT_SECONDS)
             except queue.Empty:
-                report = Beat()
-            frames.write_frame(output, report)
+                report = ScorerBeat()
+            write_all(output, frame(report))
 
 
 def _open(setup: Setup) -> Scorer:
@@ -72,8 +77,8 @@ def _score(scorer: Scorer, batch: Batch) -> Done:
 def main() -> None:
     output = os.dup(1)
     os.dup2(2, 1)  # A library's or a plugin's print must not get among the frames.
-    orders: queue.SimpleQueue[frames.Order] = queue.SimpleQueue()
-    reports: queue.SimpleQueue[frames.Report] = queue.SimpleQueue()
+    orders: queue.SimpleQueue[messages.Order] = queue.SimpleQueue()
+    reports: queue.SimpleQueue[messages.Report] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(orders,), daemon=True).start()
     speaker = threading.Thread(target=_speak, args=(output, reports), daemon=True)
     speaker.start()
@@ -85,12 +90,12 @@ def main() -> None:
                 case Weights(start, values, last):
                     scorer.load(start, values.array)
                     if last:
-                        reports.put(frames.Ready())
+                        reports.put(messages.ScorerReady())
                 case Batch() as batch:
                     reports.put(_score(scorer, batch))
     except Exception as error:
         worded = isinstance(error, InputError | JobFailed)
-        reports.put(frames.Failed(str(error) if worded else f"{type(error).__name__}: {error}"))
+        reports.put(messages.Failed(str(error) if worded else f"{type(error).__name__}: {error}"))
     speaker.join(FIRST_WORD_SECONDS)
     os._exit(1)
 

@@ -62,12 +62,12 @@ def scoring(
             from pscluster.deploy.model import pool
 
             own = pool.cluster_for(cluster, where.device, where.threads, where.workers)
-            posts = (
-                pool.posts_on(where.hosts, where.ssh, own, opened.tell)
+            slots = (
+                pool.slots_on(where.hosts, where.ssh, own, opened.tell)
                 if where.hosts
-                else pool.posts_here(own, opened.tell)
+                else pool.slots_here(own, opened.tell)
             )
-            answers = pool.ScorerPool(posts, task, weights, cluster, opened.tell).answers(data, count)
+            answers = pool.ScorerPool(slots, task, weights, cluster, opened.tell).answers(data, count)
         del weights
         with contextlib.closing(answers):
             yield answers

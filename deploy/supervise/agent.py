@@ -9,35 +9,32 @@ import os
 import signal
 import sys
 
+from pscluster.deploy.framing import READ_BYTES, FrameDecoder, frame, write_all
 from pscluster.deploy.supervise.orders import (
     Clear,
     Collect,
-    Decoder,
     Enter,
     Entered,
     Order,
-    Piece,
     Ping,
     Pong,
     Report,
+    SentPiece,
     Signal,
-    Start,
-    encode,
+    StartMembers,
 )
 from pscluster.deploy.supervise.supervisor import Supervisor
 from pscluster.deploy.supervise.workfolder import WorkFolder
 
 
 def _report(report: Report) -> None:
-    data = encode(report)
-    while data:
-        data = data[os.write(1, data) :]
+    write_all(1, frame(report))
 
 
 class Agent:
     def __init__(self) -> None:
         self._supervisor = Supervisor(_report)
-        self._decoder: Decoder[Order] = Decoder(Order)
+        self._decoder = FrameDecoder(Order)
         self._folder: WorkFolder | None = None
         self._attached = True
         self._patience = 0.0
@@ -62,14 +59,14 @@ class Agent:
                 self._folder.leave()
 
     def _read_orders(self) -> None:
-        data = os.read(0, 1 << 16)
+        data = os.read(0, READ_BYTES)
         self._attached = bool(data)
         for order in self._decoder.feed(data):
             if isinstance(order, Enter | Ping):
                 self._patience = order.patience
             signal.setitimer(signal.ITIMER_REAL, self._patience)
             match order:
-                case Start(members):
+                case StartMembers(members):
                     self._store(order)
                     for config in members:
                         self._supervisor.start(config)
@@ -77,7 +74,7 @@ class Agent:
                     self._supervisor.signal(name, number)
                 case Ping():
                     _report(Pong())
-                case Enter() | Piece():
+                case Enter() | SentPiece():
                     self._store(order)
                 case Collect() if self._folder:
                     self._supervisor.kill_all()
@@ -87,13 +84,13 @@ class Agent:
                 case Clear(folder) if self._folder:
                     self._folder.clear(folder)
 
-    def _store(self, order: Enter | Piece | Start) -> None:
+    def _store(self, order: Enter | SentPiece | StartMembers) -> None:
         try:
             if isinstance(order, Enter):
                 self._folder = WorkFolder(order.label)
                 os.chdir(self._folder.path)
                 _report(Entered(self._folder.name))
-            elif self._folder and isinstance(order, Piece):
+            elif self._folder and isinstance(order, SentPiece):
                 self._folder.add(order)
             elif self._folder:
                 self._folder.seal()

@@ -1,6 +1,4 @@
-"""What a launcher and a supervisor say to each other: one JSON value a line, through pipes."""
-
-from typing import Generic, TypeVar
+"""What a launcher and a supervisor say to each other: the launcher's orders and the supervisor's reports."""
 
 import msgspec
 
@@ -9,7 +7,7 @@ from pscluster.common.node import NodeConfig
 PIECE_BYTES = 192 << 10
 
 
-class Start(msgspec.Struct, tag=True):
+class StartMembers(msgspec.Struct, tag=True):
     members: list[NodeConfig]
 
 
@@ -27,7 +25,7 @@ class Enter(msgspec.Struct, tag=True):
     """How long a silence may last until the first `Ping`."""
 
 
-class Piece(msgspec.Struct, tag=True):
+class SentPiece(msgspec.Struct, tag=True):
     """The next part of a file in the work folder."""
 
     name: str
@@ -50,7 +48,7 @@ class Clear(msgspec.Struct, tag=True):
     folder: str
 
 
-Order = Start | Signal | Enter | Piece | Ping | Collect | Clear
+Order = StartMembers | Signal | Enter | SentPiece | Ping | Collect | Clear
 """The end of input is the order to kill every member and exit."""
 
 
@@ -99,40 +97,3 @@ class Collected(msgspec.Struct, tag=True):
 
 
 Report = Started | Output | Exited | Pong | Entered | FilePiece | Collected
-
-T = TypeVar("T")
-
-
-def encode(value: Order | Report) -> bytes:
-    return msgspec.json.encode(value) + b"\n"
-
-
-class Lines:
-    """Cuts a stream into lines, whatever the pieces that it comes in."""
-
-    def __init__(self, longest: int | None = None) -> None:
-        self._rest, self._longest = b"", longest
-
-    def feed(self, data: bytes) -> list[bytes]:
-        """Empty `data` is the end of the stream."""
-        *lines, self._rest = (self._rest + data).split(b"\n")
-        if self._rest and (not data or (self._longest and len(self._rest) > self._longest)):
-            lines.append(self._rest)
-            self._rest = b""
-        return lines
-
-
-class Decoder(Generic[T]):
-    def __init__(self, kind: object) -> None:
-        self._decoder = msgspec.json.Decoder(kind)
-        self._lines = Lines()
-
-    def feed(self, data: bytes) -> list[T | str]:
-        """A line that is no message, such as a login script's greeting, comes back as text."""
-        values: list[T | str] = []
-        for line in self._lines.feed(data):
-            try:
-                values.append(self._decoder.decode(line))
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                values.append(line.decode(errors="replace"))
-        return values

@@ -17,13 +17,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pscluster.common.node import NodeConfig
+from pscluster.deploy.framing import LONGEST_LINE, READ_BYTES
 from pscluster.deploy.supervise import member
-from pscluster.deploy.supervise.orders import Exited, Lines, Output, Report, Started
-
-LONGEST_LINE = 1 << 16
+from pscluster.deploy.supervise.orders import Exited, Output, Report, Started
 
 
-class _Progress:
+class _LineSplitter:
+    """Cuts a member's output into lines, whatever the pieces that it comes in."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """Returns the lines that `data` completes. Empty `data` is the end of the stream."""
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        if self._rest and (not data or len(self._rest) > LONGEST_LINE):
+            lines.append(self._rest)
+            self._rest = b""
+        return lines
+
+
+class _FurthestStep:
     """How far a member has come. It lies in memory that the member shares, so it outlasts any kill."""
 
     _NONE, _WITHOUT_STEPS = -1, -2
@@ -52,7 +66,7 @@ class _Child:
     """Exits through an error of its own. They count for good: the same error is likely to come again."""
     deaths: int = 0
     """Ends in a row, none of which came after a later step than the first."""
-    progress: _Progress = field(default_factory=_Progress)
+    progress: _FurthestStep = field(default_factory=_FurthestStep)
     mistake: str = ""
     """The signature of the exception that last ended it."""
     restart_at: float | None = None
@@ -140,15 +154,17 @@ class Supervisor:
         for descriptor, far_end, on_line in listeners:
             os.close(far_end)
             os.set_blocking(descriptor, False)
-            read = functools.partial(self._read, child, descriptor, Lines(LONGEST_LINE), on_line)
+            read = functools.partial(self._read, child, descriptor, _LineSplitter(), on_line)
             child.pipes[descriptor] = read
             self.watch(descriptor, read)
         self._report(Started(name, child.pid))
 
-    def _read(self, child: _Child, descriptor: int, lines: Lines, on_line: Callable[[bytes], None]) -> bool:
+    def _read(
+        self, child: _Child, descriptor: int, lines: _LineSplitter, on_line: Callable[[bytes], None]
+    ) -> bool:
         """Returns whether there may be more."""
         try:
-            data = os.read(descriptor, 1 << 16)
+            data = os.read(descriptor, READ_BYTES)
         except BlockingIOError:
             return False
         for line in lines.feed(data):

@@ -20,7 +20,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pscluster.deploy.supervise.orders import PIECE_BYTES, Collected, FilePiece, Piece
+from pscluster.deploy.supervise.orders import PIECE_BYTES, Collected, FilePiece, SentPiece
 
 _JANITOR = 'trap "" HUP INT TERM; read -r _; exec "$0" -P -m pscluster.deploy.supervise.workfolder "$1"'
 
@@ -88,7 +88,7 @@ class WorkFolder:
     def replaced(self) -> bool:
         return os.path.exists(self._root / "replaced")
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: SentPiece) -> None:
         path = self.path / piece.name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:

@@ -12,10 +12,10 @@ from tests.worker.tools.conftest import trained_job
 
 ERRANDS = """
 import sys
-from pscluster.deploy.hosts import remote
+from pscluster.deploy.hosts import routes
 from pscluster.deploy.hosts.errands import Errand, run_errands
 from pscluster.deploy.placement.host_entry import HostEntry
-route = remote.route_to(HostEntry(sys.argv[1], ""), sys.argv[2], {}, 60)
+route = routes.route_to(HostEntry(sys.argv[1], ""), sys.argv[2], {}, 60)
 errands = [Errand("", route, "echo ran on $(hostname)", b"", 120) for _ in range(int(sys.argv[3]))]
 run_errands(errands, "", lambda text: None)
 print(*(line for errand in errands for line in errand.lines if line), sep="\\n")

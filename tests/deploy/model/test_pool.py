@@ -44,7 +44,7 @@ def test_workers_keep_the_order_when_one_is_lost(ps_model, trained, monkeypatch,
         1,
     ]
     ps_model(*words, "-o", "alone.npy")
-    struck = strike_once(monkeypatch, lambda process: process._connection._process.send_signal(number))
+    struck = strike_once(monkeypatch, lambda scorer: scorer.process._child.process.send_signal(number))
     monkeypatch.setattr(pool, "WAITING_BYTES", 10_000)  # So the others must wait for the lost one's part.
 
     ran = ps_model(*words, "-o", "spread.npy", "--workers", 2, "--set", "cluster.stall_timeout=3")
