@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pscluster.common.errors import EXIT_STATUS
 
 INTERRUPTED = EXIT_STATUS["interrupted"]
+ECHO_SECONDS = 0.3
+"""Signals so close together are one request: `timeout` and a closing terminal each send theirs twice."""
 
 
 def on_stop_signals(handler: Callable[[int], None]) -> None:

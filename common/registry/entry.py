@@ -22,6 +22,8 @@ class Founding(msgspec.Struct, frozen=True):
     out: str = ""
     digests: dict[str, str] = {}
     """Of each section of the job."""
+    needs: str = ""
+    """The memory that one member needs, as JSON. It is empty for a script."""
 
 
 class Entry(msgspec.Struct, frozen=True):

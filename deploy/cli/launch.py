@@ -67,10 +67,23 @@ def command(
         raise typer.Exit(detached.stop(stop))
     if job is None:
         raise InputError("name a job, as in `ps-launch digits`; --help lists the options")
-    from pscluster.deploy.launch.prepare import Request, launch
+    from pscluster.deploy.launch.main import launch
+    from pscluster.deploy.launch.prepare import LaunchRequest
 
-    where = hosts, ssh, zookeeper, install, detach
-    request = Request(job, out, overrides or (), resume, dry_run, *where, weights or (), snapshot)
+    request = LaunchRequest(
+        job=job,
+        out=out,
+        overrides=overrides or (),
+        resume=resume,
+        dry_run=dry_run,
+        zookeeper=zookeeper,
+        weights=weights or (),
+        snapshot=snapshot,
+        hosts=hosts,
+        ssh=ssh,
+        install=install,
+        detach=detach,
+    )
     raise typer.Exit(launch(request))
 
 

@@ -145,13 +145,26 @@ def command(
 
     listening = Listening(address, bind, port or 0)
     if role == "coordinator":
-        from pscluster.deploy.node.coordinator import Request, coordinate
+        from pscluster.deploy.node.coordinator import CoordinatorRequest, coordinate
 
         if job is None:
             raise InputError("a coordinator needs a job, as in `ps-node coordinator digits --zookeeper ADDR`")
-        what = job, out, overrides or (), resume, dry_run, workers, servers
-        request = Request(
-            *what, zookeeper, job_name, secret_file, name, host, listening, weights or (), snapshot
+        request = CoordinatorRequest(
+            job=job,
+            out=out,
+            overrides=overrides or (),
+            resume=resume,
+            dry_run=dry_run,
+            zookeeper=zookeeper,
+            weights=weights or (),
+            snapshot=snapshot,
+            workers=workers,
+            servers=servers,
+            job_name=job_name,
+            secret_file=secret_file,
+            name=name,
+            host=host,
+            listening=listening,
         )
         raise typer.Exit(coordinate(request, leave_status))
 

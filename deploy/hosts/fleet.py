@@ -32,7 +32,7 @@ _OF_A_HOST = (("model", "weights"), ("model", "plugins"))  # A plugin may import
 
 
 class Fleet:
-    """`plan` or `imagine` comes first. Until `hosts`, every method may raise InputError."""
+    """`plan` or `imagine` comes first. Until `links`, every method may raise InputError."""
 
     def __init__(
         self, job: LoadedJob, entries: Sequence[HostEntry], file: Path | None, ssh: str | None
@@ -239,7 +239,7 @@ class Fleet:
                 f"`data=` has no effect on {', '.join(idle)}, where the job looks for no data file"
             )
 
-    def hosts(self, members: Sequence[tuple[Slot, NodeConfig]]) -> list[SupervisorLink]:
+    def links(self, members: Sequence[tuple[Slot, NodeConfig]]) -> list[SupervisorLink]:
         """A supervisor for the coordinator, which keeps the launcher's folder, and one for each entry."""
         cluster, replace = self._cluster, msgspec.structs.replace
         coordinator = replace(members[0][1], address=self.address)

@@ -8,13 +8,14 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from pscluster.common.stored.runfolder import RunFolder, set_aside
 from pscluster.deploy.hosts.supervisor_link import SupervisorLink
+from pscluster.deploy.launch.transcript import append_log
 from pscluster.deploy.supervise.orders import Clear, Collect, Collected, Entered, FilePiece
 
 SILENCE_SECONDS = 15.0
@@ -80,7 +81,7 @@ def _merge(source: Path, target: Path) -> None:
         source.rename(target)
 
 
-class Outputs:
+class _HostOutputs:
     """One host's. `take` is called from that host's thread, so a slow disk holds the sender back."""
 
     def __init__(self, host: SupervisorLink, folder: RunFolder) -> None:
@@ -95,6 +96,9 @@ class Outputs:
         self._heard_at = time.monotonic()
         if isinstance(news, Entered):
             self._places.append(news.folder)
+            append_log(
+                self._folder, f"host-{self.host.name}", f"the script's working folder is {news.folder}"
+            )
         elif isinstance(news, Collected):
             self._answer = news
         elif news.folder in self._places:
@@ -107,11 +111,9 @@ class Outputs:
             except OSError as error:
                 load.problem = error.strerror or str(error)
 
-    def ask(self, reconnect: Callable[[], None] | None) -> None:
-        """`reconnect` starts another supervisor, if the host has none at present."""
+    def ask(self, reconnect: Callable[[SupervisorLink], None]) -> None:
         if self._places:
-            if reconnect:
-                reconnect()
+            reconnect(self.host)
             self.host.order(Collect())
             self._heard_at = time.monotonic()
 
@@ -151,3 +153,41 @@ class Outputs:
             f"what the script wrote on {name} was not all brought back ({why}); it stays there in {place}"
             for place, why in problems.items()
         ]
+
+
+class JobOutputs:
+    """Collects the script's files from every host that has a worker. The monitor calls it."""
+
+    def __init__(self, links: Sequence[SupervisorLink], folder: RunFolder) -> None:
+        self._folder = folder
+        self._hosts = {
+            link: _HostOutputs(link, folder)
+            for link in links
+            if any(config.role == "worker" for config in link.members)
+        }
+
+    def take(self, link: SupervisorLink, news: Entered | FilePiece | Collected) -> None:
+        if link in self._hosts:
+            self._hosts[link].take(news)
+
+    def ask(self, reconnect: Callable[[SupervisorLink], None]) -> None:
+        """Asks the hosts for their files. `reconnect` must give a host a supervisor if it has none."""
+        for outputs in self._hosts.values():
+            outputs.ask(reconnect)
+
+    def give_up(self, link: SupervisorLink) -> None:
+        if link in self._hosts:
+            self._hosts[link].give_up()
+
+    def awaited(self) -> list[str]:
+        """Returns the names of the hosts that are still sending."""
+        return [link.name for link, outputs in self._hosts.items() if outputs.under_way]
+
+    def store(self, job_id: str, chief: str) -> Iterator[str]:
+        """Puts the files in place, with those of the `chief` worker's host at the top. Yields notices."""
+        top = self._folder.outputs
+        if top.exists() and (self._folder.read_result() or {"state": "failed"})["state"] == "failed":
+            top /= f"failed-{job_id}"  # The files of the run before this resume stay as they are.
+        host_of = {config.name: link for link in self._hosts for config in link.members}
+        for link, outputs in self._hosts.items():
+            yield from outputs.store(top, chief=link is host_of.get(chief, next(iter(self._hosts))))

@@ -4,10 +4,22 @@ import contextlib
 import time
 
 from pscluster.common.crash import TRACEBACK_FOLLOWS, signature
-from pscluster.common.stored.runfolder import RunFolder
+from pscluster.common.stored.runfolder import RunFolder, append_line
 from pscluster.deploy.status.progress import Display
 
 MAX_REMEMBERED = 10_000
+
+
+def append_log(folder: RunFolder, name: str, line: str) -> None:
+    """Adds a line to the run's log of this name. On a full disk the line is lost, and the job goes on."""
+    path = folder.logs / f"{name.replace('/', '_')}.log"
+    with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+        file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
+
+
+def append_event(folder: RunFolder, kind: str, text: str, **facts: object) -> None:
+    """Adds to the run's events one that only the launcher can know of."""
+    append_line(folder.events, {"time": round(time.time(), 3), "kind": kind, "text": text, **facts})
 
 
 class Transcript:
@@ -20,7 +32,7 @@ class Transcript:
         """By member, the length of a traceback that is coming in, and its lines so far."""
 
     def from_member(self, name: str, line: str, *, is_worker: bool) -> None:
-        self.log(name, line)
+        append_log(self._folder, name, line)
         if opening := TRACEBACK_FOLLOWS.search(line):
             self._tracebacks[name] = int(opening[1]), []
         elif name in self._tracebacks:
@@ -36,13 +48,8 @@ class Transcript:
             self._display.line(f"[{name}] {line.rstrip().rpartition(chr(13))[2]}")  # As a terminal would.
 
     def from_host(self, host: str, line: str) -> None:
-        self.log(f"host-{host}", line)
+        append_log(self._folder, f"host-{host}", line)
         self._show_once(f"[{host}] {line}", line)
-
-    def log(self, name: str, line: str) -> None:
-        path = self._folder.logs / f"{name.replace('/', '_')}.log"
-        with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
-            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
 
     def _show_once(self, text: str, key: str) -> None:
         if key not in self._shown and len(self._shown) < MAX_REMEMBERED:

@@ -6,12 +6,15 @@ import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from pscluster import __version__
 from pscluster.common.errors import InputError
 from pscluster.common.net.keys import new_secret
+from pscluster.common.node import NodeConfig
+from pscluster.common.protocol.view import Role
 from pscluster.common.stored.runfolder import RunFolder
 
 TICKET = "ticket.json"
@@ -26,6 +29,18 @@ class Ticket(msgspec.Struct, frozen=True):
     secret: str
     registry: str
     version: str = __version__
+
+    def member_config(self, role: Role, name: str, host: str, **fields: Any) -> NodeConfig:
+        """Returns the configuration of a member of this job, with these further `fields`."""
+        return NodeConfig(
+            role=role,
+            name=name,
+            host=host,
+            job_id=self.job_id,
+            secret=self.secret,
+            registry=self.registry,
+            **fields,
+        )
 
     def __repr__(self) -> str:
         return f"Ticket({self.job_id} at {self.registry})"

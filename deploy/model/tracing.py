@@ -17,8 +17,8 @@ from pscluster.common import trace
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.deploy.launch.monitor import ECHO_SECONDS
 from pscluster.deploy.model.device_option import gpus_for
+from pscluster.deploy.stop_signals import ECHO_SECONDS
 from pscluster.deploy.supervise.member import die_with
 from pscluster.worker.tools.measure.timeline import TracedMember, chrome_trace, clock_offsets, read_members
 from pscluster.worker.tools.opened_model import OpenedModel

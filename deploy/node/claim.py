@@ -14,14 +14,13 @@ from pathlib import Path
 import msgspec
 
 from pscluster.common.errors import InputError
-from pscluster.common.model.tensors import Model
 from pscluster.common.registry.entry import Clerk, Entry, Founding
 from pscluster.common.spec.load import LoadedJob
 from pscluster.common.stored.runfolder import RunFolder, write_atomically
+from pscluster.deploy.launch.checked_job import CheckedJob, JobRequest
 from pscluster.deploy.launch.folder import Lease, choose_folder, lock_folder
-from pscluster.deploy.launch.resume import check_resumable
 from pscluster.deploy.node.access import NotYet
-from pscluster.worker.data.inspect import DataInfo, stored_data
+from pscluster.worker.data.inspect import stored_data
 
 FOUNDER_SECONDS = 5.0
 """How long an entry with no session may be that of a coordinator which is about to stand for election."""
@@ -64,11 +63,11 @@ def _holds(folder: RunFolder, run: str) -> bool:
 class Claimant:
     """`decide` is repeated until it returns. It changes ZooKeeper, and only looks at folders."""
 
-    def __init__(
-        self, job: LoadedJob, job_id: str, data: str, model: Model | None, out: Path | None, resume: bool
-    ) -> None:
-        self._job, self._job_id, self._model, self._out, self._resume = job, job_id, model, out, resume
-        self._data, self._digests = data, digests(job, data)
+    def __init__(self, job: CheckedJob, request: JobRequest, job_id: str, needs: str) -> None:
+        """`needs` is what a new run's entry tells the members about the memory that they need."""
+        self._checked, self._job, self._job_id, self._needs = job, job.source, job_id, needs
+        self._out, self._resume = request.out, request.resume
+        self._digests = digests(job.source, job.data_json)
         self._new: Claim | None = None
         self._run = secrets.token_hex(16)
         self._since: dict[str, float] = {}
@@ -82,7 +81,7 @@ class Claimant:
                 if clerk.look() is None:  # Or else the folder was just taken by this job's first coordinator.
                     raise
             else:
-                clerk.found(Founding(self._run, self._new.out, self._digests))
+                clerk.found(Founding(self._run, self._new.out, self._digests, self._needs))
             entry = clerk.look()
         if entry is None:
             raise NotYet(f"the entry of job {self._job_id} keeps changing")
@@ -117,11 +116,10 @@ class Claimant:
         folder = choose_folder(self._job, self._out, self._resume)
         if not self._resume:
             return Claim(self._run, str(folder.path), founder=True)
-        found = msgspec.json.decode(self._data, type=DataInfo) if self._data else None
-        with self._job.located():
-            known, notices = check_resumable(folder, self._job.spec, self._model, found)
-        data = msgspec.json.encode(known).decode() if known else ""
-        return Claim(self._run, str(folder.path), founder=True, notices=notices, data=data)
+        job = self._checked.resuming(folder)
+        return Claim(
+            self._run, str(folder.path), founder=True, notices=[*job.start_notices], data=job.data_json
+        )
 
     def _serve_from_elsewhere(self, entry: Entry) -> Claim:
         founding = entry.founding

@@ -15,15 +15,13 @@ from pscluster.deploy.supervise.supervisor import Supervisor
 POLL_SECONDS = 0.25
 
 
-class Keeper:
+class MemberKeeper:
     """For a server or a worker, any stop signal is a clean leave."""
 
-    def __init__(self, config: NodeConfig, has_ended: Callable[[], bool]) -> None:
+    def __init__(self, config: NodeConfig, has_ended: Callable[[], bool], display: Display) -> None:
         """`has_ended` is asked before a restart, lest the member wait for a job that is over."""
         self.config, self._has_ended = config, has_ended
-        self.display = Display()
-        if config.role != "coordinator":
-            self.display.close()  # It has no progress to show, so plain lines will do.
+        self.display = display
         self.pid = 0
         self.asked: int | None = None
         """The signal that stops this node."""

@@ -4,19 +4,21 @@ import contextlib
 import logging
 from dataclasses import dataclass, field
 
+import msgspec
 from msgspec.structs import replace
 
 from pscluster.common.errors import InputError, JobFailed
-from pscluster.common.node import NodeConfig
 from pscluster.common.protocol.view import Role
 from pscluster.common.registry import open_registry
 from pscluster.common.registry.base import Deposed, Unavailable
 from pscluster.common.registry.entry import Clerk
 from pscluster.deploy.node.access import Access, Listening, NotYet, identity, patiently
 from pscluster.deploy.node.forked_check import apart
-from pscluster.deploy.node.keeper import Keeper
+from pscluster.deploy.node.keeper import MemberKeeper
 from pscluster.deploy.placement import devices
+from pscluster.deploy.placement.member_memory import MemberNeeds, check_member_fit
 from pscluster.deploy.placement.one_host import check_gpus
+from pscluster.deploy.status.progress import Display
 from pscluster.deploy.supervise import member
 
 log = logging.getLogger(__name__)
@@ -41,36 +43,32 @@ def join(joiner: Joiner, access: Access, *, by_ticket: bool, leave_status: int) 
     """Returns the exit status. Raises InputError or JobFailed only while nothing has been started."""
     ticket, listening = access.ticket, joiner.listening.checked(None)
     name, host = identity(joiner.role, joiner.name, joiner.host)
-    device = _device(joiner.gpu)
+    found = apart(lambda: devices.look(gpus=joiner.gpu is not None), devices.Devices)
+    device = _device(joiner.gpu, found)
     member.preload(joiner.role)
     if by_ticket:
         apart(lambda: _check_launched(access, min(joiner.start_timeout, LAUNCHER_SECONDS)), bool)
-    run = "" if access.embedded else _await_coordinator(access, joiner.start_timeout)
+    run = "" if access.embedded else _await_coordinator(access, joiner, found)
     if joiner.role == "server":
         listening = listening.checked(ticket.registry)
-    config = NodeConfig(
-        role=joiner.role,
-        name=name,
-        host=host,
-        job_id=ticket.job_id,
-        secret=ticket.secret,
-        registry=ticket.registry,
+    config = ticket.member_config(
+        joiner.role,
+        name,
+        host,
         address=listening.address,
         bind=listening.bind,
         port=listening.port,
         device=device,
-        threads=joiner.threads
-        or (devices.usable_cores() if (joiner.role, device) == ("worker", "cpu") else 1),
+        threads=joiner.threads or (found.cores if (joiner.role, device) == ("worker", "cpu") else 1),
         start_timeout=joiner.start_timeout,
         max_restarts=joiner.max_restarts,
     )
-    return Keeper(config, lambda: access.has_ended(run)).run(leave_status)
+    return MemberKeeper(config, lambda: access.has_ended(run), Display(bar=False)).run(leave_status)
 
 
-def _device(gpu: int | None) -> str:
+def _device(gpu: int | None, found: devices.Devices) -> str:
     if gpu is None:
         return "cpu"
-    found = apart(devices.look, devices.Devices)
     try:
         # A script brings its own GPU library.
         check_gpus([gpu], replace(found, gpu_problem=None), "drop --gpu to train on the CPU")
@@ -79,8 +77,8 @@ def _device(gpu: int | None) -> str:
     return f"cuda:{gpu}"
 
 
-def _await_coordinator(access: Access, seconds: float) -> str:
-    """Returns the run's token."""
+def _await_coordinator(access: Access, joiner: Joiner, found: devices.Devices) -> str:
+    """Waits for a coordinator, checks that its model fits this host, and returns the run's token."""
 
     def question(clerk: Clerk) -> str:
         entry = clerk.look()
@@ -89,9 +87,13 @@ def _await_coordinator(access: Access, seconds: float) -> str:
                 f"job {access.ticket.job_id} has no coordinator; "
                 "start `ps-node coordinator` with the same --zookeeper and --job-name"
             )
+        if entry.founding.needs:
+            needs = msgspec.json.decode(entry.founding.needs, type=MemberNeeds)
+            if warning := check_member_fit(needs, joiner.role, joiner.gpu, found, late=entry.begun):
+                log.warning("%s", warning)
         return entry.founding.run
 
-    return access.ask(question, str, seconds)
+    return access.ask(question, str, joiner.start_timeout)
 
 
 def _check_launched(access: Access, seconds: float) -> bool:
@@ -107,8 +109,10 @@ def _check_launched(access: Access, seconds: float) -> bool:
         try:
             patiently(led, seconds)
         except JobFailed as why:
-            hint = "; without cluster.zookeeper, only the launcher's own host can join" * access.embedded
-            raise InputError(f"the job of {access.source} is not running ({why}){hint}") from None
+            text = f"the job of {access.source} is not running ({why})"
+            if access.embedded:
+                text += "; without cluster.zookeeper, only the launcher's own host can join"
+            raise InputError(text) from None
         with contextlib.suppress(Unavailable, Deposed):
             if (view := registry.read_view()) and view.solo:
                 log.warning(

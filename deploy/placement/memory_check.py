@@ -16,6 +16,7 @@ from pscluster.common.model.tensors import Model
 from pscluster.common.optim.rules import RULES
 from pscluster.common.spec.job import JobSpec
 from pscluster.deploy.placement.devices import Devices
+from pscluster.deploy.placement.member_memory import MemberNeeds, PassNeed
 from pscluster.deploy.placement.one_host import Deployment
 from pscluster.worker.data.samples.form import TRAIN, Form
 from pscluster.worker.engine.graph.build import Graph
@@ -51,13 +52,8 @@ def check_fit(
 ) -> None:
     """`hosts` is keyed as the deployment's slots name them. Raises InputError with a key."""
     workers = deployment.of("worker")
-    share = share_of(spec, len(workers))
-    if model.samples and not spec.train.wrap:  # Otherwise a batch may go round the set several times.
-        share = min(share, model.samples)
-    servers = bool(deployment.of("server"))
-    work = Workload(
-        graph, _sources(spec, graph), spec.train, spec.optimizer, spec.sync, False, share, servers
-    )
+    work = _workload(spec, graph, model, len(workers), len(deployment.of("server")))
+    share = work.share
     balanced = len({slot.device == "cpu" for slot in workers}) > 1 and spec.cluster.balance != "off"
     demands = list(_demands(model, deployment, hosts, spec.cluster.replicas or 1))
 
@@ -92,6 +88,45 @@ def check_fit(
     )
 
 
+def member_needs(spec: JobSpec, graph: Graph, model: Model, workers: int, servers: int) -> MemberNeeds:
+    """Works out what one member needs, for a coordinator that does not know its members' hosts."""
+    work = _workload(spec, graph, model, workers, servers)
+    sizes = [work.pass_size(TRAIN)]
+    while sizes[-1] > 1:
+        sizes.append(-(-sizes[-1] // 2))
+
+    def passes(*, gpu: bool) -> list[PassNeed]:
+        one = MemoryDemand("", 0, 0, 1, gpu)
+        return [
+            PassNeed(n, one.bytes_for(own, generous=False), one.bytes_for(own, generous=True))
+            for n, own in zip(sizes, map(work.in_passes_of, sizes), strict=True)
+        ]
+
+    return MemberNeeds(
+        parameters=sum(tensor.size for tensor in model.tensors),
+        server_bytes=_servers_bytes(model, spec.cluster.replicas or 1) // max(1, servers),
+        cpu=passes(gpu=False),
+        gpu=passes(gpu=True),
+        cpu_share_is_fixed=workers == 1 or spec.cluster.balance == "off",
+    )
+
+
+def _workload(spec: JobSpec, graph: Graph, model: Model, workers: int, servers: int) -> Workload:
+    share = share_of(spec, workers)
+    if model.samples and not spec.train.wrap:  # Otherwise a batch may go round the set several times.
+        share = min(share, model.samples)
+    return Workload(
+        graph, _sources(spec, graph), spec.train, spec.optimizer, spec.sync, False, share, servers > 0
+    )
+
+
+def _servers_bytes(model: Model, replicas: int) -> int:
+    """Returns what all servers hold together: two versions of the weights and of the optimiser's state."""
+    return (
+        2 * (1 + len(RULES[model.rule].state)) * replicas * 4 * sum(tensor.size for tensor in model.tensors)
+    )
+
+
 def _sources(spec: JobSpec, graph: Graph) -> dict[str, SetSize]:
     """With the smallest form that each input can have."""
     assert spec.data
@@ -109,7 +144,7 @@ def _demands(
     model: Model, deployment: Deployment, hosts: Mapping[str, Devices], replicas: int
 ) -> Iterator[MemoryDemand]:
     copy, servers = 4 * sum(tensor.size for tensor in model.tensors), deployment.of("server")
-    versions = 2 * (1 + len(RULES[model.rule].state)) * replicas * copy
+    versions = _servers_bytes(model, replicas)
     for name, host in hosts.items():
         devices = [slot.device for slot in deployment.of("worker") if slot.host == name]
         for gpu in host.gpus:

@@ -36,17 +36,18 @@ def _summary(status: dict[str, Any]) -> str:
 class Display:
     """A closed pipe or a vanished terminal loses the output, and nothing else."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, bar: bool = True) -> None:
+        """A caller that has no progress to show turns the `bar` off."""
         self._bar: Any = None
         self._next_line = 0.0
-        if on_terminal():
+        if bar and on_terminal():
             from rich.progress import BarColumn, Progress, TextColumn
             from rich.table import Column
 
             # The text takes the room that is left; otherwise a long one squeezes the bar out.
             text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-            bar = BarColumn(bar_width=min(BAR_COLUMNS, shutil.get_terminal_size().columns // 6))
-            self._bar = Progress(bar, text, auto_refresh=False, expand=True)
+            column = BarColumn(bar_width=min(BAR_COLUMNS, shutil.get_terminal_size().columns // 6))
+            self._bar = Progress(column, text, auto_refresh=False, expand=True)
             self._task = self._bar.add_task("starting", total=None)
             self._bar.start()
 

@@ -4,7 +4,9 @@ from unittest import mock
 
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.deploy.launch.monitor import Launcher
+from pscluster.deploy.launch.conclusion import conclude
+from pscluster.deploy.launch.follower import Follower
+from pscluster.deploy.launch.monitor import Monitor
 from pscluster.deploy.status.progress import Display
 from pscluster.deploy.supervise.orders import Exited
 from pscluster.worker.compat.hooks import Hooks
@@ -32,9 +34,10 @@ def test_a_refusal_in_the_last_step_wins(launch, tmp_path):
 def test_it_wins_over_a_result_that_is_written_already(tmp_path):
     folder = RunFolder(tmp_path)
     folder.write_result("finished", 3, 1.0, {}, "")
-    launcher = Launcher("job", [], folder, ClusterSpec(), Display(), Hooks(None, None, None, folder))
-    launcher._news.put((None, Exited("worker-1", 2, "the last batch is bad", "", False, False)))
-    launcher._done.set()
+    follower = Follower(folder, "job", Hooks(None, None, None, folder), Display(), show_end=False)
+    monitor = Monitor([], follower, ClusterSpec())
+    monitor._news.put((None, Exited("worker-1", 2, "the last batch is bad", "", False, False)))
+    monitor._done.set()
     with mock.patch("signal.signal"):
-        assert launcher.run() == 1
+        assert conclude(folder, monitor.run(), {})["state"] == "failed"
     assert folder.read_result()["reason"] == "worker-1 cannot run: the last batch is bad"

@@ -90,6 +90,15 @@ def test_containers_take_gpus_in_turn(tmp_path):
     assert [take_turn(tmp_path) for _ in range(3)] == [0, 1, 2]
 
 
+def test_members_refuse_a_model_that_cannot_fit_their_host(nodes, tmp_path):
+    layers = [{"type": "dense", "units": units} for units in [40_000] * 200 + [4]]  # 1.3 TB of weights
+    run = nodes.coordinator(small_job(tmp_path, model={"layers": layers}))
+    worker, server = nodes.worker("w0"), nodes.server("s0")
+    assert "even for one sample at a time" in worker.wait(2).output
+    assert "give the coordinator more --servers" in server.wait(2).output
+    assert not run.until(lambda status: status["waiting_for"])["workers"]
+
+
 def test_waits_end_with_their_reason(nodes):
     lonely = nodes.start("server", "--start-timeout", 0.5)
     cut_off = nodes.bare("server", "--zookeeper", f"127.0.0.1:{free_port()}", "--start-timeout", 0.5)

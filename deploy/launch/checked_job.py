@@ -1,0 +1,127 @@
+"""The steps of preparing a job that `ps-launch` and `ps-node coordinator` share.
+
+Both open the job, check its model and data, and then make their members' configuration from the result.
+Neither step starts a process.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from pscluster.common.model.tensors import Model
+from pscluster.common.node import Charter, NodeConfig
+from pscluster.common.protocol.view import Role
+from pscluster.common.spec.job import JobSpec
+from pscluster.common.stored.runfolder import RunFolder
+from pscluster.deploy.launch.resume import check_resumable
+from pscluster.deploy.membership.tickets import Ticket
+from pscluster.worker.compat.hooks import Hooks, for_coordinator, starting_point, weights_notices
+from pscluster.worker.compat.open import OpenedJob, open_job
+from pscluster.worker.data.inspect import DataInfo
+from pscluster.worker.engine.graph.build import Graph
+from pscluster.worker.engine.train.declare import check_script, declare
+
+if TYPE_CHECKING:
+    from pscluster.worker.compat.snapshots import Snapshot
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRequest:
+    """The options that both commands have: which job to run, where to start from, and where to write."""
+
+    job: str
+    out: Path | None = None
+    overrides: Sequence[str] = ()
+    resume: bool = False
+    dry_run: bool = False
+    zookeeper: str | None = None
+    weights: Sequence[str] = ()
+    snapshot: Path | None = None
+
+    def overrides_key(self, key: str) -> bool:
+        """Returns whether `--set` gives this dotted key."""
+        return any(text.partition("=")[0].strip() == key for text in self.overrides)
+
+
+@dataclass(frozen=True)
+class CheckedJob:
+    """A job, and what the checks so far have found. Each check returns a new one, or raises InputError.
+
+    `data`, `model` and `graph` are None before `with_model`. They stay None for a script, which declares its
+    model only once it runs.
+    """
+
+    source: OpenedJob
+    snapshot: "Snapshot | None"
+    data: DataInfo | None = None
+    model: Model | None = None
+    graph: Graph | None = None
+    start_notices: Sequence[str] = ()
+    """What the user should know about the weights or the checkpoint that the job starts from."""
+
+    @classmethod
+    def open(cls, request: JobRequest, more_overrides: Sequence[str] = ()) -> Self:
+        """Reads the job's file. `more_overrides` stand for options of the command, such as `--workers`."""
+        overrides, snapshot = starting_point(
+            request.overrides, request.weights, request.snapshot, request.resume
+        )
+        source = open_job(request.job, [*overrides, *more_overrides])
+        if source.spec.script:
+            with source.located():
+                check_script(source.spec.script)
+        return cls(source, snapshot)
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.source.spec
+
+    @property
+    def data_json(self) -> str:
+        return msgspec.json.encode(self.data).decode() if self.data else ""
+
+    def with_model(self, known: DataInfo | None = None) -> Self:
+        """Builds and checks the model. It reads all of the data, unless that is `known` already."""
+        if self.spec.script:
+            return self
+        with self.source.located():
+            data, graph, model = declare(self.spec, known)
+            return replace(self, data=data, model=model, graph=graph, start_notices=weights_notices(graph))
+
+    def check_snapshot(self) -> None:
+        if self.snapshot:
+            self.snapshot.check(self.spec, self.graph, self.model)
+
+    def resuming(self, folder: RunFolder) -> Self:
+        """Checks that the job can go on from this run. The result has the data as the run knows it."""
+        with self.source.located():
+            data, notices = check_resumable(folder, self.spec, self.model, self.data)
+        return replace(self, data=data, start_notices=notices)
+
+    def install_snapshot(self, folder: RunFolder) -> None:
+        """Writes the state of `--snapshot`, if there is one, into the folder as a checkpoint."""
+        if self.snapshot and self.graph and self.model:
+            self.snapshot.install(folder, self.graph, self.model)
+
+    def hooks(self, folder: RunFolder) -> Hooks:
+        return Hooks(self.spec, self.graph, self.model, folder)
+
+    def charter(self, folder: RunFolder, data: str, workers: int, servers: int, **fields: Any) -> Charter:
+        """Returns the coordinator's part of the configuration, with these further `fields`."""
+        job, out = for_coordinator(self.spec), str(folder.path)
+        return Charter(job, data, out, workers, servers, out_link=folder.follow(), **fields)
+
+    def member_config(self, ticket: Ticket, role: Role, name: str, host: str, **fields: Any) -> NodeConfig:
+        """Returns a member's configuration, with the job's limits and these further `fields`."""
+        cluster = self.spec.cluster
+        return ticket.member_config(
+            role,
+            name,
+            host,
+            session_timeout=cluster.session_timeout,
+            start_timeout=cluster.start_timeout,
+            max_restarts=cluster.max_restarts,
+            **fields,
+        )

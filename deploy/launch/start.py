@@ -1,0 +1,95 @@
+"""Sets up what a planned job needs around its members: a folder, a secret, a registry and a ticket."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from pscluster.common.net.keys import Keys, new_secret
+from pscluster.common.node import Charter
+from pscluster.common.registry.embedded import RegistryServer
+from pscluster.deploy.hosts.addresses import is_loopback
+from pscluster.deploy.hosts.supervisor_link import SupervisorLink
+from pscluster.deploy.launch.checked_job import JobRequest
+from pscluster.deploy.launch.detach import findable
+from pscluster.deploy.launch.folder import FolderTaken, Lease, choose_folder
+from pscluster.deploy.launch.prepare import LaunchPlan
+from pscluster.deploy.membership.private_zookeeper import private_zookeeper
+from pscluster.deploy.membership.tickets import Ticket, write_ticket
+
+
+class StartedJob(NamedTuple):
+    job_id: str
+    links: list[SupervisorLink]
+    """One for each supervisor, with its members' configuration. The first one runs the coordinator."""
+
+
+def take_folder(plan: LaunchPlan, request: JobRequest) -> tuple[LaunchPlan, Lease]:
+    """Takes the plan's folder. If another job came first and the user named none, the plan gets another."""
+    while True:
+        try:
+            return plan, Lease(plan.folder, plan.job.source, plan.shared_data, request.resume)
+        except FolderTaken:
+            if request.out or request.resume:
+                raise
+            plan = replace(plan, folder=choose_folder(plan.job.source, None, False))
+
+
+@contextlib.contextmanager
+def started(plan: LaunchPlan) -> Iterator[StartedJob]:
+    """Keeps the registry and the ticket up for the block, in which the caller runs the supervisors."""
+    spec, slots = plan.job.spec, plan.deployment.slots
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(findable(plan.folder))
+        job_id, secret = f"{spec.slug}-{secrets.token_hex(4)}", new_secret()
+        registry = spec.cluster.zookeeper or _own_registry(stack, plan, Keys(secret, job_id))
+        stack.enter_context(write_ticket(plan.folder, job_id, secret, registry))
+        ticket, charter = Ticket(job_id, secret, registry), _charter(plan)
+        members = [
+            plan.job.member_config(
+                ticket,
+                slot.role,
+                slot.name,
+                slot.host,
+                address=plan.address,
+                device=slot.device,
+                threads=slot.threads,
+                charter=charter if slot.role == "coordinator" else None,
+            )
+            for slot in slots
+        ]
+        if plan.fleet:
+            yield StartedJob(job_id, plan.fleet.links([*zip(slots, members, strict=True)]))
+        else:
+            yield StartedJob(job_id, [SupervisorLink(members[0].host, members)])
+
+
+def _own_registry(stack: contextlib.ExitStack, plan: LaunchPlan, keys: Keys) -> str:
+    """Starts a private ZooKeeper, or else a registry within this process, and returns its address."""
+    if plan.fleet and plan.zookeeper_command:
+        timeout, log = plan.job.spec.cluster.session_timeout, plan.folder.logs / "zookeeper.log"
+        return stack.enter_context(
+            private_zookeeper(plan.zookeeper_command, plan.fleet.address, timeout, log)
+        )
+    return stack.enter_context(contextlib.closing(RegistryServer(keys))).endpoint
+
+
+def _charter(plan: LaunchPlan) -> Charter:
+    spec, cluster = plan.job.spec, plan.job.spec.cluster
+    workers, servers = plan.deployment.of("worker"), plan.deployment.of("server")
+    mixed = len({slot.device == "cpu" for slot in workers}) > 1
+    networked = bool(cluster.zookeeper or plan.zookeeper_command)
+    exposed = networked or bool(plan.address and not is_loopback(plan.address))
+    keeps_servers = cluster.replicas or networked or plan.fleet or spec.sync.needs_servers
+    return plan.job.charter(
+        plan.folder,
+        plan.shared_data,
+        len(workers),
+        len(servers),
+        expected=tuple(slot.name for slot in (*servers, *workers)),
+        encrypt=exposed if cluster.encrypt is None else cluster.encrypt,
+        alone_if_faster=mixed and cluster.servers is None and not keeps_servers,
+        trial=cluster.balance == "on" or (mixed and cluster.balance == "auto"),
+        script_seed=secrets.randbits(32),
+    )
