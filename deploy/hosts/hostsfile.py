@@ -22,7 +22,7 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}")
 _KEYS = ("slots", "workers", "servers", "gpus", "python", "addr", "data", "port", "max_slots")
 _SPELLINGS = {"slots": "workers", "cpu": "workers", "gpu": "gpus", "address": "addr"}
-_TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''", "\u200b")
+_CURLY_QUOTE = re.compile(r"(^|=)[\u2018-\u201f]")
 
 
 def read_hosts(path: Path) -> list[HostEntry]:
@@ -62,12 +62,14 @@ def _read(path: Path) -> str:
 
 
 def _words(line: str) -> list[str]:
-    lexer = shlex.shlex(re.sub(r"\s", " ", line.translate(_TYPOGRAPHY)), posix=True)
+    lexer = shlex.shlex(re.sub(r"\s", " ", line.replace("\u200b", "")), posix=True)
     lexer.whitespace_split = True
     try:
         loose = list(lexer)
-    except ValueError:
-        raise ValueError("a quote is not closed, or the line ends in a backslash") from None
+    except ValueError as error:
+        raise ValueError(f"{str(error).lower()}; close each quote, and end no line in a backslash") from None
+    if curly := next(filter(_CURLY_QUOTE.search, loose), None):
+        raise ValueError(f"{curly[:80]!r} has a curly quote; type a straight one, ' or \"")
     words: list[str] = []
     for word in loose:  # `slots = 4` and `gpus=0, 2` are each one word.
         if words and (words[-1].endswith(("=", ",")) or word.startswith(("=", ","))):

@@ -27,6 +27,7 @@ def read(folder, text, encoding="utf-8"):
     [
         ("node1", {}),
         ("# ours\r\n\r\n  node1\t# the first\r\n", {}),
+        ("node1 data=/o\u2019neill  # Pat\u2019s \u201cbox\u201d", {"data": "/o\u2019neill"}),
         ("node1:4", {"workers": 4}),
         ("node1 slots=4 max-slots=8", {"workers": 4}),
         ("node1\u00a0Slots = 4", {"workers": 4}),
@@ -73,7 +74,9 @@ def test_spellings(tmp_path, text, expected, encoding):
         ("a slots=3 2", "repeats"),
         ("a:1 gpus=0,1", "more GPUs than"),
         ("a gpus=all", "GPU numbers"),
-        ("a python='x", "quote"),
+        ("a python='x", "no closing quotation; close each quote"),
+        ("a python=\u201c/my env/python\u201d", "curly quote; type a straight one"),
+        ("a data = \u2018sets\u2019", "curly quote"),
         ("ok python=/other", "another python at"),
     ],
 )
