@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import pscluster
-from pscluster.worker.script.participant import place
+from pscluster.worker.script.participant import participant
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--values", type=int, required=True)
@@ -21,7 +21,7 @@ parser.add_argument("--step-seconds", type=float, default=0)
 parser.add_argument("--slow", default="", help="the name of a worker that takes four times as long")
 options = parser.parse_args()
 
-name = place().session.me.name
+name = participant().session.me.name
 factor = 4 if name == options.slow else 1
 client = pscluster.Client()
 optimizer = {"type": "sgd", "lr": 0.01, "momentum": 0.9}

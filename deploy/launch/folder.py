@@ -135,8 +135,12 @@ class Lease:
             os.truncate(folder.metrics, self._curve_bytes)
 
     def settle(self, *, failed: bool) -> bool:
-        """At the job's end, undoes a resume that has failed and saved nothing. Returns whether it did."""
-        if undone := self._resume and failed and self._progress() <= self._saved:
+        """At the job's end, undoes a resume that has failed or was stopped with nothing new saved.
+
+        Returns whether it did. Such a job's settings may never have been checked against the checkpoint.
+        """
+        stopped = (self._folder.read_result() or {}).get("state") == "interrupted"
+        if undone := self._resume and (failed or stopped) and self._progress() <= self._saved:
             self.undo()
         else:
             shutil.rmtree(self._aside, ignore_errors=True)

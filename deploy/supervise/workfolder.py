@@ -11,6 +11,7 @@ import fcntl
 import glob
 import json
 import os
+import re
 import shutil
 import socket
 import stat
@@ -22,17 +23,22 @@ from pathlib import Path
 
 from pscluster.deploy.supervise.orders import PIECE_BYTES, Collected, FilePiece, SentPiece
 
+_OWN_FILES = ("../sent.json", "../replaced")
 _JANITOR = 'trap "" HUP INT TERM; read -r _; exec "$0" -P -m pscluster.deploy.supervise.workfolder "$1"'
 
 
 def _files(root: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[str, os.stat_result]]:
-    """The files and links below the working folder, by relative name, without Python's caches."""
-    for folder, folders, files in os.walk(root / "job", onerror=on_error):
+    """Yields the files and links that were sent or written, by their paths from the working folder.
+
+    A script may have written beside that folder too, as to `../models`. Python's caches are left out.
+    """
+    for folder, folders, files in os.walk(root, onerror=on_error):
         folders[:] = sorted(name for name in folders if name != "__pycache__")
         for path in (os.path.join(folder, name) for name in (*sorted(files), *folders)):
             with contextlib.suppress(FileNotFoundError):
-                if stat.S_IFMT((facts := os.lstat(path)).st_mode) in (stat.S_IFREG, stat.S_IFLNK):
-                    yield os.path.relpath(path, root / "job"), facts
+                name, facts = os.path.relpath(path, root / "job"), os.lstat(path)
+                if stat.S_IFMT(facts.st_mode) in (stat.S_IFREG, stat.S_IFLNK) and name not in _OWN_FILES:
+                    yield name, facts
 
 
 def _written(root: Path, on_error: Callable[[OSError], None]) -> dict[str, os.stat_result]:
@@ -111,7 +117,9 @@ class WorkFolder:
             for name, facts in _written(root, errors.append).items():
                 try:
                     for data in _read(root / "job" / name, facts):
-                        yield FilePiece(_name(root), os.fsencode(name), facts.st_mode, data)
+                        yield FilePiece(
+                            _name(root), os.fsencode(re.sub(r"^\.\./", "parent/", name)), facts.st_mode, data
+                        )
                 except OSError as error:
                     errors.append(error)
             if errors:

@@ -20,9 +20,9 @@ def table():
 
 if __name__ == "__main__":
     import pscluster
-    from pscluster.worker.script.participant import place
+    from pscluster.worker.script.participant import participant
 
-    folder, name = Path(sys.argv[1]), place().session.me.name
+    folder, name = Path(sys.argv[1]), participant().session.me.name
     sample_seconds = float(sys.argv[2]) * (4 if name in sys.argv[3:] else 1)
     while (folder / f"hold-{name}").exists():
         time.sleep(0.02)

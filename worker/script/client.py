@@ -2,7 +2,6 @@
 
 import random
 import sys
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,15 +13,11 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Floats, Model, TensorSpec
 from pscluster.common.optim.rules import choose_rule
-from pscluster.common.optim.update import Hyper
-from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.validate import suggest, validate
-from pscluster.worker.runtime.flat_optimizer import HostArithmetic
-from pscluster.worker.runtime.session import Turn
-from pscluster.worker.script.participant import place
-from pscluster.worker.training.batch_split import Piece
-from pscluster.worker.training.local_sgd import FlatPeriods
+from pscluster.worker.script.array_learner import ArrayLearner
+from pscluster.worker.script.participant import participant
+from pscluster.worker.training.loop import StepLoop
 
 _DLPACK_CPU = (1, 3)
 """DLPack's device types for plain and for pinned host memory."""
@@ -85,14 +80,15 @@ class Client:
     Under `ps-launch` it is one of the job's workers; under plain `python` it trains alone.
     """
 
+    # `register` sets these.
+    _layout: Layout
+    _learner: ArrayLearner
+    _loop: StepLoop
+
     def __init__(self) -> None:
-        self._place = place()
+        self._participant = participant()
         self._arrays: dict[str, Any] = {}
         self._step: Step | None = None
-        self._periods: FlatPeriods | None = None
-        self._pieces: deque[Piece] = deque()
-        self._tally: list[tuple[int, float, float | None]] = []
-        """The samples, weight and loss of each of the period's steps."""
         self._named: dict[int, tuple[Floats, dict[str, Floats]]] = {}
         self.params: Mapping[str, Floats] = {}
         """The parameters as of the last `pull`, read-only; after the last step, the trained ones."""
@@ -123,19 +119,18 @@ class Client:
         if not arrays or samples < 1:
             raise InputError("register needs at least one parameter and one sample")
         try:
-            self._optimizer = validate(OptimizerSpec, dict(optimizer or {}), ("optimizer",))
+            spec = validate(OptimizerSpec, dict(optimizer or {}), ("optimizer",))
         except InputError as error:
             raise InputError(f"{'.'.join(map(str, error.key))}: {error}") from None
-        self._options = self._optimizer.options()
-        self._rule = choose_rule(self._optimizer.type, self._options)
-        train = self._place.train(batch=batch, steps=steps, epochs=epochs, seed=seed, shuffle=shuffle)
+        rule = choose_rule(spec.type, spec.options())
+        train = self._participant.train(batch=batch, steps=steps, epochs=epochs, seed=seed, shuffle=shuffle)
         if train.micro_batch:
             raise InputError("train.micro_batch does not apply to a Client; cut step.indices in the script")
         tensors = tuple(TensorSpec(name, tuple(array.shape)) for name, array in arrays.items())
-        steps, clip_norm = train.total_steps(samples), self._optimizer.clip_norm
+        steps, clip_norm = train.total_steps(samples), spec.clip_norm
         model = Model(
-            *(tensors, self._rule.name, steps, train.batch, int(samples), train.seed, clip_norm),
-            setup=self._optimizer.model_dump_json(exclude_none=True),
+            *(tensors, rule.name, steps, train.batch, int(samples), train.seed, clip_norm),
+            setup=spec.model_dump_json(exclude_none=True),
             shuffle=train.shuffle,
         )
         layout = Layout(tensors)
@@ -144,43 +139,27 @@ class Client:
             target[...] = _on_host(array)
             if not np.isfinite(target).all():
                 raise InputError(f"{name} has values that are not finite; initialise it before register()")
-        self._place.join(model, lambda: initial)
-        self._arrays, self._layout, self._steps = arrays, layout, steps
-        if self._place.model and self._place.sync.mode == "local":
-            self._periods = FlatPeriods(
-                self._place.model, self._place.sync, self._optimizer, HostArithmetic()
-            )
+        self._participant.declare(model)
+        self._arrays, self._layout, self._learner = arrays, layout, ArrayLearner(self._participant, spec)
+        self._loop = self._participant.join(self._learner, lambda: initial)
 
     def pull(self, *, copy: bool = True) -> Step | None:
         """Waits for the next step, and returns None after the last.
 
         The registered arrays get the new values, unless `copy` is false; then use `step.params`.
         """
-        place = self._place
         if not self._arrays or self._step:
             raise InputError("call push() before the next pull()" if self._step else "call register() first")
-        place.between_steps = False
-        while not place.done and not self._pieces:
-            turn = place.next_turn()
-            if not self.params:
-                self._decorrelate()
-            self.params = self._views(turn.weights, writable=False)
-            if not place.done:
-                self._pieces.extend(() if turn.skipped else place.work.of(turn))
-                if self._periods:
-                    self._periods.start(turn, turn.weights)
-                if not self._pieces:
-                    self._send(turn, 0, 0.0, None, ())
-        if self._pieces and place.turn:
-            piece, own = self._pieces.popleft(), self._periods or place.turn
-            self.params, grads = (
-                self._views(own.weights, writable=False),
-                self._views(own.gradient, writable=True),
-            )
-            place.steps_done = piece.batch if self._periods else place.steps_done
-            self._step = Step(piece.batch, place.indices(piece), self.params, grads)
-        for name, array in self._arrays.items() if copy else ():
-            _fill(name, array, self.params[name])
+        piece = self._loop.begin()
+        if not self.params:
+            self._decorrelate()
+        self.params = self._views(self._learner.weights, writable=False)
+        if piece:
+            grads = self._views(self._learner.gradient, writable=True)
+            self._step = Step(piece.batch, self._participant.indices(piece), self.params, grads)
+        if copy:
+            for name, array in self._arrays.items():
+                _fill(name, array, self.params[name])
         return self._step
 
     def push(
@@ -190,8 +169,7 @@ class Client:
 
         `weight` is what that mean was taken over, if not the samples: a number of tokens, say.
         """
-        step, turn = self._step, self._place.turn
-        if step is None or turn is None:
+        if (step := self._step) is None:
             raise InputError("push() needs a step; call pull() first")
         if weight is not None and not 0 <= weight < 1e30:
             raise InputError(f"a weight must be a finite number, and at least 0, not {weight}")
@@ -209,52 +187,28 @@ class Client:
         absent = [index for index, name in enumerate(step.grads) if name not in grads]
         for name in step.grads.keys() - grads.keys():
             step.grads[name][...] = 0
-        self._step, self._place.between_steps = None, True
-        weight = float(len(step.indices) if weight is None else weight)
+        self._step, weight = None, float(len(step.indices) if weight is None else weight)
         samples, loss = len(step.indices) if weight else 0, None if loss is None else float(loss)
-        if self._periods is None:
-            return self._send(turn, samples, weight, loss, absent)
-        self._periods.step(self._hyper(step.number), absent if weight else range(len(step.grads)))
-        self._tally.append((samples, weight, loss))
-        if not self._place.session.goes_on(turn, step.number):
-            self._pieces, self._tally, self._place.turn = deque(), [], None
-        elif not self._pieces:
-            self._end_period(turn, self._periods)
+        self._learner.note_gradient(samples, weight, loss, absent)
+        self._loop.end()
 
     @property
     def is_chief(self) -> bool:
         """True on exactly one worker, as of the last `pull`."""
-        return self._place.is_chief
+        return self._participant.is_chief
 
     def log(self, **figures: Any) -> None:
         """Records numbers about the parameters of the last `pull`. Several workers' values are averaged."""
-        self._place.log(figures)
+        self._participant.log(figures)
 
     def _decorrelate(self) -> None:
         """The script reads the samples itself, so workers with one seed would all augment theirs alike."""
         numpy_state: Any = np.random.get_state()
-        if (key := self._place.own_seed((random.getstate()[1][:4], numpy_state[1][:4]))) is not None:
+        if (key := self._participant.own_seed((random.getstate()[1][:4], numpy_state[1][:4]))) is not None:
             random.seed(key)
             np.random.seed(key >> 24)
             if torch := sys.modules.get("torch"):
                 torch.manual_seed(key)
-
-    def _hyper(self, step: int) -> Hyper:
-        return (self._rule.pack({**self._options, "lr": learning_rate(self._optimizer, step, self._steps)}),)
-
-    def _end_period(self, turn: Turn, periods: FlatPeriods) -> None:
-        tally, self._tally = self._tally, []
-        known = [(loss, weight) for _, weight, loss in tally if weight and loss is not None]
-        loss = sum(loss * weight for loss, weight in known) / sum(w for _, w in known) if known else None
-        absent = periods.end(turn.gradient)
-        self._send(turn, sum(entry[0] for entry in tally), sum(entry[1] for entry in tally), loss, absent)
-
-    def _send(self, turn: Turn, samples: int, weight: float, loss: float | None, absent: Any) -> None:
-        session, periods = self._place.session, self._periods
-        hyper, say = (periods.hyper, periods.say(weight)) if periods else (self._hyper(turn.step), weight)
-        session.push(turn, session.plan.chunks, say, hyper, absent)
-        session.finish(turn, samples, loss, hyper, absent, weight)
-        self._place.turn = None
 
     def _views(self, flat: Floats, *, writable: bool) -> dict[str, Floats]:
         if id(flat) not in self._named:

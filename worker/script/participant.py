@@ -1,7 +1,9 @@
-"""A script's place in its job, which `pscluster.torch` and `pscluster.Client` build on."""
+"""A script's part in its job, which `pscluster.torch` and `pscluster.Client` both build on."""
 
+import contextlib
 import hashlib
 import re
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 from msgspec.structs import replace
 
-from pscluster.common.errors import Ended, InputError
+from pscluster.common.errors import Ended, InputError, JobFailed
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import View
@@ -18,38 +20,47 @@ from pscluster.common.spec.sync import SyncSpec
 from pscluster.common.spec.validate import validate
 from pscluster.common.tables.terms import check_tables
 from pscluster.worker.runtime.offline_session import Alone
-from pscluster.worker.runtime.session import Session, Turn
-from pscluster.worker.training.batch_split import Piece, Work
+from pscluster.worker.runtime.session import Session
+from pscluster.worker.training.batch_split import BatchSplit, Piece
+from pscluster.worker.training.loop import Learner, StepLoop
 from pscluster.worker.training.sample_order import BatchOrder
 
 MAX_LOGGED_NAMES = 64
 _RESERVED = ("step", "time", "loss", "train_loss", "samples_per_second")
 
 
-class Place:
-    """A script's place in its job. Under plain `python` it is the whole job."""
+class Participant:
+    """Joins the job for a script, logs its figures, and ends its part.
+
+    Under plain `python` it is the whole job. A script first calls `declare` and then `join`.
+    """
+
+    # `declare` sets these.
+    model: Model
+    """The model as the servers know it."""
+    split: BatchSplit
+    steps_per_epoch: int
+    _order: BatchOrder
 
     def __init__(
-        self, session: Session | Alone, spec: JobSpec | None = None, welcome: m.Welcome | None = None
+        self,
+        session: Session | Alone,
+        spec: JobSpec | None = None,
+        welcome: m.Welcome | None = None,
+        had_sigterm: Callable[[], bool] = lambda: False,
     ) -> None:
         self.session, self.spec = session, spec
-        self._script_seed = welcome.script_seed if welcome else 0
-        self.has_peers = bool(welcome and not welcome.alone)
         self.sync = spec.sync if spec else SyncSpec.model_validate({})
-        self.model: Model | None = None
-        self.turn: Turn | None = None
-        """The turn that has been handed out and not finished; after the last step, the final one."""
-        self.done = False
-        self.broke_off = False
-        """The script has left its loop with `break` or `return`."""
-        self.between_steps = False
-        """The script has ended a step and not asked for the next batch. No restart repeats these lines."""
-        self.steps_done = 0
-        self._view: View | None = None
+        self.has_peers = bool(welcome and not welcome.alone)
+        self.loop: StepLoop | None = None
+        """It is None until the script has joined."""
+        self._script_seed = welcome.script_seed if welcome else 0
+        self._had_sigterm, self._broke_off = had_sigterm, False
+        self._close_loop: weakref.WeakMethod[Callable[[], None]] | None = None
         self._logged: set[str] = set()
 
     def train(self, **from_script: Any) -> TrainSpec:
-        """The job's `train` section, with the script's values for the keys that the job leaves out."""
+        """Returns the job's `train` section, with the script's values for the keys that it leaves out."""
         from_job = self.spec.train.model_dump(exclude_unset=True, exclude_none=True) if self.spec else {}
         if from_job.keys() & {"steps", "epochs"}:
             from_script |= {"steps": None, "epochs": None}
@@ -59,64 +70,58 @@ class Place:
         except InputError as error:
             raise InputError(f"{'.'.join(map(str, error.key))}: {error}") from None
 
-    def join(self, model: Model, initial: Callable[[], Floats], marks: m.Marks = (), **devices: Any) -> Model:
-        """Returns the model as the servers know it. `devices` are the options of `Session.join`."""
-        if self.model is not None:
+    def declare(self, model: Model) -> None:
+        """Settles what the script trains. Raises InputError if the job's mode cannot train that."""
+        if self.loop:
             raise InputError("this script has joined the job already; a job trains one model, once")
         self.model = model = self.sync.declare(replace(model, script_seed=self._script_seed))
         if misfit := self.sync.misfit(model.steps):
             raise InputError(f"{'.'.join(map(str, misfit.place))}: {misfit}")
         check_tables(model)
         me = self.session.me.id
-        self.work = Work(model, me, lambda view: view.group(me), self._count)
-        self._order = order = BatchOrder(model.samples or model.batch, model.batch, model.seed, model.shuffle)
-        drop_last = model.last_batch == "dropped"
-        self.steps_per_epoch = order.samples // order.batch if drop_last else order.steps_per_epoch
-        self.session.join(m.Ready(model, model.samples or 0, marks=marks), initial, **devices)
-        return model
+        self.split = BatchSplit(model, me, lambda view: view.group(me), self._batch_size)
+        order = self._order = BatchOrder(model.samples or model.batch, model.batch, model.seed, model.shuffle)
+        drops = model.last_batch == "dropped"
+        self.steps_per_epoch = order.samples // order.batch if drops else order.steps_per_epoch
 
-    def next_turn(self) -> Turn:
-        """Sets `done` if the turn holds the final version, on which nothing is computed."""
-        assert self.model is not None
-        self.turn = turn = self.session.next_turn()
-        self._view, self.steps_done = turn.view, turn.step
-        self.done = turn.step >= turn.view.last_step(self.model)
-        if self.done:
-            self.session.report_steps(wait=True)
-            self.session.begin("finishing")
-        return turn
+    def join(
+        self, learner: Learner, initial: Callable[[], Floats], marks: m.Marks = (), **devices: Any
+    ) -> StepLoop:
+        """Tells the coordinator that this worker is ready. `devices` are the options of `Session.join`."""
+        self.loop = StepLoop(self.session, self.model, self.split, learner)
+        self.session.join(m.Ready(self.model, self.model.samples or 0, marks=marks), initial, **devices)
+        return self.loop
 
-    def own_seed(self, common: object) -> int | None:
-        """56 bits that no other worker and no other start has, from a value that they may all have.
-
-        It is None for a lone worker at step 0, which draws what the plain script would.
-        """
-        assert self.turn is not None
-        if self.turn.view.solo and not self.turn.step:
-            return None
-        key = f"{common} {self.session.me.name} {self.turn.step}"
-        return int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
-
-    def break_off(self) -> None:
-        """The other workers need not wait while this one runs the code after its loop."""
-        self.broke_off = True
-        self.session.begin("finishing")
-        if isinstance(self.session, Session) and self.turn and not (self.done or self.turn.view.solo):
-            self.session.quit(self.turn)
+    @property
+    def steps_done(self) -> int:
+        return self.loop.steps_done if self.loop else 0
 
     @property
     def is_chief(self) -> bool:
-        if self._view is None:
+        if not (self.loop and self.loop.view):
             raise InputError("there is no chief before the first step; ask inside the loop, or after it")
-        return self._view.workers[0].member.id == self.session.me.id
+        return self._leads(self.loop.view)
+
+    @property
+    def has_left_loop(self) -> bool:
+        """Whether the script has taken the job's last step, or has left its loop with `break` or `return`."""
+        return self._broke_off or bool(self.loop and self.loop.done)
 
     def indices(self, piece: Piece) -> npt.NDArray[np.int64]:
+        """Returns the dataset's indices of the piece's samples."""
         (epoch, number), part = divmod(piece.batch, self.steps_per_epoch), piece.positions
         return self._order.indices(epoch * self._order.steps_per_epoch + number)[part.start : part.stop]
 
-    def _count(self, view: View, batch: int) -> int:
-        order = self._order
-        return min(order.batch, order.samples - batch % self.steps_per_epoch * order.batch)
+    def own_seed(self, common: object) -> int | None:
+        """Derives 56 bits that no other worker and no other start has, from a value that they may all have.
+
+        Returns None for a lone worker at step 0, which should draw what the plain script would.
+        """
+        assert self.loop and self.loop.view
+        if self.loop.view.solo and not self.steps_done:
+            return None
+        key = f"{common} {self.session.me.name} {self.steps_done}"
+        return int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
 
     def log(self, figures: Mapping[str, Any]) -> None:
         numbers = {}
@@ -139,22 +144,53 @@ class Place:
         if numbers:
             self.session.log(self.steps_done, numbers)
 
-    def conclude(self, session: Session, failure: str = "") -> None:
-        """The script is over, and may have raised a `failure` after its loop. Stays until the model is saved.
+    def enter_loop(self) -> None:
+        self._broke_off = False
 
-        A script that broke off ends the job.
+    def leave_loop(self, *, for_good: bool) -> None:
+        """Notes a `break`. If it is `for_good`, the job ends at this step, without waiting for the script."""
+        assert self.loop is not None
+        self._broke_off, session, turn = True, self.session, self.loop.turn
+        if for_good and isinstance(session, Session) and turn and not (self.loop.done or self._had_sigterm()):
+            session.quit(turn)
+            # Only a lone worker can hand over the model. If the job ends meanwhile, `conclude` hears that.
+            with contextlib.suppress(Ended, JobFailed):
+                while turn.view.solo and not self.loop.done:
+                    self.loop.drop_turn()
+                    turn = self.loop.advance()
+                    if not self.loop.done:
+                        session.quit(turn)
+        session.begin("finishing")
+
+    def at_failure(self, close_loop: Callable[[], None]) -> None:
+        """`fail` will call this method, if its object still exists."""
+        self._close_loop = weakref.WeakMethod(close_loop)
+
+    def fail(self) -> None:
+        """Ends a loop that the script still holds after an exception."""
+        if self._close_loop and (close := self._close_loop()):
+            with contextlib.suppress(Exception):  # The device may be past use.
+                close()
+
+    def conclude(self, session: Session, failure: str = "") -> None:
+        """Stays in the job after the script's end, until the model is saved. It ends by raising `Ended`.
+
+        A script that stopped before the last step ends the job there. `failure` is what the script raised
+        after its loop.
         """
-        if self.model is None:
+        if self.loop is None:
             raise InputError(
                 "the script ended without training, since it never joined the job; "
                 "loop over job.batches() of pscluster.torch, or use pscluster.Client"
             )
-        reached = self.turn or session.next_turn()
-        turn = reached
+        if self._had_sigterm() and not self.loop.done:  # The script's own handler has cut it short.
+            session.rescue()
+            raise Ended(0, "it was asked to leave")
+        turn = reached = self.loop.turn or session.next_turn()
         while True:
             if turn.step < reached.step:
                 raise Ended(1, "the job went back to a checkpoint after the script's end", restart=True)
-            if turn.view.workers[0].member.id == session.me.id != reached.view.workers[0].member.id:
+            if self._leads(turn.view) and not self._leads(reached.view):
                 raise Ended(1, "the chief was lost, so the code after the loop runs again", restart=True)
             if turn.step == turn.view.last_step(self.model):
                 session.evaluated(turn, {}, failure)
@@ -162,11 +198,23 @@ class Place:
                 session.quit(turn)
             turn = session.next_turn()
 
+    def _leads(self, view: View) -> bool:
+        return view.workers[0].member.id == self.session.me.id
 
-launched: Place | None = None
-"""The place of the script that this process runs as a worker."""
+    def _batch_size(self, view: View, batch: int) -> int:
+        order = self._order
+        return min(order.batch, order.samples - batch % self.steps_per_epoch * order.batch)
 
 
-def place() -> Place:
-    """The launched script's place; or, under plain `python`, a new job of this process alone."""
-    return launched or Place(Alone())
+_launched: Participant | None = None
+
+
+def set_participant(own: Participant) -> None:
+    """A worker process calls this before it runs the script."""
+    global _launched
+    _launched = own
+
+
+def participant() -> Participant:
+    """Returns the launched script's participant; or, under plain `python`, a job of this process alone."""
+    return _launched or Participant(Alone())

@@ -4,10 +4,10 @@ import atexit
 import gc
 import logging
 import os
-import runpy
 import sys
 import threading
 from pathlib import Path
+from types import ModuleType
 
 from threadpoolctl import threadpool_limits
 from zmq.utils import garbage
@@ -19,12 +19,13 @@ from pscluster.common.node import NodeConfig
 from pscluster.common.protocol.messages import Welcome
 from pscluster.common.spec.job import JobSpec
 from pscluster.worker.runtime.session import Session
-from pscluster.worker.script import participant
+from pscluster.worker.script.participant import Participant, set_participant
 from pscluster.worker.script.seeding import seed_script
+from pscluster.worker.script.signals import watch_sigterm
 
 
 def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Welcome) -> None:
-    """As `python SCRIPT ARGS...` would, on the worker's own GPU and within its thread budget."""
+    """Runs it as `python SCRIPT ARGS...` would, on the worker's own GPU and within its thread budget."""
     assert spec.script is not None
     path = next(
         (p for p in (Path(spec.script), Path(Path(spec.script).name).absolute()) if p.is_file()), None
@@ -35,45 +36,54 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
     _free_root_logger()
     atexit.unregister(garbage.gc._atexit)  # The script's exit handlers run while ZeroMQ is still needed.
     seed_script(spec.train.seed if "seed" in spec.train.model_fields_set else welcome.script_seed)
-    place = participant.launched = participant.Place(session, spec, welcome)
+    participant = Participant(session, spec, welcome, watch_sigterm())
+    set_participant(participant)
     sys.argv, sys.path[:0] = [str(path), *spec.args], [str(path.parent)]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    own_main = sys.modules["__main__"]
     try:
-        failure = _run(path, place)
-        if failure and not (place.done or place.broke_off):
+        failure = _run(path, participant)
+        if failure and not participant.has_left_loop:
+            participant.fail()
             raise failure
-        place.session.begin("finishing" if place.model else "starting")
+        session.begin("finishing" if participant.loop else "starting")
         if not failure:
             threading._shutdown()  # type: ignore[attr-defined]  # Waits for the script's threads.
         atexit._run_exitfuncs()
+        sys.modules["__main__"] = own_main
         gc.collect()  # Closes the files that the script left open.
-        place.conclude(session, str(failure or ""))
+        participant.conclude(session, str(failure or ""))
     finally:
         atexit._run_exitfuncs()
 
 
-def _run(path: Path, place: participant.Place) -> Exception | None:
-    """Returns how the script has failed, if it has. Its traceback is written by then."""
+def _run(path: Path, participant: Participant) -> Exception | None:
+    """Returns how the script has failed, if it has. Its traceback is written by then.
+
+    The script stays the module `__main__` afterwards, since its threads and exit handlers may look there.
+    """
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = str(path)
     try:
-        runpy.run_path(str(path), run_name="__main__")
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except (Ended, JobFailed):
         raise
     except InputError as error:
         return error
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            return report(error, repeatable=not place.between_steps)
+            return report(error, repeatable=not (participant.loop and participant.loop.between_steps))
     return None
 
 
 def _free_root_logger() -> None:
-    """With a handler there already, a script's `logging.basicConfig` would do nothing."""
+    """Moves our log handler off the root logger, where it would make `logging.basicConfig` do nothing."""
     root, own = logging.getLogger(), logging.getLogger("pscluster")
     own.handlers, own.propagate, root.handlers = [*own.handlers, *root.handlers], False, []
 
 
 def _confine(config: NodeConfig) -> None:
-    """The worker's GPU becomes the script's `cuda:0`, and a CPU worker sees none."""
+    """Makes the worker's GPU the script's `cuda:0`. A CPU worker's script sees no GPU."""
     if config.device == "cpu":
         os.environ[gpus.VISIBLE] = ""
     else:

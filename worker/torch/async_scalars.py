@@ -24,7 +24,7 @@ class _Batch:
         return self._event
 
 
-class Reading(NamedTuple):
+class AsyncScalar(NamedTuple):
     batch: _Batch
     place: int
 
@@ -36,14 +36,14 @@ class Reading(NamedTuple):
         return float(self.batch.on_host[self.place])
 
 
-class Readings:
+class AsyncScalars:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._batch: _Batch | None = None
 
-    def of(self, value: Tensor) -> Reading:
+    def of(self, value: Tensor) -> AsyncScalar:
         if self._batch is None or not self._batch.free:
             self._batch = _Batch(self._device)
         place, own = self._batch.free.pop()
         own.copy_(value.reshape(()) if value.dim() else value)
-        return Reading(self._batch, place)
+        return AsyncScalar(self._batch, place)

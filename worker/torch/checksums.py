@@ -3,6 +3,7 @@
 Processors and image decoders round differently, so the coordinator compares these with a tolerance.
 """
 
+import itertools
 import math
 import zlib
 from collections.abc import Iterator, Mapping
@@ -58,12 +59,24 @@ def sample_sums(samples: Any) -> list[tuple[float, float]]:
     return [sums for sums, _ in zip(_parts(samples), range(MAX_PARTS), strict=False)]
 
 
-def sample_marks(index: int, first: list[Any], again: list[Any]) -> Marks:
-    """What differs between two readings comes from a generator that cannot be seeded, and is left out."""
+def sample_marks(readings: Mapping[int, list[list[tuple[float, float]]]]) -> Marks:
+    """`readings` has, by index, the `sample_sums` of several readings of one sample.
+
+    A part that varies for any sample is augmented, perhaps by a generator that nobody can seed. It is left
+    out for all of them, since a coin may well fall the same way a few times.
+    """
+    varying = {
+        number
+        for first, *others in readings.values()
+        for other in others
+        for number, (one, two) in enumerate(itertools.zip_longest(first, other, fillvalue=(math.nan, 0.0)))
+        if not math.isclose(one[0], two[0], abs_tol=1e-6 * one[1])
+    }
     return tuple(
         (f"sample {index} of its dataset differs (in part {number + 1}){_SAME_DATA}", total, norm)
-        for number, ((total, norm), (second, _)) in enumerate(zip(first, again, strict=False))
-        if math.isclose(total, second, abs_tol=1e-6 * norm)
+        for index, (first, *_) in readings.items()
+        for number, (total, norm) in enumerate(first)
+        if number not in varying
     )
 
 

@@ -1,85 +1,116 @@
-"""The variables that a dataset's samples can depend on, found by looking through its objects."""
+"""The variables that a dataset's samples can depend on, found by following the names in its code."""
 
 import dis
 import functools
 import inspect
 from collections import deque
 from collections.abc import Iterator, Mapping
+from types import CodeType
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import Dataset
+from torch import Tensor, nn
 
-MAX_OBJECTS, MAX_ITEMS = 200, 32
-"""How far the search goes: so many datasets and transforms, in lists and dicts of so many items."""
+MAX_OBJECTS, MAX_ITEMS = 300, 32
+"""How far the search goes: through so many objects, and lists and dicts of so many items."""
 
 _PLAIN = (bool, int, float, str)
 
 
-def _globals_read(function: Any) -> list[str]:
-    instructions = dis.get_instructions(function)
-    return [line.argval for line in instructions if line.opname == "LOAD_GLOBAL"]
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    """Yields the code of a function, and that of its comprehensions and lambdas."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner(constant)
 
 
-class Namespaces:
-    """The attributes of datasets and transforms, and the global variables that their code reads."""
+class DatasetVariables:
+    """The attributes, dict items and globals that the code of some datasets and transforms names."""
 
     def __init__(self, *roots: Any) -> None:
-        self._spaces: list[tuple[Mapping[str, Any], list[str] | None]] = []
-        self._closures: list[Any] = []
+        self._names: set[str] = set()
+        self._spaces: list[tuple[Mapping[str, Any], list[str]]] = []
+        self._classes: set[type] = {object, nn.Module}
         queue, seen = deque(roots), {id(root) for root in roots}
         for _ in range(MAX_OBJECTS):
-            for value in self._open(queue.popleft()) if queue else ():
-                items = value.values() if isinstance(value, dict) else value
-                is_small = isinstance(value, list | tuple | dict) and len(value) <= MAX_ITEMS
-                for item in items if is_small else [value]:
-                    leads_on = isinstance(item, Dataset) or (callable(item) and not inspect.isclass(item))
-                    if leads_on and id(item) not in seen:
-                        seen.add(id(item))
-                        queue.append(item)
-
-    def _open(self, thing: Any) -> Iterator[Any]:
-        """Notes where the variables of `thing` are, and yields their values."""
-        if isinstance(thing, functools.partial):
-            yield from (thing.func, thing.args, thing.keywords)
-        elif inspect.ismethod(thing):
-            yield thing.__func__
-            yield from self._open(thing.__self__)
-        elif inspect.isfunction(thing):
-            if not (thing.__module__ or "").startswith(("torch.", "numpy.")):
-                names = _globals_read(thing)
-                self._spaces.append((thing.__globals__, names))
-                self._closures += inspect.getclosurevars(thing).nonlocals.values()
-                yield from map(thing.__globals__.get, names)
-        elif hasattr(thing, "__dict__") and not (isinstance(thing, Tensor) or inspect.isclass(thing)):
-            self._spaces.append((vars(thing), None))
-            yield from list(vars(thing).values())
-            yield from (getattr(type(thing), name, None) for name in ("__getitem__", "__call__", "forward"))
+            if not queue:
+                break
+            for value in self._open(queue.popleft()):
+                if id(value) not in seen and value is not None and not isinstance(value, _PLAIN):
+                    seen.add(id(value))
+                    queue.append(value)
 
     def values(self) -> list[Any]:
-        """Those that are there now. It takes a few microseconds."""
-        found = [*self._closures]
-        for space, names in self._spaces:
-            found += space.values() if names is None else map(space.get, names)
-        return found
+        """Returns their present values, which takes a few microseconds."""
+        return [space.get(name) for space, names in self._spaces for name in names]
+
+    def _open(self, thing: Any) -> list[Any]:
+        """Notes the variables of `thing`, and returns the objects to which it leads."""
+        if isinstance(thing, functools.partial):
+            return [thing.func, *thing.args, *thing.keywords.values()]
+        if inspect.ismethod(thing):
+            return [thing.__self__]
+        if inspect.isfunction(thing):
+            return [*self._read_code(thing), *inspect.getclosurevars(thing).nonlocals.values()]
+        if isinstance(thing, list | tuple):
+            return list(thing) if len(thing) <= MAX_ITEMS else []
+        if isinstance(thing, dict):
+            return self._note(
+                thing, [key for key in thing if key in self._names] if len(thing) <= MAX_ITEMS else []
+            )
+        if isinstance(thing, Tensor | type) or inspect.ismodule(thing) or not hasattr(thing, "__dict__"):
+            return []
+        found = []
+        self._note({"all": vars(thing)}, ["all"])  # A new attribute shows in the length of this dict.
+        for kind in set(type(thing).__mro__) - self._classes:
+            self._classes.add(kind)
+            for method in filter(inspect.isfunction, vars(kind).values()):
+                if method.__name__ != "__init__":
+                    found += self._read_code(method)
+        children = list(thing.children()) if isinstance(thing, nn.Module) else []
+        return [
+            *self._note(vars(thing), [name for name in vars(thing) if name in self._names]),
+            *children,
+            *found,
+        ]
+
+    def _read_code(self, function: Any) -> list[Any]:
+        """Notes the names that the function uses. A library's globals are no business of the script's."""
+        codes = list(_with_inner(function.__code__))
+        for code in codes:
+            self._names.update(code.co_names, (text for text in code.co_consts if isinstance(text, str)))
+        if "site-packages" in function.__code__.co_filename:
+            return []
+        loads = (
+            line for code in codes for line in dis.get_instructions(code) if line.opname == "LOAD_GLOBAL"
+        )
+        return self._note(function.__globals__, sorted({line.argval for line in loads}))
+
+    def _note(self, space: Mapping[str, Any], names: list[str]) -> list[Any]:
+        if names:
+            self._spaces.append((space, names))
+        return [space.get(name) for name in names]
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, list | tuple):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    return type(old) in _PLAIN and bool(old == new)
 
 
 class Watch:
-    """Notices when a variable gets another value, or a list or dict another length."""
+    """Notices when one of the variables gets another value, or a list or dict another length."""
 
-    def __init__(self, namespaces: Namespaces) -> None:
-        self._namespaces = namespaces
-        self._values = namespaces.values()
+    def __init__(self, variables: DatasetVariables) -> None:
+        self._variables = variables
+        self._values = variables.values()
         self._lengths = [(value, len(value)) for value in self._values if isinstance(value, list | dict)]
 
     @property
     def changed(self) -> bool:
-        now = self._namespaces.values()
-        return (
-            len(now) != len(self._values)
-            or any(len(value) != length for value, length in self._lengths)
-            or not all(
-                old is new or (type(old) is type(new) and type(old) in _PLAIN and old == new)
-                for old, new in zip(self._values, now, strict=True)
-            )
-        )
+        resized = any(len(value) != length for value, length in self._lengths)
+        return resized or not all(map(_is_same, self._values, self._variables.values()))

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from pscluster.common.errors import InputError
-from pscluster.worker.torch.layout import Inventory
+from pscluster.worker.torch.layout import ModelLayout
 
 
 class Gradients:
     """A pass's weight is known only after its backward, so earlier passes are summed apart from `.grad`."""
 
-    def __init__(self, inventory: Inventory, *, keep_sparse: bool) -> None:
+    def __init__(self, layout: ModelLayout, *, keep_sparse: bool) -> None:
         self._keep_sparse = keep_sparse
-        self._inventory, self._params = inventory, inventory.params
-        self._narrow = [i for i in inventory.optimized if inventory.specs[i].dtype != "F32"]
+        self._layout, self._params = layout, layout.params
+        self._narrow = [i for i in layout.optimized if layout.specs[i].dtype != "F32"]
         self._held: dict[int, Tensor] = {}
         self.held_weight = 0.0
 
@@ -30,7 +30,7 @@ class Gradients:
 
     def set_aside(self, weight: float) -> None:
         """Ends a pass that is not the step's last."""
-        fresh = self._present(self._inventory.optimized) if weight else {}
+        fresh = self._present(self._layout.optimized) if weight else {}
         self._scale(list(fresh.values()), weight)
         self._add_held(fresh)
         self._held |= fresh
@@ -59,7 +59,7 @@ class Gradients:
                 found[index] = grad
         for index in self._narrow:
             if index in found:
-                name = self._inventory.specs[index].name
+                name = self._layout.specs[index].name
                 raise InputError(f"{name} has begun to train, so it must be float32 from the start")
         return found
 

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from pscluster.common.errors import InputError
-from pscluster.worker.script.participant import place
+from pscluster.worker.script.participant import participant
 from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.job import Job
-from pscluster.worker.torch.local_sgd import LocalJob
 
 
 def _guard_requires_grad() -> None:
@@ -45,6 +44,4 @@ def join(
             raise InputError("join() needs the model's optimiser; only embedding tables bring their own")
         optimizer = torch.optim.SGD(anchors, lr=0)
     _guard_requires_grad()
-    own = place()
-    kind = LocalJob if own.sync.mode == "local" else Job
-    return kind(own, model, optimizer, scheduler, clip_norm, scaler, overlap)
+    return Job(participant(), model, optimizer, scheduler, clip_norm, scaler, overlap)

@@ -120,7 +120,7 @@ def _rank(entry: _Entry) -> int:
     return int(entry.spec.kind == "param" and tensor.requires_grad)
 
 
-class Inventory:
+class ModelLayout:
     """Raises InputError for a model that cannot be kept equal on several workers."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, state_bytes: int) -> None:
@@ -140,7 +140,7 @@ class Inventory:
         self.params: list[Tensor] = self.live(range(self.buffers.start))
         loop_state = TensorSpec(LOOP_STATE, (state_bytes,), "bytes", dtype="U8", hidden=True)
         self.specs = (*(entry.spec for entry in self._entries), loop_state)
-        self.layout = Layout(self.specs)
+        self.flat = Layout(self.specs)
         self.optimized = [index for index, spec in enumerate(self.specs) if spec.kind == "param"]
         devices = sorted({str(param.device) for param in self.params})
         if len(devices) != 1 or self.params[0].device.type not in ("cpu", "cuda"):
@@ -149,7 +149,7 @@ class Inventory:
                 "move them all to the CPU or to one CUDA device"
             )
         self.device = self.params[0].device
-        offsets = self.layout.offsets
+        offsets = self.flat.offsets
         self.exact_span = slice(offsets[self.exact.start], offsets[-1])
         self.state_span = slice(offsets[-1], offsets[-1] + state_bytes)
         staging = torch.zeros(offsets[-1] - offsets[self.exact.start], dtype=torch.uint8)
@@ -175,7 +175,7 @@ class Inventory:
         return tensors
 
     def staged_span(self, index: int) -> slice:
-        start = self.layout.offsets[index] - self.exact_span.start
+        start = self.flat.offsets[index] - self.exact_span.start
         return slice(start, start + self.specs[index].size)
 
     def frozen(self) -> list[int]:
@@ -186,7 +186,7 @@ class Inventory:
     def views(self, flat: Floats | Tensor) -> list[Tensor]:
         """A tensor over `flat` for each parameter and float buffer."""
         whole = flat if isinstance(flat, Tensor) else torch.from_numpy(flat)
-        places = zip(self.specs[: self.exact.start], self.layout.offsets, strict=False)
+        places = zip(self.specs[: self.exact.start], self.flat.offsets, strict=False)
         return [whole[start : start + spec.size].view(spec.shape) for spec, start in places]
 
     def stage_exact(self, *, wait: bool = True) -> None:
@@ -209,7 +209,7 @@ class Inventory:
 
     def pack(self, state: bytes) -> Floats:
         """The model's present values as a version."""
-        flat = np.zeros(self.layout.size, np.float32)
+        flat = np.zeros(self.flat.size, np.float32)
         copy_all(self.views(flat), self.live(range(self.exact.start)))
         self.stage_exact()
         flat[self.exact_span] = self.staged

@@ -10,15 +10,16 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from pscluster.common.errors import InputError
 from pscluster.common.protocol.messages import Marks
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.runtime.session import Turn
-from pscluster.worker.script.participant import Place
+from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.checksums import sample_marks, sample_sums
-from pscluster.worker.torch.dataset_variables import Namespaces, Watch
+from pscluster.worker.torch.dataset_variables import DatasetVariables, Watch
 from pscluster.worker.torch.samples import Pass, Samples
 from pscluster.worker.training.batch_split import Piece
 
-COMPARED_SAMPLES = 4
+COMPARED_SAMPLES, READINGS = 8, 3
 
 _REFUSED = {
     "batch_size": "use batch=, which counts the samples of all workers together",
@@ -53,20 +54,23 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-class Loader:
+class ScriptLoader:
     """What was read ahead for other shares or another step is dropped, and reading starts again.
 
     Loader processes have copies of the dataset, so they start again whenever the script changes its own.
     """
 
-    def __init__(self, place: Place, dataset: Any, train: TrainSpec, options: dict[str, Any]) -> None:
-        self._place, self._micro_batch, self._batch = place, train.micro_batch, train.batch
+    def __init__(
+        self, participant: Participant, dataset: Any, train: TrainSpec, options: dict[str, Any]
+    ) -> None:
+        self._participant, self._micro_batch, self._batch = participant, train.micro_batch, train.batch
         self._samples = samples = Samples(dataset, train.seed, options)
         self._forks = bool(options.get("num_workers"))
         own = {"batch_size": None, "collate_fn": _as_it_is, "worker_init_fn": samples.enter_process}
         self._options = {"persistent_workers": self._forks, **options, **own}
         self._loader: DataLoader[Any] | None = DataLoader(samples, sampler=self, **self._options)
         self._watch: Watch | None = None
+        samples.find_generators()
         self._batches: Iterator[Any] = iter(())
         self._planned: deque[Piece] = deque()
         self._asked = 0
@@ -74,25 +78,25 @@ class Loader:
         self._later: Iterator[Piece] = iter(())
 
     def marks(self) -> Marks:
-        """Reads a few samples twice. With loader processes, it does so in one, which may open the files."""
+        """Reads a few samples several times. A script with loader processes has that done in one."""
         last = len(self._samples.dataset) - 1
         indices = sorted({last * number // (COMPARED_SAMPLES - 1) for number in range(COMPARED_SAMPLES)})
-        passes = [Pass(index, [index], sample_sums) for index in indices * 2]
+        passes = [Pass(position, [index], sample_sums) for position, index in enumerate(indices * READINGS)]
         own = {"num_workers": int(self._forks), "persistent_workers": False, "generator": torch.Generator()}
         options: dict[str, Any] = self._options | own
         sums = list(DataLoader(self._samples, sampler=passes, **options))
-        self._samples.look_again()
-        pairs = zip(indices, sums, sums[len(indices) :], strict=False)
-        return tuple(mark for index, first, again in pairs for mark in sample_marks(index, first, again))
+        return sample_marks({index: sums[at :: len(indices)] for at, index in enumerate(indices)})
 
     def read(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, bool, Any]]:
         """Each pass of the turn's `pieces`, whether it is the last of its piece, and its samples."""
         due = [(part, piece) for piece in pieces for part in piece.passes(self._micro_batch)]
-        later = (part for piece in self._place.work.after(turn) for part in piece.passes(self._micro_batch))
+        later = (
+            part for piece in self._participant.split.after(turn) for part in piece.passes(self._micro_batch)
+        )
         as_planned = all(self._peek(index) == part for index, (part, _) in enumerate(due))
         if not as_planned:
             self._planned, self._later = deque(part for part, _ in due), later
-        if self._place.sync.mode == "async":  # Only now is the next batch known.
+        if MODES[turn.view.sync.mode].hands_out_batches:  # Only now is the next batch known.
             self._planned.extend(later)
         for part, piece in due:
             if not as_planned or (self._watch and self._watch.changed):
@@ -109,7 +113,7 @@ class Loader:
             self._loader = DataLoader(self._samples, sampler=self, **self._options)
             self._watch = None
         if self._forks and not self._watch:
-            self._watch = Watch(Namespaces(self._samples.dataset, self._samples.collate_fn))
+            self._watch = Watch(DatasetVariables(self._samples.dataset, self._samples.collate_fn))
         assert self._loader is not None
         self._batches = iter(self._loader)
 
@@ -126,7 +130,9 @@ class Loader:
         if piece is None:
             raise StopIteration
         self._asked += 1
-        return Pass(piece.batch * self._batch + piece.positions.start, self._place.indices(piece).tolist())
+        return Pass(
+            piece.batch * self._batch + piece.positions.start, self._participant.indices(piece).tolist()
+        )
 
     def _peek(self, index: int) -> Piece | None:
         self._planned.extend(itertools.islice(self._later, max(0, index + 1 - len(self._planned))))

@@ -1,96 +1,106 @@
-"""A PyTorch job in local mode: the script's own optimiser steps, and each period's change is pushed."""
+"""A PyTorch model in local mode: the script's own optimiser steps, and each period's change is pushed."""
 
 import logging
-from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
-from pscluster.common.model.tensors import Model
 from pscluster.common.optim.update import Hyper
 from pscluster.worker.runtime.session import Turn
-from pscluster.worker.torch.job import Job
+from pscluster.worker.script.participant import Participant
+from pscluster.worker.torch.layout import ModelLayout
+from pscluster.worker.torch.learner import TorchLearner
+from pscluster.worker.torch.loader import ScriptLoader
+from pscluster.worker.torch.loop_state import LoopState
 from pscluster.worker.training.batch_split import Piece
 from pscluster.worker.training.local_sgd import Periods
+from pscluster.worker.training.loop import Contribution
+
+if TYPE_CHECKING:
+    from pscluster.worker.torch.tables import ModelTables
 
 log = logging.getLogger(__name__)
 
 
-class LocalJob(Job):
-    """Within a period the model has this worker's own values, and `steps_done` is the job's step for them."""
+class LocalTorchLearner(TorchLearner):
+    """Within a period, the model has this worker's own values. A script may also edit them there."""
 
-    def _joined(self, model: Model) -> None:
-        if self._overlap:
+    computes_skipped_steps = False
+
+    def __init__(
+        self,
+        participant: Participant,
+        layout: ModelLayout,
+        state: LoopState,
+        loader: ScriptLoader,
+        tables: "ModelTables | None",
+        *,
+        overlap: bool,
+    ) -> None:
+        super().__init__(participant, layout, state, loader, tables, overlap=False)
+        if overlap:
             log.warning("overlap=True does nothing in local mode, which sends once in a period")
-        self._periods = Periods(
-            model, self._place.sync, plain_sgd=type(self._optimizer.inner) is torch.optim.SGD
-        )
-        self._replica.keeps_parameters = self._periods.elastic
-
-    def _begin_turn(self, turn: Turn) -> list[Piece]:
-        if not self._periods.begin(turn) and self._periods.elastic:
-            self._replica.load_parameters(turn)
-        if self._periods.resets or turn.skipped:  # What was not finite may have reached the optimiser.
-            self._optimizer.reset()
-        self._pieces = deque(() if turn.skipped else self._place.work.of(turn))
-        self._touched: set[int] = set()
-        self._edits = [param._version for param in self._inventory.params]
+        self._model = participant.model
+        plain_sgd = type(state.optimizer.inner) is torch.optim.SGD
+        self._periods = Periods(self._model, participant.sync, plain_sgd=plain_sgd)
         self._period_weight = 0.0
-        if self._pieces:
-            self._reach(self._pieces[0].batch)
-        return list(self._pieces)
+        self._stepped: set[int] = set()
+        """The parameters that have had a gradient in this period."""
+        self._edit_counts: list[int] = []
+        """PyTorch's count of in-place edits for each parameter, at the period's start."""
 
-    def _before_last_pass(self, turn: Turn) -> None:
-        """Nothing is sent in a pass."""
+    def load(self, turn: Turn) -> None:
+        super().load(turn)
+        if self._periods.elastic and turn.step >= turn.view.last_step(self._model):
+            self.puller.load_parameters(turn)  # The trained model is the centre.
 
-    def _check_last_pass(self, weight: float) -> None:
-        """A script may edit its parameters: that is part of the change."""
+    def open(self, turn: Turn, pieces: Sequence[Piece]) -> None:
+        super().open(turn, pieces)
+        if not self._periods.begin(turn) and self._periods.elastic:
+            self.puller.load_parameters(turn)
+        if self._periods.resets or turn.skipped:  # What was not finite may have reached the optimiser.
+            self._state.optimizer.reset()
+        self._period_weight, self._stepped = 0.0, set()
+        self._edit_counts = [param._version for param in self._layout.params]
 
-    def _complete(self, weight: float) -> None:
-        self._period_weight += self._gradients.held_weight + weight
-        if not weight:
-            self._gradients.clear()
-        grads = self._gradients.complete(self._inventory.optimized, weight)
-        self._touched.update(grads)
-        self._state.step_optimizer(bool(grads), self._clip_norm, self._closure)
-        self._gradients.reset()
-        turn, session = self._turn, self._place.session
-        if session.goes_on(turn, self._pieces.popleft().batch):
-            if self._pieces:
-                return self._reach(self._pieces[0].batch)
-            self._push_change(turn)
-        self._advance()
-        if not self._place.done:
-            session.begin("evaluating")
-
-    def _idle_options(self) -> Hyper:
+    def idle_options(self, turn: Turn) -> Hyper:
         return self._periods.hyper
 
-    def _advance(self) -> None:
-        super()._advance()
-        if self._place.done and self._periods.elastic:
-            self._replica.load_parameters(self._turn)
+    def step_locally(self, piece: Piece) -> None:
+        self._period_weight += self._gradients.held_weight + self._pass_weight
+        if not self._pass_weight:
+            self._gradients.clear()
+        grads = self._gradients.complete(self._layout.optimized, self._pass_weight)
+        self._stepped.update(grads)
+        self._state.step_optimizer(bool(grads), self._state.clip_norm, self._closure)
+        self._gradients.reset()
 
-    def _reach(self, step: int) -> None:
-        self._place.steps_done = step
-        self._state.advance_to(step)
-
-    def _push_change(self, turn: Turn) -> None:
-        periods, params, base = self._periods, self._inventory.params, self._replica.version(turn)
-        assert self._place.model is not None
-        self._state.advance_to(self._place.model.after(turn.step))
-        self._touched.update(i for i, edits in enumerate(self._edits) if params[i]._version != edits)
+    def send(self, turn: Turn) -> Contribution:
+        assert self._pusher is not None, "local mode always has servers"
+        periods, params, base = self._periods, self._layout.params, self.puller.version(turn)
+        self._state.advance_to(self._model.after(turn.step))
+        edited = {index for index, count in enumerate(self._edit_counts) if params[index]._version != count}
         moved = [
             index
-            for index in self._inventory.optimized
+            for index in self._layout.optimized
             if params[index].dtype == torch.float32
-            and (index in self._touched or (periods.elastic and params[index].requires_grad))
+            and (
+                index in self._stepped or index in edited or (periods.elastic and params[index].requires_grad)
+            )
         ]
         with torch.no_grad():
             for param, start in ((params[i], base[i]) for i in moved):
                 param.grad = torch.empty_like(param).copy_(start, non_blocking=True).sub_(param)
                 if periods.pull:
                     param.add_(param.grad, alpha=periods.pull)
-        say = periods.say(self._period_weight)
-        self._sender.open(turn, say, overlap=False, outer=periods.hyper)
-        self._sender.close(say)
-        self._report(turn, periods.hyper, self._period_weight)
+        self._pusher.send_change(turn, periods.weight_of_change(self._period_weight), periods.hyper)
+        return self._contribution(turn, periods.hyper, self._period_weight)
+
+    def catch_up(self, steps_done: int) -> None:
+        """Steps the scheduler on, since no version arrives within a period."""
+        self._state.advance_to(steps_done)
+
+    @property
+    def _sends_after_pass(self) -> bool:
+        return False

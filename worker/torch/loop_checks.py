@@ -1,7 +1,5 @@
-"""What can be told about a script's loop from its frames: lines that would train wrongly, and how it ends."""
+"""Lines of a single-process loop that would train wrongly if they stayed. They are looked for once."""
 
-import dis
-import inspect
 import logging
 from types import FrameType
 
@@ -10,17 +8,6 @@ import torch
 from pscluster.common.errors import InputError
 
 log = logging.getLogger(__name__)
-
-
-def is_breaking(frame: FrameType | None) -> bool:
-    """For a generator that `frame` is closing: whether that is by `break` or `return`, not an exception.
-
-    Those two drop the loop's iterator with an instruction of their own. Generators in between, such as a
-    progress bar's, are passed over.
-    """
-    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
-        frame = frame.f_back
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
 
 
 def check_loop(frame: FrameType, scaler: torch.amp.GradScaler | None) -> None:

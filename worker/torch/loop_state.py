@@ -71,12 +71,17 @@ class Settings(Protocol):
 
 
 class LoopState:
+    """Owns the script's optimiser, scheduler and scaler, and turns their state into JSON and back."""
+
     def __init__(
         self,
         model: torch.nn.Module,
         optimizer: Optimizer,
         scheduler: Any,
         scaler: torch.amp.GradScaler | None,
+        *,
+        clip_norm: float | None = None,
+        tables: Settings | None = None,
     ) -> None:
         groups = optimizer.inner.param_groups
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -93,7 +98,7 @@ class LoopState:
             )
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise InputError(f"scaler= must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
-        self._optimizer, self._scheduler = optimizer, scheduler
+        self.optimizer, self._scheduler = optimizer, scheduler
         self.scaler = scaler if scaler and scaler.is_enabled() else None
         self._params = [param for group in groups for param in group["params"]]
         self.room = BASE_BYTES + GROUP_BYTES * len(groups) + len(self._params)
@@ -102,14 +107,15 @@ class LoopState:
         self._start: Start | None = None
         self.steps = 0
         """The step that the scheduler is at."""
-        self.tables: Settings | None = None
+        self.tables = tables
+        self.clip_norm = None if clip_norm is None else float(clip_norm)
 
     def begin(self) -> str:
         """Takes the present state for the script's own start, and says it in words."""
         text = self._json({})
         self._origin, self._modes = hashlib.sha256(text).hexdigest()[:8], Modes(self._model)
         self._start = Start(lambda: json.loads(text, object_hook=_typed))
-        return f"{self._optimizer.describe()}, with groups, scheduler and scaler {self._origin}"
+        return f"{self.optimizer.describe()}, with groups, scheduler and scaler {self._origin}"
 
     def note_modes(self) -> None:
         """At the end of a pass, since an evaluation between two steps may switch the modes too."""
@@ -119,16 +125,16 @@ class LoopState:
         """Changes whenever a script changes the state in any usual way, and costs next to nothing."""
         trained = [param.requires_grad for param in self._params]
         tables = self.tables and self.tables.changes()
-        return self._optimizer.hyper(), getattr(self._scheduler, "last_epoch", None), trained, tables
+        return self.optimizer.hyper(), getattr(self._scheduler, "last_epoch", None), trained, tables
 
     def dump(self, used: Hyper = ()) -> bytes:
         """`used` are the options of the step that led here, so that workers can compare those too."""
-        options = self._optimizer.rule.options
+        options = self.optimizer.rule.options
         more = {"used": [dict(zip(options, group, strict=True)) for group in used], "step": self.steps}
         return self._json(more | ({"modes": self._modes.noted} if self._modes.noted else {}))
 
     def _json(self, more: dict[str, Any]) -> bytes:
-        groups = self._optimizer.inner.param_groups
+        groups = self.optimizer.inner.param_groups
         state = {
             "used": [],
             **more,
@@ -164,7 +170,7 @@ class LoopState:
         if state["origin"] != self._origin or follows_another_function(self._scheduler, state["scheduler"]):
             self._start.overrule(state, self._scheduler)
         self._modes.load(state.get("modes", ""))
-        for group, stored in zip(self._optimizer.inner.param_groups, state["param_groups"], strict=True):
+        for group, stored in zip(self.optimizer.inner.param_groups, state["param_groups"], strict=True):
             for key, value in stored.items():
                 if isinstance(group.get(key), torch.Tensor):
                     group[key].fill_(value)
@@ -209,9 +215,9 @@ class LoopState:
             return self.update_scaler(overflow=False)
         if clip_norm is not None:
             if self.scaler and not self.unscaled():
-                self.scaler.unscale_(self._optimizer.inner)
+                self.scaler.unscale_(self.optimizer.inner)
             torch.nn.utils.clip_grad_norm_(self._params, clip_norm)
-        self._optimizer.step(self.scaler, closure)
+        self.optimizer.step(self.scaler, closure)
         if self.scaler:
             self.scaler.update()
 

@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 
 from pscluster.common.errors import JobFailed
-from pscluster.worker.torch.async_scalars import Reading, Readings
+from pscluster.worker.torch.async_scalars import AsyncScalar, AsyncScalars
 
 STEPS_APART = 16
 
 
-class Lookout:
+class NanCheck:
     """The weights that such a gradient reaches never become finite again, so a look now and then is enough.
 
     A tensor that began with an infinity, as a mask may, is left out.
     """
 
-    def __init__(self, params: Sequence[Tensor], readings: Readings, step: int) -> None:
+    def __init__(self, params: Sequence[Tensor], readings: AsyncScalars, step: int) -> None:
         """`params` are at version `step`."""
         self._params = [param for param in params if param.dtype == torch.float32 and param.numel()]
         self._readings = readings
         self._began_finite = self._finite() if self._params else None
         self._unseen = range(step, step)
-        self._looks: deque[tuple[range, Reading]] = deque()
+        self._looks: deque[tuple[range, AsyncScalar]] = deque()
         self.failed = False
 
     def applied(self, step: int) -> None:

@@ -11,7 +11,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.rules import RULES, Rule, choose_rule
 from pscluster.common.optim.update import Hyper
-from pscluster.worker.torch.layout import Inventory, copy_all
+from pscluster.worker.torch.layout import ModelLayout, copy_all
 
 _ADAM = ("betas", "eps", "amsgrad", "decoupled_weight_decay")
 _CLASSES: dict[type, tuple[str, tuple[str, ...]]] = {
@@ -64,10 +64,10 @@ class Optimizer:
         self.inner.state.clear()
         self.inner.state.update((param, copy.deepcopy(state)) for param, state in self._first_state.items())
 
-    def export_state(self, inventory: Inventory, rows: Sequence[Floats]) -> list[int]:
-        return [0] * len(inventory.specs)
+    def export_state(self, layout: ModelLayout, rows: Sequence[Floats]) -> list[int]:
+        return [0] * len(layout.specs)
 
-    def import_state(self, inventory: Inventory, rows: Sequence[Floats], counts: Sequence[int]) -> None:
+    def import_state(self, layout: ModelLayout, rows: Sequence[Floats], counts: Sequence[int]) -> None:
         """No version holds this optimiser's state."""
 
     def _checked_groups(self) -> list[dict[str, Any]]:
@@ -126,11 +126,11 @@ class ServedOptimizer(Optimizer):
             self._switched = switched
         return tuple(self.rule.pack(self._options(group)) for group in groups)
 
-    def export_state(self, inventory: Inventory, rows: Sequence[Floats]) -> list[int]:
+    def export_state(self, layout: ModelLayout, rows: Sequence[Floats]) -> list[int]:
         """Fills `rows`, which hold zeros, as a server would have them. Returns the counts of updates."""
-        counts, views = [0] * len(inventory.specs), [inventory.views(row) for row in rows]
-        for index in inventory.optimized:
-            state = self.inner.state.get(inventory.params[index], {})
+        counts, views = [0] * len(layout.specs), [layout.views(row) for row in rows]
+        for index in layout.optimized:
+            state = self.inner.state.get(layout.params[index], {})
             # SGD does not count, and its rule only asks whether an update is the first.
             counts[index] = int(state.get("step", state.get("momentum_buffer") is not None))
             for name, row in zip(self.rule.state, views, strict=False):
@@ -138,11 +138,11 @@ class ServedOptimizer(Optimizer):
                     copy_all([row[index]], [state[name]])
         return counts
 
-    def import_state(self, inventory: Inventory, rows: Sequence[Floats], counts: Sequence[int]) -> None:
+    def import_state(self, layout: ModelLayout, rows: Sequence[Floats], counts: Sequence[int]) -> None:
         self.inner.state.clear()
-        views = [inventory.views(row) for row in rows]
-        for index in inventory.optimized if rows else ():
-            param, group = inventory.params[index], self.inner.param_groups[inventory.specs[index].group]
+        views = [layout.views(row) for row in rows]
+        for index in layout.optimized if rows else ():
+            param, group = layout.params[index], self.inner.param_groups[layout.specs[index].group]
             if not counts[index] and self.rule.name != "adagrad":
                 continue
             state: dict[str, Tensor] = {

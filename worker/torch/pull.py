@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 
 from pscluster.common.codec.gpu import GpuCodec
+from pscluster.common.codec.registry import CODECS
 from pscluster.common.errors import InputError
+from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol.messages import Form
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.worker.runtime.buffers import HostMemory
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.torch.codec_gpu import TorchGpu
-from pscluster.worker.torch.layout import Inventory, copy_all
+from pscluster.worker.torch.layout import ModelLayout, copy_all
 from pscluster.worker.torch.loop_state import LoopState
 from pscluster.worker.torch.streams import Lane, Pins
-from pscluster.worker.torch.transfer import Bus, copy_by_kind
+from pscluster.worker.torch.transfer import Transfer, copy_by_kind
 
 log = logging.getLogger(__name__)
 
@@ -47,29 +50,45 @@ def _open_gpu(device: torch.device) -> TorchGpu | None:
         return None
 
 
-class Replica:
-    """A session's `Mirror`. With a codec on a GPU, the version is unpacked there, into a flat copy."""
+class Puller:
+    """The session's `Mirror` for a PyTorch model. With a codec on a GPU, versions are unpacked there."""
 
-    def __init__(
-        self, inventory: Inventory, state: LoopState, optimizer: torch.optim.Optimizer, sync: SyncSpec
-    ) -> None:
-        self._inventory, self._state, self._optimizer, self._mode = inventory, state, optimizer, sync.mode
-        self._lane, self._pins = Lane(inventory.device), Pins(inventory.device)
-        self._arriving: Stamp | None = None
-        self.pushed: Pushed | None = None
-        self.keeps_parameters = False
-        """Whether arrivals leave the trained parameters alone, as in elastic averaging."""
-        self.bus: Bus | None = None
-        """Made when there are servers: a lone worker needs none of its memory."""
+    # `attach` sets these, once the job has servers. A lone worker needs none of their memory.
+    memory: HostMemory
+    _plan: Plan
+    # With a codec on a GPU, it also sets these: a flat copy of the version there, and room for the gradient.
+    _flat: Tensor
+    _flat_views: list[Tensor]
+    flat_gradient: Tensor
+
+    def __init__(self, layout: ModelLayout, state: LoopState, sync: SyncSpec) -> None:
+        self._layout, self._state, self.mode = layout, state, MODES[sync.mode]
+        self._lane, self._pins = Lane(layout.device), Pins(layout.device)
+        self._keeps_parameters = sync.outer == "elastic"
+        """In elastic averaging a worker has weights of its own, which arrivals must leave alone."""
+        self.transfer: Transfer | None = None
         self.codec: GpuCodec | None = None
-        self._gpu = _open_gpu(inventory.device) if sync.codec != "none" else None
-        self._waiting: list[int] = []
-        self._form: Form = "whole"
-        self._left: set[int] = set()
-        """The parameters that the arriving version leaves alone."""
+        self._gpu = _open_gpu(layout.device) if CODECS[sync.codec].packs else None
+        self._pushed: Pushed | None = None
         self._edits: list[int] = []
+        """PyTorch's count of in-place edits for each parameter, when the version was complete."""
         self._audits = 0
         self._skipped: set[int] | None = None
+        # The rest is about the version that is arriving.
+        self._arriving: Stamp | None = None
+        self._weights: Floats = np.empty(0, np.float32)
+        self._form: Form = "whole"
+        self._waiting: list[int] = []
+        """The chunks that have come, and are not being copied to the device yet."""
+        self._lacking: list[int] = []
+        """For each tensor, how many of its chunks have not come."""
+        self._due: set[int] = set()
+        """The tensors that must be copied into the model once they are whole."""
+        self._left: set[int] = set()
+        """The parameters that this version leaves alone."""
+
+    def expect(self, pushed: Pushed) -> None:
+        self._pushed = pushed
 
     def release(self) -> None:
         self._waiting = []
@@ -78,8 +97,8 @@ class Replica:
 
     def attach(self, memory: HostMemory) -> None:
         self.memory, self._plan = memory, memory.payloads.plan
-        self.bus = self.bus or Bus(
-            self._inventory, may_be_roomy=self._mode == "sync" and not memory.payloads.codec
+        self.transfer = self.transfer or Transfer(
+            self._layout, may_be_roomy=self.mode.is_lockstep and not memory.payloads.codec
         )
         if self._gpu and memory.payloads.codec and not self.codec:
             self.codec = GpuCodec(self._gpu, memory.payloads.codec)
@@ -87,39 +106,37 @@ class Replica:
                 self._gpu.zeros(self._plan.size),
                 self._gpu.zeros(self._plan.size),
             )
-            self._flat_views = self._inventory.views(self._flat)
+            self._flat_views = self._layout.views(self._flat)
         for array in memory.crossing:
             self._pins.pin(array)
-        if self._mode != "local":
-            self._optimizer.state.clear()
+        if not self.mode.has_periods:
+            self._state.optimizer.inner.state.clear()
 
     @property
     def lands_early(self) -> bool:
         """Whether a version may arrive while backward still runs."""
-        return self.bus is not None and self.bus.roomy
+        return self.transfer is not None and self.transfer.roomy
 
     def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: Form) -> None:
         """Copies wait until there are enough of them: each call to CUDA costs as much as a few megabytes."""
-        inventory = self._inventory
+        layout = self._layout
         if stamp != self._arriving:
             self._arriving, self._waiting = stamp, []
             self._lacking = [len(chunks) for chunks in self._plan.chunks_of]
             # A script's own steps or passes may have changed the rest, whatever the servers did.
-            self._due = set(
-                range(0 if self._mode == "local" else inventory.buffers.start, inventory.exact.start)
-            )
-            if self.pushed and self.pushed.stamp != stamp:
-                self.pushed = None
+            self._due = set(range(0 if self.mode.has_periods else layout.buffers.start, layout.exact.start))
+            if self._pushed and self._pushed.stamp != stamp:
+                self._pushed = None
             self._left = set(
-                inventory.optimized if self.keeps_parameters else self.pushed.frozen if self.pushed else ()
+                layout.optimized if self._keeps_parameters else self._pushed.frozen if self._pushed else ()
             )
-            if not (self.pushed and self.lands_early):
+            if not (self._pushed and self.lands_early):
                 self._lane.follow_compute()
         if self._waiting and form != self._form:
             self.land()
         self._waiting += chunks
         self._weights, self._form = weights, form
-        if len(self._waiting) >= (LANDING_CHUNKS if inventory.device.type == "cuda" else 1):
+        if len(self._waiting) >= (LANDING_CHUNKS if layout.device.type == "cuda" else 1):
             self.land()
 
     def land(self) -> None:
@@ -127,68 +144,73 @@ class Replica:
         chunks, self._waiting = sorted(self._waiting), []
         if not chunks:
             return
-        inventory, left, weights, form = self._inventory, self._left, self._weights, self._form
-        if self.bus and self.bus.roomy:
+        layout, left, weights, form = self._layout, self._left, self._weights, self._form
+        if self.transfer and self.transfer.roomy:
             segments = self._plan.segments
             wanted = [c for c in chunks if not left or any(part.tensor not in left for part in segments[c])]
             with self._lane.copying():
-                return self.bus.land(self._plan.spans(wanted), weights)
+                return self.transfer.land(self._plan.spans(wanted), weights)
         whole = []
         for index, *_ in (segment for chunk in chunks for segment in self._plan.segments[chunk]):
             self._lacking[index] -= 1
-            if form != "unchanged" and index < inventory.exact.start:
+            if form != "unchanged" and index < layout.exact.start:
                 self._due.add(index)
             if not self._lacking[index] and index in self._due and index not in left:
                 whole.append(index)
         with self._lane.copying():
             if self.codec and form == "packed":
                 self.codec.advance(chunks, self.memory.changes, self._flat)
-            for span in self._plan.spans(chunks) if self.codec and form == "whole" else ():
-                self._flat[span].copy_(torch.from_numpy(weights[span]), non_blocking=True)
+            elif self.codec and form == "whole":
+                for span in self._plan.spans(chunks):
+                    self._flat[span].copy_(torch.from_numpy(weights[span]), non_blocking=True)
             if self.codec:
-                copy_by_kind(inventory.live(whole), [self._flat_views[index] for index in whole])
-            elif self.bus:
-                self.bus.from_host(whole, weights)
+                copy_by_kind(layout.live(whole), [self._flat_views[index] for index in whole])
+            elif self.transfer:
+                self.transfer.from_host(whole, weights)
 
     def version(self, turn: Turn) -> list[Tensor]:
         """The turn's tensors, on the GPU if they are there."""
-        assert self.bus is not None
-        return self._flat_views if self.codec else self.bus.views(turn.weights)
+        assert self.transfer is not None
+        return self._flat_views if self.codec else self.transfer.views(turn.weights)
 
     def load_parameters(self, turn: Turn) -> None:
-        trained, views = self._inventory.optimized, self.version(turn)
-        copy_all(self._inventory.live(trained), [views[index] for index in trained])
+        trained, views = self._layout.optimized, self.version(turn)
+        copy_all(self._layout.live(trained), [views[index] for index in trained])
 
     def settle(self, turn: Turn) -> None:
         """Completes the turn's version in the model. Raises InputError if workers pushed different states."""
-        inventory, pushed, self.pushed = self._inventory, self.pushed, None
+        layout, pushed, self._pushed = self._layout, self._pushed, None
         self.land()
         self._lane.precede_compute()
-        if self.bus and self.bus.roomy:
-            self.bus.unload_all(self._left)
+        if self.transfer and self.transfer.roomy:
+            self.transfer.unload_all(self._left)
             self._lane.follow_compute()
-        elif self.bus:
-            self.bus.unload()
-        exact, state = turn.weights[inventory.exact_span], inventory.read_state(turn.weights)
-        if self._mode != "sync":
+        elif self.transfer:
+            self.transfer.unload()
+        exact, state = turn.weights[layout.exact_span], layout.read_state(turn.weights)
+        if not self.mode.is_lockstep:
             pushed = None
             self._follow_loosely(turn, state)
         elif pushed is None:
             self._state.load(state, turn.step)
         else:
             self._state.check_agrees(pushed.state, state, turn.step - 1)
-        if pushed is None or not np.array_equal(exact, inventory.staged):
+        if pushed is None or not np.array_equal(exact, layout.staged):
             if pushed and not pushed.kept_buffers:
                 self._check_exact(exact)
-            inventory.load_exact(turn.weights)
-        self._edits = [param._version for param in inventory.params]
+            layout.load_exact(turn.weights)
+        self._edits = [param._version for param in layout.params]
 
     def _follow_loosely(self, turn: Turn, state: bytes) -> None:
         """Outside sync mode each worker has a scheduler and a scaler of its own, once it has started."""
         if self._skipped is None or self._state.steps > turn.step:
             self._state.load(state, turn.step)
         self._state.advance_to(turn.step)
-        if self._mode == "async" and self._skipped is not None and set(turn.view.skipped) - self._skipped:
+        if (
+            self.mode.hands_out_batches
+            and self._skipped is not None
+            and set(turn.view.skipped) - self._skipped
+        ):
             self._state.update_scaler(overflow=True)  # Nobody knows who will get that batch again.
         self._skipped = set(turn.view.skipped)
 
@@ -200,22 +222,22 @@ class Replica:
         """
         self._audits += 1
         everything = not self._audits & (self._audits - 1)
-        params, views = self._inventory.params, self.version(turn)
+        params, views = self._layout.params, self.version(turn)
         suspects = [i for i, edits in enumerate(self._edits) if everything or params[i]._version != edits]
         # The verdicts are read together, so the host waits for the device once.
         verdicts = [(params[i] != views[i].to(params[i], non_blocking=True)).any() for i in suspects]
         edited = np.array(suspects)[torch.stack(verdicts).cpu().numpy()] if suspects else []
-        for index in edited[:1] if len(edited) and not session.superseded(turn) else ():
+        if len(edited) and not session.superseded(turn):
             raise InputError(
-                f"{self._inventory.specs[index].name} was changed outside job.step(), and the servers would "
+                f"{self._layout.specs[edited[0]].name} was changed outside job.step(), and the servers would "
                 "undo that. Load weights before the loop; keep running averages in buffers or another "
                 "model; and constrain a parameter with torch.nn.utils.parametrize"
             )
 
     def _check_exact(self, exact: Floats) -> None:
-        for index in self._inventory.exact:
-            span, spec = self._inventory.staged_span(index), self._inventory.specs[index]
-            if not spec.name.endswith(_PASS_COUNTER) and (exact[span] != self._inventory.staged[span]).any():
+        for index in self._layout.exact:
+            span, spec = self._layout.staged_span(index), self._layout.specs[index]
+            if not spec.name.endswith(_PASS_COUNTER) and (exact[span] != self._layout.staged[span]).any():
                 raise InputError(
                     f"the workers disagree on the buffer {spec.name} ({spec.dtype}), which cannot be "
                     "averaged; make it a finite float32 to get their mean, or register it with "

@@ -3,24 +3,26 @@
 import functools
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pscluster.common.codec.gpu import GpuCodec
 from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Readiness
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.view import Stamp
-from pscluster.common.spec.sync import SyncSpec
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.torch.gradients import Gradients
-from pscluster.worker.torch.layout import Inventory
+from pscluster.worker.torch.layout import ModelLayout
 from pscluster.worker.torch.loop_state import LoopState
-from pscluster.worker.torch.pull import Pushed, Replica
+from pscluster.worker.torch.pull import Puller, Pushed
+from pscluster.worker.torch.site import Closure, UpdateSite
 from pscluster.worker.torch.streams import Lane
-from pscluster.worker.torch.transfer import copy_by_kind
+from pscluster.worker.torch.transfer import Transfer, copy_by_kind
 
 LEAST_WEIGHT = 1e-30
 """A worker that ran the loop's body always has a weight, for the scheduler's state to go by."""
@@ -42,238 +44,299 @@ class _Outlet(NamedTuple):
     """The parameters whose place does not hold zeros."""
 
 
-class Sender:
-    """`open`, then any number of hooks, then `close`. The last chunk goes only in `close`, so a step that
-    raises on the way is never applied."""
+class _Terms(NamedTuple):
+    """What all pushes of one step share. It is settled when the first gradient leaves."""
+
+    hyper: Hyper
+    frozen: list[int]
+    factor: float
+    """What undoes the scaler's scale."""
+    weight: float
+    trained_values: int
+
+
+@dataclass
+class _Push:
+    """One step's gradient on its way out."""
+
+    turn: Turn
+    weight: float
+    """That of the step's last pass."""
+    listening: bool
+    """Whether hooks send gradients while backward runs."""
+    outer: Hyper | None
+    """In local mode, the servers' options. `.grad` then holds a period's change in place of a gradient."""
+    codec: GpuCodec | None
+    outlet: _Outlet
+    readiness: Readiness
+    enough: int
+    """Hooks send once so many values are waiting."""
+    terms: _Terms | None = None
+    waiting: list[int] = field(default_factory=list)
+    waiting_values: int = 0
+    sent_values: int = 0
+    seen: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
+    """The gradients that hooks have taken, each with PyTorch's count of its in-place edits."""
+    copying: deque[tuple[Any, list[int]]] = field(default_factory=deque)
+    """Chunks that are on their way to the host, each run with the CUDA event that follows its copy."""
+    absent: list[int] = field(default_factory=list)
+
+
+class Pusher(UpdateSite):
+    """Sends the gradient to the servers: `open_last_pass`, then any number of hooks, then `send`.
+
+    The last chunk goes only in `send`, so a step that raises on the way is never applied.
+    """
+
+    restores_skipped_steps = True
 
     def __init__(
         self,
         session: Session,
-        inventory: Inventory,
+        layout: ModelLayout,
         state: LoopState,
         gradients: Gradients,
-        replica: Replica,
-        sync: SyncSpec,
+        puller: Puller,
+        *,
+        overlap: bool,
     ) -> None:
-        self._session, self._inventory, self._state, self._gradients = session, inventory, state, gradients
-        self._replica, self._lane = replica, Lane(inventory.device)
-        self._mode = sync.mode
+        self._session, self._layout, self._state, self._gradients = session, layout, state, gradients
+        self._puller, self._lane, self._overlap = puller, Lane(layout.device), overlap
         self._outlets: dict[bool, _Outlet] = {}
-        self._all_values = sum(param.numel() for param in inventory.params)
+        self._all_values = sum(param.numel() for param in layout.params)
         self._hooked: set[int] = set()
-        self.listening = False
+        self._push: _Push | None = None
 
-    def open(self, turn: Turn, weight: float, *, overlap: bool, outer: Hyper | None = None) -> None:
-        """`weight` is that of the step's last pass. With `overlap`, its backward is yet to come.
+    def load(self, turn: Turn) -> None:
+        self._puller.settle(turn)
 
-        With `outer` options, `.grad` holds a period's change in place of a gradient.
-        """
-        inventory, replica = self._inventory, self._replica
-        self._turn, self.weight, self.listening, self._outer = turn, weight, overlap, outer
-        self._codec = replica.codec if replica.memory.payloads.packer(turn.step) else None
-        if not self._outlets:
-            assert replica.bus is not None
-            self._bus = replica.bus
-            self._outlets[False] = _Outlet(self._bus.views(turn.gradient), set())
-            if replica.codec:
-                self._outlets[True] = _Outlet(inventory.views(replica.flat_gradient), set())
-        self._views, self._written = self._outlets[bool(self._codec)]
-        self._readiness = Readiness(self._session.plan)
-        self._copying: deque[tuple[Any, list[int]]] = deque()
-        self._seen: dict[int, tuple[Tensor, int]] = {}
-        self._waiting: list[int] = []
-        self._waiting_values = self._sent_values = 0
-        self._enough = FEWEST_CHUNKS * self._session.plan.values
-        self._fixed: tuple[Hyper, list[int]] | None = None
-        self._absent: list[int] = []
-        for index in inventory.optimized if overlap else ():
-            if index not in self._hooked and inventory.params[index].requires_grad:
+    def open_last_pass(self, turn: Turn, weight: float) -> None:
+        self._push = self._open(turn, weight, listening=self._overlap and not turn.skipped)
+        if not self._push.listening:
+            return
+        for index in self._layout.optimized:
+            if index not in self._hooked and (param := self._layout.params[index]).requires_grad:
                 self._hooked.add(index)
-                inventory.params[index].register_post_accumulate_grad_hook(
-                    functools.partial(self._hook, index)
-                )
+                param.register_post_accumulate_grad_hook(functools.partial(self._hook, index))
 
-    @property
-    def under_way(self) -> bool:
-        return self.listening and bool(self._seen)
+    def weigh(self, weight: float) -> None:
+        assert self._push is not None
+        if self._push.seen:
+            raise InputError("with overlap=True, call job.weigh() before backward()")
+        self._push.weight = weight
 
-    def close(self, weight: float) -> Hyper:
-        """Pushes the rest, and in sync mode advances the scheduler. Returns the step's options."""
-        inventory, state, turn = self._inventory, self._state, self._turn
-        self.listening, self.weight, skipped = False, weight, turn.skipped
-        if skipped:
-            self._gradients.reset()
-        elif not weight:
-            self._gradients.clear()
-        hyper, frozen = self._fixed or self._fix()
-        idle = set(frozen)
-        self._waiting += [i for i in inventory.optimized if i not in self._seen and i not in idle]
-        self._send_waiting()
-        with self._lane.copying():
-            buffers = zip(inventory.buffers, inventory.live(inventory.buffers), strict=True)
-            self._bus.to_host(dict(buffers), turn.gradient)
-            inventory.stage_exact(wait=False)
-        in_step = self._mode == "sync"
-        if in_step or (self._mode == "async" and not skipped):
-            state.update_scaler(overflow=skipped)
-        if in_step:
-            state.advance_to(turn.step + 1)
-        dump = state.dump(hyper if in_step else ())
-        inventory.write_state(turn.gradient, dump)
-        kept_buffers = skipped and not state.scaler  # A scaler's overflow is routine, and the pass is sound.
-        if in_step:  # With a codec, a parameter that has been frozen may still be catching up.
-            still = () if self._replica.memory.payloads.codec else idle
-            self._replica.pushed = Pushed(Stamp(turn.step + 1, turn.view.number), still, dump, kept_buffers)
-        self._push_copied(wait=True)
-        self._lane.drain()
-        self._finish_buffers(skipped, kept_buffers)
-        rest = range(inventory.buffers.start, len(inventory.specs))
-        chunks = [chunk for index in rest for chunk in self._readiness.finish(index)]
-        if self._codec:
-            tail = slice(inventory.layout.offsets[rest.start], inventory.layout.size)
-            with self._lane.copying():
-                self._replica.flat_gradient[tail].copy_(
-                    torch.from_numpy(turn.gradient[tail]), non_blocking=True
-                )
-                self._stage(chunks)
-            self._push_copied(wait=True)
-        else:
-            self._push(chunks)
-        return hyper
-
-    def _fix(self) -> tuple[Hyper, list[int]]:
-        """Settles what all of the step's pushes share. Chunks of frozen parameters go with no values."""
-        state, frozen = self._state, self._inventory.frozen()
-        if self._outer:  # One that was frozen within the period has a change all the same.
-            frozen = [index for index in frozen if self._inventory.params[index].grad is None]
-        self._fixed = self._hyper, _ = self._outer or state.glance()[0], frozen
-        scaler = None if self._outer or state.unscaled() else state.scaler
-        self._factor = 1 / scaler.get_scale() if scaler else 1.0
-        self._total = max(self._gradients.held_weight + self.weight, LEAST_WEIGHT)
-        self._trained_values = self._all_values - sum(self._inventory.specs[index].size for index in frozen)
-        if self._replica.lands_early:  # `close` completes this.
-            stamp = Stamp(self._turn.step + 1, self._turn.view.number)
-            self._replica.pushed = Pushed(stamp, frozen, b"", kept_buffers=False)
-        self._session.push(self._turn, self._leave_out(frozen), 0, self._hyper)
-        return self._fixed
-
-    def _hook(self, index: int, param: Tensor) -> None:
-        if not self.listening or not self.weight or param.grad is None:
+    def check_last_pass(self, turn: Turn, weight: float) -> None:
+        self._puller.audit(turn, self._session)
+        push = self._push
+        if not (push and push.terms):  # No hook has sent anything that could be out of date.
             return
-        if index in self._seen:
-            raise InputError(
-                f"{self._inventory.specs[index].name} got a second gradient in one pass, after the first was "
-                f"sent; add the losses and call backward() once, or {_NO_OVERLAP}"
-            )
-        self._fixed = self._fixed or self._fix()
-        self._seen[index] = param.grad, param.grad._version
-        self._waiting.append(index)
-        self._waiting_values += param.numel()
-        if self._waiting_values >= self._enough:
-            self._check_unedited(self._waiting)
-            self._sent_values += self._waiting_values
-            wanted = min(3 * self._sent_values, (self._trained_values - self._sent_values) // 2)
-            self._enough = _clamp(wanted, self._session.plan.values)
-            self._send_waiting()
-            if self._replica.lands_early:
-                self._session.absorb()
-                self._replica.land()
-        if self._copying:
-            self._push_copied(wait=False)
-
-    def _check_unedited(self, indices: Sequence[int]) -> None:
-        for index in indices:
-            grad, edits = self._seen[index]
-            if self._inventory.params[index].grad is not grad or grad._version != edits:
-                raise InputError(
-                    f"the gradient of {self._inventory.specs[index].name} was edited after backward() had "
-                    f"sent it; clip with join(..., clip_norm=...), or {_NO_OVERLAP}"
-                )
-
-    def check_unchanged(self, weight: float) -> None:
-        """Raises InputError if what hooks have sent is not what `close` would send now."""
-        if not self.under_way:
-            return
-        self._check_unedited(list(self._seen))
+        self._check_unedited(push, list(push.seen))
         if self._state.unscaled():
             raise InputError(f"job.step() unscales the gradients; remove scaler.unscale_(), or {_NO_OVERLAP}")
-        if weight != self.weight:
+        if weight != push.weight:
             raise InputError(
-                f"backward() sent the gradient with the weight {self.weight:g}, not {weight:g}; "
+                f"backward() sent the gradient with the weight {push.weight:g}, not {weight:g}; "
                 f"call job.weigh(count) before backward(), or {_NO_OVERLAP}"
             )
-        if self._fixed != (self._state.glance()[0], self._inventory.frozen()):
+        if (push.terms.hyper, push.terms.frozen) != (self._state.glance()[0], self._layout.frozen()):
             raise InputError(
                 f"a rate or requires_grad changed after backward() began; change it before, or {_NO_OVERLAP}"
             )
 
-    def _send_waiting(self) -> None:
-        indices, self._waiting, self._waiting_values = self._waiting, [], 0
-        grads = self._gradients.complete(indices, self.weight, self._factor)
-        self._seen.update((index, (grad, grad._version)) for index, grad in grads.items())
-        self._written.update(grads)
+    def send(self, weight: float, closure: Closure | None) -> Hyper:
+        push, self._push = self._push, None
+        assert push is not None
+        push.weight = weight
+        return self._close(push)
+
+    def send_change(self, turn: Turn, weight: float, outer: Hyper) -> None:
+        """In local mode, pushes the period's change, which the caller has put in `.grad`."""
+        self._close(self._open(turn, weight, listening=False, outer=outer))
+
+    def leave_loop(self, *, raised_in_pass: bool) -> None:
+        self._push = None  # A later backward, as in an evaluation, must send nothing.
+
+    def _open(self, turn: Turn, weight: float, *, listening: bool, outer: Hyper | None = None) -> _Push:
+        puller, plan = self._puller, self._session.plan
+        if not self._outlets:
+            self._outlets[False] = _Outlet(self._transfer.views(turn.gradient), set())
+            if puller.codec:
+                self._outlets[True] = _Outlet(self._layout.views(puller.flat_gradient), set())
+        codec = puller.codec if puller.memory.payloads.packer(turn.step) else None
+        outlet = self._outlets[bool(codec)]
+        return _Push(
+            turn, weight, listening, outer, codec, outlet, Readiness(plan), FEWEST_CHUNKS * plan.values
+        )
+
+    @property
+    def _transfer(self) -> Transfer:
+        assert self._puller.transfer is not None
+        return self._puller.transfer
+
+    def _close(self, push: _Push) -> Hyper:
+        """Pushes the rest, and in sync mode advances the scheduler. Returns the step's options."""
+        layout, state, turn, mode = self._layout, self._state, push.turn, self._puller.mode
+        if turn.skipped:
+            self._gradients.reset()
+        elif not push.weight:
+            self._gradients.clear()
+        terms = self._settle_terms(push)
+        idle = set(terms.frozen)
+        push.waiting += [i for i in layout.optimized if i not in push.seen and i not in idle]
+        self._send_waiting(push)
+        with self._lane.copying():
+            buffers = zip(layout.buffers, layout.live(layout.buffers), strict=True)
+            self._transfer.to_host(dict(buffers), turn.gradient)
+            layout.stage_exact(wait=False)
+        if mode.is_lockstep or (mode.hands_out_batches and not turn.skipped):
+            state.update_scaler(overflow=turn.skipped)
+        if mode.is_lockstep:
+            state.advance_to(turn.step + 1)
+        dump = state.dump(terms.hyper if mode.is_lockstep else ())
+        layout.write_state(turn.gradient, dump)
+        kept_buffers = turn.skipped and not state.scaler  # A scaler's overflow is routine; the pass is sound.
+        if mode.is_lockstep:  # With a codec, a parameter that has been frozen may still be catching up.
+            still = () if self._puller.memory.payloads.codec else idle
+            self._puller.expect(Pushed(Stamp(turn.step + 1, turn.view.number), still, dump, kept_buffers))
+        self._push_copied(push, wait=True)
+        self._lane.drain()
+        self._finish_buffers(push, kept_buffers)
+        rest = range(layout.buffers.start, len(layout.specs))
+        chunks = [chunk for index in rest for chunk in push.readiness.finish(index)]
+        if push.codec:
+            tail = slice(layout.flat.offsets[rest.start], layout.flat.size)
+            with self._lane.copying():
+                self._puller.flat_gradient[tail].copy_(
+                    torch.from_numpy(turn.gradient[tail]), non_blocking=True
+                )
+                self._stage(push, chunks)
+            self._push_copied(push, wait=True)
+        else:
+            self._push_chunks(push, chunks)
+        return terms.hyper
+
+    def _settle_terms(self, push: _Push) -> _Terms:
+        """The first call also pushes the chunks of frozen parameters, which go with no values."""
+        if push.terms:
+            return push.terms
+        layout, state, turn, frozen = self._layout, self._state, push.turn, self._layout.frozen()
+        if push.outer:  # One that was frozen within the period has a change all the same.
+            frozen = [index for index in frozen if layout.params[index].grad is None]
+        scaler = None if push.outer or state.unscaled() else state.scaler
+        push.terms = _Terms(
+            hyper=push.outer or state.glance()[0],
+            frozen=frozen,
+            factor=1 / scaler.get_scale() if scaler else 1.0,
+            weight=max(self._gradients.held_weight + push.weight, LEAST_WEIGHT),
+            trained_values=self._all_values - sum(layout.specs[index].size for index in frozen),
+        )
+        if self._puller.lands_early:  # `_close` completes this.
+            self._puller.expect(
+                Pushed(Stamp(turn.step + 1, turn.view.number), frozen, b"", kept_buffers=False)
+            )
+        self._session.push(turn, self._leave_out(push, frozen), 0, push.terms.hyper)
+        return push.terms
+
+    def _hook(self, index: int, param: Tensor) -> None:
+        push = self._push
+        if push is None or not push.listening or not push.weight or param.grad is None:
+            return
+        if index in push.seen:
+            raise InputError(
+                f"{self._layout.specs[index].name} got a second gradient in one pass, after the first was "
+                f"sent; add the losses and call backward() once, or {_NO_OVERLAP}"
+            )
+        terms = self._settle_terms(push)
+        push.seen[index] = param.grad, param.grad._version
+        push.waiting.append(index)
+        push.waiting_values += param.numel()
+        if push.waiting_values >= push.enough:
+            self._check_unedited(push, push.waiting)
+            push.sent_values += push.waiting_values
+            wanted = min(3 * push.sent_values, (terms.trained_values - push.sent_values) // 2)
+            push.enough = _clamp(wanted, self._session.plan.values)
+            self._send_waiting(push)
+            if self._puller.lands_early:
+                self._session.absorb()
+                self._puller.land()
+        if push.copying:
+            self._push_copied(push, wait=False)
+
+    def _check_unedited(self, push: _Push, indices: Sequence[int]) -> None:
+        for index in indices:
+            grad, edits = push.seen[index]
+            if self._layout.params[index].grad is not grad or grad._version != edits:
+                raise InputError(
+                    f"the gradient of {self._layout.specs[index].name} was edited after backward() had "
+                    f"sent it; clip with join(..., clip_norm=...), or {_NO_OVERLAP}"
+                )
+
+    def _send_waiting(self, push: _Push) -> None:
+        indices, push.waiting, push.waiting_values = push.waiting, [], 0
+        grads = self._gradients.complete(indices, push.weight, self._settle_terms(push).factor)
+        push.seen.update((index, (grad, grad._version)) for index, grad in grads.items())
+        push.outlet.written.update(grads)
         self._lane.follow_compute()
         with self._lane.copying():
-            chunks, batch = self._leave_out([index for index in indices if index not in grads]), []
+            chunks, batch = self._leave_out(push, [index for index in indices if index not in grads]), []
             for left, index in zip(range(len(grads) - 1, -1, -1), grads, strict=True):
                 batch.append(index)
-                chunks += self._readiness.finish(index)
+                chunks += push.readiness.finish(index)
                 if len(chunks) >= MOST_CHUNKS or not left:
-                    self._copy_out({i: grads[i] for i in batch})
-                    self._stage(chunks)
+                    self._copy_out(push, {i: grads[i] for i in batch})
+                    self._stage(push, chunks)
                     chunks, batch = [], []
             if chunks:
-                self._stage(chunks)
+                self._stage(push, chunks)
 
-    def _copy_out(self, grads: dict[int, Tensor]) -> None:
-        if self._codec:
-            copy_by_kind([self._views[index] for index in grads], list(grads.values()))
+    def _copy_out(self, push: _Push, grads: dict[int, Tensor]) -> None:
+        if push.codec:
+            copy_by_kind([push.outlet.views[index] for index in grads], list(grads.values()))
         else:
-            self._bus.to_host(grads, self._turn.gradient)
+            self._transfer.to_host(grads, push.turn.gradient)
 
-    def _stage(self, chunks: list[int]) -> None:
-        """On the lane. The chunks are pushed when what has been queued there is done."""
-        if self._codec:
-            replica, view = self._replica, self._turn.view.number
-            self._codec.encode(view, chunks, replica.flat_gradient, self._absent, replica.memory.packed)
-        self._copying.append((self._lane.mark(), chunks))
-        self._push_copied(wait=False)
+    def _stage(self, push: _Push, chunks: list[int]) -> None:
+        """Has the chunks pushed once the copies that are queued on the lane are done."""
+        if push.codec:
+            puller, view = self._puller, push.turn.view.number
+            push.codec.encode(view, chunks, puller.flat_gradient, push.absent, puller.memory.packed)
+        push.copying.append((self._lane.mark(), chunks))
+        self._push_copied(push, wait=False)
 
-    def _leave_out(self, indices: Sequence[int]) -> list[int]:
-        """For parameters without a gradient. Returns the chunks that this completes."""
-        self._absent = [*self._absent, *indices]  # A new list: earlier pushes may still read the old one.
-        for index in self._written.intersection(indices):
-            self._views[index].zero_()
-            self._written.remove(index)
-        return [chunk for index in indices for chunk in self._readiness.finish(index)]
+    def _leave_out(self, push: _Push, indices: Sequence[int]) -> list[int]:
+        """Marks parameters as having no gradient. Returns the chunks that this completes."""
+        push.absent = [*push.absent, *indices]  # A new list: earlier pushes may still read the old one.
+        for index in push.outlet.written.intersection(indices):
+            push.outlet.views[index].zero_()
+            push.outlet.written.remove(index)
+        return [chunk for index in indices for chunk in push.readiness.finish(index)]
 
-    def _finish_buffers(self, skipped: bool, keep_old: bool) -> None:
-        inventory, new, old = self._inventory, self._turn.gradient, self._turn.weights
-        new[inventory.exact_span] = old[inventory.exact_span] if keep_old else inventory.staged
-        filled = [index for index in inventory.buffers if inventory.specs[index].size]
+    def _finish_buffers(self, push: _Push, keep_old: bool) -> None:
+        layout, new, old = self._layout, push.turn.gradient, push.turn.weights
+        new[layout.exact_span] = old[layout.exact_span] if keep_old else layout.staged
+        filled = [index for index in layout.buffers if layout.specs[index].size]
         if not filled:
             return
-        starts = np.array([inventory.layout.offsets[index] for index in filled])
-        span = slice(starts[0], inventory.exact_span.start)
-        if skipped:  # This push must be finite.
+        starts = np.array([layout.flat.offsets[index] for index in filled])
+        span = slice(starts[0], layout.exact_span.start)
+        if push.turn.skipped:  # This push must be finite.
             np.copyto(new[span], old[span], where=keep_old | ~np.isfinite(new[span]))
         # A mean of equal values may round, so a constant would drift unless all workers call it absent.
         changed = np.logical_or.reduceat(new[span] != old[span], starts - starts[0])
-        self._absent = [*self._absent, *np.array(filled)[~changed].tolist()]
+        push.absent = [*push.absent, *np.array(filled)[~changed].tolist()]
 
-    def _push_copied(self, *, wait: bool) -> None:
-        while self._copying:
-            event, chunks = self._copying[0]
+    def _push_copied(self, push: _Push, *, wait: bool) -> None:
+        while push.copying:
+            event, chunks = push.copying[0]
             if event and not event.query():
                 if not wait:
                     return
                 self._session.absorb()  # Early replies are on their way while backward still runs.
-                self._replica.land()
+                self._puller.land()
                 event.synchronize()
-            self._copying.popleft()
-            self._push(chunks)
+            push.copying.popleft()
+            self._push_chunks(push, chunks)
 
-    def _push(self, chunks: Sequence[int]) -> None:
-        self._session.push(
-            self._turn, chunks, self._total, self._hyper, self._absent, packed=bool(self._codec)
-        )
+    def _push_chunks(self, push: _Push, chunks: Sequence[int]) -> None:
+        terms = self._settle_terms(push)
+        self._session.push(push.turn, chunks, terms.weight, terms.hyper, push.absent, packed=bool(push.codec))

@@ -4,8 +4,6 @@ The seed comes from the job's seed and the sample's position in the whole run. S
 whichever worker or loader process reads the sample, and after a failure too.
 """
 
-import functools
-import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from pscluster.worker.torch.dataset_variables import Namespaces
+from pscluster.worker.torch.generators import RandomSource, find_generators
 from pscluster.worker.training.sample_order import derive
 
 
@@ -25,37 +23,6 @@ class Pass(NamedTuple):
     indices: list[int]
     collate: Callable[[Any], Any] | None = None
     """In place of the script's own."""
-
-
-class _Generator(NamedTuple):
-    state: Callable[[], Any]
-    restore: Callable[[Any], object]
-    seed: Callable[[int], object]
-
-
-def _generator(thing: Any) -> _Generator | None:
-    if thing is random or type(thing) is random.Random:
-        return _Generator(thing.getstate, thing.setstate, thing.seed)
-    if thing is np.random or isinstance(thing, np.random.RandomState):
-        return _Generator(thing.get_state, thing.set_state, lambda key: thing.seed(key >> 32))
-    if isinstance(thing, torch.Generator):
-        return _Generator(thing.get_state, thing.set_state, thing.manual_seed)
-    if isinstance(thing, np.random.Generator):
-        bits = thing.bit_generator
-        restore = functools.partial(setattr, bits, "state")
-        return _Generator(lambda: bits.state, restore, lambda key: restore(type(bits)(key).state))
-    return None
-
-
-def _same(old: Any, new: Any) -> bool:
-    """For two states of a generator. Python's has only numbers, and the others hold an array."""
-    if isinstance(old, dict):
-        return all(_same(old[key], new[key]) for key in old)
-    if isinstance(old, tuple) and isinstance(old[0], str):
-        return all(map(_same, old, new))
-    if isinstance(old, torch.Tensor):
-        return torch.equal(old, new)
-    return bool(old.tobytes() == new.tobytes() if isinstance(old, np.ndarray) else old == new)
 
 
 def _only_looks_up(dataset: Any) -> bool:
@@ -75,38 +42,38 @@ class Samples(Dataset[Any]):
         """`options` are the script's for a DataLoader."""
         self.dataset, self._seed = dataset, seed
         self.collate_fn, self._worker_init_fn = options.get("collate_fn"), options.get("worker_init_fn")
-        self._generators: list[_Generator] = []
+        self._generators: list[RandomSource] = []
         self._drawn: set[int] = set()
-        self._splits = True
+        self._learned, self._splits = False, True
         """Whether the dataset's `__getitems__`, if it has one, returns a list of samples."""
 
+    def find_generators(self) -> None:
+        """Looks for them, unless it has done so. Loader processes that are forked later inherit them."""
+        if not self._generators and (self.collate_fn or not _only_looks_up(self.dataset)):
+            self._generators = find_generators(self.dataset, self.collate_fn)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_generators": []}
+        return {**vars(self), "_generators": [], "_drawn": set(), "_learned": False}
 
     def enter_process(self, number: int) -> None:
         """The DataLoader's `worker_init_fn`. The script's own must see the script's dataset."""
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
         if self._worker_init_fn:
             self._worker_init_fn(number)
-        self.look_again()
-
-    def look_again(self) -> None:
-        """The dataset may have got other generators of its own."""
-        self._generators = []
+            self._generators, self._drawn, self._learned = [], set(), False  # It may have made new ones.
 
     def __getitem__(self, own: Pass) -> Any:
         collate = own.collate or self.collate_fn
         if _only_looks_up(self.dataset) and not collate:
             return default_collate(self._fetch(own.indices))
-        if first := not self._generators:
-            things = [random, np.random, torch.default_generator, *Namespaces(self.dataset, collate).values()]
-            self._generators = list(filter(None, map(_generator, {id(t): t for t in things}.values())))
+        self.find_generators()
+        first, self._learned = not self._learned, True
         generators = dict(enumerate(self._generators))
         before = [generator.state() for generator in self._generators]
         try:
             samples = self._read(own, learn=first)
             unseeded = generators.keys() - self._drawn if not first else ()
-            if also := {n for n in unseeded if not _same(before[n], generators[n].state())}:
+            if also := {n for n in unseeded if generators[n].has_moved(before[n])}:
                 self._drawn |= also
                 samples = self._read(own, learn=False)
             if collate:  # It may mask or mix samples. Its draws belong to the pass, so they follow the split.
@@ -128,9 +95,7 @@ class Samples(Dataset[Any]):
                 self._seed_for(position, seeded)
                 states = {n: self._generators[n].state() for n in seeded if learn and n not in self._drawn}
                 one = self._fetch([index])
-                self._drawn |= {
-                    n for n, state in states.items() if not _same(state, self._generators[n].state())
-                }
+                self._drawn |= {n for n, state in states.items() if self._generators[n].has_moved(state)}
                 self._splits = isinstance(one, list) and len(one) == 1
                 if not self._splits:
                     break
@@ -143,4 +108,4 @@ class Samples(Dataset[Any]):
     def _seed_for(self, position: int, numbers: Sequence[int]) -> None:
         key = derive(derive(self._seed, 1), position)  # Key 0 under the job's seed shuffles the samples.
         for number in numbers:
-            self._generators[number].seed(derive(key, number))
+            self._generators[number].seed(derive(key, self._generators[number].salt))

@@ -20,10 +20,9 @@ from pscluster.common.stored.table_files import TableWriter, put_in_place
 from pscluster.common.tables.gradient import Gradient, Rows, mean_of, weighted_sum
 from pscluster.common.tables.terms import Keys
 from pscluster.worker.runtime.session import Turn
-from pscluster.worker.script.participant import Place
+from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.embedding import Table
-from pscluster.worker.torch.local_shard import Lone
-from pscluster.worker.torch.loop_state import LoopState
+from pscluster.worker.torch.local_shard import TorchShard
 
 
 def _check_untrained(module: Table) -> None:
@@ -43,8 +42,8 @@ def _check_untrained(module: Table) -> None:
 class ModelTables:
     """Modules of one name share a table."""
 
-    def __init__(self, modules: list[Table], place: Place, state: LoopState) -> None:
-        self._place, self._state = place, state
+    def __init__(self, modules: list[Table], participant: Participant) -> None:
+        self._participant = participant
         self._named: dict[str, list[Table]] = {}
         for module in modules:
             name = module.spec.name
@@ -57,6 +56,10 @@ class ModelTables:
         self._passes: list[tuple[Gradient, float]] = []
         self._first: dict[str, Any] = {}
         self._pid = os.getpid()
+
+    @property
+    def shard_type(self) -> type[TorchShard]:
+        return ShardWithTables
 
     def begin(self) -> str:
         """Takes the present settings for the script's own start, and says them in words."""
@@ -93,23 +96,24 @@ class ModelTables:
             options.append(tuple(modules[0].options()) if any(found) else ())
         self._passes.append((Gradient(rows, tuple(options)), weight))
 
-    def push(self, turn: Turn) -> None:
+    def push(self, turn: Turn, scaler: torch.amp.GradScaler | None) -> None:
         passes, self._passes = [] if turn.skipped else self._passes, []
-        gradient, scaler = mean_of(self.specs, passes), self._state.scaler
+        gradient = mean_of(self.specs, passes)
         if scaler:
             inverse = np.float32(1 / scaler.get_scale())
             gradient = gradient._replace(
                 rows=[Rows(keys, values * inverse) for keys, values in gradient.rows]
             )
-        self._place.session.tables.push(turn.view, turn.step, sum(weight for _, weight in passes), gradient)
+        self._participant.session.tables.push(
+            turn.view, turn.step, sum(weight for _, weight in passes), gradient
+        )
 
     def save(self, folder: Path) -> None:
-        assert self._place.model is not None
         partial = folder.with_name(f".{folder.name}.{os.getpid()}")
         try:
             for index, spec in enumerate(self.specs):
-                writer = TableWriter(partial, spec, self._place.model.seed, with_state=False)
-                for records in self._place.session.tables.scan(index):
+                writer = TableWriter(partial, spec, self._participant.model.seed, with_state=False)
+                for records in self._participant.session.tables.scan(index):
                     writer.write(records)
                 writer.finish()
             put_in_place(partial, folder)
@@ -123,10 +127,10 @@ class ModelTables:
                 "let the dataset give the keys, and look them up in the loop's body"
             )
         wanted = [keys if own == index else keys[:0] for own in range(len(self.specs))]
-        return self._place.session.tables.read(wanted)[index]
+        return self._participant.session.tables.read(wanted)[index]
 
 
-class LoneWithTables(Lone):
+class ShardWithTables(TorchShard):
     """The tables' gradient is on the host, so each step waits for the device, and any can be skipped."""
 
     def __init__(self, member_id: str, model: Model, plan: Plan, *more: Any) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pscluster.common.model.plan import stretches
 from pscluster.common.model.tensors import Floats
-from pscluster.worker.torch.layout import Inventory, copy_all
+from pscluster.worker.torch.layout import ModelLayout, copy_all
 
 SMALL_VALUES = 1 << 17
 SMALL_MODEL_VALUES = 1 << 25
@@ -33,7 +33,7 @@ def copy_by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         copy_all(*pairs, wait=False)
 
 
-class Bus:
+class Transfer:
     """A large tensor crosses directly. Small ones, and those that need transposing, are gathered on the GPU
     and cross with their neighbours: hundreds of little copies take longer than all the large ones.
 
@@ -41,20 +41,18 @@ class Bus:
     there while backward still reads the old one, since a chunk's reply follows its gradient's leaving.
     """
 
-    def __init__(self, inventory: Inventory, *, may_be_roomy: bool) -> None:
-        self._inventory, self._offsets = inventory, inventory.layout.offsets
-        self.roomy = (
-            may_be_roomy and inventory.device.type == "cuda" and self._offsets[-1] <= SMALL_MODEL_VALUES
-        )
+    def __init__(self, layout: ModelLayout, *, may_be_roomy: bool) -> None:
+        self._layout, self._offsets = layout, layout.flat.offsets
+        self.roomy = may_be_roomy and layout.device.type == "cuda" and self._offsets[-1] <= SMALL_MODEL_VALUES
         self._places: dict[int, int] = {}
-        tensors, end = inventory.live(range(inventory.exact.start)), 0
+        tensors, end = layout.live(range(layout.exact.start)), 0
         self.roomy = self.roomy and all(tensor.is_cuda for tensor in tensors)
         for index, tensor in enumerate(tensors):
             if tensor.is_cuda and (tensor.numel() < SMALL_VALUES or not tensor.is_contiguous()):
                 self._places[index] = self._offsets[index] if self.roomy else end
                 end += self._offsets[index + 1] - self._offsets[index]
-        size = inventory.layout.size if self.roomy else end
-        self._dock = torch.zeros(size, dtype=torch.float32, device=inventory.device)
+        size = layout.flat.size if self.roomy else end
+        self._dock = torch.zeros(size, dtype=torch.float32, device=layout.device)
         self._docked = {
             index: self._dock[at : at + tensors[index].numel()].view(tensors[index].shape)
             for index, at in (
@@ -80,14 +78,14 @@ class Bus:
         """Some reach the model only with `unload`."""
         whole, views = self._host(flat)
         direct, docked = self._split(indices)
-        copy_all(self._inventory.live(direct), [views[i] for i in direct], wait=False)
+        copy_all(self._layout.live(direct), [views[i] for i in direct], wait=False)
         for on_host, in_dock in self._spans(docked):
             self._dock[in_dock].copy_(whole[on_host], non_blocking=True)
         self._landed.update(docked)
 
     def unload(self) -> None:
         landed, self._landed = sorted(self._landed), set()
-        copy_by_kind(self._inventory.live(landed), [self._docked[i] for i in landed])
+        copy_by_kind(self._layout.live(landed), [self._docked[i] for i in landed])
 
     def land(self, spans: Sequence[slice], flat: Floats) -> None:
         whole = self._host(flat)[0]
@@ -96,17 +94,17 @@ class Bus:
 
     def unload_all(self, left: Set[int]) -> None:
         """After the whole version has landed in a roomy dock. The parameters in `left` stay as they are."""
-        inventory = self._inventory
+        layout = self._layout
         if self._parameters is None or self._parameters[0] != left:
-            own = [index for index in range(inventory.buffers.start) if index not in left]
-            self._parameters = left, _by_kind(inventory.live(own), [self._docked[index] for index in own])
+            own = [index for index in range(layout.buffers.start) if index not in left]
+            self._parameters = left, _by_kind(layout.live(own), [self._docked[index] for index in own])
         for pairs in self._parameters[1]:
             copy_all(*pairs, wait=False)
-        copy_by_kind(inventory.live(inventory.buffers), [self._docked[index] for index in inventory.buffers])
+        copy_by_kind(layout.live(layout.buffers), [self._docked[index] for index in layout.buffers])
 
     def _host(self, flat: Floats) -> tuple[Tensor, list[Tensor]]:
         if id(flat) not in self._hosts:
-            self._hosts[id(flat)] = torch.from_numpy(flat), self._inventory.views(flat)
+            self._hosts[id(flat)] = torch.from_numpy(flat), self._layout.views(flat)
         return self._hosts[id(flat)]
 
     def _split(self, indices: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pscluster.common.model.tensors import Model
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Seat, View, cut
 from pscluster.worker.runtime.session import Turn
 
@@ -30,7 +31,7 @@ def _part(team: Sequence[Seat], member_id: str, count: int) -> range:
     return range(count - from_the_end.stop, count - from_the_end.start)
 
 
-class Work:
+class BatchSplit:
     """`team` gives the workers that share a batch with this one, and `count` a batch's samples."""
 
     def __init__(
@@ -43,12 +44,12 @@ class Work:
         self._model, self._id, self._team, self._count = model, member_id, team, count
 
     def of(self, turn: Turn) -> list[Piece]:
-        """None is empty. Only local mode has several."""
+        """Returns this worker's pieces in the turn, none of them empty. Only local mode has several."""
         return self._pieces(turn.view, turn.batch)
 
     def after(self, turn: Turn) -> Iterator[Piece]:
-        """What is known to follow, unless the view changes."""
-        if self._model.sync.mode == "async":
+        """Yields the pieces that are known to follow the turn, unless the view changes."""
+        if MODES[turn.view.sync.mode].hands_out_batches:
             yield from self._pieces(turn.view, turn.upcoming) if turn.upcoming is not None else ()
             return
         step = turn.step
@@ -57,7 +58,7 @@ class Work:
 
     def _pieces(self, view: View, first: int) -> list[Piece]:
         team = self._team(view)
-        if self._model.sync.mode != "local":
+        if not MODES[view.sync.mode].has_periods:
             pieces = [Piece(first, _part(team, self._id, self._count(view, first)))]
         else:
             pieces = sorted(self._of_period(view, team, first), key=lambda piece: piece.batch)

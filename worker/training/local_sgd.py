@@ -16,7 +16,7 @@ from pscluster.worker.runtime.session import Turn
 
 
 class Periods:
-    """What a worker has to know of each period, whatever it computes with."""
+    """Knows the options and the starting point of each period, whatever a worker computes with."""
 
     def __init__(self, model: Model, sync: SyncSpec, *, plain_sgd: bool) -> None:
         self._model, self._sync = model, sync
@@ -25,6 +25,10 @@ class Periods:
         self.resets = by_default if sync.reset_momentum is None else sync.reset_momentum
         """Whether each period starts with a new inner optimiser."""
         self.elastic = sync.outer == "elastic"
+        self.hyper: Hyper = ()
+        """The options of the servers' outer step for this period."""
+        self.pull: float | None = None
+        """In elastic averaging, how far a worker moves towards the centre at the period's end."""
         self._reached: int | None = None
 
     def begin(self, turn: Turn) -> bool:
@@ -36,36 +40,40 @@ class Periods:
         self._reached = None if turn.skipped else self._model.after(turn.step)
         last = self._model.after(turn.step) == self._model.steps
         _, options, self.pull = self._sync.outer_step(len(turn.view.workers), last=last)
-        self.hyper: Hyper = (options,) * self._groups
+        self.hyper = (options,) * self._groups
         return self.elastic and sound
 
-    def say(self, weight: float) -> float:
-        """The weight of a worker's change. Elastic averaging pulls equally on all."""
+    def weight_of_change(self, weight: float) -> float:
+        """Returns the weight of this worker's change in the mean. Elastic averaging pulls equally on all."""
         return float(weight > 0) if self.elastic else weight
 
 
 class FlatPeriods(Periods):
-    """For the layer engine and the client."""
+    """Runs the periods on flat arrays, for the layer engine and the client."""
 
     def __init__(self, model: Model, sync: SyncSpec, inner: OptimizerSpec, arithmetic: Arithmetic) -> None:
         super().__init__(model, sync, plain_sgd=inner.type == "sgd")
         rule = choose_rule(inner.type, inner.options()).name
         self._optimizer = FlatOptimizer(replace(model, rule=rule, clip_norm=inner.clip_norm), arithmetic)
         self.weights, self.gradient = self._optimizer.version.weights, self._optimizer.gradient
+        self._base: Any = None
+        self._finite = True
+        self._untouched: set[int] = set()
 
     def start(self, turn: Turn, base: Any) -> None:
         """`base` is the turn's version on the device, and must stay so until `end`."""
         self._base, self._finite, version = base[: len(self.weights)], True, self._optimizer.version
-        self.untouched = set(range(len(self._model.tensors)))
+        self._untouched = set(range(len(self._model.tensors)))
         edges = [0, *(edge for run in self._optimizer.trained for edge in (run.start, run.stop)), None]
         buffers = [slice(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]
-        for run in buffers if self.begin(turn) else [slice(None)]:
+        from_centre = buffers if self.begin(turn) else [slice(None)]
+        for run in from_centre:
             self.weights[run] = self._base[run]
         if self.resets:
             version.state[...], version.counts = 0, [0] * len(version.counts)
 
     def step(self, hyper: Hyper, absent: Collection[int] = ()) -> None:
-        self.untouched.intersection_update(absent)
+        self._untouched.intersection_update(absent)
         self._finite &= self._optimizer.apply(hyper, absent)
 
     def end(self, out: Any) -> list[int]:
@@ -78,4 +86,4 @@ class FlatPeriods(Periods):
                 self.weights[run] += self.pull * out[run]
         if not self._finite:  # The servers skip the period, and name this worker.
             out[: len(self.weights)] = math.nan
-        return [] if self.elastic else sorted(self.untouched)
+        return [] if self.elastic else sorted(self._untouched)

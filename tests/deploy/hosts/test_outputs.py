@@ -11,9 +11,9 @@ import os, pathlib, sys
 import numpy as np
 import pscluster
 import helper
-from pscluster.worker.script.participant import place
+from pscluster.worker.script.participant import participant
 
-me, steps = place().session.me, int(sys.argv[1])
+me, steps = participant().session.me, int(sys.argv[1])
 pathlib.Path("log.txt").write_text(f"{me.host} {steps}")
 w, client = np.zeros(4, np.float32), pscluster.Client()
 client.register({"w": w}, samples=60, batch=6, steps=steps)
@@ -23,6 +23,7 @@ if client.is_chief:
     os.makedirs("deep/er")
     pathlib.Path("deep/er/final.bin").write_bytes(bytes(range(256)) * 4000)
     pathlib.Path(os.fsdecode(b"caf\\xe9")).touch(0o755)
+    pathlib.Path("../beside.txt").write_text("beside")
     os.symlink("deep/er/final.bin", "latest")
     with open("notes.json", "a") as file:
         file.write(" and more")
@@ -47,6 +48,7 @@ def test_files_come_back_with_the_chiefs_at_the_top_and_a_resume_replaces_none(n
     outputs, large = run.out / "outputs", bytes(range(256)) * 4000
     expected = {"log.txt": b"host1 5", "host2/log.txt": b"host2 5", "notes.json": b"sent and more"}
     expected |= {"deep/er/final.bin": large, "latest": large, os.fsdecode(b"caf\xe9"): b""}
+    expected["parent/beside.txt"] = b"beside"
     assert files_in(outputs) == expected
     assert (outputs / "latest").is_symlink() and os.access(outputs / os.fsdecode(b"caf\xe9"), os.X_OK)
     network.assert_clean()

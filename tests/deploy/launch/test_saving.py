@@ -17,7 +17,7 @@ from tests.testbed import zookeeper
 
 # After n steps, every weight is n. The model has more chunks than may be on their way to the disk at once.
 SCRIPT = """
-import atexit, os, threading, time
+import atexit, multiprocessing, os, signal, sys, threading, time
 from pathlib import Path
 import numpy as np
 import pscluster
@@ -162,6 +162,34 @@ def test_code_after_the_loop_runs_to_its_end(script, layout, tmp_path):
     (tmp_path / "go").touch()
     assert not run.wait().events("restarted")
     assert (tmp_path / "thread").exists() and (tmp_path / "exit").exists()
+
+
+def test_a_script_ends_its_own_processes_and_is_still_main_in_its_exit_handlers(script, tmp_path):
+    code = """
+        with multiprocessing.Pool(2) as pool:
+            assert pool.map(abs, [-1]) == [1]
+        multiprocessing.Process(target=time.sleep, args=[600], daemon=True).start()
+        atexit.register(lambda: sys.modules["__main__"].hold is hold and Path("main").touch())
+    """
+    script(finally_=code).wait()
+    assert (tmp_path / "main").exists()
+
+
+def test_a_script_that_exits_on_sigterm_has_not_finished_the_job(script):
+    handled = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)), os.kill(os.getpid(), signal.SIGTERM)"
+    run = script(before=f"step.number == 15 and ({handled}, time.sleep(60))", cluster__recovery_timeout=1)
+    assert saved_step(run.wait(1)) == 15 and not (run.out / "model.safetensors").exists()
+
+
+def test_a_resume_that_is_stopped_before_its_settings_are_checked_is_undone(script, launch, tmp_path):
+    out = script().wait().out
+    before = [(out / name).read_bytes() for name in ("job.yaml", "result.json")]
+    (tmp_path / "train.py").write_text("import time; time.sleep(600)")
+    resumed = launch(out, "--resume", out=out, train__batch=3)
+    resumed.until(lambda status: status["state"] == "starting")
+    resumed.process.send_signal(signal.SIGINT)
+    resumed.wait(130)
+    assert [(out / name).read_bytes() for name in ("job.yaml", "result.json")] == before
 
 
 def test_the_chiefs_code_after_the_loop_outlives_the_chief(script, tmp_path):

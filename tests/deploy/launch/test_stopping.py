@@ -17,9 +17,9 @@ CLIENT = """
 import os, time
 import numpy as np
 import pscluster
-from pscluster.worker.script.participant import place
+from pscluster.worker.script.participant import participant
 
-name = place().session.me.name
+name = participant().session.me.name
 {before}
 w = np.zeros(40_000, np.float32)
 client = pscluster.Client()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import pscluster
-from pscluster.worker.script.participant import place
+from pscluster.worker.script.participant import participant
 
 OPTIMIZER = {"type": "adam", "lr": 0.01, "weight_decay": 0.1, "clip_norm": 0.5, "schedule": "linear"}
 SAMPLES, BATCH, STEPS = 101, 32, 30
@@ -47,7 +47,7 @@ def main(library, marker):
     client = pscluster.Client()
     client.register(params, samples=SAMPLES, batch=BATCH, steps=STEPS, optimizer=OPTIMIZER)
     while step := client.pull():
-        if step.number == 9 and place().session.me.name == "worker-1" and not marker.exists():
+        if step.number == 9 and participant().session.me.name == "worker-1" and not marker.exists():
             marker.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         x, y, weights = (convert(array[step.indices]) for array in data)

@@ -16,7 +16,7 @@ from torch import nn
 import pscluster.torch as ps
 from pscluster.deploy.status.client import fetch_status
 from pscluster.tables import TableSpec, initial_rows
-from pscluster.worker.script.participant import place
+from pscluster.worker.script.participant import participant
 
 BATCH, SAMPLES, SEED = 12, 96, 5
 POOL = np.array([0, 2**63 - 1, -(2**63), 2**53 + 1, 2**53, *range(-40, 0), *range(1, 60)])
@@ -146,7 +146,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--kill-server", type=int)
     parser.add_argument("--kill-worker", type=int)
-    options, me = parser.parse_args(), place().session.me.name
+    options, me = parser.parse_args(), participant().session.me.name
 
     def due(fault, job):
         marker = options.folder / f"{fault}.fired"

@@ -203,7 +203,7 @@ def test_what_is_refused(make, words):
 
 def test_local_mode_is_refused():
     job = ps.join(ps.Embedding("t", 2))
-    job._place.sync = SyncSpec(mode="local")
+    job._participant.sync = SyncSpec(mode="local")
     with pytest.raises(InputError, match=r"cannot train the table t; set sync\.mode to sync or async"):
         job.batches([0], steps=1)
 

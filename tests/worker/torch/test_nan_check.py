@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pscluster import JobFailed
-from pscluster.worker.torch.async_scalars import Readings
-from pscluster.worker.torch.nan_check import Lookout
+from pscluster.worker.torch.async_scalars import AsyncScalars
+from pscluster.worker.torch.nan_check import NanCheck
 from pscluster.worker.torch.optimizer import _CLASSES
 
 
@@ -21,8 +21,8 @@ def steps(kind, device, count, bad_step=None, bad=math.nan):
     weight = torch.ones(3, device=device, requires_grad=True)
     mask, empty = torch.tensor([0, -math.inf], device=device), torch.empty(0, device=device)
     optimizer = kind([weight], lr=0.1)
-    readings = AtOnce() if device == "cpu" else Readings(weight.device)
-    lookout = Lookout([mask, weight, empty], readings, 100)
+    readings = AtOnce() if device == "cpu" else AsyncScalars(weight.device)
+    lookout = NanCheck([mask, weight, empty], readings, 100)
     for step in range(100, 100 + count):
         weight.grad = torch.tensor([1, bad if step == bad_step else 1, 1.0], device=device)
         optimizer.step()

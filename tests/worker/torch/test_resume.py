@@ -60,7 +60,7 @@ def test_the_loops_own_changes_are_kept():
 
 
 SCRIPT = """
-import sys, torch
+import os, sys, time, torch
 import pscluster.torch as ps
 
 rate, steps, fault = float(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
@@ -70,15 +70,29 @@ model = torch.nn.Sequential(torch.nn.Linear(3, 3), last)
 data = torch.randn(40, 3)
 optimizer = torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9)
 job = ps.join(model, optimizer, scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps))
-for x in job.batches(data, batch=8, steps=steps, shuffle=fault == "shuffled"):
+held = []
+
+class Bar:
+    def __init__(self, batches):
+        self.batches = batches
+        held.extend([self] * ("named" in fault))
+
+    def __iter__(self):
+        for batch in self.batches:
+            yield batch
+
+for x in Bar(job.batches(data, batch=8, steps=steps, shuffle=fault == "shuffled")):
     if "norm" in fault:
         optimizer.param_groups[0]["lr"] *= 0.9
     (model(x) - x).square().mean().backward()
-    assert not (fault == "norm raises" and job.steps_done == 6)
+    assert not ("raises" in fault and job.steps_done == 6)
     job.step()
-    if fault == "breaks" and job.steps_done == 4:
+    if "breaks" in fault and job.steps_done == 4:
         break
-assert fault != "breaks"
+with torch.no_grad():
+    model[0].weight.zero_()
+time.sleep(600 * ("sleeps" in fault))
+assert "breaks" not in fault or os.path.exists("mended")
 """
 
 
@@ -118,13 +132,19 @@ def test_what_a_script_cannot_change_is_refused_and_the_run_stays(launch, script
 
 def test_the_pass_that_raised_leaves_no_trace_in_the_checkpoint(launch, script_job):
     job = script_job(SCRIPT, [0.1, 10, "norm"])
-    whole, broken = launch(job), launch(job, args="[0.1, 10, norm raises]").wait(1)
+    whole, broken = launch(job), launch(job, args="[0.1, 10, named norm raises]").wait(1)
     assert broken.result["steps"] == 6
     assert_close(launch(job, "--resume", out=broken.out).wait().weights, whole.wait().weights, 0)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_an_exception_after_a_break_keeps_the_model(launch, script_job, workers):
-    run = launch(script_job(SCRIPT, [0.1, 10, "breaks"], cluster={"workers": workers})).wait(1)
+@pytest.mark.parametrize(("fault", "workers"), [("breaks", 2), ("named breaks", 1)])
+def test_an_exception_after_a_break_keeps_the_model(launch, script_job, fault, workers):
+    run = launch(script_job(SCRIPT, [0.1, 10, fault], cluster={"workers": workers})).wait(1)
     assert "the model is saved" in run.result["reason"] and not run.events("restarted")
+    assert_close(run.weights, plain((0.1, 10, 4)))
+
+
+def test_a_lone_workers_model_is_saved_at_a_break_and_not_at_the_scripts_end(launch, script_job):
+    run = launch(script_job(SCRIPT, [0.1, 10, "breaks and sleeps"]))
+    run.until(lambda status: status["checkpoint_step"] == 4)
     assert_close(run.weights, plain((0.1, 10, 4)))

@@ -1,13 +1,17 @@
 """Samples are what one process would have read: whoever reads them, and whatever generator they draw from."""
 
+import functools
 import random
 import textwrap
+import types
 
 import numpy as np
 import pytest
 import torch
 
 import pscluster.torch as ps
+from pscluster.worker.torch.checksums import sample_marks
+from pscluster.worker.torch.dataset_variables import DatasetVariables, Watch
 
 SHARED = np.random.default_rng(7)
 
@@ -42,6 +46,54 @@ def test_draws_depend_only_on_the_seed_and_the_position():
         assert torch.equal(torch.cat(read(Noisy(), **options)), draws)
     assert torch.equal(torch.cat(read(torch.utils.data.Subset(Noisy(), range(24)))), draws)
     assert not torch.isin(torch.cat(read(Noisy(), seed=1)), draws).any()
+
+
+def test_a_generator_is_found_however_the_dataset_reaches_it():
+    def build():
+        hidden = functools.partial(lambda own: own.random(), random.Random(7))
+        helpers = {"list": [types.SimpleNamespace(torch=torch.Generator().manual_seed(7))]}
+
+        class Roundabout(Noisy):
+            def draw(self):
+                return [hidden(), *(SHARED.random() for _ in "a")]
+
+            def __getitem__(self, index):
+                last = torch.rand((), generator=self.helpers["list"][0].torch, dtype=float)
+                return torch.tensor([*self.draw(), last], dtype=float)
+
+        dataset = Roundabout()
+        dataset.helpers = helpers
+        return dataset
+
+    draws = torch.cat(read(build()))
+    assert torch.equal(torch.cat(read(build(), num_workers=2)), draws) and len(draws.unique()) == 48 * 3
+
+
+def test_samples_that_vary_by_themselves_are_not_compared():
+    steady, flips = (1.0, 1.0), [(2.0, 2.0), (-2.0, 2.0)]
+    marks = sample_marks({0: [[flips[0], steady]] * 3, 9: [[flip, steady] for flip in flips]})
+    assert [words.split(";")[0] for words, *_ in marks] == [
+        f"sample {index} of its dataset differs (in part 2)" for index in (0, 9)
+    ]
+
+
+def test_only_a_change_of_what_the_datasets_code_names_restarts_its_processes():
+    class Configured(Noisy):
+        def __getitem__(self, index):
+            return self.args.noise, self.size, self.options["crop"]
+
+    dataset = Configured()
+    dataset.args, dataset.options = types.SimpleNamespace(noise=1, progress=0), {"crop": 1}
+    for change, noticed in [
+        (lambda: setattr(dataset, "size", tuple([8] * 2)), False),
+        (lambda: setattr(dataset.args, "progress", 1), False),
+        (lambda: setattr(dataset.args, "noise", 2), True),
+        (lambda: dataset.options.update(crop=2), True),
+    ]:
+        dataset.size = (8, 8)
+        watch = Watch(DatasetVariables(dataset))
+        change()
+        assert watch.changed == noticed
 
 
 def test_a_generator_that_is_first_drawn_from_late_is_seeded_too():
@@ -108,9 +160,9 @@ import os, random, sys
 import numpy as np
 import torch
 import pscluster.torch as ps
-from pscluster.worker.script.participant import place
+from pscluster.worker.script.participant import participant
 
-me = place().session.me.name
+me = participant().session.me.name
 model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Dropout(0))
 data = torch.arange(24.0)
 """

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 import pscluster.torch as ps
 from pscluster.deploy.status.client import fetch_status
-from pscluster.worker.script.participant import place
+from pscluster.worker.script.participant import participant
 
-me = place().session.me.name
+me = participant().session.me.name
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 model = torch.nn.Linear(4, 2).to(device)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import pscluster.torch as ps
 from pscluster.deploy.status.client import fetch_status
-from pscluster.worker.script.participant import place
+from pscluster.worker.script.participant import participant
 
 parser = argparse.ArgumentParser()
 parser.add_argument("recipe")
@@ -20,7 +20,7 @@ parser.add_argument("--folder", type=Path, required=True)
 for option in ("kill-worker", "kill-server", "await-all", "stop"):
     parser.add_argument(f"--{option}", type=int)
 options = parser.parse_args()
-recipe, me = RECIPES[options.recipe], place().session.me.name
+recipe, me = RECIPES[options.recipe], participant().session.me.name
 
 
 def due(fault, step):
@@ -63,9 +63,9 @@ for batch in job.batches(run.data, **recipe.data):
         os.kill(os.getpid(), signal.SIGKILL)
     if job.is_chief and due("kill_server", step):
         os.kill(status()["servers"][0]["pid"], signal.SIGKILL)
-    turn = job._place.turn
+    turn = job._loop.turn
     stepped = job.step(loss, weight=None if recipe.overlap else count)
-    first_pass = job._place.turn is not turn
+    first_pass = job._loop.turn is not turn
     assert stepped == (job.steps_done > step)
     if stepped and job.is_chief and due("await_all", job.steps_done):
         while sum(worker["share"] > 0 for worker in status()["workers"]) < 3:
@@ -79,7 +79,7 @@ own = {
     for name, value in run.net.state_dict().items()
 }
 save_file(own, options.folder / f"{me}-{job.steps_done}.safetensors")
-if not job._place.turn.view.solo:
+if not job._loop.turn.view.solo:
     assert not run.optimizer.state, "the optimiser's state belongs on the servers"
 with torch.no_grad():
     run.net.gain.zero_()  # What a script does to its model after the loop must not reach the export.

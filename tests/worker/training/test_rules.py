@@ -18,7 +18,7 @@ from pscluster.psserver.shard.async_order import Sequencer
 from pscluster.worker.protocol.window import Window
 from pscluster.worker.runtime.flat_optimizer import FlatOptimizer, HostArithmetic
 from pscluster.worker.runtime.session import Turn
-from pscluster.worker.training.batch_split import Work
+from pscluster.worker.training.batch_split import BatchSplit
 from tests.psserver.coordinator.rig import member
 
 MODEL = Model((TensorSpec("w", (), lr_mult=3),), "sgd", 50, 30)
@@ -52,14 +52,14 @@ def test_every_sample_of_a_period_is_used_once(shares, period, short):
     count, used = 2 if short else 30, Counter()
     turn = Turn(view, 0, None, None, 0)
     for seat in view.workers:
-        work = Work(model, seat.member.id, lambda view: list(view.workers), lambda *_: count)
+        work = BatchSplit(model, seat.member.id, lambda view: list(view.workers), lambda *_: count)
         used.update((batch, at) for batch, part in [*work.of(turn), *work.after(turn)] for at in part)
     assert used == Counter((batch, at) for batch in range(50) for at in range(count))
 
 
 def test_a_slower_worker_takes_fewer_steps_of_the_same_size():
     model, view = replace(MODEL, sync=Sync("local", period=10)), view_of([14, 14, 2])
-    works = [Work(model, f"w{i}", lambda view: list(view.workers), lambda *_: 30) for i in range(3)]
+    works = [BatchSplit(model, f"w{i}", lambda view: list(view.workers), lambda *_: 30) for i in range(3)]
     pieces = [work.of(Turn(view, 20, None, None, 20)) for work in works]
     assert [len(own) for own in pieces] == [14, 14, 2]
     assert {len(piece.positions) for own in pieces for piece in own} == {10}

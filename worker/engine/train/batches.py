@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.model.tensors import Model
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Member, Seat, View
 from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.data.dataset import Dataset
@@ -18,7 +19,7 @@ from pscluster.worker.engine.execute.feed import Samples
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.train.loader import Loader
 from pscluster.worker.runtime.session import Turn
-from pscluster.worker.training.batch_split import Piece, Work
+from pscluster.worker.training.batch_split import BatchSplit, Piece
 from pscluster.worker.training.sample_order import BatchOrder
 
 
@@ -38,7 +39,7 @@ class Batches:
 
     def __init__(self, me: Member, net: Net, data: Dataset, train: TrainSpec, model: Model) -> None:
         self._me, self._data, self._train, self._local = me, data, train, model.samples is None
-        self._own_batches = model.sync.mode == "local"
+        self._own_batches = MODES[model.sync.mode].has_periods
         self._order = functools.lru_cache(2)(
             lambda size: BatchOrder(len(data), size, train.seed, train.shuffle, wrap=train.wrap)
         )
@@ -52,17 +53,17 @@ class Batches:
         self._counting = [
             node for node in net.graph.phases[TRAIN].nodes if getattr(node.layer, "counts_vary", False)
         ]
-        self.work = Work(model, me.id, self.team, self._count)
+        self.split = BatchSplit(model, me.id, self.team, self._count)
 
     def sharing_data(self, seats: Sequence[Seat]) -> list[Seat]:
-        """Those that read the same files as this worker."""
+        """Returns the seats of the workers that read the same files as this one."""
         return [seat for seat in seats if not self._local or seat.member.host == self._me.host]
 
     def team(self, view: View) -> list[Seat]:
         return self.sharing_data(view.group(self._me.id))
 
     def weight(self, view: View, piece: Piece) -> float:
-        """Of the piece's mean gradient."""
+        """Returns the weight that this piece's mean gradient gets in the step's sum."""
         return len(piece.positions) * (len(self._data) / self._count(view, piece.batch) if self._local else 1)
 
     def parts(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[Part]:
@@ -74,7 +75,7 @@ class Batches:
         share = -(-size // len(seats)) if self._own_batches else turn.view.seat(self._me.id).share  # type: ignore[union-attr]
         most = min(micro or size, share + (len(seats) > 1))
         for index, (piece, part) in enumerate(due):
-            later = (part for piece in self.work.after(turn) for part in piece.passes(micro))
+            later = (part for piece in self.split.after(turn) for part in piece.passes(micro))
             upcoming = itertools.chain((part for _, part in due[index + 1 :]), later)
             keys = ((part, size) for part in upcoming if len(part.positions) <= most)
             samples = self._loader.get((part, size), max(most, len(part.positions)), keys)
@@ -83,7 +84,7 @@ class Batches:
             yield Part(piece, samples, position, own.start == whole.start, own.stop == whole.stop)
 
     def any_samples(self, n: int) -> Samples:
-        """For a trial."""
+        """Returns `n` samples for a trial pass."""
         n = min(n, len(self._data))
         return self._loader.get((Piece(0, range(n)), n), n)
 

@@ -33,7 +33,7 @@ def _wrapped(samples: int, places: range) -> NDArray[np.int64]:
     return np.arange(places.start, places.stop) % samples
 
 
-class Tests:
+class Evaluation:
     """A test of fewer samples than its set has goes on where the last one ended, and wraps around."""
 
     def __init__(self, net: Net, sets: Mapping[str, Dataset], train: TrainSpec, model: Model) -> None:

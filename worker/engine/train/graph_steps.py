@@ -18,7 +18,7 @@ BURST_SECONDS = 0.1
 """About as long as the worker takes to notice an order, and its status lags."""
 
 
-class Bursts:
+class GraphSteps:
     def __init__(self, session: Session, net: Net, batches: Batches, model: Model, solo: Solo) -> None:
         self._session, self._net, self._batches, self._solo = session, net, batches, solo
         self._scores = net.schedule(TRAIN).scores
@@ -38,7 +38,7 @@ class Bursts:
         pauses = [step for step in (*self._solo.armed, *turn.view.skipped) if step > turn.step]
         for step in range(turn.step, min(stop, turn.step + self._length, *pauses)):
             now = Turn(turn.view, step, None, None, step)
-            for part in self._batches.parts(now, self._batches.work.of(now)):
+            for part in self._batches.parts(now, self._batches.split.of(now)):
                 tail = (self._update, self._update.next_values(hyper(step))) if part.last else None
                 self._net.begin(
                     params, grads, part.samples, part.position, accumulate=not part.first, tail=tail

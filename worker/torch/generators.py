@@ -1,0 +1,72 @@
+"""The random generators from which a dataset may draw, each with one way to save, restore and seed it."""
+
+import functools
+import gc
+import random
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from pscluster.worker.torch.dataset_variables import DatasetVariables
+
+MAX_OWN_GENERATORS = 32
+"""Each costs every pass some microseconds, even if the dataset never draws from it."""
+
+_OWN_TYPES = (random.Random, np.random.RandomState, np.random.Generator)
+
+
+def _plain(state: Any) -> Any:
+    """Returns a generator's state in a form that `==` can compare. Python's own has only numbers."""
+    if isinstance(state, dict):
+        return tuple(map(_plain, state.values()))
+    if isinstance(state, tuple) and isinstance(state[0], str):
+        return tuple(map(_plain, state))
+    if isinstance(state, torch.Tensor):
+        return state.numpy().tobytes()
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+class RandomSource(NamedTuple):
+    state: Callable[[], Any]
+    restore: Callable[[Any], object]
+    seed: Callable[[int], object]
+    salt: int = 0
+    """Keeps its numbers apart from those of other generators. It is the same on every worker."""
+
+    def has_moved(self, before: Any) -> bool:
+        return bool(_plain(before) != _plain(self.state()))
+
+
+def _source(thing: Any) -> RandomSource:
+    if thing is random or isinstance(thing, random.Random):
+        return RandomSource(thing.getstate, thing.setstate, thing.seed)
+    if thing is np.random or isinstance(thing, np.random.RandomState):
+        return RandomSource(thing.get_state, thing.set_state, lambda key: thing.seed(key >> 32))
+    if isinstance(thing, torch.Generator):
+        return RandomSource(thing.get_state, thing.set_state, thing.manual_seed)
+    bits = thing.bit_generator
+    restore = functools.partial(setattr, bits, "state")
+    return RandomSource(lambda: bits.state, restore, lambda key: restore(type(bits)(key).state))
+
+
+def find_generators(*roots: Any) -> list[RandomSource]:
+    """Returns the three global generators, and those that the script has made.
+
+    Code can reach a generator in too many ways to follow, so the garbage collector is asked for all of them.
+    It does not know PyTorch's, which are looked for among the variables of the `roots`.
+    """
+    shared = (random, np.random, torch.default_generator)
+    behind_shared = (random._inst, np.random.mtrand._rand, torch.default_generator)
+    found = [
+        value for value in DatasetVariables(*roots).values() if type(value) in (torch.Generator, *_OWN_TYPES)
+    ]
+    found += [thing for thing in gc.get_objects() if type(thing) in _OWN_TYPES]
+    own = {id(thing): thing for thing in found if not any(thing is other for other in behind_shared)}
+    sources = [_source(thing)._replace(salt=number) for number, thing in enumerate(shared)]
+    for source in map(_source, list(own.values())[:MAX_OWN_GENERATORS]):
+        # They are found in no fixed order, so each is known by its state, which the script's seed decides.
+        sources.append(source._replace(salt=zlib.crc32(repr(_plain(source.state())).encode())))
+    return sources

@@ -1,0 +1,48 @@
+"""Where a PyTorch script's update runs: on the servers, or in a worker that trains alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from pscluster.common.optim.update import Hyper
+from pscluster.worker.runtime.session import Turn
+from pscluster.worker.runtime.step_stats import Loss
+
+Closure = Callable[[], Any]
+
+
+class UpdateSite:
+    """`push.Pusher` sends gradients to servers, and `local_shard.TorchShard` runs the script's optimiser.
+
+    The learner picks one for each turn, and nothing else needs to know which.
+    """
+
+    restores_skipped_steps: bool
+    """Whether a step that was not finite is rolled back, so that the loop's body has to run for it again."""
+
+    def load(self, turn: Turn) -> None:
+        """Makes the turn's version the model's present values."""
+
+    def open_last_pass(self, turn: Turn, weight: float) -> None:
+        """Comes before the forward pass of a step's last micro-batch."""
+
+    def weigh(self, weight: float) -> None:
+        """Gives that pass another weight, ahead of its backward."""
+
+    def check_last_pass(self, turn: Turn, weight: float) -> None:
+        """Raises InputError if the script has done something in this step that the update would get wrong."""
+
+    def send(self, weight: float, closure: Closure | None) -> Hyper:
+        """Hands the step's gradient over. `weight` is that of the last pass. Returns the options sent."""
+        raise NotImplementedError
+
+    def read_loss(self, loss: Tensor) -> Loss:
+        """Returns the loss as a number, or as one that is still on its way from the GPU."""
+        return float(loss)
+
+    def check_finite(self) -> None:
+        """Raises JobFailed if a gradient that was not finite has reached the model."""
+
+    def leave_loop(self, *, raised_in_pass: bool) -> None:
+        """Comes when the script's loop ends, for whatever reason."""
