@@ -115,7 +115,7 @@ def prepared(
         )
     forms = {}
     for name, field in table.fields.items():
-        field.key = (*key, *(field.key or ("path",)))
+        field.belongs_to(key)
         if name == DATA:
             forms[name] = data_form(field, source, paths, training=training)
         else:
@@ -150,13 +150,12 @@ def _read_array(path: Path, source: SourceSpec, key: str) -> NDArray[Any]:
 
 
 def _read_arrays(source: SourceSpec, paths: Mapping[str, Path], classes: tuple[str, ...]) -> SampleTable:
-    inputs = ArrayField(paths["inputs"], _read_array(paths["inputs"], source, "inputs"))
-    inputs.key = ("inputs",)
+    inputs = ArrayField(paths["inputs"], _read_array(paths["inputs"], source, "inputs"), key=("inputs",))
     if inputs.dtype.kind in "US":
         raise InputError(f"{inputs.path} holds text; inputs must be numbers", key=inputs.key)
     if "labels" not in paths:
         return SampleTable({DATA: inputs}, Known(classes))
-    labels = ArrayField(paths["labels"], _read_array(paths["labels"], source, "labels"))
+    labels = ArrayField(paths["labels"], _read_array(paths["labels"], source, "labels"), key=("labels",))
     with blame("labels"):
         if inputs.rows != labels.rows:
             raise InputError(
@@ -165,7 +164,6 @@ def _read_arrays(source: SourceSpec, paths: Mapping[str, Path], classes: tuple[s
             )
         if labels.dtype.kind in "US":
             labels, classes = _numbered(labels, classes)
-    labels.key = ("labels",)
     fields: dict[str, Field] = {DATA: inputs, LABEL: labels}
     return SampleTable(fields, Known(classes))
 
@@ -185,4 +183,4 @@ def _numbered(labels: ArrayField, classes: tuple[str, ...]) -> tuple[ArrayField,
                 "strings, such as numpy.char.decode(labels, 'cp1252')"
             ) from None
     numbers, classes = number_classes(names, classes, labels.place)
-    return ArrayField(labels.path, numbers), classes
+    return ArrayField(labels.path, numbers, key=labels.key), classes

@@ -69,9 +69,8 @@ class _Importer:
         nets: dict[str, CaffeNet] = {}
         for phase, use in uses.items():
             trained = nets[TRAIN].built.tensors if TRAIN in nets else {}
-            built = Builder(draft, self._wish, use.state, phase, trained)
-            if solver:
-                built.iter_size, built.seed = solver.iter_size, max(solver.random_seed, 0)
+            iter_size, seed = (solver.iter_size, max(solver.random_seed, 0)) if solver else (1, 0)
+            built = Builder(draft, self._wish, use.state, phase, trained, iter_size, seed)
             nets[phase] = CaffeNet(built, self._faults)
             nets[phase].translate(use.file.block, use.layers)
             self._check_net(use, built)

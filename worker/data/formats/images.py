@@ -194,5 +194,4 @@ def read_images(
     fields: dict[str, Field] = {DATA: images}
     if images.labelled:
         fields[LABEL] = images.labels()
-        fields[LABEL].rows = images.rows
     return SampleTable(fields, Known(classes))

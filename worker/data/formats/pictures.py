@@ -175,7 +175,7 @@ class IndexedField(Field):
         self.dtype = np.dtype(np.float32 if FLOATS in self.kinds else np.uint8)
 
     def labels(self) -> Field:
-        return ArrayField(self.path, self.index["label"], self.place)
+        return ArrayField(self.path, self.index["label"], self.place, rows=self.rows)
 
     def read(self, rows: Numbers, out: NDArray[Any]) -> None:
         def work(part: range) -> None:

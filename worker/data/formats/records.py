@@ -163,6 +163,4 @@ def read_records(path: Path, source: SourceSpec, *, glance: bool = False) -> dic
     A `glance` looks at one record and leaves no index, so its fields have only a shape and a length.
     """
     records = Records(path, source, glance=glance)
-    labels = records.labels()
-    labels.rows = records.rows
-    return {DATA: records, LABEL: labels}
+    return {DATA: records, LABEL: records.labels()}

@@ -43,6 +43,10 @@ class Field(ABC):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def belongs_to(self, set_key: Key) -> None:
+        """Completes `key`, which a reader gives within its set, with the key of that set."""
+        self.key = (*set_key, *(self.key or ("path",)))
+
     @abstractmethod
     def read(self, rows: Numbers, out: NDArray[Any]) -> None:
         """Reads samples into `out`, which is C-contiguous, of any type, and has room for exactly these."""
@@ -99,9 +103,18 @@ def checksum(values: NDArray[Any]) -> int:
 class ArrayField(Field):
     """An array in memory or in a mapped file."""
 
-    def __init__(self, path: Path, values: NDArray[Any], place: Callable[[int], str] | None = None) -> None:
-        super().__init__(path, len(values), values.shape[1:] or (1,), values.dtype)
-        self.values, self._place = values, place
+    def __init__(
+        self,
+        path: Path,
+        values: NDArray[Any],
+        place: Callable[[int], str] | None = None,
+        *,
+        key: Key = (),
+        rows: int = 0,
+    ) -> None:
+        """`rows` is the set's length, if `values` has only the first of them, as after a glance."""
+        super().__init__(path, rows or len(values), values.shape[1:] or (1,), values.dtype)
+        self.values, self._place, self.key = values, place, key
 
     def read(self, rows: Numbers, out: NDArray[Any]) -> None:
         out[...] = self.values[rows].reshape(out.shape)

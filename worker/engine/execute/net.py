@@ -47,7 +47,10 @@ class Pass:
     def __init__(self, device: Device, program: Program, samples: Samples, control: tuple[Any, ...]) -> None:
         self._device, self.program, self._samples, self._control = device, program, samples, control
         self._done = 0
-        self.on_finish: Callable[[], None] = lambda: None
+        self._on_finish: list[Callable[[], None]] = []
+
+    def when_finished(self, callback: Callable[[], None]) -> None:
+        self._on_finish.append(callback)
 
     def run_forward(self, has: Callable[[Sequence[int]], bool]) -> None:
         """Runs forward for as long as `has` says that the tensors that it needs next have arrived."""
@@ -63,7 +66,8 @@ class Pass:
             self._advance()
             if ready and segment.finishes:
                 ready(segment.finishes)
-        self.on_finish()
+        for callback in self._on_finish:
+            callback()
 
     def drop(self) -> None:
         self._samples.release()
@@ -132,7 +136,7 @@ class Net:
         binding = Binding(samples.feed, params, grads, self._totals[TRAIN], tail[0] if tail else None)
         program = self._program(self.schedule(TRAIN), binding, len(samples.rows), accumulate, split)
         own = self._pass(program, self.schedule(TRAIN), samples, position, tail[1] if tail else ())
-        own.on_finish = lambda: self._samples.update({TRAIN: len(samples.rows)})
+        own.when_finished(lambda: self._samples.update({TRAIN: len(samples.rows)}))
         return own
 
     def evaluate(self, params: Sequence[Array], given: Given, phase: str = TEST, first: int = 0) -> None:

@@ -61,13 +61,7 @@ class TableNet(Net):
         own = super().begin(*arguments, accumulate=accumulate, **options)
         if not accumulate:
             self._gradients = [[] for _ in self._specs]
-        count = own.on_finish
-
-        def finish() -> None:
-            count()
-            self._collect()
-
-        own.on_finish = finish
+        own.when_finished(self._collect)
         return own
 
     def gradient(self, options: Hyper) -> Gradient:

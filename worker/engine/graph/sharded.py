@@ -12,20 +12,22 @@ from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.tables.terms import STATE, Options, check_table, check_tables
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.layers.base import Layer
-from pscluster.worker.engine.layers.embedding import Embedding
+from pscluster.worker.engine.layers.embedding import EmbeddingLayer
 
 
 class Sharded(NamedTuple):
     """A table as its first layer has it. The spec's rule is settled by `declare_tables`."""
 
     spec: TableSpec
-    layer: Embedding
+    layer: EmbeddingLayer
     key: Key
 
 
 def table_name(layer: Layer) -> str | None:
     return (
-        layer.options.table or layer.name if isinstance(layer, Embedding) and layer.options.sharded else None
+        layer.options.table or layer.name
+        if isinstance(layer, EmbeddingLayer) and layer.options.sharded
+        else None
     )
 
 
@@ -39,7 +41,7 @@ def tables_of(graph: Graph) -> list[Sharded]:
         for node in phase.nodes:
             if not (name := table_name(node.layer)):
                 continue
-            assert isinstance(node.layer, Embedding) and node.layer.options.spread
+            assert isinstance(node.layer, EmbeddingLayer) and node.layer.options.spread
             if node.inputs[0] not in phase.inputs:
                 raise InputError(
                     f"{node.layer.name} is sharded, so its keys must come straight from the data, not from "
@@ -61,7 +63,7 @@ def tables_of(graph: Graph) -> list[Sharded]:
     return list(found.values())
 
 
-def _training(layer: Embedding) -> tuple[OptimizerSpec | None, float, float]:
+def _training(layer: EmbeddingLayer) -> tuple[OptimizerSpec | None, float, float]:
     anchor = layer.tensors[0].spec
     return layer.options.optimizer, anchor.lr_mult, anchor.decay_mult
 
@@ -86,7 +88,7 @@ def declare_tables(model: Model, graph: Graph, job: OptimizerSpec) -> Model:
     return model
 
 
-def _check_sources(graph: Graph, layer: Embedding, key: Key) -> None:
+def _check_sources(graph: Graph, layer: EmbeddingLayer, key: Key) -> None:
     for phase in graph.phases.values():
         for node in (node for node in phase.nodes if table_name(node.layer) == table_name(layer)):
             if not phase.inputs[node.inputs[0]].integer:

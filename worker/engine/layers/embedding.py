@@ -65,7 +65,7 @@ class RowLookup(Layer[OptionsT]):
 
 
 @register("embedding", EmbeddingOptions)
-class Embedding(RowLookup[EmbeddingOptions]):
+class EmbeddingLayer(RowLookup[EmbeddingOptions]):
     """As torch.nn.Embedding.
 
     If it is `sharded`, `TableNet` puts each key's row in the room `rows` before a pass, and finds its

@@ -130,9 +130,7 @@ class _Reader:
         self, lines: NDArray[np.int32], values: NDArray[Any], columns: Sequence[int], *key: str
     ) -> Field:
         path, column = self._path, f", column {self._columns.title(columns[0])}" if len(columns) == 1 else ""
-        field = ParsedField(path, values, lambda row: f"{path}, row {lines[row]}{column}")
-        field.key = key
-        return field
+        return ParsedField(path, values, lambda row: f"{path}, row {lines[row]}{column}", key=key)
 
     def _refuse_summary(self, line: int, cells: list[str], labels: Labels) -> None:
         """Refuses a last row of totals, which passes for a sample if its caption is in a column of text."""
