@@ -106,6 +106,8 @@ class Model(msgspec.Struct, frozen=True):
     tables: tuple[TableSpec, ...] = ()
     shuffle: bool = True
     last_batch: LastBatch = "short"
+    subset: str = ""
+    """A checksum of the indices, if a script trains on a `Subset` of its data."""
     script_seed: int = 0
     """What the global generators were seeded with before a script began."""
 

@@ -32,6 +32,7 @@ _ORDER_FIELDS: tuple[tuple[str, Key, str], ...] = (
     ("samples", ("data", "train"), "{} training samples"),
     ("shuffle", ("train", "shuffle"), "shuffle={}"),
     ("last_batch", ("train", "wrap"), "a {} batch at each epoch's end"),
+    ("subset", ("data", "train"), "the split of its data with the checksum {!r}"),
 )
 """What decides the samples of each step: the manifest's field, the job's key, and the value in words."""
 
@@ -90,6 +91,8 @@ class Checkpoint:
         manifest = self.manifest
         stored = [TensorSpec(tensor.name, tensor.shape) for tensor in manifest.tensors]
         fault = tensor_difference(model.tensors, stored) or self._type_difference(model)
+        if fault and any(tensor.hidden and tensor.name in fault for tensor in model.tensors):
+            fault = "its optimiser had other parameters, or had them in other groups"
         fault = self._table_difference(model) or fault
         was_local = manifest.rule.startswith("outer")
         if not fault and was_local != MODES[model.sync.mode].has_periods:
@@ -98,7 +101,7 @@ class Checkpoint:
             other = f"its optimiser is {manifest.rule}, not {model.rule}"
             fault = "only one of the two has a sync.outer with momentum" if was_local else other
         if fault:
-            anew = "start a new run" if model.tables else "start a new run with model.weights"
+            anew = "start a new run" if model.tables else f"start a new run with {self._as_start(model)}"
             raise InputError(
                 f"{self.path} is not of this job's model: {fault}. Resume with the job that wrote it, "
                 f"or {anew}"
@@ -125,10 +128,7 @@ class Checkpoint:
 
     def refusal(self, problem: str, model: Model, key: Key) -> InputError:
         """Returns the error for a setting that cannot change within a run."""
-        start = (
-            f"load {self.path / WEIGHTS} in the script" if model.setup else f"--weights {self.path / WEIGHTS}"
-        )
-        cure = f"undo the change, or start a new run from these weights: {start}"
+        cure = f"undo the change, or start a new run with {self._as_start(model)}"
         if key == ("train", "batch"):
             cure += ". If memory is short, set train.micro_batch"
         return InputError(f"{problem}; {cure}", key=key)
@@ -136,6 +136,11 @@ class Checkpoint:
     @property
     def pending(self) -> tuple[int, ...]:
         return self.manifest.pending or ()
+
+    def _as_start(self, model: Model) -> str:
+        """Says how a new run starts from these weights. Only a script has a `setup`."""
+        path = self.path / WEIGHTS
+        return f"a script that loads {path}" if model.setup else f"--set model.weights={path}"
 
     def _type_difference(self, model: Model) -> str | None:
         stored = {tensor.name: tensor for tensor in self.manifest.tensors}

@@ -61,6 +61,7 @@ class Manifest(msgspec.Struct, frozen=True):
     classes: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
     setup: str | msgspec.UnsetType = msgspec.UNSET
     script_seed: int | msgspec.UnsetType = msgspec.UNSET
+    subset: str | msgspec.UnsetType = msgspec.UNSET
 
     def sealed(self) -> "Manifest":
         blank = msgspec.json.encode(msgspec.structs.replace(self, manifest_sha256=""))

@@ -145,6 +145,7 @@ class CheckpointWriter:
             classes=model.classes,
             setup=model.setup,
             script_seed=model.script_seed,
+            subset=model.subset or msgspec.UNSET,
         )
         write_atomically(
             self._partial / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest.sealed())).decode()

@@ -41,6 +41,8 @@ class Settings:
     checkpoint_seconds: float = 0.0
     """A checkpoint is also taken when the last one is so old. 0 is never."""
     script: bool = False
+    broke_off: tuple[int, int] | None = None
+    """(step, planned steps), if the run's script has left its loop early and not yet reached its own end."""
 
 
 # Events, which happen to the coordinator.

@@ -16,7 +16,7 @@ from pscluster.common.protocol.view import View
 from pscluster.common.registry.base import Deposed, Registry, Unavailable
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.checkpoint import newest_step, stored_script_seed
-from pscluster.common.stored.runfolder import RunFolder, write_atomically
+from pscluster.common.stored.runfolder import RunFolder, read_lines, write_atomically
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.checkpoint_io import CheckpointIO, DiskAnswer
 from pscluster.psserver.coordinator.inbox import Inbox
@@ -34,6 +34,15 @@ TELL_WAIT_SECONDS = 4.0
 FAREWELL_SECONDS = 2.0
 
 
+def _broke_off(folder: RunFolder) -> tuple[int, int] | None:
+    """Returns `Settings.broke_off`, as the ends of the run's earlier jobs tell it."""
+    found = None
+    for event in read_lines(folder.events):
+        if event.get("kind") == "end":
+            found = None if event.get("state") == "finished" else event.get("broke_off", found)
+    return (found[0], found[1]) if found and found[0] == newest_step(folder.checkpoints) else None
+
+
 def _settings(spec: JobSpec, charter: Charter, folder: RunFolder, first_view: int) -> e.Settings:
     share = -(-spec.train.batch // spec.sync.workers_per_batch(charter.workers))
     seed = stored_script_seed(folder.checkpoints) or charter.script_seed
@@ -49,6 +58,7 @@ def _settings(spec: JobSpec, charter: Charter, folder: RunFolder, first_view: in
         first_view,
         checkpoint_seconds=60 * spec.checkpoint.minutes,
         script=bool(spec.script),
+        broke_off=_broke_off(folder) if spec.script else None,
     )
 
 
@@ -227,7 +237,9 @@ class Leadership:
             history.close_logs()
             seconds = time.time() - history.started
             text = f"{end.outcome} at step {machine.step} after {seconds:.1f} s"
-            facts = {"state": end.outcome} | ({"refused": True} if end.refused else {})
+            facts: dict[str, object] = {"state": end.outcome} | ({"refused": True} if end.refused else {})
+            if machine.view and machine.model and machine.view.end is not None:
+                facts["broke_off"] = machine.view.end, machine.model.steps
             history.note("end", f"{text}: {end.reason}" if end.reason else text, **facts)
             self._show()
             try:

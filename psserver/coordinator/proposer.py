@@ -84,5 +84,7 @@ class Proposer:
             shares = shares_by_data(workers, model.batch)
         else:
             shares = self.balancer.shares(workers, model.batch)
+        if last is None and (earlier := self._settings.broke_off) and earlier[1] == model.steps:
+            self._early_end = earlier[0]  # Only the code after the script's loop is left to run.
         arguments = (self._settings, model, last, workers, found.servers, shares, self.skipped)
         return replace(next_view(*arguments, repair_only=repair_only), end=self._early_end)

@@ -25,7 +25,7 @@ from pscluster.worker.torch.checksums import tensor_marks
 from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.layout import ModelLayout, clean
 from pscluster.worker.torch.learner import TorchLearner
-from pscluster.worker.torch.loader import ScriptLoader, count_samples
+from pscluster.worker.torch.loader import ScriptLoader, count_samples, subset_checksum
 from pscluster.worker.torch.local_sgd import LocalTorchLearner
 from pscluster.worker.torch.loop_checks import check_loop
 from pscluster.worker.torch.loop_state import LoopState
@@ -142,7 +142,7 @@ class Job:
             raise InputError(f"drop_last leaves nothing of {samples} samples in batches of {train.batch}")
         loader = ScriptLoader(participant, dataset, train, options)
         layout = ModelLayout(self._model, state.optimizer.inner, state.room)
-        participant.declare(self._describe(layout, train, samples, drop_last))
+        participant.declare(self._describe(layout, train, dataset, drop_last))
         kind = LocalTorchLearner if MODES[participant.sync.mode].has_periods else TorchLearner
         learner = self._learner = kind(
             participant, layout, state, loader, self._tables, overlap=self._overlap
@@ -218,8 +218,8 @@ class Job:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _describe(self, layout: ModelLayout, train: TrainSpec, samples: int, drop_last: bool) -> Model:
-        state, tables = self._state, self._tables
+    def _describe(self, layout: ModelLayout, train: TrainSpec, dataset: Any, drop_last: bool) -> Model:
+        state, tables, samples = self._state, self._tables, len(dataset)
         used = samples - samples % train.batch if drop_last else samples
         return Model(
             layout.specs,
@@ -234,6 +234,7 @@ class Job:
             tables=tables.specs if tables else (),
             shuffle=train.shuffle,
             last_batch="dropped" if drop_last else "short",
+            subset=subset_checksum(dataset),
         )
 
     def _passes(self, loader: ScriptLoader) -> Generator[Any, None, None]:

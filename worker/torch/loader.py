@@ -1,12 +1,13 @@
 """A DataLoader that reads ahead along this worker's parts of the coming steps."""
 
 import itertools
+import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from pscluster.common.errors import InputError
 from pscluster.common.protocol.messages import Marks
@@ -48,6 +49,16 @@ def count_samples(dataset: Any, options: dict[str, Any]) -> int:
     if not len(dataset):
         raise InputError("the dataset is empty")
     return len(dataset)
+
+
+def subset_checksum(dataset: Any) -> str:
+    """Returns a checksum of the indices that a `Subset` picks, as after `random_split`; or else nothing."""
+    if isinstance(dataset, ConcatDataset):
+        return "".join(map(subset_checksum, dataset.datasets))[:64]
+    if not isinstance(dataset, Subset):
+        return ""
+    own = zlib.crc32(torch.as_tensor(dataset.indices, dtype=torch.int64).cpu().numpy().tobytes())
+    return f"{own:08x}{subset_checksum(dataset.dataset)}"
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -57,7 +57,8 @@ def host(monkeypatch, tmp_path):
         return devices.look()
 
     monkeypatch.setattr(gpus, "PCI_DEVICES", tmp_path / "pci")
-    importlib.import_module("psutil")
+    for needed_later in ("psutil", "rich.console", "rich.table"):
+        importlib.import_module(needed_later)
     gpus.confine.cache_clear()
     with mock.patch.dict(os.environ):
         os.environ.pop(gpus.VISIBLE, None)

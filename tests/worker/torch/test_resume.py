@@ -2,10 +2,19 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedules
+from torch.utils.data import random_split
 
+import pscluster.torch as ps
+from pscluster import InputError
+from pscluster.common.model.plan import Plan
+from pscluster.common.protocol.messages import Part
+from pscluster.common.protocol.view import Stamp
+from pscluster.common.stored.checkpoint import Checkpoint
+from pscluster.common.stored.checkpoint_writer import CheckpointWriter
 from pscluster.worker.torch.loop_state import LoopState
 from pscluster.worker.torch.optimizer import Optimizer
 from tests.harness import assert_close
@@ -120,6 +129,26 @@ def test_a_run_is_extended_with_a_new_rate_and_schedule(launch, script_job, work
     assert_close(resumed.weights, plain((0.1, 10, 10), (0.5, 20, 20)))
 
 
+def test_another_split_of_the_data_or_other_groups_are_refused(tmp_path):
+    def declared(split_seed, groups):
+        model = torch.nn.Linear(1, 1)
+        params = [{"params": [param]} for param in model.parameters()] if groups == 2 else model.parameters()
+        job, generator = ps.join(model, torch.optim.SGD(params, lr=0.1)), torch.Generator()
+        job.batches(random_split(range(20), [10, 10], generator.manual_seed(split_seed))[0], steps=9)
+        return job._participant.model
+
+    model = declared(1, 1)
+    plan, stamp = Plan(model.tensors, 1 << 20), Stamp(3, 1)
+    writer = CheckpointWriter(tmp_path, stamp, model, plan, with_state=True)
+    writer.write(Part(1, stamp, 0, (3,) * len(model.tensors)), [np.zeros(plan.size, np.float32)])
+    checkpoint = Checkpoint(writer.commit(keep=1))
+    checkpoint.check_fits(declared(1, 1))
+    for other, words in [(declared(2, 1), "the split of its data"), (declared(1, 2), "in other groups")]:
+        with pytest.raises(InputError, match=f"{words}.* a script that loads"):
+            checkpoint.check_fits(other)
+    checkpoint.close()
+
+
 def test_what_a_script_cannot_change_is_refused_and_the_run_stays(launch, script_job):
     run = launch(script_job(SCRIPT, [0.1, 10, "none"])).wait().out
     before = [(run / name).read_bytes() for name in ("job.yaml", "result.json", "model.safetensors")]
@@ -138,10 +167,13 @@ def test_the_pass_that_raised_leaves_no_trace_in_the_checkpoint(launch, script_j
 
 
 @pytest.mark.parametrize(("fault", "workers"), [("breaks", 2), ("named breaks", 1)])
-def test_an_exception_after_a_break_keeps_the_model(launch, script_job, fault, workers):
+def test_an_exception_after_a_break_keeps_the_model(launch, script_job, tmp_path, fault, workers):
     run = launch(script_job(SCRIPT, [0.1, 10, fault], cluster={"workers": workers})).wait(1)
     assert "the model is saved" in run.result["reason"] and not run.events("restarted")
     assert_close(run.weights, plain((0.1, 10, 4)))
+    if workers == 1:
+        (tmp_path / "mended").touch()
+        assert_close(launch(run.out, "--resume", out=run.out).wait().weights, plain((0.1, 10, 4)))
 
 
 def test_a_lone_workers_model_is_saved_at_a_break_and_not_at_the_scripts_end(launch, script_job):

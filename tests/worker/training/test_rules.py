@@ -14,7 +14,7 @@ from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import Seat, View
 from pscluster.common.spec.load import load_job
 from pscluster.common.spec.sync import SyncSpec
-from pscluster.psserver.shard.async_order import Sequencer
+from pscluster.psserver.shard.async_order import AsyncOrder
 from pscluster.worker.protocol.window import Window
 from pscluster.worker.runtime.flat_optimizer import FlatOptimizer, HostArithmetic
 from pscluster.worker.runtime.session import Turn
@@ -50,7 +50,7 @@ def test_the_published_example_of_block_momentum(keys, expected):
 def test_every_sample_of_a_period_is_used_once(shares, period, short):
     model, view = replace(MODEL, sync=Sync("local", period=period)), view_of(shares)
     count, used = 2 if short else 30, Counter()
-    turn = Turn(view, 0, None, None, 0)
+    turn = Turn(replace(view, sync=model.sync), 0, None, None, 0)
     for seat in view.workers:
         work = BatchSplit(model, seat.member.id, lambda view: list(view.workers), lambda *_: count)
         used.update((batch, at) for batch, part in [*work.of(turn), *work.after(turn)] for at in part)
@@ -60,7 +60,7 @@ def test_every_sample_of_a_period_is_used_once(shares, period, short):
 def test_a_slower_worker_takes_fewer_steps_of_the_same_size():
     model, view = replace(MODEL, sync=Sync("local", period=10)), view_of([14, 14, 2])
     works = [BatchSplit(model, f"w{i}", lambda view: list(view.workers), lambda *_: 30) for i in range(3)]
-    pieces = [work.of(Turn(view, 20, None, None, 20)) for work in works]
+    pieces = [work.of(Turn(replace(view, sync=model.sync), 20, None, None, 20)) for work in works]
     assert [len(own) for own in pieces] == [14, 14, 2]
     assert {len(piece.positions) for own in pieces for piece in own} == {10}
 
@@ -71,7 +71,7 @@ def test_every_batch_is_applied_once_in_any_order_and_across_views(groups, bound
     applied, pending, sequencer = [], (), None
     while len(applied) < model.steps:
         if sequencer is None or random.random() < 0.1:
-            sequencer, clocks = Sequencer(model, view, len(applied), pending), Counter()
+            sequencer, clocks = AsyncOrder(model, view, len(applied), pending), Counter()
             working = {handout.group: handout.batch for handout in sequencer.handouts}
         group = random.choice(sorted(working))
         assert bound is None or clocks[group] - min(clocks[other] for other in working) <= bound
