@@ -1,4 +1,4 @@
-"""What `common.attendance` and `psserver.server` do around a shard."""
+"""Simulated members: their links and their shared memory, and the shell around a real `Shard`."""
 
 import numpy as np
 
@@ -10,6 +10,31 @@ from pscluster.common.protocol.view import Member
 from pscluster.psserver.shard.machine import Shard
 from tests.simulation.network import Connection, Process
 from tests.simulation.oracle import Violation
+
+
+class Outboxes:
+    """Stands in for the real `Outboxes`. A dead worker's outbox can be read only if it was opened before."""
+
+    def __init__(self, world, me):
+        self._processes, self._me = world.processes, me
+        self._opened = {}
+        """Has a flag for each worker that shares memory with this member."""
+
+    def enter(self, view):
+        near = [seat.member.id for seat in view.workers if self._me.shares_memory(seat.member)]
+        self._opened = {worker: self._opened.get(worker, False) for worker in near}
+
+    def __contains__(self, worker):
+        return worker in self._opened
+
+    def read(self, worker, push, payloads):
+        process = self._processes[worker]
+        if not process.alive and not self._opened[worker]:
+            raise FileNotFoundError(worker)
+        self._opened[worker] = True
+        if not push.weight:
+            return []
+        return [payloads.within(process.trainer.memory.buffers.outbox, c, push.step) for c in push.chunks]
 
 
 class MemberProcess(Process):
@@ -24,8 +49,7 @@ class MemberProcess(Process):
         self.leaving = False
         self.moved = 0
         self.links, self.servers, self._reported, self._view = {}, set(), set(), 0
-        self._near = {}
-        """The workers that share memory with this member, and whether each one's has been opened."""
+        self.outboxes = Outboxes(world, self.member)
         world.registry.register(self)
         self.after(self.rng.random() * BEAT_SECONDS, self._beat)
 
@@ -76,26 +100,14 @@ class MemberProcess(Process):
             else:
                 self.reply(to, message, arrays)
 
-    def enter(self, view):
+    def connect(self, view):
         if view.number > self._view:
             self._view, self._reported = view.number, set()
             self.servers = {seat.member.id for seat in view.servers}
             self.servers |= {view.team(self.member)[0].id} if self.role == "worker" else set()
-            near = [seat.member.id for seat in view.workers if self.member.shares_memory(seat.member)]
-            self._near = {worker: self._near.get(worker, False) for worker in near}
             for peer, link in list(self.links.items()):
                 if link.broken or peer not in self.servers:
                     self.links.pop(peer).cut(0.0)
-
-    def pointed_to(self, sender, message, arrays, payloads):
-        """A message's arrays, also where it is a notice. None if its sender's memory cannot be opened."""
-        if not isinstance(message, m.Push) or not message.weight or arrays or sender not in self._near:
-            return arrays
-        worker = self.world.processes[sender]
-        if not worker.alive and not self._near[sender]:
-            return self.tell(m.Broken(message.view, sender))
-        self._near[sender] = True
-        return [payloads.within(worker.outbox, chunk, message.step) for chunk in message.chunks]
 
     def on_broken(self):
         for peer, link in self.links.items():
@@ -146,11 +158,15 @@ class ServerProcess(MemberProcess):
         shard, view, stepper = self.shard, self.shard.view, self.shard.stepper
         if isinstance(message, m.Welcome):
             return
-        if view and (arrays := self.pointed_to(sender, message, arrays, shard.store.payloads)) is None:
-            return
+        if isinstance(message, m.Push) and not arrays and sender in self.outboxes:
+            try:
+                arrays = self.outboxes.read(sender, message, shard.store.payloads)
+            except OSError:
+                return self.tell(m.Broken(message.view, sender))
         sends = shard.handle(sender, message, arrays)
         if shard.view is not view:
-            self.enter(shard.view)
+            self.connect(shard.view)
+            self.outboxes.enter(shard.view)
         if shard.stepper and not stepper:
             self._watch_order(shard.stepper, shard.view)
             if self.world.is_newest(shard.view):

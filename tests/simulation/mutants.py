@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pscluster.common.protocol.accumulate import Accumulator
+from pscluster.common.protocol.modes import shares_weights
 from pscluster.common.protocol.snapshot import SnapshotQueue
 from pscluster.common.tables.keeper import Keeper
 from pscluster.common.tables.table import Table
@@ -23,9 +24,15 @@ from pscluster.psserver.shard.replication import Replicator
 from pscluster.psserver.shard.store import Store
 from pscluster.psserver.shard.table_replication import RowReplicator
 from pscluster.worker.protocol.exchange import Exchange
+from pscluster.worker.protocol.machine import Worker
+from pscluster.worker.protocol.relay import Relay
+from pscluster.worker.runtime.tables import ServedTables
+from pscluster.worker.runtime.turns import Turns
+from tests.simulation.schedule import Schedule
 
 WRONG = {"weights", "copy", "checkpoint"}
 STUCK = {"hang", "failure"}
+STALLED = {"stall", *STUCK}
 
 
 class Edit(NamedTuple):
@@ -41,12 +48,31 @@ class Mutant(NamedTuple):
     first_seed: int = 0
     """Where the search starts, for a race that few schedules hit. It only saves time."""
     tables: bool = False
+    suits: Callable[[Schedule], bool] = lambda _: True
+    """The search passes over the schedules in which the rule cannot matter."""
 
 
-MUTANTS = {
-    "workers take other views' replies": Mutant(
-        WRONG, [Edit(Exchange.handle, " or message.view != self.view.number", "")], first_seed=450
-    ),
+def has_team(schedule):
+    return schedule.shared_memory and schedule.hosts == 2 and schedule.workers == 3
+
+
+def is_alone(schedule):
+    return not schedule.servers
+
+
+def maps_weights(schedule):
+    return schedule.shared_memory and schedule.servers > 0 and shares_weights(schedule.sync)
+
+
+def maps_some_weights(schedule):
+    return maps_weights(schedule) and schedule.hosts > 1 and schedule.servers > 1
+
+
+def changes_often(schedule):
+    return len(schedule.faults) > 2 and schedule.servers > 1 and schedule.sync.mode != "async"
+
+
+OF_SERVERS = {
     # It goes through the last view's change again, which servers would refuse by its number.
     # They then drop pushes that no worker sends again, and the job stands until the stall timeout.
     "a new coordinator keeps the view": Mutant(
@@ -156,6 +182,76 @@ MUTANTS = {
         ],
     ),
 }
+
+# A guard whose loss no schedule can show, because another rule covers for it, has an event list
+# in tests/worker/protocol instead.
+OF_WORKERS = {
+    "workers take other views' replies": Mutant(
+        WRONG, [Edit(Exchange.handle, " or message.view != self.view.number", "")]
+    ),
+    "a push of a replaced view counts in the new one": Mutant(
+        STALLED, [Edit(Exchange._begin_push, " or self.view.number != view", "")], suits=changes_often
+    ),
+    "a view is entered on the mapping of an earlier one": Mutant(
+        WRONG,
+        [Edit(Worker._enter, " or self._entering.next.number != mapped.view", "")],
+        suits=maps_some_weights,
+    ),
+    "a view is entered though a peer's memory could not be mapped": Mutant(
+        WRONG, [Edit(Turns._map, "if unreachable:", "if False:")], suits=maps_weights
+    ),
+    "memory that cannot be mapped is not reported": Mutant(
+        STALLED, [Edit(Worker.handle, "Send(COORDINATOR, m.Broken(view, peer.id))", "")], suits=maps_weights
+    ),
+    "a new view keeps the broken links": Mutant(STALLED, [Edit(Worker._activate, "e.Connect(view), ", "")]),
+    "a new view leaves the turn that was due": Mutant(
+        WRONG | STALLED, [Edit(Turns.do, "isinstance(task, e.NewView)", "False")], suits=is_alone
+    ),
+    "a turn begins on a part of a version": Mutant(
+        WRONG, [Edit(Turns._arrive, "if not complete:", "if False:")]
+    ),
+    "a worker keeps any copy of the right step": Mutant(
+        WRONG,
+        [Edit(Exchange.activate, "copies.get(chunk) != stamp", "copies.get(chunk, (-1,))[0] != stamp.step")],
+        suits=changes_often,
+    ),
+    "a worker keeps a copy whose source has changed": Mutant(
+        WRONG, [Edit(Exchange.activate, " and before[chunk] == fresh[chunk]", "")], suits=maps_some_weights
+    ),
+    "a device is not given the chunks that its worker kept": Mutant(
+        WRONG, [Edit(Worker._enter, "stamp.step, present,", "stamp.step, [],")]
+    ),
+    "a lead drops what its team sends early": Mutant(
+        STALLED, [Edit(Worker._from_team, "self._early.append(call)", "pass")], suits=has_team
+    ),
+    "a lead does not pass on the chunks that it kept": Mutant(
+        STALLED, [Edit(Exchange._lead, "in chunks - self.missing:", "in ():")], suits=has_team
+    ),
+    "a lead keeps quiet about a non-finite sum": Mutant(
+        STALLED,
+        [Edit(Relay.push, " + self._accumulator.report(push.view, batch)", "")],
+        suits=lambda schedule: has_team(schedule) and bool(schedule.bad_steps),
+    ),
+    "a lone worker's checkpoint stops when its window is full": Mutant(
+        STALLED, [Edit(Worker._obey, "*self._saving.snapshots.stored()", "")], suits=is_alone
+    ),
+    "a lookup is not asked again in a new view": Mutant(
+        STALLED,
+        [Edit(Worker._activate, "*self._ask_again(view), ", "*self._ask_again(view)[:0], ")],
+        tables=True,
+    ),
+    "a seeding worker goes on waiting for its rows": Mutant(
+        STALLED,
+        [Edit(Worker._obey, "*self._ask_again(None), ", "")],
+        tables=True,
+        suits=lambda schedule: schedule.servers == 1 and not schedule.checkpoint_every,
+    ),
+    "a worker that sits out pushes no rows": Mutant(
+        STALLED, [Edit(ServedTables.end_turn, "if not self._pushed:", "if False:")], tables=True
+    ),
+}
+
+MUTANTS = OF_SERVERS | OF_WORKERS
 
 
 @contextlib.contextmanager

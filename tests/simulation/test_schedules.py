@@ -1,10 +1,12 @@
+import itertools
+import random
 from collections import Counter
 
 import pytest
 
 from tests.simulation.mutants import MUTANTS, mutated
 from tests.simulation.oracle import Violation
-from tests.simulation.schedule import KINDS, LAST_KINDS
+from tests.simulation.schedule import KINDS, LAST_KINDS, draw
 from tests.simulation.world import World
 
 SCHEDULES, SEEDS_FOR_A_MUTANT = 400, 4000
@@ -81,9 +83,10 @@ def violation_of(seed, tables):
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_each_rule_is_needed(name):
-    shows, edits, first, tables = MUTANTS[name]
+    shows, edits, first, tables, suits = MUTANTS[name]
+    suitable = (seed for seed in itertools.count(first) if suits(draw(random.Random(seed))))
     with mutated(edits):
-        seeds = range(first, first + SEEDS_FOR_A_MUTANT)
+        seeds = itertools.islice(suitable, SEEDS_FOR_A_MUTANT)
         seed = next((seed for seed in seeds if violation_of(seed, tables) in shows), None)
     assert seed is not None, "no schedule misses this rule"
     assert violation_of(seed, tables) is None

@@ -1,251 +1,293 @@
-"""What a worker's session, channel, host memory and trainer do around its exchange, or around `Solo`."""
+"""A thin shell around a real `Worker` and its `Turns`, and a fake trainer that checks every turn."""
 
+import functools
 from collections import deque
 
 import numpy as np
 
-from pscluster.common.model.plan import Plan
 from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.messages import COORDINATOR
-from pscluster.common.protocol.payload import Payloads
-from pscluster.common.protocol.view import cut
-from pscluster.common.tables.gradient import Gradient
-from pscluster.worker.protocol.exchange import Buffers, Exchange, routes, seed
-from pscluster.worker.protocol.lookups import Lookups, Spread
-from pscluster.worker.runtime.flat_optimizer import HostArithmetic
-from pscluster.worker.runtime.local_shard import Solo
-from pscluster.worker.runtime.network import Arrived, Order
+from pscluster.common.protocol.messages import COORDINATOR, Send
+from pscluster.common.protocol.modes import MODES
+from pscluster.common.protocol.view import Stamp, cut
+from pscluster.worker.protocol import events as e
+from pscluster.worker.protocol.heartbeat import BeatNow, Doing, Heartbeat, Progress
+from pscluster.worker.protocol.machine import Worker
+from pscluster.worker.runtime.buffers import HostMemory
+from pscluster.worker.runtime.local_shard import host_holder
+from pscluster.worker.runtime.tables import ServedTables
+from pscluster.worker.runtime.turns import Equipment, Turns
 from tests.simulation import tables
 from tests.simulation.members import MemberProcess
 from tests.simulation.oracle import BATCH, HYPER, Violation
 
 
 class WorkerProcess(MemberProcess):
+    """Stands in for `NetworkThread`. What crosses between a worker's two threads may take a while."""
+
     role = "worker"
 
     def __init__(self, world, name):
         super().__init__(world, name)
-        self.oracle, self.model = world.oracle, world.oracle.model
-        self.inbox = deque()
-        self.state, self.step, self.records = "waiting", 0, []
-        self.plan = self.exchange = self.solo = self.view = self.due = self._pushed = None
-        self._newest_view, self._welcomed = 0, False
-        self._mapped, self._early, self._entered, self._handout = {}, [], 0, None
-        self.lookups, self._with_rows = Lookups(self.model) if self.model.tables else None, None
-
-    # The network thread.
+        self.machine = Worker(
+            self.member, self.outboxes, lambda: self.clock.now, lambda _: world.schedule.window
+        )
+        self.heartbeat, self.trainer = Heartbeat(), Trainer(self)
+        self._posted, self._lag = deque(), self.rng.choice((0.0, 0.0, 0.002, 0.03))
 
     def beat(self):
-        records, self.records = tuple(self.records), []
-        return m.Beat(self.state, self.step, records, self.moved)
+        return self.heartbeat.beat(self.moved, 0)
 
     def handle(self, sender, message, arrays):
-        exchange = self.exchange
-        if isinstance(message, m.Rows):
-            self.lookups.handle(sender, message, arrays)
-            return self._answer()
-        if sender != COORDINATOR:
-            if isinstance(message, m.Push | m.Pull) and message.view > self._entered:
-                return self._early.append((sender, message, arrays))
-            if (arrays := self.pointed_to(sender, message, arrays, exchange.payloads)) is None:
-                return
-            missing = bool(exchange.missing)
-            self.send(exchange.handle(sender, message, arrays))
-            if not missing or exchange.missing:
-                return
-            self.inbox.append(Arrived(message.view, message.step, (), True, handout=message.handout))
-        elif isinstance(message, m.Welcome):
-            if not self._welcomed:
-                self._welcomed = True
-                seconds = self.rng.choice((0.01, 0.02, 1.0))
-                ready = m.Ready(self.model, timings=((1, seconds), (2, 2 * seconds)))
-                self.after(self.rng.random() * 0.02, self.declare, ready)
-            return
+        if sender == COORDINATOR:
+            self._feed(e.Ordered(message, arrays))
+        elif isinstance(message, m.Push | m.Pull):
+            self._feed(e.Called(sender, message, arrays))
         else:
-            if isinstance(message, m.Activate):
-                if message.next.number <= self._newest_view:
-                    return
-                self._newest_view = message.next.number
-                if exchange:
-                    exchange.pause()
-            self.inbox.append(Order(message, arrays))
-            if self.lookups and isinstance(message, m.Seed | m.Activate) and not message.next.solo:
-                self.world.seen["lookup asked again"] += bool(self._with_rows)
-                self.enter(message.next)
-                self.send(self.lookups.enter(message.next if isinstance(message, m.Activate) else None))
-                self._answer()
-        if self.state == "waiting" and not self._with_rows:
-            self._next_turn()
+            self._feed(e.Replied(sender, message, arrays))
 
-    def _answer(self):
-        if answer := self.lookups.take():
-            self.after(0.0, self._with_rows, answer.rows)
-            self.state, self._with_rows = "computing", None
+    def switch_threads(self, action):
+        self.after(self.rng.random() * self._lag, action)
 
-    # The computing thread.
+    def post(self, item):
+        if not self._posted:
+            self.switch_threads(self._take_posted)
+        self._posted.append(item)
+
+    def _take_posted(self):
+        while self._posted:
+            item = self._posted.popleft()
+            if isinstance(item, Progress):
+                self.heartbeat.note(item)
+            elif isinstance(item, BeatNow):
+                self.tell(self.beat())
+            else:
+                self._feed(item)
+
+    def _feed(self, event):
+        for effect in self.machine.handle(event):
+            match effect:
+                case Send():
+                    self.send([effect])
+                case e.Answered():
+                    self.switch_threads(functools.partial(self.trainer.take_rows, effect.rows))
+                case e.Connect():
+                    self.connect(effect.view)
+                case e.Declare():
+                    self.declare(effect.ready)
+                case e.Refusal():
+                    self.world.refused(self, *effect)
+                case _:
+                    self.trainer.give(effect)
+
+
+class SimulatedMemory(HostMemory):
+    """Has no pages to map, so `read` looks into the other processes' arrays."""
+
+    def __init__(self, process, payloads):
+        super().__init__(process.member, payloads, np.zeros(4 * payloads.stride, np.float32), for_gpu=False)
+        self._processes = process.world.processes
+        self._fails_once = not process.world.schedule.one_at_a_time and process.rng.random() < 0.05
+        """A living peer's memory may fail to open too, as when the worker is out of file descriptors."""
+
+    def _overlay(self, source, chunks):
+        if not self._processes[source.id].alive:
+            return False
+        if self._fails_once and source != self._me:
+            self._fails_once = False
+            return False
+        for chunk in chunks:
+            for version in self.weights:
+                version[self.payloads.plan.span(chunk)] = 0  # Other pages lie here now.
+        return True
+
+    def read(self, step):
+        plan, weights = self.payloads.plan, self.buffers.version(step).copy()
+        for chunk, member in self._mapped.items():
+            source = self._processes[member.id]
+            if source.role == "server":
+                there = source.segment.values.reshape(2, -1)[self.payloads.model.slot(step)]
+            else:
+                there = source.trainer.memory.buffers.version(step)
+            weights[plan.span(chunk)] = there[plan.span(chunk)]
+        return weights[: plan.size]
+
+
+class SimulatedMirror:
+    """Notes which chunks a device would have been given of the version that is arriving."""
+
+    def __init__(self):
+        self.stamp, self.chunks = None, set()
+
+    def release(self):
+        self.stamp = None
+
+    def attach(self, memory):
+        self.chunks = set()
+
+    def arrived(self, stamp, chunks, weights, form):
+        if stamp != self.stamp:
+            self.stamp, self.chunks = stamp, set()
+        self.chunks.update(chunks)
+
+
+class Trainer:
+    """Stands in for `Session` and a training loop. Where those would wait, it leaves a callback."""
+
+    def __init__(self, process):
+        self._process, self._post, self._after = process, process.post, process.after
+        self._world, self._rng, self._oracle = process.world, process.rng, process.world.oracle
+        self._model = self._oracle.model
+        self._mirror = SimulatedMirror() if self._rng.random() < 0.5 else None
+        served = ServedTables(self._model, self._post, None) if self._model.tables else None
+        equipment = Equipment(
+            lambda: self._oracle.initial,
+            self._make_memory,
+            host_holder,
+            self._world.limits,
+            self._mirror,
+            served,
+        )
+        self._turns = Turns(process.member, self._model, equipment, self._post_from_turns)
+        self._map_seconds = self._rng.choice((0.0, 0.01, 0.3))
+        self.memory = self._order = self._turn = self._pushed_in = self._with_rows = None
+        self._tasks, self._idle = deque(), True
+
+    def _make_memory(self, payloads):
+        self.memory = SimulatedMemory(self._process, payloads)
+        self._order = self._rng.sample(payloads.plan.chunks, len(payloads.plan.chunks))
+        return self.memory
+
+    def _post_from_turns(self, event):
+        """A device's pushes are posted by a thread that waits for its copies, so they may come late."""
+        if self._mirror and isinstance(event, e.Computed):
+            self._after(self._rng.random() * self._rng.choice((0.0, 0.0, 0.3)), self._post, event)
+        else:
+            self._post(event)
+
+    def give(self, task):
+        if isinstance(task, m.Welcome):
+            seconds = self._rng.choice((0.01, 0.02, 1.0))
+            ready = m.Ready(self._model, timings=((1, seconds), (2, 2 * seconds)))
+            self._show("waiting")
+            return self._after(self._rng.random() * 0.02, self._post, e.Joined(ready, bool(self._mirror)))
+        self._tasks.append(task)
+        self._world.seen["lookup asked again"] += bool(self._with_rows) and isinstance(task, e.NewView)
+        if self._idle:
+            self._idle = False
+            self._process.switch_threads(self._next_turn)
+
+    def take_rows(self, rows):
+        with_rows, self._with_rows = self._with_rows, None
+        self._show("computing")
+        with_rows(rows)
+
+    def _show(self, state):
+        self._post(Doing(state, self._turn.step if self._turn else 0))
 
     def _next_turn(self):
-        self.state = "obeying"
-        while self.inbox:
-            news = self.inbox.popleft()
-            if isinstance(news, Order):
-                self._obey(*news)
-            elif self.view and news.view == self.view.number:
-                self.due, self._handout = news.step if news.complete else None, news.handout
-        self.state = "waiting"
-        if self.due is not None and (not self.solo or self.solo.may_go_on):
-            self.step, self.due, self.state = self.due, None, "computing"
-            if self._pushed == self.view.number:
-                self.records.append(m.StepRecord(self.view.number, self.step, 1, None, 0.0, 0.0, 0.0))
-            self.world.reached(self.step)
-            if not self.view.solo:
-                self.outbox.fill(100)  # Backward may write anything here, so it must not be lent now.
-            self.after(self.rng.random() * self.world.schedule.step_seconds, self._compute)
+        while self._tasks:
+            task = self._tasks.popleft()
+            if isinstance(task, e.MapMemory):
+                return self._after(self._rng.random() * self._map_seconds, self._map, task)
+            self._turns.do(task)
+        turn = self._turns.take()
+        if turn is None:
+            self._idle = True
+            return self._show("waiting")
+        self._turn = turn
+        self._show("computing")
+        if self._pushed_in == turn.view.number:
+            self._post(m.StepRecord(turn.view.number, turn.step, 1, None, 0.0, 0.0, 0.0))
+        self._world.reached(turn.step)
+        if not turn.view.solo:
+            self._world.seen["team"] += len(turn.view.team(self._process.member)) > 1
+            self.memory.buffers.outbox.fill(100)  # Backward may write anything here, so it must not be lent.
+            self._check_mirror(turn)
+        self._after(self._rng.random() * self._world.schedule.step_seconds, self._compute, turn)
 
-    def _obey(self, message, arrays):
-        if isinstance(message, m.Prepare | m.Seed | m.Activate):
-            self.plan = self.plan or Plan(self.model.tensors, message.next.chunk_values)
-            self.view = self.due = None
-        if isinstance(message, m.Prepare) and not self.solo:
-            self.solo = Solo(self.id, self.model, self.plan, HostArithmetic())
-            self.solo.keep_tables(self.model, message.next, self.world.limits)
-        if isinstance(message, m.Activate):
-            self._activate(message.next, message.stamp)
-        elif isinstance(message, m.Seed):
-            parts = seed(message.next, self.plan, self.oracle.initial)
-            if message.next.solo:
-                parts = [send for _, part, lent in parts for send in self.solo.handle(part, list(lent))]
-            else:
-                self.enter(message.next)
-            self.send(parts)
-        elif self.solo:
-            self.send(self.solo.handle(message, arrays))
+    def _map(self, task):
+        self._turns.do(task)
+        self._next_turn()
 
-    def _activate(self, view, stamp):
-        if view.solo:
-            self.view, self.due = view, stamp.step
-            return
-        self.solo, plan = None, self.plan
-        if self.exchange is None:
-            payloads = Payloads(self.model, plan)
-            self.outbox, weights = np.zeros((2, 2 * payloads.stride), np.float32)
-            self.buffers = Buffers(self.model, self.outbox, weights.reshape(2, -1)[:, : plan.size])
-            window = self.world.schedule.window * 4 * plan.values
-            self.exchange = Exchange(self.member, payloads, self.buffers, window, lambda: self.clock.now)
-            self._encoder = payloads.codec and payloads.codec.encoder()
-            self._order = self.rng.sample(plan.chunks, len(plan.chunks))
-        if unreachable := self._remap(view):
-            return self.tell(m.Broken(view.number, unreachable.id))
-        self.view = view
-        if view.number == self._newest_view:
-            self.enter(view)
-            self.send(self.exchange.activate(view, stamp))
-            self.inbox.append(Arrived(view.number, stamp.step, (), not self.exchange.missing))
-            self._entered, early, self._early = view.number, self._early, []
-            self.world.seen["team"] += len(view.team(self.member)) > 1
-            for received in early:
-                self.handle(*received)
+    def _check_mirror(self, turn):
+        mirror, stamp = self._mirror, Stamp(turn.step, turn.view.number)
+        if mirror and (mirror.stamp, mirror.chunks) != (stamp, set(self._order)):
+            raise Violation("weights", f"the device of {self._process.id} lacks a part of {stamp}")
 
-    def _remap(self, view):
-        for chunk, route in enumerate(routes(self.model, view, self.member, self.plan.chunks)):
-            source = self.world.processes[route.peer.id]
-            if not route.mapped:
-                if self._mapped.pop(chunk, None):
-                    self.buffers.weights[:, self.plan.span(chunk)] = 0
-            elif self._mapped.get(chunk) is not source:
-                if not source.alive:
-                    return source
-                self._mapped[chunk] = source
-        return None
-
-    def _read_weights(self):
+    def _read_weights(self, turn):
         """A turn in a view that has been replaced may see anything, since nothing comes of it."""
-        weights = self.solo.version.weights if self.view.solo else self.buffers.version(self.step).copy()
-        for chunk, source in self._mapped.items():
-            if source.role == "server":
-                there = source.segment.values.reshape(2, -1)[self.model.slot(self.step)]
-            else:
-                there = source.buffers.version(self.step)
-            weights[self.plan.span(chunk)] = there[self.plan.span(chunk)]
-        stamp = self.oracle.stamp(self.view.number, self.step)
-        if self.world.is_newest(self.view):
-            if not self.oracle.has_weights(stamp, weights):
-                raise Violation("weights", f"{self.id} computes on something other than {stamp}")
-            for chunk in self.plan.chunks:
-                self.oracle.check_published(stamp, chunk, weights[self.plan.span(chunk)])
+        weights = turn.weights if turn.view.solo else self.memory.read(turn.step)
+        if self._world.is_newest(turn.view):
+            stamp, plan = self._oracle.stamp(turn.view.number, turn.step), self._turns.plan
+            if not self._oracle.has_weights(stamp, weights):
+                raise Violation("weights", f"{self._process.id} computes on something other than {stamp}")
+            for chunk in plan.chunks:
+                self._oracle.check_published(stamp, chunk, weights[plan.span(chunk)])
         return weights
 
-    def _compute(self):
-        view, step, handout = self.view, self.step, self._handout
-        if self.world.faults.holds_back(self.world.count(step)):
-            return self._next_turn() if self.inbox else self.after(0.2, self._compute)
-        weights = self._read_weights()
-        if step == self.model.steps:
-            self.tell(self.beat())
-            self.tell(m.Evaluated(view.number, step, {}))
+    def _compute(self, turn):
+        view, step, batch, me = turn.view, turn.step, turn.batch, self._process.id
+        if self._world.faults.holds_back(self._world.count(step)):
+            return self._next_turn() if self._tasks else self._after(0.2, self._compute, turn)
+        weights = self._read_weights(turn)
+        if step == self._model.steps:
+            self._post(BeatNow())
+            self._post(e.Report([Send(COORDINATOR, m.Evaluated(view.number, step, {}))]))
             return self._next_turn()
-        batch = handout.batch if handout else step
-        if handout:
-            self.oracle.computing[view.number, handout.group] = step, batch
-            self.oracle.check_bound(view, handout.group)
-            self.world.seen["stale push"] += batch != step
-        samples = range(0) if batch in view.skipped else cut(view.group(self.id), self.id, BATCH)
-        gradient = self.oracle.gradient(weights, batch, samples, view.number) if samples else None
-        if not self.lookups:
-            return self._finish(batch, samples, gradient, None)
+        if MODES[view.sync.mode].hands_out_batches:
+            group = view.seat(me).group
+            self._oracle.computing[view.number, group] = step, batch
+            self._oracle.check_bound(view, group)
+            self._world.seen["stale push"] += batch != step
+        samples = range(0) if turn.skipped else cut(view.group(me), me, BATCH)
+        gradient = self._oracle.gradient(weights, batch, samples, view.number) if samples else None
+        if not self._model.tables:
+            return self._backward(turn, samples, gradient, None)
         keys = [own for own, _ in tables.keys_of_samples(batch, samples)]
 
         def with_rows(rows):
-            if self.world.is_newest(view):
-                self.oracle.check_rows(view.number, step, keys, rows)
+            if self._world.is_newest(view):
+                self._oracle.check_rows(view.number, step, keys, rows)
             own = tables.gradient_of(batch, samples, rows, view.number) if samples else None
-            self._finish(batch, samples, gradient, own or Gradient.absent(tables.TABLES))
+            self._backward(turn, samples, gradient, own)
 
         if view.solo:
-            return with_rows(self.solo.tables.read(keys))
-        self.state, self._with_rows = "waiting", with_rows
-        self.send(self.lookups.ask(keys))
-        self._answer()
+            return with_rows(self._turns.tables.read(keys))
+        self._with_rows = with_rows
+        self._show("waiting")
+        self._post(e.Asked(keys))
 
-    def _finish(self, batch, samples, gradient, rows):
-        view, step = self.view, self.step
-        if batch in self.oracle.bad_steps and batch % BATCH in samples:
+    def _backward(self, turn, samples, gradient, rows):
+        """Pushes the gradient in up to three parts, with pauses between them, and then ends the turn."""
+        batch, weight = turn.batch, len(samples)
+        if batch in self._oracle.bad_steps and batch % BATCH in samples:
             spoiled = rows.rows[0].values.reshape(-1) if rows and batch % 3 else gradient
             spoiled[batch * 997 % len(spoiled)] = np.nan if batch % 2 else np.inf
-            self.world.poisoned.add(batch)
-        if rows and samples:
-            self.oracle.row_pushes[view.number, batch].append((rows, len(samples)))
-        if rows and view.solo:
-            self.solo.tables.push(view, step, len(samples), rows)
-        elif rows:
-            pushes = Spread(view).push(step, len(samples), rows)
-            late = self.rng.random() * self.rng.choice((0.0, 0.03))  # Before the other chunks, or after.
-            self.after(late, lambda: self.send(self.exchange.push_rows(view.number, step, pushes)))
-        self._pushed = view.number
-        if view.solo:
-            self.solo.gradient[:] = gradient if samples else 0
-            applied, sends = self.solo.step(HYPER, () if samples else range(len(self.model.tensors)))
-            self.due = step + 1 if applied else None
-            self.send(sends)
-            self._next_turn()
-        else:
-            self._push(gradient, len(samples), self._order, self.rng.randint(1, 2 * len(self._order)))
+            self._world.poisoned.add(batch)
+        order = self._turns.plan.chunks if turn.view.solo else self._order
+        count = self._rng.randint(1, 2 * len(order))
+        parts = [
+            functools.partial(self._push, turn, gradient, weight, chunks)
+            for chunks in (order[:count], order[count:])
+            if chunks
+        ]
+        if rows:
+            self._oracle.row_pushes[turn.view.number, batch].append((rows, weight))
+            push_rows = functools.partial(self._turns.tables.push, turn.view, turn.step, weight, rows)
+            parts.insert(self._rng.randint(0, len(parts)), push_rows)
+        self._go_on(turn, weight, parts)
 
-    def _push(self, gradient, weight, chunks, count):
-        """Backward finishes `count` chunks now; for the rest it needs the weights a while longer."""
-        for chunk in chunks[:count] if weight else ():
-            values = gradient[self.plan.span(chunk)]
-            out = self.exchange.payloads.within(self.outbox, chunk, self.step)
-            if self.model.packs_push(self.step):
-                self._encoder.encode(self.view.number, chunk, values, (), out)
-            else:
-                out[:] = values
-        self.send(self.exchange.push(self.view.number, self.step, chunks[:count], weight, HYPER))
-        if chunks[count:]:
-            self.after(self.rng.random() * 0.02, self._push_rest, gradient, weight, chunks[count:])
-        else:
-            self._next_turn()
+    def _go_on(self, turn, weight, parts):
+        parts.pop(0)()
+        if parts:
+            return self._after(self._rng.random() * 0.02, self._go_on, turn, weight, parts)
+        self._pushed_in = turn.view.number
+        self._turns.finish(turn, weight, HYPER)
+        self._next_turn()
 
-    def _push_rest(self, gradient, weight, chunks):
-        self._read_weights()
-        self._push(gradient, weight, chunks, len(chunks))
+    def _push(self, turn, gradient, weight, chunks):
+        self._read_weights(turn)  # Backward needs the weights until it has finished its last chunk.
+        if weight:
+            for span in map(self._turns.plan.span, chunks):
+                turn.gradient[span] = gradient[span]
+        self._turns.push(turn, chunks, weight, HYPER)

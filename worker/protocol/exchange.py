@@ -9,6 +9,7 @@ from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import Refused, Send
+from pscluster.common.protocol.modes import MODES, shares_weights
 from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.view import Member, Stamp, View
 from pscluster.common.tables.terms import bucket_chunks
@@ -18,11 +19,11 @@ if TYPE_CHECKING:
     from pscluster.worker.protocol.relay import Relay
 
 NOTICE_CHUNKS = 8
-"""Chunks in one notice, so that the first replies come while the server works on the rest."""
+"""A notice names at most so many chunks, so that replies begin while the server works on the rest."""
 
 
 def seed(view: View, plan: Plan, initial: Floats) -> list[Send]:
-    """Version 0 for every owner of every chunk."""
+    """Returns the messages that give version 0 to every owner of every chunk."""
     sends = []
     for chunk in plan.chunks:
         part = m.Part(view.number, Stamp(0, view.number), chunk, (0,) * len(plan.segments[chunk]))
@@ -31,45 +32,50 @@ def seed(view: View, plan: Plan, initial: Floats) -> list[Send]:
 
 
 class Route(NamedTuple):
-    """Where a worker pushes a chunk, and hears of its versions."""
+    """Names the member to which a worker pushes a chunk, and from which it gets the chunk's versions."""
 
     peer: Member
     mapped: bool
-    """The worker reads the chunk's weights in the peer's memory."""
+    """Whether the worker reads the chunk's weights in the peer's memory."""
 
 
-def routes(model: Model, view: View, me: Member, chunks: range) -> list[Route]:
-    """To a chunk's primary; or, where that would cross the network, to the lead of the worker's team."""
+def routes(view: View, me: Member, chunks: range) -> list[Route]:
+    """Routes each chunk to its primary; or, where that would cross the network, to the team's lead."""
     members, lead, found = view.members, view.team(me)[0], []
     for chunk in chunks:
         primary = members[view.owners(chunk)[0]]
-        direct = model.sync.shares_weights and me.shares_memory(primary)
+        direct = shares_weights(view.sync) and me.shares_memory(primary)
         found.append(Route(primary, direct) if direct or lead.id == me.id else Route(lead, True))
     return found
 
 
 class Buffers(NamedTuple):
+    """The host memory that an exchange works on: the gradient that it sends, and two versions."""
+
     model: Model
     outbox: Floats
     weights: Sequence[Floats]
     changes: Floats | None = None
-    """For a GPU, each chunk's last packed reply."""
+    """Holds each chunk's last packed reply, for a GPU that unpacks it by itself."""
 
     def version(self, step: int) -> Floats:
-        """Async mode needs only one buffer, since no reply comes before the whole push is in."""
-        return self.weights[0 if self.model.sync.mode == "async" else self.model.slot(step)]
+        """Returns a version's buffer. Async mode uses only one, since no reply precedes the whole push."""
+        return self.weights[0 if MODES[self.model.sync.mode].hands_out_batches else self.model.slot(step)]
 
 
 class Exchange:
-    """Pushes from the outbox and fills the weights. The shell maps the `routes` that ask for it before
-    `activate`; only notices travel for those."""
+    """Pushes from the outbox, fills the weights, and knows which chunks are missing. `Worker` calls it.
+
+    The routes that are `mapped` must have been mapped before `activate`. Only notices travel on those: they
+    are messages with no array, which say that a chunk is ready in shared memory.
+    """
 
     def __init__(
         self, me: Member, payloads: Payloads, buffers: Buffers, window: int, clock: Callable[[], float]
     ) -> None:
         self._me, self.payloads, self._buffers, self._clock = me, payloads, buffers, clock
         self._model, self._plan = payloads.model, payloads.plan
-        self._async = self._model.sync.mode == "async"
+        self._async = MODES[self._model.sync.mode].hands_out_batches
         self.view: View | None = None
         self.chunks = self._plan.chunks
         self.step: int | None = 0
@@ -81,10 +87,11 @@ class Exchange:
         """The version of the last push, to which a packed reply is added."""
         self._handout: m.Handout | None = None
         self._copies: list[dict[int, Stamp]] = [{}, {}]
+        """For each of the two buffers, the version of each chunk that has been copied into it."""
         self._entered = -1
         self._routes: list[Route] = []
         self._row_sources: dict[int, str] = {}
-        """The primaries of tables, by their first bucket, which stands for the rest among the `missing`."""
+        """Maps the first bucket of each primary of tables to it. In `missing` it stands for all of them."""
         self._relay: Relay | None = None
         self._windows: dict[str, Window] = defaultdict(lambda: Window(window))
 
@@ -97,8 +104,8 @@ class Exchange:
     def activate(self, view: View, stamp: Stamp) -> list[Send]:
         """Enters a view that goes on from `stamp`, and pulls what this worker lacks of that."""
         self.pause()
-        fresh = routes(self._model, view, self._me, self.chunks)
-        # A server may free or reload a chunk whose reply is still lent to its socket, and the shell maps a
+        fresh = routes(view, self._me, self.chunks)
+        # A server may free or reload a chunk whose reply is still lent to its socket, and `Turns` maps a
         # chunk anew when its route changes. So a copy counts only if this worker has seen it stay put.
         before = self._routes if view.number == self._entered + 1 and not self._async else None
         self._copies = [
@@ -117,8 +124,10 @@ class Exchange:
         self._lead(view, stamp.step)
         firsts = {view.owners(chunk)[0]: chunk for chunk in reversed(bucket_chunks(self._model, view))}
         self._row_sources = {chunk: server for server, chunk in firsts.items()}
-        pulls = [*lacking.items(), *((to, [chunk]) for to, chunk in firsts.items() if self._async)]
-        self.missing.update(self._row_sources if self._async else ())
+        pulls = list(lacking.items())
+        if self._async:  # A turn begins only when the tables' primaries have reached its version too.
+            pulls += [(server, [chunk]) for server, chunk in firsts.items()]
+            self.missing.update(self._row_sources)
         return [Send(to, m.Pull(view.number, stamp.step, tuple(chunks))) for to, chunks in pulls]
 
     def push(
@@ -156,6 +165,7 @@ class Exchange:
         return pushes if self._begin_push(view, step) else []
 
     def _begin_push(self, view: int, step: int) -> bool:
+        """Returns False if the view has changed. A step's first push makes the next version missing."""
         if self.view is None or self.view.number != view:
             return False
         if not self.missing:
@@ -181,6 +191,7 @@ class Exchange:
         raise Refused("a message for a team's lead")
 
     def _lead(self, view: View, step: int) -> None:
+        """Starts a relay if this worker leads a team, and tells it of the chunks that are here already."""
         team = view.team(self._me)
         if len(team) > 1 and team[0].id == self._me.id:
             from pscluster.worker.protocol import relay
@@ -214,14 +225,12 @@ class Exchange:
         if values.form != "whole" and (self._base is None or (values.form == "packed" and not codec)):
             raise Refused("a change to nothing")
         mapped = self._routes[chunks[0]].mapped
-        carrier = (
-            codec
-            if values.form == "packed"
-            else self._plan
-            if values.form == "whole" and not mapped
-            else None
-        )
-        if [len(array) for array in arrays] != ([carrier.length(c) for c in chunks] if carrier else []):
+        lengths = []
+        if codec and values.form == "packed":
+            lengths = [codec.length(chunk) for chunk in chunks]
+        elif values.form == "whole" and not mapped:
+            lengths = [self._plan.length(chunk) for chunk in chunks]
+        if [len(array) for array in arrays] != lengths:
             raise Refused("values of the wrong length")
         if len(chunks) > 1 and (arrays or not mapped):
             raise Refused("several chunks that are not in shared memory")
@@ -244,6 +253,7 @@ class Exchange:
         self._copies[self._model.slot(values.step)][chunk] = self._stamp
 
     def _within(self, chunks: Sequence[int], absent: Sequence[int]) -> tuple[int, ...]:
+        """Returns those of the absent tensors that lie in these chunks."""
         if not absent:
             return ()
         return tuple({part.tensor for chunk in chunks for part in self._plan.segments[chunk]} & set(absent))

@@ -1,7 +1,6 @@
 """A worker's requests for rows, as a state machine; and to which server each key belongs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,24 +12,25 @@ from pscluster.common.tables import kernels
 from pscluster.common.tables.frames import Frames, one_array, to_frames
 from pscluster.common.tables.gradient import Gradient
 from pscluster.common.tables.terms import Keys, initial_rows, width
+from pscluster.worker.protocol.events import Answered, Question, Scan
 
 
 class Spread:
-    """The primaries of one view's buckets."""
+    """Knows which server is the primary of each key in one view."""
 
     def __init__(self, view: View) -> None:
         self.view, self.servers = view, view.primaries
         self._owners = np.array([self.servers.index(view.owners(b)[0]) for b in range(len(view.placement))])
 
     def split(self, keys: Sequence[Keys]) -> list[list[Keys]]:
-        """For each server and table, the places of its keys."""
+        """Returns, for each server and table, the positions in `keys` of the keys that the server has."""
         if len(self.servers) == 1:
             return [[np.arange(len(own)) for own in keys]]
         owners = [self._owners[kernels.buckets_of(own, len(self._owners))] for own in keys]
         return [[np.flatnonzero(own == index) for own in owners] for index in range(len(self.servers))]
 
     def push(self, step: int, weight: float, gradient: Gradient) -> list[Send]:
-        """Every primary hears from every worker, if only that it has no keys for it."""
+        """Returns one push for each primary. It waits for every worker, so one with no keys is sent too."""
         parts = map(gradient.take, self.split([rows.keys for rows in gradient.rows]))
         return [
             Send(server, m.PushRows(self.view.number, step, weight, part.counts, part.options), part.frames())
@@ -38,25 +38,10 @@ class Spread:
         ]
 
 
-class Scan(NamedTuple):
-    table: int
-    bucket: int
-    start: int
-
-
-Question = Sequence[Keys] | Scan
-"""Distinct keys for each table; or some of a bucket's records."""
-
-
-class Answer(NamedTuple):
-    rows: list[Floats]
-    following: int | None = None
-    """After a scan, where the bucket goes on."""
-
-
 class Lookups:
-    """One question at a time. After a view change it is asked again, so that a script's evaluation is sound.
+    """Owns the one open question, and gathers its answer from the servers. `Worker` calls it.
 
+    After a view change the question is asked again, so that a script's evaluation gets sound rows.
     In sync mode no server steps before this worker's push, so the rows are of the version that it has.
     """
 
@@ -66,10 +51,10 @@ class Lookups:
         self._question: Question | None = None
         self._ticket = 0
         self._places: dict[str, list[Keys]] = {}
-        self._answer = Answer([])
+        self._answer = Answered([])
 
     def enter(self, view: View | None) -> list[Send]:
-        """With None, the job goes back to its start and waits for this worker: no table has rows."""
+        """Asks the open question again. None means that the job starts afresh, so all rows are initial."""
         self._spread = Spread(view) if view else None
         return [] if self._question is None else self.ask(self._question)
 
@@ -77,7 +62,7 @@ class Lookups:
         tables, spread = self._model.tables, self._spread
         self._question, self._ticket, self._places = question, self._ticket + 1, {}
         if isinstance(question, Scan):
-            self._answer = Answer(
+            self._answer = Answered(
                 [np.empty((0, width(tables[question.table], with_state=False)), np.float32)]
             )
             if spread is None:
@@ -88,9 +73,9 @@ class Lookups:
             return [Send(server, scan)]
         pairs = list(zip(tables, question, strict=True))
         if spread is None:
-            self._answer = Answer([initial_rows(table, self._model.seed, keys) for table, keys in pairs])
+            self._answer = Answered([initial_rows(table, self._model.seed, keys) for table, keys in pairs])
             return []
-        self._answer, sends = Answer([np.empty((len(k), table.dim), np.float32) for table, k in pairs]), []
+        self._answer, sends = Answered([np.empty((len(k), table.dim), np.float32) for table, k in pairs]), []
         for server, places in zip(spread.servers, spread.split(question), strict=True):
             if any(counts := tuple(map(len, places))):
                 self._places[server] = places
@@ -105,7 +90,7 @@ class Lookups:
             raise Refused("rows that were not asked for")
         found = self._answer.rows
         if isinstance(self._question, Scan):
-            self._answer = Answer([one_array(arrays, reply.count, found[0].shape[1])], reply.following)
+            self._answer = Answered([one_array(arrays, reply.count, found[0].shape[1])], reply.following)
         else:
             frames, places = Frames(arrays), self._places[sender]
             parts = [frames.rows(len(own), out.shape[1]) for own, out in zip(places, found, strict=True)]
@@ -117,9 +102,9 @@ class Lookups:
                     kernels.put_rows(found[index], own, part)
         del self._places[sender]
 
-    def take(self) -> Answer | None:
-        """The answer, once, when it is complete."""
+    def take(self) -> Answered | None:
+        """Returns the answer, once, when it is complete."""
         if self._question is None or self._places:
             return None
-        answer, self._question, self._answer = self._answer, None, Answer([])
+        answer, self._question, self._answer = self._answer, None, Answered([])
         return answer

@@ -18,7 +18,10 @@ from pscluster.common.protocol.view import Member
 
 
 class Relay:
-    """For one view. `onward(push, array)` sends one chunk's sum to its primary."""
+    """Owns the team's sums within one view. The lead's `Exchange` calls it.
+
+    `onward(push, array)` returns the messages that take one chunk's sum to its primary.
+    """
 
     def __init__(
         self,
@@ -33,19 +36,22 @@ class Relay:
         self._on_gpus = {member.id for member in team if member.device != "cpu"}
         self._accumulator = Accumulator(payloads, ids)
         self._sums = np.empty(2 * payloads.stride, np.float32)
-        """Laid out like an outbox. Pages that are never used cost nothing."""
+        """The sums are laid out like an outbox. Pages that are never used cost nothing."""
         self._scratch = np.empty(min(payloads.plan.values, payloads.plan.size), np.float32)
         self._encoder = payloads.codec.encoder() if payloads.codec else None
         self._latest: dict[int, m.Values] = {}
+        """The notice of each chunk's newest version."""
         self._waiting: dict[int, list[str]] = defaultdict(list)
+        """The workers that wait for each chunk's next version."""
 
     def push(self, sender: str, push: m.Push, arrays: Sequence[Floats], batch: int) -> list[Send]:
-        """`batch` is what a gradient that is not finite is reported as."""
+        """Takes a push, and sends on each sum that it completes. A non-finite one is reported as `batch`."""
         if any(chunk not in self._latest or self._latest[chunk].step != push.step for chunk in push.chunks):
             raise Refused("a push out of turn")
         complete, sends = self._accumulator.add(sender, push, arrays), []
-        for chunk in push.chunks if sender != self._lead else ():
-            self._waiting[chunk].append(sender)
+        if sender != self._lead:
+            for chunk in push.chunks:
+                self._waiting[chunk].append(sender)
         for chunk in complete:
             sends += self._sum(push.view, push.step, chunk)
         return sends + self._accumulator.report(push.view, batch)
@@ -59,7 +65,7 @@ class Relay:
         return [Send(sender, self._latest[chunk]) for chunk in pull.chunks if chunk in self._latest]
 
     def arrived(self, values: m.Values, arrays: Sequence[Floats]) -> list[Send]:
-        """For one chunk that is now in the lead's memory. A GPU wants the packed change as well."""
+        """Tells the team that a chunk is now in the lead's memory. A GPU gets the packed change as well."""
         (chunk,) = values.chunks
         self._latest[chunk] = whole = replace(values, form="whole")
         as_it_came = values, arrays if values.form == "packed" else ()

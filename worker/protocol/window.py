@@ -9,19 +9,24 @@ MAX_BYTES = 64 << 20
 
 
 class Window:
-    """A small window keeps all servers at the same chunk, so that replies overlap pushes. A long link needs
-    more: it grows to twice the bytes that were delivered within the shortest round trip."""
+    """Holds back the pushes to one server until it has given credit for earlier ones. `Exchange` calls it.
+
+    A small window keeps all servers at the same chunk, so that replies overlap pushes. A long link needs
+    more, so the window grows to twice the bytes that were delivered within the shortest round trip.
+    """
 
     def __init__(self, least: int) -> None:
         self.size = float(least)
         self._shortest = math.inf
-        self.clear()
-
-    def clear(self) -> None:
-        """For a new view. What was learnt of the link stays."""
         self._queue: deque[Send] = deque()
         self._flying: deque[tuple[float, int]] = deque()
-        """When each push left, and the bytes credited by then."""
+        """For each push that has no credit yet: when it left, and the bytes credited by then."""
+        self._sent = self._credited = 0
+
+    def clear(self) -> None:
+        """Forgets the pushes of the old view, and keeps what was learnt about the link."""
+        self._queue.clear()
+        self._flying.clear()
         self._sent = self._credited = 0
 
     def add(self, push: Send, now: float) -> list[Send]:

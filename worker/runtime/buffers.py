@@ -13,15 +13,16 @@ from pscluster.worker.protocol.exchange import Buffers, routes
 
 
 def reserve(values: int, segment: shm.SharedSegment | None) -> Floats:
-    """Room for an outbox and two versions. A team may map it as soon as this worker has joined."""
+    """Returns room for an outbox and two versions. A team may map it as soon as this worker has joined."""
     size = 4 * page_values(values)
     return segment.allocate(size) if segment else shm.Patchwork(size).values
 
 
 class HostMemory:
-    """Servers on this host read the outbox where it lies, and their chunks are mapped into the weights.
+    """Owns the buffers and their memory map. `Turns` makes it, and maps it anew for each view.
 
-    So a step within one host copies nothing. The weights must never be written by the computing thread.
+    Servers on this host read the outbox where it lies, and their chunks are mapped into the weights, so a
+    step within one host copies nothing. The computing thread must never write to the weights.
     """
 
     def __init__(self, me: Member, payloads: Payloads, own: Floats, *, for_gpu: bool) -> None:
@@ -40,34 +41,40 @@ class HostMemory:
 
     @property
     def crossing(self) -> list[Floats]:
-        """What a GPU reads or writes, and so should pin."""
+        """The arrays that a GPU reads or writes, and so should pin."""
         arrays = self.gradient, self.both_versions, self.packed, self.changes
         return [array for array in arrays if len(array)]
 
     def stale(self, view: View) -> dict[int, Member]:
-        """The chunks whose mapping does not suit the view, each with the member whose memory does."""
-        if self._patchwork is None:
+        """Returns the chunks whose mapping does not suit the view, each with the member to map it from."""
+        if not self._me.domain:
             return {}
-        wanted = enumerate(routes(self.payloads.model, view, self._me, self.payloads.plan.chunks))
+        wanted = enumerate(routes(view, self._me, self.payloads.plan.chunks))
         sources = {chunk: route.peer if route.mapped else self._me for chunk, route in wanted}
         return {chunk: source for chunk, source in sources.items() if source != self._mapped.get(chunk)}
 
     def remap(self, stale: dict[int, Member]) -> Member | None:
-        """Returns a member whose memory could not be opened, if there is one."""
-        plan = self.payloads.plan
-        for source in set(stale.values()):
-            try:
-                descriptor = shm.open_segment(source)
-            except OSError:
+        """Maps the chunks. Returns a member whose memory could not be opened, if there is one."""
+        for source in dict.fromkeys(stale.values()):
+            chunks = [chunk for chunk, member in stale.items() if member == source]
+            if not self._overlay(source, chunks):
                 return source
-            try:
-                assert self._patchwork is not None
-                base = 2 * self._stride if source.role == "worker" else 0
-                for chunk in (chunk for chunk, member in stale.items() if member == source):
-                    for version in (0, self._stride):
-                        start = version + plan.span(chunk).start
-                        self._patchwork.overlay(start, plan.length(chunk), descriptor, base)
-                    self._mapped[chunk] = source
-            finally:
-                os.close(descriptor)
+            self._mapped.update(dict.fromkeys(chunks, source))
         return None
+
+    def _overlay(self, source: Member, chunks: list[int]) -> bool:
+        """Lays the source's pages over both versions of the chunks. Returns False if the source is gone."""
+        assert self._patchwork is not None
+        try:
+            descriptor = shm.open_segment(source)
+        except OSError:
+            return False
+        plan, base = self.payloads.plan, 2 * self._stride if source.role == "worker" else 0
+        try:
+            for chunk in chunks:
+                for version in (0, self._stride):
+                    start = version + plan.span(chunk).start
+                    self._patchwork.overlay(start, plan.length(chunk), descriptor, base)
+        finally:
+            os.close(descriptor)
+        return True

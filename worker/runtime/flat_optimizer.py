@@ -13,14 +13,14 @@ from pscluster.common.optim.update import Hyper, Updater, Version, clip_factor
 
 
 class Arithmetic(Protocol):
-    """What such a worker needs of its device."""
+    """The operations that a `FlatOptimizer` needs from the device on which its arrays lie."""
 
     def zeros(self, *shape: int) -> Any: ...
 
     def upload(self, values: Floats, out: Any) -> None: ...
 
     def download(self, array: Any) -> Floats:
-        """May return the array itself."""
+        """Returns the values on the host, which may be the array itself."""
 
     def squares(self, array: Any) -> float: ...
 
@@ -28,6 +28,8 @@ class Arithmetic(Protocol):
 
 
 class HostArithmetic:
+    """The `Arithmetic` of the CPU, on NumPy arrays."""
+
     def __init__(self) -> None:
         from pscluster.common.optim import kernels
 
@@ -83,5 +85,6 @@ class FlatOptimizer:
         if self.trained != [slice(0, self._size)]:
             squares = sum(self._arithmetic.squares(self.gradient[run]) for run in self.trained)
         factor = self.factor = clip_factor(squares + beside, limit)
-        for run in self.trained if factor < 1 else ():
-            self.gradient[run] *= float(np.float32(factor))
+        if factor < 1:
+            for run in self.trained:
+                self.gradient[run] *= float(np.float32(factor))

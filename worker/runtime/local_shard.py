@@ -25,20 +25,30 @@ if TYPE_CHECKING:
 
 
 class Holder(ABC):
-    """A lone worker's side of the protocol. A subclass keeps the one version, and updates it in place."""
+    """Answers the coordinator as a server would. A subclass owns the one version, and updates it in place.
+
+    `Turns` and `OfflineSession` call it, on the computing thread.
+    """
 
     weights: Any = None
     gradient: Any = None
-    """Flat arrays on the device, for a holder that has such."""
+    """These two are flat arrays on the device, or None if the holder keeps separate tensors."""
     tables: "OwnTables | None" = None
-    """If the model has any, `_apply` must allow for their gradient."""
+    """If the model has tables, `_apply` must count their gradient in its norm and its check for NaN."""
 
     def __init__(self, member_id: str, plan: Plan) -> None:
         self._id, self._plan = member_id, plan
         self.stamp: Stamp | None = None
         self.torn = False
         """True while the version is being changed. If an exception leaves it so, there is nothing to save."""
-        self._enter(0)
+        self._view = 0
+        self._target: Stamp | None = None
+        """The version that is being restored."""
+        self._lacking: set[int] = set()
+        self._fetches: deque[Send] = deque()
+        self._armed: dict[int, bool] = {}
+        """The versions that the coordinator wants to save, and whether with the optimiser's state."""
+        self.snapshots = SnapshotQueue()
 
     @abstractmethod
     def _apply(self, hyper: Hyper, absent: Collection[int]) -> bool:
@@ -46,26 +56,23 @@ class Holder(ABC):
 
     @abstractmethod
     def _load(self, chunk: int, counts: tuple[int, ...], arrays: list[Floats]) -> None:
-        """Takes a chunk of the version to go on from. With its last one, nothing is `_lacking`."""
+        """Takes one chunk of the version to go on from. In the last call, `_lacking` is empty."""
 
     @abstractmethod
     def _export(self, with_state: bool) -> tuple[Sequence[Floats], Sequence[int]]:
-        """The weights and the state's rows, flat and on the host; and each tensor's count of updates."""
+        """Returns the weights and the state's rows, flat and on the host, and each tensor's update count."""
 
     def keep_tables(self, model: Model, view: View, limits: Limits) -> None:
-        """Before the first view."""
+        """Makes the model's tables, if it has any. Call it once, before the first `Prepare`."""
         if model.tables:
             from pscluster.worker.runtime import tables
 
             self.tables = tables.OwnTables(self._id, model, view, limits)
 
     def _enter(self, view: int) -> None:
-        self._view = view
-        self._target: Stamp | None = None
-        self._lacking: set[int] = set()
-        self._fetches: deque[Send] = deque()
-        self._armed: dict[int, bool] = {}
-        self._snapshots = SnapshotQueue(self.tables.keeper.next_part) if self.tables else SnapshotQueue()
+        self._view, self._target = view, None
+        self._lacking, self._fetches, self._armed = set(), deque(), {}
+        self.snapshots = SnapshotQueue(self.tables.keeper.next_part) if self.tables else SnapshotQueue()
 
     def handle(self, message: m.Message, arrays: list[Floats]) -> list[Send]:
         if isinstance(message, m.Prepare):
@@ -97,7 +104,7 @@ class Holder(ABC):
                 self._armed[step] = with_state
                 return self._snapshot(self.stamp)
             case m.Stored():
-                return self._snapshots.stored()
+                return self.snapshots.stored()
         return []
 
     def step(self, hyper: Hyper, absent: Collection[int]) -> tuple[bool, list[Send]]:
@@ -113,11 +120,11 @@ class Holder(ABC):
 
     @property
     def armed(self) -> Collection[int]:
-        """The versions that must be seen, to be saved."""
+        """The versions that are to be saved. A burst of steps must stop at each."""
         return self._armed.keys()
 
     def advance(self, steps: int, *, halted: bool) -> list[Send]:
-        """So many steps have been applied. If the worker has `halted`, the next one was not finite."""
+        """Notes that so many steps were applied. If the worker has `halted`, the next one was not finite."""
         assert self.stamp is not None
         self.torn = False
         if steps:
@@ -140,10 +147,10 @@ class Holder(ABC):
         for chunk in self._plan.chunks:
             own = tuple(counts[segment.tensor] for segment in self._plan.segments[chunk])
             part = m.Part(self._view, stamp, chunk, own)
-            sends += self._snapshots.add(part, [row[self._plan.span(chunk)] for row in rows])
+            sends += self.snapshots.add(part, [row[self._plan.span(chunk)] for row in rows])
         if self.tables:
             self.tables.keeper.save(stamp.step, with_state)
-        return sends + self._snapshots.release()
+        return sends + self.snapshots.release()
 
 
 class Solo(Holder):
@@ -176,7 +183,7 @@ class Solo(Holder):
 
 
 MakeHolder = Callable[[str, Model, Plan], Holder]
-"""From the member's id. It is called only if the worker comes to train alone."""
+"""Makes a holder for the member with that id. It is called only if the worker comes to train alone."""
 
 
 def host_holder(member_id: str, model: Model, plan: Plan) -> Holder:

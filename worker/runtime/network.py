@@ -6,237 +6,164 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from pscluster.common.errors import Ended
 from pscluster.common.member_link import BEAT_SECONDS, MemberLink, Peers
-from pscluster.common.model.tensors import Floats
 from pscluster.common.net.outboxes import Outboxes
-from pscluster.common.net.transport import Link, Listener, Received, wait
-from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
-from pscluster.worker.protocol.exchange import Exchange
-from pscluster.worker.runtime.local_shard import Holder
-
-if TYPE_CHECKING:
-    from pscluster.worker.protocol.lookups import Answer, Lookups
+from pscluster.common.net.transport import Link, Listener, wait
+from pscluster.common.protocol.messages import COORDINATOR, Send
+from pscluster.worker.protocol import events as e
+from pscluster.worker.protocol.heartbeat import REPORT_SECONDS, BeatNow, Heartbeat, Progress
+from pscluster.worker.protocol.machine import Worker
 
 log = logging.getLogger(__name__)
 
-REPORT_SECONDS = 0.05
-"""Finished steps are reported at most so often."""
-QUIET_SECONDS = 0.25
-MAX_UNREPORTED, MAX_IN_A_BEAT = 100_000, 5000
 HUNG_SECONDS = 2.0
+"""A worker that is told to restart exits by force if its computing thread has not stopped after so long."""
 
 
-class Arrived(NamedTuple):
-    """Chunks of version `step` are in place; with `complete`, all are."""
+class NetworkThread:
+    """Owns the sockets, the protocol machine and the heartbeat, and turns messages into events and back.
 
-    view: int
-    step: int
-    chunks: Sequence[int]
-    complete: bool
-    form: m.Form = "whole"
-    handout: m.Handout | None = None
+    Other threads reach it through queues alone: they `post` to it, and read `tasks` and `answers`. When the
+    thread ends, both of those get the exception that ended it.
+    """
 
-
-class Order(NamedTuple):
-    """A message from the coordinator."""
-
-    message: m.Message
-    arrays: list[Floats]
-
-
-News = Arrived | Order | BaseException
-
-
-class Channel:
-    """The computing thread gives it work through `post`, and hears from it through `inbox`."""
-
-    def __init__(self, attendance: MemberLink) -> None:
-        self.attendance = attendance
-        self._listener = Listener(attendance.network, "127.0.0.1") if attendance.segment else None
-        """For the other workers of this host, should this one come to lead them."""
+    def __init__(self, member_link: MemberLink) -> None:
+        self._member_link = member_link
+        self._listener = Listener(member_link.network, "127.0.0.1") if member_link.segment else None
+        """The other workers of this host call here, should this one come to lead them."""
         if self._listener:
-            attendance.member = replace(attendance.member, endpoint=self._listener.endpoint)
-        self.peers = Peers(attendance.network, attendance.member)
-        self._outboxes = Outboxes(attendance.member)
-        self._early: list[Received] = []
-        """What the team has sent in a view that this worker has yet to enter."""
-        self.inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
-        self.exchange: Exchange | None = None
-        self.solo: Holder | None = None
-        self.lookups: Lookups | None = None
-        self.answers: queue.SimpleQueue[Answer | BaseException] = queue.SimpleQueue()
-        self.tables: tuple[tuple[int, int], ...] = ()
-        """The figures of a worker that holds the tables itself."""
-        self.announce_each = False
-        """Whether `inbox` hears of every chunk, or only of complete versions."""
-        self.quiet = False
-        """Whether to wake less often, since each time takes the GIL from a thread that feeds a GPU."""
-        self.state, self.step = "starting", 0
-        self.records: deque[m.StepRecord] = deque(maxlen=MAX_UNREPORTED)
-        self.logs: deque[m.Logged] = deque(maxlen=MAX_UNREPORTED)
-        self._work: deque[Callable[[], Iterable[Send]]] = deque()
-        self.newest_view = self._entered = self._moved = 0
-        self._beat_at = 0.0
+            member_link.member = replace(member_link.member, endpoint=self._listener.endpoint)
+        self._peers = Peers(member_link.network, member_link.member)
+        self._machine = Worker(member_link.member, Outboxes(member_link.member), time.monotonic)
+        self._heartbeat = Heartbeat()
+        self._moved = self._moved_when_tended = 0
+        """Counts the messages from servers and workers."""
+        self._beat_at = self._tended_at = 0.0
+        self._posted: deque[e.Posted] = deque()
+        self.tasks: queue.SimpleQueue[e.Task | BaseException] = queue.SimpleQueue()
+        self.answers: queue.SimpleQueue[e.Answered | BaseException] = queue.SimpleQueue()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="channel", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="network", daemon=True)
         self._thread.start()
 
-    @property
-    def running(self) -> bool:
-        return self._thread.is_alive()
-
-    def post(self, work: Callable[[], Iterable[Send]]) -> None:
-        """Runs `work` on the network thread, and sends what it returns."""
-        self._work.append(work)
-        self.attendance.waker.wake()
+    def post(self, item: e.Posted) -> None:
+        """Any thread may call this. Items are handled in the order in which they were posted."""
+        self._posted.append(item)
+        if not isinstance(item, Progress):
+            self._member_link.waker.wake()
 
     def close(self) -> None:
         self._closing.set()
-        self.attendance.waker.wake()
+        self._member_link.waker.wake()
         self._thread.join()
-
-    def activate(self, order: m.Activate) -> list[Send]:
-        """To be posted once the view's shared memory is mapped."""
-        view = order.next
-        if view.number != self.newest_view or self.exchange is None:
-            return []
-        self.peers.enter(view)
-        self._outboxes.enter(view)
-        pulls = self.exchange.activate(view, order.stamp)
-        present = [chunk for chunk in self.exchange.chunks if chunk not in self.exchange.missing]
-        self.inbox.put(Arrived(view.number, order.stamp.step, present, not self.exchange.missing))
-        self._entered, early, self._early = view.number, self._early, []
-        for received in early:
-            self._take_from_team(received)
-        return pulls
-
-    def flush(self) -> list[Send]:
-        """A beat, with the steps that have not been reported. They wait while no coordinator listens."""
-        self._beat_at = time.monotonic()
-        if not self.attendance.connected:
-            return []
-        records = tuple(self.records.popleft() for _ in range(min(len(self.records), MAX_IN_A_BEAT)))
-        logs = tuple(self.logs.popleft() for _ in range(min(len(self.logs), MAX_IN_A_BEAT)))
-        refused = self.attendance.network.refused
-        beat = m.Beat(
-            self.state, self.step, records, self._moved, refused=refused, logs=logs, tables=self.tables
-        )
-        return [Send(COORDINATOR, beat)]
 
     def _run(self) -> None:
         try:
             self._loop()
         except BaseException as error:
-            self.inbox.put(error)
+            self.tasks.put(error)
             self.answers.put(error)
-            if isinstance(error, Ended) and error.restart:
-                self._end_if_hung(error)
+            if isinstance(error, Ended) and error.restart and not self._closing.wait(HUNG_SECONDS):
+                log.error("%s", error)
+                os._exit(error.status)
         finally:
-            self.attendance.close()
-
-    def _end_if_hung(self, why: Ended) -> None:
-        if not self._closing.wait(HUNG_SECONDS):
-            log.error("%s", why)
-            os._exit(why.status)
+            self._member_link.close()
 
     def _loop(self) -> None:
-        attendance = self.attendance
+        member_link = self._member_link
         news: set[Any] = set()
-        tended_at, moved = 0.0, 0
         while not self._closing.is_set():
-            control = attendance.link
-            if control and control.socket in news:
-                for message, arrays in attendance.receive():
-                    self._take_order(message, arrays)
-            for peer, link in list(self.peers.links.items()):
-                for message, arrays in link.receive() if link.socket in news else ():
-                    self._take_reply(peer, message, arrays)
-            if self._listener and self._listener.socket in news:
-                for received in self._listener.receive():
-                    self._take_from_team(received)
-            if self._listener and self._listener.monitor in news:
-                self._listener.lost()
-            posted = bool(self._work)
-            while self._work:
-                self._send(self._work.popleft()())
-            if self.lookups and (answer := self.lookups.take()):
-                self.answers.put(answer)
-            for report in self.peers.breaks(news):
-                attendance.send(report)
+            control = member_link.link
+            self._receive(news)
+            had_events = self._take_posted()
+            for report in self._peers.breaks(news):
+                member_link.send(report)
             now = time.monotonic()
-            woken = attendance.waker.descriptor in news and not posted
-            if woken or now - tended_at > REPORT_SECONDS or (control and control.monitor in news):
-                if self.solo and self.state in m.BUSY:
-                    attendance.stay_for("its step to end, so that the model can be saved")
-                attendance.maintain(busy=self.state in m.BUSY or self._moved != moved)
-                tended_at, moved = now, self._moved
-            if now - self._beat_at >= (REPORT_SECONDS if self.records or self.logs else BEAT_SECONDS):
-                self._send(self.flush())
-            ends: list[Link | Listener | None] = [*self.peers.links.values(), attendance.link, self._listener]
-            seconds = QUIET_SECONDS if self.quiet else REPORT_SECONDS
-            news = wait([end for end in ends if end], attendance.waker, seconds)
+            # A signal or a change in the registry wakes the thread without posting anything.
+            woken = member_link.waker.descriptor in news and not had_events
+            if woken or now - self._tended_at > REPORT_SECONDS or (control and control.monitor in news):
+                self._tend(now)
+            if now - self._beat_at >= (REPORT_SECONDS if self._heartbeat.has_reports else BEAT_SECONDS):
+                self._beat()
+            ends: list[Link | Listener | None] = [
+                *self._peers.links.values(),
+                member_link.link,
+                self._listener,
+            ]
+            news = wait([end for end in ends if end], member_link.waker, self._heartbeat.sleep_seconds)
 
-    def _send(self, sends: Iterable[Send]) -> None:
-        for to, message, arrays in sends:
-            if to == COORDINATOR:
-                self.attendance.send(message, arrays)
-            elif to in self.peers:
-                self.peers.link(to).send(message, arrays)
-            elif self._listener:
-                self._listener.send(to, message, arrays)
+    def _receive(self, news: set[Any]) -> None:
+        control, listener = self._member_link.link, self._listener
+        if control and control.socket in news:
+            for message, arrays in self._member_link.receive():
+                self._feed(e.Ordered(message, arrays))
+        for peer, link in list(self._peers.links.items()):
+            if link.socket in news:
+                for message, arrays in link.receive():
+                    self._moved += 1
+                    self._feed(e.Replied(peer, message, arrays))
+        if listener and listener.socket in news:
+            for received in listener.receive():
+                self._moved += 1
+                self._feed(e.Called(*received))
+        if listener and listener.monitor in news:
+            listener.lost()
 
-    def _take_order(self, message: m.Message, arrays: list[Floats]) -> None:
-        # A lone worker's checkpoint goes on during a long step. Only tables are not copied for it.
-        if isinstance(message, m.Stored) and (solo := self.solo) and not solo.tables:
-            return self._send(solo.handle(message, arrays))
-        if isinstance(message, m.Activate):
-            if message.next.number <= self.newest_view:
-                return
-            self.newest_view = message.next.number
-            if self.exchange:  # Nothing may be written to the weights while they are mapped anew.
-                self.exchange.pause()
-        # The computing thread may be waiting for rows, and obeys nothing until it has them.
-        if self.lookups and isinstance(message, m.Seed):
-            self.lookups.enter(None)
-        elif self.lookups and isinstance(message, m.Activate) and not message.next.solo:
-            self.peers.enter(message.next)
-            self._send(self.lookups.enter(message.next))
-        self.inbox.put(Order(message, arrays))
+    def _take_posted(self) -> bool:
+        """Returns whether any of the items was one that wakes the thread."""
+        had_events = False
+        while self._posted:
+            item = self._posted.popleft()
+            if isinstance(item, Progress):
+                self._heartbeat.note(item)
+                continue
+            had_events = True
+            if isinstance(item, BeatNow):
+                self._beat()
+            else:
+                self._feed(item)
+        return had_events
 
-    def _take_from_team(self, received: Received) -> None:
-        sender, message, arrays = received
-        if not isinstance(message, m.Push | m.Pull):
-            return self.attendance.network.refuse(f"an unexpected {type(message).__name__}")
-        if message.view > self._entered:
-            return self._early.append(received)
-        if isinstance(message, m.Push) and self.exchange and sender in self._outboxes:
-            try:
-                arrays = self._outboxes.read(sender, message, self.exchange.payloads)
-            except OSError:
-                return self.attendance.send(m.Broken(message.view, sender))
-        self._take_reply(sender, message, arrays)
+    def _feed(self, event: e.Event) -> None:
+        for effect in self._machine.handle(event):
+            match effect:
+                case Send():
+                    self._send(effect)
+                case e.Answered():
+                    self.answers.put(effect)
+                case e.Connect():
+                    self._peers.enter(effect.view)
+                case e.Declare():
+                    self._member_link.declare(effect.ready)
+                case e.Refusal():
+                    self._member_link.network.refuse(effect.why)
+                case _:
+                    self.tasks.put(effect)
 
-    def _take_reply(self, peer: str, message: m.Message, arrays: list[Floats]) -> None:
-        exchange = self.exchange
-        if exchange is None:
-            return
-        self._moved += 1
-        missing = len(exchange.missing)
-        try:
-            if self.lookups and isinstance(message, m.Rows):
-                return self.lookups.handle(peer, message, arrays)
-            self._send(exchange.handle(peer, message, arrays))
-        except Refused as why:
-            return self.attendance.network.refuse(why)
-        fresh = len(exchange.missing) < missing
-        if isinstance(message, m.Values) and fresh and (self.announce_each or not exchange.missing):
-            view, step, chunks = message.view, message.step, message.chunks
-            chunks = chunks if chunks[0] in exchange.chunks else ()
-            self.inbox.put(Arrived(view, step, chunks, not exchange.missing, message.form, message.handout))
+    def _send(self, send: Send) -> None:
+        to, message, arrays = send
+        if to == COORDINATOR:
+            self._member_link.send(message, arrays)
+        elif to in self._peers:
+            self._peers.link(to).send(message, arrays)
+        elif self._listener:
+            self._listener.send(to, message, arrays)
+
+    def _tend(self, now: float) -> None:
+        """Follows the coordinator that leads, and raises if a deadline has passed."""
+        busy = self._heartbeat.busy
+        if busy and self._machine.holds_model:
+            self._member_link.stay_for("its step to end, so that the model can be saved")
+        self._member_link.maintain(busy=busy or self._moved != self._moved_when_tended)
+        self._tended_at, self._moved_when_tended = now, self._moved
+
+    def _beat(self) -> None:
+        """Sends a beat. While no coordinator listens, the steps that it would report are kept."""
+        self._beat_at = time.monotonic()
+        if self._member_link.connected:
+            self._member_link.send(self._heartbeat.beat(self._moved, self._member_link.network.refused))

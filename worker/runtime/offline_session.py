@@ -14,9 +14,10 @@ from pscluster.common.protocol.view import Member, Seat, Stamp, View
 from pscluster.common.tables.memory import Allowance
 from pscluster.common.tables.terms import Limits
 from pscluster.worker.protocol.exchange import seed
-from pscluster.worker.runtime.local_shard import MakeHolder, host_holder
-from pscluster.worker.runtime.session import Mirror, Turn
+from pscluster.worker.runtime.interface import BaseSession
+from pscluster.worker.runtime.local_shard import Holder, MakeHolder, host_holder
 from pscluster.worker.runtime.step_stats import Loss
+from pscluster.worker.runtime.turns import Mirror, Turn
 
 if TYPE_CHECKING:
     from pscluster.worker.runtime.tables import Tables
@@ -24,11 +25,20 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 BUCKETS = 16
-"""Of tables. Each one's index grows by itself, so that no step waits for a large one."""
+"""A table is cut into so many buckets. Their indexes grow one by one, so no step waits for a large one."""
 
 
-class Alone:
-    """Has the methods of `Session` that a training loop uses, and treats a non-finite gradient alike."""
+class OfflineSession(BaseSession):
+    """Owns the model's holder, and plays the coordinator for it. The script's training loop calls it.
+
+    As in a job, a step whose gradient is not finite changes nothing, and several in a row are a failure.
+    """
+
+    _plan: Plan
+    _view: View
+    _holder: Holder
+    _max_skipped: int
+    """These four are set by `join`."""
 
     def __init__(self) -> None:
         self.me = Member("alone", "alone", "worker", "localhost", os.getpid())
@@ -44,32 +54,36 @@ class Alone:
     ) -> None:
         model = ready.model
         assert model is not None
-        self.plan = Plan(model.tensors, Layout(model.tensors).size)
+        self._plan = Plan(model.tensors, Layout(model.tensors).size)
         seats = (Seat(self.me, 1, model.batch),)
         self._view = View(1, seats, seats, ((0,),) * BUCKETS, self.plan.values, model.digest)
-        self._solo, self._max_skipped = holder(self.me.id, model, self.plan), model.max_skipped
-        self._solo.keep_tables(model, self._view, Limits(Allowance()))
-        self._solo.handle(m.Prepare(self._view, model), [])
-        self._solo.handle(m.Restore(1, Stamp(0, 1), {}), [])
+        self._holder, self._max_skipped = holder(self.me.id, model, self.plan), model.max_skipped
+        self._holder.keep_tables(model, self._view, Limits(Allowance()))
+        self._holder.handle(m.Prepare(self._view, model), [])
+        self._holder.handle(m.Restore(1, Stamp(0, 1), {}), [])
         for _, part, arrays in seed(self._view, self.plan, initial()):
-            self._solo.handle(part, list(arrays))
+            self._holder.handle(part, list(arrays))
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
 
     @property
     def tables(self) -> "Tables":
-        assert self._solo.tables is not None, "the model has no tables"
-        return self._solo.tables
+        assert self._holder.tables is not None, "the model has no tables"
+        return self._holder.tables
 
     def next_turn(self) -> Turn:
-        if not self._solo.may_go_on:
+        if not self._holder.may_go_on:
             raise JobFailed(
                 "the tables have filled this machine's memory; spread them over servers with ps-launch"
             )
-        assert self._solo.stamp is not None
-        step = self._solo.stamp.step
-        return Turn(self._view, step, self._solo.weights, self._solo.gradient, step)
+        assert self._holder.stamp is not None
+        step = self._holder.stamp.step
+        return Turn(self._view, step, self._holder.weights, self._holder.gradient, step)
 
     def begin(self, state: str) -> None:
-        """Nobody is told."""
+        """Does nothing: without a launcher there is no coordinator to report to."""
 
     def goes_on(self, turn: Turn, step: int) -> bool:
         return True
@@ -78,12 +92,22 @@ class Alone:
         print(f"step {step}: {', '.join(f'{name} {value:.6g}' for name, value in figures.items())}")
 
     def report_steps(self, *, wait: bool) -> None:
-        """Nobody is told."""
+        """Does nothing: without a launcher there is no coordinator to report to."""
+
+    def quit(self, turn: Turn) -> None:
+        """Does nothing: no other worker waits for this one."""
 
     def push(
-        self, turn: Turn, chunks: Sequence[int], weight: float, hyper: Hyper, absent: Sequence[int] = ()
+        self,
+        turn: Turn,
+        chunks: Sequence[int],
+        weight: float,
+        hyper: Hyper,
+        absent: Sequence[int] = (),
+        *,
+        packed: bool = False,
     ) -> None:
-        """There are no servers: `finish` applies the gradient."""
+        """Does nothing: there are no servers, and `finish` applies the gradient."""
 
     def finish(
         self,
@@ -95,11 +119,11 @@ class Alone:
         weight: float | None = None,
     ) -> None:
         everything = range(len(self.plan.tensors))
-        if self._solo.step(hyper, absent if samples else everything)[0]:
+        if self._holder.step(hyper, absent if samples else everything)[0]:
             self._skipped = 0
             return
         self._skipped += 1
         if self._skipped >= self._max_skipped:
             raise JobFailed(f"the gradient was not finite in {self._skipped} steps in a row; lower the rate")
         log.warning("the gradient was not finite at step %d, so that step changes nothing", turn.step)
-        self._solo.step(hyper, everything)
+        self._holder.step(hyper, everything)

@@ -1,4 +1,4 @@
-"""Times a worker's steps, and hands each one's record to the channel once the step is known to count."""
+"""Times a worker's steps, and posts each one's record once the step is known to count."""
 
 import os
 import time
@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from pscluster.common.node import OnProgress
 from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
-from pscluster.worker.runtime.network import Channel
+from pscluster.worker.protocol.events import Post
+from pscluster.worker.protocol.heartbeat import BeatNow, Quiet
 
 
 class Pending(Protocol):
@@ -33,11 +35,15 @@ class _Pushed(NamedTuple):
     at: float
 
 
-class StepBook:
-    """Belongs to the computing thread, which must be the one that makes it."""
+class StepStats:
+    """Owns the step's clock, and the records that wait for their version or their loss.
 
-    def __init__(self, channel: Channel, on_progress: OnProgress) -> None:
-        self._channel, self._on_progress = channel, on_progress
+    `Session` calls it on the computing thread, which must also be the thread that makes it.
+    """
+
+    def __init__(self, post: Post, on_progress: OnProgress) -> None:
+        self._post, self._on_progress = post, on_progress
+        self._quiet = False
         self._pushed: _Pushed | None = None
         self._unreported: deque[tuple[m.StepRecord, Pending | None]] = deque()
         self._began = self._queued = 0.0
@@ -52,18 +58,24 @@ class StepBook:
     def pushed(
         self, view: View, step: int, samples: int, loss: Loss, weight: float | None, *, skipped: bool
     ) -> None:
-        """This worker's part of what will be version `step` is done."""
+        """Notes that this worker has done its part of the step that leads to version `step`."""
         now = time.perf_counter()
         compute = now - self._began
         queued = min(compute, max(0.0, self._seconds_queued() - self._queued))
         known, pending = (loss, None) if loss is None or isinstance(loss, float | int) else (None, loss)
-        self._channel.quiet = view.solo and pending is not None
+        if (quiet := pending is not None and view.solo) != self._quiet:
+            self._quiet = quiet
+            self._post(Quiet(quiet))
         record = m.StepRecord(view.number, step, samples, known, compute, 0.0, queued, weight)
         self._pushed = _Pushed(record, pending, skipped, now)
 
-    def reached(self, view: View, step: int, *, asynchronous: bool) -> None:
-        """Version `step` is here. In async mode, only that says which version the push has led to."""
+    def reached(self, view: View, step: int) -> None:
+        """Notes that version `step` has come, so the last push counts if it has led to that version.
+
+        In async mode a push may lead to any version, and counts if its view is still the present one.
+        """
         pushed, self._pushed = self._pushed, None
+        asynchronous = MODES[view.sync.mode].hands_out_batches
         if not pushed or (pushed.record.view != view.number if asynchronous else pushed.record.step != step):
             return
         record = replace(pushed.record, step=step, wait=time.perf_counter() - pushed.at)
@@ -71,14 +83,14 @@ class StepBook:
         self.report(wait=False)
         if pushed.skipped:
             # The next step may end this view too, and a view without a reported step counts as fruitless.
-            self._channel.post(self._channel.flush)
+            self._post(BeatNow())
         self._on_progress(step)
 
     def burst(self, view: View, first: int, steps: Sequence[tuple[int, float]]) -> None:
         """A lone worker has applied these steps to version `first`, each with its samples and loss."""
         compute = (time.perf_counter() - self._began) / max(1, len(steps))
         for step, (samples, loss) in enumerate(steps, first + 1):
-            self._channel.records.append(m.StepRecord(view.number, step, samples, loss, compute, 0.0, 0.0))
+            self._post(m.StepRecord(view.number, step, samples, loss, compute, 0.0, 0.0))
         if steps:
             self._on_progress(first + len(steps))
 
@@ -88,7 +100,7 @@ class StepBook:
             record, pending = self._unreported[0]
             if pending and not wait and not pending.done():
                 return
-            self._channel.records.append(replace(record, loss=pending.result()) if pending else record)
+            self._post(replace(record, loss=pending.result()) if pending else record)
             self._unreported.popleft()
 
     def close(self) -> None:
@@ -96,5 +108,5 @@ class StepBook:
             os.close(self._schedstat)
 
     def _seconds_queued(self) -> float:
-        """For which this thread has waited for a core."""
+        """Returns how long this thread has waited for a free core so far."""
         return int(os.pread(self._schedstat, 80, 0).split()[1]) / 1e9 if self._schedstat >= 0 else 0.0

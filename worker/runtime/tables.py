@@ -1,8 +1,6 @@
 """Where a worker's rows come from and its gradients go: the servers, or tables of its own."""
 
-import functools
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from pscluster.common.model.tensors import Floats, Model
@@ -11,23 +9,25 @@ from pscluster.common.protocol.view import View
 from pscluster.common.tables.gradient import Gradient
 from pscluster.common.tables.keeper import Keeper
 from pscluster.common.tables.terms import Keys, Limits
-from pscluster.worker.protocol.lookups import Answer, Lookups, Question, Scan, Spread
-from pscluster.worker.runtime.network import Channel
+from pscluster.worker.protocol.events import Answered, ComputedRows, Post, Question, Scan
+from pscluster.worker.protocol.lookups import Spread
 
 
 class Tables(Protocol):
+    """A model's embedding tables, as a training loop uses them."""
+
     def read(self, keys: Sequence[Keys]) -> list[Floats]:
-        """For each table, the rows of distinct keys. It makes none."""
+        """Returns each table's rows for distinct keys. Reading a new key stores no row for it."""
 
     def push(self, view: View, step: int, weight: float, gradient: Gradient) -> None:
-        """The turn's mean gradient, before it is finished. The arrays must not be changed afterwards."""
+        """Takes the turn's mean gradient, before the turn is finished. Its arrays must not change later."""
 
     def scan(self, table: int) -> Iterator[Floats]:
-        """All of a table's records, without the optimiser's state."""
+        """Yields all of a table's records, without the optimiser's state."""
 
 
 class OwnTables:
-    """Those of a worker that trains alone. Its holder decides whether a gradient applies, and how clipped."""
+    """Owns the rows of a worker that trains alone. Its holder ends each step, and decides the clipping."""
 
     def __init__(self, member_id: str, model: Model, view: View, limits: Limits) -> None:
         self.keeper = Keeper(member_id, model, view, limits)
@@ -59,47 +59,34 @@ class OwnTables:
 
 
 class ServedTables:
-    """A wait ends as a session's does. A view change does not end it: the question is asked again."""
+    """Stands for the tables that the servers hold. `ask` waits for rows, also through a view change."""
 
-    def __init__(self, model: Model, channel: Channel) -> None:
-        self._channel, self._absent = channel, Gradient.absent(model.tables)
-        self._lookups = channel.lookups = Lookups(model)
+    def __init__(self, model: Model, post: Post, ask: Callable[[Question], Answered]) -> None:
+        self._post, self._ask, self._absent = post, ask, Gradient.absent(model.tables)
         self._spread: Spread | None = None
         self._pushed = False
-        self._asking = threading.Lock()  # A script's threads would get each other's answers.
-        self.buckets = 0
+        self._buckets = 0
+
+    def enter(self, view: View) -> None:
+        self._spread, self._buckets = Spread(view), len(view.placement)
 
     def read(self, keys: Sequence[Keys]) -> list[Floats]:
         return self._ask(keys).rows
 
     def push(self, view: View, step: int, weight: float, gradient: Gradient) -> None:
-        if self._spread is None or self._spread.view is not view:
-            self._spread = Spread(view)
+        assert self._spread is not None
         pushes, self._pushed = self._spread.push(step, weight, gradient if weight else self._absent), True
-        if exchange := self._channel.exchange:
-            self._channel.post(functools.partial(exchange.push_rows, view.number, step, pushes))
+        self._post(ComputedRows(view.number, step, pushes))
 
     def end_turn(self, view: View, step: int) -> None:
-        """The servers wait for every worker, also for one that has sat out."""
+        """Pushes an empty gradient if the turn had none, because the servers wait for every worker."""
         if not self._pushed:
             self.push(view, step, 0, self._absent)
         self._pushed = False
 
     def scan(self, table: int) -> Iterator[Floats]:
-        for bucket in range(self.buckets):
+        for bucket in range(self._buckets):
             start: int | None = 0
             while start is not None:
                 (records,), start = self._ask(Scan(table, bucket, start))
                 yield records
-
-    def _ask(self, question: Question) -> Answer:
-        channel = self._channel
-        with self._asking:
-            state, channel.state = channel.state, "waiting"  # So that a lost reply shows as a stall.
-            channel.post(functools.partial(self._lookups.ask, question))
-            answer = channel.answers.get()
-            channel.state = state
-        if isinstance(answer, BaseException):
-            channel.answers.put(answer)
-            raise answer
-        return answer

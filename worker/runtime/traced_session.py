@@ -3,11 +3,15 @@
 import time
 
 from pscluster.common import trace
-from pscluster.worker.runtime.session import Session, Turn
+from pscluster.worker.runtime.session import Session
+from pscluster.worker.runtime.turns import Turn
 
 
 class TracedSession(Session):
-    _doing: tuple[str, float] | None = None
+    """Adds a span to the trace each time that the worker turns to something else."""
+
+    _span: tuple[str, float] | None = None
+    """What the worker is doing, and since when."""
     _step = -1
 
     def begin(self, state: str) -> None:
@@ -15,7 +19,7 @@ class TracedSession(Session):
         super().begin(state)
 
     def next_turn(self) -> Turn:
-        doing, stopped, self._doing = self._doing, time.monotonic(), None
+        doing, stopped, self._span = self._span, time.monotonic(), None
         turn = super().next_turn()
         step, self._step = self._step, turn.step
         if doing:
@@ -24,10 +28,10 @@ class TracedSession(Session):
             trace.add(*doing, stopped, step)
             trace.add("wait", stopped, time.monotonic(), step)
         trace.reach(turn.step)
-        self._doing = "compute", time.monotonic()
+        self._span = "compute", time.monotonic()
         return turn
 
     def _switch(self, name: str) -> None:
-        if self._doing:
-            trace.add(*self._doing, time.monotonic(), self._step)
-            self._doing = name, time.monotonic()
+        if self._span:
+            trace.add(*self._span, time.monotonic(), self._step)
+            self._span = name, time.monotonic()

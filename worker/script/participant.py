@@ -19,7 +19,8 @@ from pscluster.common.spec.job import JobSpec, TrainSpec
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.common.spec.validate import validate
 from pscluster.common.tables.terms import check_tables
-from pscluster.worker.runtime.offline_session import Alone
+from pscluster.worker.runtime.interface import BaseSession
+from pscluster.worker.runtime.offline_session import OfflineSession
 from pscluster.worker.runtime.session import Session
 from pscluster.worker.training.batch_split import BatchSplit, Piece
 from pscluster.worker.training.loop import Learner, StepLoop
@@ -44,7 +45,7 @@ class Participant:
 
     def __init__(
         self,
-        session: Session | Alone,
+        session: BaseSession,
         spec: JobSpec | None = None,
         welcome: m.Welcome | None = None,
         had_sigterm: Callable[[], bool] = lambda: False,
@@ -217,4 +218,4 @@ def set_participant(own: Participant) -> None:
 
 def participant() -> Participant:
     """Returns the launched script's participant; or, under plain `python`, a job of this process alone."""
-    return _launched or Participant(Alone())
+    return _launched or Participant(OfflineSession())

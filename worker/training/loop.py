@@ -16,8 +16,8 @@ from pscluster.common.model.tensors import Model
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
-from pscluster.worker.runtime.offline_session import Alone
-from pscluster.worker.runtime.session import Session, Turn
+from pscluster.worker.runtime.interface import BaseSession
+from pscluster.worker.runtime.session import Turn
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.training.batch_split import BatchSplit, Piece
 
@@ -65,7 +65,7 @@ class Learner:
 class StepLoop:
     """Owns a worker's progress through the job. Only the thread that computes may call it."""
 
-    def __init__(self, session: Session | Alone, model: Model, split: BatchSplit, learner: Learner) -> None:
+    def __init__(self, session: BaseSession, model: Model, split: BatchSplit, learner: Learner) -> None:
         self._session, self._model, self._split, self._learner = session, model, split, learner
         self.turn: Turn | None = None
         """The turn that is under way, or after the last step the final one. It is None between two turns."""

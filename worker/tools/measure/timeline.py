@@ -12,8 +12,6 @@ import msgspec
 
 from pscluster.common.trace import PREFIX, Report, Span
 
-_THREADS = {"channel": "network"}
-
 
 @dataclass
 class TracedMember:
@@ -105,7 +103,7 @@ def chrome_trace(members: Mapping[str, TracedMember]) -> dict[str, Any]:
         events.append({"name": "process_name", "ph": "M", "pid": pid, "args": title})
         events.append({"name": "process_sort_index", "ph": "M", "pid": pid, "args": {"sort_index": pid}})
     for (name, thread), tid in threads.items():
-        title = {"name": "main" if thread == "MainThread" else _THREADS.get(thread, thread)}
+        title = {"name": "main" if thread == "MainThread" else thread}
         events.append({"name": "thread_name", "ph": "M", "pid": numbers[name], "tid": tid, "args": title})
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 

@@ -1,0 +1,216 @@
+"""A worker as a state machine: events in, effects out, and no socket or thread inside.
+
+This file has the worker's half of a view change. `exchange` has the step, and `lookups` has the requests
+for rows of tables. A worker enters a view with servers like this:
+
+1. `Activate` comes. The machine leaves its old view at once, so the pushes of a step that is still being
+   computed are dropped, and so are late replies.
+2. It asks the computing thread to map the new view's shared memory, and waits for `Mapped`.
+3. It pulls the chunks that it lacks. When the last one has `Arrived`, the computing thread has its next turn.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from pscluster.common.model.tensors import Floats
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
+from pscluster.common.protocol.payload import Payloads
+from pscluster.common.protocol.view import Member, View
+from pscluster.worker.protocol import events as e
+from pscluster.worker.protocol.exchange import Exchange
+
+if TYPE_CHECKING:
+    from pscluster.worker.protocol.lookups import Lookups
+
+WINDOW_CHUNKS, WINDOW_CHUNKS_ON_ONE_HOST = 2, 4
+
+
+def first_window(view: View) -> int:
+    """Returns how many pushes may be on their way to one server, until the link shows that it needs more."""
+    hosts = {member.host for member in view.members.values()}
+    return WINDOW_CHUNKS if len(hosts) > 1 else WINDOW_CHUNKS_ON_ONE_HOST
+
+
+class TeamMemory(Protocol):
+    """The outboxes of the workers that share memory with this one. `Outboxes` maps the real ones."""
+
+    def enter(self, view: View) -> None: ...
+
+    def __contains__(self, worker: str) -> bool: ...
+
+    def read(self, worker: str, push: m.Push, payloads: Payloads) -> list[Floats]:
+        """Returns the arrays that a notice points to. Raises OSError if the worker is gone."""
+
+
+class Worker:
+    """Owns the worker's place in the job's views, its exchange and its lookups.
+
+    The network thread calls it, or the simulator does. The computing thread never does: it posts events, and
+    is given the effects that are tasks.
+    """
+
+    def __init__(
+        self,
+        me: Member,
+        team_memory: TeamMemory,
+        clock: Callable[[], float],
+        window: Callable[[View], int] = first_window,
+    ) -> None:
+        self._me, self._team_memory, self._clock, self._window = me, team_memory, clock, window
+        self._welcomed = self._mirrored = False
+        self.holds_model = False
+        """Whether the worker trains alone, or is about to. It then has the only copy of the model."""
+        self._saving: e.Saving | None = None
+        self._exchange: Exchange | None = None
+        self._lookups: Lookups | None = None
+        self._activated = 0
+        """The number of the newest view that a coordinator has activated."""
+        self._entering: m.Activate | None = None
+        """The order that waits for the computing thread to map its view's memory."""
+        self._entered = 0
+        """The number of the last view that the exchange has entered."""
+        self._early: list[e.Called] = []
+        """What the team has sent in a view that this worker has yet to enter."""
+
+    def handle(self, event: e.Event) -> list[e.Effect]:
+        """Returns the effects, which must be carried out in their order."""
+        match event:
+            case e.Replied():
+                return self._from_peer(*event)
+            case e.Computed():
+                return [*self._exchange.push(*event)] if self._exchange else []
+            case e.ComputedRows():
+                return [*self._exchange.push_rows(*event)] if self._exchange else []
+            case e.Asked(question):
+                assert self._lookups is not None, "the model has no tables"
+                return [*self._lookups.ask(question), *self._answer()]
+            case e.Called():
+                return self._from_team(event)
+            case e.Ordered(message, arrays):
+                return self._obey(message, arrays)
+            case e.Report(sends):
+                return [*sends]
+            case e.Joined(ready, mirrored):
+                return self._join(ready, mirrored)
+            case e.Seeded(view, parts):
+                return [e.Connect(view), *parts]
+            case e.Mapped():
+                return self._enter(event)
+            case e.Unmappable(view, peer):
+                return [Send(COORDINATOR, m.Broken(view, peer.id))]
+            case e.Saving():
+                self._saving = event
+                return []
+
+    def _join(self, ready: m.Ready, mirrored: bool) -> list[e.Effect]:
+        self._mirrored = mirrored
+        if ready.model and ready.model.tables:
+            from pscluster.worker.protocol import lookups
+
+            self._lookups = lookups.Lookups(ready.model)
+        return [e.Declare(ready)]
+
+    # A view change.
+
+    def _obey(self, message: m.Message, arrays: list[Floats]) -> list[e.Effect]:
+        match message:
+            case m.Welcome():
+                first, self._welcomed = not self._welcomed, True  # Each new coordinator sends one.
+                return [message] if first else []
+            case m.Prepare():
+                self._leave_view()
+                self.holds_model, self._saving = True, None
+                return [e.Hold(message)]
+            case m.Seed(view):
+                self._leave_view()
+                return [*self._ask_again(None), e.MakeSeed(view)]
+            case m.Activate():
+                return self._activate(message)
+            case m.Stored(view) if self._saving and self._saving.view == view:
+                # The computing thread is not needed for this, so a checkpoint goes on during a long step.
+                return [*self._saving.snapshots.stored()]
+        return [e.ForHolder(message, arrays)] if self.holds_model else []
+
+    def _leave_view(self) -> None:
+        """Stops the exchange, so that nothing is written to the weights while they are mapped anew."""
+        self._entering = None
+        if self._exchange:
+            self._exchange.pause()
+
+    def _activate(self, order: m.Activate) -> list[e.Effect]:
+        view = order.next
+        if view.number <= self._activated:
+            return []
+        self._activated = view.number
+        if view.solo:
+            return [e.TrainAlone(view, order.stamp.step)]  # `Prepare` has made it leave its old view.
+        self._leave_view()
+        self._entering, self.holds_model, self._saving = order, False, None
+        return [e.Connect(view), *self._ask_again(view), e.MapMemory(view)]
+
+    def _ask_again(self, view: View | None) -> list[e.Effect]:
+        """Repeats an open request for rows, since the computing thread does no task until it has them."""
+        return [*self._lookups.enter(view), *self._answer()] if self._lookups else []
+
+    def _enter(self, mapped: e.Mapped) -> list[e.Effect]:
+        if self._entering is None or self._entering.next.number != mapped.view:
+            return []  # The job has moved on while the memory was being mapped.
+        view, stamp, self._entering = self._entering.next, self._entering.stamp, None
+        payloads = mapped.payloads
+        if self._exchange is None or self._exchange.payloads is not payloads:  # The codec is new.
+            window = self._window(view) * 4 * (payloads.codec or payloads.plan).length(0)
+            self._exchange = Exchange(self._me, payloads, mapped.buffers, window, self._clock)
+        exchange = self._exchange
+        self._team_memory.enter(view)
+        pulls = exchange.activate(view, stamp)
+        present = [chunk for chunk in exchange.chunks if chunk not in exchange.missing]
+        effects: list[e.Effect] = [*pulls, e.Arrived(view, stamp.step, present, not exchange.missing)]
+        self._entered, early, self._early = view.number, self._early, []
+        for call in early:
+            effects += self._from_team(call)
+        return effects
+
+    # Within a view.
+
+    def _from_team(self, call: e.Called) -> list[e.Effect]:
+        sender, message, arrays = call
+        if not isinstance(message, m.Push | m.Pull):
+            return [e.Refusal(message, f"an unexpected {type(message).__name__}")]
+        if message.view > self._entered:
+            self._early.append(call)
+            return []
+        if isinstance(message, m.Push) and self._exchange and sender in self._team_memory:
+            try:
+                arrays = self._team_memory.read(sender, message, self._exchange.payloads)
+            except OSError:
+                return [Send(COORDINATOR, m.Broken(message.view, sender))]
+        return self._from_peer(sender, message, arrays)
+
+    def _from_peer(self, sender: str, message: m.Message, arrays: list[Floats]) -> list[e.Effect]:
+        try:
+            if self._lookups and isinstance(message, m.Rows):
+                self._lookups.handle(sender, message, arrays)
+                return self._answer()
+            return self._exchange_with(self._exchange, sender, message, arrays) if self._exchange else []
+        except Refused as why:
+            return [e.Refusal(message, str(why))]
+
+    def _exchange_with(
+        self, exchange: Exchange, sender: str, message: m.Message, arrays: list[Floats]
+    ) -> list[e.Effect]:
+        """Wakes the computing thread only for a complete version, unless its mirror wants each chunk."""
+        missing = len(exchange.missing)
+        effects: list[e.Effect] = [*exchange.handle(sender, message, arrays)]
+        complete = not exchange.missing
+        if len(exchange.missing) < missing and (complete or self._mirrored):
+            assert isinstance(message, m.Values) and exchange.view is not None
+            chunks = message.chunks if message.chunks[0] in exchange.chunks else ()  # Buckets are left out.
+            effects.append(
+                e.Arrived(exchange.view, message.step, chunks, complete, message.form, message.handout)
+            )
+        return effects
+
+    def _answer(self) -> list[e.Effect]:
+        answer = self._lookups.take() if self._lookups else None
+        return [answer] if answer else []

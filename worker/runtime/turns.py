@@ -1,0 +1,237 @@
+"""Carries out the protocol machine's tasks on the computing thread, and makes a turn of each version.
+
+These are the tasks that touch the worker's device or its memory map, which the network thread must not.
+Nothing here waits or opens a socket, so the simulator runs this code too.
+"""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from pscluster.common.model.plan import Plan
+from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.optim.update import Hyper
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.messages import Send
+from pscluster.common.protocol.payload import Payloads
+from pscluster.common.protocol.view import Member, Stamp, View
+from pscluster.common.tables.terms import Limits
+from pscluster.worker.protocol import events as e
+from pscluster.worker.protocol.exchange import seed
+from pscluster.worker.protocol.heartbeat import BeatNow, TableSizes
+from pscluster.worker.runtime.buffers import HostMemory
+from pscluster.worker.runtime.local_shard import Holder, MakeHolder
+
+if TYPE_CHECKING:
+    from pscluster.common.codec.host import Encoder
+    from pscluster.worker.runtime.tables import ServedTables, Tables
+
+ENCODED_AT_ONCE = 4
+"""Chunks that are packed before they are posted, so that packing and sending overlap."""
+
+
+class Turn(NamedTuple):
+    """One attempt at a step. If the view changes meanwhile, its pushes are dropped and a new turn comes."""
+
+    view: View
+    step: int
+    weights: Any
+    """Version `step` as a flat array, to be read only. It is on the host, unless the view is `solo`."""
+    gradient: Any
+    """The flat array to fill, in the same place as `weights`."""
+    batch: int
+    """The number of the batch to compute on. It is `step`, except in async mode."""
+    upcoming: int | None = None
+    """In async mode, the batch that will most likely follow."""
+
+    @property
+    def skipped(self) -> bool:
+        """Whether an earlier attempt was not finite, so that this one must change nothing."""
+        return self.batch in self.view.skipped
+
+
+class Mirror(Protocol):
+    """Keeps a device's copy of the weights. A session calls its methods within `next_turn` and `absorb`."""
+
+    def release(self) -> None:
+        """Lets go of the host's buffers, which are about to be mapped anew."""
+
+    def attach(self, memory: HostMemory) -> None:
+        """Takes the host's buffers, once they are mapped. They are new ones if the codec has changed."""
+
+    def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: m.Form) -> None:
+        """`stamp` has the present view. If it changes, the version that was arriving stays incomplete.
+
+        `weights` has the chunks whole. If they came packed, the memory's `changes` has that as well.
+        """
+
+
+class Equipment(NamedTuple):
+    """What a worker brings to its job, apart from the model."""
+
+    initial: Callable[[], Floats]
+    """Returns version 0 as a flat array."""
+    make_memory: Callable[[Payloads], HostMemory]
+    make_holder: MakeHolder
+    limits: Limits
+    """These bound the tables of a worker that holds them itself."""
+    mirror: Mirror | None
+    served: "ServedTables | None"
+
+
+class Turns:
+    """Owns the host's buffers, a lone worker's holder, and the turn that is due.
+
+    `Session` calls it on the computing thread. It reaches the protocol machine only through `post`.
+    """
+
+    def __init__(self, me: Member, model: Model, equipment: Equipment, post: e.Post) -> None:
+        self._me, self._model, self._equipment, self._post = me, model, equipment, post
+        self.plan: Plan | None = None
+        self.holder: Holder | None = None
+        """It exists while the worker trains alone, or prepares to."""
+        self._memory: HostMemory | None = None
+        self._encoder: Encoder | None = None
+        self._due: Turn | None = None
+
+    @property
+    def tables(self) -> "Tables | None":
+        return self.holder.tables if self.holder else self._equipment.served
+
+    def take(self) -> Turn | None:
+        """Returns the turn that is due, once. Do all waiting tasks first, since one may call the turn off."""
+        if self.holder and not self.holder.may_go_on:
+            return None
+        turn, self._due = self._due, None
+        return turn
+
+    def do(self, task: e.Task) -> None:
+        """Only `Arrived` may be done in the middle of a turn."""
+        if isinstance(task, e.Arrived):
+            return self._arrive(task)
+        if isinstance(task, e.NewView):
+            self._due = None
+        match task:
+            case e.Hold(order):
+                self._hold(order)
+            case e.ForHolder(message, arrays) if self.holder:
+                self._report(self.holder.handle(message, arrays))
+            case e.MakeSeed(view):
+                self._seed(view)
+            case e.TrainAlone(view, step):
+                self._due = self._lone_turn(view, step)
+            case e.MapMemory(view):
+                self._map(view)
+
+    def push(
+        self,
+        turn: Turn,
+        chunks: Sequence[int],
+        weight: float,
+        hyper: Hyper,
+        absent: Sequence[int] = (),
+        *,
+        packed: bool = False,
+    ) -> None:
+        """Posts finished chunks of the gradient, and first packs them if the step has a codec."""
+        memory, view = self._memory, turn.view.number
+        if not chunks or not memory or turn.view.solo:
+            return
+        codec = memory.payloads.packer(turn.step)
+        if not codec or not weight or packed:
+            return self._post(e.Computed(view, turn.step, chunks, weight, hyper, absent))
+        self._encoder = self._encoder or codec.encoder()
+        for start in range(0, len(chunks), ENCODED_AT_ONCE):
+            some = chunks[start : start + ENCODED_AT_ONCE]
+            for chunk in some:
+                values = memory.gradient[memory.payloads.plan.span(chunk)]
+                self._encoder.encode(view, chunk, values, absent, memory.packed[codec.span(chunk)])
+            self._post(e.Computed(view, turn.step, some, weight, hyper, absent))
+
+    def finish(self, turn: Turn, samples: int, hyper: Hyper, absent: Sequence[int] = ()) -> None:
+        """Ends a turn. A lone worker applies its gradient here, and its next turn is due at once."""
+        if self.holder:
+            applied, sends = self.holder.step(hyper, absent if samples else range(len(self._model.tensors)))
+            self._due = self._lone_turn(turn.view, turn.step + 1) if applied else None
+            self._report(sends)
+        elif self._equipment.served:
+            self._equipment.served.end_turn(turn.view, turn.step)
+
+    def finish_burst(self, turn: Turn, steps: int, *, halted: bool) -> None:
+        """Ends a turn in which a lone worker's device has applied several steps by itself."""
+        assert self.holder is not None
+        self._report(self.holder.advance(steps, halted=halted))
+        self._due = None if halted else self._lone_turn(turn.view, turn.step + steps)
+
+    def _plan_for(self, view: View) -> Plan:
+        self.plan = self.plan or Plan(self._model.tensors, view.chunk_values)
+        return self.plan
+
+    def _seed(self, view: View) -> None:
+        parts = seed(view, self._plan_for(view), self._equipment.initial())
+        if not (view.solo and self.holder):
+            return self._post(e.Seeded(view, parts))
+        for _, part, arrays in parts:
+            self._report(self.holder.handle(part, list(arrays)))
+
+    # With servers.
+
+    def _map(self, view: View) -> None:
+        """Maps the view's shared memory. A view with another mode or codec gets new buffers."""
+        self.holder, mirror, served = None, self._equipment.mirror, self._equipment.served
+        if served:
+            served.enter(view)
+        if len(view.team(self._me)) > 1:
+            # The relay's kernels take time to load, and the network thread must not stand still for that.
+            importlib.import_module("pscluster.worker.protocol.relay")
+        memory = self._memory
+        if memory is None or memory.payloads.model.sync != view.sync:
+            memory = self._equipment.make_memory(Payloads(view.applied_to(self._model), self._plan_for(view)))
+            self._encoder = None
+        if (stale := memory.stale(view)) or memory is not self._memory:
+            if mirror:
+                mirror.release()
+            self._memory, unreachable = memory, memory.remap(stale)
+            if mirror:
+                mirror.attach(memory)
+            if unreachable:
+                return self._post(e.Unmappable(view.number, unreachable))
+        self._post(e.Mapped(view.number, memory.payloads, memory.buffers))
+
+    def _arrive(self, arrived: e.Arrived) -> None:
+        assert self._memory is not None
+        view, step, chunks, complete, form, handout = arrived
+        weights = self._memory.buffers.version(step)
+        if mirror := self._equipment.mirror:
+            mirror.arrived(Stamp(step, view.number), chunks, weights, form)
+        if not complete:
+            self._due = None
+        elif handout and handout.batch is not None:
+            self._due = Turn(view, step, weights, self._memory.gradient, handout.batch, handout.upcoming)
+        else:
+            self._due = Turn(view, step, weights, self._memory.gradient, step)
+
+    # Without servers.
+
+    def _hold(self, order: m.Prepare) -> None:
+        view = order.next
+        if self.holder is None:
+            self.holder = self._equipment.make_holder(self._me.id, self._model, self._plan_for(view))
+            self.holder.keep_tables(self._model, view, self._equipment.limits)
+        sends = self.holder.handle(order, [])
+        if not self.holder.tables:  # A checkpoint reads the live rows of tables, so only this thread may.
+            self._post(e.Saving(view.number, self.holder.snapshots))
+        self._report(sends)
+
+    def _lone_turn(self, view: View, step: int) -> Turn:
+        assert self.holder is not None
+        return Turn(view, step, self.holder.weights, self.holder.gradient, step)
+
+    def _report(self, sends: Sequence[Send]) -> None:
+        """Posts what the holder has for the coordinator."""
+        if self.holder and self.holder.tables:
+            self._post(TableSizes(self.holder.tables.keeper.figures()))
+            if any(isinstance(send.message, m.RowsSaved) for send in sends):
+                self._post(BeatNow())  # The last status then has the final figures.
+        if sends:
+            self._post(e.Report(sends))
