@@ -60,7 +60,7 @@ class Step:
     """This worker's part of one step. Its arrays are on the host, and are valid until the next `push`."""
 
     number: int
-    """Of the batch, from 0. After a failure, the same number may come again with other `indices`."""
+    """The batch's number, from 0. After a failure, the same one may come again with other `indices`."""
     indices: npt.NDArray[np.int64]
     """The samples to compute the gradient of; never empty."""
     params: Mapping[str, Floats]

@@ -43,7 +43,7 @@ class _Fetched(torch.autograd.Function):
     """Makes fetched rows part of the graph, and hands their gradient to their module."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, rows: Tensor, module: "Table", keys: Keys) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, rows: Tensor, module: "TableModule", keys: Keys) -> Tensor:
         ctx.module, ctx.keys = module, keys
         ctx.outer = torch._C._current_graph_task_id()  # Reentrant checkpointing runs this within a backward.
         return rows.detach()
@@ -88,7 +88,7 @@ def _number(table: str, name: str, value: Any, low: float = 0.0, high: float = m
     return float(value)
 
 
-class Table(nn.Module):
+class TableModule(nn.Module):
     """What both modules share. `lr` may be changed at the top of the loop's body, on every worker alike.
 
     Its one parameter, `anchor`, has no values. It follows `to()`, `requires_grad_()` and `zero_grad()`.
@@ -210,7 +210,7 @@ class Table(nn.Module):
         return rows, torch.from_numpy(places).to(self.anchor.device).view(keys.shape), padding
 
 
-class Embedding(Table):
+class Embedding(TableModule):
     """As `nn.Embedding(sparse=True)` with a row for every int64, under its own sparse optimiser."""
 
     @torch._disable_dynamo
@@ -221,7 +221,7 @@ class Embedding(Table):
         return cast(Tensor, _Repeated.apply(rows, places)) if plain else F.embedding(places, rows)
 
 
-class EmbeddingBag(Table):
+class EmbeddingBag(TableModule):
     """As `nn.EmbeddingBag(sparse=True)`. An empty bag gives zeros."""
 
     def __init__(
@@ -251,5 +251,9 @@ class EmbeddingBag(Table):
         )
 
 
-def tables_in(model: Any) -> list[Table]:
-    return [own for own in model.modules() if isinstance(own, Table)] if isinstance(model, nn.Module) else []
+def tables_in(model: Any) -> list[TableModule]:
+    return (
+        [own for own in model.modules() if isinstance(own, TableModule)]
+        if isinstance(model, nn.Module)
+        else []
+    )

@@ -21,15 +21,15 @@ from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.batches import ScriptBatches
-from pscluster.worker.torch.checksums import tensor_marks
+from pscluster.worker.torch.data.checksums import tensor_marks
+from pscluster.worker.torch.data.loader import ScriptLoader, count_samples, subset_checksum
 from pscluster.worker.torch.embedding import tables_in
-from pscluster.worker.torch.layout import ModelLayout, clean
 from pscluster.worker.torch.learner import TorchLearner
-from pscluster.worker.torch.loader import ScriptLoader, count_samples, subset_checksum
 from pscluster.worker.torch.local_sgd import LocalTorchLearner
 from pscluster.worker.torch.loop_checks import check_loop
-from pscluster.worker.torch.loop_state import LoopState
-from pscluster.worker.torch.optimizer import Optimizer, ServedOptimizer
+from pscluster.worker.torch.state.layout import ModelLayout, clean
+from pscluster.worker.torch.state.loop_state import LoopState
+from pscluster.worker.torch.state.optimizer import Optimizer, ServedOptimizer
 from pscluster.worker.training.loop import StepLoop
 
 if TYPE_CHECKING:

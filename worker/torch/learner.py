@@ -13,14 +13,14 @@ from pscluster.common.optim.update import Hyper
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.script.participant import Participant
-from pscluster.worker.torch.gradients import Gradients
-from pscluster.worker.torch.layout import ModelLayout
-from pscluster.worker.torch.loader import ScriptLoader
-from pscluster.worker.torch.local_shard import TorchShard
-from pscluster.worker.torch.loop_state import LoopState
-from pscluster.worker.torch.pull import Puller
-from pscluster.worker.torch.push import Pusher
-from pscluster.worker.torch.site import Closure, UpdateSite
+from pscluster.worker.torch.data.loader import ScriptLoader
+from pscluster.worker.torch.state.gradients import Gradients
+from pscluster.worker.torch.state.layout import ModelLayout
+from pscluster.worker.torch.state.loop_state import LoopState
+from pscluster.worker.torch.update.local_shard import TorchShard
+from pscluster.worker.torch.update.pull import Puller
+from pscluster.worker.torch.update.push import Pusher
+from pscluster.worker.torch.update.site import Closure, UpdateSite
 from pscluster.worker.training.batch_split import Piece
 from pscluster.worker.training.loop import Contribution, Learner
 

@@ -9,10 +9,10 @@ import torch
 from pscluster.common.optim.update import Hyper
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
-from pscluster.worker.torch.layout import ModelLayout
+from pscluster.worker.torch.data.loader import ScriptLoader
 from pscluster.worker.torch.learner import TorchLearner
-from pscluster.worker.torch.loader import ScriptLoader
-from pscluster.worker.torch.loop_state import LoopState
+from pscluster.worker.torch.state.layout import ModelLayout
+from pscluster.worker.torch.state.loop_state import LoopState
 from pscluster.worker.training.batch_split import Piece
 from pscluster.worker.training.local_sgd import Periods
 from pscluster.worker.training.loop import Contribution

@@ -21,11 +21,11 @@ from pscluster.common.tables.gradient import Gradient, Rows, mean_of, weighted_s
 from pscluster.common.tables.terms import Keys
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
-from pscluster.worker.torch.embedding import Table
-from pscluster.worker.torch.local_shard import TorchShard
+from pscluster.worker.torch.embedding import TableModule
+from pscluster.worker.torch.update.local_shard import TorchShard
 
 
-def _check_untrained(module: Table) -> None:
+def _check_untrained(module: TableModule) -> None:
     name = module.spec.name
     if module.source.kind == "export":
         raise InputError(
@@ -42,9 +42,9 @@ def _check_untrained(module: Table) -> None:
 class ModelTables:
     """Modules of one name share a table."""
 
-    def __init__(self, modules: list[Table], participant: Participant) -> None:
+    def __init__(self, modules: list[TableModule], participant: Participant) -> None:
         self._participant = participant
-        self._named: dict[str, list[Table]] = {}
+        self._named: dict[str, list[TableModule]] = {}
         for module in modules:
             name = module.spec.name
             first = self._named.setdefault(name.lower(), [module])[0]

@@ -25,23 +25,26 @@ class Piece(NamedTuple):
         ]
 
 
-def _part(team: Sequence[Seat], member_id: str, count: int) -> range:
-    """As `cut`, but rounded so that the first seat's part is never empty: the chief sees every step."""
-    from_the_end = cut(team[::-1], member_id, count)
+def _part(group: Sequence[Seat], member_id: str, count: int) -> range:
+    """Returns a member's part as `cut` does, but rounded so that the chief's part is never empty."""
+    from_the_end = cut(group[::-1], member_id, count)
     return range(count - from_the_end.stop, count - from_the_end.start)
 
 
 class BatchSplit:
-    """`team` gives the workers that share a batch with this one, and `count` a batch's samples."""
+    """Works out this worker's pieces of each turn, for the step loop and for loaders that read ahead.
+
+    `group` gives the workers that share a batch with this one, and `count` the number of a batch's samples.
+    """
 
     def __init__(
         self,
         model: Model,
         member_id: str,
-        team: Callable[[View], list[Seat]],
+        group: Callable[[View], list[Seat]],
         count: Callable[[View, int], int],
     ) -> None:
-        self._model, self._id, self._team, self._count = model, member_id, team, count
+        self._model, self._id, self._group, self._count = model, member_id, group, count
 
     def of(self, turn: Turn) -> list[Piece]:
         """Returns this worker's pieces in the turn, none of them empty. Only local mode has several."""
@@ -57,17 +60,17 @@ class BatchSplit:
             yield from self._pieces(turn.view, step)
 
     def _pieces(self, view: View, first: int) -> list[Piece]:
-        team = self._team(view)
+        group = self._group(view)
         if not MODES[view.sync.mode].has_periods:
-            pieces = [Piece(first, _part(team, self._id, self._count(view, first)))]
+            pieces = [Piece(first, _part(group, self._id, self._count(view, first)))]
         else:
-            pieces = sorted(self._of_period(view, team, first), key=lambda piece: piece.batch)
+            pieces = sorted(self._of_period(view, group, first), key=lambda piece: piece.batch)
         return [piece for piece in pieces if piece.positions]
 
-    def _of_period(self, view: View, team: list[Seat], first: int) -> Iterator[Piece]:
+    def _of_period(self, view: View, group: list[Seat], first: int) -> Iterator[Piece]:
         """Each batch is cut equally, and shares decide how many of those parts a worker takes."""
-        equal, steps = [replace(seat, share=1) for seat in team], self._model.after(first) - first
-        shares = [seat.share for seat in team]
-        for number in _part(equal if max(shares) - min(shares) <= 1 else team, self._id, steps * len(team)):
-            owner, step = team[number // steps].member.id, first + number % steps
+        equal, steps = [replace(seat, share=1) for seat in group], self._model.after(first) - first
+        shares = [seat.share for seat in group]
+        for number in _part(equal if max(shares) - min(shares) <= 1 else group, self._id, steps * len(group)):
+            owner, step = group[number // steps].member.id, first + number % steps
             yield Piece(step, _part(equal, owner, self._count(view, step)))

@@ -136,7 +136,7 @@ def gpu(request):
         return CupyGpu(), library.cuda.runtime.deviceSynchronize
     if not library.cuda.is_available():
         pytest.skip("no GPU")
-    from pscluster.worker.torch.codec_gpu import TorchGpu
+    from pscluster.worker.torch.update.codec_gpu import TorchGpu
 
     return TorchGpu(library.device("cuda", 0)), library.cuda.synchronize
 

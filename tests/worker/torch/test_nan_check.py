@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from pscluster import JobFailed
-from pscluster.worker.torch.async_scalars import AsyncScalars
-from pscluster.worker.torch.nan_check import NanCheck
-from pscluster.worker.torch.optimizer import _CLASSES
+from pscluster.worker.torch.state.optimizer import _CLASSES
+from pscluster.worker.torch.update.async_scalars import AsyncScalars
+from pscluster.worker.torch.update.nan_check import NanCheck
 
 
 class AtOnce:

@@ -15,8 +15,8 @@ from pscluster.common.protocol.messages import Part
 from pscluster.common.protocol.view import Stamp
 from pscluster.common.stored.checkpoint import Checkpoint
 from pscluster.common.stored.checkpoint_writer import CheckpointWriter
-from pscluster.worker.torch.loop_state import LoopState
-from pscluster.worker.torch.optimizer import Optimizer
+from pscluster.worker.torch.state.loop_state import LoopState
+from pscluster.worker.torch.state.optimizer import Optimizer
 from tests.harness import assert_close
 
 SCHEDULES = {

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import pscluster.torch as ps
-from pscluster.worker.torch.checksums import sample_marks
-from pscluster.worker.torch.dataset_variables import DatasetVariables, Watch
+from pscluster.worker.torch.data.checksums import sample_marks
+from pscluster.worker.torch.data.dataset_variables import DatasetVariables, Watch
 
 SHARED = np.random.default_rng(7)
 

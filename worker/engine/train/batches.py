@@ -17,13 +17,13 @@ from pscluster.worker.data.samples.form import TRAIN
 from pscluster.worker.engine.base.seeds import derive_key
 from pscluster.worker.engine.execute.feed import Samples
 from pscluster.worker.engine.execute.net import Net, Position
-from pscluster.worker.engine.train.loader import Loader
+from pscluster.worker.engine.train.loader import DeviceLoader
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.training.batch_split import BatchSplit, Piece
 from pscluster.worker.training.sample_order import BatchOrder
 
 
-class Part(NamedTuple):
+class PassInput(NamedTuple):
     """One pass's samples."""
 
     piece: Piece
@@ -43,7 +43,7 @@ class Batches:
         self._order = functools.lru_cache(2)(
             lambda size: BatchOrder(len(data), size, train.seed, train.shuffle, wrap=train.wrap)
         )
-        self._loader: Loader[tuple[Piece, int]] = Loader(
+        self._loader: DeviceLoader[tuple[Piece, int]] = DeviceLoader(
             net,
             TRAIN,
             data,
@@ -53,25 +53,25 @@ class Batches:
         self._counting = [
             node for node in net.graph.phases[TRAIN].nodes if getattr(node.layer, "counts_vary", False)
         ]
-        self.split = BatchSplit(model, me.id, self.team, self._count)
+        self.split = BatchSplit(model, me.id, self.group, self._count)
 
     def sharing_data(self, seats: Sequence[Seat]) -> list[Seat]:
         """Returns the seats of the workers that read the same files as this one."""
         return [seat for seat in seats if not self._local or seat.member.host == self._me.host]
 
-    def team(self, view: View) -> list[Seat]:
+    def group(self, view: View) -> list[Seat]:
         return self.sharing_data(view.group(self._me.id))
 
     def weight(self, view: View, piece: Piece) -> float:
         """Returns the weight that this piece's mean gradient gets in the step's sum."""
         return len(piece.positions) * (len(self._data) / self._count(view, piece.batch) if self._local else 1)
 
-    def parts(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[Part]:
+    def parts(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[PassInput]:
         """Each pass of each of the turn's `pieces`. One must have ended before the next is asked for."""
         size, micro = self._batch_size(turn.view), self._train.micro_batch
         due = [(piece, part) for piece in pieces for part in piece.passes(micro)]
         # Of a short batch a worker may get a sample more than of a full one, and of a period an equal part.
-        seats = self.team(turn.view)
+        seats = self.group(turn.view)
         share = -(-size // len(seats)) if self._own_batches else turn.view.seat(self._me.id).share  # type: ignore[union-attr]
         most = min(micro or size, share + (len(seats) > 1))
         for index, (piece, part) in enumerate(due):
@@ -81,7 +81,7 @@ class Batches:
             samples = self._loader.get((part, size), max(most, len(part.positions)), keys)
             own, whole = part.positions, piece.positions
             position = Position(piece.batch, own.start, 1 / len(whole), self._counted(turn.view, piece))
-            yield Part(piece, samples, position, own.start == whole.start, own.stop == whole.stop)
+            yield PassInput(piece, samples, position, own.start == whole.start, own.stop == whole.stop)
 
     def any_samples(self, n: int) -> Samples:
         """Returns `n` samples for a trial pass."""
@@ -89,7 +89,7 @@ class Batches:
         return self._loader.get((Piece(0, range(n)), n), n)
 
     def _batch_size(self, view: View) -> int:
-        return sum(seat.share for seat in self.team(view))
+        return sum(seat.share for seat in self.group(view))
 
     def _count(self, view: View, batch: int) -> int:
         return int(self._order(self._batch_size(view)).count(batch))

@@ -13,7 +13,7 @@ from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.data.dataset import Dataset
 from pscluster.worker.data.samples.form import TEST
 from pscluster.worker.engine.execute.net import Net
-from pscluster.worker.engine.train.loader import Loader
+from pscluster.worker.engine.train.loader import DeviceLoader
 
 MIN_PASS = 32
 
@@ -40,8 +40,8 @@ class Evaluation:
         self._net, self._train, self._model = net, train, model
         self._sets = {phase: data for phase, data in sets.items() if net.schedule(phase).scores}
         self._cadences = {phase: _cadence(data, train, model) for phase, data in self._sets.items()}
-        self._loaders: dict[str, Loader[range]] = {
-            phase: Loader(net, phase, data, functools.partial(_wrapped, len(data)))
+        self._loaders: dict[str, DeviceLoader[range]] = {
+            phase: DeviceLoader(net, phase, data, functools.partial(_wrapped, len(data)))
             for phase, data in self._sets.items()
         }
 

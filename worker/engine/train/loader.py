@@ -23,7 +23,7 @@ def stays_on_gpu(samples: int, sample_bytes: int) -> bool:
     return samples * sample_bytes <= RESIDENT_BYTES
 
 
-class Loader(Generic[K]):
+class DeviceLoader(Generic[K]):
     """Hands a net the samples of one phase.
 
     It owns their feed on the device, and the prefetching thread. `numbers` says which samples a key stands

@@ -24,7 +24,7 @@ from pscluster.worker.data.samples.form import TRAIN
 from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.net import Net, Pass
 from pscluster.worker.engine.graph.sharded import table_options
-from pscluster.worker.engine.train.batches import Batches, Part
+from pscluster.worker.engine.train.batches import Batches, PassInput
 from pscluster.worker.engine.train.declare import declare
 from pscluster.worker.engine.train.evaluation import Evaluation
 from pscluster.worker.engine.train.warmup import warm_up
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 1e-4
 
-Passes = Iterator[tuple[Part, Pass]]
+Passes = Iterator[tuple[PassInput, Pass]]
 
 
 class Ahead(NamedTuple):
@@ -271,10 +271,10 @@ class Trainer(Learner):
         """Each worker takes its share of a test. Before the end, one async group takes it all."""
         self._session.begin("evaluating")
         me, final = self._session.me.id, turn.step == self._model.steps
-        team = self._batches.sharing_data(turn.view.workers if final else turn.view.group(me))
-        share = next(seat.share for seat in team if seat.member.id == me)
+        group = self._batches.sharing_data(turn.view.workers if final else turn.view.group(me))
+        share = next(seat.share for seat in group if seat.member.id == me)
         batch = turn.step if final else turn.batch
         self._session.evaluated(
-            turn, self._tests.run(phases, batch, params, share, functools.partial(cut, team, me))
+            turn, self._tests.run(phases, batch, params, share, functools.partial(cut, group, me))
         )
         self._session.begin("computing")

@@ -13,7 +13,7 @@ TRIAL_SECONDS = 0.05
 def warm_up(
     net: Net, batches: Batches, size: int, *, trial: bool, accumulate: bool
 ) -> tuple[tuple[int, float], ...]:
-    """For passes of `size` samples. A trial returns the seconds that passes of several sizes took.
+    """Prepares for passes of `size` samples. A trial returns the seconds that several sizes took.
 
     Passes that `accumulate` need more memory, which is thus taken once.
     """

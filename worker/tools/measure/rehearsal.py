@@ -19,7 +19,7 @@ from pscluster.worker.engine.devices import open_device
 from pscluster.worker.engine.execute.feed import Resident, Samples, Staging
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.execute.program import Program
-from pscluster.worker.engine.train.loader import Loader
+from pscluster.worker.engine.train.loader import DeviceLoader
 from pscluster.worker.runtime.flat_optimizer import FlatOptimizer, HostArithmetic
 from pscluster.worker.tools.measure.footprint import Workload
 
@@ -103,7 +103,7 @@ class Rehearsal:
         if self.work.outputs:
             staging = Staging(self.device, data.forms, size)
             return lambda n: staging.load(data.read, np.arange(n))
-        loader = Loader[int](self.net, phase, data, lambda n: np.arange(n) % len(data))
+        loader = DeviceLoader[int](self.net, phase, data, lambda n: np.arange(n) % len(data))
         return lambda n: loader.get(n, size)
 
     def held(self, phase: str, n: int) -> Samples:

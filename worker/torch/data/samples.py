@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from pscluster.worker.torch.generators import RandomSource, find_generators
+from pscluster.worker.torch.data.generators import RandomSource, find_generators
 from pscluster.worker.training.sample_order import derive
 
 
-class Pass(NamedTuple):
-    """The samples of one pass."""
+class PassKey(NamedTuple):
+    """Says which samples one pass has. The DataLoader hands it to `SeededSamples` as an index."""
 
     position: int
-    """Of the first, in the whole run."""
+    """The first sample's position in the whole run."""
     indices: list[int]
     collate: Callable[[Any], Any] | None = None
-    """In place of the script's own."""
+    """A function that takes the place of the script's `collate_fn`."""
 
 
 def _only_looks_up(dataset: Any) -> bool:
@@ -31,8 +31,8 @@ def _only_looks_up(dataset: Any) -> bool:
     return type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
 
 
-class Samples(Dataset[Any]):
-    """Maps a `Pass` to its collated batch, and leaves every generator as it was.
+class SeededSamples(Dataset[Any]):
+    """Maps a `PassKey` to its collated batch, and leaves every generator as it was.
 
     Seeding takes longer than looking up a small sample. So the first pass finds out which generators the
     dataset draws from, and later ones seed only those. A pass that draws from another is read again.
@@ -62,7 +62,7 @@ class Samples(Dataset[Any]):
             self._worker_init_fn(number)
             self._generators, self._drawn, self._learned = [], set(), False  # It may have made new ones.
 
-    def __getitem__(self, own: Pass) -> Any:
+    def __getitem__(self, own: PassKey) -> Any:
         collate = own.collate or self.collate_fn
         if _only_looks_up(self.dataset) and not collate:
             return default_collate(self._fetch(own.indices))
@@ -87,7 +87,7 @@ class Samples(Dataset[Any]):
         many = getattr(self.dataset, "__getitems__", None)
         return many(indices) if many else [self.dataset[index] for index in indices]
 
-    def _read(self, own: Pass, *, learn: bool) -> Any:
+    def _read(self, own: PassKey, *, learn: bool) -> Any:
         seeded = list(range(len(self._generators)) if learn else self._drawn)
         if seeded and self._splits:
             samples = []

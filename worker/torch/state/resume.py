@@ -29,7 +29,7 @@ def follows_another_function(scheduler: Any, stored: State | None) -> bool:
     return False
 
 
-class Start:
+class ScriptStart:
     def __init__(self, read: Callable[[], State]) -> None:
         """`read` gives a new copy of the script's first state."""
         self._read, self._state = read, read()

@@ -16,13 +16,13 @@ from pscluster.common.model.plan import Readiness
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.view import Stamp
 from pscluster.worker.runtime.session import Session, Turn
-from pscluster.worker.torch.gradients import Gradients
-from pscluster.worker.torch.layout import ModelLayout
-from pscluster.worker.torch.loop_state import LoopState
-from pscluster.worker.torch.pull import Puller, Pushed
-from pscluster.worker.torch.site import Closure, UpdateSite
-from pscluster.worker.torch.streams import Lane
-from pscluster.worker.torch.transfer import Transfer, copy_by_kind
+from pscluster.worker.torch.state.gradients import Gradients
+from pscluster.worker.torch.state.layout import ModelLayout
+from pscluster.worker.torch.state.loop_state import LoopState
+from pscluster.worker.torch.update.pull import Puller, Pushed
+from pscluster.worker.torch.update.site import Closure, UpdateSite
+from pscluster.worker.torch.update.streams import Lane
+from pscluster.worker.torch.update.transfer import Transfer, copy_by_kind
 
 LEAST_WEIGHT = 1e-30
 """A worker that ran the loop's body always has a weight, for the scheduler's state to go by."""

@@ -19,11 +19,11 @@ from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.worker.runtime.buffers import HostMemory
 from pscluster.worker.runtime.session import Session, Turn
-from pscluster.worker.torch.codec_gpu import TorchGpu
-from pscluster.worker.torch.layout import ModelLayout, copy_all
-from pscluster.worker.torch.loop_state import LoopState
-from pscluster.worker.torch.streams import Lane, Pins
-from pscluster.worker.torch.transfer import Transfer, copy_by_kind
+from pscluster.worker.torch.state.layout import ModelLayout, copy_all
+from pscluster.worker.torch.state.loop_state import LoopState
+from pscluster.worker.torch.update.codec_gpu import TorchGpu
+from pscluster.worker.torch.update.streams import Lane, Pins
+from pscluster.worker.torch.update.transfer import Transfer, copy_by_kind
 
 log = logging.getLogger(__name__)
 

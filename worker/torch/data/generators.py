@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pscluster.worker.torch.dataset_variables import DatasetVariables
+from pscluster.worker.torch.data.dataset_variables import DatasetVariables
 
 MAX_OWN_GENERATORS = 32
 """Each costs every pass some microseconds, even if the dataset never draws from it."""

@@ -15,9 +15,9 @@ from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
-from pscluster.worker.torch.checksums import sample_marks, sample_sums
-from pscluster.worker.torch.dataset_variables import DatasetVariables, Watch
-from pscluster.worker.torch.samples import Pass, Samples
+from pscluster.worker.torch.data.checksums import sample_marks, sample_sums
+from pscluster.worker.torch.data.dataset_variables import DatasetVariables, Watch
+from pscluster.worker.torch.data.samples import PassKey, SeededSamples
 from pscluster.worker.training.batch_split import Piece
 
 COMPARED_SAMPLES, READINGS = 8, 3
@@ -75,7 +75,7 @@ class ScriptLoader:
         self, participant: Participant, dataset: Any, train: TrainSpec, options: dict[str, Any]
     ) -> None:
         self._participant, self._micro_batch, self._batch = participant, train.micro_batch, train.batch
-        self._samples = samples = Samples(dataset, train.seed, options)
+        self._samples = samples = SeededSamples(dataset, train.seed, options)
         self._forks = bool(options.get("num_workers"))
         own = {"batch_size": None, "collate_fn": _as_it_is, "worker_init_fn": samples.enter_process}
         self._options = {"persistent_workers": self._forks, **options, **own}
@@ -92,7 +92,9 @@ class ScriptLoader:
         """Reads a few samples several times. A script with loader processes has that done in one."""
         last = len(self._samples.dataset) - 1
         indices = sorted({last * number // (COMPARED_SAMPLES - 1) for number in range(COMPARED_SAMPLES)})
-        passes = [Pass(position, [index], sample_sums) for position, index in enumerate(indices * READINGS)]
+        passes = [
+            PassKey(position, [index], sample_sums) for position, index in enumerate(indices * READINGS)
+        ]
         own = {"num_workers": int(self._forks), "persistent_workers": False, "generator": torch.Generator()}
         options: dict[str, Any] = self._options | own
         sums = list(DataLoader(self._samples, sampler=passes, **options))
@@ -135,13 +137,13 @@ class ScriptLoader:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Pass:
+    def __next__(self) -> PassKey:
         """The DataLoader's sampler. In async mode it runs dry and fills again."""
         piece = self._peek(self._asked)
         if piece is None:
             raise StopIteration
         self._asked += 1
-        return Pass(
+        return PassKey(
             piece.batch * self._batch + piece.positions.start, self._participant.indices(piece).tolist()
         )
 

@@ -6,7 +6,7 @@ import zlib
 from torch import nn
 
 
-class Modes:
+class LayerModes:
     """Only changes since the script's start are noted, so a resumed script may start in other modes."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pscluster.common.errors import InputError
-from pscluster.worker.torch.layout import ModelLayout
+from pscluster.worker.torch.state.layout import ModelLayout
 
 
 class Gradients:

@@ -14,12 +14,12 @@ from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.view import Stamp
 from pscluster.worker.runtime.local_shard import Holder
 from pscluster.worker.runtime.step_stats import Loss
-from pscluster.worker.torch.async_scalars import AsyncScalars
-from pscluster.worker.torch.gradients import Gradients
-from pscluster.worker.torch.layout import ModelLayout, copy_all
-from pscluster.worker.torch.loop_state import LoopState
-from pscluster.worker.torch.nan_check import NanCheck
-from pscluster.worker.torch.site import Closure, UpdateSite
+from pscluster.worker.torch.state.gradients import Gradients
+from pscluster.worker.torch.state.layout import ModelLayout, copy_all
+from pscluster.worker.torch.state.loop_state import LoopState
+from pscluster.worker.torch.update.async_scalars import AsyncScalars
+from pscluster.worker.torch.update.nan_check import NanCheck
+from pscluster.worker.torch.update.site import Closure, UpdateSite
 
 SCALE_CHECK_STEPS = 16
 LEAST_SCALE = 2.0**-30

@@ -11,7 +11,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.rules import RULES, Rule, choose_rule
 from pscluster.common.optim.update import Hyper
-from pscluster.worker.torch.layout import ModelLayout, copy_all
+from pscluster.worker.torch.state.layout import ModelLayout, copy_all
 
 _ADAM = ("betas", "eps", "amsgrad", "decoupled_weight_decay")
 _CLASSES: dict[type, tuple[str, tuple[str, ...]]] = {
@@ -29,10 +29,10 @@ _ELSE = "or set sync.mode to local, in which workers run any optimiser"
 
 
 class Optimizer:
-    """Any optimiser, for a worker that runs it itself."""
+    """Wraps the script's optimiser, of any class, for a worker that runs it itself."""
 
     rule = RULES["outer"]
-    """One without state, where the servers have none that matches."""
+    """The servers have no rule for this optimiser, so a rule without state stands in for it."""
 
     def __init__(self, optimizer: optim.Optimizer) -> None:
         if not isinstance(optimizer, optim.Optimizer):
@@ -68,7 +68,7 @@ class Optimizer:
         return [0] * len(layout.specs)
 
     def import_state(self, layout: ModelLayout, rows: Sequence[Floats], counts: Sequence[int]) -> None:
-        """No version holds this optimiser's state."""
+        """Does nothing, since no version holds this optimiser's state."""
 
     def _checked_groups(self) -> list[dict[str, Any]]:
         groups = self.inner.param_groups
@@ -88,7 +88,7 @@ class Optimizer:
 
 
 class ServedOptimizer(Optimizer):
-    """One that the servers can run. Raises InputError for whatever they would compute differently."""
+    """An optimiser that the servers can run. Raises InputError for what they would compute differently."""
 
     def __init__(self, optimizer: optim.Optimizer) -> None:
         super().__init__(optimizer)
@@ -140,8 +140,10 @@ class ServedOptimizer(Optimizer):
 
     def import_state(self, layout: ModelLayout, rows: Sequence[Floats], counts: Sequence[int]) -> None:
         self.inner.state.clear()
+        if not rows:
+            return
         views = [layout.views(row) for row in rows]
-        for index in layout.optimized if rows else ():
+        for index in layout.optimized:
             param, group = layout.params[index], self.inner.param_groups[layout.specs[index].group]
             if not counts[index] and self.rule.name != "adagrad":
                 continue

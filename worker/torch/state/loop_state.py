@@ -12,9 +12,9 @@ import torch
 
 from pscluster.common.errors import InputError
 from pscluster.common.optim.update import Hyper
-from pscluster.worker.torch.layer_modes import Modes
-from pscluster.worker.torch.optimizer import Optimizer
-from pscluster.worker.torch.resume import Start, follows_another_function
+from pscluster.worker.torch.state.layer_modes import LayerModes
+from pscluster.worker.torch.state.optimizer import Optimizer
+from pscluster.worker.torch.state.resume import ScriptStart, follows_another_function
 
 BASE_BYTES, GROUP_BYTES = 8192, 1024
 """Room for the state. It is fixed for the job, like any tensor's size."""
@@ -64,7 +64,7 @@ def _difference(mine: Any, theirs: Any, path: str = "") -> str | None:
     return None if repr(mine) == repr(theirs) else f"{path[1:]} is {mine} here, and {theirs} on the chief"
 
 
-class Settings(Protocol):
+class TableSettings(Protocol):
     def changes(self) -> dict[str, Any]: ...
 
     def restore(self, changes: dict[str, Any]) -> None: ...
@@ -81,7 +81,7 @@ class LoopState:
         scaler: torch.amp.GradScaler | None,
         *,
         clip_norm: float | None = None,
-        tables: Settings | None = None,
+        tables: TableSettings | None = None,
     ) -> None:
         groups = optimizer.inner.param_groups
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -103,8 +103,8 @@ class LoopState:
         self._params = [param for group in groups for param in group["params"]]
         self.room = BASE_BYTES + GROUP_BYTES * len(groups) + len(self._params)
         self._origin = ""
-        self._model, self._modes = model, Modes(torch.nn.Module())
-        self._start: Start | None = None
+        self._model, self._modes = model, LayerModes(torch.nn.Module())
+        self._start: ScriptStart | None = None
         self.steps = 0
         """The step that the scheduler is at."""
         self.tables = tables
@@ -113,8 +113,8 @@ class LoopState:
     def begin(self) -> str:
         """Takes the present state for the script's own start, and says it in words."""
         text = self._json({})
-        self._origin, self._modes = hashlib.sha256(text).hexdigest()[:8], Modes(self._model)
-        self._start = Start(lambda: json.loads(text, object_hook=_typed))
+        self._origin, self._modes = hashlib.sha256(text).hexdigest()[:8], LayerModes(self._model)
+        self._start = ScriptStart(lambda: json.loads(text, object_hook=_typed))
         return f"{self.optimizer.describe()}, with groups, scheduler and scaler {self._origin}"
 
     def note_modes(self) -> None:
@@ -203,8 +203,10 @@ class LoopState:
             )
 
     def advance_to(self, step: int) -> None:
-        for _ in range(self.steps, step) if self._scheduler is not None else ():
-            self._scheduler.step()
+        """Steps the scheduler until it is at that step. It never goes back."""
+        if self._scheduler is not None:
+            for _ in range(self.steps, step):
+                self._scheduler.step()
         self.steps = max(self.steps, step)
 
     def step_optimizer(

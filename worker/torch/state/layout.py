@@ -31,7 +31,7 @@ _DTYPES = _FLOATS | {
 
 
 def clean(name: str) -> str:
-    """Without the level that `torch.compile` adds."""
+    """Returns a tensor's name without the level that `torch.compile` adds."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
@@ -121,7 +121,10 @@ def _rank(entry: _Entry) -> int:
 
 
 class ModelLayout:
-    """Raises InputError for a model that cannot be kept equal on several workers."""
+    """Knows each tensor's place in the flat vector, and copies between that vector and the model.
+
+    Making one raises InputError for a model that cannot be kept equal on several workers.
+    """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, state_bytes: int) -> None:
         if not isinstance(model, nn.Module):
@@ -179,12 +182,12 @@ class ModelLayout:
         return slice(start, start + self.specs[index].size)
 
     def frozen(self) -> list[int]:
-        """The parameters that no gradient changes at present."""
+        """Returns the indices of the parameters that no gradient changes at present."""
         pairs = enumerate(zip(self.params, self.specs, strict=False))
         return [index for index, (param, spec) in pairs if spec.kind != "param" or not param.requires_grad]
 
     def views(self, flat: Floats | Tensor) -> list[Tensor]:
-        """A tensor over `flat` for each parameter and float buffer."""
+        """Returns, for each parameter and float buffer, a tensor that shares its place in `flat`."""
         whole = flat if isinstance(flat, Tensor) else torch.from_numpy(flat)
         places = zip(self.specs[: self.exact.start], self.flat.offsets, strict=False)
         return [whole[start : start + spec.size].view(spec.shape) for spec, start in places]
@@ -208,7 +211,7 @@ class ModelLayout:
         return flat[self.state_span].astype(np.uint8).tobytes().partition(b"\0")[0]
 
     def pack(self, state: bytes) -> Floats:
-        """The model's present values as a version."""
+        """Returns the model's present values as a flat version, with `state` as the loop's state."""
         flat = np.zeros(self.flat.size, np.float32)
         copy_all(self.views(flat), self.live(range(self.exact.start)))
         self.stage_exact()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pscluster.common.model.plan import stretches
 from pscluster.common.model.tensors import Floats
-from pscluster.worker.torch.layout import ModelLayout, copy_all
+from pscluster.worker.torch.state.layout import ModelLayout, copy_all
 
 SMALL_VALUES = 1 << 17
 SMALL_MODEL_VALUES = 1 << 25
@@ -34,8 +34,9 @@ def copy_by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 class Transfer:
-    """A large tensor crosses directly. Small ones, and those that need transposing, are gathered on the GPU
-    and cross with their neighbours: hundreds of little copies take longer than all the large ones.
+    """A large tensor crosses directly. Small ones, and those that need transposing, are gathered in the
+    dock, which is a staging array on the GPU, and cross with their neighbours: hundreds of little copies
+    take longer than all the large ones.
 
     A small model's dock is `roomy`: it has a place for every tensor, at its offset. A new version can land
     there while backward still reads the old one, since a chunk's reply follows its gradient's leaving.
@@ -75,7 +76,7 @@ class Transfer:
             whole[on_host].copy_(self._dock[in_dock], non_blocking=True)
 
     def from_host(self, indices: Sequence[int], flat: Floats) -> None:
-        """Some reach the model only with `unload`."""
+        """Begins to copy these tensors to the device. The small ones reach the model only with `unload`."""
         whole, views = self._host(flat)
         direct, docked = self._split(indices)
         copy_all(self._layout.live(direct), [views[i] for i in direct], wait=False)
@@ -93,7 +94,7 @@ class Transfer:
             self._dock[span].copy_(whole[span], non_blocking=True)
 
     def unload_all(self, left: Set[int]) -> None:
-        """After the whole version has landed in a roomy dock. The parameters in `left` stay as they are."""
+        """Copies a whole version from a roomy dock into the model, apart from the parameters in `left`."""
         layout = self._layout
         if self._parameters is None or self._parameters[0] != left:
             own = [index for index in range(layout.buffers.start) if index not in left]
