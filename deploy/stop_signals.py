@@ -18,5 +18,5 @@ def on_stop_signals(handler: Callable[[int], None]) -> None:
 
 
 def exit_on_stop_signals(leave_status: int = 0) -> None:
-    """For the time before the member starts, when there is nothing to hand over."""
+    """Makes a stop signal end this process at once, as suits the time before its member starts."""
     on_stop_signals(lambda number: os._exit(INTERRUPTED if number == signal.SIGINT else leave_status))

@@ -22,13 +22,13 @@ STARTING_WORKERS = 2
 
 
 def _user() -> tuple[int, int]:
-    """The checkout's owner; or, if that is root, the image's user."""
+    """Returns the user and group that own the checkout, or the image's own user if that is root."""
     owner = (PROJECT / "compose.yaml").stat()
     return (owner.st_uid, owner.st_gid or IMAGE_USER) if owner.st_uid else (IMAGE_USER, IMAGE_USER)
 
 
 def _hand_over(uid: int, gid: int) -> None:
-    """Docker makes missing folders for root. Earlier runs keep their owners."""
+    """Gives the user the folders that Docker made for root. Earlier runs keep their owners."""
     try:
         if RUNS.stat().st_uid == 0:
             os.chown(RUNS, uid, gid)
@@ -61,7 +61,7 @@ def _coordinator() -> list[str]:
 
 
 def take_turn(folder: Path) -> int:
-    """The lowest number that no living worker has. The process keeps it, also across `exec`."""
+    """Returns the lowest number that no living worker has. The process keeps it, also across `exec`."""
     for number in itertools.count():
         lock = os.open(folder / f"worker-{number}.lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:

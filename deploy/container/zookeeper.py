@@ -21,9 +21,9 @@ from pscluster.deploy.stop_signals import on_stop_signals
 
 PORT = 2181
 IDLE_SECONDS = 130.0
-"""Members wait a little less for their coordinator."""
+"""How long ZooKeeper waits for any member. It is a little longer than members wait for a coordinator."""
 GRACE_SECONDS = 3.0
-"""For members to close their sessions, and for a coordinator that has cleared a dead run to start its own."""
+"""The time for members to close their sessions, or for a coordinator to replace a dead run by its own."""
 _JAVA = ("java", "-Xmx256m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
 _MAIN = (
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",
@@ -43,14 +43,17 @@ _SETTINGS = {
 
 
 def _has_ephemerals() -> bool:
-    """The answer is read to its end, or the server logs an error."""
+    """Returns whether any member has a session. It reads the whole answer, or the server logs an error."""
     with socket.create_connection(("127.0.0.1", PORT), ANSWER_SECONDS) as link, link.makefile("rb") as reply:
         link.sendall(b"mntr")
         return bool(re.search(rb"zk_ephemerals_count\s+[1-9]", reply.read()))
 
 
 class JobWatch:
-    """Sees only that jobs come and go, and whether any has a member: their znodes are closed to it."""
+    """Tells `command` when a ZooKeeper that serves one job may stop.
+
+    It cannot read the jobs' znodes, so it sees only that jobs come and go, and whether any has a member.
+    """
 
     def __init__(self, client: Any) -> None:
         self._client = client

@@ -10,7 +10,7 @@ REACH_SECONDS = 3.0
 
 
 def resolve(name: str) -> list[str]:
-    """IPv4 first."""
+    """Returns the addresses of a host name, IPv4 first, or none if it is unknown."""
     try:
         found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     except (OSError, ValueError):
@@ -45,7 +45,10 @@ def check_listening(address: str, port: int, place: str, cure: str) -> str:
 
 
 def own_address(wanted: str) -> str:
-    """The address that `wanted` names: itself, a network card's, or a host name's. Raises InputError."""
+    """Returns the address that `wanted` names: itself, a network card's, or a host name's.
+
+    Raises InputError.
+    """
     import psutil
 
     cards = {
@@ -60,7 +63,7 @@ def own_address(wanted: str) -> str:
 
 
 def listening_address(wanted: str | None) -> str | None:
-    """As a number, since ZeroMQ listens on no names."""
+    """Returns `cluster.address` as a numeric address, since ZeroMQ listens on no names."""
     try:
         return own_address(wanted) if wanted else None
     except InputError as error:
@@ -68,7 +71,7 @@ def listening_address(wanted: str | None) -> str | None:
 
 
 def zookeeper_problem(servers: str) -> str | None:
-    """One server of an ensemble is enough."""
+    """Returns why no server of the ensemble can be reached, or None if one can."""
     why = ""
     for server in servers.partition("/")[0].split(","):
         try:

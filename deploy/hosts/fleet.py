@@ -32,7 +32,11 @@ _OF_A_HOST = (("model", "weights"), ("model", "plugins"))  # A plugin may import
 
 
 class Fleet:
-    """`plan` or `imagine` comes first. Until `links`, every method may raise InputError."""
+    """The hosts of one launch. It owns what is known of each, and the files that each will be sent.
+
+    `prepare` calls `plan`, or `plan_unseen` in a dry run, and both may raise InputError. `start` then calls
+    `links`.
+    """
 
     def __init__(
         self, job: LoadedJob, entries: Sequence[HostEntry], file: Path | None, ssh: str | None
@@ -85,8 +89,8 @@ class Fleet:
             plugins=self._plugins,
         )
 
-    def imagine(self) -> Deployment:
-        """Contacts no host."""
+    def plan_unseen(self) -> Deployment:
+        """Returns the deployment that the hosts file suggests, without contacting any host."""
         sites = [multi_host.unseen(self._cluster, survey.entry) for survey in self._surveys.values()]
         deployment = multi_host.across_hosts(self._cluster, sites, self._source, self._insisted, seen=False)
         if any(slot.device == multi_host.UNKNOWN_DEVICE for slot in deployment.slots):
@@ -99,7 +103,7 @@ class Fleet:
     def plan(self, install: bool, tell: Tell) -> Deployment:
         """Runs the preflight. Of data that all hosts share, one reads everything and the rest compare."""
         surveys, cluster = list(self._surveys.values()), self._cluster
-        next((survey for survey in surveys if survey.question.job), surveys[0]).question.thorough = True
+        next((survey for survey in surveys if survey.question.job), surveys[0]).make_thorough()
         preflight.ask(surveys, cluster.start_timeout, tell, install=install)
         names: dict[str, str] = {}
         sites = []
@@ -113,7 +117,7 @@ class Fleet:
                         survey.entry, msgspec.structs.replace(facts.devices, host=name, gpu_problem=problem)
                     )
                 )
-                survey.problems += filter(None, [multi_host.gpu_problem(cluster, sites[-1])])
+                survey.add_problem(multi_host.gpu_problem(cluster, sites[-1]))
                 if name != survey.entry.label:
                     self._notices.append(f"{survey.entry.label} is the same machine as {name}")
         if any(survey.problems for survey in surveys):
@@ -124,7 +128,7 @@ class Fleet:
             self._surveys[label] for label in dict.fromkeys(slot.entry for slot in deployment.of("worker"))
         ]
         if self._spec.data and not any(survey.question.thorough for survey in working):
-            working[0].question.thorough = True
+            working[0].make_thorough()
             preflight.ask(working[:1], cluster.start_timeout, tell)
         self._check_data(working)
         self._check_local_batch(deployment)
@@ -149,7 +153,7 @@ class Fleet:
                 )
                 if findings.key[:1] not in ((), ("data",)) and findings.key[:2] not in _OF_A_HOST:
                     raise InputError(findings.problem, key=findings.key)  # The job's own fault, on any host.
-                survey.problems.append(place + findings.problem)
+                survey.add_problem(place + findings.problem)
             elif findings:
                 sound.append((survey, findings))
         infos = [msgspec.json.decode(f.info, type=DataInfo) for _, f in sound if f.info]
@@ -165,7 +169,7 @@ class Fleet:
                 problem = "another line gives this machine other data; with data.local, list a machine once"
             else:
                 problem = _other_kind(infos[index], infos[0], first)
-            survey.problems += filter(None, [problem])
+            survey.add_problem(problem)
         preflight.report(list(self._surveys.values()))
 
     def _check_local_batch(self, deployment: Deployment) -> None:
@@ -178,10 +182,12 @@ class Fleet:
             )
 
     def _far(self) -> list[tuple[HostEntry, probe.Facts]]:
+        """Returns the hosts that are not this machine."""
         here = probe.machine_id()
         return [(s.entry, s.facts) for s in self._surveys.values() if s.facts and s.facts.machine != here]
 
     def _find_address(self) -> None:
+        """Finds the address at which the other hosts reach this machine."""
         far = self._far()
         self.all_here = not far
         if named := addresses.listening_address(self._cluster.address):
@@ -210,7 +216,7 @@ class Fleet:
                     continue
 
     def _pack(self) -> None:
-        """A script outside the job's folder brings its own folder instead."""
+        """Reads the files that the hosts get: the job's folder, or the script's if that lies elsewhere."""
         main, script = self._job.path, self._spec.script
         if script and not Path(script).is_relative_to(main.parent.resolve()):
             main = Path(script)
@@ -220,7 +226,7 @@ class Fleet:
         if script:
             name = self._sent_paths["script"] = os.path.relpath(script, root)
             self._files[name] = Path(script).read_bytes()
-        for index, path in enumerate(self._spec.model.plugins or () if self._spec.model else ()):
+        for index, path in enumerate(_plugin_paths(self._spec)):
             name = self._sent_paths[f"model.plugins.{index}"] = sending.sent_name(
                 f"model.plugins.{index}", path
             )
@@ -240,7 +246,7 @@ class Fleet:
             )
 
     def links(self, members: Sequence[tuple[Slot, NodeConfig]]) -> list[SupervisorLink]:
-        """A supervisor for the coordinator, which keeps the launcher's folder, and one for each entry."""
+        """Returns a link for the coordinator's supervisor, which runs here, and one for each host."""
         cluster, replace = self._cluster, msgspec.structs.replace
         coordinator = replace(members[0][1], address=self.address)
         hosts = [SupervisorLink(coordinator.host, [coordinator])]
@@ -266,15 +272,20 @@ class Fleet:
             yield from sending.pieces(self._files, self._weights)
 
 
+def _plugin_paths(spec: JobSpec) -> list[str]:
+    return spec.model.plugins if spec.model and spec.model.plugins else []
+
+
 def _read_plugins(spec: JobSpec) -> list[bytes]:
     sources = []
-    for index, path in enumerate(spec.model.plugins or () if spec.model else ()):
+    for index, path in enumerate(_plugin_paths(spec)):
         with blame("model", "plugins", index), reading(Path(path)):
             sources.append(Path(path).read_bytes())
     return sources
 
 
 def _other_copy(found: probe.Findings, expected: probe.Findings, host: str) -> str | None:
+    """Returns how a host's copy of the shared data differs from the first host's, if it does."""
     for phase, (rows, checksum) in found.tables.items():
         due, due_checksum = expected.tables[phase]
         if (rows, checksum) != (due, due_checksum):
@@ -289,6 +300,7 @@ def _other_copy(found: probe.Findings, expected: probe.Findings, host: str) -> s
 
 
 def _other_kind(found: DataInfo, expected: DataInfo, host: str) -> str | None:
+    """Returns why a host's own data cannot train the same model as the first host's, if it cannot."""
     if found.input_shape != expected.input_shape:
         shapes = list(found.input_shape), list(expected.input_shape)
         return f"its samples have the shape {shapes[0]}, and {host}'s {shapes[1]}; make them alike"

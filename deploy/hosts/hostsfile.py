@@ -26,7 +26,7 @@ _CURLY_QUOTE = re.compile(r"(^|=)[\u2018-\u201f]")
 
 
 def read_hosts(path: Path) -> list[HostEntry]:
-    """In the file's order. Raises InputError, with the file and line of each fault."""
+    """Returns the hosts in the file's order. Raises InputError, with the file and line of each fault."""
     entries: dict[str, HostEntry] = {}
     faults = []
     for number, line in enumerate(_read(path).split("\n"), 1):
@@ -36,9 +36,10 @@ def read_hosts(path: Path) -> list[HostEntry]:
                 entries[key] = _merge(entries[key], entry) if key in entries else entry
         except ValueError as error:
             faults.append(f"{path}:{number}: {error}")
+    if len(faults) > _SHOWN_FAULTS:
+        faults[_SHOWN_FAULTS:] = [f"and {len(faults) - _SHOWN_FAULTS} more bad lines"]
     if faults:
-        more = [f"and {len(faults) - _SHOWN_FAULTS} more bad lines"] * (len(faults) > _SHOWN_FAULTS)
-        raise InputError("\n".join(faults[:_SHOWN_FAULTS] + more))
+        raise InputError("\n".join(faults))
     if not entries:
         raise InputError(f"{path} names no host; write one a line, such as `node1` or `node2 gpus=0,1`")
     if len(entries) > MAX_MEMBERS:
@@ -114,7 +115,10 @@ def _is_address(text: str) -> bool:
 
 
 def _host(word: str) -> dict[str, Any]:
-    """A name becomes an argument of ssh, so one that could be an option or shell syntax is refused."""
+    """Reads `[USER@]NAME[:WORKERS]`.
+
+    The name becomes an argument of ssh, so one that could be an option or shell syntax is refused.
+    """
     user, at, name = word.rpartition("@")
     count = None
     if bracketed := re.fullmatch(r"\[(.*)\](?::(.*))?", name):
@@ -188,7 +192,7 @@ def _gpus(word: str, value: str) -> tuple[int, ...]:
 
 
 def _merge(first: HostEntry, again: HostEntry) -> HostEntry:
-    """Each line for a host adds its workers: one, unless it gives a count or GPUs."""
+    """Joins two lines for one host. Each adds one worker, unless it gives a count or GPUs."""
     counts = [len(e.gpus or ()) or 1 if e.workers is None else e.workers for e in (first, again)]
     merged: dict[str, Any] = {"workers": sum(counts), "doubtful": max(first.doubtful, again.doubtful)}
     if merged["workers"] > MAX_MEMBERS:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from pscluster import __version__
 from pscluster.common.errors import InputError
 from pscluster.deploy.hosts import installer, routes, slurm, wheel
@@ -17,7 +19,7 @@ from pscluster.deploy.placement.host_entry import HostEntry
 from pscluster.worker.tools.terminal import Tell
 
 DATA_SECONDS = 3600.0
-"""For a host to download and read its data."""
+"""The time that a host gets to download and read its data."""
 LOOK_SECONDS = 60.0
 INSTALL_SECONDS = 1800.0
 OLDEST_PYTHON = (3, 11)
@@ -36,7 +38,7 @@ sys.exit(version != sys.argv[1])"""
 
 @dataclass
 class Survey:
-    """One host, and what is known of it."""
+    """One host, and what is known of it. `ask` fills it in, and the fleet adds the problems that it finds."""
 
     entry: HostEntry
     route: HostRoute
@@ -44,12 +46,53 @@ class Survey:
     facts: Facts | None = None
     findings: Findings | None = None
     base_python: str | None = None
-    """One that a venv could be made from."""
+    """A Python on the host from which a venv could be made."""
     problems: list[str] = field(default_factory=list)
+
+    def add_problem(self, problem: str | None) -> None:
+        if problem:
+            self.problems.append(problem)
+
+    def make_thorough(self) -> None:
+        """Makes the next question one for which the host reads all of its data."""
+        self.question = msgspec.structs.replace(self.question, thorough=True)
+
+    def note_failed_install(self, why: str) -> None:
+        self.facts, self.problems = None, [f"--install failed: {why}"]
+
+    def read(self, errand: Errand) -> None:
+        """Takes in what the probe has answered, or words why it has not."""
+        self.facts = next((answer for answer in errand.answers if isinstance(answer, Facts)), None)
+        self.findings = next((answer for answer in errand.answers if isinstance(answer, Findings)), None)
+        pythons: dict[str, tuple[tuple[int, int], str]] = {}
+        other: list[str] = []
+        for line in errand.lines:
+            if found := _FOUND.fullmatch(line):
+                pythons[found[4]] = (int(found[1]), int(found[2])), found[3]
+            elif line == _SHELL_RUNS:
+                other.clear()  # What came before is the login's own output.
+            else:
+                other.append(line)
+        self.base_python = next((path for path, (v, _) in pythons.items() if v >= OLDEST_PYTHON), None)
+        self.problems = list(self.facts.problems) if self.facts else []
+        if (number := self.entry.doubtful) and self.facts:
+            has = self.facts.devices
+            if number > max(has.cores, len(has.gpus)):
+                self.problems.append(f"it has only {has.cores} cores, so {port_or_count(number)}")
+        if errand.status is None and self.facts:
+            self.problems.append(f"it has not finished reading its data after {errand.seconds:g} s")
+        elif errand.status is None:
+            self.problems.append(f"no answer within {errand.seconds:g} s; {_try(self)}")
+        elif _SHELL_RUNS not in errand.lines:
+            self.problems.append(f"unreachable: {_last(other)}; {_try(self)}")
+        elif errand.status and not (self.findings or (self.facts and not self.question.job)):
+            self.problems.append(f"pscluster fails there: {_last(other)}; repair it, or add --install")
+        elif self.facts is None:
+            self.problems.append(_python_problem(self, pythons))
 
 
 def find_hosts(file: Path | None, ssh: str | None) -> list[HostEntry]:
-    """Those of the file, or else of the Slurm allocation. Empty for a job on this machine alone."""
+    """Returns the hosts of the file, or else of the Slurm allocation. A job on this machine has none."""
     slurm.refuse_copies()
     if file:
         return read_hosts(file)
@@ -59,7 +102,7 @@ def find_hosts(file: Path | None, ssh: str | None) -> list[HostEntry]:
 
 
 def look_at(entries: Sequence[HostEntry], file: Path | None, ssh: str | None, tell: Tell) -> list[Survey]:
-    """Only the hosts themselves, with no job in mind."""
+    """Asks the hosts about their Python and their devices, with no job in mind."""
     found = [routes.route_to(e, ssh, {}, LOOK_SECONDS) if file else slurm.route_to(e, {}) for e in entries]
     surveys = [
         Survey(entry, route, Question(via=route.via, name=entry.name, addr=entry.addr))
@@ -75,7 +118,7 @@ def _cached(word: str) -> str:
 
 
 def _search(survey: Survey) -> str:
-    """A script that runs the probe with the first Python that has this version of pscluster."""
+    """Returns a script that runs the probe with the first Python that has this version of pscluster."""
     venvs = [_cached(_OWN_LINK), *(f"{_cached('venv')}-{kind}" for kind in installer.KINDS)]
     given, installed = survey.entry.python, " ".join(f"{venv}/bin/python" for venv in venvs)
     if given:
@@ -109,13 +152,16 @@ def ask(surveys: Sequence[Survey], seconds: float, tell: Tell, *, install: bool 
     ]
     run_errands(errands, "connecting, and looking at its Python, devices and data", tell)
     for survey, errand in zip(surveys, errands, strict=True):
-        _read(survey, errand)
+        survey.read(errand)
     if install:
         ask(_install([s for s in surveys if s.base_python and _needs_install(s)], tell), seconds, tell)
 
 
 def _needs_install(survey: Survey) -> bool:
-    """A Python that the hosts file names is kept if it has this version."""
+    """Returns whether `--install` should act.
+
+    A Python that the hosts file names is kept if it has this version.
+    """
     facts = survey.facts
     if facts is None or survey.entry.python or survey.route.via == "local":
         return facts is None
@@ -138,7 +184,7 @@ def _install(surveys: Sequence[Survey], tell: Tell) -> list[Survey]:
     for survey, errand in zip(surveys, errands, strict=True):
         if errand.status != 0:
             why = f"no end after {INSTALL_SECONDS:g} s" if errand.status is None else _last(errand.lines)
-            survey.facts, survey.problems = None, [f"--install failed: {why}"]
+            survey.note_failed_install(why)
     return [survey for survey, errand in zip(surveys, errands, strict=True) if errand.status == 0]
 
 
@@ -146,37 +192,8 @@ def _last(lines: Sequence[str]) -> str:
     return " / ".join([line.strip()[:300] for line in lines if line.strip()][-3:]) or "it printed nothing"
 
 
-def _read(survey: Survey, errand: Errand) -> None:
-    survey.facts = next((answer for answer in errand.answers if isinstance(answer, Facts)), None)
-    survey.findings = next((answer for answer in errand.answers if isinstance(answer, Findings)), None)
-    pythons: dict[str, tuple[tuple[int, int], str]] = {}
-    other: list[str] = []
-    for line in errand.lines:
-        if found := _FOUND.fullmatch(line):
-            pythons[found[4]] = (int(found[1]), int(found[2])), found[3]
-        elif line == _SHELL_RUNS:
-            other.clear()  # What came before is the login's own output.
-        else:
-            other.append(line)
-    survey.base_python = next((path for path, (v, _) in pythons.items() if v >= OLDEST_PYTHON), None)
-    survey.problems = list(survey.facts.problems) if survey.facts else []
-    if (number := survey.entry.doubtful) and survey.facts:
-        has = survey.facts.devices
-        if number > max(has.cores, len(has.gpus)):
-            survey.problems.append(f"it has only {has.cores} cores, so {port_or_count(number)}")
-    if errand.status is None and survey.facts:
-        survey.problems.append(f"it has not finished reading its data after {errand.seconds:g} s")
-    elif errand.status is None:
-        survey.problems.append(f"no answer within {errand.seconds:g} s; {_try(survey)}")
-    elif _SHELL_RUNS not in errand.lines:
-        survey.problems.append(f"unreachable: {_last(other)}; {_try(survey)}")
-    elif errand.status and not (survey.findings or (survey.facts and not survey.question.job)):
-        survey.problems.append(f"pscluster fails there: {_last(other)}; repair it, or add --install")
-    elif survey.facts is None:
-        survey.problems.append(_python_problem(survey, pythons))
-
-
 def _try(survey: Survey) -> str:
+    """Returns what the user should try when a host cannot be reached."""
     if survey.route.via == "srun":
         return f"check that `srun {' '.join(slurm.step_on(survey.entry))} true` works"
     if number := survey.entry.doubtful:

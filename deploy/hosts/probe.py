@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class Question(msgspec.Struct, kw_only=True):
+    """What the launcher wants to know of a host."""
+
     via: str
     name: str
     addr: str | None = None
@@ -31,7 +33,7 @@ class Question(msgspec.Struct, kw_only=True):
     """The job as JSON, if this host may need its data."""
     only_with_gpu: bool = False
     thorough: bool = False
-    """Read all of the data, rather than enough to compare it with another host's."""
+    """Whether to read all of the data, rather than enough to compare it with another host's."""
     data: str | None = None
     home: str = ""
     """The user's home on the launcher's machine."""
@@ -42,6 +44,8 @@ class Question(msgspec.Struct, kw_only=True):
 
 
 class Facts(msgspec.Struct, tag=True):
+    """The first answer, which describes the host itself."""
+
     machine: str
     python: str
     digest: str
@@ -53,6 +57,8 @@ class Facts(msgspec.Struct, tag=True):
 
 
 class Findings(msgspec.Struct, tag=True):
+    """The second answer, which describes the job's data on the host."""
+
     paths: dict[str, str] = {}
     """By key, the job's files that lie elsewhere on this host."""
     info: str = ""
@@ -64,7 +70,7 @@ class Findings(msgspec.Struct, tag=True):
 
 
 def machine_id() -> str:
-    """Equal for processes that share a kernel, a network and a host name. Cloned machines differ in it."""
+    """Returns a text that is equal for processes that share a kernel, a network and a host name."""
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
@@ -72,7 +78,10 @@ def machine_id() -> str:
 
 
 def _addresses(question: Question) -> tuple[str | None, str | None]:
-    """This host's and the launcher's. A host's own name may resolve to 127.0.1.1, so that comes last."""
+    """Returns this host's address and the launcher's.
+
+    A host's own name may resolve to 127.0.1.1, so that is tried last.
+    """
     mine = launcher = None
     ends = os.environ.get("SSH_CONNECTION", "").replace("::ffff:", "").split()
     if question.via == "ssh" and len(ends) == 4:
@@ -100,7 +109,11 @@ def _facts(question: Question) -> Facts:
 
 
 def _find(path: str, key: Key, question: Question, *, in_data: bool) -> str:
-    """Under `data=`, the longest tail of `path` that is there. Otherwise `path`, or its like in this home."""
+    """Returns where a file of the job lies on this host, or raises InputError.
+
+    Under `data=` that is the longest tail of `path` that exists there. Otherwise it is `path` itself, or the
+    same place below this host's home.
+    """
     given = Path(path)
     if question.data and in_data:
         folder = Path(os.path.expanduser(question.data)).absolute()

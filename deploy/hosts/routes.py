@@ -24,21 +24,23 @@ Via = Literal["ssh", "srun", "local"]
 
 
 def quote(text: str) -> str:
-    """One word of a `HostRoute`'s script, whatever it holds."""
+    """Returns the text as one word of a route's script, whatever it holds, newlines included."""
     return '"$_ps_nl"'.join(map(shlex.quote, text.split("\n")))
 
 
 @dataclass(frozen=True)
 class HostRoute:
+    """The command that leads to a shell on one host. `RemoteProcess` runs it."""
+
     via: Via
     command: Sequence[str]
     exports: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Set on the host."""
+    """The variables that are set on the host."""
     env: Mapping[str, str] | None = field(default=None, repr=False)
-    """Of `command` itself, if not this process's."""
+    """The environment of `command` itself, if it is not this process's."""
 
     def opening(self, script: str) -> bytes:
-        """What to write to the command's input so that it runs `script`, which gets the rest of the input."""
+        """Returns the line that makes the shell run `script`, which gets the rest of the input."""
         exports = [f"export {name}={quote(value)}" for name, value in self.exports.items()]
         # `echo` ends a line that a login script left unfinished.
         return os.fsencode("; ".join(["echo", _PRELUDE, *exports, script]) + "\n")
@@ -48,7 +50,7 @@ HERE = HostRoute("local", ("/bin/sh", *SHELL[1:]))
 
 
 def exports(names: Sequence[str], notices: list[str]) -> dict[str, str]:
-    """The values of the variables that `cluster.env` lists."""
+    """Returns the values of the variables that `cluster.env` lists."""
     for index, name in enumerate(names):
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise InputError(
@@ -61,13 +63,16 @@ def exports(names: Sequence[str], notices: list[str]) -> dict[str, str]:
 
 
 def is_here(entry: HostEntry, ssh: str | None) -> bool:
-    """With a command of the user's own, only `localhost` is taken at its word."""
+    """Returns whether the host is this machine. With an `--ssh` of the user's own, only `localhost` is."""
     own = () if ssh else ("127.0.0.1", "::1", socket.gethostname().lower())
     return entry.name.lower() in ("localhost", *own) and not entry.user and not entry.port
 
 
 def route_to(entry: HostEntry, ssh: str | None, variables: Mapping[str, str], patience: float) -> HostRoute:
-    """ssh outlasts a silence of `patience` seconds, whatever the user's configuration says."""
+    """Returns the route to a host.
+
+    Its ssh outlasts a silence of `patience` seconds, whatever the user's configuration says.
+    """
     if is_here(entry, ssh):
         return HostRoute("local", HERE.command, variables)
     try:

@@ -21,7 +21,7 @@ _FOREIGN_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 
 
 def _is_source_folder(path: Path) -> bool:
-    """Not an environment, and not a run's folder, whose ticket holds that job's secret."""
+    """Returns False for an environment, and for a run's folder, whose ticket holds a secret."""
     if (
         path.name in _FOREIGN_FOLDERS
         or os.path.exists(path / "pyvenv.cfg")
@@ -32,7 +32,7 @@ def _is_source_folder(path: Path) -> bool:
 
 
 def _walk(root: Path) -> Iterator[os.DirEntry[str]]:
-    """Nearest first. Links to folders are not followed."""
+    """Yields what lies below the folder, nearest first. Links to folders are not followed."""
     folders = deque([root])
     while folders:
         with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
@@ -44,7 +44,10 @@ def _walk(root: Path) -> Iterator[os.DirEntry[str]]:
 
 
 def sources(job: Path, notices: list[str]) -> dict[str, bytes]:
-    """The job's file and the source files below its folder, by relative path. A limit gives a notice."""
+    """Returns the job's file and the source files below its folder, by relative path.
+
+    If it reaches a limit, it adds a notice.
+    """
     files: dict[str, bytes] = {}
     total = 0
     for seen, entry in enumerate(_walk(job.parent)):
@@ -66,7 +69,7 @@ def sources(job: Path, notices: list[str]) -> dict[str, bytes]:
 
 
 def weights_by_key(spec: JobSpec) -> dict[str, str]:
-    """The files of `model.weights`, by their keys for `JobSpec.with_paths`."""
+    """Returns the files of `model.weights`, by their keys for `JobSpec.with_paths`."""
     weights = spec.model.weights if spec.model else None
     if isinstance(weights, str):
         return {"model.weights": weights}
@@ -74,12 +77,15 @@ def weights_by_key(spec: JobSpec) -> dict[str, str]:
 
 
 def sent_name(key: str, path: str) -> str:
-    """Where the file of that key lies in a work folder. It keeps its name, which messages show."""
+    """Returns where the file of that key lies in a work folder. It keeps its name, which messages show."""
     return f"{_SENT}/{key}/{os.fsencode(os.path.basename(path)).decode(errors='replace')}"
 
 
 def pieces(files: Mapping[str, bytes], weights: Mapping[str, str]) -> Iterator[SentPiece]:
-    """`weights` has paths by key, and they are read as they are sent. Raises OSError."""
+    """Yields the orders that send the files and the weights.
+
+    The weights' files are read only as they are sent, which may raise OSError.
+    """
     for name, data in files.items():
         for start in range(0, len(data) or 1, PIECE_BYTES):
             yield SentPiece(name, data[start : start + PIECE_BYTES])

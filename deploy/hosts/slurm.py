@@ -25,7 +25,10 @@ _GPU_REQUESTS = ("GPUS", "GPUS_PER_TASK", "GPUS_PER_SOCKET", "NTASKS_PER_GPU", "
 
 
 def expand(nodes: str, variable: str = NODES) -> list[str]:
-    """`gpu[08-10,12],login` gives gpu08, gpu09, gpu10, gpu12 and login. Raises InputError."""
+    """Returns the names in a list of nodes, or raises InputError.
+
+    For example, `gpu[08-10],login` gives gpu08, gpu09, gpu10 and login.
+    """
     fault = InputError(f"${variable} is {nodes[:80]!r}, which is no list of nodes; unset it, or use --hosts")
     if not re.fullmatch(f"{_PART}(?:,{_PART})*", nodes):
         raise fault
@@ -72,7 +75,10 @@ def allocation() -> list[HostEntry]:
 
 
 def _other_tasks_have_gpus(node: str) -> bool:
-    """The shell of `srun -n4 --gpus-per-task=1 --pty bash` sees only the first task's GPU."""
+    """Returns whether the node has allocated GPUs that this task does not see.
+
+    The shell of `srun -n4 --gpus-per-task=1 --pty bash` sees only the first task's GPU.
+    """
     if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1" or "SLURM_STEP_GPUS" not in os.environ:
         return False
     own = os.environ["SLURM_STEP_GPUS"].split(",")
@@ -93,7 +99,7 @@ def refuse_copies() -> None:
 
 @functools.cache
 def _scontrol(*words: str) -> str:
-    """Raises InputError."""
+    """Returns the output of scontrol, or raises InputError."""
     command = ["scontrol", *words]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
@@ -116,7 +122,10 @@ def _gpus_by_node(job: str) -> dict[str, int]:
 
 
 def _gpu_options(entry: HostEntry) -> list[str]:
-    """A step inherits the job's request, which is right for one node only if it was made per node."""
+    """Returns the options of srun that give a step its node's GPUs.
+
+    Without them a step inherits the job's request, which is right for one node only if it was made per node.
+    """
 
     def value(name: str) -> str:
         plain = f"SLURM_{name}"
@@ -141,7 +150,7 @@ def step_on(entry: HostEntry) -> list[str]:
 
 
 def route_to(entry: HostEntry, variables: Mapping[str, str]) -> HostRoute:
-    """A step of one task that has all of the allocation's cores and GPUs on that node."""
+    """Returns the route through a step of one task that has all the allocated cores and GPUs of that node."""
     step = [*step_on(entry), "--whole", "--overlap", *_gpu_options(entry)]
     streams = ["--mpi=none", "--export=ALL", "--quiet", "--job-name=pscluster"]
     env = {name: value for name, value in os.environ.items() if not _WHOLE_JOB.fullmatch(name)}

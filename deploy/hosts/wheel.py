@@ -15,7 +15,7 @@ _ABOUT = b"Wheel-Version: 1.0\nGenerator: pscluster\nRoot-Is-Purelib: true\nTag:
 
 
 def _package_files() -> dict[str, Path]:
-    """In a checkout, the package's folders are links."""
+    """Returns the package's files by their names in a wheel. In a checkout, its folders are links."""
     root, files = Path(pscluster.__file__).parent, {}
     for folder, children, names in os.walk(root, followlinks=True):
         children[:] = [child for child in children if child != "__pycache__" and child[0] != "."]
@@ -27,7 +27,7 @@ def _package_files() -> dict[str, Path]:
 
 @functools.cache
 def code_digest() -> str:
-    """Tells two commits of one version apart."""
+    """Returns a digest of the source, which tells two commits of one version apart."""
     digest = hashlib.sha256()
     for name, path in _package_files().items():
         if path.suffix in (".py", ".cu"):
@@ -36,7 +36,7 @@ def code_digest() -> str:
 
 
 def build() -> bytes:
-    """Needs no build tool and no network. Raises InputError."""
+    """Returns the wheel's bytes, or raises InputError. It needs no build tool and no network."""
     import importlib.metadata
     import zipfile
 

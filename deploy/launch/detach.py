@@ -25,7 +25,10 @@ def _record(folder: RunFolder) -> Path:
 
 @contextlib.contextmanager
 def findable(folder: RunFolder) -> Iterator[None]:
-    """The record is locked while this process lives, so a stale one never names a stranger."""
+    """Records this process in the run's folder for the block, so that `--stop` finds it.
+
+    The record is locked while this process lives, so a stale one never names a stranger.
+    """
     try:
         record = _record(folder).open("wb", buffering=0)
         fcntl.flock(record, fcntl.LOCK_EX)  # `stop` holds it only for an instant.

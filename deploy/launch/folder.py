@@ -18,7 +18,7 @@ RUNS = Path("runs")
 
 
 def choose_folder(job: LoadedJob, out: Path | None, resume: bool) -> RunFolder:
-    """Only looks. Raises InputError if the folder cannot be used as asked."""
+    """Returns the run's folder without changing it. Raises InputError if it cannot be used as asked."""
     folder = _find_folder(job, out, resume)
     if not is_utf8(folder.path):  # The members get the path in messages, which hold only UTF-8.
         cure = "rename the folder whose name has the `?`" + ("" if resume else ", or choose another --out")
@@ -53,7 +53,7 @@ def _find_folder(job: LoadedJob, out: Path | None, resume: bool) -> RunFolder:
 
 
 def _contents(folder: Path) -> list[Path]:
-    """The root of an empty file system counts as an empty folder."""
+    """Returns what is in the folder. The root of an empty file system counts as empty."""
     return [path for path in folder.iterdir() if path.name != "lost+found"]
 
 
@@ -65,7 +65,7 @@ def _remove(path: Path) -> None:
 
 
 class FolderTaken(InputError):
-    """Another job came first."""
+    """Another job has taken the folder first."""
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(f"another job is running in {folder.path}; stop it, or choose another --out")
@@ -77,7 +77,9 @@ def lock_folder(folder: RunFolder, *, shared: bool, new: bool = False) -> int:
     The coordinators of one `ps-node` job share the lock.
     """
     try:
-        lock = os.open(folder.marker, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC | os.O_EXCL * new, 0o666)
+        lock = os.open(
+            folder.marker, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC | (os.O_EXCL if new else 0), 0o666
+        )
         fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except (BlockingIOError, FileExistsError):
         raise FolderTaken(folder) from None

@@ -30,7 +30,7 @@ class _Load:
     name: bytes = b""
     file: BinaryIO | None = None
     links: dict[Path, bytes] = field(default_factory=dict)
-    """They are made last, so that no file is written through one."""
+    """The links and their destinations. They are made last, so that no file is written through one."""
     problem: str = ""
 
     def add(self, piece: FilePiece) -> None:
@@ -68,7 +68,7 @@ def _is_folder(path: Path) -> bool:
 
 
 def _merge(source: Path, target: Path) -> None:
-    """A different file of the same name, as from before a resume, is kept under another name."""
+    """Moves files into `target`. A different file of the same name, as from before a resume, is renamed."""
     if _is_folder(source):
         if os.path.lexists(target) and not _is_folder(target):
             set_aside(target)
@@ -82,7 +82,10 @@ def _merge(source: Path, target: Path) -> None:
 
 
 class _HostOutputs:
-    """One host's. `take` is called from that host's thread, so a slow disk holds the sender back."""
+    """Receives one host's files, and owns them until they are stored.
+
+    `JobOutputs` calls it, and `take` runs in the thread of the host's link.
+    """
 
     def __init__(self, host: SupervisorLink, folder: RunFolder) -> None:
         self.host, self._folder = host, folder

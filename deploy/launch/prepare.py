@@ -20,7 +20,7 @@ from pscluster.deploy.launch.folder import choose_folder
 from pscluster.deploy.membership import private_zookeeper
 from pscluster.deploy.placement import devices
 from pscluster.deploy.placement.memory_check import check_fit
-from pscluster.deploy.placement.one_host import Deployment, check_team, on_this_host
+from pscluster.deploy.placement.one_host import Deployment, check_sync, on_this_host
 from pscluster.worker.tools.terminal import table, tell
 
 
@@ -89,7 +89,7 @@ def prepare(request: LaunchRequest) -> LaunchPlan:
             plan = _plan_across_hosts(job, folder, fleet, request)
         else:
             plan = _plan_here(job, folder)
-        check_team(spec.sync, len(plan.deployment.of("worker")), len(plan.deployment.of("server")))
+        check_sync(spec.sync, len(plan.deployment.of("worker")), len(plan.deployment.of("server")))
         if not request.dry_run:
             _check_status_port(spec.cluster)
     plan.job.check_snapshot()
@@ -124,7 +124,7 @@ def _plan_across_hosts(
 ) -> LaunchPlan:
     spec = job.spec
     if request.dry_run:
-        deployment = fleet.imagine()
+        deployment = fleet.plan_unseen()
         if _has_data_here(spec):
             job = job.with_model()
         else:

@@ -33,7 +33,7 @@ _TRAINING_KEYS: list[Key] = [
     ("optimizer",),
     ("sync",),
 ]
-"""These act only through further steps."""
+"""A change of these keys takes effect only if there are steps left."""
 
 
 def check_resumable(
@@ -76,7 +76,7 @@ def check_resumable(
 
 
 def _earlier_job(folder: RunFolder) -> JobSpec | None:
-    """None if the file is lost or broken, and the job comes from elsewhere."""
+    """Returns the job that the run had, or None if its file is lost or broken."""
     try:
         return load_job(str(folder.job)).spec
     except InputError:
@@ -84,6 +84,7 @@ def _earlier_job(folder: RunFolder) -> JobSpec | None:
 
 
 def _changes(old: Any, new: Any, key: Key = ()) -> Iterator[tuple[Key, Any, Any]]:
+    """Yields the key, the old value and the new value of each difference between two jobs."""
     if isinstance(old, list) and isinstance(new, list) and key == ("model", "layers"):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):
@@ -122,13 +123,13 @@ def _check_keys(checkpoint: Checkpoint, earlier: JobSpec, spec: JobSpec, model: 
 
 
 def _check_classes(checkpoint: Checkpoint, stored: DataInfo | None, spec: JobSpec, model: Model) -> None:
-    """Output number i stands for class number i. Only a list in the job can give that class another name."""
+    """Refuses a change in the class that an output stands for. Only a list in the job can rename a class."""
     before = checkpoint.manifest.classes or (stored.class_names if stored else ())
     numbers = {name: number for number, name in enumerate(model.classes)}
     listed = bool(spec.data and spec.data.train.classes)
     for number, (old, new) in enumerate(zip(before, model.classes, strict=False)):
         if old != new and (old in numbers or new in before or not listed):
-            names = ", ".join(before[:20]) + ", ..." * (len(before) > 20)
+            names = ", ".join(before[:20]) + (", ..." if len(before) > 20 else "")
             raise InputError(
                 f"output {number} of the run stands for {old!r}, and would come to stand for {new!r}. If a "
                 f"class was only renamed, list the classes here in the run's order, which is [{names}]; "

@@ -23,7 +23,10 @@ def append_event(folder: RunFolder, kind: str, text: str, **facts: object) -> No
 
 
 class Transcript:
-    """A script's own lines are shown as they come. A warning or a traceback is shown only the first time."""
+    """Logs each line that the monitor gets from a member or a host, and shows those that a user needs.
+
+    A script's own lines are shown as they come. A warning or a traceback is shown only the first time.
+    """
 
     def __init__(self, folder: RunFolder, display: Display) -> None:
         self._folder, self._display = folder, display

@@ -25,7 +25,7 @@ STEADY_SECONDS = 10.0
 
 
 def _class_path() -> str | None:
-    """$ZOOKEEPER_HOME is an unpacked release, and overrules Debian's package."""
+    """Returns ZooKeeper's class path. An unpacked release in $ZOOKEEPER_HOME overrules Debian's package."""
     home = os.environ.get("ZOOKEEPER_HOME")
     if home:
         return f"{home}/lib/*:{home}/*" if any(Path(home).glob("**/zookeeper*.jar")) else None
@@ -33,7 +33,7 @@ def _class_path() -> str | None:
 
 
 def find() -> list[str]:
-    """The command that starts ZooKeeper. Raises InputError."""
+    """Returns the command that starts ZooKeeper. Raises InputError."""
     java = shutil.which("java", path=f"{os.environ.get('JAVA_HOME', '/nonexistent')}/bin") or shutil.which(
         "java"
     )
@@ -52,7 +52,10 @@ def find() -> list[str]:
 
 @contextlib.contextmanager
 def private_zookeeper(command: list[str], address: str, session_timeout: float, log: Path) -> Iterator[str]:
-    """Gives its address at once: it starts while the members do, and they wait for it."""
+    """Runs a ZooKeeper for the block, and yields its address at once.
+
+    It starts while the members do, and they wait for it.
+    """
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.socket(family) as reservation, log.open("ab") as output:
         # Bound but not listening, the port is kept from others, while ZooKeeper may still take it.
@@ -97,7 +100,10 @@ def _die_with_parent() -> None:
 
 
 def _keep(config: str, command: list[str]) -> None:
-    """Sessions and znodes are on the disk, so they outlive a restart."""
+    """Runs ZooKeeper until this process's input ends, and restarts it if it dies.
+
+    Sessions and znodes are on the disk, so they outlive a restart.
+    """
     for number in (signal.SIGTERM, signal.SIGHUP):  # The launcher needs ZooKeeper to save a last checkpoint.
         signal.signal(number, lambda *_: None)
     with tempfile.TemporaryDirectory(prefix="pscluster-zookeeper-") as folder:

@@ -25,6 +25,8 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 
 class Ticket(msgspec.Struct, frozen=True):
+    """All that a member needs to join a job. It holds the secret, which its `repr` leaves out."""
+
     job_id: str
     secret: str
     registry: str
@@ -48,7 +50,7 @@ class Ticket(msgspec.Struct, frozen=True):
 
 @contextlib.contextmanager
 def _private_draft(path: Path, data: bytes, mode: int = 0o600) -> Iterator[Path]:
-    """A complete file beside `path` that was never open to other users."""
+    """Yields a complete file beside `path` that was never open to other users."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
@@ -80,7 +82,7 @@ def _read(path: Path) -> bytes:
 
 
 def read_ticket(place: Path) -> Ticket:
-    """`place` is a running job's folder, or a copy of its ticket."""
+    """Reads the ticket in a running job's folder, or a copy of one. Raises InputError."""
     path = place / TICKET if os.path.isdir(place) else place
     try:
         ticket = msgspec.json.decode(_read(path), type=Ticket)
@@ -107,7 +109,7 @@ def read_ticket(place: Path) -> Ticket:
 
 
 def check_name(name: str, place: str) -> str:
-    """Names become znodes and file names."""
+    """Returns the name if it can be that of a znode and of a file. Raises InputError if not."""
     if not _NAME.fullmatch(name):
         raise InputError(f"{place}: {name!r} is no name; use up to 128 letters, digits, `_`, `.` and `-`")
     return name
@@ -129,7 +131,10 @@ def ensure_secret(path: Path, mode: int = 0o600) -> None:
 
 
 def find_secret(file: Path | None) -> tuple[str, str]:
-    """The secret, and where it came from: `file`, the environment, or the user's own file, made on demand."""
+    """Returns the secret and where it came from.
+
+    That is `file`, the environment, or else the user's own secret file, which is made if it is missing.
+    """
     given = os.environ.get(SECRET_VARIABLE)
     if file and given is not None:
         raise InputError(f"both --secret-file and ${SECRET_VARIABLE} give a secret; drop one")

@@ -14,7 +14,7 @@ from pscluster.worker.tools.measure.workload import ChosenDevice
 
 
 def device_name(text: str) -> str:
-    """As `open_device` wants it."""
+    """Returns the value of `--device` as `cpu` or `cuda:N`, or raises InputError."""
     if (given := text.strip().lower()) == "cpu":
         return given
     if not (named := re.fullmatch(r"(?:cuda|gpu)(?::([0-9]{1,4}))?", given)):
@@ -30,7 +30,10 @@ def choose_device(
     *,
     real: bool = True,
 ) -> ChosenDevice:
-    """By default, where the job's first worker would run. Unless it is to be `real`, a GPU need not exist."""
+    """Returns the device that is asked for, or else that of the job's first worker.
+
+    Unless it has to be `real`, a GPU need not exist.
+    """
     name, notices = None if device is None else device_name(device), list[str]()
     found = devices.look(gpus=name != "cpu" if name else cluster.gpus != "none")
     if device and ":" not in device and name != "cpu" and found.usable:
@@ -49,7 +52,7 @@ def choose_device(
 
 
 def gpus_for(device: str) -> str | list[int]:
-    """`cluster.gpus` for workers that all use that device; a plain `cuda` stands for all GPUs."""
+    """Returns the `cluster.gpus` that puts all workers on that device. A plain `cuda` stands for all GPUs."""
     if (name := device_name(device)) == "cpu":
         return "none"
     return [int(name.removeprefix("cuda:"))] if ":" in device else "only"

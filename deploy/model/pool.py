@@ -32,9 +32,9 @@ from pscluster.worker.tools.predict.scorer import BatchResult, Data, Task
 from pscluster.worker.tools.terminal import Tell
 
 IN_FLIGHT = 2
-"""Batches that one process has at a time: one to compute, and one on its way."""
+"""A process has so many batches at a time: one to compute, and one on its way."""
 WAITING_BYTES = 256 << 20
-"""Of answers that wait for an earlier one."""
+"""No new batch is dealt while the answers that wait for an earlier one take so many bytes."""
 PIECE_VALUES = 1 << 20
 
 
@@ -49,7 +49,7 @@ class ScorerSlot(NamedTuple):
 def cluster_for(
     cluster: ClusterSpec, device: str | None, threads: int | None, workers: int | None
 ) -> ClusterSpec:
-    """The job's section, with the options in place of its counts."""
+    """Returns the job's `cluster` section, with the options in place of its counts."""
     gpus = gpus_for(device) if device is not None else cluster.gpus
     counts = {"workers": workers, "cpu_workers": 0, "servers": None, "replicas": None}
     return cluster.model_copy(update={**counts, "gpus": gpus, "threads": threads or cluster.threads})
@@ -68,7 +68,10 @@ def slots_here(cluster: ClusterSpec, tell: Tell) -> list[ScorerSlot]:
 
 
 def slots_on(hosts: Path, ssh: str | None, cluster: ClusterSpec, tell: Tell) -> list[ScorerSlot]:
-    """The workers that a job would have on those hosts. Raises InputError if any host is of no use."""
+    """Returns the workers that a job would have on those hosts.
+
+    Raises InputError if any host is of no use.
+    """
     entries = [dataclasses.replace(e, servers=None) for e in read_hosts(hosts) if e.workers != 0]
     notices: list[str] = []
     surveys = {survey.entry.label: survey for survey in preflight.look_at(entries, hosts, ssh, tell)}
@@ -76,7 +79,7 @@ def slots_on(hosts: Path, ssh: str | None, cluster: ClusterSpec, tell: Tell) -> 
         multi_host.Site(s.entry, replace(s.facts.devices, host=k)) for k, s in surveys.items() if s.facts
     ]
     for site in sites:
-        surveys[site.entry.label].problems += filter(None, [multi_host.gpu_problem(cluster, site)])
+        surveys[site.entry.label].add_problem(multi_host.gpu_problem(cluster, site))
     preflight.report(list(surveys.values()))
     deployment = multi_host.across_hosts(cluster, sites, str(hosts), ["workers"])
     variables = routes.exports(cluster.env, notices)
@@ -167,7 +170,7 @@ class ScorerPool:
         self._answer_bytes = 1
 
     def answers(self, data: Data, count: int) -> Generator[BatchResult, None, None]:
-        """No process is left when it ends or is closed."""
+        """Yields each batch's result in order. No process is left when it ends or is closed."""
         setup, fresh = messages.Setup.of(self._task), iter(self._task.batches(count))
         try:
             for place in self._places:

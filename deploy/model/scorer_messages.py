@@ -18,6 +18,8 @@ Dtype = Literal["uint8", "float32", "int64"]
 
 
 class Packed(msgspec.Struct):
+    """An array as it travels in a message."""
+
     dtype: Dtype
     shape: tuple[int, ...]
     data: memoryview
@@ -32,6 +34,8 @@ class Packed(msgspec.Struct):
 
 
 class PackedForm(msgspec.Struct):
+    """An input's `Form` as it travels in a message."""
+
     stored: tuple[int, ...]
     dtype: Dtype
     terms: dict[str, Packed]

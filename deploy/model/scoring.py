@@ -24,6 +24,8 @@ from pscluster.worker.tools.predict.task import make_task
 
 
 class ScoringOptions(NamedTuple):
+    """The options that say on which devices and hosts samples are scored."""
+
     device: str | None = None
     threads: int | None = None
     workers: int | None = None
@@ -48,7 +50,7 @@ def open_scorer(opened: OpenedModel, where: ScoringOptions, task: Task, weights:
 def scoring(
     opened: OpenedModel, where: ScoringOptions, task: Task, data: Data, count: int
 ) -> Iterator[Iterator[BatchResult]]:
-    """The answers for the first `count` samples, in their order."""
+    """Gives an iterator over the results for the first `count` samples, in their order."""
     if where.spreads and tables_of(task.graph):
         raise InputError(
             "a model with sharded tables is scored beside their files; drop --workers and --hosts"
@@ -128,5 +130,6 @@ def describe_test(found: dict[str, Any]) -> str:
     lines = [
         f"{name.removeprefix(found['phase'] + '_')} = {value:.6g}" for name, value in found["metrics"].items()
     ]
-    right = f"{found['correct']:,} of " if "correct" in found else ""
-    return "\n".join([*lines, f"{right}{found['samples']:,} samples{' right' * bool(right)}"])
+    samples = f"{found['samples']:,} samples"
+    lines.append(f"{found['correct']:,} of {samples} right" if "correct" in found else samples)
+    return "\n".join(lines)

@@ -25,11 +25,13 @@ from pscluster.worker.tools.opened_model import OpenedModel
 from pscluster.worker.tools.output_file import check_spared, replacing
 
 WARM_STEPS = 5
-"""They are left out, since the first steps compile kernels and record graphs."""
+"""So many first steps are not traced, since they compile kernels and record graphs."""
 POLL_SECONDS, STRAGGLER_SECONDS, STOP_SECONDS = 0.2, 10.0, 15.0
 
 
 class TraceOptions(NamedTuple):
+    """The options of `ps-model time` that change the traced job."""
+
     overrides: Sequence[str]
     device: str | None
     threads: int | None
@@ -39,7 +41,7 @@ class TraceOptions(NamedTuple):
     ssh: str | None
 
     def launch_arguments(self) -> list[str]:
-        """For ps-launch."""
+        """Returns these options as arguments of ps-launch."""
         keys = {"cluster.threads": self.threads, "cluster.workers": self.workers, "train.batch": self.batch}
         texts = [*self.overrides, *(f"{key}={value}" for key, value in keys.items() if value)]
         texts += [] if self.device is None else [f"cluster.gpus={gpus_for(self.device)}"]
@@ -48,7 +50,7 @@ class TraceOptions(NamedTuple):
 
 
 def write_trace(opened: OpenedModel, options: TraceOptions, count: int, path: Path) -> dict[str, Any]:
-    """Returns a summary."""
+    """Runs the job, writes `count` of its steps to `path` as a trace, and returns a summary."""
     check_spared(path, opened, [options.hosts] if options.hosts else [])
     with replacing(path) as part:
         members = _record(opened.name, opened.spec, options.launch_arguments(), count)
@@ -64,14 +66,16 @@ def _steps(spec: JobSpec, count: int) -> range:
 
 
 def _record(job: str, spec: JobSpec, options: Sequence[str], count: int) -> dict[str, TracedMember]:
-    """`options` are for ps-launch, which keeps all the job's deadlines."""
+    """Runs ps-launch with these `options`, and returns what each member has traced.
+
+    The launcher keeps all the job's deadlines.
+    """
     steps, names = _steps(spec, count), json.dumps([*spec.cluster.env, trace.VARIABLE])
     with tempfile.TemporaryDirectory(prefix="pscluster-trace-") as scratch, tempfile.TemporaryFile() as said:
         folder = RunFolder(Path(scratch, "run"))
         keys = [f"cluster.env={names}", "cluster.status_port=0"]
-        keys += ["checkpoint.export=null"] * bool(
-            spec.checkpoint.export
-        )  # It may replace the user's snapshots.
+        if spec.checkpoint.export:
+            keys.append("checkpoint.export=null")  # An export might replace the user's snapshots.
         command = [sys.executable, "-P", "-m", "pscluster.deploy.cli.launch", *options]
         launcher = subprocess.Popen(
             [*command, *(f"--set={key}" for key in keys), "--out", str(folder.path), "--", job],
@@ -109,7 +113,7 @@ def _follow(launcher: "subprocess.Popen[bytes]", folder: RunFolder) -> None:
 
 
 def _stop(launcher: "subprocess.Popen[bytes]") -> None:
-    """The second Ctrl-C spares the checkpoint."""
+    """Sends Ctrl-C twice, so that the job ends without saving a checkpoint."""
     for seconds in (2 * ECHO_SECONDS, STOP_SECONDS):
         launcher.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -150,7 +154,9 @@ def describe(summary: dict[str, Any]) -> str:
             text += "; its clock could not be set against the others"
         elif member["clock_error_ms"]:
             text += f"; its clock is set to within {member['clock_error_ms']:.3f} ms"
-        lines.append(text + "; some of its spans are missing" * (not member["complete"]))
+        if not member["complete"]:
+            text += "; some of its spans are missing"
+        lines.append(text)
     if len(summary["members"]) == 1:
         lines.append("The job has one worker and no server. To trace an exchange, add --workers 2.")
     return "\n".join([*lines, f"wrote {summary['trace']}; open it in Perfetto or chrome://tracing"])

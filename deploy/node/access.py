@@ -20,7 +20,7 @@ from pscluster.common.registry.entry import Clerk, Locked
 from pscluster.common.registry.znodes import check_address
 from pscluster.deploy.hosts.addresses import check_listening
 from pscluster.deploy.membership.tickets import SECRET_VARIABLE, Ticket, check_name, find_secret, read_ticket
-from pscluster.deploy.node.forked_check import apart
+from pscluster.deploy.node.forked_check import in_fork
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class NotYet(Exception):
-    """The message says what is missing."""
+    """Something is missing that may still come. The message says what."""
 
 
 def patiently(attempt: Callable[[], T], seconds: float) -> T:
@@ -53,6 +53,8 @@ def patiently(attempt: Callable[[], T], seconds: float) -> T:
 
 @dataclass(frozen=True)
 class Access:
+    """A node's way to its job: the ticket, and the questions that it puts to ZooKeeper before it starts."""
+
     ticket: Ticket
     source: str
     """Where the secret came from."""
@@ -66,7 +68,9 @@ class Access:
         return Keys(self.ticket.secret, self.ticket.job_id)
 
     def ask(self, question: Callable[[Clerk], T], kind: type[T], seconds: float) -> T:
-        """Puts `question` to ZooKeeper, `patiently` and `apart`."""
+        """Puts `question` to ZooKeeper from a fork, and repeats it for up to `seconds` until it has an
+        answer.
+        """
         ticket = self.ticket
 
         def converse() -> T:
@@ -84,10 +88,10 @@ class Access:
                     "For a job of your own, choose another --job-name"
                 ) from None
 
-        return apart(explained, kind)
+        return in_fork(explained, kind)
 
     def has_ended(self, run: str) -> bool:
-        """Whether ZooKeeper says that this run is over. In doubt, it is not."""
+        """Returns whether ZooKeeper says that this run is over. Without an answer, it returns False."""
 
         def question(clerk: Clerk) -> bool:
             entry = clerk.look()
@@ -118,7 +122,10 @@ def by_ticket(run: Path) -> Access:
 
 
 def identity(role: Role, name: str | None, host: str | None) -> tuple[str, str]:
-    """A container's first process gets the same name each time that the container is started."""
+    """Returns the member's name and its host's.
+
+    A container's first process gets the same name each time that the container is started.
+    """
     if host is not None and not (host and host.isprintable() and len(host) < 256):
         raise InputError(f"--host: {host!r} is no name for a host; give a word such as rack1-node3")
     host = host or socket.gethostname()
@@ -130,12 +137,17 @@ def identity(role: Role, name: str | None, host: str | None) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Listening:
+    """Where a coordinator or a server listens, and the address that it gives to others."""
+
     address: str | None = None
     bind: str | None = None
     port: int = 0
 
     def checked(self, registry: str | None) -> "Listening":
-        """The route to the `registry` gives the default address; with None, that is left for later."""
+        """Returns these settings with their defaults, after a trial of listening.
+
+        The route to the `registry` gives the default address. With None, that is left for a later call.
+        """
         address = self.address
         if address is not None and (address in ("0.0.0.0", "::") or not re.fullmatch(r"[\w.:%-]+", address)):
             raise InputError(

@@ -29,19 +29,22 @@ _OWN_KEYS = {"cluster": {"zookeeper", "address", "status_address", "status_port"
 
 
 class Claim(msgspec.Struct, frozen=True):
+    """A coordinator's decision: the run that it serves, and the folder that it writes to."""
+
     run: str
     out: str
     founder: bool
     taken_over: bool = False
-    """The folder is this run's already."""
-    bereft: bool = False
-    """The job's members are there, and its coordinator is not."""
+    """Whether the folder already belongs to this run."""
+    leaderless: bool = False
+    """Whether the job's members are there, and its coordinator is not."""
     notices: list[str] = []
     data: str = ""
     """The data as the run in the folder knows it, as JSON. It is empty for a new run."""
 
 
 def digests(job: LoadedJob, data: str) -> dict[str, str]:
+    """Returns a digest of each section of the job, by which a standby is known to have the same job."""
     sections = job.spec.model_dump(mode="json", exclude=_OWN_KEYS)
     sections["data"] = [sections.get("data"), data]
     return {
@@ -61,7 +64,10 @@ def _holds(folder: RunFolder, run: str) -> bool:
 
 
 class Claimant:
-    """`decide` is repeated until it returns. It changes ZooKeeper, and only looks at folders."""
+    """Works out a coordinator's `Claim`.
+
+    `coordinate` repeats `decide` until it returns, which may change ZooKeeper but only looks at folders.
+    """
 
     def __init__(self, job: CheckedJob, request: JobRequest, job_id: str, needs: str) -> None:
         """`needs` is what a new run's entry tells the members about the memory that they need."""
@@ -97,7 +103,7 @@ class Claimant:
                 str(folder.path),
                 founder=False,
                 taken_over=True,
-                bereft=entry.attended and not entry.led,
+                leaderless=entry.attended and not entry.led,
                 data=msgspec.json.encode(known).decode() if known else "",
             )
         if entry.led or entry.attended:
@@ -109,6 +115,7 @@ class Claimant:
         raise NotYet(f"an earlier run of job {self._job_id} is being cleared away")
 
     def _linger(self, key: str, seconds: float, reason: str) -> None:
+        """Raises NotYet until `seconds` have passed since the first call with this key."""
         if time.monotonic() - self._since.setdefault(key, time.monotonic()) < seconds:
             raise NotYet(f"job {self._job_id} {reason}")
 
@@ -145,7 +152,9 @@ class Claimant:
             f"this coordinator does not share the job's folder ({founding.out}), so it knows none of the "
             f"checkpoints there; if it takes over, the job's files go to {folder.path}"
         )
-        return Claim(founding.run, str(folder.path), founder=False, bereft=not entry.led, notices=[notice])
+        return Claim(
+            founding.run, str(folder.path), founder=False, leaderless=not entry.led, notices=[notice]
+        )
 
 
 def occupy(claim: Claim, folder: RunFolder, job: LoadedJob, data: str, resume: bool) -> Lease | None:

@@ -18,9 +18,9 @@ from pscluster.deploy.launch.follower import Follower
 from pscluster.deploy.node.access import Listening, by_name, identity
 from pscluster.deploy.node.claim import FOUNDER_SECONDS, Claim, Claimant, occupy
 from pscluster.deploy.node.coordinator_keeper import CoordinatorKeeper
-from pscluster.deploy.node.forked_check import apart
+from pscluster.deploy.node.forked_check import in_fork
 from pscluster.deploy.placement.memory_check import member_needs
-from pscluster.deploy.placement.one_host import check_counts, check_team
+from pscluster.deploy.placement.one_host import check_counts, check_sync
 from pscluster.deploy.status.progress import Display
 from pscluster.deploy.supervise import member
 from pscluster.worker.compat.open import OpenedJob
@@ -106,7 +106,7 @@ def coordinate(request: CoordinatorRequest, leave_status: int) -> int:
         bind=listening.bind,
         port=listening.port,
         charter=charter,
-        note="the loss of the last coordinator" if claim.bereft else "",
+        note="the loss of the last coordinator" if claim.leaderless else "",
     )
     follower = Follower(folder, ticket.job_id, job.hooks(folder), Display(), show_end=True)
     status = CoordinatorKeeper(config, lambda: access.has_ended(claim.run), follower).run(leave_status)
@@ -140,7 +140,7 @@ def _counts(job: OpenedJob) -> tuple[int, int]:
     servers = (cluster.replicas or 1) if cluster.servers is None else cluster.servers
     with job.located():
         check_counts(cluster, workers, servers)
-        check_team(job.spec.sync, workers, servers)
+        check_sync(job.spec.sync, workers, servers)
     return workers, servers
 
 
@@ -159,7 +159,7 @@ def _check_in_fork(job: CheckedJob, workers: int, servers: int) -> tuple[Checked
             ).decode()
         return own.data, own.model, own.start_notices, needs
 
-    data, model, notices, needs = apart(check, tuple[DataInfo | None, Model | None, list[str], str])
+    data, model, notices, needs = in_fork(check, tuple[DataInfo | None, Model | None, list[str], str])
     needs_graph = data and (job.snapshot or job.spec.train.display or job.spec.checkpoint.export)
     graph = declare(job.spec, data).graph if needs_graph else None
     job = replace(job, data=data, model=model, graph=graph, start_notices=notices)

@@ -15,10 +15,10 @@ from pscluster.deploy.supervise.member import die_with
 T = TypeVar("T")
 
 
-def apart(function: Callable[[], T], kind: Any) -> T:
-    """`kind` is the type of the result. Passes on InputError, without its key, and JobFailed.
+def in_fork(function: Callable[[], T], kind: Any) -> T:
+    """Calls `function` in a fork, and returns its result, whose type is `kind`.
 
-    `function` must keep its own deadlines.
+    It passes on JobFailed, and InputError without its key. `function` must keep its own deadlines.
     """
     (reader, writer), parent = os.pipe(), os.getpid()
     pid = os.fork()

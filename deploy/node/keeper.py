@@ -16,7 +16,10 @@ POLL_SECONDS = 0.25
 
 
 class MemberKeeper:
-    """For a server or a worker, any stop signal is a clean leave."""
+    """Owns the supervisor of a `ps-node`'s one member, and the node's stop signals.
+
+    `join` runs it for a server or a worker, for which any stop signal is a clean leave.
+    """
 
     def __init__(self, config: NodeConfig, has_ended: Callable[[], bool], display: Display) -> None:
         """`has_ended` is asked before a restart, lest the member wait for a job that is over."""
@@ -53,14 +56,14 @@ class MemberKeeper:
         return leave_status if self.asked and not self._status else self._status
 
     def poll(self) -> None:
-        """Called a few times a second."""
+        """Does nothing here. `run` calls it a few times a second, for a subclass that follows the job."""
 
     def output(self, line: str) -> None:
         level, _, text = line.partition(" ")
         self.display.line(text if level == "INFO" else line, error=level in ("WARNING", "ERROR"))
 
     def stop_order(self, number: int) -> tuple[int, float, str]:
-        """The signal for the member, the seconds that it has to obey, and what to tell the user."""
+        """Returns the signal for the member, the seconds that it has to obey, and what to tell the user."""
         return signal.SIGTERM, LEAVE_SECONDS + 2, "leaving the job"
 
     def _on_signal(self, number: int) -> None:
@@ -71,7 +74,7 @@ class MemberKeeper:
             again = "; press Ctrl-C again to stop at once" if number == signal.SIGINT else ""
             self.display.line(text + again, error=True)
             self.asked, self._deadline = number, time.monotonic() + seconds
-            self._supervisor.restarts_allowed = False
+            self._supervisor.stop_restarting()
             self._supervisor.signal(self.config.name, order)
 
     def _on_report(self, report: Report) -> None:
@@ -88,7 +91,7 @@ class MemberKeeper:
     def _on_exit(self, exited: Exited) -> None:
         name = exited.name
         if exited.restarting and self._has_ended():
-            self._supervisor.restarts_allowed = False
+            self._supervisor.stop_restarting()
             self.display.line("the job has ended")
         elif exited.restarting:
             self.display.line(f"{name} is started again after {exited.how}", error=True)

@@ -13,7 +13,7 @@ from pscluster.common.registry import open_registry
 from pscluster.common.registry.base import Deposed, Unavailable
 from pscluster.common.registry.entry import Clerk
 from pscluster.deploy.node.access import Access, Listening, NotYet, identity, patiently
-from pscluster.deploy.node.forked_check import apart
+from pscluster.deploy.node.forked_check import in_fork
 from pscluster.deploy.node.keeper import MemberKeeper
 from pscluster.deploy.placement import devices
 from pscluster.deploy.placement.member_memory import MemberNeeds, check_member_fit
@@ -29,6 +29,8 @@ LAUNCHER_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Joiner:
+    """The options of `ps-node server` and `ps-node worker`."""
+
     role: Role
     name: str | None
     host: str | None
@@ -43,11 +45,11 @@ def join(joiner: Joiner, access: Access, *, by_ticket: bool, leave_status: int) 
     """Returns the exit status. Raises InputError or JobFailed only while nothing has been started."""
     ticket, listening = access.ticket, joiner.listening.checked(None)
     name, host = identity(joiner.role, joiner.name, joiner.host)
-    found = apart(lambda: devices.look(gpus=joiner.gpu is not None), devices.Devices)
+    found = in_fork(lambda: devices.look(gpus=joiner.gpu is not None), devices.Devices)
     device = _device(joiner.gpu, found)
     member.preload(joiner.role)
     if by_ticket:
-        apart(lambda: _check_launched(access, min(joiner.start_timeout, LAUNCHER_SECONDS)), bool)
+        in_fork(lambda: _check_launched(access, min(joiner.start_timeout, LAUNCHER_SECONDS)), bool)
     run = "" if access.embedded else _await_coordinator(access, joiner, found)
     if joiner.role == "server":
         listening = listening.checked(ticket.registry)
@@ -97,7 +99,10 @@ def _await_coordinator(access: Access, joiner: Joiner, found: devices.Devices) -
 
 
 def _check_launched(access: Access, seconds: float) -> bool:
-    """A ticket outlives a launcher that was killed, and a copy of it outlives any job."""
+    """Raises InputError unless the ticket's job is running.
+
+    A ticket outlives a launcher that was killed, and a copy of it outlives any job.
+    """
     ticket = access.ticket
     registry = open_registry(ticket.registry, ticket.job_id, access.keys, 4.0, lambda: None)
 

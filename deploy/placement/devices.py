@@ -12,6 +12,8 @@ from pscluster.worker.tools.terminal import table
 
 
 class Devices(msgspec.Struct, frozen=True):
+    """One host's cores, memory and GPUs, as `look` has found them."""
+
     host: str
     cores: int
     memory_bytes: int
@@ -19,7 +21,7 @@ class Devices(msgspec.Struct, frozen=True):
     gpu_problem: str | None
     """Why the layer engine cannot use the GPUs, or some of them. A script is not bound by it."""
     visible: str | None = None
-    """CUDA_VISIBLE_DEVICES"""
+    """The value of CUDA_VISIBLE_DEVICES, if it is set."""
     unaffected: tuple[int, ...] = ()
     """The GPUs that the layer engine can use in spite of `gpu_problem`."""
     faults: tuple[str, ...] = ()
@@ -45,7 +47,7 @@ def look(*, gpus: bool = True) -> Devices:
 
 
 def describe(hosts: Sequence[Devices]) -> str:
-    """A row for each GPU, and below the table whatever keeps a job from using them."""
+    """Returns a table with a row for each GPU, and below it whatever keeps a job from using them."""
     rows, notes = [("HOST", "CORES", "MEMORY", "GPUS")], []
     for host in hosts:
         gpus = [

@@ -28,5 +28,8 @@ class HostEntry:
 
     @property
     def label(self) -> str:
-        """Forwarded ports make one name stand for several machines."""
+        """The host's name in messages.
+
+        It includes the port, since forwarded ports make one name stand for several machines.
+        """
         return f"{self.name}-{self.port}" if self.port else self.alias or self.name

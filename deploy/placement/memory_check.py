@@ -29,7 +29,7 @@ HEADROOM = 0.9
 
 
 class MemoryDemand(NamedTuple):
-    """On one host's memory, or on one GPU's."""
+    """What a job asks of one host's memory or one GPU's: `fixed` bytes, and room for so many workers."""
 
     where: str
     room: int
@@ -38,19 +38,21 @@ class MemoryDemand(NamedTuple):
     gpu: bool
 
     def bytes_for(self, work: Workload, *, generous: bool) -> int:
+        """Returns the bytes that cannot be avoided, or if `generous` those that are sure to do."""
         if not self.workers:
             return self.fixed
         need = footprint(replace(work, gpu=self.gpu))
         if generous:
             return math.ceil((self.fixed + self.workers * need.total) / HEADROOM)
         mapped = need.parts["weights"] if work.servers and not self.gpu else 0  # They may be the servers'.
-        return self.fixed + self.workers * (need.peak - mapped + self.gpu * LEAST_CONTEXT_BYTES)
+        context = LEAST_CONTEXT_BYTES if self.gpu else 0
+        return self.fixed + self.workers * (need.peak - mapped + context)
 
 
 def check_fit(
     spec: JobSpec, graph: Graph, model: Model, deployment: Deployment, hosts: Mapping[str, Devices]
 ) -> None:
-    """`hosts` is keyed as the deployment's slots name them. Raises InputError with a key."""
+    """Raises InputError, with a key, if the job cannot fit. `hosts` is keyed as the slots name them."""
     workers = deployment.of("worker")
     work = _workload(spec, graph, model, len(workers), len(deployment.of("server")))
     share = work.share
@@ -58,7 +60,7 @@ def check_fit(
     demands = list(_demands(model, deployment, hosts, spec.cluster.replicas or 1))
 
     def need(demand: MemoryDemand, own: Workload, generous: bool = False) -> int:
-        """Beside a GPU, a CPU may get next to none of the batch."""
+        """Counts one sample for a CPU beside a GPU, which may get next to none of the batch."""
         return demand.bytes_for(
             own.in_passes_of(1) if balanced and not demand.gpu else own, generous=generous
         )
@@ -128,7 +130,7 @@ def _servers_bytes(model: Model, replicas: int) -> int:
 
 
 def _sources(spec: JobSpec, graph: Graph) -> dict[str, SetSize]:
-    """With the smallest form that each input can have."""
+    """Returns the job's sets, with the smallest form that each input can have."""
     assert spec.data
     return {
         phase: SetSize(

@@ -41,7 +41,7 @@ def needs_gpu(cluster: ClusterSpec, entry: HostEntry) -> bool:
 
 
 def unseen(cluster: ClusterSpec, entry: HostEntry) -> Site:
-    """For a dry run: a host that has the GPUs that are asked of it, or else one."""
+    """Returns a guess at a host for a dry run. It has the GPUs that are asked of it, or else one."""
     gpus = _gpus(cluster, entry)
     count = max(gpus) + 1 if isinstance(gpus, list) else 1
     return Site(entry, Devices(entry.label, 1, 0, tuple(Gpu(i, "", 0, 0) for i in range(count)), None))
@@ -60,7 +60,7 @@ def gpu_problem(cluster: ClusterSpec, site: Site) -> str | None:
 
 
 def _deal(key: str, total: int, fixed: Mapping[str, int], room: Mapping[str, int]) -> dict[str, int]:
-    """What `total` leaves goes round the hosts without a count, first to those with `room` for more."""
+    """Shares out what the `fixed` counts leave of `total`, first to the hosts that have `room` for more."""
     left = total - sum(fixed.values())
     if left < 0 or (left and not room):
         raise InputError(
@@ -73,11 +73,12 @@ def _deal(key: str, total: int, fixed: Mapping[str, int], room: Mapping[str, int
 
 
 def _with_counts(cluster: ClusterSpec, sites: Sequence[Site], insisted: Collection[str]) -> list[Site]:
+    """Returns the hosts with the workers and servers that `--set` has asked for shared out among them."""
     workers = {e.label: len(e.gpus or ()) if e.workers is None else e.workers for e, _ in sites}
     counts: dict[str, dict[str, int]] = {}
     if "workers" in insisted and cluster.workers is not None:
         room = {
-            e.label: max(len(d.usable) * may_use_gpus(cluster, e), 1)
+            e.label: max(len(d.usable), 1) if may_use_gpus(cluster, e) else 1
             for e, d in sites
             if e.workers is None and not e.gpus
         }
@@ -101,7 +102,10 @@ def _with_counts(cluster: ClusterSpec, sites: Sequence[Site], insisted: Collecti
 
 
 def _usable(cluster: ClusterSpec, sites: Sequence[Site], notices: list[str]) -> list[Site]:
-    """`gpus: only` leaves out a host without a GPU, but for the servers that its line asks for."""
+    """Returns the hosts that take part.
+
+    With `gpus: only`, a host without a GPU gets no worker, and stays only if its line asks for servers.
+    """
     without = [e for e, devices in sites if needs_gpu(cluster, e) and not devices.gpus and e.workers != 0]
     faults = [f"{e.label}: {fault}" for e, devices in sites if e in without for fault in devices.faults]
     if len(without) == sum(entry.workers != 0 for entry, _ in sites) and without:
@@ -127,9 +131,10 @@ def across_hosts(
     *,
     seen: bool = True,
 ) -> Deployment:
-    """The servers and workers. `source` names the hosts' list; `insisted` has the keys that `--set` gave.
+    """Returns the servers and workers of a job on these hosts.
 
-    Without those, `cluster.workers` and `cluster.servers` are for one host, and a notice says so.
+    `source` names the list of hosts. `insisted` has the keys that `--set` gave. Unless they are among those,
+    `cluster.workers` and `cluster.servers` apply only to a job on one host, and a notice says so.
     """
     notices: list[str] = []
     sites = _with_counts(cluster, _usable(cluster, sites, notices), insisted)

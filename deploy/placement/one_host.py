@@ -14,6 +14,8 @@ MAX_DEFAULT_SERVERS = 4
 
 @dataclass(frozen=True)
 class Slot:
+    """The place of one member: its host, its device and its threads."""
+
     role: Role
     name: str
     host: str
@@ -25,6 +27,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class Deployment:
+    """The places of all members of a job, and what the user should know about them."""
+
     slots: list[Slot]
     notices: list[str] = field(default_factory=list)
 
@@ -35,7 +39,10 @@ class Deployment:
 def check_gpus(
     wanted: Sequence[int], devices: Devices, without: str = "use `gpus: auto` to train on the CPU"
 ) -> None:
-    """Raises an InputError without a key. `without` tells the user how to do without a GPU."""
+    """Raises InputError, without a key, unless these GPUs can be used.
+
+    `without` tells the user how to do without a GPU.
+    """
     present = [gpu.index for gpu in devices.gpus]
     for gpu in wanted:
         if gpu not in present:
@@ -50,7 +57,10 @@ def check_gpus(
 
 
 def thread_budget(cluster: ClusterSpec, cores: int, workers: Sequence[str], servers: int) -> int:
-    """Threads for each CPU worker. Servers and GPU workers need a core each, where there are enough."""
+    """Returns the threads for each CPU worker.
+
+    Servers and GPU workers keep a core each, if there are enough.
+    """
     cpu_workers = workers.count("cpu")
     reserved = min(servers + len(workers) - cpu_workers, cores // 2)
     return cluster.threads or max(1, (cores - (reserved if cores > 2 else 0)) // max(cpu_workers, 1))
@@ -60,8 +70,10 @@ def _in_words(gpus: Sequence[int]) -> str:
     return f"GPU {', '.join(map(str, gpus))}" if gpus else "the CPU"
 
 
-def _making_do(cluster: ClusterSpec, wanted: list[int], devices: Devices, notices: list[str]) -> ClusterSpec:
-    """With `gpus_optional`, as many workers run on the GPUs that the host has, or else on its CPU."""
+def _on_available_gpus(
+    cluster: ClusterSpec, wanted: list[int], devices: Devices, notices: list[str]
+) -> ClusterSpec:
+    """Returns the section of a job with `gpus_optional`, changed to the GPUs that the host has."""
     workers = cluster.workers or len(wanted)
     present = devices.usable
     gpus = wanted = wanted[:workers]
@@ -73,11 +85,11 @@ def _making_do(cluster: ClusterSpec, wanted: list[int], devices: Devices, notice
 
 
 def worker_devices(cluster: ClusterSpec, devices: Devices, notices: list[str]) -> list[str]:
-    """One host's workers. Raises InputError with a key."""
+    """Returns the device of each worker on one host. Raises InputError with a key."""
     if cluster.gpus != "none":
         notices += devices.faults
     if cluster.gpus_optional and isinstance(cluster.gpus, list):
-        cluster = _making_do(cluster, cluster.gpus, devices, notices)
+        cluster = _on_available_gpus(cluster, cluster.gpus, devices, notices)
     gpus = cluster.gpus if isinstance(cluster.gpus, list) else devices.usable
     if cluster.gpus == "none":
         gpus = []
@@ -108,7 +120,8 @@ def check_counts(cluster: ClusterSpec, workers: int, servers: int) -> None:
         )
 
 
-def check_team(sync: SyncSpec, workers: int, servers: int) -> None:
+def check_sync(sync: SyncSpec, workers: int, servers: int) -> None:
+    """Raises InputError, with a key, if the `sync` section needs more servers or workers than these."""
     if sync.needs_servers and not servers:
         key = "codec" if sync.mode == "sync" else "mode"
         raise InputError("this needs a server, and the job has none; add one", key=("sync", key))

@@ -43,13 +43,16 @@ def _get(url: str, route: str, seconds: float) -> Iterator[http.client.HTTPRespo
 
 
 def fetch_status(url: str, seconds: float) -> Status:
-    """Raises OSError."""
+    """Returns the status at this URL, or raises OSError."""
     with _get(url, "/status", seconds) as response:
         return _checked(json.loads(response.read(MAX_STATUS_BYTES)))
 
 
 def stream_status(url: str, seconds: float) -> Iterator[Status]:
-    """A status each second, and the job's last one. Raises OSError at the end, or after such a silence."""
+    """Yields a status each second, and the job's last one.
+
+    Raises OSError at the end, or after a silence of `seconds`.
+    """
     with _get(url, "/stream", seconds) as response:
         while line := response.readline(MAX_STATUS_BYTES):
             if line.startswith(b"data:"):
@@ -59,7 +62,10 @@ def stream_status(url: str, seconds: float) -> Iterator[Status]:
 
 
 def job_id_in(folder: RunFolder) -> str | None:
-    """Of the job that last ran in this folder. It tells that job from one that has taken its port."""
+    """Returns the id of the job that last ran in this folder.
+
+    That tells the job from another one that has taken its port.
+    """
     with contextlib.suppress(OSError):
         named = [event["job_id"] for event in read_lines(folder.events) if "job_id" in event]
         return named[-1] if named else None
@@ -67,7 +73,10 @@ def job_id_in(folder: RunFolder) -> str | None:
 
 
 def last_status(folder: RunFolder) -> Status | None:
-    """None unless the job has ended. The result overrules the status, which a crash leaves unwritten."""
+    """Returns the status of a job that has ended, or None.
+
+    The result overrules the stored status, which a crash leaves unwritten.
+    """
     result = folder.read_result()
     if not result or not isinstance(result.get("state"), str):
         return None
@@ -81,7 +90,7 @@ def last_status(folder: RunFolder) -> Status | None:
 
 
 class EventTail:
-    """The events that are appended to a run's from now on."""
+    """Reads the events that are added to a run's folder from now on. It owns the position in the file."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder

@@ -18,7 +18,10 @@ FIRST_ANSWER_SECONDS = 30.0
 
 
 class WatchedJob:
-    """A URL stands for the first job that answers there, and a folder for the job that writes to it."""
+    """Finds the coordinator of the job that `ps-status` shows, and reads its status.
+
+    A URL stands for the first job that answers there, and a folder for the job that writes to it.
+    """
 
     def __init__(self, target: str) -> None:
         self._folder: RunFolder | None = None
@@ -36,7 +39,10 @@ class WatchedJob:
             self._url = _as_url(target)
 
     def now(self) -> Status:
-        """Raises JobFailed if the job has not ended and its coordinator does not answer."""
+        """Returns the job's status.
+
+        Raises JobFailed if it has not ended and its coordinator does not answer.
+        """
         try:
             return self._ended() or self._own(fetch_status(self._locate(), ANSWER_SECONDS))
         except OSError as error:
@@ -45,7 +51,10 @@ class WatchedJob:
             raise JobFailed(self._silence(error)) from None
 
     def follow(self) -> Iterator[Status | str]:
-        """Statuses up to the job's last, and in words each silence. Raises JobFailed if one lasts."""
+        """Yields statuses up to the job's last, and a text for each silence.
+
+        Raises JobFailed if one lasts.
+        """
         patience, heard = FIRST_ANSWER_SECONDS, time.monotonic()
         while not (status := self._ended()):
             try:
@@ -91,7 +100,7 @@ class WatchedJob:
 
 
 class AnotherJob(OSError):
-    pass
+    """A different job answers at the URL."""
 
 
 def _as_url(target: str) -> str:

@@ -34,7 +34,10 @@ def _summary(status: dict[str, Any]) -> str:
 
 
 class Display:
-    """A closed pipe or a vanished terminal loses the output, and nothing else."""
+    """Owns the terminal while a job runs, so that lines and the progress bar do not garble each other.
+
+    A closed pipe or a vanished terminal loses the output, and the job goes on.
+    """
 
     def __init__(self, *, bar: bool = True) -> None:
         """A caller that has no progress to show turns the `bar` off."""

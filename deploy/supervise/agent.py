@@ -32,6 +32,8 @@ def _report(report: Report) -> None:
 
 
 class Agent:
+    """Carries out a launcher's orders on one host. It owns the supervisor and the work folder there."""
+
     def __init__(self) -> None:
         self._supervisor = Supervisor(_report)
         self._decoder = FrameDecoder(Order)
@@ -100,8 +102,8 @@ class Agent:
             )
 
     def _pass_on(self, *_: object) -> None:
-        """The host is going down: its members leave cleanly."""
-        self._supervisor.restarts_allowed = False
+        """Tells the members to leave cleanly, since a SIGTERM means that the host is going down."""
+        self._supervisor.stop_restarting()
         for name in self._supervisor.running:
             self._supervisor.signal(name, signal.SIGTERM)
 

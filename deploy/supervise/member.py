@@ -25,7 +25,7 @@ _MODULES = {
 }
 _SET_PARENT_DEATH_SIGNAL, _SET_NAME = 1, 15
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-"""They are held back across a fork, or the child might spend one on its parent's handler."""
+"""These are held back across a fork, or the child might spend one on its parent's handler."""
 
 
 def preload(role: Role) -> None:
@@ -54,7 +54,7 @@ def _run(config: NodeConfig, on_progress: OnProgress) -> None:
 
 
 def die_with(parent: int, name: str) -> None:
-    """For a fresh fork, which `ps` then lists under `name`."""
+    """Makes a fresh fork end when its parent does, and makes `ps` list it under `name`."""
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
         libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)

@@ -17,10 +17,10 @@ class Signal(msgspec.Struct, tag=True):
 
 
 class Enter(msgspec.Struct, tag=True):
-    """Make a work folder, and the members' working directory of it."""
+    """Make a work folder, which becomes the members' working directory."""
 
     label: str
-    """The same for each supervisor that one job starts on one host."""
+    """It is the same for each supervisor that one job starts on one host."""
     patience: float
     """How long a silence may last until the first `Ping`."""
 
@@ -65,13 +65,13 @@ class Output(msgspec.Struct, tag=True):
 class Exited(msgspec.Struct, tag=True):
     name: str
     status: int
-    """Negative for a signal."""
+    """The exit status, or the negative number of the signal that ended the member."""
     how: str
     restarting: bool
     dismissed: bool
-    """The member's part in the job was over; it did not crash."""
+    """Whether the member's part in the job was over, as opposed to a crash."""
     repeated: bool = False
-    """It has failed too often, or again in the same way."""
+    """Whether it has failed too often, or again in the same way."""
 
 
 class Pong(msgspec.Struct, tag=True):

@@ -50,7 +50,7 @@ class _FurthestStep:
         self._cell[0] = self._WITHOUT_STEPS if step is None else step
 
     def take(self) -> bool:
-        """For a member that has ended: whether it came further than all before it."""
+        """Returns whether a member that has ended came further than all its earlier incarnations."""
         step, before = self._cell[0], self.furthest
         self._cell[0], self.furthest = self._NONE, max(step, before)
         return step > before or step == self._WITHOUT_STEPS
@@ -63,9 +63,9 @@ class _Child:
     pipes: dict[int, Callable[[], bool]] = field(default_factory=dict)
     verdict: dict[str, Any] = field(default_factory=dict)
     errors: int = 0
-    """Exits through an error of its own. They count for good: the same error is likely to come again."""
+    """How often it has exited through an error of its own. Errors tend to recur, so this is never reset."""
     deaths: int = 0
-    """Ends in a row, none of which came after a later step than the first."""
+    """How often in a row it has ended without reaching a later step than before."""
     progress: _FurthestStep = field(default_factory=_FurthestStep)
     mistake: str = ""
     """The signature of the exception that last ended it."""
@@ -74,6 +74,12 @@ class _Child:
 
 
 class Supervisor:
+    """Owns the members' processes on one host, with their pipes, and decides which are restarted.
+
+    The agent, or a `ps-node`'s keeper, calls `step` in a loop, and hears of all that happens through
+    `report`.
+    """
+
     def __init__(self, report: Callable[[Report], None], *, insist: bool = True) -> None:
         """Unless it should `insist`, a member that gave up waiting for the job is not started again."""
         self._report, self._insist = report, insist
@@ -89,6 +95,9 @@ class Supervisor:
     @property
     def running(self) -> list[str]:
         return list(self._children)
+
+    def stop_restarting(self) -> None:
+        self.restarts_allowed = False
 
     def watch(self, descriptor: int, on_readable: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
@@ -120,7 +129,7 @@ class Supervisor:
             self._reap_orphans()
 
     def _reap_orphans(self) -> None:
-        """A container's first process inherits whatever its members leave behind."""
+        """Reaps what members have left behind, which a container's first process inherits."""
         own = {child.pid for child in self._children.values()}
         with contextlib.suppress(ChildProcessError):
             while (dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is not None:
@@ -193,6 +202,7 @@ class Supervisor:
         self._judge(child, status)
 
     def _judge(self, child: _Child, status: int) -> None:
+        """Decides whether a member that has ended is started again, and reports its exit."""
         verdict, config, further = child.verdict, child.config, child.progress.take()
         dismissed = bool(verdict.get("dismissed")) or status == -signal.SIGTERM
         how = verdict.get("how") or _in_words(status)

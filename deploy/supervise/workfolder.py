@@ -28,7 +28,7 @@ _JANITOR = 'trap "" HUP INT TERM; read -r _; exec "$0" -P -m pscluster.deploy.su
 
 
 def _files(root: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[str, os.stat_result]]:
-    """Yields the files and links that were sent or written, by their paths from the working folder.
+    """Yields yields the files and links that were sent or written, by their paths from the working folder.
 
     A script may have written beside that folder too, as to `../models`. Python's caches are left out.
     """
@@ -42,7 +42,7 @@ def _files(root: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[st
 
 
 def _written(root: Path, on_error: Callable[[OSError], None]) -> dict[str, os.stat_result]:
-    """What is new or changed since the members started."""
+    """Returns the files that are new or changed since the members started."""
     try:
         sent = json.loads((root / "sent.json").read_bytes())
     except FileNotFoundError:  # No member has run here.
@@ -63,7 +63,11 @@ def tidy(root: Path) -> None:
 
 
 class WorkFolder:
-    """Its owner tidies it; if that is killed, a janitor process does; after a power cut, the next job."""
+    """Owns a job's folder on a host. The agent calls it.
+
+    The agent tidies the folder when it exits. If the agent is killed, a janitor process does, and after a
+    power cut the next job does.
+    """
 
     def __init__(self, tag: str) -> None:
         """A folder with the same `tag` is an earlier supervisor's, which is told that it is replaced."""
@@ -74,7 +78,8 @@ class WorkFolder:
             with contextlib.suppress(OSError, ValueError):
                 if other.lstat().st_uid == os.getuid():
                     same_job = other.name.startswith(f"{stem}{tag}@")
-                    self._earlier += [other] * same_job
+                    if same_job:
+                        self._earlier.append(other)
                     _tidy_if_abandoned(other, replaced=same_job)
         self._root = Path(tempfile.mkdtemp(prefix=f"{stem}{tag}@"))
         self._janitor = subprocess.Popen(
@@ -110,7 +115,7 @@ class WorkFolder:
         draft.rename(self._root / "sent.json")
 
     def collect(self) -> Iterator[FilePiece | Collected]:
-        """What this job's scripts wrote here, and in the folders of its earlier supervisors."""
+        """Yields what this job's scripts wrote here, and in the folders of its earlier supervisors."""
         problems = {}
         for root in (*self._earlier, self._root):
             errors: list[OSError] = []
@@ -139,7 +144,7 @@ class WorkFolder:
 
 
 def _name(root: Path) -> str:
-    """The working folder's path, as a message can carry it."""
+    """Returns the working folder's path, as a message can carry it."""
     return os.fsencode(root / "job").decode(errors="replace")
 
 
@@ -154,7 +159,10 @@ def _read(path: Path, facts: os.stat_result) -> Iterator[bytes]:
 
 
 def _tidy_if_abandoned(root: Path, *, replaced: bool) -> None:
-    """`job` is made after the lock is taken, so a folder that has it and no lock has lost its owner."""
+    """Tidies a folder that has lost its owner, or tells a living owner that it is `replaced`.
+
+    `job` is made after the lock is taken, so a folder that has it and no lock has lost its owner.
+    """
     if (root / "job").is_dir():
         descriptor = os.open(root, os.O_RDONLY | os.O_NOFOLLOW)
         try:

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
-"""Told the samples that are done, and all."""
+"""It is called with the number of samples that are done, and the number of all."""
 
 _CIFAR_SHAPE = (3, 32, 32)
 _MAX_CIFAR_BYTES = 1 << 30
@@ -115,7 +115,7 @@ def open_samples(
 
 
 def _cifar(paths: Sequence[Path]) -> SampleTable:
-    """A record is a label's byte and three planes."""
+    """Reads CIFAR-10's binary batches, in which a record is a label's byte and three planes."""
     size, parts = 1 + math.prod(_CIFAR_SHAPE), []
     for path in paths:
         with reading(path):
@@ -130,7 +130,7 @@ def _cifar(paths: Sequence[Path]) -> SampleTable:
 
 
 def _each(field: Field, work: Callable[[int], T], seed: int | None, progress: Progress) -> Iterator[T]:
-    """`work` of every row, in order or shuffled by `seed`."""
+    """Yields the result of `work` for every row, in order or shuffled by `seed`."""
     order = BatchOrder(field.rows, _RUN, seed or 0, seed is not None)
     with ThreadPoolExecutor(cores()) as pool:
         for step in range(order.steps_per_epoch):
@@ -142,7 +142,7 @@ def _each(field: Field, work: Callable[[int], T], seed: int | None, progress: Pr
 def entries(
     table: SampleTable, dialect: str, encode: str | None, seed: int | None, progress: Progress
 ) -> Iterator[tuple[bytes, bytes]]:
-    """Keys and records, as Caffe's and SINGA's tools make them."""
+    """Yields keys and records, as Caffe's and SINGA's tools make them."""
     field, labels = table.fields[DATA], _labels(table)
     if dialect == "caffe" and len(field.shape) > 3:
         raise InputError(
@@ -197,7 +197,7 @@ def _encoded(field: Field, row: int, kind: str) -> bytes:
 
 
 def mean_of(field: Field, progress: Progress) -> NDArray[np.float64]:
-    """Of each value of a sample; or, if the samples differ in size, of each channel."""
+    """Returns the mean sample, or the mean of each channel if the samples differ in size."""
     if not field.unlike:
         total = np.zeros(field.shape)
         for start, run in field.scan():

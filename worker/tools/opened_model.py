@@ -43,7 +43,7 @@ def parse_shape(text: str | None) -> Shape | None:
 
 
 def weights_in(folder: Path, tell: Tell) -> Path | None:
-    """The newest weights of a run, or those of a checkpoint.
+    """Returns the newest weights of a run, or those of a checkpoint.
 
     A run that was resumed and has not finished again still has its earlier model, beside newer checkpoints.
     """
@@ -61,7 +61,11 @@ def weights_in(folder: Path, tell: Tell) -> Path | None:
 
 
 def _is_trained(folder: RunFolder) -> bool:
-    """The tools only read, so they also take a run's model and data.json beside a job that was typed."""
+    """Returns whether the folder holds a run.
+
+    The tools only read, so they also accept a run's model and data.json beside a job file that the user
+    wrote.
+    """
     return folder.is_run() or folder.has_data()
 
 
@@ -76,7 +80,10 @@ def _refuse_weights(name: str) -> None:
 
 
 class OpenedModel:
-    """Its methods raise InputError, which `located` words."""
+    """Owns the job and the files of weights that `ps-model` was given. Every subcommand works on one.
+
+    Its methods raise InputError with a key, which `located` turns into a file and a line.
+    """
 
     def __init__(
         self,
@@ -122,7 +129,7 @@ class OpenedModel:
 
     @contextlib.contextmanager
     def located(self) -> Iterator[None]:
-        """A fault in weights that the job does not name is not blamed on the job."""
+        """Gives errors their place in the job's file, except those in weights that the job does not name."""
         with self.job.located():
             try:
                 yield
@@ -133,7 +140,7 @@ class OpenedModel:
 
     @functools.cached_property
     def _trained_in(self) -> RunFolder | None:
-        """The model's own run; or that of its weights, if it had the same `data`."""
+        """The model's own run, or else the run that its weights come from, if that had the same `data`."""
         if self.run or not (self._given and self.spec.data):
             return self.run
         near = Path(self._given[-1]).parent
@@ -144,7 +151,7 @@ class OpenedModel:
         return None
 
     def stored_data(self) -> DataInfo | None:
-        """What the run learned of its training data, unless an override reads that in another way.
+        """Returns what the run learned of its training data, unless an override reads that differently.
 
         Other files do not count, since the weights suit the statistics and the classes of the first.
         """
@@ -156,17 +163,23 @@ class OpenedModel:
     @property
     def sets(self) -> list[str]:
         data = self.spec.data
-        return list(dict.fromkeys([*data.sources, *[TEST] * bool(data.holdout)])) if data else []
+        if data is None:
+            return []
+        return [*data.sources, TEST] if data.holdout and TEST not in data.sources else [*data.sources]
 
     def usual_batch(self, phase: str) -> int:
-        """The samples of one pass in inference."""
+        """Returns the number of samples in one pass of inference."""
         data, train = self.spec.data, self.spec.train
         source = data.sources.get(phase) if data else None
         own = (source.batch if source else None) or self.job.batches.get(phase)
         return own or min(train.batch, train.micro_batch or train.batch)
 
     def graph(self, found: Inputs | None = None) -> Graph:
-        """`found` has the inputs of some sets. The run, the model's own file or --shape tells the others."""
+        """Builds the graph.
+
+        `found` has the inputs of some sets, and the run, the model's own file or --shape tells those of the
+        others.
+        """
         stored = self.stored_data() if self.shape is None else None
         if known := {**(stored.inputs if stored else self.job.inputs), **(found or {})}:
             return build_graph(self.model, dict.fromkeys(self.sets, next(iter(known.values()))) | known)
@@ -187,7 +200,10 @@ class OpenedModel:
         return tuple(source.shape) if source.shape else None
 
     def trained(self, graph: Graph, phase: str = "", names: Sequence[str] = ()) -> Floats:
-        """The flat weights. The files must have every tensor, or with a `phase` those that `names` need."""
+        """Returns the weights as one flat array.
+
+        The files must have every tensor, or with a `phase` those that the layers `names` need.
+        """
         if not graph.weights and graph.tensors:
             where = (
                 f"{self.run.path} has no model and no checkpoint"
@@ -200,8 +216,8 @@ class OpenedModel:
         if lacking := [name for name in graph.check_weights() if name in needed or not phase]:
             raise InputError(
                 f"{' and '.join(graph.weights)} {'have' if graph.weights[1:] else 'has'} no "
-                f"{', '.join(lacking[:8])}{', ...' * (len(lacking) > 8)}; give weights that were trained for "
-                "this model, whose layers have the same names"
+                f"{', '.join(lacking[:8])}{', ...' if len(lacking) > 8 else ''}; give weights that were "
+                "trained for this model, whose layers have the same names"
             )
         layout = Layout(graph.tensors)
         flat = np.zeros(layout.size, np.float32)
@@ -212,7 +228,7 @@ class OpenedModel:
         return flat
 
     def any_values(self, graph: Graph) -> Iterator[Floats]:
-        """For timing, which needs none of the files of weights that a job names."""
+        """Returns weights for timing, which are random if the files that the job names cannot be used."""
         try:
             graph.check_weights()
         except InputError:

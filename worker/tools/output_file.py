@@ -11,7 +11,7 @@ from pscluster.worker.tools.opened_model import OpenedModel
 
 
 def check_spared(output: Path, opened: OpenedModel, inputs: Sequence[Path]) -> None:
-    """An output may replace an earlier one, but no file that the model or the command reads."""
+    """Raises InputError if the output would replace a file that the model or the command reads."""
     spec = opened.spec
     files: list[Path | str] = [*inputs, opened.job.path, *opened.job.origins.files.values()]
     files += [*spec.model.weight_files, *(spec.model.plugins or ())] if spec.model else [spec.script or ""]
@@ -27,7 +27,7 @@ def check_spared(output: Path, opened: OpenedModel, inputs: Sequence[Path]) -> N
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A name to write to, which becomes `path` only if all goes well. A link to a file stays one."""
+    """Yields a name to write to, which becomes `path` only if all goes well. A link to a file stays one."""
     real = Path(os.path.realpath(path))
     if os.path.exists(real) and not real.is_file():
         raise InputError(f"{path} is not a file; name the file to write")

@@ -37,9 +37,9 @@ class SetSize(NamedTuple):
 
     forms: Mapping[str, Form]
     samples: int | None = None
-    """None if the data is not at hand. It is then taken to be streamed."""
+    """It is None if the data is not at hand. The set is then taken to be streamed."""
     batch: int | None = None
-    """A test set's own size of a pass."""
+    """The samples in one pass, if a test set has its own number."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Workload:
     sync: SyncSpec
     gpu: bool
     share: int
-    """Its part of a batch."""
+    """The number of samples that the worker gets of each batch."""
     servers: bool = False
     outputs: tuple[str, ...] = ()
 
@@ -84,6 +84,8 @@ class Workload:
 
 
 class Footprint(NamedTuple):
+    """The memory that one worker needs."""
+
     parts: dict[str, int]
     """Bytes on the worker's device, by purpose."""
     layers: dict[str, int]
@@ -101,6 +103,7 @@ class Footprint(NamedTuple):
 
 
 def share_of(spec: JobSpec, workers: int) -> int:
+    """Returns the samples of a batch that one of so many equal workers gets."""
     sharing = min(spec.sync.group_size or 1, workers) if spec.sync.mode == "async" else workers
     return -(-spec.train.batch // sharing)
 
@@ -136,7 +139,7 @@ def state_rows(optimizer: OptimizerSpec) -> int:
 
 
 def _copies(work: Workload) -> dict[str, list[int]]:
-    """The arrays that are as long as the model."""
+    """Returns the sizes of the arrays that are as long as the model, by purpose."""
     size = 4 * Layout(work.graph.tensors).size
     if not work.trains:
         return {"weights": [size], "gradients": [], "optimizer": []}
@@ -145,7 +148,7 @@ def _copies(work: Workload) -> dict[str, list[int]]:
         weights += [size] * (1 if work.gpu else 2)  # The next version arrives beside the one in use.
         gradients.append(size)
     if work.servers and CODECS[work.sync.codec].packs:
-        gradients += [size, *[math.ceil(size * CODECS[work.sync.codec].ratio)] * (1 + work.gpu)]
+        gradients += [size, *[math.ceil(size * CODECS[work.sync.codec].ratio)] * (2 if work.gpu else 1)]
     if not work.servers or MODES[work.sync.mode].has_periods:
         weights.append(size)
         gradients.append(size)
@@ -154,7 +157,7 @@ def _copies(work: Workload) -> dict[str, list[int]]:
 
 
 def _inputs(work: Workload, phase: str, schedule: Schedule) -> list[int]:
-    """The tables of a resident set or of the staging slots, and on a GPU each input's mean and gain."""
+    """Returns the sizes of a resident set or of the staging slots, and on a GPU of each mean and gain."""
     source = work.sources[phase]
     forms = [source.forms[name] for name in schedule.loads]
     rows = SLOTS * work.pass_size(phase)
@@ -165,7 +168,7 @@ def _inputs(work: Workload, phase: str, schedule: Schedule) -> list[int]:
 
 
 def _cpu_scratch(work: Workload, schedules: Mapping[str, Schedule]) -> int:
-    """The largest of each kind that the CPU's operations keep, and the copies made to load a batch."""
+    """Returns the bytes of the scratch arrays that a CPU keeps for its operations and to load a batch."""
     kept: Counter[str] = Counter()
 
     def need(kind: str, nbytes: int) -> None:
@@ -186,12 +189,13 @@ def _cpu_scratch(work: Workload, schedules: Mapping[str, Schedule]) -> int:
                 positions, patch = math.prod(image[1:]), layer.options.groups * math.prod(weight.shape[1:])
                 samples = max(1, max(PATCH_ROWS, PATCH_VALUES // patch) // positions)
                 need("patches", 4 * min(n, samples) * positions * patch)
-                need("term", 4 * weight.size * stage.learns)
+                if stage.learns:
+                    need("term", 4 * weight.size)
     return kept.total()
 
 
 def largest(fits: Callable[[int], bool], most: int) -> int:
-    """The largest number that fits, or 0."""
+    """Returns the largest number up to `most` that fits, or 0."""
     low, high = 0, most
     while low < high:
         middle = min((low + high + 1) // 2, max(1, 16 * low))
@@ -200,5 +204,5 @@ def largest(fits: Callable[[int], bool], most: int) -> int:
 
 
 def largest_batch(work: Workload, room: int) -> int:
-    """The most samples that this worker can take in one pass, within `room` bytes."""
+    """Returns the most samples that this worker can take in one pass, within `room` bytes."""
     return largest(lambda size: footprint(work.with_batch(size)).total <= room, MAX_BATCH)

@@ -1,4 +1,4 @@
-"""`ps-model memory`"""
+"""`ps-model memory`: the memory that each layer and the whole worker need, as figures and as text."""
 
 import math
 import re
@@ -26,7 +26,10 @@ class LayerOutputs(NamedTuple):
 
 
 def tops_of(phase: Phase, n: int, *, training: bool) -> list[LayerOutputs]:
-    """Caffe's rule for a net of our own: a value with several readers is copied for each."""
+    """Returns each layer's outputs as Caffe would count them.
+
+    There, a value with several readers is copied for each.
+    """
     if training and phase.losses:  # Training does not run the metrics.
         phase = Phase(phase.inputs, phase.leading_to([loss.name for loss in phase.losses]))
     readers = Counter(source for node in phase.nodes for source in node.inputs)
@@ -53,7 +56,10 @@ def parse_size(text: str) -> int:
 def report(
     opened: OpenedModel, graph: Graph, work: Workload, place: ChosenDevice, room: int, *, measure: bool
 ) -> dict[str, Any]:
-    """`graph` is the model as it was written; the workload's may have a loss added."""
+    """Returns the figures that `--json` prints.
+
+    `graph` is the model as it was written, whereas the workload's may have a loss added.
+    """
     phase = next(iter(work.sources))
     need, n = footprint(work), work.pass_size(phase)
     tops = (
@@ -66,7 +72,7 @@ def report(
         owners.update({index: node.layer.name for index in node.tensors if index not in owners})
     parameters: Counter[str] = Counter()
     for index, name in owners.items():
-        parameters[name] += graph.tensors[index].size * (graph.declared[index].spec.kind == "param")
+        parameters[name] += graph.tensors[index].size if graph.declared[index].spec.kind == "param" else 0
     layers = [
         {
             "name": name,
@@ -115,8 +121,8 @@ def describe(found: dict[str, Any], work: Workload) -> str:
         shapes = Counter("x".join(map(str, shape)) or "1" for shape in layer["outputs"])
         outputs = ", ".join(f"{count} of {text}" if count > 1 else text for text, count in shapes.items())
         count, buffers = layer["parameters"], layer["buffer_bytes"]
-        figures = f"{count:,}" * bool(count), size(layer["data_bytes"]), f"{running:,} B"
-        rows.append((layer["name"], outputs, *figures, size(buffers) * bool(buffers)))
+        figures = f"{count:,}" if count else "", size(layer["data_bytes"]), f"{running:,} B"
+        rows.append((layer["name"], outputs, *figures, size(buffers) if buffers else ""))
     overhead = "the CUDA context and its libraries" if work.gpu else "Python and its libraries"
     amounts = {f"  {_PARTS.get(name, name)}": nbytes for name, nbytes in found["parts"].items() if nbytes}
     amounts = {
@@ -128,8 +134,17 @@ def describe(found: dict[str, Any], work: Workload) -> str:
     }
     lines = [(name, size(n), f"{n:,} B") for name, n in amounts.items() if n is not None]
     doing = "trains" if work.trains else "predicts" if work.outputs else "tests"
-    doing += " with servers" if work.servers else " alone" * work.trains
-    largest = found["largest_batch"]
+    if work.servers:
+        doing += " with servers"
+    elif work.trains:
+        doing += " alone"
+    largest, room = found["largest_batch"], found["available_bytes"]
+    if largest is None:
+        advice = "For the largest batch that fits, give the GPU's size with --limit."
+    elif largest:
+        advice = f"The largest batch that fits in {size(room)} is {largest:,}."
+    else:
+        advice = f"Not even one sample fits in {size(room)}."
     return "\n".join(
         [
             table(rows, right=(2, 3, 4, 5)),
@@ -139,10 +154,6 @@ def describe(found: dict[str, Any], work: Workload) -> str:
             "",
             f"One worker that {doing} on {found['device']}, {found['batch']:,} samples at a time:",
             table(lines, right=(1, 2)),
-            "For the largest batch that fits, give the GPU's size with --limit."
-            if largest is None
-            else f"The largest batch that fits in {size(found['available_bytes'])} is {largest:,}."
-            if largest
-            else f"Not even one sample fits in {size(found['available_bytes'])}.",
+            advice,
         ]
     )

@@ -27,7 +27,7 @@ _ENDLESS = 1 << 40
 _DRAWN_VALUES = 1 << 16
 
 
-class MadeUp:
+class MadeUpData:
     """Stands in for a data set. Labels and indices are in range, so that no layer takes a short cut."""
 
     def __init__(self, work: Workload, phase: str) -> None:
@@ -48,7 +48,7 @@ class MadeUp:
             flat, count = array.reshape(-1), min(array.size, _DRAWN_VALUES)
             if name in self._classes or array.dtype.kind != "f":
                 drawn: Any = random.integers(
-                    0, self._classes.get(name, 2 + 254 * (array.itemsize == 1)), count
+                    0, self._classes.get(name, 256 if array.itemsize == 1 else 2), count
                 )
             else:
                 drawn = random.random(count, np.float32)
@@ -57,7 +57,10 @@ class MadeUp:
 
 
 class Rehearsal:
-    """Of a worker without servers. The rate is 0, so every step does the same work."""
+    """Owns the net, the weights and the optimiser of a worker without servers, and takes its steps.
+
+    The stopwatch and `measure` call it. The learning rate is 0, so every step does the same work.
+    """
 
     def __init__(self, work: Workload, device: Device) -> None:
         self.work, self.device, graph = work, device, work.graph
@@ -92,13 +95,13 @@ class Rehearsal:
             self.device.upload(value, param)
 
     def samples(self, phase: str, n: int) -> Samples:
-        """By the way that real ones take."""
+        """Returns `n` made-up samples, which reach the device in the way that real ones do."""
         if phase not in self._suppliers:
             self._suppliers[phase] = self._supplier(phase)
         return self._suppliers[phase](n)
 
     def _supplier(self, phase: str) -> Callable[[int], Samples]:
-        data: Any = MadeUp(self.work, phase)
+        data: Any = MadeUpData(self.work, phase)
         size = self.work.pass_size(phase)
         if self.work.outputs:
             staging = Staging(self.device, data.forms, size)
@@ -107,8 +110,8 @@ class Rehearsal:
         return lambda n: loader.get(n, size)
 
     def held(self, phase: str, n: int) -> Samples:
-        """Samples that stay on the device, for any number of passes."""
-        data = MadeUp(self.work, phase)
+        """Returns samples that stay on the device, for any number of passes."""
+        data = MadeUpData(self.work, phase)
         return Samples(Resident(self.device, data.forms, data.read, n), np.arange(n))
 
     def run(self, phase: str, samples: Samples, *, first: bool = True, update: bool = False) -> Program:
@@ -122,7 +125,7 @@ class Rehearsal:
         return own.program
 
     def step(self, held: Samples | None = None) -> None:
-        """A whole step, with its update. On a GPU, `settle` must follow within a few hundred."""
+        """Takes a whole step, with its update. On a GPU, `settle` must follow within a few hundred steps."""
         size, share = self.work.pass_size(TRAIN), self.work.share
         for start in range(0, share, size):
             n = min(size, share - start)
@@ -147,7 +150,7 @@ class Rehearsal:
 
 @contextlib.contextmanager
 def short_of_memory(cure: str) -> Iterator[None]:
-    """CuPy's error is a MemoryError too."""
+    """Turns a MemoryError, which CuPy raises too, into a JobFailed that names the cure."""
     try:
         yield
     except MemoryError as error:
@@ -185,7 +188,10 @@ def measure(work: Workload, name: str, threads: int, free: int = 0) -> Measured:
 
 
 def _twice(rehearsal: Rehearsal) -> Rehearsal:
-    """A later phase may outgrow the block, and the first then runs in the larger one."""
+    """Runs each phase twice.
+
+    A later phase may outgrow the block, and the first then runs in the larger one.
+    """
     for _ in range(2):
         rehearsal.run_each_phase()
     return rehearsal

@@ -18,12 +18,15 @@ class LayerTime(NamedTuple):
     name: str
     forward: float
     backward: float
-    """Seconds for one pass."""
+    """Both times are in seconds, for one pass."""
     note: str
 
 
 class Stopwatch:
-    """Making one runs an untimed pass, which compiles kernels and chooses the convolutions' plans."""
+    """Times a rehearsal's operations for `ps-model time`, and owns the sums of those times.
+
+    Making one runs an untimed pass, which compiles kernels and chooses the convolutions' plans.
+    """
 
     def __init__(self, rehearsal: Rehearsal, phase: str) -> None:
         self._rehearsal, self._phase, self._device = rehearsal, phase, rehearsal.device
@@ -45,7 +48,10 @@ class Stopwatch:
         self._round()
 
     def _round(self) -> list[float]:
-        """Each operation's seconds. They run in their order, since later ones reuse earlier ones' memory."""
+        """Returns each operation's seconds.
+
+        They run in their order, since later ones reuse earlier ones' memory.
+        """
         for _ in self._segments[0].ops:  # The first operation fetches the control values.
             self._program.control.send(self._control)
         readings = []
@@ -56,7 +62,7 @@ class Stopwatch:
         return [read() / len(segment.ops) for read, segment in zip(readings, self._segments, strict=True)]
 
     def iterations(self, count: int) -> Iterator[float]:
-        """The sum over the layers, for each."""
+        """Times `count` passes, and yields for each the sum of its layers' seconds."""
         for _ in range(count):
             times = self._round()
             for op, seconds in zip(self._program.ops, times, strict=True):
@@ -65,13 +71,13 @@ class Stopwatch:
             yield sum(times)
 
     def layers(self) -> list[LayerTime]:
-        """The phase's inputs and layers, in their order."""
+        """Returns the mean times of the phase's inputs and layers, in their order."""
         work, rounds = self._rehearsal.work, self._rounds
         schedule, nodes = work.schedule(self._phase), work.graph.phases[self._phase].nodes
         notes = dict.fromkeys((node.layer.name for node in nodes), "is not needed for this pass")
         for stage in schedule.stages:
             both = stage.scores and schedule.training
-            notes[stage.layer.name] = "is worked out with its gradient, and timed as backward" * both
+            notes[stage.layer.name] = "is worked out with its gradient, and timed as backward" if both else ""
             if stage.relu:
                 notes[stage.output] = f"is fused into {stage.layer.name}, and timed with it"
         return [
@@ -86,7 +92,7 @@ class Stopwatch:
         return self._by_the_clock(lambda: self._rehearsal.step(self._samples), count)
 
     def _by_the_clock(self, work: Callable[[], object], count: int) -> float:
-        for _ in range(1 + self._rehearsal.work.gpu):
+        for _ in range(2 if self._rehearsal.work.gpu else 1):
             work()
         self._rehearsal.settle()
         began = time.perf_counter()

@@ -21,7 +21,10 @@ class TracedMember:
 
 
 def read_members(logs: Path) -> dict[str, TracedMember]:
-    """Those that have begun to trace, by name. A line that is still being written is passed over."""
+    """Returns the members that have begun to trace, by name.
+
+    A line that is still being written is passed over.
+    """
     members: dict[str, TracedMember] = {}
     for path in sorted(logs.glob("*.log")):
         for line in path.read_bytes().splitlines():
@@ -39,7 +42,7 @@ End = tuple[str, Span]
 
 
 def _messages(members: Mapping[str, TracedMember]) -> list[tuple[End, End]]:
-    """The sending and the taking of each message that can be told from all others."""
+    """Returns the sending and the taking of each message that can be told from all others."""
     ends: dict[str, list[End]] = defaultdict(list)
     for name, member in members.items():
         for span in member.spans:
@@ -50,7 +53,7 @@ def _messages(members: Mapping[str, TracedMember]) -> list[tuple[End, End]]:
 
 
 def clock_offsets(members: Mapping[str, TracedMember]) -> dict[str, tuple[float, float]]:
-    """For each host, how far its clock is ahead of the first one's, and the most that this can be wrong by.
+    """Returns how far each host's clock is ahead of the first one's, and the most that this is wrong by.
 
     No message arrives before it is sent, so the quickest in each direction bound the offset from both sides.
     A host that exchanged no messages with the others is absent.
@@ -76,7 +79,10 @@ def clock_offsets(members: Mapping[str, TracedMember]) -> dict[str, tuple[float,
 
 
 def chrome_trace(members: Mapping[str, TracedMember]) -> dict[str, Any]:
-    """A process for each member, and an arrow for each message. Every member must have a span."""
+    """Returns a trace with a process for each member and an arrow for each message.
+
+    Every member must have a span.
+    """
     offsets = clock_offsets(members)
     starts = {name: min(span.start for span in member.spans) for name, member in members.items()}
     zero = min(starts[name] - offsets[m.host][0] for name, m in members.items() if m.host in offsets)

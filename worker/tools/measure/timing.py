@@ -12,7 +12,10 @@ from pscluster.worker.tools.terminal import plain
 
 
 def _as_in_caffe(layers: list[LayerTime], names: list[str], work: Workload) -> list[LayerTime]:
-    """The inputs' time goes to Caffe's first layer, and its layers that cost nothing here get a row too."""
+    """Returns the rows that `caffe time` would have.
+
+    The inputs' time goes to Caffe's first layer, and its layers that cost nothing here get a row too.
+    """
     inputs = next(work.graph.phases[phase].inputs for phase in work.sources)
     rows = [layer for layer in layers if layer.name not in inputs]
     for before, name in zip([None, *names], names, strict=False):

@@ -24,7 +24,7 @@ class ChosenDevice(NamedTuple):
 
 
 def _glance(opened: OpenedModel) -> tuple[dict[str, SetSize], str]:
-    """The sets that are on this machine, and why the first of the others is not."""
+    """Returns the sets that are on this machine, and why the first of the others is not."""
     data, sources, lack = opened.spec.data, {}, ""
     for phase in opened.sets:
         assert data
@@ -37,7 +37,10 @@ def _glance(opened: OpenedModel) -> tuple[dict[str, SetSize], str]:
 
 
 def sources_and_graph(opened: OpenedModel, *, quiet: bool = False) -> tuple[dict[str, SetSize], Graph]:
-    """Nothing is downloaded. A set that is not here is taken to be float32, and to be streamed."""
+    """Returns the sizes of the job's sets, and its graph.
+
+    Nothing is downloaded: a set that is not here is taken to be float32, and to be streamed.
+    """
     (found, lack), data = _glance(opened), opened.spec.data
     inputs = {phase: {k: form.input for k, form in own.forms.items()} for phase, own in found.items()}
     shapes = [own[DATA].shape for own in inputs.values() if DATA in own]
@@ -79,7 +82,10 @@ def workload(
     batch: int | None = None,
     workers: int = 1,
 ) -> Workload:
-    """Its first source is the phase's. To train a model that has no loss, the outputs' means become one."""
+    """Returns one worker's work, with the phase's set as its first source.
+
+    To train a model that has no loss, the means of its outputs become one.
+    """
     spec, train = opened.spec, opened.spec.train
     if batch:
         spec = spec.model_copy(update={"train": (train := train.model_copy(update={"batch": batch}))})

@@ -46,7 +46,7 @@ _READING_KEY = re.compile(rf'`({"|".join(READING_KEYS)})(?:: "?([^`"]+)"?)?`')
 class Unlabelled(NamedTuple):
     data: Dataset
     names: list[str]
-    """The path of each image; empty for other samples."""
+    """The path of each image. It is empty for other samples."""
     decoded: bool
     """Whether they are image files, to which alone a choice of colours applies."""
 
@@ -64,11 +64,11 @@ def open_inputs(
     indexes: Mapping[str, int] | None = None,
     read: Sequence[str] = (),
 ) -> Unlabelled:
-    """One file of samples, or any number of images, folders of them and lists. Raises InputError.
+    """Opens one file of samples, or any number of images, folders of them and lists. Raises InputError.
 
-    `wanted` has the inputs that the net reads. `mean`, `scale` and `color` replace those of `data`.
-    A list's names start at `root`. `indexes` has the rows among which a layer looks an input up.
-    `read` has a KEY=VALUE for each of READING_KEYS that the file needs.
+    `wanted` has the inputs that the net reads. `mean`, `scale` and `color` replace those of `data`. A list's
+    names start at `root`. `indexes` has the rows among which a layer looks an input up. `read` has a
+    KEY=VALUE for each of READING_KEYS that the file needs.
     """
     info = training_info(data, info) if data else info
     given = {"mean": str(mean) if isinstance(mean, Path) else mean, "scale": scale, "color": color}
@@ -144,7 +144,8 @@ def _open(
         images = Images(path, Path(), lambda _: _images(paths, root), how, cached=False)
         table, names = SampleTable({DATA: images}), [images.name(row) for row in range(images.rows)]
     elif kind == "csv":
-        size = math.prod(source.shape or (_stored_shape(info) if source.crop else ()) or shape) * bool(shape)
+        uncropped = _stored_shape(info) if source.crop else ()
+        size = math.prod(source.shape or uncropped or shape) if shape else 0
         table = read_csv(path, source, known, functools.partial(_without_labels, path, known, size))
         if DATA in table.fields and shape and (found := table.fields[DATA].size) != size:
             raise InputError(
@@ -198,7 +199,10 @@ def _stored_shape(info: DataInfo | None) -> tuple[int, ...]:
 def _decoding(
     like: SourceSpec, shape: tuple[int, ...], mean_shape: tuple[int, ...], info: DataInfo | None
 ) -> Decoding:
-    """An image gets the size that the job's test images had before their crop, if that is known."""
+    """Returns how to decode images.
+
+    They get the size that the job's test images had before their crop, if that is known.
+    """
     uncropped = info and info.tables.get(TEST, info.tables[TRAIN]).varied
     shapes = (tuple(like.shape or ()), _stored_shape(info), mean_shape, shape)
     stored = next(((1, *own)[-3:] for own in shapes if len(own) in (2, 3) and math.prod(own[-2:]) > 1), ())
@@ -234,7 +238,10 @@ def _fitted(
 
 
 def _is_one_sample(array: tuple[int, ...], sample: tuple[int, ...]) -> bool:
-    """Two rows of 32 values are no sample of 64, but samples that lack half of their values."""
+    """Returns whether an array is a single sample without a batch axis.
+
+    Two rows of 32 values are not one sample of 64, but two samples that lack half of their values.
+    """
     sides = [[side for side in shape if side > 1] for shape in (array, sample)]
     return array[0] > 1 and (
         array == (math.prod(sample),) or (sides[0] == sides[1] and array[-1] == sample[-1])
@@ -242,7 +249,7 @@ def _is_one_sample(array: tuple[int, ...], sample: tuple[int, ...]) -> bool:
 
 
 def _without_labels(path: Path, known: Known, size: int, source: SourceSpec, layout: CsvLayout) -> SourceSpec:
-    """The job's choice of columns, for a file whose label columns may be there, empty or absent."""
+    """Returns the job's choice of columns, for a file whose label columns may be there, empty or absent."""
     width, labels = len(layout.positions), as_list(source.label)
     groups = {key: getattr(source, key) or {} for key in ("categorical", "indexed")}
     grouped = sum(len(as_list(columns)) for group in groups.values() for columns in group.values())
@@ -258,10 +265,10 @@ def _without_labels(path: Path, known: Known, size: int, source: SourceSpec, lay
             log.warning("the columns of %s are taken to be, in this order: %s", path, order)
         return source.model_copy(update=dict.fromkeys(("label", "columns", "ignore")))
     if named and not layout.header and not grouped:
-        names = ", ".join(known.columns[:20]) + ", ..." * (len(known.columns) > 20)
+        names = ", ".join(known.columns[:20]) + (", ..." if len(known.columns) > 20 else "")
         raise InputError(
             f"{path} has {width:,} columns and no header; add the training set's header, or keep only the "
-            f"model's {size:,} inputs{': ' * bool(names)}{names}"
+            f"model's {size:,} inputs{': ' if names else ''}{names}"
         )
     gone = [c % full for c in labels if isinstance(c, int)] if width == full - len(labels) else []
     header = {name.casefold() for name in layout.header or ()}

@@ -24,7 +24,7 @@ _HARMLESS = re.compile(r"[-+]([0-9]+\.?[0-9]*|\.[0-9]+)?")
 
 
 class Sheet(NamedTuple):
-    """What the rows of predictions are."""
+    """Describes the rows of predictions to the functions that write them."""
 
     layer: str
     shape: Shape
@@ -32,16 +32,16 @@ class Sheet(NamedTuple):
     inputs: Sequence[str] = ()
     """The samples' names, if they are files."""
     classes: Sequence[str] = ()
-    """If a row has a score for each class."""
+    """The classes' names, if a row has a score for each class."""
     squash: Callable[[Values], Values] | None = None
-    """What makes probabilities of a batch, if it holds logits."""
+    """The function that turns a batch into probabilities, if it holds logits."""
     top: int | None = None
 
     def name(self, row: int) -> str | int:
         return self.inputs[row] if self.inputs else row
 
     def best(self, values: Values) -> list[list[tuple[int, float]]]:
-        """For each sample, its `top` classes with their probabilities. Of equals, the first wins."""
+        """Returns each sample's `top` classes with their probabilities. Of equal scores, the first wins."""
         rows = values.reshape(len(values), -1)
         order = np.argsort(-rows, axis=1, kind="stable")[:, : self.top]
         scores = np.take_along_axis(
@@ -62,7 +62,7 @@ def sigmoid(logits: Values) -> Values:
 
 
 def write(path: Path | None, suffix: str, sheet: Sheet, batches: Iterator[Values]) -> None:
-    """To standard output if there is no `path`."""
+    """Writes the predictions in the format of `suffix`, to standard output if there is no `path`."""
     if path and suffix == ".npy":
         with path.open("wb") as binary:
             header = {"descr": "<f4", "fortran_order": False, "shape": (sheet.count, *sheet.shape)}
@@ -81,7 +81,7 @@ def write(path: Path | None, suffix: str, sheet: Sheet, batches: Iterator[Values
 
 
 def _numbered(sheet: Sheet, batches: Iterator[Values]) -> Iterator[tuple[int, Any]]:
-    """Each sample's values, or with `top` its best classes."""
+    """Numbers each sample's values, or with `top` its best classes."""
     return enumerate(row for values in batches for row in (sheet.best(values) if sheet.top else values))
 
 
@@ -100,10 +100,12 @@ def _table(file: IO[str], delimiter: str, sheet: Sheet, batches: Iterator[Values
         header = [f"{word}_{rank}" for rank in range(1, sheet.top + 1) for word in ("class", "probability")]
     else:
         names = sheet.classes or range(size)
-        header = ["class"] * bool(classes) + (
-            [f"{sheet.layer}_{k}" for k in names] if size > 1 else [sheet.layer]
-        )
-    writer.writerow(["input"] * bool(sheet.inputs) + list(map(_as_text, header)))
+        header = [f"{sheet.layer}_{k}" for k in names] if size > 1 else [sheet.layer]
+        if classes:
+            header.insert(0, "class")
+    if sheet.inputs:
+        header.insert(0, "input")
+    writer.writerow(map(_as_text, header))
     for number, row in _numbered(sheet, batches):
         if sheet.top:
             cells = [cell for index, score in row for cell in (classes[index], f"{score:.6g}")]

@@ -55,7 +55,7 @@ class PredictOptions(NamedTuple):
 
 
 def logits_layer(graph: Graph, name: str) -> str:
-    """The layer itself, or if it is a softmax, what that reads."""
+    """Returns the layer's own name, or if it is a softmax, the name of the layer that it reads."""
     nodes = graph.phases[TEST].nodes
     return next((n.inputs[0] for n in nodes if n.layer.name == name and isinstance(n.layer, Softmax)), name)
 
@@ -84,7 +84,10 @@ def _choose_layer(opened: OpenedModel, graph: Graph, given: str | None) -> str:
 def _squash(
     graph: Graph, layer: str, options: PredictOptions
 ) -> Callable[[outputs.Values], outputs.Values] | None:
-    """What makes probabilities of the layer's values: as its reader does, or as --softmax asks."""
+    """Returns the function that makes probabilities of the layer's values, if there is one.
+
+    It does what the layer's loss does, or what --softmax asks.
+    """
     phase = graph.phases[TEST]
     shape, readers = phase.shapes[layer], [node.layer for node in phase.nodes if node.inputs[0] == layer]
     if _gives_probabilities(graph, layer):
@@ -110,7 +113,10 @@ def _gives_probabilities(graph: Graph, layer: str) -> bool:
 
 
 def _sheet(graph: Graph, layer: str, options: PredictOptions, names: Sequence[str]) -> outputs.Sheet:
-    """A layer scores classes if a classifier's loss or a softmax says so, or the options do."""
+    """Describes the layer's rows.
+
+    They score classes if a classifier's loss, a softmax or an option says so.
+    """
     shape, squash = graph.phases[TEST].shapes[layer], _squash(graph, layer, options._replace(softmax=False))
     size, classifies = math.prod(shape), squash not in (None, outputs.sigmoid)
     if (options.top or options.labels) and (size != max(shape) or size == 1):
@@ -134,7 +140,7 @@ def _sheet(graph: Graph, layer: str, options: PredictOptions, names: Sequence[st
 
 
 def _check(opened: OpenedModel, options: PredictOptions) -> str:
-    """Returns the output's format, as a suffix."""
+    """Checks the options, and returns the output's format as a suffix."""
     if options.scale is not None and not (math.isfinite(options.scale) and options.scale):
         raise InputError(f"--scale {options.scale}: give a finite number other than 0")
     if options.color not in (None, "rgb", "bgr", "gray", "grey"):
@@ -162,7 +168,7 @@ def _mean(text: str | None) -> str | list[float] | None:
 
 
 def _graph(opened: OpenedModel, info: DataInfo | None, first: Path) -> Graph:
-    """If nothing else tells a sample's shape, an array of samples does."""
+    """Builds the graph. If nothing else tells a sample's shape, the first array of samples does."""
     if info and opened.shape not in (None, info.input_shape):
         raise InputError(f"the model's samples are {describe(info.input_shape)}; drop --shape")
     if info or opened.job.inputs or opened.model.inputs:

@@ -12,10 +12,10 @@ from pscluster.worker.tools.predict.scorer import Scorer, Task
 def sample(
     scorer: Scorer, task: Task, prompt: Sequence[int], choices: int, temperature: float, seed: int
 ) -> Iterator[int]:
-    """The characters that follow `prompt`, without end. With temperature 0, always the likeliest.
+    """Yields the characters that follow `prompt`, without end. At temperature 0 each is the likeliest.
 
-    The net sees the last window of the text, from a zero state, just as in training. Its output must
-    hold each step's logits, and must not look at later steps.
+    The net sees the last window of the text, from a zero state, just as in training. Its output must hold
+    each step's logits, and must not look at later steps.
     """
     (form,) = task.forms.values()
     window, random = form.stored[0], np.random.default_rng(seed)

@@ -20,6 +20,8 @@ from pscluster.worker.engine.graph.stages import Precision
 
 
 class Data(Protocol):
+    """A set of samples, as far as a scorer needs it."""
+
     @property
     def forms(self) -> Mapping[str, Form]: ...
 
@@ -29,23 +31,28 @@ class Data(Protocol):
 
 
 class Task(NamedTuple):
+    """All that a scorer must know to compute a model's outputs or scores, apart from the weights."""
+
     model: ModelSpec
     graph: Graph
     forms: Mapping[str, Form]
-    """Of the inputs that are read."""
+    """The form of each input that is read."""
     phase: str
     outputs: tuple[str, ...]
-    """Empty for the phase's scores."""
+    """The layers whose values are wanted. If there are none, the phase's scores are."""
     batch: int
     seed: int
     precision: Precision
 
     def batches(self, count: int) -> Sequence[int]:
-        """Where each starts. They do not depend on the workers, so neither does any result."""
+        """Returns the first sample of each batch.
+
+        Batches do not depend on the workers, so neither does any result.
+        """
         return range(0, count, self.batch)
 
     def rows(self, first: int, count: int, data: Data) -> NDArray[np.int64]:
-        """More samples than the set has wrap around."""
+        """Returns the rows of the batch that starts at `first`. Beyond the set's end they wrap around."""
         return np.arange(first, min(first + self.batch, count)) % len(data)
 
 
@@ -55,6 +62,11 @@ class BatchResult(NamedTuple):
 
 
 class Scorer:
+    """Owns a net and its weights on one device, and runs batches through it.
+
+    `ps-model` calls it in its own process, or in each scoring process.
+    """
+
     def __init__(self, task: Task, device: Device) -> None:
         self._task, self._device, layout = task, device, Layout(task.graph.tensors)
         self._net = Net(task.graph, device, task.seed, task.precision)
@@ -68,7 +80,7 @@ class Scorer:
         self._staging = Staging(device, task.forms, task.batch)
 
     def load(self, start: int, values: Floats) -> None:
-        """A part of the flat weights."""
+        """Copies a part of the flat weights to the device."""
         self._device.upload(values.reshape(-1), self._weights[start : start + values.size])
 
     def stage(self, read: Read, rows: NDArray[np.int64]) -> Samples:
@@ -82,7 +94,7 @@ class Scorer:
         return BatchResult({}, net.take_totals(task.phase))
 
     def answers(self, data: Data, count: int) -> Generator[BatchResult, None, None]:
-        """For each batch in turn, while the next one is read."""
+        """Yields each batch's result in turn, and reads the next batch meanwhile."""
         with ThreadPoolExecutor(1, "reader") as reader:
             firsts = self._task.batches(count)
             coming = (reader.submit(self.stage, data.read, self._task.rows(at, count, data)) for at in firsts)

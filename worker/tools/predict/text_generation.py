@@ -44,7 +44,7 @@ def check_writes(opened: OpenedModel) -> None:
 def write_text(
     opened: OpenedModel, options: TextOptions, open_scorer: Callable[[Task, Floats], Scorer]
 ) -> None:
-    """The text is the prompt and what follows it."""
+    """Prints or writes the prompt, and the text that the model draws after it."""
     assert opened.spec.data
     temperature = 1.0 if options.temperature is None else options.temperature
     if not 0 <= temperature < math.inf:
