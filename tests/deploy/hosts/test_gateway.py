@@ -66,7 +66,7 @@ def test_thirty_hosts_pass_a_gateway_with_the_default_limit(network, gateway, on
     assert output.splitlines() == ["ran on host2"] * 30
 
 
-@pytest.mark.parametrize("host", ["host1", "host2"])
+@pytest.mark.parametrize("host", [pytest.param("host1", marks=pytest.mark.slow), "host2"])
 def test_a_login_that_is_dropped_for_another_users_sake_is_tried_again(network, gateway, on_switch, host):
     log = gateway("1")
     with busy(network):
@@ -91,6 +91,7 @@ def test_a_job_starts_through_a_gateway_that_takes_one_login_at_a_time(network, 
     network.assert_clean()
 
 
+@pytest.mark.slow
 def test_ps_model_gets_all_its_workers_onto_a_host_that_drops_logins(network, gateway, on_switch):
     log, trained = gateway("1"), trained_job(network.private / "job", 12_000)
     output = trained.job.with_name("out.npy")

@@ -82,7 +82,9 @@ def test_two_jobs_share_hosts_and_zookeeper_and_keep_their_secrets(network, laun
     assert not [text[:200] for text in shown for secret in secrets if secret in text]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_a_signal_to_the_launcher_leaves_nothing_on_any_host(network, launch_on, tmp_path, number):
     temporary = network.private / "tmp"
     job = small_job(tmp_path / "job", train={"steps": ENDLESS})
@@ -193,6 +195,7 @@ def members(host):
     return [pid for pid, name in names(host).items() if name.startswith("ps-")]
 
 
+@pytest.mark.slow
 def test_a_lost_host_rejoins_and_one_cut_off_for_good_ends_its_own_processes(network, launch_on, tmp_path):
     _, two, _ = network.hosts
     job = small_job(tmp_path / "job", train={"steps": ENDLESS}, optimizer={"lr": 0.0002})

@@ -67,7 +67,7 @@ def until_held(run, tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("pause", [0, 0.3])
+@pytest.mark.parametrize("pause", [pytest.param(0, marks=pytest.mark.slow), 0.3])
 def test_checkpoints_follow_the_clock(script, layout, pause):
     timed = {"checkpoint__every": 0, "checkpoint__minutes": 0.005}
     run = script(steps=ENDLESS, before=f"time.sleep({pause})", **timed, **layout)

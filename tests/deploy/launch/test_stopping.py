@@ -42,7 +42,10 @@ def shared_memory_of(processes):
     return names - {"/dev/zero (deleted)"}  # Anonymous: where members note their step for their supervisor.
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGHUP, signal.SIGKILL],
+)
 def test_a_signal_to_the_launcher_leaves_nothing(tmp_path, launch, number):
     run = launch(small_job(tmp_path, train={"steps": ENDLESS}))
     run.until_steps()

@@ -137,7 +137,7 @@ def test_a_script_with_another_model_is_refused(nodes, tmp_path):
         member.wait(130)
 
 
-@pytest.mark.parametrize("registry", ["embedded", "zookeeper"])
+@pytest.mark.parametrize("registry", ["embedded", pytest.param("zookeeper", marks=pytest.mark.slow)])
 def test_a_ticket_lets_a_worker_join_a_launched_job(nodes, launch, tmp_path, registry):
     job = endless_job(tmp_path, zookeeper=nodes.zookeeper if registry == "zookeeper" else None)
     run = launch(job)

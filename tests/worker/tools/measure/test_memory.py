@@ -29,7 +29,11 @@ def test_bundled_nets_have_caffes_figures(ps_model, name, phase, batch, data_byt
 
 @pytest.mark.parametrize(
     "words",
-    [["lenet"], ["cifar10", "--phase", "test", "--batch", 30], ["lenet", "--set", "train.micro_batch=24"]],
+    [
+        pytest.param(["lenet"], marks=pytest.mark.slow),
+        ["cifar10", "--phase", "test", "--batch", 30],
+        ["lenet", "--set", "train.micro_batch=24"],
+    ],
 )
 def test_the_peak_is_what_real_steps_take_on_a_cpu(ps_model, words):
     found = ps_model("memory", *words, "--device", "cpu", "--measure", "--json").json
