@@ -24,7 +24,7 @@ class Crashed(Exception):
 
 
 def signature(text: str) -> str:
-    """What the tracebacks of one mistake have in common, on any host and whatever values they quote."""
+    """Returns what the tracebacks of one mistake have in common, on any host and with any values."""
     places = re.findall(r'^  File "(?:.*/)?(.*)", line (\d+)', text, re.MULTILINE)
     return " ".join(f"{file}:{line}" for file, line in places[-20:]) or text[-200:]
 
@@ -36,7 +36,7 @@ def _may_be_the_machine(error: BaseException) -> bool:
 
 
 def report(error: BaseException, *, repeatable: bool = True) -> Crashed:
-    """Writes the traceback to standard error. A script's starts in the script, as under `python`.
+    """Writes the traceback to standard error. That of a script starts in the script, as under `python`.
 
     Unless the lines that raised it are `repeatable`, a restart would pass over them, and so hide a mistake.
     """

@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 0.5
 LEAVE_SECONDS = 25.0
-"""A member that was asked to leave gives up handing over when that has not moved on for so long."""
+"""A member that was asked to leave exits anyway if handing over makes no progress for this long."""
 STILL_WAITING = "before it goes, it waits for"
 REMIND_SECONDS = 8.0
 
 
 class Reminder:
-    """A member that is slow to go says why now and then, and so keeps `ps-node` from killing it."""
+    """Logs now and then why a member is slow to exit, which keeps `ps-node` from killing it."""
 
     def __init__(self) -> None:
         self._told_at: float | None = None
@@ -42,7 +42,10 @@ class Reminder:
 
 
 class MemberLink:
-    """One thread uses it, apart from `leave`. Making one waits for a coordinator, up to a deadline."""
+    """Owns a server's or worker's session in the registry, and its link to the coordinator that leads.
+
+    Only one thread may call it, apart from `leave`. Making one waits for a coordinator, up to a deadline.
+    """
 
     def __init__(self, config: NodeConfig) -> None:
         self.config = config
@@ -109,24 +112,30 @@ class MemberLink:
         self.send(ready)
 
     def leave(self) -> None:
-        """Asks for a clean leave. Safe in a signal handler."""
+        """Asks the coordinator to let this member go. A signal handler may call it."""
         self._leave_by = self._leave_by or time.monotonic() + LEAVE_SECONDS
         self.waker.wake()
 
     def stay_for(self, what: str) -> None:
-        """If this member is leaving, it has a reason to take longer."""
+        """Gives a member that is leaving more time, because it still waits for `what`."""
         if self._leave_by is not None:
             self._leave_by = time.monotonic() + LEAVE_SECONDS
             self._reminder.tell(what)
 
     def send(self, message: m.Message, arrays: Sequence[Floats] = ()) -> None:
-        """What a broken link loses is made up for by the view change that follows the next `Hello`."""
+        """Sends to the coordinator.
+
+        If the link is broken, the message is lost, and the view change that follows the next `Hello` makes up
+        for that.
+        """
         if self.link:
             self.link.send(message, arrays)
 
     def receive(self) -> Iterator[tuple[m.Message, list[Floats]]]:
-        """Raises `Ended` when the coordinator says so."""
-        for message, arrays in self.link.receive() if self.link else ():
+        """Yields the coordinator's messages. Raises `Ended` for one that tells this member to exit."""
+        if self.link is None:
+            return
+        for message, arrays in self.link.receive():
             if isinstance(message, m.Stop):
                 raise Ended(EXIT_STATUS[message.outcome], f"the job has ended: {message.outcome}")
             if isinstance(message, m.Dismiss):
@@ -136,7 +145,7 @@ class MemberLink:
             yield message, arrays
 
     def maintain(self, busy: bool) -> None:
-        """Follows the leader. Raises `JobFailed` if there is none for too long, unless steps go on."""
+        """Connects to a new leader. Raises `JobFailed` if there is none for too long, unless steps go on."""
         now, leader = time.monotonic(), self._registry.leader
         if self.link:
             self.link.check()
@@ -173,7 +182,7 @@ class MemberLink:
 
 
 class Peers:
-    """The links that a member makes to the servers of its view, and a worker to its team's lead."""
+    """Owns a member's links to the servers of its view, and a worker's link to its team's lead."""
 
     def __init__(self, network: Network, me: Member) -> None:
         self._network, self._me = network, me
@@ -187,7 +196,8 @@ class Peers:
         if view.number > self._view:
             self._view, self._reported = view.number, set()
             called = [seat.member for seat in view.servers]
-            called += view.team(self._me)[:1] if self._me.role == "worker" else []
+            if self._me.role == "worker":
+                called.append(view.team(self._me)[0])
             self._endpoints = {member.id: member.endpoint for member in called}
             for peer, link in list(self.links.items()):
                 link.check()
@@ -203,7 +213,7 @@ class Peers:
         return self.links[peer]
 
     def breaks(self, news: set[Any]) -> list[m.Broken]:
-        """A report for each link that has broken since the last call."""
+        """Returns a report for each link that has broken since the last call."""
         for link in self.links.values():
             if link.monitor in news or not link.connected:
                 link.check()

@@ -26,13 +26,16 @@ class Charter(msgspec.Struct, frozen=True):
     alone_if_faster: bool = False
     trial: bool = True
     out_link: str = ""
-    """Leads to `out` even after it has been renamed."""
+    """A path that leads to `out` even after that has been renamed."""
     script_seed: int = 0
-    """Drawn anew for each run. A resumed run has its checkpoint's."""
+    """This is drawn anew for each run. A resumed run takes its checkpoint's instead."""
 
 
 class NodeConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """It holds the job's secret: it travels through pipes, never through a command line or a log."""
+    """What one process is started with.
+
+    It holds the job's secret, so it travels through pipes, and never through a command line or a log.
+    """
 
     role: Role
     name: str
@@ -52,7 +55,7 @@ class NodeConfig(msgspec.Struct, frozen=True, kw_only=True):
     start_timeout: float = 120.0
     max_restarts: int = 3
     paths: dict[str, str] = {}
-    """By dotted key, the job's files that lie elsewhere on this host."""
+    """The job's files that lie elsewhere on this host, by keys such as `data.train.inputs`."""
     charter: Charter | None = None
     incarnation: str = ""
     note: str = ""

@@ -31,16 +31,16 @@ class Span(msgspec.Struct, array_like=True):
     thread: str
     start: float
     end: float
-    """By this host's monotonic clock."""
+    """Both times are by this host's monotonic clock."""
     step: int
     message: str = ""
-    """Equal at the two ends of a message."""
+    """A key that is equal in the spans of a message's sender and its receiver."""
     sent: bool = False
     nbytes: int = 0
 
 
 class Report(msgspec.Struct):
-    """One line of output. A member's first has no spans, and says that more will come."""
+    """One line of output. A member's first line has no spans, and only says that more will come."""
 
     host: str
     spans: list[Span] = []
@@ -48,6 +48,8 @@ class Report(msgspec.Struct):
 
 
 class _Recorder:
+    """Holds this process's spans until they are printed. Any thread may add one."""
+
     def __init__(self) -> None:
         self.step, self.spans, self.begun, self.ended = -1, list[Span](), False, False
         self.lock = threading.Lock()
@@ -64,7 +66,7 @@ def _print(report: Report) -> None:
 
 
 def reach(step: int) -> None:
-    """This member has come to a step. The spans are printed once that cannot disturb the traced ones."""
+    """Records that this member has come to a step. The spans are printed once the traced steps are over."""
     with _recorder.lock:
         _recorder.step = max(_recorder.step, step)
         if not _recorder.begun:

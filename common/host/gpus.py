@@ -21,7 +21,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA = "0x10de"
 _NO_MORE = ("", "-1", "none", "nodevfiles")
-"""With these words, people and Slurm hide GPUs on purpose."""
+"""These values of CUDA_VISIBLE_DEVICES hide GPUs on purpose. People and Slurm use them."""
 
 
 class Gpu(msgspec.Struct, frozen=True):

@@ -24,7 +24,7 @@ def page_values(values: int) -> int:
 
 
 def stretches(numbers: Sequence[int]) -> Iterator[range]:
-    """Chunks or tensors as ranges, so that neighbours take one copy."""
+    """Yields the numbers of chunks or tensors as ranges, so that neighbours can be copied at once."""
     for _, pairs in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
         own = [number for _, number in pairs]
         yield range(own[0], own[-1] + 1)
@@ -58,7 +58,7 @@ class Layout:
         self.size = max(end, LINE)
 
     def split(self, flat: Any) -> list[Any]:
-        """Views of a flat host or device array, one for each tensor."""
+        """Returns each tensor's part of a flat host or device array, without copying."""
         pairs = zip(self.tensors, self.offsets, strict=True)
         return [
             flat[offset : offset + tensor.size].reshape(
@@ -68,7 +68,7 @@ class Layout:
         ]
 
     def chunk_values(self, servers: int, limit_bytes: int) -> int:
-        """A chunk length near `limit_bytes`; shorter, where that gives each server a part."""
+        """Returns a chunk length near `limit_bytes`, or a shorter one if some server would get no chunk."""
         wanted = min(limit_bytes // 4, -(-self.size // (2 * max(servers, 1))))
         return _round_up(max(wanted, -(-self.size // MAX_CHUNKS)), GRAIN)
 

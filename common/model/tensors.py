@@ -42,17 +42,17 @@ class TensorSpec(msgspec.Struct, frozen=True):
     decay_mult: float = 1.0
     group: int = 0
     dtype: str = "F32"
-    """In files. Only `bytes` may have one that float32 cannot hold."""
+    """The type in files. Only `bytes` may have one that float32 cannot hold."""
     aliases: tuple[str, ...] = ()
     """Further names of a tied tensor. The export has a copy under each."""
     hidden: bool = False
-    """It belongs to checkpoints, and not to the exported model."""
+    """Whether it is stored only in checkpoints, and not in the exported model."""
     gradient_mult: float = 1.0
     """Scales the gradient before weight decay is added. SINGA averages a tied tensor's with it."""
 
     @property
     def size(self) -> int:
-        """In float32 values."""
+        """The number of float32 values that it travels as."""
         return math.prod(self.shape) * (ITEM_BYTES[self.dtype] if self.kind == "bytes" else 1)
 
 
@@ -79,11 +79,6 @@ class Sync(msgspec.Struct, frozen=True):
     staleness: int | None = None
     group_size: Annotated[int, msgspec.Meta(ge=1)] = 1
     scale_rate: bool = False
-
-    @property
-    def shares_weights(self) -> bool:
-        """Whether workers compute on the very weights that the servers hold, and so can map them."""
-        return self.codec == "none" and self.mode != "async"
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -112,19 +107,16 @@ class Model(msgspec.Struct, frozen=True):
     """What the global generators were seeded with before a script began."""
 
     def version_from(self, step: int) -> int:
-        """The first version at `step` or later. In local mode only the end of a period has one."""
+        """Returns the first version at `step` or later. In local mode only the end of a period has one."""
         return min(-(-step // self.sync.period) * self.sync.period, self.steps)
 
     def after(self, step: int) -> int:
         return self.version_from(step + 1)
 
     def slot(self, step: int) -> int:
-        """Which of two alternating buffers holds a version."""
+        """Returns which of two alternating buffers holds a version."""
         whole, rest = divmod(step, self.sync.period)
         return (whole + bool(rest and step == self.steps)) % 2
-
-    def packs_push(self, step: int) -> bool:
-        return self.sync.codec != "none" and step >= self.sync.exact_steps
 
     @property
     def digest(self) -> str:
@@ -156,7 +148,7 @@ def tensor_difference(expected: Sequence[TensorSpec], found: Sequence[TensorSpec
 
 
 def aligned_zeros(*shape: int) -> Floats:
-    """Zeros that start on a cache line, as the update kernels need of what they write."""
+    """Returns zeros that start on a cache line, as the update kernels need of what they write."""
     size = math.prod(shape)
     raw = np.zeros(size + 16, np.float32)
     skip = -raw.ctypes.data % 64 // 4

@@ -13,8 +13,8 @@ import zmq
 _ZAP, _STOP = "inproc://zeromq.zap.01", "inproc://gate-stop"
 
 
-class Gate:
-    """Answers for all of a context's sockets that have a ZAP domain, from a thread of its own."""
+class Authenticator:
+    """Checks the key of each peer that connects to a context's sockets, from a thread of its own."""
 
     def __init__(self, context: zmq.Context[Any], mechanism: bytes, credential: bytes) -> None:
         """`credential` is a public key for CURVE, and a password for PLAIN."""

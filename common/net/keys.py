@@ -15,7 +15,7 @@ def new_secret() -> str:
 
 
 class Keys:
-    """Two jobs have different keys even if they were given the same secret."""
+    """Derives a job's keys from its secret and its id, so two jobs with one secret have different keys."""
 
     def __init__(self, secret: str, job_id: str) -> None:
         self._root = hmac.digest(secret.encode(), job_id.encode(), "sha256")

@@ -24,7 +24,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 
 
 def memory_domain(host: str) -> str:
-    """A word that is equal for processes that can share segments. Raises OSError if this one cannot."""
+    """Returns a word that is equal for processes that can share memory. Raises OSError if this one cannot."""
     if not hasattr(_libc, "memfd_create"):
         raise OSError("this system has no memfd")
     os.listdir("/proc/self/fd")
@@ -37,7 +37,7 @@ def memory_domain(host: str) -> str:
 
 
 class SharedSegment:
-    """This member's own shared memory. Pages cost nothing until they are written."""
+    """Owns the memory that this member shares with others. Pages cost nothing until they are written."""
 
     def __init__(self, member_id: str) -> None:
         # A Python that was built against an old glibc, as conda's are, has no `os.memfd_create`.
@@ -58,14 +58,14 @@ class SharedSegment:
 
 
 def open_segment(member: Member) -> int:
-    """A descriptor of a peer's segment. Raises OSError if the peer is gone and its number was reused."""
+    """Opens a peer's shared memory. Raises OSError if the peer is gone, even if its pid was reused."""
     if not os.readlink(member.segment).startswith(f"/memfd:pscluster-{member.id} "):
         raise OSError(f"{member.name} no longer has its shared memory")
     return os.open(member.segment, os.O_RDWR | os.O_CLOEXEC)
 
 
 def map_segment(member: Member) -> Floats:
-    """All of a peer's segment, to be read."""
+    """Maps all of a peer's shared memory, for reading only."""
     descriptor = open_segment(member)
     try:
         return np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), np.float32)
@@ -81,7 +81,10 @@ class Patchwork:
         self.values: Floats = np.frombuffer(memory, np.float32)
 
     def overlay(self, start: int, values: int, descriptor: int, base: int) -> None:
-        """Shows there the same span of a segment, counted from its value number `base`."""
+        """Maps a span of a peer's memory over the same span here.
+
+        The peer's array starts at its value `base`.
+        """
         source = (mmap.MAP_SHARED | _MAP_FIXED, descriptor, (base + start) * 4)
         address = self.values.ctypes.data + start * 4
         if _libc.mmap(address, page_values(values) * 4, mmap.PROT_READ | mmap.PROT_WRITE, *source) != address:

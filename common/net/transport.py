@@ -20,7 +20,7 @@ from zmq.utils import z85
 from pscluster.common import trace
 from pscluster.common.host.limits import usable_cores
 from pscluster.common.model.tensors import Floats
-from pscluster.common.net.auth import Gate
+from pscluster.common.net.auth import Authenticator
 from pscluster.common.net.keys import Keys
 from pscluster.common.protocol.messages import Greet, Message, Refused
 from pscluster.common.protocol.wire import MAX_FRAME_BYTES, Wire
@@ -51,7 +51,7 @@ class Network:
         self.context: zmq.Context[Any] = zmq.Context(_IO_THREADS)
         self.context.set(zmq.MAX_SOCKETS, 8192)
         self.bytes_received = self.bytes_sent = self.refused = 0
-        self._gate: Gate | None = None
+        self._authenticator: Authenticator | None = None
         self._password = keys.tag.hex().encode()
 
     def refuse(self, why: object) -> None:
@@ -70,11 +70,11 @@ class Network:
 
     def require_key(self, listener: Any) -> None:
         """Lets in only members. CURVE alone would encrypt for anyone who knows the public key."""
-        if self._gate is None:
+        if self._authenticator is None:
             expected = (
                 (b"CURVE", z85.decode(self.keys.caller[0])) if self.encrypt else (b"PLAIN", self._password)
             )
-            self._gate = Gate(self.context, *expected)
+            self._authenticator = Authenticator(self.context, *expected)
         listener.zap_domain = b"pscluster"
         if self.encrypt:
             listener.curve_secretkey = self.keys.listener[1]
@@ -90,7 +90,7 @@ class Network:
             caller.plain_username, caller.plain_password = b"member", self._password
 
     def send(self, through: Any, message: Message, arrays: Sequence[Floats], caller: str) -> None:
-        """`caller` is the member that made the connection."""
+        """Sends through a socket. `caller` is the member that made the connection, for the trace."""
         if not trace.ON:
             return self._send(through, message, arrays)
         with trace.passing(caller, message, arrays, sent=True):
@@ -125,8 +125,8 @@ class Network:
     def close(self) -> None:
         if trace.ON:
             trace.flush()
-        if self._gate:
-            self._gate.close()
+        if self._authenticator:
+            self._authenticator.close()
         self.context.destroy()
 
 

@@ -50,12 +50,12 @@ def momentum_coefficients(o: Options, count: int) -> tuple[float, ...]:
 
 
 def _epsilon(style: str, o: Options) -> tuple[float, float]:
-    """Under the root, and beside it."""
+    """Returns the epsilon that goes under the square root, and the one that is added beside it."""
     return (o["eps"], 0) if style == "singa" else (0, o["eps"])
 
 
 def rooted(w: S, g: S, v: S, keep: S, take: S, lr: S, under: S, beside: S) -> tuple[S, ...]:
-    """AdaGrad and RMSProp."""
+    """Takes a step of AdaGrad or RMSProp, which both divide by the root of accumulated squares."""
     v = keep * v + take * g * g
     return w - lr * g / ((v + under).sqrt() + beside), v
 

@@ -71,7 +71,7 @@ def combine(out: Floats, parts: Sequence[Floats], scales: Sequence[float]) -> bo
 
 @jit(types.float64(_IN), fastmath={"reassoc"})
 def squares(values: Floats) -> float:
-    """The sum of squares in float64, which is finite exactly if every value is."""
+    """Returns the sum of squares in float64, which is finite exactly if every value is."""
     total = 0.0
     for i in range(len(values)):
         total += np.float64(values[i]) * np.float64(values[i])
@@ -123,7 +123,7 @@ class _Lanes:
         return _Lanes(builder, builder.fsub(above, below))
 
     def flushed(self) -> "_Lanes":
-        """Zero in place of a subnormal: a dead unit's momentum would stay one, and they are slow."""
+        """Returns zero in place of a subnormal. Those are slow, and a dead unit's momentum would stay one."""
         tiny = self.builder.fcmp_ordered("<", self._call("fabs"), ir.Constant(_VECTOR, [_SMALLEST] * _LANES))
         return _Lanes(self.builder, self.builder.select(tiny, ir.Constant(_VECTOR, None), self.value))
 
@@ -174,7 +174,7 @@ def _run_rule(
 
 @functools.cache
 def update_kernel(name: str, streaming: bool) -> Callable[..., None]:
-    """The fused update `(w, g, state, new_w, new_state, coefficients, start, stop)` of a rule.
+    """Compiles the update `(w, g, state, new_w, new_state, coefficients, start, stop)` of a rule.
 
     It may write in place. `start` and `stop` are multiples of 16, and what it writes starts on a cache
     line. `streaming` writes past the caches, which saves reading the old version of a large shard.

@@ -40,6 +40,8 @@ _CLASSIC = {
 
 @dataclass(frozen=True)
 class Rule:
+    """One optimiser's formula, written once. The CPU and CUDA kernels are both generated from it."""
+
     name: str
     options: tuple[str, ...]
     """The order in which a push carries a parameter group's options. Async mode damps the first."""
@@ -52,7 +54,7 @@ class Rule:
 
     @property
     def coefficient_count(self) -> int:
-        """The formula's, and after them the intake's."""
+        """The number of coefficients: those of the formula, and after them those of the intake."""
         return _arguments(self.formula) - len(self.state) + _arguments(self.intake.formula)
 
     def step(self, w: S, g: S, *rest: S) -> tuple[S, ...]:
@@ -65,7 +67,7 @@ class Rule:
 
 
 def _arguments(formula: Callable[..., Any]) -> int:
-    """Beyond the weight and the gradient."""
+    """Returns how many arguments a formula takes beyond the weight and the gradient."""
     return len(inspect.signature(formula).parameters) - 2
 
 
@@ -210,7 +212,10 @@ _DELTAS = ("square_avg", "acc_delta")
 
 
 def _classic_rules(style: str) -> list[Rule]:
-    """State shares a name with PyTorch's where it means the same, so that such a run can be resumed."""
+    """Returns Caffe's and SINGA's rules.
+
+    Their state has PyTorch's name where it means the same, so that a run can be resumed in the other style.
+    """
     further, intake = _CLASSIC[style]
     root = partial(caffe_singa.rooted_coefficients, style)
     moments = partial(caffe_singa.adam_coefficients, style)
@@ -263,7 +268,7 @@ RULES = {
 
 
 def choose_rule(optimizer: str, options: Options) -> Rule:
-    """The variant of `optimizer` with the least state that these options need."""
+    """Returns the variant of `optimizer` with the least state that these options need."""
     optimizer += "".join(f"_{style}" for style in _CLASSIC if options.get(style))
     for variant in ("centered", "amsgrad", "momentum"):
         if options.get(variant):
@@ -306,7 +311,7 @@ class Expression:
 
 
 def spell(rule: Rule) -> list[str]:
-    """C expressions for the new weight and state, over `w`, `g`, `s0`, `s1`... and `c0`, `c1`..."""
+    """Returns C expressions for the new weight and state, over `w`, `g`, `s0`, `s1`... and `c0`, `c1`..."""
     state = [f"s{i}" for i in range(len(rule.state))]
     coefficients = [f"c{i}" for i in range(rule.coefficient_count)]
     return [out.text for out in rule.step(*map(Expression, ["w", "g", *state, *coefficients]))]

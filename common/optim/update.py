@@ -31,6 +31,8 @@ class Version:
 
 
 class Updater:
+    """Runs a rule's kernel over the tensors of a chunk. It owns only a cache of the step's coefficients."""
+
     def __init__(self, model: Model, kernel: Callable[..., None]) -> None:
         self.rule = RULES[model.rule]
         self._tensors = model.tensors
@@ -75,7 +77,7 @@ class Updater:
         new.counts = counts
 
     def trained(self, segments: Sequence[Segment]) -> list[slice]:
-        """The runs that count towards the gradient's norm: those of parameters."""
+        """Returns the stretches that count towards the gradient's norm, which are those of parameters."""
         runs: list[slice] = []
         for segment in segments:
             if self._tensors[segment.tensor].kind != "param":
@@ -95,7 +97,7 @@ class Updater:
 
 
 def coefficients(rule: Rule, hyper: Hyper, tensor: TensorSpec, count: int) -> tuple[float, ...]:
-    """The last arguments of `rule.step`, for a tensor's update number `count`."""
+    """Returns the last arguments of `rule.step`, for a tensor's update number `count`."""
     options = dict(zip(rule.options, hyper[tensor.group], strict=True))
     if "lr" in options:  # An outer rule has none: the multipliers have applied on the workers.
         options["lr"] *= tensor.lr_mult
@@ -105,5 +107,5 @@ def coefficients(rule: Rule, hyper: Hyper, tensor: TensorSpec, count: int) -> tu
 
 
 def clip_factor(squares: float, limit: float) -> float:
-    """What `torch.nn.utils.clip_grad_norm_` multiplies a gradient by, given its sum of squares."""
+    """Returns what `torch.nn.utils.clip_grad_norm_` multiplies a gradient with this sum of squares by."""
     return min(1.0, limit / (math.sqrt(squares) + 1e-6))

@@ -22,7 +22,7 @@ class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
 
 
 class InView(Message, frozen=True):
-    """Belongs to one view, and is dropped by a member that is in another."""
+    """A message that belongs to one view. A member that is in another view drops it."""
 
     view: Natural
 
@@ -49,7 +49,7 @@ class Greet(Message, frozen=True):
 class Push(InView, frozen=True):
     """A worker's mean gradient. It has an array for each chunk, unless `weight` is 0 or memory is shared.
 
-    In local mode it is the worker's change over a period. It is packed if the model `packs_push(step)`.
+    In local mode it is the worker's change over a period. `Payloads.packer` says if it is packed.
     """
 
     step: Natural
@@ -63,12 +63,14 @@ class Push(InView, frozen=True):
 
 
 class Credit(InView, frozen=True):
-    """So many bytes of pushes have arrived."""
+    """Tells a worker that so many bytes of its pushes have arrived, so that it may send more."""
 
     size: Natural
 
 
 class Pull(InView, frozen=True):
+    """Asks for version `step` of some chunks. A worker sends it on entering a view."""
+
     step: Natural
     chunks: tuple[Natural, ...]
 
@@ -112,6 +114,8 @@ class Forward(InView, frozen=True):
 
 
 class Confirm(InView, frozen=True):
+    """From a backup to its primary: it has applied the `Forward` of this step and chunk."""
+
     step: Natural
     chunk: Natural
 
@@ -153,6 +157,8 @@ class Applied(InView, frozen=True):
 
 
 class Fetch(InView, frozen=True):
+    """Asks another server, or the coordinator, for a `Part`."""
+
     stamp: Stamp
     chunk: Natural
 
@@ -227,6 +233,8 @@ class PushRows(InView, frozen=True):
 
 
 class ForwardRows(InView, frozen=True):
+    """From a primary to a backup: the mean gradient of the rows that the backup holds."""
+
     step: Natural
     counts: tuple[Natural, ...]
     options: Hyper
@@ -235,11 +243,13 @@ class ForwardRows(InView, frozen=True):
 
 
 class ConfirmRows(InView, frozen=True):
+    """From a backup to its primary: it has applied the `ForwardRows` of this step."""
+
     step: Natural
 
 
 class FetchRows(InView, frozen=True):
-    """`start` is 0, or what the part before has given as `following`."""
+    """Asks for a `RowPart`. `start` is 0, or what the part before has given as `following`."""
 
     stamp: Stamp
     bucket: Natural
@@ -284,11 +294,15 @@ class Full(InView, frozen=True):
 
 
 class Prepare(Message, frozen=True):
+    """Tells a server to stop stepping and enter the next view. It answers with `Holding`."""
+
     next: View
     model: Model
 
 
 class Holding(InView, frozen=True):
+    """The versions that a server has, each with the chunks that it has of it."""
+
     versions: tuple[tuple[Stamp, tuple[Natural, ...]], ...]
 
 
@@ -306,10 +320,12 @@ class Seed(Message, frozen=True):
 
 
 class Restored(InView, frozen=True):
-    pass
+    """The server has the version that `Restore` named, for all of its chunks."""
 
 
 class Activate(Message, frozen=True):
+    """Tells all members that steps go on in this view, from the version `stamp`."""
+
     next: View
     stamp: Stamp
 
@@ -321,6 +337,8 @@ class Broken(InView, frozen=True):
 
 
 class NonFinite(InView, frozen=True):
+    """These workers' gradients were not finite, so the coordinator has the step skipped."""
+
     step: Natural
     workers: tuple[str, ...]
 
@@ -329,7 +347,7 @@ class NonFinite(InView, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """Sent on every connection to a coordinator."""
+    """A member sends this first on every connection to a coordinator."""
 
     member: Member
     note: str = ""
@@ -337,7 +355,7 @@ class Hello(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """The job as JSON, and what is known of its data."""
+    """The answer to `Hello`: the job as JSON, and what is known of its data."""
 
     job: str
     data: str
@@ -351,7 +369,10 @@ class Welcome(Message, frozen=True):
 
 
 Marks = tuple[tuple[str, float, Amount], ...]
-"""For each thing that workers must have alike, though it is not sent: what to say if not, a sum, a norm."""
+"""Checksums of what workers must have alike, though it is never sent.
+
+Each is the words to say if it differs, a sum and a norm.
+"""
 
 
 class Ready(Message, frozen=True):
@@ -410,7 +431,7 @@ class Beat(Message, frozen=True):
     """Seconds that a server has spent on messages and arithmetic."""
     logs: tuple[Logged, ...] = ()
     tables: tuple[tuple[Natural, Natural], ...] = ()
-    """For each, the rows whose primary the sender is, and the bytes that it holds."""
+    """For each table, the rows whose primary the sender is, and the bytes that it holds."""
 
 
 class Evaluated(InView, frozen=True):
@@ -429,7 +450,7 @@ class Quit(InView, frozen=True):
 
 
 class Leave(Message, frozen=True):
-    pass
+    """The sender wants to leave the job, and waits for `Dismiss`."""
 
 
 class Dismiss(Message, frozen=True):
@@ -440,4 +461,6 @@ class Dismiss(Message, frozen=True):
 
 
 class Stop(Message, frozen=True):
+    """Tells every member that the job has ended."""
+
     outcome: Outcome

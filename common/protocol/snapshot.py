@@ -35,7 +35,7 @@ def check_part(plan: Plan, state_rows: int, part: Part, arrays: list[Floats]) ->
 
 
 class SnapshotQueue:
-    """One view's parts that wait for their turn. It keeps copies: their versions are soon overwritten.
+    """Owns the parts that wait to be sent to the coordinator. They are copies, since steps go on.
 
     One thread may add parts while another releases them.
     """

@@ -26,7 +26,7 @@ class Member(msgspec.Struct, frozen=True):
     """One incarnation of a server or a worker."""
 
     id: str
-    """Unique to this process."""
+    """This is unique to the process."""
     name: str
     """What people call it; a restart keeps it."""
     role: Role
@@ -34,9 +34,9 @@ class Member(msgspec.Struct, frozen=True):
     pid: int
     device: str = "cpu"
     endpoint: str = ""
-    """Where a server listens; or a worker, for the others on its host."""
+    """Where a server listens, or where a worker listens for its team."""
     domain: str = ""
-    """Members with the same domain can map each other's `segment`. Empty: sockets only."""
+    """Members with the same domain can map each other's `segment`. One without any uses only sockets."""
     segment: str = ""
 
     def shares_memory(self, other: "Member") -> bool:
@@ -44,13 +44,13 @@ class Member(msgspec.Struct, frozen=True):
 
 
 class Seat(msgspec.Struct, frozen=True):
-    """A member's place in a view."""
+    """A member's place in one view."""
 
     member: Member
     since: Natural
     """The first view of its present stay. A member that sees this change forgets what it held."""
     share: Natural = 0
-    """A worker's samples of a full batch."""
+    """How many samples of a full batch a worker computes on."""
     samples: Natural = 0
     """The length of a worker's own training set, where each host has its own."""
     group: Natural = 0
@@ -91,12 +91,15 @@ class View(msgspec.Struct, frozen=True):
         return next((seat for seat in (*self.workers, *self.servers) if seat.member.id == member_id), None)
 
     def group(self, member_id: str) -> list[Seat]:
-        """The workers that share a batch with this one."""
+        """Returns the workers that share a batch with this one. Outside async mode, that is all of them."""
         number = next(seat.group for seat in self.workers if seat.member.id == member_id)
         return [seat for seat in self.workers if seat.group == number]
 
     def team(self, member: Member) -> list[Member]:
-        """The workers whose pushes cross the network as one sum. The first, their lead, makes it."""
+        """Returns this worker's team: the workers of its host that share its batch.
+
+        Their pushes cross the network as one sum, which the first of them, the lead, takes.
+        """
         if not member.domain or all(member.shares_memory(seat.member) for seat in self.servers):
             return [member]
         return [seat.member for seat in self.group(member.id) if member.shares_memory(seat.member)]
@@ -115,7 +118,7 @@ class View(msgspec.Struct, frozen=True):
 
 
 def cut(seats: Sequence[Seat], member_id: str, count: int) -> range:
-    """The positions, among `count` samples, that fall to one of `seats`. The seats' parts tile them."""
+    """Returns which of `count` samples fall to one of `seats`. Each sample falls to exactly one seat."""
     total = sum(seat.share for seat in seats) or 1
     before = 0
     for seat in seats:

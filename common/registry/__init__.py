@@ -22,7 +22,7 @@ def open_registry(
 
 
 def address_towards(registry: str) -> str:
-    """This host's address on the route to the registry. Its own name may resolve to 127.0.1.1."""
+    """Returns this host's address on the route to the registry. Its name might resolve to 127.0.1.1."""
     from urllib.parse import urlsplit
 
     for server in registry.removeprefix("tcp://").partition("/")[0].split(","):

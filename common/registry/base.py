@@ -32,16 +32,17 @@ class Deposed(Exception):
 
 
 class Registry(Protocol):
-    """One session. A background thread keeps the attributes current and calls `on_change` when they do.
+    """A session with the service that elects the coordinator, lists the members and stores the view.
 
+    A background thread keeps the attributes current, and calls `on_change` when they change.
     While the registry cannot be reached, they keep their last values.
     """
 
     leader: Leader | None
     members: frozenset[str]
-    """Kept current only for a session that campaigns."""
+    """The members that have a session. This is kept current only for a session that campaigns."""
     ended: bool
-    """The job has been removed."""
+    """Whether the job has been removed."""
     problem: str | None
     """Why the registry cannot be used right now, in words."""
     notice: str | None
@@ -54,12 +55,12 @@ class Registry(Protocol):
         """Stands for election. `replaces` is a dead leader whose session need not be waited out."""
 
     def read_view(self) -> View | None:
-        """Raises `Unavailable`."""
+        """Returns the newest view, if one was ever stored. Raises `Unavailable`."""
 
     def publish_view(self, view: View) -> None:
         """Replaces the view that this session last read or stored. Raises `Unavailable` or `Deposed`."""
 
     def remove_job(self) -> None:
-        """Does nothing if another coordinator leads. Raises `Unavailable`."""
+        """Removes the job's entries, unless another coordinator leads. Raises `Unavailable`."""
 
     def close(self) -> None: ...

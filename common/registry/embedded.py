@@ -9,7 +9,7 @@ from typing import Any
 
 import zmq
 
-from pscluster.common.net.auth import Gate
+from pscluster.common.net.auth import Authenticator
 from pscluster.common.net.keys import Keys
 from pscluster.common.net.transport import Waker
 from pscluster.common.protocol.messages import Message, Refused
@@ -29,13 +29,13 @@ class Alive(Message, frozen=True):
     replaces: str = ""
 
 
-class State(Message, frozen=True):
+class Election(Message, frozen=True):
     leader: Leader | None
     members: frozenset[str]
     ended: bool
 
 
-class Request(Message, frozen=True):
+class ViewRequest(Message, frozen=True):
     """Reads the view; or, from the leader, replaces the one numbered `after`, or removes the job."""
 
     leader: str = ""
@@ -44,11 +44,11 @@ class Request(Message, frozen=True):
     remove: bool = False
 
 
-class Answer(Message, frozen=True):
+class ViewAnswer(Message, frozen=True):
     view: View | None
 
 
-_KINDS = (Alive, State, Request, Answer)
+_KINDS = (Alive, Election, ViewRequest, ViewAnswer)
 
 
 def _socket(context: Any, kind: int) -> Any:
@@ -64,11 +64,13 @@ def _caller(context: Any, keys: Keys) -> Any:
 
 
 class RegistryServer:
+    """Owns the sessions, the election and the view of one job. The launcher runs it in a thread."""
+
     def __init__(self, keys: Keys) -> None:
         self._wire = Wire(keys.tag, _KINDS)
         self._context: Any = zmq.Context()
         self._socket = _socket(self._context, zmq.ROUTER)
-        self._gate = Gate(self._context, b"PLAIN", keys.registry_password.encode())
+        self._authenticator = Authenticator(self._context, b"PLAIN", keys.registry_password.encode())
         self._socket.zap_domain, self._socket.plain_server = b"pscluster", True
         self._socket.bind("tcp://127.0.0.1:*")
         self.endpoint: str = self._socket.last_endpoint.decode()
@@ -76,14 +78,14 @@ class RegistryServer:
         self._leader: bytes | None = None
         self._view: View | None = None
         self._ended = self._closing = False
-        self._told: dict[bytes, State] = {}
+        self._told: dict[bytes, Election] = {}
         self._thread = threading.Thread(target=self._serve, name="registry", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closing = True
         self._thread.join()
-        self._gate.close()
+        self._authenticator.close()
         self._context.destroy()
 
     def _serve(self) -> None:
@@ -108,13 +110,13 @@ class RegistryServer:
                 # It goes to the back, and stands again only if it turns out to be alive.
                 deadline, deposed = self._sessions.pop(self._leader)
                 self._sessions[self._leader], self._leader = (deadline, Alive(deposed.timeout)), None
-        elif isinstance(message, Request):
+        elif isinstance(message, ViewRequest):
             leader = self._current_leader()
             if leader and leader.id == message.leader:
                 self._ended |= message.remove
                 if message.view and message.after == (self._view.number if self._view else 0):
                     self._view = message.view
-            self._socket.send_multipart([session, self._wire.encode(Answer(self._view))])
+            self._socket.send_multipart([session, self._wire.encode(ViewAnswer(self._view))])
 
     def _current_leader(self) -> Leader | None:
         return self._sessions[self._leader][1].candidate if self._leader in self._sessions else None
@@ -127,13 +129,15 @@ class RegistryServer:
         members = frozenset(alive.member for _, alive in self._sessions.values() if alive.member)
         told, self._told = self._told, {}
         for session, (_, alive) in self._sessions.items():
-            state = State(self._current_leader(), members if alive.candidate else frozenset(), self._ended)
+            state = Election(self._current_leader(), members if alive.candidate else frozenset(), self._ended)
             self._told[session] = state
             if told.get(session) != state:
                 self._socket.send_multipart([session, self._wire.encode(state)])
 
 
 class EmbeddedRegistry:
+    """A `Registry` that talks to a `RegistryServer`. Its thread keeps the session alive."""
+
     def __init__(self, endpoint: str, keys: Keys, timeout: float, on_change: Callable[[], None]) -> None:
         self.leader: Leader | None = None
         self.members: frozenset[str] = frozenset()
@@ -159,22 +163,22 @@ class EmbeddedRegistry:
         self._waker.wake()
 
     def read_view(self) -> View | None:
-        view = self._ask(Request())
+        view = self._ask(ViewRequest())
         self._known = view.number if view else 0
         return view
 
     def publish_view(self, view: View) -> None:
-        if self._attempts and (stored := self._ask(Request())) in self._attempts and stored:
+        if self._attempts and (stored := self._ask(ViewRequest())) in self._attempts and stored:
             self._known = stored.number  # A write whose answer was lost did happen.
         self._attempts.append(view)
-        stored = self._ask(Request(self._candidate(), view, self._known))
+        stored = self._ask(ViewRequest(self._candidate(), view, self._known))
         self._attempts.clear()
         if stored != view:
             raise Deposed
         self._known = view.number
 
     def remove_job(self) -> None:
-        self._ask(Request(self._candidate(), remove=True))
+        self._ask(ViewRequest(self._candidate(), remove=True))
 
     def close(self) -> None:
         self._alive = Alive(0)
@@ -186,14 +190,14 @@ class EmbeddedRegistry:
     def _candidate(self) -> str:
         return self._alive.candidate.id if self._alive.candidate else ""
 
-    def _ask(self, request: Request) -> View | None:
+    def _ask(self, request: ViewRequest) -> View | None:
         with _caller(self._context, self._keys) as socket:
             socket.connect(self._endpoint)
             with contextlib.suppress(zmq.Again):  # After a refused handshake there is no queue.
                 socket.send(self._wire.encode(request), zmq.DONTWAIT)
             if socket.poll(ANSWER_SECONDS * 1000):
                 answer = self._wire.decode(socket.recv())[0]
-                if isinstance(answer, Answer):
+                if isinstance(answer, ViewAnswer):
                     return answer.view
         raise Unavailable("the launcher's registry does not answer")
 
@@ -216,11 +220,7 @@ class EmbeddedRegistry:
                         self._hear(self._wire.decode(socket.recv())[0])
 
     def _hear(self, state: Message) -> None:
-        if isinstance(state, State):
-            self.leader, self.members, self.ended, self.problem = (
-                state.leader,
-                state.members,
-                state.ended,
-                None,
-            )
+        if isinstance(state, Election):
+            self.leader, self.members, self.ended = state.leader, state.members, state.ended
+            self.problem = None
             self._on_change()

@@ -21,38 +21,41 @@ class Founding(msgspec.Struct, frozen=True):
     """Tells this run from others of the same name."""
     out: str = ""
     digests: dict[str, str] = {}
-    """Of each section of the job."""
+    """A digest of each section of the job."""
     needs: str = ""
     """The memory that one member needs, as JSON. It is empty for a script."""
 
 
-class Entry(msgspec.Struct, frozen=True):
+class JobEntry(msgspec.Struct, frozen=True):
     founding: Founding
     led: bool
     attended: bool
-    """Some server or worker has a session."""
+    """Whether some server or worker has a session."""
     begun: bool
-    """A view was published."""
+    """Whether a view has been published."""
 
 
 class Locked(Exception):
     """The entry was made with another secret."""
 
 
-class Clerk:
-    """A session that is no member. Its methods raise `Unavailable` or `Locked`."""
+class JobEntryClient:
+    """Reads, makes and removes a job's entry for `ps-node`, without joining the job.
+
+    Its methods raise `Unavailable` or `Locked`.
+    """
 
     def __init__(self, hosts: str, job_id: str, keys: Keys) -> None:
         self._hosts, self._root = hosts, f"{znodes.BASE}/{job_id}"
         self._client = znodes.make_client(hosts, keys, 4.0)
         self._connected = self._client.start_async()
 
-    def look(self) -> Entry | None:
+    def look(self) -> JobEntry | None:
         client = self._client
         with self._translated(), contextlib.suppress(NoNodeError):
             answer(client.sync_async("/"))  # This server may lag behind the rest of its ensemble.
             data, _ = answer(client.get_async(self._root))
-            return Entry(
+            return JobEntry(
                 msgspec.msgpack.decode(data, type=Founding) if data else Founding(),
                 bool(answer(client.exists_async(f"{self._root}/leader"))),
                 bool(answer(client.get_children_async(f"{self._root}/members"))),
@@ -61,7 +64,7 @@ class Clerk:
         return None
 
     def found(self, founding: Founding) -> None:
-        """Does nothing if there is an entry; `look` tells whose it is."""
+        """Makes the job's entry, unless there is one. `look` then tells whose it is."""
         with self._translated():
             znodes.create_job(self._client, self._root, msgspec.msgpack.encode(founding))
 

@@ -30,12 +30,12 @@ _quiet.setLevel(logging.ERROR)  # It warns of each attempt to reconnect, and its
 
 
 def answer(call: Any) -> Any:
-    """Calls made while the connection is down would otherwise wait for ever."""
+    """Waits for a call's result up to a deadline. While the connection is down, kazoo would wait for ever."""
     return call.get(timeout=ANSWER_SECONDS)
 
 
 def check_address(hosts: str) -> None:
-    """Raises InputError."""
+    """Raises InputError unless the text is a list of ZooKeeper servers."""
     try:
         servers, chroot = collect_hosts(hosts)
         for host, _ in servers:
@@ -50,7 +50,7 @@ def check_address(hosts: str) -> None:
 
 
 def make_client(hosts: str, keys: Keys, timeout: float) -> Any:
-    """It is not started yet. Once it is, it tries to connect until it is closed."""
+    """Returns a client that is not started yet. Once started, it tries to connect until it is closed."""
     check_address(hosts)
     client = KazooClient(
         hosts,
@@ -65,7 +65,7 @@ def make_client(hosts: str, keys: Keys, timeout: float) -> Any:
 
 
 def _limit_handshake(client: Any, seconds: float) -> None:
-    """kazoo would spend the whole session on a server that is cut off, or that accepts and never answers."""
+    """Limits each attempt to connect. kazoo would spend the whole session on a server that never answers."""
     dial, invoke = client.handler.create_connection, client._connection._invoke
     client.handler.create_connection = lambda *where, **options: dial(
         *where, **{**options, "timeout": seconds}
@@ -74,14 +74,14 @@ def _limit_handshake(client: Any, seconds: float) -> None:
 
 
 def close_client(client: Any) -> None:
-    """kazoo waits for a server that is not there; the session then expires by itself."""
+    """Closes without waiting long for a server that is gone. The session then expires by itself."""
     stopper = threading.Thread(target=lambda: (client.stop(), client.close()), daemon=True)
     stopper.start()
     stopper.join(ANSWER_SECONDS)
 
 
 def create_job(client: Any, root: str, data: bytes = b"", *, view: bytes = b"", leader: bytes = b"") -> None:
-    """Does nothing if the job is there. A job that is under way comes with its `view` and its `leader`."""
+    """Makes the job's nodes, unless they are there. A job under way comes with its `view` and `leader`."""
     if not answer(client.exists_async(BASE)):
         _create_base(client)
     transaction = client.transaction()
@@ -95,7 +95,10 @@ def create_job(client: Any, root: str, data: bytes = b"", *, view: bytes = b"", 
 
 
 def _create_base(client: Any) -> None:
-    """All jobs share it, so it is open. kazoo cannot make what lies above a chroot; another client can."""
+    """Makes the node that all jobs share, open to everyone.
+
+    What lies above a chroot takes a second client, since kazoo cannot reach it.
+    """
     if client.chroot:
         hosts = [f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in client.hosts]
         outer = KazooClient(hosts, logger=_quiet)
@@ -109,7 +112,7 @@ def _create_base(client: Any) -> None:
 
 
 def remove_job(client: Any, root: str) -> None:
-    """In one transaction, so that no standby finds the leader gone and the job still there."""
+    """Removes the job in one transaction, so that no standby finds the leader gone and the job there."""
     for _ in range(20):  # Members may leave between the listing and the transaction.
         if not answer(client.exists_async(root)):
             return

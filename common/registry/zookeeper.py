@@ -27,6 +27,8 @@ _WIPED = "ZooKeeper has lost its data, and the job is not written there again ye
 
 
 class ZooKeeperRegistry:
+    """A `Registry` in ZooKeeper. It owns the client, and a thread that keeps the job's nodes in order."""
+
     def __init__(
         self, hosts: str, job_id: str, keys: Keys, timeout: float, on_change: Callable[[], None]
     ) -> None:
@@ -112,7 +114,10 @@ class ZooKeeperRegistry:
             raise Unavailable(self._unreachable) from None
 
     def _watch_granted_timeout(self) -> None:
-        """Servers clamp the timeout in silence, and kazoo shows it only as two thirds, in a private call."""
+        """Finds out which session timeout ZooKeeper has granted.
+
+        Servers clamp it in silence, and kazoo shows only two thirds of it, in a private call.
+        """
         connection = self._client._connection
         connect = connection._connect
 
@@ -137,7 +142,7 @@ class ZooKeeperRegistry:
         connection._connect = connect_and_compare
 
     def _look_again(self, _: object) -> None:
-        """A watch or a change of connection is only a cue: kazoo's threads must not call ZooKeeper."""
+        """Wakes this session's own thread. kazoo's threads, which call this, must not call ZooKeeper."""
         self._cue.set()
 
     def _keep(self) -> None:

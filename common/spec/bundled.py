@@ -13,7 +13,7 @@ def bundled_jobs() -> dict[str, Path]:
 
 
 def portable(path: Path) -> str:
-    """How a job spells the absolute `path`; `local_path` is the inverse."""
+    """Returns how a job spells the absolute `path`. `local_path` is the inverse."""
     return PREFIX + path.relative_to(FOLDER).as_posix() if path.is_relative_to(FOLDER) else str(path)
 
 

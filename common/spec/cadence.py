@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 
 class Cadence(NamedTuple):
+    """Stands for the steps `first`, `first + every`, `first + 2 * every`, and so on."""
+
     first: int
     every: int
 
     def passed(self, step: int) -> int:
-        """How many of its steps are at most `step`."""
+        """Returns how many of its steps are at most `step`."""
         return max(0, (step - self.first) // self.every + 1)
 
     def falls(self, after: int, through: int) -> bool:

@@ -22,6 +22,8 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 
 
 class ClusterSpec(Section):
+    """The `cluster` section: which processes a job has, and how long they wait for each other."""
+
     workers: int | None = Field(None, ge=1, le=MAX_MEMBERS)
     cpu_workers: int = Field(0, ge=0, le=MAX_MEMBERS)
     servers: int | None = Field(None, ge=0, le=MAX_MEMBERS)
@@ -68,7 +70,7 @@ class ClusterSpec(Section):
 
     @property
     def link_timeout(self) -> float:
-        """Longer than a session, so that a lost host is left out before its links are blamed."""
+        """This is longer than a session, so that a lost host is left out before its links are blamed."""
         return 1.5 * self.session_timeout
 
 
@@ -77,17 +79,19 @@ class ExportSpec(Section):
 
     format: Literal["caffe", "caffe_hdf5", "singa"] = "caffe"
     prefix: str | None = Field(None, pattern=r"^[^/\x00-\x1f]*$", max_length=200)
-    """Begins the names of Caffe's files. By default it is the job's name."""
+    """What the names of Caffe's files begin with. By default it is the job's name."""
     periodic: bool = True
     last: bool = True
     """Whether the checkpoints before the job's last step are exported, and whether the final model is."""
     copy_to: str | None = Field(None, min_length=1)
     """A folder that gets each file too. One of the same name there is renamed to NAME.old."""
     step_divisor: int = Field(1, ge=1, le=MAX_MEMBERS)
-    """SINGA's names count each group's steps: so many of the job's are one of those."""
+    """SINGA's file names count each group's steps. One of those is this many steps of the job."""
 
 
 class CheckpointSpec(Section):
+    """The `checkpoint` section: when a job is saved, and how many checkpoints are kept."""
+
     every: int = Field(1000, ge=0)
     first: int | None = Field(None, ge=1)
     minutes: float = Field(10.0, ge=0, le=365 * 24 * 60)

@@ -41,14 +41,16 @@ class DisplaySpec(Section):
     """The test sets in the order in which the lines number them, if that is not the job's."""
     test_loss: bool = False
     step_divisor: int = Field(1, ge=1, le=MAX_MEMBERS)
-    """SINGA's lines count each group's steps: so many of the job's are one of those."""
+    """SINGA's log lines count each group's steps. One of those is this many steps of the job."""
 
 
 class TrainSpec(Section):
+    """The `train` section: how long a job trains, on which batches, and when it tests."""
+
     steps: int | None = Field(None, ge=0, le=MAX_STEPS)
     epochs: int | None = Field(None, ge=0, le=10**9)
     batch: int = Field(64, ge=1, le=MAX_BATCH)
-    """Global: the same however many workers share it."""
+    """The global batch, which is the same however many workers share it."""
     seed: int = Field(0, ge=0, lt=2**63)
     micro_batch: int | None = Field(None, ge=1, le=MAX_BATCH)
     test_every: int | None = Field(None, ge=0, le=MAX_STEPS)
@@ -57,7 +59,7 @@ class TrainSpec(Section):
     wrap: bool = False
     """An epoch's last batch is filled up from the next, so that none is short."""
     precision: Literal["fp32", "tf32", "bf16"] | None = None
-    """Of a GPU's products and activations. None is fp32."""
+    """The precision of a GPU's products and activations. None means fp32."""
     display: DisplaySpec | None = None
 
     def total_steps(self, train_samples: int) -> int:
@@ -81,6 +83,8 @@ class TrainSpec(Section):
 
 
 class JobSpec(Section):
+    """A whole job. It checks what no section can check alone."""
+
     name: str = Field("job", min_length=1, max_length=255)
     model: ModelSpec | None = None
     data: DataSpec | None = None
@@ -100,7 +104,7 @@ class JobSpec(Section):
         return re.sub(r"[^\w.-]+", "-", plain).strip(".-")[:64] or "job"
 
     def with_paths(self, paths: dict[str, str]) -> Self:
-        """The job as one host sees it: `paths` has that host's files, by keys such as `data.train.inputs`."""
+        """Returns the job as one host sees it. `paths` has its files, by keys such as `data.train.inputs`."""
 
         def put(section: Any, key: str, path: str) -> Any:
             if not key:

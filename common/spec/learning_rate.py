@@ -10,7 +10,7 @@ _LARGEST = 1e30
 
 
 def learning_rate(optimizer: OptimizerSpec, step: int, total_steps: int) -> float:
-    """The rate of step `step`, counted from 0, in a job of `total_steps` steps.
+    """Returns the rate of step `step`, counted from 0, in a job of `total_steps` steps.
 
     Warm-up scales the first steps by (step + 1) / warmup. Schedules that count steps count them from
     the start of the job; those that run down to `min_lr` begin when the warm-up ends.

@@ -27,10 +27,10 @@ class Origins:
     lines: Mapping[Key, int]
     overrides: Mapping[Key, str]
     files: Mapping[Key, str] = field(default_factory=dict)
-    """For those of `lines` that are not in `file`."""
+    """The file of each key in `lines` that was not written in `file`."""
 
     def override_of(self, key: Key) -> str | None:
-        """The last `--set` that gave `key` its value, or that created it on the way to a key inside."""
+        """Returns the last `--set` that gave `key` its value, or that created it for a key inside it."""
         for place, text in reversed(list(self.overrides.items())):
             if key[: len(place)] == place or (place[: len(key)] == key and key not in self.lines):
                 return text
@@ -55,12 +55,14 @@ class Origins:
 
 @dataclass(frozen=True)
 class LoadedJob:
+    """A valid job, with the file and the lines that it came from."""
+
     spec: JobSpec
     path: Path
     origins: Origins
 
     def dump(self) -> str:
-        """YAML that loads as the same spec from any folder."""
+        """Returns YAML that loads as the same spec from any folder."""
         plain: Any = _plain(self.spec)
         if self.spec.script:
             del plain["optimizer"]
@@ -76,7 +78,7 @@ class LoadedJob:
 
 
 def load_job(job: str, overrides: Sequence[str] = ()) -> LoadedJob:
-    """Read a job file, a script, a bundled job or a run's folder. Raises InputError, already located.
+    """Reads a job file, a script, a bundled job or a run's folder. Its InputError names file and line.
 
     No data file is opened, and the layers are left to the layer engine.
     """
@@ -100,8 +102,9 @@ def job_from(
     files: Mapping[Key, str] | None = None,
     folder: Path | None = None,
 ) -> LoadedJob:
-    """Overrides, anchors and validates `raw`, in place: a job that was parsed or translated from `path`.
+    """Applies the overrides to `raw`, makes its paths absolute, and validates it.
 
+    `raw` is a job that was parsed or translated from `path`, and is changed in place.
     `files` names the file of each key of `lines` that was written elsewhere. Relative paths start from
     `folder`, by default that of `path`. Raises InputError, already located.
     """
@@ -119,16 +122,17 @@ def _path_keys(raw: dict[str, Any]) -> Iterator[Key]:
     for place, source in raw_sources(raw.get("data")):
         named = (key for key in FILE_KEYS if key not in NUMBER_OR_FILE or isinstance(source.get(key), str))
         yield from (("data", *place, key) for key in named)
-    model = raw.get("model")
-    for key in ("weights", "plugins") if isinstance(model, dict) else ():
-        if isinstance(files := raw["model"].get(key), list):
+    if not isinstance(model := raw.get("model"), dict):
+        return
+    for key in ("weights", "plugins"):
+        if isinstance(files := model.get(key), list):
             yield from (("model", key, index) for index in range(len(files)))
         else:
             yield ("model", key)
 
 
 def find_job(job: str) -> Path:
-    """The file that a command's JOB stands for. Raises InputError."""
+    """Returns the file that a command's JOB stands for. Raises InputError."""
     path = Path(os.path.expanduser(job))
     jobs = bundled.bundled_jobs()
     if os.path.exists(path) and not os.path.isdir(path):
@@ -160,7 +164,7 @@ def _read(path: Path) -> Document:
 
 
 def _anchor(raw: Any, key: Key, folder: Path) -> None:
-    """Make the path at `key` absolute. Whatever is not a path is left for validation to judge."""
+    """Makes the path at `key` absolute. Whatever is not a path is left for validation to judge."""
     for part in key[:-1]:
         raw = raw.get(part) if isinstance(raw, dict) else None
     in_list = isinstance(raw, list) and isinstance(key[-1], int)
@@ -186,7 +190,7 @@ def _keep_from_inheriting(data: dict[str, Any]) -> None:
 
 
 def _plain(value: object) -> object:
-    """A spec as plain values, without the keys that are unset."""
+    """Returns a spec as plain values, without the keys that are unset."""
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
         return {

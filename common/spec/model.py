@@ -13,9 +13,14 @@ WeightFiles = str | Annotated[list[str], Field(min_length=1, max_length=64)]
 
 
 class ModelSpec(Section):
+    """The `model` section: the layers that the engine trains."""
+
     layers: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_LAYERS)
     loss: str | None = None
-    """Of the last layer and the labels. None means softmax_cross_entropy, unless a layer is a loss."""
+    """The loss between the last layer and the labels.
+
+    None means softmax_cross_entropy, unless a layer is a loss.
+    """
     inputs: dict[str, SampleShape] | None = None
     """One sample's shape for each input, so that the model's tools can do without the data."""
     outputs: list[str] | None = Field(None, min_length=1)
@@ -23,7 +28,7 @@ class ModelSpec(Section):
     plugins: list[str] | None = Field(None, min_length=1, max_length=64)
     """Python files that register further layer types."""
     unused: list[str] | None = Field(None, min_length=1)
-    """Further layers that nothing need read."""
+    """Further layers whose values no other layer has to read."""
     weights: WeightFiles | None = None
     """Files whose tensors replace the seeded initial values: safetensors, Caffe's or SINGA's."""
 

@@ -120,7 +120,7 @@ class ScheduleSpec(Section):
         return self
 
     def refuse_slips(self) -> None:
-        """What Caffe and SINGA allow, and is more likely a mistake in a job written for neither."""
+        """Refuses what Caffe and SINGA allow, but what is likely a mistake in a job written for neither."""
         if self.type not in ("inv", "sigmoid") and (self.gamma or 0) > 1:
             why = f"must be at most 1, not {self.gamma}: the rate is multiplied by it"
             raise Refusal(why, "schedule", "gamma")
@@ -133,11 +133,11 @@ class ScheduleSpec(Section):
 
 
 class OptimizerSpec(Section):
-    """None means the rule's default; `options()` fills those in."""
+    """The `optimizer` section. None means the rule's default, which `options()` fills in."""
 
     type: Literal["sgd", "adam", "adamw", "adagrad", "rmsprop", "adadelta", "adamax"] = "sgd"
     style: Literal["pytorch", "caffe", "singa"] = "pytorch"
-    """Whose formulas apply."""
+    """The framework whose formulas apply."""
     lr: float = Field(0.01, ge=0)
     momentum: Fraction | None = None
     dampening: float | None = Field(None, ge=0, le=1)
@@ -157,7 +157,7 @@ class OptimizerSpec(Section):
     schedule: ScheduleSpec = Field(default_factory=lambda: ScheduleSpec.model_validate({}))
 
     def options(self) -> dict[str, float]:
-        """Every option of the rule, `lr` included. A pair is two options, and booleans are 0.0 and 1.0.
+        """Returns every option of the rule, with `lr`. A pair is two options, and booleans are 0.0 and 1.0.
 
         `regularization` is the norm's order. A style other than PyTorch's is an option that is 1.0.
         """

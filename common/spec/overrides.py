@@ -20,7 +20,7 @@ _NAMED_SECTIONS: tuple[Key, ...] = (("optimizer",), ("optimizer", "schedule"))
 
 
 def apply_overrides(job: dict[str, Any], texts: list[str]) -> dict[Key, str]:
-    """Edit `job` in place, in order. Returns the text that set each key, the latest last."""
+    """Edits `job` in place, in order. Returns the text that set each key, the latest last."""
     applied: dict[Key, str] = {}
     for text in texts:
         try:

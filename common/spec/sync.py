@@ -35,7 +35,7 @@ class Outer(NamedTuple):
 
 
 class SyncSpec(Section):
-    """None means that the key was not given."""
+    """The `sync` section. None means that the key was not given."""
 
     mode: ModeName = "sync"
     codec: CodecName = "none"
@@ -63,7 +63,11 @@ class SyncSpec(Section):
         return min(self.group_size or 1, workers) if MODES[self.mode].hands_out_batches else workers
 
     def declare(self, model: Model) -> Model:
-        """`model` has the job's own optimiser. In local mode that stays on the workers, as does clipping."""
+        """Returns `model` with these settings.
+
+        In local mode the job's own optimiser and its clipping stay on the workers, so the model gets the
+        servers' outer rule instead.
+        """
         scale_rate = model.rule.startswith("sgd") if self.scale_rate is None else self.scale_rate
         terms = Sync(
             self.mode,
@@ -79,7 +83,7 @@ class SyncSpec(Section):
         return replace(model, sync=terms)
 
     def misfit(self, steps: int) -> Refusal | None:
-        """Why the codec makes no sense in a job of so many steps."""
+        """Returns why the codec makes no sense in a job of so many steps, if it does not."""
         period = self.steps_per_push
         if self.exact_steps and -(-self.exact_steps // period) * period >= steps:
             why = f"the job has only {steps} steps, so the codec would never be used; lower it"

@@ -36,7 +36,7 @@ _BOUNDS = {
 
 
 def validate(cls: type[S], raw: object, key: Key = ()) -> S:
-    """Return `raw` as a `cls`, or raise InputError whose key is `key` plus the place of the fault.
+    """Returns `raw` as a `cls`, or raises InputError whose key is `key` plus the place of the fault.
 
     A validator inside a section may raise ValueError, or Refusal to blame one of its keys.
     """
@@ -57,7 +57,7 @@ class Refusal(ValueError):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` is most likely a slip for, if any is close."""
+    """Returns the choice that `word` is most likely a slip for, if any is close."""
     folded = {choice.lower(): choice for choice in choices}
     word = word.lower()[:100].replace("-", "_").replace(" ", "_")
     if close := difflib.get_close_matches(word, folded, n=1, cutoff=0.7):
@@ -73,7 +73,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def suggest(word: str, choices: Iterable[str], noun: str = "choices") -> str:
-    """The end of a message about an unknown word: the nearest choice, or else all of them."""
+    """Returns the end of a message about an unknown word: the nearest choice, or else all of them."""
     known = list(choices)
     if close := nearest(word, known):
         return f"did you mean {close!r}?"
@@ -81,7 +81,7 @@ def suggest(word: str, choices: Iterable[str], noun: str = "choices") -> str:
 
 
 def _options(annotation: Any) -> Iterator[Any]:
-    """The members of a union, without their constraints."""
+    """Returns the members of a union, without their constraints."""
     origin = get_origin(annotation)
     if origin is Annotated:
         yield from _options(get_args(annotation)[0])
@@ -109,7 +109,7 @@ def _item(annotation: Any, index: int) -> Any:
 
 
 def _member(annotation: Any, name: Any) -> Any:
-    """What a section's key holds, or what any key of a mapping does."""
+    """Returns the type of a section's key, or of any key of a mapping."""
     for option in _options(annotation):
         if get_origin(option) is dict:
             return get_args(option)[1]
@@ -117,7 +117,7 @@ def _member(annotation: Any, name: Any) -> Any:
 
 
 def _tidy(annotation: Any, value: object, key: Key) -> object:
-    """Accept the spellings that mean one thing only, and refuse the booleans that pydantic would count."""
+    """Accepts spellings that mean one thing only, and refuses booleans that pydantic would read as 0 or 1."""
     options = list(_options(annotation))
     if Any in options:
         return value
@@ -151,7 +151,7 @@ def _tidy(annotation: Any, value: object, key: Key) -> object:
 
 
 def _place(raw: object, error: ErrorDetails) -> Key:
-    """The error's location without the labels that pydantic gives to the members of a union."""
+    """Returns the error's location, without the labels that pydantic gives to the members of a union."""
     place: list[str | int] = []
     node: Any = raw
     for part in error["loc"]:
@@ -167,7 +167,7 @@ def _place(raw: object, error: ErrorDetails) -> Key:
 
 
 def _expected(error: ErrorDetails) -> list[str]:
-    """What would have been the right kind of value; empty if the kind was right."""
+    """Returns in words the right kind of value, or nothing if the kind was right."""
     kind = error["type"]
     if kind == "literal_error":
         return str(error["ctx"]["expected"]).replace(" or ", ", ").split(", ")

@@ -13,7 +13,7 @@ from typing import Any
 from pscluster.common.errors import InputError
 
 FORMAT = 1
-"""Of the folder as a whole; `result.json` states it."""
+"""The format of the folder as a whole, which `result.json` states."""
 DATA_FORMAT = 1
 
 _START_EVENT = rb'\{"time": [0-9.]+, "kind": "start", .*"job_id": '
@@ -48,7 +48,7 @@ def set_aside(path: Path) -> Path:
 
 
 def json_safe(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become null."""
+    """Returns the value with None for each NaN and infinity, which JSON does not have."""
     if isinstance(value, dict):
         return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -57,13 +57,13 @@ def json_safe(value: Any) -> Any:
 
 
 def append_line(path: Path, record: dict[str, Any]) -> None:
-    """A full disk loses the line, and not the job."""
+    """Appends a line of JSON. On a full disk the line is lost, and the job goes on."""
     with contextlib.suppress(OSError), path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(json_safe(record)) + "\n")
 
 
 def parse_lines(data: bytes) -> Iterator[dict[str, Any]]:
-    """Passes over a line that a crash or a full disk cut short."""
+    """Parses lines of JSON, and passes over one that a crash or a full disk cut short."""
     for line in data.splitlines():
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(record := json.loads(line), dict):
@@ -91,6 +91,8 @@ class _File:
 
 
 class RunFolder:
+    """Knows where each file of a run lies. The launcher and the coordinator both go through it."""
+
     marker = _File(".pscluster-run")
     """An empty file. The job that runs in the folder holds a lock on it."""
     job = _File("job.yaml")
@@ -125,8 +127,9 @@ class RunFolder:
         return self._path
 
     def is_run(self) -> bool:
-        """A user's project may have a job.yaml, a data.json, logs and checkpoints too, so names do not count.
+        """Returns whether a run made this folder.
 
+        File names do not tell: a user's project may have a job.yaml, a data.json, logs and checkpoints too.
         A copy may have left some files behind, so there are several signs.
         """
         if os.path.exists(self.marker) or _begins_with(self.events, _START_EVENT):
@@ -144,7 +147,7 @@ class RunFolder:
         )
 
     def write_data(self, data: str) -> None:
-        """`data` is JSON. A job whose data was not checked in one place has none."""
+        """Stores the data's description as JSON. It is empty unless the data was checked in one place."""
         if data:
             write_atomically(self.data, f'{{"format": {DATA_FORMAT}, "data": {data}}}\n')
 

@@ -44,14 +44,14 @@ def value_files(table: TableSpec, with_state: bool = True) -> list[str]:
 
 
 def _header(dtype: type, shape: tuple[int, ...]) -> bytes:
-    """Its length does not depend on the first axis."""
+    """Returns a `.npy` header. Its length does not depend on the first axis, so it can be rewritten."""
     out = io.BytesIO()
     npy.write_array_header_1_0(out, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
     return out.getvalue()
 
 
 class TableWriter:
-    """Appends records as they come. Methods raise OSError."""
+    """Owns one table's files while they are written, and appends records as they come. Raises OSError."""
 
     def __init__(self, folder: Path, table: TableSpec, seed: int, with_state: bool) -> None:
         self._folder, self._table, self._seed = folder / table.name, table, seed
@@ -124,7 +124,7 @@ class BucketReader:
             self._buckets[part] = terms.buckets_of(np.asarray(keys[part]), buckets)
 
     def read(self, bucket: int, start: int, size: int) -> tuple[Floats, int | None]:
-        """About `size` bytes of records from row `start` of the files on, and where to go on from."""
+        """Returns about `size` bytes of records from row `start` of the files on, and where to go on from."""
         most, rows = max(1, size // (4 * terms.width(self._table))), np.empty(0, np.int64)
         while start < len(self._buckets) and not len(rows):
             rows = start + np.flatnonzero(self._buckets[start : start + SCANNED_KEYS] == bucket)
@@ -167,7 +167,7 @@ class StoredTable:
         self._order: Keys | None = None
 
     def lookup(self, keys: npt.ArrayLike) -> Floats:
-        """The rows of whole numbers of any shape. A key that no step touched gives its first value."""
+        """Returns the rows of keys of any shape. A key that no step has touched gives its initial value."""
         given = terms.as_keys(self.spec, keys)
         flat = given.reshape(-1)
         out, known = np.empty((len(flat), self.spec.dim), np.float32), np.zeros(len(flat), bool)

@@ -19,7 +19,7 @@ MAX_HEADER_BYTES = 64 << 20
 
 
 def _width(tensor: TensorSpec) -> int:
-    """The bytes in a file for each value that travels."""
+    """Returns how many bytes of a file each float32 value that travels stands for."""
     return 1 if tensor.kind == "bytes" else ITEM_BYTES[tensor.dtype]
 
 
@@ -43,6 +43,8 @@ def _decode(tensor: TensorSpec, data: bytes) -> Floats:
 
 
 class TensorFile:
+    """Owns one open safetensors file, in which any part of any tensor can be written or read."""
+
     def __init__(self, descriptor: int, offsets: Mapping[str, int]) -> None:
         self._descriptor, self._offsets = descriptor, offsets
 
@@ -74,7 +76,7 @@ class TensorFile:
 
     @classmethod
     def open(cls, path: Path) -> "TensorFile":
-        """For a file whose checksum has been verified."""
+        """Opens a file without checking it, so its checksum must have been verified."""
         with path.open("rb") as file:
             (length,) = struct.unpack("<Q", file.read(8))
             entries = json.loads(file.read(min(length, MAX_HEADER_BYTES)))
@@ -83,7 +85,7 @@ class TensorFile:
             return cls(os.dup(file.fileno()), offsets)
 
     def write(self, tensor: TensorSpec, start: int, values: Floats) -> None:
-        """`start` counts values of the flattened tensor."""
+        """Writes a part of a tensor. `start` counts values of the flattened tensor."""
         data = _encode(tensor, values).data.cast("B")
         for name in (tensor.name, *tensor.aliases):
             self._write_at(data, self._offsets[name] + _width(tensor) * start)

@@ -15,7 +15,7 @@ FRAME_VALUES = MAX_FRAME_BYTES // 8
 
 
 def to_frames(arrays: Iterable[Any]) -> list[Floats]:
-    """For contiguous arrays, which are lent. An empty one takes no frame."""
+    """Returns contiguous arrays as frames, without copying them. An empty array takes no frame."""
     flats = [array.reshape(-1).view(np.float32) for array in arrays if array.size]
     return [flat[at : at + FRAME_VALUES] for flat in flats for at in range(0, len(flat), FRAME_VALUES)]
 

@@ -11,49 +11,49 @@ from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.messages import Refused
 from pscluster.common.tables import kernels
 from pscluster.common.tables.frames import Frames, to_frames
-from pscluster.common.tables.terms import Keys, Options
+from pscluster.common.tables.terms import Keys, TableOptions
 
 
-class Rows(NamedTuple):
+class KeyedRows(NamedTuple):
     """Distinct keys, and a row for each."""
 
     keys: Keys
     values: Floats
 
-    def take(self, places: Keys) -> "Rows":
+    def take(self, places: Keys) -> "KeyedRows":
         if len(places) == len(self.keys):
             return self
-        return Rows(self.keys.take(places), self.values.take(places, axis=0))
+        return KeyedRows(self.keys.take(places), self.values.take(places, axis=0))
 
 
-def no_rows(table: TableSpec) -> Rows:
-    return Rows(np.empty(0, np.int64), np.empty((0, table.dim), np.float32))
+def no_rows(table: TableSpec) -> KeyedRows:
+    return KeyedRows(np.empty(0, np.int64), np.empty((0, table.dim), np.float32))
 
 
 def distinct(keys: Keys) -> tuple[Keys, Keys]:
-    """The distinct ones of a vector of keys, and each key's place among them."""
+    """Returns the distinct keys of a vector, and each key's place among them."""
     found, places = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
     return found[: kernels.unique(keys, found, places)], places
 
 
-def weighted_sum(table: TableSpec, parts: Sequence[tuple[Rows, float]]) -> Rows:
-    """Taken in the parts' order."""
+def weighted_sum(table: TableSpec, parts: Sequence[tuple[KeyedRows, float]]) -> KeyedRows:
+    """Returns the weighted sum of some rows, taken in the order of the parts."""
     parts = [(rows, scale) for rows, scale in parts if len(rows.keys)]
     if len(parts) < 2:
         (keys, values), scale = parts[0] if parts else (no_rows(table), 1)
-        return Rows(keys, values if scale == 1 else values * np.float32(scale))
+        return KeyedRows(keys, values if scale == 1 else values * np.float32(scale))
     keys, places = distinct(np.concatenate([rows.keys for rows, _ in parts]))
     total, start = np.zeros((len(keys), table.dim), np.float32), 0
     for rows, scale in parts:
         kernels.add_rows(total, places[start : start + len(rows.keys)], rows.values, scale)
         start += len(rows.keys)
-    return Rows(keys, total)
+    return KeyedRows(keys, total)
 
 
 class Gradient(NamedTuple):
-    """For each of the model's tables, rows and options. One without options had no gradient at all."""
+    """The rows and the options of each of the model's tables. A table without options had no gradient."""
 
-    rows: Sequence[Rows]
+    rows: Sequence[KeyedRows]
     options: Hyper
 
     @classmethod
@@ -65,12 +65,12 @@ class Gradient(NamedTuple):
         cls, tables: Sequence[TableSpec], counts: Sequence[int], options: Hyper, arrays: Sequence[Floats]
     ) -> "Gradient":
         if not len(tables) == len(counts) == len(options) or any(
-            len(own) != len(Options._fields) and (own or count)
+            len(own) != len(TableOptions._fields) and (own or count)
             for own, count in zip(options, counts, strict=True)
         ):
             raise Refused("a gradient that does not fit the tables")
         frames = Frames(arrays)
-        rows = [Rows(frames.keys(n), frames.rows(n, t.dim)) for t, n in zip(tables, counts, strict=True)]
+        rows = [KeyedRows(frames.keys(n), frames.rows(n, t.dim)) for t, n in zip(tables, counts, strict=True)]
         frames.end()
         return cls(rows, options)
 
@@ -85,12 +85,12 @@ class Gradient(NamedTuple):
         return float(sum(squares(rows.values.reshape(-1)) for rows in self.rows))
 
     def take(self, places: Sequence[Keys]) -> "Gradient":
-        """`places` are in rising order."""
+        """Returns only some rows of each table. `places` must be in rising order."""
         return Gradient([rows.take(own) for rows, own in zip(self.rows, places, strict=True)], self.options)
 
 
 def mean_of(tables: Sequence[TableSpec], parts: Sequence[tuple[Gradient, float]]) -> Gradient:
-    """The mean by the given weights. A table has the options of the first part that has any for it."""
+    """Returns the weighted mean. Each table gets its options from the first part that has any for it."""
     parts = [(gradient, weight) for gradient, weight in parts if weight]
     total = sum(weight for _, weight in parts)
     rows = [

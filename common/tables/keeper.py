@@ -16,14 +16,31 @@ from pscluster.common.tables.store import RowStore, RowVersion
 from pscluster.common.tables.terms import Keys, Limits, bucket_chunks, keys_of, width
 
 FETCHES = 8
-"""Buckets that a new owner loads at once, each a part at a time."""
+"""How many buckets a new owner loads at once, each a part at a time."""
 
 
-class Keeper:
+class TableKeeper:
+    """Owns one member's `RowStore`, the fetches that fill it, and the snapshots that are read from it.
+
+    A server's `Shard` calls it, and so does a worker that trains alone.
+    """
+
     def __init__(self, member_id: str, model: Model, view: View, limits: Limits) -> None:
         self._id, self._limits, self._steps = member_id, limits, model.steps
         self.chunks = bucket_chunks(model, view)
         self.store = RowStore(model, len(self.chunks))
+
+        # The fields below belong to one view, and `enter` resets them.
+        self._view = view.number
+        self.owned: set[int] = set()
+        self.led: list[int] = []
+        """The buckets whose primary this is."""
+        self.full = False
+        """Whether the tables have outgrown their memory, so that nothing more may be added."""
+        self._target: Stamp | None = None
+        self._asked: dict[int, m.FetchRows] = {}
+        self._fetches: deque[tuple[str, m.FetchRows]] = deque()
+        self._snapshots: list[RowSnapshot] = []
         self.enter(view)
 
     def enter(self, view: View) -> None:
@@ -31,20 +48,15 @@ class Keeper:
         owners = [view.owners(chunk) for chunk in self.chunks]
         self.owned = {bucket for bucket, ids in enumerate(owners) if self._id in ids}
         self.led = [bucket for bucket, ids in enumerate(owners) if ids[0] == self._id]
-        """The buckets whose primary this is."""
-        self._target: Stamp | None = None
-        self._asked: dict[int, m.FetchRows] = {}
-        self._fetches: deque[tuple[str, m.FetchRows]] = deque()
-        self._snapshots: list[RowSnapshot] = []
-        self.full = False
-        """The tables have outgrown their memory, so nothing more may be added in this view."""
+        self.full, self._target = False, None
+        self._asked, self._fetches, self._snapshots = {}, deque(), []
 
     def holdings(self) -> tuple[tuple[Stamp, tuple[int, ...]], ...]:
         held = self.store.holdings().items()
         return tuple((stamp, tuple(self.chunks[bucket] for bucket in own)) for stamp, own in held)
 
     def figures(self) -> tuple[tuple[int, int], ...]:
-        """For each table, its rows whose primary this is, and the bytes of all that are here."""
+        """Returns for each table the rows whose primary this is, and the bytes of all rows that are here."""
         return tuple((int(table.sizes[self.led].sum()), table.nbytes) for table in self.store.tables)
 
     # A view change.
@@ -54,7 +66,10 @@ class Keeper:
         return bool(self._asked or self._fetches)
 
     def restore(self, restore: m.Restore) -> list[Send]:
-        """A bucket that is lacking and has no source is that of version 0, which has no rows."""
+        """Goes back to a version, and fetches the buckets that are lacking.
+
+        One without a source is that of version 0, which has no rows.
+        """
         store, self._target = self.store, restore.stamp
         store.roll_back(restore.stamp)
         lacking = sorted(bucket for bucket in self.owned if not store.has(bucket, restore.stamp))
@@ -77,7 +92,7 @@ class Keeper:
         return [Send(sender, part, to_frames([records]))]
 
     def scan(self, table: int, bucket: int, start: int, *, with_state: bool) -> tuple[Floats, int | None]:
-        """A copy of some of a bucket's records, and where the next ones start."""
+        """Returns a copy of some of a bucket's records, and where the next ones start."""
         own = self.store.tables[table]
         stop = start + max(1, self._limits.part_bytes // (4 * own.width))
         records = own.records(bucket)[start:stop, : width(own.spec, with_state=with_state)].copy()
@@ -126,11 +141,11 @@ class Keeper:
 
     @property
     def newest(self) -> RowVersion:
-        """Of the buckets that this member leads."""
+        """The newest version of the buckets whose primary this member is."""
         return self.store.versions[self.led[0]]
 
     def can_save(self, step: int) -> bool:
-        """Whether that version is here, or is yet to come."""
+        """Returns whether that version is here, or is yet to come."""
         versions = (self.newest, self.newest.before) if self.led else ()
         return not versions or any(version and version.stamp.step <= step for version in versions)
 
@@ -155,7 +170,7 @@ class Keeper:
 
     @property
     def may_go_on(self) -> bool:
-        """Otherwise the step's reply is held back: until the disk has caught up, or for good."""
+        """Whether the step may be answered. If not, the disk has to catch up first, or memory is full."""
         return not self.full and not self._crowded
 
     @property

@@ -20,7 +20,7 @@ from pscluster.common.tables.terms import DRAW_MEAN, GOLDEN, KEY_VALUES, MIX_1, 
 INDEX, MASK, RECORDS, SIZE = range(4)
 SGD, ADAGRAD, ADAM = range(3)
 _AHEAD = 12
-"""How many keys ahead memory is asked for. A large table's every row is a cache miss."""
+"""How many keys ahead memory is prefetched. In a large table, every row is a cache miss."""
 
 _I, _U, _F = types.int64, np.uint64, types.float32
 _KEYS = types.Array(_I, 1, "C", readonly=True)
@@ -31,7 +31,7 @@ _ROWS = types.Array(_F, 2, "C")
 _VALUES = types.Array(_F, 1, "C", readonly=True)
 _inline = njit(forceinline=True, _nrt=False)
 _loop = functools.partial(jit, error_model="numpy", _nrt=False)
-"""For a kernel that allocates nothing, and so need not count references to each row."""
+"""Compiles a kernel that allocates nothing, and so need not count references to each row."""
 
 
 def _pointers_to(item: Any) -> Any:
@@ -178,7 +178,10 @@ def _confirm(directory: Any, width: Any, bucket: Any, key: Any, guess: Any) -> A
 
 @_loop(types.void(_DIRECTORY, _KEYS, _KEYS, _INTS))
 def guess(directory: Any, keys: Any, buckets: Any, rows: Any) -> None:
-    """By the index alone: -1 for a key without a row, or else what is nearly always its row."""
+    """Finds each key's row from the index alone.
+
+    The result is -1 for a key without a row, and otherwise nearly always right.
+    """
     for i in range(len(keys)):
         ahead = i + 2 * _AHEAD
         if ahead < len(keys):
@@ -232,7 +235,10 @@ def update(
     gradients: Any,
     old: Any,
 ) -> None:
-    """Keeps in `old` the records that were there, and appends the others. It corrects the guessed `rows`."""
+    """Updates the keys' rows, saves in `old` the records that were there, and appends the new ones.
+
+    It corrects the `rows` that `guess` got wrong.
+    """
     dim, width = gradients.shape[1], old.shape[1]
     factor, decay, lr, eps, take1, take2, start = coefficients
     for i in range(len(keys)):
@@ -286,7 +292,11 @@ def enter_rows(directory: Any, width: int, bucket: int, first: int) -> None:
 
 @_loop(types.void(_DIRECTORY, _I, _I, _I))
 def truncate(directory: Any, width: int, bucket: int, size: int) -> None:
-    """Rows always enter an index in their order, so no older one's probe passes over the newest."""
+    """Takes a bucket's newest rows out of its index.
+
+    That is safe because rows enter an index in their order, so the probe for an older row never passes over a
+    newer one.
+    """
     index, mask = _words(directory[bucket, INDEX]), directory[bucket, MASK]
     for row in range(directory[bucket, SIZE] - 1, size - 1, -1):
         slot = _hash(_load_key(_address(directory, width, bucket, row))) & mask

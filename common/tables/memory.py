@@ -14,14 +14,17 @@ def in_words(size: float) -> str:
 
 
 class Allowance:
-    """Serves as `Limits.excess`. `limit` is the job's `cluster.server_memory`."""
+    """Says when a member's tables take too much memory, as `Limits.excess`.
+
+    Its `limit` is the job's `cluster.server_memory`.
+    """
 
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
         self._looked_at = 0
 
     def set_limit(self, job: str) -> None:
-        """From the job as JSON."""
+        """Takes the limit from the job, given as JSON."""
         self.limit = json.loads(job).get("cluster", {}).get("server_memory")
 
     def __call__(self, held: int) -> str | None:

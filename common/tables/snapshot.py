@@ -13,14 +13,14 @@ from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import COORDINATOR, Send
 from pscluster.common.tables.frames import to_frames
 from pscluster.common.tables.store import RowVersion
-from pscluster.common.tables.table import Table, Undo
+from pscluster.common.tables.table import RowTable, Undo
 from pscluster.common.tables.terms import Keys, width
 
 
-class _Progress:
-    """Of one table."""
+class _TableProgress:
+    """Knows which rows of one table are yet to be sent, and keeps those that steps have overwritten."""
 
-    def __init__(self, table: Table, sizes: Keys, with_state: bool, part_bytes: int) -> None:
+    def __init__(self, table: RowTable, sizes: Keys, with_state: bool, part_bytes: int) -> None:
         self._table, self._sizes = table, sizes
         self._width = width(table.spec, with_state=with_state)
         self._starts = np.cumsum(sizes) - sizes
@@ -42,7 +42,7 @@ class _Progress:
             self.kept_bytes += self._kept[-1].nbytes
 
     def next_part(self) -> Floats:
-        """Kept rows go first, which frees their memory."""
+        """Returns the next records to send. Kept rows go first, which frees their memory."""
         pieces, count = [], 0
         while count < min(self.left, -(-self._part_rows // 2)):
             if self._kept:
@@ -64,10 +64,12 @@ class _Progress:
 
 
 class RowSnapshot:
+    """Gives out one version of the tables part by part, while steps go on. The keeper calls it."""
+
     def __init__(
         self,
         view: int,
-        tables: Sequence[Table],
+        tables: Sequence[RowTable],
         chunks: Sequence[int],
         newest: RowVersion,
         step: int,
@@ -83,7 +85,7 @@ class RowSnapshot:
         own[np.array(chunks) % len(own)] = True
         undos = newest.undo if late else [None] * len(tables)
         self._tables = [
-            _Progress(table, (undo or table).sizes * own, with_state, part_bytes)
+            _TableProgress(table, (undo or table).sizes * own, with_state, part_bytes)
             for table, undo in zip(tables, undos, strict=True)
         ]
         self.keep(undos)
@@ -99,7 +101,7 @@ class RowSnapshot:
                 table.keep(undo)
 
     def next_part(self) -> Send:
-        """The last one has no rows, and says how many there were."""
+        """Returns the next message. The last one has no rows, and says how many there were."""
         unsent = [index for index, table in enumerate(self._tables) if table.left]
         if not unsent:
             self.done = True

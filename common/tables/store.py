@@ -7,27 +7,27 @@ from dataclasses import dataclass
 from pscluster.common.model.tensors import Model
 from pscluster.common.protocol.view import Stamp
 from pscluster.common.tables.gradient import Gradient
-from pscluster.common.tables.table import Table, Undo
-from pscluster.common.tables.terms import Keys, Options
+from pscluster.common.tables.table import RowTable, Undo
+from pscluster.common.tables.terms import Keys, TableOptions
 
 
 @dataclass(eq=False)
 class RowVersion:
-    """Buckets that stepped together share one."""
+    """The version of some buckets. Buckets that have stepped together share one of these."""
 
     stamp: Stamp
     updates: tuple[int, ...]
-    """For each table: one without a gradient misses an update."""
+    """How many updates each table has had. A table without a gradient misses one."""
     pending: tuple[int, ...] = ()
     before: "RowVersion | None" = None
     undo: Sequence[Undo | None] = ()
 
 
 class RowStore:
-    """A bucket without a version is empty, or is being loaded."""
+    """Owns a member's tables, and each bucket's version. A bucket without one is empty, or being loaded."""
 
     def __init__(self, model: Model, buckets: int) -> None:
-        self.tables = [Table(spec, model.seed, buckets) for spec in model.tables]
+        self.tables = [RowTable(spec, model.seed, buckets) for spec in model.tables]
         self.versions: dict[int, RowVersion] = {}
         self._all = range(buckets)
 
@@ -43,7 +43,7 @@ class RowStore:
         return held
 
     def has(self, bucket: int, stamp: Stamp) -> bool:
-        """Whether that is the bucket's newest version."""
+        """Returns whether that is the bucket's newest version."""
         return bucket in self.versions and self.versions[bucket].stamp == stamp
 
     def advance(
@@ -62,7 +62,7 @@ class RowStore:
         self.versions.update(dict.fromkeys(own, new))
         del old  # Its memory then serves the new one.
         new.undo = [
-            table.update(keys, places, values, Options(*options), count, factor) if len(keys) else None
+            table.update(keys, places, values, TableOptions(*options), count, factor) if len(keys) else None
             for table, (keys, values), places, options, count in zip(
                 self.tables, gradient.rows, buckets, gradient.options, updates, strict=True
             )

@@ -11,7 +11,7 @@ import numpy as np
 from pscluster.common.model.tensors import Floats, TableSpec
 from pscluster.common.tables import kernels
 from pscluster.common.tables.kernels import INDEX, MASK, RECORDS, SIZE
-from pscluster.common.tables.terms import DRAW_STD, STATE, Keys, Options, table_seed, width
+from pscluster.common.tables.terms import DRAW_STD, STATE, Keys, TableOptions, table_seed, width
 
 MAX_LOAD = 0.7
 PAGE, HUGE_BYTES = 2 << 20, 32 << 20
@@ -26,12 +26,12 @@ class Undo(NamedTuple):
     sizes: Keys
     buckets: Keys
     rows: Keys
-    """-1 for a row that it made."""
+    """The row of each key, or -1 for a row that the update made."""
     records: Floats
 
 
-def _coefficients(rule: str, options: Options, count: int, factor: float) -> Floats:
-    """As `torch.optim`'s SGD and Adagrad treat a sparse gradient, and as its SparseAdam does."""
+def _coefficients(rule: str, options: TableOptions, count: int, factor: float) -> Floats:
+    """Returns the coefficients with which PyTorch's SGD, Adagrad and SparseAdam treat a sparse gradient."""
     rate, start = options.lr, 0.0
     if rule == "adagrad":
         rate, start = rate / (1 + (count - 1) * options.lr_decay), options.initial_accumulator_value
@@ -46,9 +46,10 @@ def _advise(memory: mmap.mmap, *advice: int) -> None:
         memory.madvise(*advice)
 
 
-class Table:
-    """A bucket's records lie in a mapping of their own, which the kernel extends without copying.
+class RowTable:
+    """Owns the rows of one embedding table, and their hash index. `RowStore` calls it.
 
+    Each bucket's records lie in a mapping of their own, which the kernel extends without copying.
     Pages cost nothing until they are written, so growing never needs a second copy of anything large.
     """
 
@@ -72,16 +73,16 @@ class Table:
         return buckets
 
     def read(self, keys: Keys, buckets: Keys) -> Floats:
-        """A key without a row gets its first value, and no row."""
+        """Returns the keys' rows. A key without one gives its initial value, and no row is made for it."""
         out = np.empty((len(keys), self.spec.dim), np.float32)
         rows = self._guess(keys, buckets)
         kernels.read(self._directory, self.width, keys, buckets, rows, *self._first, out)
         return out
 
     def update(
-        self, keys: Keys, buckets: Keys, gradients: Floats, options: Options, count: int, factor: float
+        self, keys: Keys, buckets: Keys, gradients: Floats, options: TableOptions, count: int, factor: float
     ) -> Undo:
-        """The table's update number `count`, from 1, for distinct keys. `factor` multiplies the gradients."""
+        """Applies update number `count`, from 1, to distinct keys. `factor` multiplies the gradients."""
         rows = self._guess(keys, buckets)
         needed = self.sizes + np.bincount(buckets, minlength=len(self.sizes))  # Any guess may be wrong.
         for bucket in np.flatnonzero(needed > self._room).tolist():
@@ -99,12 +100,15 @@ class Table:
             kernels.truncate(self._directory, self.width, bucket, undo.sizes[bucket])
 
     def records(self, bucket: int) -> Floats:
-        """A view, which must be let go before the next update."""
+        """Returns a bucket's records without copying them.
+
+        The array must be let go before the next update.
+        """
         count = int(self.sizes[bucket]) * self.width
         return np.frombuffer(self._memory.get(bucket, b""), np.float32, count).reshape(-1, self.width)
 
     def append(self, bucket: int, records: Floats) -> None:
-        """For records whose keys belong to the bucket, and are not in it yet."""
+        """Adds records whose keys belong to the bucket, and are not in it yet."""
         if len(records):
             first = int(self.sizes[bucket])
             if first + len(records) > self._room[bucket]:

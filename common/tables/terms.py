@@ -22,10 +22,10 @@ KEY_VALUES = 2
 """A record is float32: a key's eight bytes, the row, and the optimiser's state."""
 GOLDEN, MIX_1, MIX_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 DRAW_MEAN, DRAW_STD = 131070, 37837.2272
-"""Of a sum of four uniform 16-bit numbers, which is near normal, and the same on any host."""
+"""These describe a sum of four uniform 16-bit numbers, which is near normal and the same on any host."""
 
 
-class Options(NamedTuple):
+class TableOptions(NamedTuple):
     """A table's options for one step. They travel with each push."""
 
     lr: float
@@ -71,7 +71,9 @@ def check_tables(model: Model) -> None:
 
 
 def width(table: TableSpec, *, with_state: bool = True) -> int:
-    return KEY_VALUES + table.dim * (1 + len(STATE[table.rule]) * with_state)
+    """Returns the number of float32 values in one of the table's records."""
+    state_rows = len(STATE[table.rule]) if with_state else 0
+    return KEY_VALUES + table.dim * (1 + state_rows)
 
 
 def keys_of(records: Floats) -> Keys:
@@ -79,9 +81,9 @@ def keys_of(records: Floats) -> Keys:
 
 
 def bucket_chunks(model: Model, view: View) -> range:
-    """The buckets' numbers as chunks. Each slot of the placement has one: `chunk % slots`."""
+    """Returns the chunk numbers of the buckets. Each slot of the placement has one: `chunk % slots`."""
     slots = len(view.placement)
-    return range(slots << 20, (slots << 20) + slots * bool(model.tables))
+    return range(slots << 20, (slots << 20) + slots) if model.tables else range(0)
 
 
 def _mix(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
@@ -101,7 +103,7 @@ def table_seed(table: TableSpec, seed: int) -> int:
 
 
 def as_keys(table: TableSpec, keys: npt.ArrayLike) -> Keys:
-    """Whole numbers of any type. A uint64 stands for the int64 of the same bits. Raises InputError."""
+    """Converts whole numbers of any type, a uint64 to the int64 of the same bits. Raises InputError."""
     given = np.asarray(keys)
     if given.size and given.dtype.kind not in "iu":
         raise InputError(
@@ -111,7 +113,7 @@ def as_keys(table: TableSpec, keys: npt.ArrayLike) -> Keys:
 
 
 def initial_rows(table: TableSpec, seed: int, keys: npt.ArrayLike) -> Floats:
-    """The values of rows that no step has touched, for keys of any shape. `seed` is the job's."""
+    """Returns the values of rows that no step has touched, for keys of any shape. `seed` is the job's."""
     keys = as_keys(table, keys)
     base = _mix(keys.reshape(-1).view(np.uint64) + np.uint64(table_seed(table, seed)))
     bits = _mix(base[:, None] + np.arange(1, table.dim + 1, dtype=np.uint64) * GOLDEN)

@@ -16,7 +16,7 @@ from pscluster.common.net.keys import Keys
 from pscluster.common.protocol.view import Role
 from pscluster.common.registry import address_towards
 from pscluster.common.registry.base import Unavailable
-from pscluster.common.registry.entry import Clerk, Locked
+from pscluster.common.registry.entry import JobEntryClient, Locked
 from pscluster.common.registry.znodes import check_address
 from pscluster.deploy.hosts.addresses import check_listening
 from pscluster.deploy.membership.tickets import SECRET_VARIABLE, Ticket, check_name, find_secret, read_ticket
@@ -67,14 +67,14 @@ class Access:
     def keys(self) -> Keys:
         return Keys(self.ticket.secret, self.ticket.job_id)
 
-    def ask(self, question: Callable[[Clerk], T], kind: type[T], seconds: float) -> T:
+    def ask(self, question: Callable[[JobEntryClient], T], kind: type[T], seconds: float) -> T:
         """Puts `question` to ZooKeeper from a fork, and repeats it for up to `seconds` until it has an
         answer.
         """
         ticket = self.ticket
 
         def converse() -> T:
-            with contextlib.closing(Clerk(ticket.registry, ticket.job_id, self.keys)) as clerk:
+            with contextlib.closing(JobEntryClient(ticket.registry, ticket.job_id, self.keys)) as clerk:
                 return patiently(lambda: question(clerk), seconds)
 
         def explained() -> T:
@@ -93,7 +93,7 @@ class Access:
     def has_ended(self, run: str) -> bool:
         """Returns whether ZooKeeper says that this run is over. Without an answer, it returns False."""
 
-        def question(clerk: Clerk) -> bool:
+        def question(clerk: JobEntryClient) -> bool:
             entry = clerk.look()
             return entry is None or entry.founding.run != run
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from pscluster.common.errors import InputError
-from pscluster.common.registry.entry import Clerk, Entry, Founding
+from pscluster.common.registry.entry import Founding, JobEntry, JobEntryClient
 from pscluster.common.spec.load import LoadedJob
 from pscluster.common.stored.runfolder import RunFolder, write_atomically
 from pscluster.deploy.launch.checked_job import CheckedJob, JobRequest
@@ -78,7 +78,7 @@ class Claimant:
         self._run = secrets.token_hex(16)
         self._since: dict[str, float] = {}
 
-    def decide(self, clerk: Clerk) -> Claim:
+    def decide(self, clerk: JobEntryClient) -> Claim:
         entry = clerk.look()
         if entry is None:
             try:
@@ -128,7 +128,7 @@ class Claimant:
             self._run, str(folder.path), founder=True, notices=[*job.start_notices], data=job.data_json
         )
 
-    def _serve_from_elsewhere(self, entry: Entry) -> Claim:
+    def _serve_from_elsewhere(self, entry: JobEntry) -> Claim:
         founding = entry.founding
         try:
             if not founding.run:

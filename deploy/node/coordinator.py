@@ -10,7 +10,7 @@ import msgspec
 
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.model.tensors import Model
-from pscluster.common.registry.entry import Clerk
+from pscluster.common.registry.entry import JobEntryClient
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.hosts.addresses import check_listening
 from pscluster.deploy.launch.checked_job import CheckedJob, JobRequest
@@ -81,7 +81,7 @@ def coordinate(request: CoordinatorRequest, leave_status: int) -> int:
     except InputError:
         if claim.founder:
             with contextlib.suppress(JobFailed):
-                access.ask(Clerk.remove, type(None), 0)
+                access.ask(JobEntryClient.remove, type(None), 0)
         raise
     for notice in claim.notices:
         log.warning("%s", notice)

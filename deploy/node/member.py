@@ -11,7 +11,7 @@ from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.protocol.view import Role
 from pscluster.common.registry import open_registry
 from pscluster.common.registry.base import Deposed, Unavailable
-from pscluster.common.registry.entry import Clerk
+from pscluster.common.registry.entry import JobEntryClient
 from pscluster.deploy.node.access import Access, Listening, NotYet, identity, patiently
 from pscluster.deploy.node.forked_check import in_fork
 from pscluster.deploy.node.keeper import MemberKeeper
@@ -82,7 +82,7 @@ def _device(gpu: int | None, found: devices.Devices) -> str:
 def _await_coordinator(access: Access, joiner: Joiner, found: devices.Devices) -> str:
     """Waits for a coordinator, checks that its model fits this host, and returns the run's token."""
 
-    def question(clerk: Clerk) -> str:
+    def question(clerk: JobEntryClient) -> str:
         entry = clerk.look()
         if entry is None or not entry.led:
             raise NotYet(

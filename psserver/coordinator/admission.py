@@ -6,7 +6,7 @@ from pscluster.common.model.tensors import Model
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import Refused, Send
 from pscluster.common.protocol.view import View
-from pscluster.psserver.coordinator.events import Effect, End, Note, Settings
+from pscluster.psserver.coordinator.events import CoordinatorSettings, Effect, End, Note
 from pscluster.psserver.coordinator.planner import table_of
 from pscluster.psserver.coordinator.roster import Roster, RosterEntry
 
@@ -19,7 +19,7 @@ Two JPEG decoders differ by less, and two pictures by more."""
 class Admission:
     """Owns the job's model, as the first worker declared it. The `Coordinator` has it check each newcomer."""
 
-    def __init__(self, settings: Settings, roster: Roster) -> None:
+    def __init__(self, settings: CoordinatorSettings, roster: Roster) -> None:
         self._settings, self._roster = settings, roster
         self.model: Model | None = None
         self._marks: dict[str, list[float]] = {}

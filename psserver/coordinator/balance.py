@@ -20,13 +20,15 @@ CLEAR_RATIO, CLEAR_SECONDS = 1.5, 0.002
 WORTHWHILE = 0.05
 """The least part of a step that new shares, or one more slow worker, must save."""
 SURE, EVIDENCE_STEPS = 4.0, 500
-"""The gain must exceed that by so many standard errors, over at most so many of the latest steps."""
+"""A gain must exceed `WORTHWHILE` by `SURE` standard errors, over the latest `EVIDENCE_STEPS` at most."""
 MUCH_SLOWER = 3.0
 RETRY_SECONDS = 300.0
 """How long a worker that got no share is believed to be slow."""
 
 
 class Cost(NamedTuple):
+    """A worker's time for a step, in seconds, as a function of its samples."""
+
     fixed: float
     per_sample: float
 
@@ -35,7 +37,7 @@ class Cost(NamedTuple):
 
 
 def apportion(weights: Sequence[float], total: int) -> list[int]:
-    """Whole numbers in proportion to `weights` that add up to `total`; earlier ones win ties."""
+    """Returns whole numbers in proportion to `weights` that add up to `total`. Earlier ones win ties."""
     exact = [total * weight / sum(weights) for weight in weights]
     parts = [int(value) for value in exact]
     for index in sorted(range(len(parts)), key=lambda i: parts[i] - exact[i])[: total - sum(parts)]:
@@ -44,7 +46,7 @@ def apportion(weights: Sequence[float], total: int) -> list[int]:
 
 
 def quickest(costs: Mapping[str, Cost], batch: int) -> dict[str, int]:
-    """The shares with which the last worker finishes soonest."""
+    """Returns the shares with which the last worker finishes soonest."""
     low, high = 0.0, min(cost.of(batch) for cost in costs.values())
 
     def within(seconds: float) -> dict[str, int]:
@@ -108,11 +110,14 @@ class _Verdict(NamedTuple):
     known: dict[str, Cost]
     worthwhile: bool
     sure: bool
-    """The gain is more than noise could account for."""
+    """Whether the gain is more than noise could account for."""
 
 
 class Balancer:
-    """Keeps equal shares until it is `engaged`. It then changes them only for a gain that has lasted."""
+    """Owns the workers' measured speeds, from which the `Proposer` gets their shares.
+
+    It keeps equal shares until it is `engaged`, and then changes them only for a gain that has lasted.
+    """
 
     def __init__(self, mode: str, engaged: bool = False) -> None:
         self._mode = mode
@@ -137,13 +142,13 @@ class Balancer:
         return dict(zip(ids, apportion([1] * len(ids), batch), strict=True))
 
     def observe(self, worker: str, records: Sequence[StepRecord], view: int, period: int = 1) -> None:
-        """A record of a whole `period` is scaled down to one step, which is what shares are parts of."""
+        """Takes a worker's times. Those of a whole `period` are scaled down to one step."""
         if self._mode != "off":
             own = [record for record in records if record.view == view and record.samples]
             self._window[worker] += [_for_one_step(record, period) for record in own] if period > 1 else own
 
     def restart(self, now: float) -> None:
-        """For a new view, whose shares may differ."""
+        """Forgets the times of the last view, whose shares may have been others."""
         self._window.clear()
         self._window_began, self._evidence, self._streak = now, {}, 0
 
@@ -206,7 +211,7 @@ class Balancer:
 
     @staticmethod
     def _costs(workers: Sequence[RosterEntry], known: Mapping[str, Cost]) -> dict[str, Cost] | None:
-        """Measured where possible, else from trial passes, else that of a middling worker."""
+        """Returns each worker's cost: measured, or else from trial passes, or else a middling worker's."""
         found = {entry.member.id: known.get(entry.member.id) or _trial_cost(entry) for entry in workers}
         some = sorted(filter(None, found.values()), key=lambda cost: cost.per_sample)
         return {worker: cost or some[len(some) // 2] for worker, cost in found.items()} if some else None

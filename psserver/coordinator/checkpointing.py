@@ -10,7 +10,7 @@ from pscluster.psserver.coordinator.view_change import ViewChange
 class Checkpointing:
     """Owns the present view's `Saves`, and counts the disk's open jobs. The `Coordinator` calls it."""
 
-    def __init__(self, settings: e.Settings, saved: int, now: float) -> None:
+    def __init__(self, settings: e.CoordinatorSettings, saved: int, now: float) -> None:
         self._settings = settings
         self.saved, self._saved_at = saved, now
         """The step of the newest checkpoint, and when that was written."""

@@ -13,11 +13,16 @@ from pscluster.psserver.coordinator.roster import RosterEntry
 WINDOWS = 3
 NEEDED_GAIN = 0.03
 DOUBTFUL_PART = 1 / 3
-"""CPU workers with more of the batch than this are not doubted."""
+"""CPU workers that get more than this part of the batch are kept without a trial."""
 VERDICT_SECONDS = 1200.0
 
 
 class CpuTrial:
+    """Times some steps with the CPU workers and some without, and remembers the verdict.
+
+    `Balancer` calls it.
+    """
+
     def __init__(self) -> None:
         self._benched = False
         self._steps: list[float] = []

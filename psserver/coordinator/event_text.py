@@ -18,16 +18,16 @@ def listing(names: Sequence[str]) -> str:
 
 
 def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: int) -> Note:
-    """One line on a view that has become active: why it was needed, and what it cost."""
+    """Returns one line on a view that has become active: why it was needed, and what it cost."""
     view, step = change.view, change.stamp.step
     servers = {index for row in view.placement for index in row}
-    team = count(len(view.workers), "worker")
-    team += ", on its own" if view.solo else f" and {count(len(servers), 'server')}"
+    members = count(len(view.workers), "worker")
+    members += ", on its own" if view.solo else f" and {count(len(servers), 'server')}"
     shares = [seat.share for seat in view.workers]
     if max(shares) - min(shares) > 1:
-        team += f", shares {'/'.join(map(str, shares))}"
+        members += f", shares {'/'.join(map(str, shares))}"
     origin = {"servers": f"step {step}", "checkpoint": f"the checkpoint of step {step}", "start": "the start"}
-    text = f"training from {origin[change.source]} with {team}"
+    text = f"training from {origin[change.source]} with {members}"
     if causes:
         text = f"{'; '.join(causes[:4])}: {text}, after a pause of {paused:.2f} s"
         text += f"; {count(redone, 'step')} done again" if redone else ""
@@ -38,7 +38,7 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
 
 
 def busy_with(entries: Sequence[RosterEntry]) -> str:
-    """What the job waits for while some of these workers do not listen. It is empty if all do."""
+    """Returns in words what these workers are too busy with to listen, or nothing if they all listen."""
     return listing(
         [
             f"the script of {entry.member.name} to end"

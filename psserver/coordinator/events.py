@@ -21,7 +21,7 @@ from pscluster.common.spec.cluster import ClusterSpec
 
 
 @dataclass(frozen=True)
-class Settings:
+class CoordinatorSettings:
     """What the coordinator has to know of its job. It does not change."""
 
     cluster: ClusterSpec

@@ -35,7 +35,7 @@ FAREWELL_SECONDS = 2.0
 
 
 def _broke_off(folder: RunFolder) -> tuple[int, int] | None:
-    """Returns `Settings.broke_off`, as the ends of the run's earlier jobs tell it."""
+    """Returns `CoordinatorSettings.broke_off`, as the ends of the run's earlier jobs tell it."""
     found = None
     for event in read_lines(folder.events):
         if event.get("kind") == "end":
@@ -43,10 +43,10 @@ def _broke_off(folder: RunFolder) -> tuple[int, int] | None:
     return (found[0], found[1]) if found and found[0] == newest_step(folder.checkpoints) else None
 
 
-def _settings(spec: JobSpec, charter: Charter, folder: RunFolder, first_view: int) -> e.Settings:
+def _settings(spec: JobSpec, charter: Charter, folder: RunFolder, first_view: int) -> e.CoordinatorSettings:
     share = -(-spec.train.batch // spec.sync.workers_per_batch(charter.workers))
     seed = stored_script_seed(folder.checkpoints) or charter.script_seed
-    return e.Settings(
+    return e.CoordinatorSettings(
         spec.cluster,
         charter.workers,
         charter.servers,

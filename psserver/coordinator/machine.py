@@ -29,7 +29,7 @@ class Coordinator:
     """
 
     def __init__(
-        self, settings: e.Settings, last: View | None, saved: int, now: float, step: int = 0
+        self, settings: e.CoordinatorSettings, last: View | None, saved: int, now: float, step: int = 0
     ) -> None:
         """`last` is the view in the registry, and `saved` the step of the newest checkpoint."""
         self.settings = settings

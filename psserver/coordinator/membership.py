@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.event_text import count, listing
-from pscluster.psserver.coordinator.events import Settings
-from pscluster.psserver.coordinator.placement import Table
+from pscluster.psserver.coordinator.events import CoordinatorSettings
+from pscluster.psserver.coordinator.placement import Placement
 from pscluster.psserver.coordinator.planner import table_of
 from pscluster.psserver.coordinator.roster import Roster, RosterEntry
 
 
 class Quorum(NamedTuple):
+    """The members that could form the next view."""
+
     workers: list[RosterEntry]
     servers: list[RosterEntry]
     lost: dict[str, str]
@@ -21,16 +23,19 @@ class Quorum(NamedTuple):
 
 
 def quorum(
-    settings: Settings,
+    settings: CoordinatorSettings,
     roster: Roster,
     last: View | None,
-    holders: Table,
+    holders: Placement,
     now: float,
     *,
     waited: float,
     need_worker: bool,
 ) -> Quorum:
-    """`holders` says who has each chunk now, and `waited` how long an obstacle has stood so far."""
+    """Finds who is fit for the next view.
+
+    `holders` says who has each chunk now, and `waited` how long an obstacle has stood so far.
+    """
     workers, servers = roster.present("worker", now), roster.present("server", now)
     if last is None:
         return Quorum(workers, servers, {}, _missing_at_start(settings, roster, workers, servers))
@@ -56,7 +61,7 @@ def quorum(
 
 
 def last_holders_leave(roster: Roster, view: View | None, now: float) -> bool:
-    """Whether nobody is staying who could take the chunks over."""
+    """Returns whether the holders of the chunks are leaving, and nobody stays who could take them over."""
     if not roster.leavers():
         return False
     solo = [entry for entry in roster.seated(view) if not entry.dismissed] if view and view.solo else None
@@ -65,9 +70,9 @@ def last_holders_leave(roster: Roster, view: View | None, now: float) -> bool:
 
 
 def to_leave_out(
-    ends: Sequence[str], roster: Roster, holders: Table, now: float, *, stuck: bool
+    ends: Sequence[str], roster: Roster, holders: Placement, now: float, *, stuck: bool
 ) -> str | None:
-    """The first of a bad link's ends that the job can do without.
+    """Returns the first of a bad link's ends that the job can do without.
 
     One with the only copy of a chunk costs all steps since the last checkpoint, so the job must be `stuck`.
     """
@@ -77,7 +82,10 @@ def to_leave_out(
 
 
 def _missing_at_start(
-    settings: Settings, roster: Roster, workers: Sequence[RosterEntry], servers: Sequence[RosterEntry]
+    settings: CoordinatorSettings,
+    roster: Roster,
+    workers: Sequence[RosterEntry],
+    servers: Sequence[RosterEntry],
 ) -> str | None:
     short = {"worker": settings.workers - len(workers), "server": settings.servers - len(servers)}
     if max(short.values()) <= 0:

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 MAX_SLOTS = 1024
 """Chunks are dealt into at most so many slots, which keeps a view small for any model."""
 
-Table = list[list[str]]
+Placement = list[list[str]]
 """For each slot its owners' ids, the primary first."""
 
 
-def repair(table: Sequence[Sequence[str]], hosts: Mapping[str, str]) -> Table:
+def repair(table: Sequence[Sequence[str]], hosts: Mapping[str, str]) -> Placement:
     """Drops the owners that are not in `hosts` (id -> host), which promotes their backups.
 
     Every slot must have an owner left. Nothing is copied, so steps can go on at once.
@@ -20,11 +20,11 @@ def repair(table: Sequence[Sequence[str]], hosts: Mapping[str, str]) -> Table:
     return rows
 
 
-def arrange(table: Sequence[Sequence[str]], hosts: Mapping[str, str], replicas: int) -> Table:
-    """Restores the number of copies and evens out the load. Its result is a fixed point."""
+def arrange(table: Sequence[Sequence[str]], hosts: Mapping[str, str], replicas: int) -> Placement:
+    """Restores the number of copies and evens out the load. A second call changes nothing more."""
     copies = min(replicas, len(hosts))
     spread = min(copies, len(set(hosts.values())))
-    rows: Table = []
+    rows: Placement = []
     for row in table:
         kept = [owner for owner in row if owner in hosts][:copies]
         while _host_count(kept, hosts) + copies - len(kept) < spread:
@@ -43,12 +43,12 @@ def _host_count(row: Sequence[str], hosts: Mapping[str, str]) -> int:
 
 
 def _fits(server: str, others: Sequence[str], hosts: Mapping[str, str]) -> bool:
-    """A host gets a second copy of a slot only when every host has one."""
+    """Returns whether the server may hold a copy. A host gets a second only when every host has one."""
     taken = {hosts[other] for other in others}
     return server not in others and (hosts[server] not in taken or taken.issuperset(hosts.values()))
 
 
-def _fill(rows: Table, hosts: Mapping[str, str], copies: int) -> None:
+def _fill(rows: Placement, hosts: Mapping[str, str], copies: int) -> None:
     load = Counter(owner for row in rows for owner in row)
     pairs = Counter((row[0], backup) for row in rows for backup in row[1:])
     for row in rows:
@@ -64,7 +64,7 @@ def _fill(rows: Table, hosts: Mapping[str, str], copies: int) -> None:
             pairs[primary, server] += 1
 
 
-def _move_one(rows: Table, hosts: Mapping[str, str]) -> bool:
+def _move_one(rows: Placement, hosts: Mapping[str, str]) -> bool:
     load = Counter(owner for row in rows for owner in row)
     by_load = sorted(hosts, key=lambda server: load[server])
     for light in by_load:
@@ -80,7 +80,7 @@ def _move_one(rows: Table, hosts: Mapping[str, str]) -> bool:
     return False
 
 
-def _balance_primaries(rows: Table) -> None:
+def _balance_primaries(rows: Placement) -> None:
     """Lets owners of a slot change roles, which copies nothing."""
     load = Counter(row[0] for row in rows)
     changed = True

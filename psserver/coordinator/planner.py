@@ -12,26 +12,26 @@ from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Seat, View
 from pscluster.psserver.coordinator import placement
 from pscluster.psserver.coordinator.balance import apportion
-from pscluster.psserver.coordinator.events import Settings
+from pscluster.psserver.coordinator.events import CoordinatorSettings
 from pscluster.psserver.coordinator.roster import RosterEntry
 
 LOCAL_CHUNK_BYTES = 1 << 20
 """The size of a chunk in a job on one host. Across hosts, the codec decides."""
 
 
-def table_of(view: View) -> placement.Table:
+def table_of(view: View) -> placement.Placement:
     return [view.owners(slot) for slot in range(len(view.placement))]
 
 
-def held_by(view: View, holders: placement.Table) -> View:
-    """The view with each chunk left where it is now, if every one is somewhere."""
+def held_by(view: View, holders: placement.Placement) -> View:
+    """Returns the view with each chunk left where it is now, provided that every one is somewhere."""
     index = {seat.member.id: position for position, seat in enumerate(view.servers)}
     rows = tuple(tuple(index[holder] for holder in row) for row in holders)
     return replace(view, placement=rows) if rows and all(rows) else view
 
 
 def shares_by_data(workers: Sequence[RosterEntry], batch: int) -> dict[str, int]:
-    """For hosts with their own data: in proportion to its size, and at least one sample for each worker."""
+    """Returns shares in proportion to each host's own data, and at least one sample for each worker."""
     on_host = Counter(entry.member.host for entry in workers)
     weights = [(entry.ready.samples if entry.ready else 1) / on_host[entry.member.host] for entry in workers]
     shares = apportion(weights, batch)
@@ -43,14 +43,14 @@ def shares_by_data(workers: Sequence[RosterEntry], batch: int) -> dict[str, int]
 
 
 def groups_of(workers: Sequence[RosterEntry], size: int) -> list[list[str]]:
-    """Workers of one host come together, so that they can sum there. The last group may be short."""
+    """Cuts the workers into groups, with those of one host together. The last group may be short."""
     hosts = list(dict.fromkeys(entry.member.host for entry in workers))
     ids = [entry.member.id for entry in sorted(workers, key=lambda entry: hosts.index(entry.member.host))]
     return [ids[start : start + size] for start in range(0, len(ids), size)]
 
 
 def shares_in_groups(workers: Sequence[RosterEntry], model: Model) -> dict[str, int]:
-    """For async mode, in which each group has a whole batch."""
+    """Returns the shares for async mode, in which each group has a whole batch."""
     return {
         worker: share
         for group in groups_of(workers, min(model.sync.group_size, model.batch))
@@ -59,7 +59,7 @@ def shares_in_groups(workers: Sequence[RosterEntry], model: Model) -> dict[str, 
 
 
 def next_view(
-    settings: Settings,
+    settings: CoordinatorSettings,
     model: Model,
     last: View | None,
     workers: Sequence[RosterEntry],
@@ -69,7 +69,7 @@ def next_view(
     *,
     repair_only: bool,
 ) -> View:
-    """Workers without a share stay out, so that they cost the others nothing.
+    """Returns the next view. Workers without a share stay out, so that they cost the others nothing.
 
     A server that is leaving stays in, without chunks, for the new owners to copy from.
     """

@@ -10,7 +10,7 @@ from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.balance import Balancer
 from pscluster.psserver.coordinator.event_text import listing
-from pscluster.psserver.coordinator.events import Effect, End, Note, Settings
+from pscluster.psserver.coordinator.events import CoordinatorSettings, Effect, End, Note
 from pscluster.psserver.coordinator.membership import Quorum
 from pscluster.psserver.coordinator.planner import next_view, shares_by_data, shares_in_groups
 
@@ -20,7 +20,7 @@ REMEMBERED_SKIPS = 64
 class Proposer:
     """Plans views for `Views`. It owns what outlasts each: measured speeds, skipped steps, an early end."""
 
-    def __init__(self, settings: Settings, last: View | None) -> None:
+    def __init__(self, settings: CoordinatorSettings, last: View | None) -> None:
         self._settings = settings
         shares = [seat.share for seat in last.workers] if last else []
         uneven = max(shares, default=0) - min(shares, default=0) > 1

@@ -20,7 +20,11 @@ BACKLOG_BYTES, BACKLOG_VERSIONS = 64 << 20, 16
 
 
 class Saves:
-    """One view's snapshots. Parts are keyed by their stamp, so a checkpoint never mixes two attempts."""
+    """Owns one view's requests for snapshots, and counts their parts.
+
+    The `Coordinator` calls it. Parts are keyed by their stamp, so a checkpoint never mixes two attempts at a
+    step.
+    """
 
     def __init__(self, view: View, model: Model, plan: Plan, cadence: Cadence | None) -> None:
         self._view, self._model, self._plan, self._cadence = view, model, plan, cadence
@@ -76,7 +80,7 @@ class Saves:
         return self._write(Write(sender, part, arrays), [part.chunk])
 
     def rows(self, sender: str, part: m.SaveRows | m.RowsSaved, arrays: Sequence[Floats]) -> list[Effect]:
-        """A sender's buckets count only if all the rows that it has sent have come."""
+        """Takes a part of the tables. A sender's buckets count only once all of its rows have come."""
         stamp, tables = part.stamp, self._model.tables
         if stamp.step not in self._armed or stamp in self.committing:
             return [Send(sender, m.Stored(part.view))]

@@ -51,7 +51,9 @@ def _member(machine: Coordinator, entry: RosterEntry, now: float) -> Status:
 
 
 def _tables(machine: Coordinator) -> list[Status]:
-    """`bytes` counts every copy, with its index and the optimiser's state."""
+    """Describes each table. `bytes` counts every copy, with its index and the optimiser's state."""
+    if machine.model is None:
+        return []
     reports = [entry.beat.tables for entry in machine.roster.seated(machine.view) if entry.beat.tables]
     return [
         {
@@ -61,7 +63,7 @@ def _tables(machine: Coordinator) -> list[Status]:
             "rows": sum(rows for report in reports for rows, _ in report[index : index + 1]),
             "bytes": sum(size for report in reports for _, size in report[index : index + 1]),
         }
-        for index, table in enumerate(machine.model.tables if machine.model else ())
+        for index, table in enumerate(machine.model.tables)
     ]
 
 

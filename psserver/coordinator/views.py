@@ -29,7 +29,7 @@ class Views:
     """
 
     def __init__(
-        self, settings: e.Settings, roster: Roster, clock: Watchdog, last: View | None, now: float
+        self, settings: e.CoordinatorSettings, roster: Roster, clock: Watchdog, last: View | None, now: float
     ) -> None:
         self._settings, self._roster, self._clock = settings, roster, clock
         self.proposer = Proposer(settings, last)

@@ -15,7 +15,7 @@ from pscluster.common.protocol.modes import MODES
 Row = dict[str, Any]
 
 STRAGGLER = 1.5
-"""So many times the fastest worker's time makes a worker the cause, rather than computing as such."""
+"""A worker that takes this many times as long as the fastest is named as the cause."""
 CROWDED = 0.25
 """The part of a step that a worker may spend waiting for a core before that is the cause."""
 BUSY, EXPLAINED = 0.5, 0.7
@@ -28,7 +28,10 @@ _VERBS = "|".join(_PAST)
 def limit(
     workers: Sequence[Row], servers: Sequence[Row], testing: float, sync: Sync, *, ended: bool
 ) -> str | None:
-    """The rows are the status's; `testing` is the part of the time between steps. None if none are timed."""
+    """Returns the sentence, or None if no worker has been timed.
+
+    The rows are those of the status, and `testing` is the part of the time that passes between steps.
+    """
     timed = [worker for worker in workers if worker["share"] and worker["compute_seconds"]]
     if not timed:
         return None

@@ -30,7 +30,7 @@ class Pace:
 
     samples_per_second: float = 0.0
     compute: float = 0.0
-    """Seconds in a step, as is `wait`."""
+    """The seconds of computing in one step. `wait` has those of waiting."""
     wait: float = 0.0
     queued: float = 0.0
     """The part of `compute` in which the worker waited for a free core."""
@@ -40,13 +40,16 @@ class Pace:
 
 
 class Progress:
-    """One worker's last minute in the present view by the clock, which unlike its pace includes testing."""
+    """Measures by the clock how fast one worker has gone in the last minute.
+
+    Unlike `Pace`, this includes the time for testing.
+    """
 
     def __init__(self) -> None:
         self._marks: deque[tuple[float, int, float]] = deque()
-        """(time, step, seconds spent within steps so far)"""
+        """Each is a time, a step, and the seconds spent within steps so far."""
         self.step_seconds = self.between_steps = 0.0
-        """Both are 0 for the first seconds. The second is a part of the time."""
+        """The seconds per step, and the part of the time spent between steps. Both are 0 at first."""
 
     def mark(self, now: float, records: Sequence[StepRecord]) -> None:
         marks = self._marks
@@ -61,7 +64,10 @@ class Progress:
 
 
 def add_point(train: list[Record], tests: list[Record], point: Record) -> bool:
-    """A step that is done again replaces its earlier attempt and all after it. Returns whether this did."""
+    """Adds a point to its curve, and returns whether it replaced others.
+
+    A step that is done again replaces its earlier attempt and all after it.
+    """
     curve, step = train if "loss" in point else tests, point["step"]
     again = bool(curve) and curve[-1]["step"] >= step
     if again:
@@ -72,7 +78,7 @@ def add_point(train: list[Record], tests: list[Record], point: Record) -> bool:
 
 
 def _thinned(curve: list[Record]) -> list[Record]:
-    """The last point of each of so many equal stretches of steps, so that no part of the curve fades."""
+    """Keeps the last point of each of some equal stretches of steps, so the curve stays evenly dense."""
     stretch = 2 ** (curve[-1]["step"] // (MAX_POINTS * 3 // 4)).bit_length()  # Earlier stretches nest in it.
     kept: dict[int, Record] = {}
     for point in curve:  # A script may log some figures more rarely than others.
@@ -82,7 +88,11 @@ def _thinned(curve: list[Record]) -> list[Record]:
 
 
 def tested_metrics(totals: dict[str, float]) -> dict[str, float]:
-    """A key is NAME for the test set, or SET:NAME. Its sum goes over "KEY count", or the set's samples."""
+    """Turns a test's sums into means.
+
+    A key is NAME for the test set, or SET:NAME for another. Its sum is divided by the entry "KEY count", or
+    else by the set's samples.
+    """
     metrics = {}
     for key, total in sorted(totals.items()):
         prefix, colon, name = key.rpartition(":")
@@ -93,6 +103,8 @@ def tested_metrics(totals: dict[str, float]) -> dict[str, float]:
 
 
 class History:
+    """Owns the job's events, curves and recent timings. The coordinator's thread feeds it and reads it."""
+
     def __init__(self, folder: RunFolder, display: DisplaySpec | None = None) -> None:
         self._folder = folder
         self._shown = Cadence(display.first, display.every) if display and display.every else None
@@ -104,7 +116,7 @@ class History:
         """The points and tests that the TensorBoard writer has not taken yet; at first, all earlier ones."""
         self.progress = Progress()
         self.refused = 0
-        """By all members, including those that have gone."""
+        """How many messages all members have refused, including members that have gone."""
         self._refused: dict[str, int] = {}
         self.started = time.time()
         for event in read_lines(folder.events):
@@ -142,7 +154,7 @@ class History:
             self._add({**figures, "step": step, "time": round(time.time(), 3)})
 
     def close_last_steps(self, steps: int, workers: Sequence[str]) -> None:
-        """A worker that joined at the very end will never report a step."""
+        """Ends the curve without waiting for a worker that joined at the very end and took no step."""
         self._close_steps(steps, steps, workers)
 
     def roll_back(self, step: int) -> None:
@@ -160,7 +172,7 @@ class History:
         self.tests = [point for point in self.tests if point["step"] <= step]
 
     def beat(self, member: str, beat: Beat, workers: Sequence[str], steps: int) -> None:
-        """`workers` are those of the present view: a step's loss is known when all have reported it."""
+        """Takes a member's report. A step's loss is known once all `workers` of the view have reported it."""
         now, recent = time.monotonic(), self._recent[member]
         self.refused += max(0, beat.refused - self._refused.get(member, 0))
         self._refused[member] = beat.refused
@@ -192,7 +204,10 @@ class History:
             self._refused.pop(member, None)
 
     def pace(self, member: str, *, stale: bool = False) -> Pace:
-        """A worker that is long overdue with a step has none, unless its `stale` one is asked for."""
+        """Returns a member's recent pace.
+
+        That of a worker whose step is long overdue is zero, unless its `stale` one is asked for.
+        """
         recent = self._recent.get(member) or deque()
         records: list[StepRecord] = [record for _, beat in recent for record in beat.records]
         if count := len(records):
@@ -233,7 +248,10 @@ class History:
                 self._bucket, self._point_at = [0.0, 0.0], time.monotonic()
 
     def _display(self, shown: Cadence, version: int, loss: float, workers: Sequence[str]) -> None:
-        """For `train.display`, which numbers steps from 0. These events would crowd out the dashboard's."""
+        """Writes the event of `train.display`, which numbers steps from 0.
+
+        It goes only to the file, since such events would crowd out the others on the dashboard.
+        """
         step, before = version - 1, self._losses[-1][0] - 1 if self._losses else version - 2
         self._losses.append((version, loss))
         if shown.falls(before, step):

@@ -26,7 +26,7 @@ _PATTERN = "events.out.tfevents.{}.pscluster"
 
 
 def _load_tensorboardx() -> None:
-    """It imports these if they are installed, which takes seconds and would be of no use here."""
+    """Imports tensorboardX without the optional libraries that it would spend seconds on loading."""
     extras = ("torch", "boto3", "google.cloud", "comet_ml", "matplotlib", "visdom")
     hidden = dict.fromkeys(name for name in extras if name not in sys.modules)
     sys.modules.update(hidden)  # type: ignore[arg-type]
@@ -42,7 +42,11 @@ def _tag(field: str) -> str:
 
 
 class TensorBoard:
-    """No method raises or waits for the disk, apart from `close` up to its deadline."""
+    """Owns the thread that writes the curves for TensorBoard.
+
+    The coordinator gives it points. No method raises or waits for the disk, apart from `close` up to its
+    deadline.
+    """
 
     def __init__(self, run: RunFolder) -> None:
         self._run_folder = run
@@ -54,7 +58,10 @@ class TensorBoard:
         self._writer: Any = None
 
     def add(self, points: Sequence[Record]) -> None:
-        """The thread starts with the first point, so that loading tensorboardX does not slow the start."""
+        """Queues points.
+
+        The thread starts with the first, so that loading it does not slow the job's start.
+        """
         for point in points:
             self._inbox.put(point)
         if points and self._thread.ident is None:

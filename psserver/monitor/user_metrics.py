@@ -9,7 +9,7 @@ MAX_OPEN_STEPS = 100_000
 
 
 class UserMetrics:
-    """A step stays open until every worker has gone past it, since each may add to it until then."""
+    """Holds the figures of each step until every worker has gone past that step. `History` calls it."""
 
     def __init__(self) -> None:
         self._open: dict[int, dict[str, dict[str, float]]] = {}
@@ -25,7 +25,7 @@ class UserMetrics:
         self._open = {earlier: figures for earlier, figures in self._open.items() if earlier <= step}
 
     def close(self, before: float) -> list[tuple[int, dict[str, float]]]:
-        """In order: each step, with the workers' mean of each of its figures."""
+        """Removes and returns the steps below `before` in order, with the workers' mean of each figure."""
         steps = sorted(step for step in self._open if step < before)
         return [
             (step, {name: sum(each.values()) / len(each) for name, each in self._open.pop(step).items()})

@@ -22,10 +22,10 @@ from pscluster.psserver.shard.store import Store
 from pscluster.psserver.shard.sync_step import SyncStep
 
 if TYPE_CHECKING:
-    from pscluster.common.tables.keeper import Keeper
+    from pscluster.common.tables.keeper import TableKeeper
 
 FETCHES = 8
-"""Chunks that a new owner asks for at once."""
+"""How many chunks a new owner asks for at once."""
 
 
 class Shard:
@@ -40,7 +40,7 @@ class Shard:
     ) -> None:
         self._me, self._segment, self._limits = me, segment, limits or Limits()
         self.store: Store | None = None
-        self.keeper: Keeper | None = None
+        self.keeper: TableKeeper | None = None
         """Holds the embedding tables, if the model has any."""
         self._since = 0
         """The first view of this server's present stay in the job."""
@@ -110,7 +110,7 @@ class Shard:
             if model.tables:
                 from pscluster.common.tables import keeper
 
-                self.keeper = keeper.Keeper(self._me.id, model, view, self._limits)
+                self.keeper = keeper.TableKeeper(self._me.id, model, view, self._limits)
         elif self._since != seat.since:
             self.store.keep_only(())
             if self.keeper:

@@ -17,7 +17,7 @@ from pscluster.common.protocol.messages import Refused, Send
 from pscluster.common.protocol.view import View
 from pscluster.common.tables.frames import Frames, to_frames
 from pscluster.common.tables.gradient import Gradient, mean_of
-from pscluster.common.tables.keeper import Keeper
+from pscluster.common.tables.keeper import TableKeeper
 from pscluster.common.tables.terms import Keys
 
 
@@ -32,7 +32,7 @@ class RowReplicator:
     """Does for the tables' buckets what `Replicator` does for chunks. `SyncStep` or `AsyncStep` calls it."""
 
     def __init__(
-        self, me: str, view: View, model: Model, keeper: Keeper, on_version: Callable[[int], list[Send]]
+        self, me: str, view: View, model: Model, keeper: TableKeeper, on_version: Callable[[int], list[Send]]
     ) -> None:
         """`on_version` is called with each step that the buckets whose primary this is have reached."""
         self._me, self._view, self._model = me, view.number, model

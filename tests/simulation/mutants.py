@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pscluster.common.protocol.accumulate import Accumulator
 from pscluster.common.protocol.modes import shares_weights
 from pscluster.common.protocol.snapshot import SnapshotQueue
-from pscluster.common.tables.keeper import Keeper
-from pscluster.common.tables.table import Table
+from pscluster.common.tables.keeper import TableKeeper
+from pscluster.common.tables.table import RowTable
 from pscluster.psserver.coordinator.checkpointing import Checkpointing
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.proposer import Proposer
@@ -156,10 +156,10 @@ OF_SERVERS = {
     ),
     "the staleness has no bound": Mutant({"staleness"}, [Edit(AsyncOrder._hand_out, "if ahead or", "if")]),
     "a rollback keeps the rows that its step made": Mutant(
-        WRONG, [Edit(Table.undo, "undo.sizes[bucket]", "self.sizes[bucket]")], tables=True
+        WRONG, [Edit(RowTable.undo, "undo.sizes[bucket]", "self.sizes[bucket]")], tables=True
     ),
     "a step overwrites rows that a snapshot has yet to send": Mutant(
-        {"checkpoint"}, [Edit(Keeper.advance, "snapshot.keep(version.undo)", "pass")], tables=True
+        {"checkpoint"}, [Edit(TableKeeper.advance, "snapshot.keep(version.undo)", "pass")], tables=True
     ),
     "rows are answered before their backups have them": Mutant(
         {"redone"},

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pscluster.common.model.tensors import TableSpec
-from pscluster.common.tables.gradient import Gradient, Rows
-from pscluster.common.tables.terms import STATE, Options, buckets_of, initial_rows, keys_of
+from pscluster.common.tables.gradient import Gradient, KeyedRows
+from pscluster.common.tables.terms import STATE, TableOptions, buckets_of, initial_rows, keys_of
 
 TABLES = (TableSpec("a", 3, "adagrad", 0.5), TableSpec("b", 2, "adam", 0.5), TableSpec("c", 1, "sgd", 0.5))
-OPTIONS = Options(0.1, eps=0.05, lr_decay=0.1, initial_accumulator_value=0.1)
+OPTIONS = TableOptions(0.1, eps=0.05, lr_decay=0.1, initial_accumulator_value=0.1)
 _POOL = [*range(-20, 20), 2**63 - 1, -(2**63)]
 
 
@@ -37,7 +37,7 @@ def keys_of_samples(batch, samples):
 def gradient_of(batch, samples, rows, view):
     """The mean over `samples`, given their keys' `rows`."""
     parts = [
-        Rows(keys, ((own + 1 + 0.3 * (view % 16)) * uses[:, None] / len(samples)).astype(np.float32))
+        KeyedRows(keys, ((own + 1 + 0.3 * (view % 16)) * uses[:, None] / len(samples)).astype(np.float32))
         for (keys, uses), own in zip(keys_of_samples(batch, samples), rows, strict=True)
     ]
     return Gradient(parts, tuple(tuple(OPTIONS) if len(keys) else () for keys, _ in parts))

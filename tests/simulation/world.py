@@ -11,7 +11,7 @@ from pscluster.common.model.tensors import Sync
 from pscluster.common.protocol import messages as m
 from pscluster.common.spec.cluster import CheckpointSpec, ClusterSpec
 from pscluster.common.tables.terms import Limits
-from pscluster.psserver.coordinator.events import Settings
+from pscluster.psserver.coordinator.events import CoordinatorSettings
 from tests.simulation.coordinator import CoordinatorProcess
 from tests.simulation.disk import Folder
 from tests.simulation.faults import Faults
@@ -33,7 +33,7 @@ class World:
         self.schedule = schedule = add_tables(self.rng, draw(self.rng)) if tables else draw(self.rng)
         self.memory_is_full = False
         self.limits = Limits(lambda _: "it is full" if self.memory_is_full else None, 150, 0, 0.1)
-        self.settings = Settings(
+        self.settings = CoordinatorSettings(
             ClusterSpec(replicas=schedule.replicas, balance="on" if schedule.uneven else "off", **TIMEOUTS),
             schedule.workers,
             schedule.servers,

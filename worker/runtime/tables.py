@@ -7,7 +7,7 @@ from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.protocol.messages import Send
 from pscluster.common.protocol.view import View
 from pscluster.common.tables.gradient import Gradient
-from pscluster.common.tables.keeper import Keeper
+from pscluster.common.tables.keeper import TableKeeper
 from pscluster.common.tables.terms import Keys, Limits
 from pscluster.worker.protocol.events import Answered, ComputedRows, Post, Question, Scan
 from pscluster.worker.protocol.lookups import Spread
@@ -30,7 +30,7 @@ class OwnTables:
     """Owns the rows of a worker that trains alone. Its holder ends each step, and decides the clipping."""
 
     def __init__(self, member_id: str, model: Model, view: View, limits: Limits) -> None:
-        self.keeper = Keeper(member_id, model, view, limits)
+        self.keeper = TableKeeper(member_id, model, view, limits)
         self._absent = self._gradient = Gradient.absent(model.tables)
         self.squares = 0.0
         self.factor: float | None = None

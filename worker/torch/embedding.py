@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats, TableSpec
 from pscluster.common.stored.table_files import StoredTable
-from pscluster.common.tables.terms import Keys, Options, check_table, initial_rows
+from pscluster.common.tables.terms import Keys, TableOptions, check_table, initial_rows
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ class TableModule(nn.Module):
             raise InputError(f"betas of the table {name} must be two numbers, not {betas!r}")
         first, second = (_number(name, "each of betas", beta, high=1) for beta in betas)
         checked = {key: _number(name, key, value) for key, value in own.items()}
-        self._options = Options(_number(name, "lr", lr), beta1=first, beta2=second, **checked)
+        self._options = TableOptions(_number(name, "lr", lr), beta1=first, beta2=second, **checked)
         if not np.float32(self._options.eps):
             raise InputError(f"eps of the table {name} must be above 0, or a zero gradient would give NaN")
         self.embedding_dim, self.lr, self.padding_idx = dim, lr, padding_idx
@@ -135,7 +135,7 @@ class TableModule(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.spec.name!r}, {self.spec.dim}, optimizer={self.spec.rule!r}, lr={self.lr}"
 
-    def options(self) -> Options:
+    def options(self) -> TableOptions:
         return self._options._replace(lr=_number(self.spec.name, "lr", self.lr))
 
     def load(self, folder: str | os.PathLike[str]) -> Self:

@@ -17,7 +17,7 @@ from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.optim.update import Hyper, clip_factor
 from pscluster.common.stored.table_files import TableWriter, put_in_place
-from pscluster.common.tables.gradient import Gradient, Rows, mean_of, weighted_sum
+from pscluster.common.tables.gradient import Gradient, KeyedRows, mean_of, weighted_sum
 from pscluster.common.tables.terms import Keys
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
@@ -92,7 +92,7 @@ class ModelTables:
             if any(module.lr != modules[0].lr for module in modules[1:]):
                 raise InputError(f"the modules of the table {spec.name} differ in lr; set it on all of them")
             found = [module.take_gradients() for module in modules]
-            rows.append(weighted_sum(spec, [(Rows(*pair), 1.0) for own in found for pair in own or ()]))
+            rows.append(weighted_sum(spec, [(KeyedRows(*pair), 1.0) for own in found for pair in own or ()]))
             options.append(tuple(modules[0].options()) if any(found) else ())
         self._passes.append((Gradient(rows, tuple(options)), weight))
 
@@ -102,7 +102,7 @@ class ModelTables:
         if scaler:
             inverse = np.float32(1 / scaler.get_scale())
             gradient = gradient._replace(
-                rows=[Rows(keys, values * inverse) for keys, values in gradient.rows]
+                rows=[KeyedRows(keys, values * inverse) for keys, values in gradient.rows]
             )
         self._participant.session.tables.push(
             turn.view, turn.step, sum(weight for _, weight in passes), gradient

@@ -48,6 +48,8 @@ def _text(value: str) -> str:
 
 
 class _Snapshot(Collector):
+    """Presents one status to Prometheus's client library."""
+
     def __init__(self, status: dict[str, Any]) -> None:
         self._status = status
 
@@ -80,7 +82,9 @@ class _Snapshot(Collector):
             for name, field, words in rows:
                 samples = [([*key], member[field]) for key, member in members.items()]
                 yield self._family(f"{role}_{name}", words, [role, "host"], samples)
-        for name, field, words in _TABLE if status.get("tables") else ():
+        if not status.get("tables"):
+            return
+        for name, field, words in _TABLE:
             samples = [([table["name"]], table[field]) for table in status["tables"]]
             yield self._family(f"table_{name}", words, ["table"], samples)
 

@@ -18,7 +18,7 @@ PERIOD_SECONDS = 1.0
 
 
 def _change(sent: list[Any], now: list[Any]) -> dict[str, Any]:
-    """The client keeps its first `keep` records and appends `add`. Records are never edited."""
+    """Returns an update: the client keeps its first `keep` records, and appends those in `add`."""
     pairs = enumerate(zip(sent, now, strict=False))
     keep = next((index for index, (old, new) in pairs if old is not new), min(len(sent), len(now)))
     return {"keep": keep, "add": now[keep:]}

@@ -15,9 +15,9 @@ from pscluster.common.protocol.view import Member, Seat, Stamp, View
 from pscluster.common.stored import table_files as files
 from pscluster.common.stored.table_files import BucketReader, StoredTable, TableWriter
 from pscluster.common.tables import frames
-from pscluster.common.tables.gradient import Gradient, Rows, distinct
-from pscluster.common.tables.table import Table
-from pscluster.common.tables.terms import Options, bucket_chunks, buckets_of, initial_rows, keys_of
+from pscluster.common.tables.gradient import Gradient, KeyedRows, distinct
+from pscluster.common.tables.table import RowTable
+from pscluster.common.tables.terms import TableOptions, bucket_chunks, buckets_of, initial_rows, keys_of
 from pscluster.psserver.coordinator.view_change import ViewChange
 from pscluster.psserver.shard.machine import Shard
 
@@ -27,12 +27,12 @@ KEYS = st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-30, 30), max_siz
 
 def subtract(table, keys, value):
     gradients = np.full((len(keys), table.spec.dim), value, np.float32)
-    return table.update(keys, table.buckets_of(keys), gradients, Options(1.0), 1, 1.0)
+    return table.update(keys, table.buckets_of(keys), gradients, TableOptions(1.0), 1, 1.0)
 
 
 @given(st.lists(st.tuples(KEYS, st.booleans()), max_size=8))
 def test_a_table_is_a_dictionary_whose_last_update_can_be_undone(steps):
-    table, known = Table(SPEC, 7, 3), {}
+    table, known = RowTable(SPEC, 7, 3), {}
     every = np.array([key for keys, _ in steps for key in keys], np.int64)
     first = dict(zip(every.tolist(), initial_rows(SPEC, 7, every), strict=True))
     for given_keys, undone in steps:
@@ -53,9 +53,11 @@ def test_a_table_is_a_dictionary_whose_last_update_can_be_undone(steps):
 
 def test_keys_whose_hashes_agree_keep_their_own_rows():
     """Of 400,000 keys in one bucket, some twenty pairs share all 32 bits that the index knows."""
-    table, keys = Table(TableSpec("t", 1, "sgd", 0.0), 0, 1), np.arange(400_000) << 32
+    table, keys = RowTable(TableSpec("t", 1, "sgd", 0.0), 0, 1), np.arange(400_000) << 32
     for half in (keys[::2].copy(), keys):
-        table.update(half, table.buckets_of(half), (half[:, None] >> 32).astype("f4"), Options(1.0), 1, -1.0)
+        table.update(
+            half, table.buckets_of(half), (half[:, None] >> 32).astype("f4"), TableOptions(1.0), 1, -1.0
+        )
     assert np.array_equal(
         table.read(keys, table.buckets_of(keys))[:, 0], (keys >> 32) * np.resize([2, 1], len(keys))
     )
@@ -76,8 +78,8 @@ def test_first_values_are_near_normal_and_depend_on_seed_name_and_key():
 
 def test_arrays_beyond_one_frame_travel_in_several(monkeypatch):
     monkeypatch.setattr(frames, "FRAME_VALUES", 4)
-    rows = Rows(np.array([-1, 2**63 - 1, 0x7FF0_0001_7F80_0001]), np.arange(9, dtype="f4").reshape(3, 3))
-    sent = Gradient([rows], (tuple(Options(1.0)),))
+    rows = KeyedRows(np.array([-1, 2**63 - 1, 0x7FF0_0001_7F80_0001]), np.arange(9, dtype="f4").reshape(3, 3))
+    sent = Gradient([rows], (tuple(TableOptions(1.0)),))
     arrays = [array.copy() for array in sent.frames()]
     assert list(map(len, arrays)) == [4, 2, 4, 4, 1]
     (found,) = Gradient.read([SPEC], sent.counts, sent.options, arrays).rows
@@ -87,7 +89,7 @@ def test_arrays_beyond_one_frame_travel_in_several(monkeypatch):
 @pytest.fixture
 def stored(tmp_path):
     spec = TableSpec("t", 2, "adam")
-    table = Table(spec, 0, 2)
+    table = RowTable(spec, 0, 2)
     subtract(table, np.arange(-50, 50), 1.0)
     writer = TableWriter(tmp_path, spec, 0, with_state=True)
     for bucket in range(2):
@@ -154,8 +156,8 @@ def test_a_server_refuses_rows_that_are_not_its_own_or_do_not_fit():
     shard, keys = Shard(view.servers[0].member), np.arange(20)
     shard.handle(m.COORDINATOR, m.Prepare(view, MODEL), [])
     shard.handle(m.COORDINATOR, m.Restore(1, Stamp(0, 1), {}), [])
-    own, options = keys[buckets_of(keys, 2) == 1][:2], (tuple(Options(1.0)),)
-    good = Gradient([Rows(own, np.ones((2, 3), "f4"))], options).frames()
+    own, options = keys[buckets_of(keys, 2) == 1][:2], (tuple(TableOptions(1.0)),)
+    good = Gradient([KeyedRows(own, np.ones((2, 3), "f4"))], options).frames()
     for sender, message, arrays in [
         ("w", m.Lookup(1, 1, (20,)), frames.to_frames([keys])),
         ("w", m.Lookup(1, 1, (2**60,)), good[:1]),

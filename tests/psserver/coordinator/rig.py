@@ -31,7 +31,7 @@ class Job:
 
     def __init__(self, *names, every=0, **cluster):
         workers = sum(name[0] == "w" for name in names)
-        settings = e.Settings(
+        settings = e.CoordinatorSettings(
             ClusterSpec(**cluster),
             workers,
             len(names) - workers,

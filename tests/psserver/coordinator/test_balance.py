@@ -15,7 +15,7 @@ BATCH, EXCHANGE, FAST = 256, 0.003, 0.0008
 """With equal shares of four, a fast worker computes for about 50 ms."""
 
 
-class Team:
+class Workers:
     """Workers whose time is `fixed` plus their share at their own pace, with noise and some hiccups."""
 
     def __init__(self, mode, paces, seed, noise=0.1, fixed=0.001, gpus=0, each=0.0):
@@ -68,34 +68,34 @@ class Team:
 
 @pytest.mark.parametrize("seed", range(6))
 def test_shares_follow_a_slow_worker_and_then_stay(seed):
-    team = Team("auto", [FAST, FAST, FAST, 4 * FAST], seed).run(15)
-    assert team.excess() < 1.15
-    settled = len(team.history)
-    assert team.run(120).history[settled:] == []
-    assert team.excess() < 1.15
+    workers = Workers("auto", [FAST, FAST, FAST, 4 * FAST], seed).run(15)
+    assert workers.excess() < 1.15
+    settled = len(workers.history)
+    assert workers.run(120).history[settled:] == []
+    assert workers.excess() < 1.15
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_noise_alone_never_ends_equal_shares(seed):
-    assert Team("auto", [FAST] * 4, seed, noise=0.2).run(120).history == [[64] * 4]
+    assert Workers("auto", [FAST] * 4, seed, noise=0.2).run(120).history == [[64] * 4]
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_worker_too_slow_to_help_gets_no_share(seed):
-    team = Team("auto", [FAST, FAST, 60 * FAST], seed).run(80)
-    assert team.shares["w2"] == 0
-    assert team.excess() < 1.15
+    workers = Workers("auto", [FAST, FAST, 60 * FAST], seed).run(80)
+    assert workers.shares["w2"] == 0
+    assert workers.excess() < 1.15
 
 
 def test_shares_follow_a_worker_that_recovers():
-    team = Team("auto", [FAST, FAST, FAST, 4 * FAST], 0).run(20)
-    team.paces["w3"] = FAST
-    assert team.excess() > 1.15
-    assert team.run(60).excess() < 1.1
+    workers = Workers("auto", [FAST, FAST, FAST, 4 * FAST], 0).run(20)
+    workers.paces["w3"] = FAST
+    assert workers.excess() > 1.15
+    assert workers.run(60).excess() < 1.1
 
 
 def test_off_never_changes_shares():
-    assert Team("off", [FAST, FAST, FAST, 10 * FAST], 0).run(100).history == [[64] * 4]
+    assert Workers("off", [FAST, FAST, FAST, 10 * FAST], 0).run(100).history == [[64] * 4]
 
 
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=8), st.integers(0, 1000))
@@ -107,8 +107,8 @@ def test_apportioned_parts_add_up_and_are_nearly_exact(weights, total):
 
 @pytest.mark.parametrize(("each", "stays"), [(0.0, True), (0.02, False)])
 def test_a_cpu_worker_stays_beside_a_gpu_only_if_steps_are_quicker_for_it(each, stays):
-    team = Team("auto", [FAST / 4, FAST], 0, noise=0.02, gpus=1, each=each).run(30)
-    assert [BATCH, 0] in team.history, "it was never tried without"
-    settled = len(team.history)
-    assert team.run(120).history[settled:] == []
-    assert bool(team.shares["w1"]) == stays
+    workers = Workers("auto", [FAST / 4, FAST], 0, noise=0.02, gpus=1, each=each).run(30)
+    assert [BATCH, 0] in workers.history, "it was never tried without"
+    settled = len(workers.history)
+    assert workers.run(120).history[settled:] == []
+    assert bool(workers.shares["w1"]) == stays

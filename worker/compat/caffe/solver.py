@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pscluster.common.errors import Key
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import MAX_BATCH, JobSpec
 from pscluster.common.spec.load import Origins
 from pscluster.common.spec.validate import suggest
@@ -149,7 +150,8 @@ class Solver:
         `cluster.workers=N` stands for `caffe train` on N GPUs, each of which has a batch of its own.
         """
         block, draft, cluster = self._block, self._draft, spec.cluster
-        solvers = (spec.sync.group_size if spec.sync.mode == "async" else cluster.workers) or 1
+        in_groups = MODES[spec.sync.mode].hands_out_batches
+        solvers = (spec.sync.group_size if in_groups else cluster.workers) or 1
         batch = spec.train.batch
         if not origins.override_of(("train", "batch")):
             if solvers > 1:
@@ -160,7 +162,7 @@ class Solver:
                     f"as in Caffe, each of {solvers} workers has its own batch, so a step has "
                     f"{batch * solvers} samples; --set train.batch={batch} gives one solver's result"
                 )
-            elif tell and cluster.workers is None and spec.sync.mode != "async":
+            elif tell and cluster.workers is None and not in_groups:
                 draft.notice(
                     f"a step has {batch} samples, however many workers share them; with "
                     "--set cluster.workers=N each has that many, as in Caffe"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pscluster.common.protocol.modes import MODES
 from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.proto.text import Block
 
@@ -22,9 +23,9 @@ class Topology:
             why = f"{self.groups} worker groups cannot be divided evenly among {self._copies} server groups"
             report.refuse(cluster.place("nserver_groups"), f"{why}; change one of the two")
         self.mode = "local" if self._copies > 1 else "async" if self.groups > 1 else "sync"
-        self.stretch = self.groups if self.mode == "async" else 1
+        self.stretch = self.groups if MODES[self.mode].hands_out_batches else 1
         """One of SINGA's steps is this many of ours."""
-        self.batches = self.groups if self.mode == "local" else 1
+        self.batches = self.groups if MODES[self.mode].has_periods else 1
         """One of our batches is this many of SINGA's."""
         cluster.ignore(
             "nservers_per_procs", "nservers_per_process", "share_memory", "start_port", "poll_time"
@@ -37,10 +38,10 @@ class Topology:
 
     def sync_section(self) -> dict[str, Any]:
         cluster = self._job.cluster
-        if self.mode != "local":
+        if not MODES[self.mode].has_periods:
             cluster.ignore("sync_freq")
             damped = {"mode": "async", "group_size": self.group_size, "scale_rate": False}
-            return damped if self.mode == "async" else {}
+            return damped if MODES[self.mode].hands_out_batches else {}
         if self.groups * self.group_size > self._copies:
             self._report.notice(
                 cluster.place("nserver_groups"),
@@ -60,7 +61,7 @@ class Topology:
         # One worker and one server in a process are a worker that updates by itself.
         if self._job.cluster.server_worker_separate or max(workers, servers) > 1:
             section["servers"] = servers
-        return section | ({"balance": "off"} if self.mode == "local" else {})
+        return section | ({"balance": "off"} if MODES[self.mode].has_periods else {})
 
     def _devices(self, workers: int) -> dict[str, Any]:
         """Returns the keys that place the workers.

@@ -12,7 +12,7 @@ from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.update import Hyper
 from pscluster.common.stored.table_files import TABLES, StoredTable
 from pscluster.common.tables import kernels
-from pscluster.common.tables.gradient import Gradient, Rows, distinct, weighted_sum
+from pscluster.common.tables.gradient import Gradient, KeyedRows, distinct, weighted_sum
 from pscluster.common.tables.terms import Keys, initial_rows
 from pscluster.worker.engine.base.device import Device
 from pscluster.worker.engine.base.shapes import Array
@@ -46,7 +46,7 @@ class TableNet(Net):
             initial_rows(spec, seed, own) for spec, own in zip(self._specs, keys, strict=True)
         ]
         self._fetched: list[tuple[Keys, list[tuple[_Use, Keys]]]] = []
-        self._gradients: list[list[Rows]] = [[] for _ in self._specs]
+        self._gradients: list[list[KeyedRows]] = [[] for _ in self._specs]
 
     def read_stored(self) -> None:
         """Takes the rows from the folder `tables` beside the graph's last file of weights."""
@@ -94,7 +94,7 @@ class TableNet(Net):
                 total = np.zeros((len(keys), spec.dim), np.float32)
                 for use, places in learning:
                     kernels.add_rows(total, places, self.device.to_host(use.room).reshape(-1, spec.dim), 1)
-                parts.append(Rows(keys, total))
+                parts.append(KeyedRows(keys, total))
 
 
 def _merge(uses: Sequence[_Use]) -> tuple[Keys, list[tuple[_Use, Keys]]]:

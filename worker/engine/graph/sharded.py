@@ -9,7 +9,7 @@ from pscluster.common.model.tensors import Model, TableSpec
 from pscluster.common.optim.update import Hyper
 from pscluster.common.spec.learning_rate import learning_rate
 from pscluster.common.spec.optimizer import OptimizerSpec
-from pscluster.common.tables.terms import STATE, Options, check_table, check_tables
+from pscluster.common.tables.terms import STATE, TableOptions, check_table, check_tables
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.layers.base import Layer
 from pscluster.worker.engine.layers.embedding import EmbeddingLayer
@@ -74,7 +74,9 @@ def declare_tables(model: Model, graph: Graph, job: OptimizerSpec) -> Model:
     for spec, layer, key in tables_of(graph):
         own = layer.options.optimizer
         optimizer = own or job
-        odd = [name for name, value in optimizer.options().items() if value and name not in Options._fields]
+        odd = [
+            name for name, value in optimizer.options().items() if value and name not in TableOptions._fields
+        ]
         if optimizer.type not in STATE or odd or (own and own.clip_norm):
             detail = f" with {odd[0] if odd else 'its own clip_norm'}" if optimizer.type in STATE else ""
             raise InputError(
@@ -110,10 +112,12 @@ def table_options(tables: list[Sharded], job: OptimizerSpec, step: int, steps: i
     found = []
     for table in tables:
         own, rate, decay = _training(table.layer)
-        given = {name: value for name, value in (own or job).options().items() if name in Options._fields}
+        given = {
+            name: value for name, value in (own or job).options().items() if name in TableOptions._fields
+        }
         given |= {
             "lr": rate * learning_rate(own or job, step, steps),
             "weight_decay": decay * given["weight_decay"],
         }
-        found.append(tuple(Options(**given)))
+        found.append(tuple(TableOptions(**given)))
     return tuple(found)

@@ -104,7 +104,7 @@ class Footprint(NamedTuple):
 
 def share_of(spec: JobSpec, workers: int) -> int:
     """Returns the samples of a batch that one of so many equal workers gets."""
-    sharing = min(spec.sync.group_size or 1, workers) if spec.sync.mode == "async" else workers
+    sharing = spec.sync.workers_per_batch(workers)
     return -(-spec.train.batch // sharing)
 
 
