@@ -9,7 +9,7 @@ import pytest
 from pscluster.common.errors import InputError
 from pscluster.deploy.hosts.errands import Errand, run_errands
 from pscluster.deploy.hosts.remote_process import ProcessEnd, RemoteProcess
-from pscluster.deploy.hosts.routes import HERE, HostRoute
+from pscluster.deploy.hosts.routes import HERE, HostRoute, quote
 from pscluster.deploy.supervise.orders import Order, Ping, SentPiece
 from tests.harness import PATIENCE
 
@@ -48,6 +48,14 @@ def test_errands_keep_their_lines_in_order_and_leave_no_thread():
     run_errands([done, late], "", print)
     assert (done.lines, done.status, late.status) == (["1", "2", "3"], 4, None)
     assert set(threading.enumerate()) <= before
+
+
+def test_bytes_reach_an_errand_as_they_are(tmp_path):
+    """The installer gets its wheel in this way."""
+    payload, copy = bytes(range(256)) * 4096, tmp_path / "copy"
+    errand = Errand("a", HERE, f"head -c {len(payload)} > {quote(str(copy))}", payload, PATIENCE)
+    run_errands([errand], "", print)
+    assert (errand.status, copy.read_bytes()) == (0, payload)
 
 
 def test_a_command_that_cannot_be_run_is_named(tmp_path):

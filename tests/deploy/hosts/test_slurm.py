@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from pscluster.deploy.hosts import slurm as launch_slurm
+from tests.conftest import ROOT
 from tests.harness import ENDLESS, Process, assert_close, command, small_job, wait_until
 from tests.oracle import oracle
 from tests.testbed import slurm as testbed_slurm
@@ -20,7 +20,7 @@ from tests.testbed.network import Network
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 DAEMONS = "munged|slurmctld|slurmscriptd|slurmd"
-EXAMPLE = Path(launch_slurm.__file__).with_name("train.sbatch")
+EXAMPLE = ROOT / "deploy/slurm/train.sbatch"
 
 
 @pytest.fixture
