@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from pscluster.worker.torch.data.dataset_variables import DatasetVariables
+from pscluster.worker.training.sample_order import derive
 
 MAX_OWN_GENERATORS = 32
 """Each costs every pass some microseconds, even if the dataset never draws from it."""
@@ -34,7 +35,7 @@ class RandomSource(NamedTuple):
     restore: Callable[[Any], object]
     seed: Callable[[int], object]
     salt: int = 0
-    """Keeps its numbers apart from those of other generators. It is the same on every worker."""
+    """64 bits that keep its numbers apart from those of other generators. They are the same on every worker."""
 
     def has_moved(self, before: Any) -> bool:
         return bool(_plain(before) != _plain(self.state()))
@@ -65,8 +66,9 @@ def find_generators(*roots: Any) -> list[RandomSource]:
     ]
     found += [thing for thing in gc.get_objects() if type(thing) in _OWN_TYPES]
     own = {id(thing): thing for thing in found if not any(thing is other for other in behind_shared)}
-    sources = [_source(thing)._replace(salt=number) for number, thing in enumerate(shared)]
+    sources = [_source(thing)._replace(salt=derive(0, number)) for number, thing in enumerate(shared)]
     for source in map(_source, list(own.values())[:MAX_OWN_GENERATORS]):
         # They are found in no fixed order, so each is known by its state, which the script's seed decides.
-        sources.append(source._replace(salt=zlib.crc32(repr(_plain(source.state())).encode())))
+        checksum = zlib.crc32(repr(_plain(source.state())).encode())
+        sources.append(source._replace(salt=derive(1, checksum)))
     return sources

@@ -4,7 +4,7 @@ The seed comes from the job's seed and the sample's position in the whole run. S
 whichever worker or loader process reads the sample, and after a failure too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 from pscluster.worker.torch.data.generators import RandomSource, find_generators
-from pscluster.worker.training.sample_order import derive
+from pscluster.worker.training.sample_order import derive, mix
 
 
 class PassKey(NamedTuple):
@@ -29,6 +29,11 @@ def _only_looks_up(dataset: Any) -> bool:
     if type(dataset) is Subset:
         return _only_looks_up(dataset.dataset)
     return type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
+
+
+def _seed_all(sources: Iterable[RandomSource], key: int) -> None:
+    for source in sources:
+        source.seed(key ^ source.salt)
 
 
 class SeededSamples(Dataset[Any]):
@@ -77,7 +82,7 @@ class SeededSamples(Dataset[Any]):
                 self._drawn |= also
                 samples = self._read(own, learn=False)
             if collate:  # It may mask or mix samples. Its draws belong to the pass, so they follow the split.
-                self._seed_for(~own.position, list(generators))
+                _seed_all(self._generators, derive(derive(self._seed, 2), own.position))
             return (collate or default_collate)(samples)
         finally:
             for number in generators if first or collate else self._drawn:
@@ -88,24 +93,27 @@ class SeededSamples(Dataset[Any]):
         return many(indices) if many else [self.dataset[index] for index in indices]
 
     def _read(self, own: PassKey, *, learn: bool) -> Any:
-        seeded = list(range(len(self._generators)) if learn else self._drawn)
+        """To `learn` which generators the dataset draws from, it seeds all and watches them."""
+        numbers = range(len(self._generators)) if learn else self._drawn
+        seeded = {number: self._generators[number] for number in numbers}
         if seeded and self._splits:
             samples = []
-            for position, index in enumerate(own.indices, own.position):
-                self._seed_for(position, seeded)
-                states = {n: self._generators[n].state() for n in seeded if learn and n not in self._drawn}
+            for key, index in zip(self._keys(own.position, len(own.indices)), own.indices, strict=True):
+                _seed_all(seeded.values(), key)
+                states = {n: source.state() for n, source in seeded.items() if n not in self._drawn}
                 one = self._fetch([index])
-                self._drawn |= {n for n, state in states.items() if self._generators[n].has_moved(state)}
+                self._drawn.update(n for n, state in states.items() if seeded[n].has_moved(state))
                 self._splits = isinstance(one, list) and len(one) == 1
                 if not self._splits:
                     break
                 samples += one
             else:
                 return samples
-        self._seed_for(own.position, seeded)
+        if seeded:
+            _seed_all(seeded.values(), self._keys(own.position, 1)[0])
         return self._fetch(own.indices)
 
-    def _seed_for(self, position: int, numbers: Sequence[int]) -> None:
-        key = derive(derive(self._seed, 1), position)  # Key 0 under the job's seed shuffles the samples.
-        for number in numbers:
-            self._generators[number].seed(derive(key, self._generators[number].salt))
+    def _keys(self, position: int, count: int) -> list[int]:
+        """Returns 64 random bits for each of `count` positions. The shuffle has key 0 under the seed."""
+        positions = np.arange(position, position + count, dtype=np.uint64)
+        return list(mix(mix(positions) ^ derive(self._seed, 1)).tolist())
