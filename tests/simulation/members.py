@@ -192,7 +192,7 @@ class ServerProcess(MemberProcess):
             version, span = self.shard.store.version(chunk, stamp.step), self.shard.store.plan.span(chunk)
             if not oracle.has_chunk(stamp, span, version.counts, [version.weights, *version.state]):
                 raise Violation("copy", f"chunk {chunk} on {self.id} is not {stamp}")
-            oracle.check_published(stamp, chunk, version.published)
+            oracle.check_published(self.shard.view, stamp, chunk, version.published)
         keeper = self.shard.keeper
         for bucket in keeper.owned if keeper else ():
             records = [np.array(table.records(bucket)) for table in keeper.store.tables]

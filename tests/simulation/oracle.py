@@ -64,6 +64,8 @@ class Oracle:
         self.model, self.bad_steps = model, bad_steps
         self.initial, self._pattern = _vectors(sum(tensor.size for tensor in model.tensors))
         self.starts = {}
+        self.exact_views = set()
+        """The numbers of the views in which a job with a codec has gone without it."""
         self._versions = {}
         self.computing, self._arrivals, self._clocks, self._published = {}, {}, Counter(), {}
         self.row_pushes = defaultdict(list)
@@ -103,10 +105,15 @@ class Oracle:
         if bound is not None and lead > bound:
             raise Violation("staleness", f"group {group} is {lead} steps ahead")
 
-    def check_published(self, stamp, chunk, values):
-        """With a codec, every server and worker must come to the very same bits."""
-        common = self.model.sync.codec != "none" and self.model.sync.mode != "async"
-        if common and self._published.setdefault((stamp, chunk), values.tobytes()) != values.tobytes():
+    def check_published(self, view, stamp, chunk, values):
+        """With a codec, every server and worker must come to the very same bits.
+
+        A view without the codec drops the published weights, so the views after it start from others.
+        """
+        if view.sync.codec == "none" or view.sync.mode == "async":
+            return
+        key = stamp, chunk, max((number for number in self.exact_views if number < view.number), default=0)
+        if self._published.setdefault(key, values.tobytes()) != values.tobytes():
             raise Violation("weights", f"the published weights of {stamp} differ")
 
     def gradient(self, weights, step, samples, view):

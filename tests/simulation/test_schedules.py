@@ -3,7 +3,10 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
+from pscluster.common.protocol.view import View
+from pscluster.psserver.coordinator import planner
 from tests.simulation.mutants import MUTANTS, mutated
 from tests.simulation.oracle import Violation
 from tests.simulation.schedule import KINDS, LAST_KINDS, draw
@@ -59,6 +62,24 @@ def test_no_schedule_violates_an_invariant_of_tables():
             error.add_note(f"python -m tests.simulation --tables --trace {seed}")
             raise
     assert [name for name in (*KINDS, *OF_TABLES) if not seen[name]] == []
+
+
+def test_workers_and_servers_follow_views_that_change_the_codec(monkeypatch):
+    """No coordinator does this by itself, so here every second view is made to go without the job's codec."""
+
+    def alternating(number, *fields, sync):
+        if number % 2 == 0:
+            world.oracle.exact_views.add(number)
+            sync = replace(sync, codec="none")
+        return View(number, *fields, sync=sync)
+
+    monkeypatch.setattr(planner, "View", alternating)
+    switched = 0
+    for seed in range(150):
+        world = World(seed)
+        if world.schedule.sync.codec != "none":
+            switched += world.run().registry.view.number > 2
+    assert switched >= 20
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -222,7 +222,7 @@ class Trainer:
             if not self._oracle.has_weights(stamp, weights):
                 raise Violation("weights", f"{self._process.id} computes on something other than {stamp}")
             for chunk in plan.chunks:
-                self._oracle.check_published(stamp, chunk, weights[plan.span(chunk)])
+                self._oracle.check_published(turn.view, stamp, chunk, weights[plan.span(chunk)])
         return weights
 
     def _compute(self, turn):
