@@ -154,7 +154,9 @@ OF_SERVERS = {
     "a version forgets the batches that were overtaken": Mutant(
         {"batches"}, [Edit(AsyncOrder._next, "tuple(sorted(self._pending))", "()")]
     ),
-    "the staleness has no bound": Mutant({"staleness"}, [Edit(AsyncOrder._hand_out, "if ahead or", "if")]),
+    "the staleness has no bound": Mutant(
+        {"staleness"}, [Edit(AsyncOrder._hand_out, "if ahead or", "if")], first_seed=182
+    ),
     "a rollback keeps the rows that its step made": Mutant(
         WRONG, [Edit(RowTable.undo, "undo.sizes[bucket]", "self.sizes[bucket]")], tables=True
     ),
@@ -180,6 +182,7 @@ OF_SERVERS = {
                 "self.unanswered &= {self.view.owners(chunk)[0] for chunk in self._chunks} - {sender}",
             )
         ],
+        first_seed=627,
     ),
 }
 
@@ -187,15 +190,19 @@ OF_SERVERS = {
 # in tests/worker/protocol instead.
 OF_WORKERS = {
     "workers take other views' replies": Mutant(
-        WRONG, [Edit(Exchange.handle, " or message.view != self.view.number", "")]
+        WRONG, [Edit(Exchange.handle, " or message.view != self.view.number", "")], first_seed=201
     ),
     "a push of a replaced view counts in the new one": Mutant(
-        STALLED, [Edit(Exchange._begin_push, " or self.view.number != view", "")], suits=changes_often
+        STALLED,
+        [Edit(Exchange._begin_push, " or self.view.number != view", "")],
+        suits=changes_often,
+        first_seed=286,
     ),
     "a view is entered on the mapping of an earlier one": Mutant(
         WRONG,
         [Edit(Worker._enter, " or self._entering.next.number != mapped.view", "")],
         suits=maps_some_weights,
+        first_seed=2073,
     ),
     "a view is entered though a peer's memory could not be mapped": Mutant(
         WRONG, [Edit(Turns._map, "if unreachable:", "if False:")], suits=maps_weights
@@ -205,7 +212,10 @@ OF_WORKERS = {
     ),
     "a new view keeps the broken links": Mutant(STALLED, [Edit(Worker._activate, "e.Connect(view), ", "")]),
     "a new view leaves the turn that was due": Mutant(
-        WRONG | STALLED, [Edit(Turns.do, "isinstance(task, e.NewView)", "False")], suits=is_alone
+        WRONG | STALLED,
+        [Edit(Turns.do, "isinstance(task, e.NewView)", "False")],
+        suits=is_alone,
+        first_seed=1286,
     ),
     "a turn begins on a part of a version": Mutant(
         WRONG, [Edit(Turns._arrive, "if not complete:", "if False:")]
@@ -214,6 +224,7 @@ OF_WORKERS = {
         WRONG,
         [Edit(Exchange.activate, "copies.get(chunk) != stamp", "copies.get(chunk, (-1,))[0] != stamp.step")],
         suits=changes_often,
+        first_seed=2777,
     ),
     "a worker keeps a copy whose source has changed": Mutant(
         WRONG, [Edit(Exchange.activate, " and before[chunk] == fresh[chunk]", "")], suits=maps_some_weights
