@@ -61,7 +61,7 @@ class Session(BaseSession):
         self._stats = StepStats(self._post, on_progress)
         self._put_off: deque[e.Task | BaseException] = deque()
         """Tasks that were taken from the queue in the middle of a turn, and must wait for its end."""
-        self._doing = Doing("starting", 0)
+        self._state, self._step = "starting", 0
         self._first_step = math.inf
         self._asking = threading.Lock()  # Without it, a script's threads would get each other's rows.
 
@@ -117,7 +117,7 @@ class Session(BaseSession):
             self._do_next_task()
         self._stats.reached(turn.view, turn.step)
         self._first_step = min(turn.step, self._first_step)
-        self._doing = Doing(self._doing.state, turn.step)
+        self._step = turn.step
         self.begin("computing")
         return turn
 
@@ -126,8 +126,8 @@ class Session(BaseSession):
         self._stats.start_clock()
 
     def goes_on(self, turn: Turn, step: int) -> bool:
-        self._doing = Doing(self._doing.state, step)
-        self._post(self._doing)
+        self._step = step
+        self._show(self._state)
         while not self._network.tasks.empty():
             self._put_off.append(self._network.tasks.get())
         return not any(isinstance(task, e.NewView | BaseException) for task in self._put_off)
@@ -212,8 +212,8 @@ class Session(BaseSession):
 
     def _show(self, state: str) -> None:
         """Sets the state that the worker's beats carry."""
-        self._doing = Doing(state, self._doing.step)
-        self._post(self._doing)
+        self._state = state
+        self._post(Doing(state, self._step))
 
     def _report_after_steps(self, message: m.Message) -> None:
         """Sends a message that may end the job, so the coordinator must have heard of all steps before it."""
@@ -222,7 +222,7 @@ class Session(BaseSession):
         self._post(e.Report([Send(COORDINATOR, message)]))
 
     def _do_next_task(self) -> None:
-        if self._doing.state != "waiting":
+        if self._state != "waiting":
             self._show("waiting")
         self._turns.do(self._next_task())
 
@@ -237,7 +237,7 @@ class Session(BaseSession):
     def _ask(self, question: e.Question) -> e.Answered:
         """Waits for rows of the servers' tables. After a view change the machine asks for them again."""
         with self._asking:
-            state = self._doing.state
+            state = self._state
             self._show("waiting")  # A lost reply then shows as a stall.
             self._post(e.Asked(question))
             answer = self._network.answers.get()
