@@ -72,7 +72,7 @@ class View(msgspec.Struct, frozen=True):
     end: Natural | None = None
     """The step at which a script broke off its loop, which ends the job there."""
     sync: Sync = Sync()
-    """The mode and codec of this view's steps. The first view takes them from the model."""
+    """The mode and codec of this view's steps. The first view has the model's; later ones inherit them."""
 
     def __post_init__(self) -> None:
         check_names(self.sync)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Layout
-from pscluster.common.model.tensors import Model
+from pscluster.common.model.tensors import Model, Sync
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Seat, View
 from pscluster.psserver.coordinator import placement
@@ -49,12 +49,12 @@ def groups_of(workers: Sequence[RosterEntry], size: int) -> list[list[str]]:
     return [ids[start : start + size] for start in range(0, len(ids), size)]
 
 
-def shares_in_groups(workers: Sequence[RosterEntry], model: Model) -> dict[str, int]:
+def shares_in_groups(workers: Sequence[RosterEntry], sync: Sync, batch: int) -> dict[str, int]:
     """Returns the shares for async mode, in which each group has a whole batch."""
     return {
         worker: share
-        for group in groups_of(workers, min(model.sync.group_size, model.batch))
-        for worker, share in zip(group, apportion([1] * len(group), model.batch), strict=True)
+        for group in groups_of(workers, min(sync.group_size, batch))
+        for worker, share in zip(group, apportion([1] * len(group), batch), strict=True)
     }
 
 
@@ -74,6 +74,7 @@ def next_view(
     A server that is leaving stays in, without chunks, for the new owners to copy from.
     """
     number = last.number + 1 if last else settings.first_view
+    sync = last.sync if last else model.sync
     sharing = [entry for entry in workers if shares.get(entry.member.id)]
     alone = [entry for entry in workers if last and last.solo and last.seat(entry.member.id)]
     if not alone and (not settings.servers or (not last and settings.alone_if_faster and len(sharing) == 1)):
@@ -81,8 +82,8 @@ def next_view(
     if alone:
         sharing, servers, shares = alone, alone, {alone[0].member.id: model.batch}
 
-    in_groups = MODES[model.sync.mode].hands_out_batches
-    size = min(model.sync.group_size, model.batch) if in_groups else max(len(sharing), 1)
+    in_groups = MODES[sync.mode].hands_out_batches
+    size = min(sync.group_size, model.batch) if in_groups else max(len(sharing), 1)
     group = {worker: index for index, own in enumerate(groups_of(sharing, size)) for worker in own}
 
     def seat(entry: RosterEntry) -> Seat:
@@ -99,7 +100,7 @@ def next_view(
         layout = Layout(model.tensors)
         one_host = len({entry.member.host for entry in (*workers, *servers)}) == 1
         chunk_values = layout.chunk_values(
-            len(staying), LOCAL_CHUNK_BYTES if one_host else CODECS[model.sync.codec].chunk_bytes
+            len(staying), LOCAL_CHUNK_BYTES if one_host else CODECS[sync.codec].chunk_bytes
         )
         slots = -(-layout.size // chunk_values)
         if model.tables:  # Each slot has one bucket, so that even slots make even shards.
@@ -115,4 +116,4 @@ def next_view(
     index = {entry.member.id: position for position, entry in enumerate(servers)}
     rows = tuple(tuple(index[owner] for owner in row) for row in table)
     seats = tuple(map(seat, sharing)), tuple(map(seat, servers))
-    return View(number, *seats, rows, chunk_values, model.digest, skipped, sync=model.sync)
+    return View(number, *seats, rows, chunk_values, model.digest, skipped, sync=sync)

@@ -76,8 +76,9 @@ class Proposer:
         workers = found.workers
         if repair_only and last:  # Those who wait to join may wait a little longer.
             workers = [entry for entry in workers if last.seat(entry.member.id)] or workers
-        if MODES[model.sync.mode].hands_out_batches:
-            shares = shares_in_groups(workers, model)
+        sync = last.sync if last else model.sync
+        if MODES[sync.mode].hands_out_batches:
+            shares = shares_in_groups(workers, sync, model.batch)
         elif not workers:
             shares = {}
         elif self._settings.local_data:

@@ -92,7 +92,7 @@ def assert_no_secret(ticket, places):
         assert [place for place, text in places.items() if secret in text] == []
 
 
-@pytest.mark.parametrize("encrypt", [True, False])
+@pytest.mark.parametrize("encrypt", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_each_is_refused_and_counted_while_training_goes_on(tmp_path, launch, encrypt):
     cluster = {"servers": 1, "encrypt": encrypt, "transport": "tcp", "balance": "off", "session_timeout": 20}
     job = small_job(tmp_path, train={"steps": ENDLESS}, optimizer={"lr": 0.0002}, cluster=cluster)
