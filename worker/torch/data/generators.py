@@ -35,7 +35,7 @@ class RandomSource(NamedTuple):
     restore: Callable[[Any], object]
     seed: Callable[[int], object]
     salt: int = 0
-    """64 bits that keep its numbers apart from those of other generators. They are the same on every worker."""
+    """64 bits that keep its numbers apart from other generators. They are the same on every worker."""
 
     def has_moved(self, before: Any) -> bool:
         return bool(_plain(before) != _plain(self.state()))
