@@ -20,3 +20,10 @@ def on_stop_signals(handler: Callable[[int], None]) -> None:
 def exit_on_stop_signals(leave_status: int = 0) -> None:
     """Makes a stop signal end this process at once, as suits the time before its member starts."""
     on_stop_signals(lambda number: os._exit(INTERRUPTED if number == signal.SIGINT else leave_status))
+
+
+def interrupt_on_stop_signals() -> None:
+    """Makes each stop signal raise KeyboardInterrupt, so that no half-written file stays."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)

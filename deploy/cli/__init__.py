@@ -1,12 +1,15 @@
 """The commands, one a module, and what they share: how errors become messages and exit statuses."""
 
+import dataclasses
+import functools
+import inspect
 import io
 import logging
 import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,6 +31,26 @@ def _only_version(version: Annotated[bool, VERSION] = False) -> None:
     pass
 
 
+def _spread(command: Callable[..., None]) -> Callable[..., None]:
+    """Returns the command as Typer must see it: with the fields of each dataclass parameter in its place."""
+    own = inspect.signature(command).parameters
+    groups = {
+        name: inspect.signature(parameter.annotation).parameters
+        for name, parameter in own.items()
+        if dataclasses.is_dataclass(parameter.annotation)
+    }
+
+    @functools.wraps(command)
+    def gather(**given: Any) -> None:
+        for name, fields in groups.items():
+            given[name] = own[name].annotation(**{field: given.pop(field) for field in fields})
+        command(**given)
+
+    flat = [field for name in own for field in groups.get(name, {name: own[name]}).values()]
+    gather.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    return gather
+
+
 def run(command: Callable[..., None] | Mapping[str, Callable[..., None]], summary: str = "") -> None:
     """Runs one command; or one of several subcommands, which `summary` describes together."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class's or a file's name may not suit the locale.
@@ -39,9 +62,9 @@ def run(command: Callable[..., None] | Mapping[str, Callable[..., None]], summar
     if isinstance(command, Mapping):
         app.callback(help=summary, context_settings=settings, no_args_is_help=True)(_only_version)
         for name, subcommand in command.items():
-            app.command(name, context_settings=settings)(subcommand)
+            app.command(name, context_settings=settings)(_spread(subcommand))
     else:
-        app.command(context_settings=settings)(command)
+        app.command(context_settings=settings)(_spread(command))
     try:
         app()
     except (InputError, JobFailed) as error:

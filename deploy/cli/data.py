@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ import typer
 
 from pscluster.common.errors import InputError
 from pscluster.deploy.cli import run
+from pscluster.deploy.stop_signals import interrupt_on_stop_signals
 from pscluster.worker.tools.terminal import plain
 
 SUMMARY = """Make an LMDB, a kvfile or a mean file. Nothing that exists is replaced.
@@ -186,9 +186,7 @@ def mean(
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):  # So that a part of a set is removed, as after Ctrl-C.
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_stop_signals()
     run({"lmdb": lmdb, "kvfile": kvfile, "mean": mean}, SUMMARY)
 
 

@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from pscluster.deploy.cli import VERSION, run
+from pscluster.deploy.options import Ssh
 
 
 def command(
     hosts: Annotated[Path | None, typer.Option(metavar="FILE", help="Ask these hosts, over ssh.")] = None,
-    ssh: Annotated[str | None, typer.Option(metavar="COMMAND", help="What to run in place of ssh.")] = None,
+    ssh: Ssh = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list, one entry a host.")] = False,
     version: Annotated[bool, VERSION] = False,
 ) -> None:

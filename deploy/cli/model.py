@@ -5,9 +5,9 @@ import functools
 import json
 import os
 import re
-import signal
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +17,8 @@ from typer import Option
 from pscluster.common.errors import InputError
 from pscluster.common.stored.runfolder import json_safe
 from pscluster.deploy.cli import run
+from pscluster.deploy.options import Device, Gpu, ScoringOptions, one_device
+from pscluster.deploy.stop_signals import interrupt_on_stop_signals
 from pscluster.worker.tools.terminal import plain, tell
 
 if TYPE_CHECKING:
@@ -30,40 +32,58 @@ Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted.
 """
 _CAFFE_FLAG = re.compile(r"-(model|weights|iterations|gpu|phase|level|stage)(=|$)")
 
-Model = Annotated[str | None, typer.Argument(help="A job, a run's folder, or a Caffe or SINGA file.")]
-ModelFlag = Annotated[str | None, Option("--model", hidden=True)]
-Weights = Annotated[
-    list[str] | None, Option(metavar="FILE", help="Of any format, or a run's folder. A later one wins.")
-]
-Overrides = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key of the job.")
-]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Level = Annotated[int | None, Option(metavar="N", help="A Caffe net's level.")]
-Stages = Annotated[list[str] | None, Option("--stage", metavar="A,B", help="A Caffe net's stages.")]
 Shape = Annotated[
     str | None, Option(metavar="C,H,W", help="Of one sample, where there is no data to tell it.")
 ]
 Batch = Annotated[int | None, Option(metavar="N", min=1, max=2**24, help="Samples at a time.")]
-Device = Annotated[
-    str | None, Option(metavar="cpu|cuda:N", help="Default: as the job, a GPU if there is one.")
-]
-Gpu = Annotated[int | None, Option(metavar="N", min=0, help="The same as --device cuda:N.")]
-Threads = Annotated[int | None, Option(metavar="N", min=1, max=4096, help="For each worker on a CPU.")]
-Workers = Annotated[int | None, Option(metavar="N", min=1, max=1024, help="Spread over so many processes.")]
-Hosts = Annotated[Path | None, Option(metavar="FILE", help="Spread over these hosts, through ssh.")]
-Ssh = Annotated[str | None, Option(metavar="COMMAND", help="What to run in place of ssh.")]
 Phase = Annotated[str | None, Option(metavar="train|test", help="Default: train.")]
 
 
-def _show(found: dict[str, Any], text: str, as_json: bool) -> None:
-    print(json.dumps(json_safe(found)) if as_json else plain(text))
+@dataclass(frozen=True)
+class ModelOptions:
+    """What every subcommand takes: which model to open, and how to print the result."""
 
+    model: Annotated[str | None, typer.Argument(help="A job, a run's folder, or a Caffe or SINGA file.")] = (
+        None
+    )
+    flag: Annotated[str | None, Option("--model", hidden=True)] = None
+    weights: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Of any format, or a run's folder. A later one wins.")
+    ] = None
+    overrides: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key of the job.")
+    ] = None
+    level: Annotated[int | None, Option(metavar="N", help="A Caffe net's level.")] = None
+    stages: Annotated[list[str] | None, Option("--stage", metavar="A,B", help="A Caffe net's stages.")] = None
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
 
-def _device(device: str | None, gpu: int | None) -> str | None:
-    if device is not None and gpu is not None:
-        raise InputError("both --device and --gpu are given; drop one")
-    return device if gpu is None else f"cuda:{gpu}"
+    @contextlib.contextmanager
+    def opened(self, shape: str | None = None) -> Iterator["OpenedModel"]:
+        from pscluster.worker.tools.opened_model import OpenedModel, parse_shape
+
+        names = [name for name in (self.model, self.flag) if name is not None]
+        if len(names) != 1:
+            raise InputError("name one model, as in `ps-model memory lenet`; --help lists the options")
+        files = [
+            part
+            for text in self.weights or ()
+            for part in ([text] if os.path.exists(text) else text.split(","))
+        ]
+        stages = [stage for text in self.stages or () for stage in text.split(",") if stage]
+        opened = OpenedModel(
+            names[0],
+            tell,
+            files,
+            self.overrides or (),
+            level=self.level,
+            stages=stages,
+            shape=parse_shape(shape),
+        )
+        with opened.located(), contextlib.suppress(BrokenPipeError):  # As after `| head`.
+            yield opened
+
+    def show(self, found: dict[str, Any], text: str) -> None:
+        print(json.dumps(json_safe(found)) if self.as_json else plain(text))
 
 
 def _refuse(why: str, **options: object) -> None:
@@ -71,65 +91,27 @@ def _refuse(why: str, **options: object) -> None:
         raise InputError(f"{', '.join(given)} cannot be used {why}")
 
 
-@contextlib.contextmanager
-def _opened(
-    names: tuple[str | None, ...],
-    weights: list[str] | None,
-    overrides: list[str] | None,
-    level: int | None,
-    stages: list[str] | None,
-    shape: str | None = None,
-) -> Iterator["OpenedModel"]:
-    from pscluster.worker.tools.opened_model import OpenedModel, parse_shape
-
-    given = [name for name in names if name is not None]
-    if len(given) != 1:
-        raise InputError("name one model, as in `ps-model memory lenet`; --help lists the options")
-    files = [part for text in weights or () for part in ([text] if os.path.exists(text) else text.split(","))]
-    named = [stage for text in stages or () for stage in text.split(",") if stage]
-    opened = OpenedModel(
-        given[0], tell, files, overrides or (), level=level, stages=named, shape=parse_shape(shape)
-    )
-    with opened.located():
-        try:
-            yield opened
-        except BrokenPipeError:  # As after `| head`.
-            raise typer.Exit from None
-
-
 def test(
-    model: Model = None,
-    weights: Weights = None,
+    given: ModelOptions,
+    where: ScoringOptions,
     phase: Annotated[str | None, Option(metavar="NAME", help="One of several test sets.")] = None,
     iterations: Annotated[
         int | None, Option(metavar="N", min=1, help="Batches. Default: a whole test.")
     ] = None,
     batch: Batch = None,
-    device: Device = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    workers: Workers = None,
-    hosts: Hosts = None,
-    ssh: Ssh = None,
-    overrides: Overrides = None,
-    level: Level = None,
-    stages: Stages = None,
-    as_json: Json = False,
-    flag: ModelFlag = None,
 ) -> None:
     """Score trained weights on the job's test set."""
     from pscluster.deploy.model import scoring
 
-    where = scoring.ScoringOptions(_device(device, gpu), threads, workers, hosts, ssh)
-    with _opened((model, flag), weights, overrides, level, stages) as opened:
+    with given.opened() as opened:
         found = scoring.run_test(opened, where, phase, batch, iterations)
-        _show(found, scoring.describe_test(found), as_json)
+        given.show(found, scoring.describe_test(found))
 
 
 def predict(
-    model: Model = None,
+    given: ModelOptions,
+    where: ScoringOptions,
     more: Annotated[list[Path] | None, typer.Argument(metavar="[FILES]...", help="Further inputs.")] = None,
-    weights: Weights = None,
     inputs: Annotated[
         list[Path] | None, Option("--input", "-i", metavar="FILE", help="An array, a table, or images.")
     ] = None,
@@ -162,30 +144,18 @@ def predict(
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", min=0, help="Of the text. Default: the job's.")] = None,
     batch: Batch = None,
-    device: Device = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    workers: Workers = None,
-    hosts: Hosts = None,
-    ssh: Ssh = None,
-    overrides: Overrides = None,
-    level: Level = None,
-    stages: Stages = None,
     shape: Shape = None,
-    as_json: Json = False,
-    flag: ModelFlag = None,
 ) -> None:
     """Compute a trained model's outputs for new samples, or draw text from a character model."""
     from pscluster.deploy.model import scoring
     from pscluster.worker.tools.predict import predicting
 
-    if flag and model:  # The first of the further inputs has taken the model's place.
-        more, model = [Path(model), *(more or ())], None
+    if given.flag and given.model:  # The first of the further inputs has taken the model's place.
+        more, given = [Path(given.model), *(more or ())], replace(given, model=None)
     if more and inputs and inputs[1:]:
         raise InputError("the inputs' order is not clear; write --input once, or before every file")
-    where = scoring.ScoringOptions(_device(device, gpu), threads, workers, hosts, ssh)
     paths = (inputs or []) + (more or [])
-    with _opened((model, flag), weights, overrides, level, stages, shape) as opened:
+    with given.opened(shape) as opened:
         if paths:
             _refuse("with --input", prompt=prompt, length=length, temperature=temperature, seed=seed)
             options = predicting.PredictOptions(
@@ -201,82 +171,71 @@ def predict(
                 root,
                 read or (),
                 batch,
-                as_json,
+                given.as_json,
             )
             if found := predicting.predict(
                 opened, options, functools.partial(scoring.scoring, opened, where)
             ):
-                _show(
-                    found, f"wrote {found['samples']:,} predictions of {found['layer']} to {output}", as_json
-                )
+                given.show(found, f"wrote {found['samples']:,} predictions of {found['layer']} to {output}")
             return
         from pscluster.worker.tools.predict import text_generation
 
         text_generation.check_writes(opened)
-        _refuse(
-            "for drawing text", layer=layer, softmax=softmax, top=top, labels=labels, mean=mean, root=root
-        )
-        _refuse(
-            "for drawing text", scale=scale, color=color, batch=batch, workers=workers, hosts=hosts, ssh=ssh
-        )
-        _refuse("for drawing text", read=read or None)
+        why = "for drawing text"
+        _refuse(why, layer=layer, softmax=softmax, top=top, labels=labels, mean=mean, root=root)
+        _refuse(why, scale=scale, color=color, batch=batch, **where.spread)
+        _refuse(why, read=read or None)
         text_generation.write_text(
             opened,
-            text_generation.TextOptions(prompt, length, temperature, seed, output, as_json),
+            text_generation.TextOptions(prompt, length, temperature, seed, output, given.as_json),
             functools.partial(scoring.open_scorer, opened, where),
         )
 
 
 def time(
-    model: Model = None,
+    given: ModelOptions,
+    where: ScoringOptions,
     iterations: Annotated[
         int | None, Option(metavar="N", min=1, max=10**6, help="Default: 50, or 5 steps for a trace.")
     ] = None,
     phase: Phase = None,
     batch: Batch = None,
     shape: Shape = None,
-    device: Device = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    weights: Weights = None,
     trace: Annotated[
         Path | None,
         Option(metavar="FILE", help="Run the job itself for a few steps, and write a Chrome trace."),
     ] = None,
-    workers: Workers = None,
-    hosts: Hosts = None,
-    ssh: Ssh = None,
-    overrides: Overrides = None,
-    level: Level = None,
-    stages: Stages = None,
-    as_json: Json = False,
-    flag: ModelFlag = None,
 ) -> None:
     """Time each layer's forward and backward pass, as `caffe time` does. It needs no data."""
-    device = _device(device, gpu)
-    with _opened((model, flag), weights, overrides, level, stages, shape) as opened:
+    with given.opened(shape) as opened:
         if trace:
             from pscluster.deploy.model import tracing
 
-            _refuse("with --trace", phase=phase, shape=shape, level=level, stage=stages, weights=weights)
-            options = tracing.TraceOptions(overrides or (), device, threads, workers, batch, hosts, ssh)
-            found = tracing.write_trace(opened, options, iterations or 5, trace)
-            return _show(found, tracing.describe(found), as_json)
-        _refuse("without --trace", workers=workers, hosts=hosts, ssh=ssh)
+            _refuse(
+                "with --trace",
+                phase=phase,
+                shape=shape,
+                level=given.level,
+                stage=given.stages,
+                weights=given.weights,
+            )
+            found = tracing.write_trace(opened, where, given.overrides or (), batch, iterations or 5, trace)
+            return given.show(found, tracing.describe(found))
+        _refuse("without --trace", **where.spread)
         from pscluster.deploy.model import device_option
         from pscluster.worker.tools.measure import timing, workload
 
         sources, graph = workload.sources_and_graph(opened)
         phase = workload.choose_phase(graph, phase or "train")
-        here = device_option.choose_device(opened.spec.cluster, device, threads, tell)
+        here = device_option.choose_device(opened.spec.cluster, where.chosen_device, where.threads, tell)
         work = workload.workload(opened, sources, graph, phase, gpu=here.device != "cpu", batch=batch)
-        found = timing.time_model(opened, work, here, iterations or 50, quiet=as_json)
-        if as_json:
-            _show(found, "", as_json)
+        found = timing.time_model(opened, work, here, iterations or 50, quiet=given.as_json)
+        if given.as_json:
+            given.show(found, "")
 
 
 def memory(
-    model: Model = None,
+    given: ModelOptions,
     phase: Phase = None,
     batch: Batch = None,
     shape: Shape = None,
@@ -290,38 +249,32 @@ def memory(
         Option(metavar="SIZE", help="Such as 16GiB, for the largest batch. Default: what is free."),
     ] = None,
     measure: Annotated[bool, Option("--measure", help="Also take real steps, and read the peak.")] = False,
-    weights: Weights = None,
-    overrides: Overrides = None,
-    level: Level = None,
-    stages: Stages = None,
-    as_json: Json = False,
-    flag: ModelFlag = None,
 ) -> None:
     """Work out the memory that a model needs. It needs neither the data nor the device."""
     from pscluster.deploy.model import device_option
     from pscluster.worker.tools.measure import memory as accounts
     from pscluster.worker.tools.measure import workload
 
-    with _opened((model, flag), weights, overrides, level, stages, shape) as opened:
+    with given.opened(shape) as opened:
         sources, graph = workload.sources_and_graph(opened)
-        if weights:
+        if given.weights:
             graph.check_weights()
         phase = workload.choose_phase(graph, phase or ("train" if graph.phases["train"].losses else "test"))
         if workers > 1 and (measure or phase != "train"):
             raise InputError("--workers is for training, and cannot be measured here; drop it")
         here = device_option.choose_device(
-            opened.spec.cluster, _device(device, gpu), None, tell, real=measure
+            opened.spec.cluster, one_device(device, gpu), None, tell, real=measure
         )
         work = workload.workload(
             opened, sources, graph, phase, gpu=here.device != "cpu", batch=batch, workers=workers
         )
         room = here.free if limit is None else accounts.parse_size(limit)
         found = accounts.report(opened, graph, work, here, room, measure=measure)
-        _show(found, accounts.describe(found, work), as_json)
+        given.show(found, accounts.describe(found, work))
 
 
 def convert(
-    model: Model = None,
+    given: ModelOptions,
     output: Annotated[
         Path | None,
         Option(
@@ -332,34 +285,26 @@ def convert(
             help=".yaml, .safetensors or .caffemodel. Default: print.",
         ),
     ] = None,
-    weights: Weights = None,
     force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
-    overrides: Overrides = None,
-    level: Level = None,
-    stages: Stages = None,
     shape: Shape = None,
-    as_json: Json = False,
-    flag: ModelFlag = None,
 ) -> None:
     """Write a Caffe or SINGA file as job.yaml, or a model's weights in another format."""
     from pscluster.worker.tools import model_convert
 
-    with _opened((model, flag), weights, overrides, level, stages, shape) as opened:
+    with given.opened(shape) as opened:
         if output:
             found = model_convert.convert(opened, output, force=force)
-            return _show(found, f"wrote {found['output']}", as_json)
+            return given.show(found, f"wrote {found['output']}")
         _refuse("without --output", force=force)
         from pscluster.common.spec.document import parse_yaml
 
         text = model_convert.job_text(opened)
-        _show(parse_yaml(text).value, text.rstrip("\n"), as_json)
+        given.show(parse_yaml(text).value, text.rstrip("\n"))
 
 
 def main() -> None:
     sys.argv[1:] = [f"-{word}" if _CAFFE_FLAG.match(word) else word for word in sys.argv[1:]]
-    for number in (signal.SIGTERM, signal.SIGHUP):  # So that no half-written file stays.
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_stop_signals()
     run({command.__name__: command for command in (test, predict, time, memory, convert)}, SUMMARY)
 
 

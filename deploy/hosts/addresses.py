@@ -44,8 +44,12 @@ def check_listening(address: str, port: int, place: str, cure: str) -> str:
     return str(target[0])
 
 
+def check_status(address: str, port: int, place: str) -> None:
+    check_listening(address, port, place, "change cluster.status_address or cluster.status_port")
+
+
 def own_address(wanted: str) -> str:
-    """Returns the address that `wanted` names: itself, a network card's, or a host name's.
+    """Returns the numeric address that `wanted` names: itself, a network card's, or a host name's.
 
     Raises InputError.
     """
@@ -62,23 +66,13 @@ def own_address(wanted: str) -> str:
     raise InputError(f"{wanted} is not an address of {socket.gethostname()}; choose one of {has}")
 
 
-def listening_address(wanted: str | None) -> str | None:
-    """Returns `cluster.address` as a numeric address, since ZeroMQ listens on no names."""
-    try:
-        return own_address(wanted) if wanted else None
-    except InputError as error:
-        raise InputError(str(error), key=("cluster", "address")) from None
-
-
 def zookeeper_problem(servers: str) -> str | None:
-    """Returns why no server of the ensemble can be reached, or None if one can."""
+    """Returns why no server can be reached, or None if one can. `check_address` has passed `servers`."""
     why = ""
     for server in servers.partition("/")[0].split(","):
         try:
             parts = urlsplit(f"//{server.strip()}")
             socket.create_connection((parts.hostname or "?", parts.port or 2181), REACH_SECONDS).close()
-        except ValueError:
-            return f"{servers!r} is no ZooKeeper address; write HOST:PORT,..."
         except OSError as error:
             why = error.strerror or str(error)
         else:

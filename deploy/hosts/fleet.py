@@ -190,12 +190,11 @@ class Fleet:
         """Finds the address at which the other hosts reach this machine."""
         far = self._far()
         self.all_here = not far
-        if named := addresses.listening_address(self._cluster.address):
-            self.address = named
-            if far and addresses.is_loopback(self.address):
-                raise InputError(
-                    f"other hosts cannot reach {self.address}; remove this key", key=("cluster", "address")
-                )
+        if self._cluster.address:
+            with blame("cluster", "address"):
+                self.address = addresses.own_address(self._cluster.address)
+                if far and addresses.is_loopback(self.address):
+                    raise InputError(f"other hosts cannot reach {self.address}; remove this key")
         elif far:
             found = (a for a in self._own_addresses() if not addresses.is_loopback(a) and addresses.is_own(a))
             if (address := next(found, None)) is None:

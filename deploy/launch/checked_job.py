@@ -4,13 +4,14 @@ Both open the job, check its model and data, and then make their members' config
 Neither step starts a process.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
+from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Model
 from pscluster.common.node import Charter, NodeConfig
 from pscluster.common.protocol.view import Role
@@ -18,6 +19,7 @@ from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.launch.resume import check_resumable
 from pscluster.deploy.membership.tickets import Ticket
+from pscluster.deploy.options import JobOptions
 from pscluster.worker.compat.hooks import Hooks, for_coordinator, starting_point, weights_notices
 from pscluster.worker.compat.open import OpenedJob, open_job
 from pscluster.worker.data.inspect import DataInfo
@@ -27,23 +29,7 @@ from pscluster.worker.engine.train.declare import check_script, declare
 if TYPE_CHECKING:
     from pscluster.worker.compat.snapshots import Snapshot
 
-
-@dataclass(frozen=True, kw_only=True)
-class JobRequest:
-    """The options that both commands have: which job to run, where to start from, and where to write."""
-
-    job: str
-    out: Path | None = None
-    overrides: Sequence[str] = ()
-    resume: bool = False
-    dry_run: bool = False
-    zookeeper: str | None = None
-    weights: Sequence[str] = ()
-    snapshot: Path | None = None
-
-    def overrides_key(self, key: str) -> bool:
-        """Returns whether `--set` gives this dotted key."""
-        return any(text.partition("=")[0].strip() == key for text in self.overrides)
+_CLUSTER_OPTIONS = ("workers", "servers", "zookeeper", "address")
 
 
 @dataclass(frozen=True)
@@ -63,12 +49,19 @@ class CheckedJob:
     """What the user should know about the weights or the checkpoint that the job starts from."""
 
     @classmethod
-    def open(cls, request: JobRequest, more_overrides: Sequence[str] = ()) -> Self:
-        """Reads the job's file. `more_overrides` stand for options of the command, such as `--workers`."""
-        overrides, snapshot = starting_point(
-            request.overrides, request.weights, request.snapshot, request.resume
-        )
-        source = open_job(request.job, [*overrides, *more_overrides])
+    def open(cls, options: JobOptions, **cluster: object) -> Self:
+        """Reads the job's file. `cluster` has the options, such as `--workers`, that become its keys."""
+        assert options.job is not None
+        given = options.overrides or []
+        overrides, snapshot = starting_point(given, options.weights or (), options.snapshot, options.resume)
+        for key in (text.partition("=")[0].strip() for text in given):
+            section, _, name = key.partition(".")
+            if section == "cluster" and name in _CLUSTER_OPTIONS and getattr(options, name, None) is not None:
+                raise InputError(f"both --{name} and --set {key} are given; drop one")
+        overrides += [
+            f"cluster.{key}={json.dumps(value)}" for key, value in cluster.items() if value is not None
+        ]
+        source = open_job(options.job, overrides)
         if source.spec.script:
             with source.located():
                 check_script(source.spec.script)

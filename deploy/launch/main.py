@@ -1,33 +1,38 @@
 """`ps-launch` from end to end: it prepares the job, starts it, monitors it, and says how it ended."""
 
+import contextlib
 import os
+import shlex
+from typing import Any
 
 from pscluster.common.errors import EXIT_STATUS, InputError, JobFailed
-from pscluster.deploy.launch.conclusion import conclude, show_result
+from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.launch.detach import detach
 from pscluster.deploy.launch.follower import Follower
-from pscluster.deploy.launch.monitor import Monitor
-from pscluster.deploy.launch.prepare import LaunchPlan, LaunchRequest, prepare
+from pscluster.deploy.launch.monitor import JobEnding, Monitor
+from pscluster.deploy.launch.prepare import LaunchPlan, prepare
 from pscluster.deploy.launch.start import started, take_folder
+from pscluster.deploy.options import LaunchOptions
+from pscluster.deploy.status.client import Status
 from pscluster.deploy.status.progress import Display
-from pscluster.worker.tools.terminal import plain, tell
+from pscluster.worker.tools.terminal import named_figures, plain, tell
 
 
-def launch(request: LaunchRequest) -> int:
+def launch(options: LaunchOptions) -> int:
     """Returns the exit status. Raises InputError only while nothing has been started."""
-    plan = prepare(request)
-    if request.dry_run:
+    plan = prepare(options)
+    if options.dry_run:
         print(plain("\n".join([*plan.notices, plan.describe()])))
         return 0
-    plan, lease = take_folder(plan, request)
+    plan, lease = take_folder(plan, options)
     try:
         plan.job.install_snapshot(plan.folder)
-        if request.detach:
+        if options.detach:
             for notice in plan.notices:
                 tell(notice)
             if (status := detach(plan.folder, plan.job.spec.cluster.start_timeout)) is not None:
                 return status
-        state, refused = _run(plan, request)
+        state, refused = _run(plan, options)
         if lease.settle(failed=state == "failed"):
             tell(f"nothing new was saved, so {plan.folder.path} is as it was before this resume")
             if refused:
@@ -43,17 +48,48 @@ def launch(request: LaunchRequest) -> int:
         os.close(lease.lock)
 
 
-def _run(plan: LaunchPlan, request: LaunchRequest) -> tuple[str, bool]:
+def _run(plan: LaunchPlan, options: LaunchOptions) -> tuple[str, bool]:
     """Returns the job's last state, and whether a member or the checkpoint refused its input."""
     spec, folder = plan.job.spec, plan.folder
-    with started(plan) as job:
+    with started(plan) as (job_id, links):
         display = Display()
         for notice in plan.notices:
             display.line(notice, error=True)
-        follower = Follower(folder, job.job_id, plan.job.hooks(folder), display, show_end=False)
-        ending = Monitor(job.links, follower, spec.cluster, script=bool(spec.script)).run()
+        follower = Follower(folder, job_id, plan.job.hooks(folder), display, show_end=False)
+        ending = Monitor(links, follower, spec.cluster, script=bool(spec.script)).run()
         result = conclude(folder, ending, follower.status)
-        options = {"--hosts": request.hosts, "--ssh": request.ssh}
-        again = [word for option, value in options.items() if value for word in (option, str(value))]
-        show_result(display, folder, result, again)
+        _show_result(display, folder, result, options)
         return result["state"], follower.refused or ending.refusal is not None
+
+
+def conclude(folder: RunFolder, ending: JobEnding, status: Status) -> dict[str, Any]:
+    """Returns the run's result. It writes one if the coordinator left none, or knew less than the monitor."""
+    result, failure = folder.read_result(), ending.failure
+    if result is None:
+        result = {"steps": status.get("step", 0), "metrics": status.get("metrics", {})}
+    elif ending.refusal and result["state"] == "finished":
+        failure = ending.refusal
+    elif not (failure and result["state"] == "failed"):
+        return result
+    state = "interrupted" if ending.stopped and not failure else "failed"
+    reason = failure or "it was stopped before a checkpoint could be taken"
+    result = {"seconds": ending.seconds, **result, "state": state, "reason": reason}
+    with contextlib.suppress(OSError):
+        folder.write_result(state, result["steps"], result["seconds"], result["metrics"], reason)
+    return result
+
+
+def _show_result(display: Display, folder: RunFolder, result: dict[str, Any], options: LaunchOptions) -> None:
+    """Says how the job ended, and how to resume it."""
+    text = f"{result['state']} at step {result['steps']} after {result['seconds']:.1f} s"
+    if result["state"] == "finished":
+        if finite := {name: value for name, value in result["metrics"].items() if value is not None}:
+            text += f": {', '.join(named_figures(finite))}"
+        display.line(f"{text}\nthe model is {folder.model}")
+        return
+    display.line(f"{text}: {result['reason']}\nthe logs are in {folder.logs}", error=True)
+    if any(folder.checkpoints.glob("step-*")):
+        words = [str(folder.path), "--resume"]
+        for option, value in (("--hosts", options.hosts), ("--ssh", options.ssh)):
+            words += [option, str(value)] if value else []
+        display.line(f"to go on: ps-launch {shlex.join(words)}", error=True)

@@ -7,12 +7,12 @@ import signal
 import threading
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.hosts.supervisor_link import SupervisorLink
-from pscluster.deploy.launch.conclusion import JobEnding
 from pscluster.deploy.launch.follower import POLL_SECONDS, Follower
 from pscluster.deploy.launch.outputs import JobOutputs
 from pscluster.deploy.launch.supervisors import Supervisors
@@ -38,6 +38,17 @@ STANDSTILL_SECONDS = 1.0
 
 News = tuple[SupervisorLink, Report | str | None] | Status | int
 """What a supervisor's link has delivered, a status, or the number of a signal."""
+
+
+class JobEnding(NamedTuple):
+    """What the monitor knows of a job's end. The coordinator may not have seen it, or may have died."""
+
+    seconds: float
+    stopped: bool
+    """Whether the monitor told the job to stop, for the user or because of a failure."""
+    failure: str | None
+    refusal: str | None
+    """Why a member cannot run. The others may finish before they are stopped, and the job still fails."""
 
 
 class Monitor:

@@ -1,9 +1,7 @@
 """Checks everything about a launch that can be checked, and decides what runs where. No member is started."""
 
-import json
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import msgspec
 
@@ -15,23 +13,15 @@ from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.hosts import addresses
 from pscluster.deploy.hosts.fleet import Fleet
 from pscluster.deploy.hosts.preflight import find_hosts
-from pscluster.deploy.launch.checked_job import CheckedJob, JobRequest
+from pscluster.deploy.launch.checked_job import CheckedJob
 from pscluster.deploy.launch.folder import choose_folder
 from pscluster.deploy.membership import private_zookeeper
+from pscluster.deploy.options import LaunchOptions
 from pscluster.deploy.placement import devices
 from pscluster.deploy.placement.memory_check import check_fit
 from pscluster.deploy.placement.one_host import Deployment, check_sync, on_this_host
+from pscluster.worker.data.fetch.files import blame
 from pscluster.worker.tools.terminal import table, tell
-
-
-@dataclass(frozen=True, kw_only=True)
-class LaunchRequest(JobRequest):
-    """The options of `ps-launch`."""
-
-    hosts: Path | None = None
-    ssh: str | None = None
-    install: bool = False
-    detach: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,35 +65,28 @@ class LaunchPlan:
         return table([row[:-1] if self.fleet else row for row in rows])
 
 
-def prepare(request: LaunchRequest) -> LaunchPlan:
+def prepare(options: LaunchOptions) -> LaunchPlan:
     """Raises InputError. It writes nothing to the run's folder, and in a dry run it contacts no host."""
-    job = CheckedJob.open(request, _zookeeper_override(request))
-    spec, folder = job.spec, choose_folder(job.source, request.out, request.resume)
+    if options.zookeeper is not None and not options.zookeeper.strip():
+        raise InputError("--zookeeper is empty; write HOST:PORT,..., or drop the option")
+    job = CheckedJob.open(options, zookeeper=options.zookeeper)
+    spec, folder = job.spec, choose_folder(job.source, options.out, options.resume)
     with job.source.located():
-        entries = find_hosts(request.hosts, request.ssh)
-        if request.install and not entries:
+        entries = find_hosts(options.hosts, options.ssh)
+        if options.install and not entries:
             raise InputError("--install needs --hosts FILE; add it, or drop --install")
-        _check_zookeeper(spec.cluster, contact=not request.dry_run)
+        _check_zookeeper(spec.cluster, contact=not options.dry_run)
         if entries:
-            fleet = Fleet(job.source, entries, request.hosts, request.ssh)
-            plan = _plan_across_hosts(job, folder, fleet, request)
+            fleet = Fleet(job.source, entries, options.hosts, options.ssh)
+            plan = _plan_across_hosts(job, folder, fleet, options)
         else:
             plan = _plan_here(job, folder)
         check_sync(spec.sync, len(plan.deployment.of("worker")), len(plan.deployment.of("server")))
-        if not request.dry_run:
-            _check_status_port(spec.cluster)
+        if not options.dry_run:
+            with blame("cluster", "status_port" if spec.cluster.status_port else "status_address"):
+                addresses.check_status(spec.cluster.status_address, spec.cluster.status_port, "the status")
     plan.job.check_snapshot()
-    return replace(plan, job=plan.job.resuming(folder)) if request.resume else plan
-
-
-def _zookeeper_override(request: LaunchRequest) -> list[str]:
-    if request.zookeeper is None:
-        return []
-    if not request.zookeeper.strip():
-        raise InputError("--zookeeper is empty; write HOST:PORT,..., or drop the option")
-    if request.overrides_key("cluster.zookeeper"):
-        raise InputError("both --zookeeper and --set cluster.zookeeper name an ensemble; drop one")
-    return [f"cluster.zookeeper={json.dumps(request.zookeeper)}"]
+    return replace(plan, job=plan.job.resuming(folder)) if options.resume else plan
 
 
 def _plan_here(job: CheckedJob, folder: RunFolder) -> LaunchPlan:
@@ -112,7 +95,8 @@ def _plan_here(job: CheckedJob, folder: RunFolder) -> LaunchPlan:
     if spec.script:
         found = msgspec.structs.replace(found, gpu_problem=None)  # A script brings its own GPU library.
     deployment = on_this_host(spec.cluster, found, needs_servers=spec.sync.needs_servers)
-    address = addresses.listening_address(spec.cluster.address)
+    with blame("cluster", "address"):
+        address = addresses.own_address(spec.cluster.address) if spec.cluster.address else None
     job = job.with_model()
     if job.model and job.graph:
         check_fit(spec, job.graph, job.model, deployment, {found.host: found})
@@ -120,17 +104,17 @@ def _plan_here(job: CheckedJob, folder: RunFolder) -> LaunchPlan:
 
 
 def _plan_across_hosts(
-    job: CheckedJob, folder: RunFolder, fleet: Fleet, request: LaunchRequest
+    job: CheckedJob, folder: RunFolder, fleet: Fleet, options: LaunchOptions
 ) -> LaunchPlan:
     spec = job.spec
-    if request.dry_run:
+    if options.dry_run:
         deployment = fleet.plan_unseen()
         if _has_data_here(spec):
             job = job.with_model()
         else:
             deployment.notices.append("the data is not on this machine, so it and the model were not checked")
         return LaunchPlan(job, folder, deployment, fleet)
-    deployment = fleet.plan(request.install, tell)
+    deployment = fleet.plan(options.install, tell)
     command = None if spec.cluster.zookeeper or fleet.all_here else private_zookeeper.find()
     job = job.with_model(fleet.data)
     if job.model and job.graph:
@@ -143,22 +127,11 @@ def _has_data_here(spec: JobSpec) -> bool:
     return all(isinstance(file, str) and os.path.exists(local_path(file)) for file in files)
 
 
-def _check_status_port(cluster: ClusterSpec) -> None:
-    key = "status_port" if cluster.status_port else "status_address"
-    cure = "change cluster.status_address or cluster.status_port"
-    try:
-        addresses.check_listening(cluster.status_address, cluster.status_port, "the status", cure)
-    except InputError as error:
-        raise InputError(str(error), key=("cluster", key)) from None
-
-
 def _check_zookeeper(cluster: ClusterSpec, *, contact: bool) -> None:
     if cluster.zookeeper:
         from pscluster.common.registry.znodes import check_address
 
-        try:
+        with blame("cluster", "zookeeper"):
             check_address(cluster.zookeeper)
-        except InputError as error:
-            raise InputError(str(error), key=("cluster", "zookeeper")) from None
-        if contact and (problem := addresses.zookeeper_problem(cluster.zookeeper)):
-            raise InputError(problem, key=("cluster", "zookeeper"))
+            if contact and (problem := addresses.zookeeper_problem(cluster.zookeeper)):
+                raise InputError(problem)

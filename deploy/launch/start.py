@@ -4,41 +4,37 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from pscluster.common.net.keys import Keys, new_secret
 from pscluster.common.node import Charter
 from pscluster.common.registry.embedded import RegistryServer
 from pscluster.deploy.hosts.addresses import is_loopback
 from pscluster.deploy.hosts.supervisor_link import SupervisorLink
-from pscluster.deploy.launch.checked_job import JobRequest
 from pscluster.deploy.launch.detach import findable
 from pscluster.deploy.launch.folder import FolderTaken, Lease, choose_folder
 from pscluster.deploy.launch.prepare import LaunchPlan
 from pscluster.deploy.membership.private_zookeeper import private_zookeeper
 from pscluster.deploy.membership.tickets import Ticket, write_ticket
+from pscluster.deploy.options import LaunchOptions
 
 
-class StartedJob(NamedTuple):
-    job_id: str
-    links: list[SupervisorLink]
-    """One for each supervisor, with its members' configuration. The first one runs the coordinator."""
-
-
-def take_folder(plan: LaunchPlan, request: JobRequest) -> tuple[LaunchPlan, Lease]:
+def take_folder(plan: LaunchPlan, options: LaunchOptions) -> tuple[LaunchPlan, Lease]:
     """Takes the plan's folder. If another job came first and the user named none, the plan gets another."""
     while True:
         try:
-            return plan, Lease(plan.folder, plan.job.source, plan.shared_data, request.resume)
+            return plan, Lease(plan.folder, plan.job.source, plan.shared_data, options.resume)
         except FolderTaken:
-            if request.out or request.resume:
+            if options.out or options.resume:
                 raise
             plan = replace(plan, folder=choose_folder(plan.job.source, None, False))
 
 
 @contextlib.contextmanager
-def started(plan: LaunchPlan) -> Iterator[StartedJob]:
-    """Keeps the registry and the ticket up for the block, in which the caller runs the supervisors."""
+def started(plan: LaunchPlan) -> Iterator[tuple[str, list[SupervisorLink]]]:
+    """Keeps the registry and the ticket up for the block, in which the caller runs the supervisors.
+
+    Yields the job's id, and a link for each supervisor. The first one runs the coordinator.
+    """
     spec, slots = plan.job.spec, plan.deployment.slots
     with contextlib.ExitStack() as stack:
         stack.enter_context(findable(plan.folder))
@@ -60,9 +56,9 @@ def started(plan: LaunchPlan) -> Iterator[StartedJob]:
             for slot in slots
         ]
         if plan.fleet:
-            yield StartedJob(job_id, plan.fleet.links([*zip(slots, members, strict=True)]))
+            yield job_id, plan.fleet.links([*zip(slots, members, strict=True)])
         else:
-            yield StartedJob(job_id, [SupervisorLink(members[0].host, members)])
+            yield job_id, [SupervisorLink(members[0].host, members)]
 
 
 def _own_registry(stack: contextlib.ExitStack, plan: LaunchPlan, keys: Keys) -> str:

@@ -26,6 +26,7 @@ from pscluster.deploy.hosts.remote_process import EXIT_SECONDS, ProcessEnd, Remo
 from pscluster.deploy.model import scorer_messages as messages
 from pscluster.deploy.model.device_option import gpus_for
 from pscluster.deploy.model.scorer_messages import Packed
+from pscluster.deploy.options import ScoringOptions
 from pscluster.deploy.placement import devices, multi_host
 from pscluster.deploy.placement.one_host import Slot, thread_budget, worker_devices
 from pscluster.worker.tools.predict.scorer import BatchResult, Data, Task
@@ -46,34 +47,33 @@ class ScorerSlot(NamedTuple):
     python: str = sys.executable
 
 
-def cluster_for(
-    cluster: ClusterSpec, device: str | None, threads: int | None, workers: int | None
-) -> ClusterSpec:
-    """Returns the job's `cluster` section, with the options in place of its counts."""
-    gpus = gpus_for(device) if device is not None else cluster.gpus
-    counts = {"workers": workers, "cpu_workers": 0, "servers": None, "replicas": None}
-    return cluster.model_copy(update={**counts, "gpus": gpus, "threads": threads or cluster.threads})
-
-
-def slots_here(cluster: ClusterSpec, tell: Tell) -> list[ScorerSlot]:
-    notices: list[str] = []
-    found = devices.look(gpus=cluster.gpus != "none")
-    names = worker_devices(cluster, found, notices)
-    for notice in notices:
-        tell(notice.replace("training", "running"))
-    threads = thread_budget(cluster, found.cores, names, 0)
-    return [
-        ScorerSlot(Slot("worker", f"worker-{i}", found.host, name, threads)) for i, name in enumerate(names)
-    ]
-
-
-def slots_on(hosts: Path, ssh: str | None, cluster: ClusterSpec, tell: Tell) -> list[ScorerSlot]:
-    """Returns the workers that a job would have on those hosts.
+def scorer_slots(cluster: ClusterSpec, where: ScoringOptions, tell: Tell) -> list[ScorerSlot]:
+    """Returns the workers that a job would have, with the options in place of its counts.
 
     Raises InputError if any host is of no use.
     """
-    entries = [dataclasses.replace(e, servers=None) for e in read_hosts(hosts) if e.workers != 0]
+    gpus = cluster.gpus if where.chosen_device is None else gpus_for(where.chosen_device)
+    counts = {"workers": where.workers, "cpu_workers": 0, "servers": None, "replicas": None}
+    cluster = cluster.model_copy(update={**counts, "gpus": gpus, "threads": where.threads or cluster.threads})
     notices: list[str] = []
+    if where.hosts:
+        slots = _slots_on(where.hosts, where.ssh, cluster, notices, tell)
+    else:
+        found = devices.look(gpus=gpus != "none")
+        names = worker_devices(cluster, found, notices)
+        threads = thread_budget(cluster, found.cores, names, 0)
+        slots = [
+            ScorerSlot(Slot("worker", f"worker-{i}", found.host, d, threads)) for i, d in enumerate(names)
+        ]
+    for notice in notices:
+        tell(notice.replace("training", "running"))
+    return slots
+
+
+def _slots_on(
+    hosts: Path, ssh: str | None, cluster: ClusterSpec, notices: list[str], tell: Tell
+) -> list[ScorerSlot]:
+    entries = [dataclasses.replace(e, servers=None) for e in read_hosts(hosts) if e.workers != 0]
     surveys = {survey.entry.label: survey for survey in preflight.look_at(entries, hosts, ssh, tell)}
     sites = [
         multi_host.Site(s.entry, replace(s.facts.devices, host=k)) for k, s in surveys.items() if s.facts
@@ -82,9 +82,8 @@ def slots_on(hosts: Path, ssh: str | None, cluster: ClusterSpec, tell: Tell) -> 
         surveys[site.entry.label].add_problem(multi_host.gpu_problem(cluster, site))
     preflight.report(list(surveys.values()))
     deployment = multi_host.across_hosts(cluster, sites, str(hosts), ["workers"])
+    notices += deployment.notices
     variables = routes.exports(cluster.env, notices)
-    for notice in deployment.notices + notices:
-        tell(notice.replace("training", "running"))
     return [
         ScorerSlot(
             slot, routes.route_to(survey.entry, ssh, variables, cluster.recovery_timeout), survey.facts.python

@@ -4,12 +4,12 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats
 from pscluster.deploy.model.device_option import choose_device
+from pscluster.deploy.options import ScoringOptions
 from pscluster.psserver.monitor.history import tested_metrics
 from pscluster.worker.data.one_set import open_alone
 from pscluster.worker.data.samples.form import DATA, TEST, TRAIN
@@ -23,24 +23,8 @@ from pscluster.worker.tools.predict.scorer import BatchResult, Data, Scorer, Tas
 from pscluster.worker.tools.predict.task import make_task
 
 
-class ScoringOptions(NamedTuple):
-    """The options that say on which devices and hosts samples are scored."""
-
-    device: str | None = None
-    threads: int | None = None
-    workers: int | None = None
-    hosts: Path | None = None
-    ssh: str | None = None
-
-    @property
-    def spreads(self) -> bool:
-        if self.ssh is not None and not self.hosts:
-            raise InputError("--ssh needs --hosts FILE; add it, or drop --ssh")
-        return bool(self.hosts or (self.workers or 1) > 1)
-
-
 def open_scorer(opened: OpenedModel, where: ScoringOptions, task: Task, weights: Floats) -> Scorer:
-    place = choose_device(opened.spec.cluster, where.device, where.threads, opened.tell)
+    place = choose_device(opened.spec.cluster, where.chosen_device, where.threads, opened.tell)
     scorer = Scorer(task, open_device(place.device, place.threads))
     scorer.load(0, weights)
     return scorer
@@ -51,24 +35,22 @@ def scoring(
     opened: OpenedModel, where: ScoringOptions, task: Task, data: Data, count: int
 ) -> Iterator[Iterator[BatchResult]]:
     """Gives an iterator over the results for the first `count` samples, in their order."""
-    if where.spreads and tables_of(task.graph):
+    if where.ssh is not None and not where.hosts:
+        raise InputError("--ssh needs --hosts FILE; add it, or drop --ssh")
+    spreads = bool(where.hosts or (where.workers or 1) > 1)
+    if spreads and tables_of(task.graph):
         raise InputError(
             "a model with sharded tables is scored beside their files; drop --workers and --hosts"
         )
     scores = [layer.name for layer in task.graph.phases[task.phase].scores]
     weights, cluster = opened.trained(task.graph, task.phase, task.outputs or scores), opened.spec.cluster
     with short_of_memory("give a smaller --batch"):
-        if not where.spreads:
+        if not spreads:
             answers = open_scorer(opened, where, task, weights).answers(data, count)
         else:
             from pscluster.deploy.model import pool
 
-            own = pool.cluster_for(cluster, where.device, where.threads, where.workers)
-            slots = (
-                pool.slots_on(where.hosts, where.ssh, own, opened.tell)
-                if where.hosts
-                else pool.slots_here(own, opened.tell)
-            )
+            slots = pool.scorer_slots(cluster, where, opened.tell)
             answers = pool.ScorerPool(slots, task, weights, cluster, opened.tell).answers(data, count)
         del weights
         with contextlib.closing(answers):

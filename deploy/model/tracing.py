@@ -11,13 +11,14 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pscluster.common import trace
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.model.device_option import gpus_for
+from pscluster.deploy.options import ScoringOptions
 from pscluster.deploy.stop_signals import ECHO_SECONDS
 from pscluster.deploy.supervise.member import die_with
 from pscluster.worker.tools.measure.timeline import TracedMember, chrome_trace, clock_offsets, read_members
@@ -29,31 +30,23 @@ WARM_STEPS = 5
 POLL_SECONDS, STRAGGLER_SECONDS, STOP_SECONDS = 0.2, 10.0, 15.0
 
 
-class TraceOptions(NamedTuple):
-    """The options of `ps-model time` that change the traced job."""
-
-    overrides: Sequence[str]
-    device: str | None
-    threads: int | None
-    workers: int | None
-    batch: int | None
-    hosts: Path | None
-    ssh: str | None
-
-    def launch_arguments(self) -> list[str]:
-        """Returns these options as arguments of ps-launch."""
-        keys = {"cluster.threads": self.threads, "cluster.workers": self.workers, "train.batch": self.batch}
-        texts = [*self.overrides, *(f"{key}={value}" for key, value in keys.items() if value)]
-        texts += [] if self.device is None else [f"cluster.gpus={gpus_for(self.device)}"]
-        flags = {"--hosts": self.hosts, "--ssh": self.ssh}
-        return [f"--set={text}" for text in texts] + [f"{k}={v}" for k, v in flags.items() if v is not None]
-
-
-def write_trace(opened: OpenedModel, options: TraceOptions, count: int, path: Path) -> dict[str, Any]:
+def write_trace(
+    opened: OpenedModel,
+    where: ScoringOptions,
+    overrides: Sequence[str],
+    batch: int | None,
+    count: int,
+    path: Path,
+) -> dict[str, Any]:
     """Runs the job, writes `count` of its steps to `path` as a trace, and returns a summary."""
-    check_spared(path, opened, [options.hosts] if options.hosts else [])
+    check_spared(path, opened, [where.hosts] if where.hosts else [])
+    keys = {"cluster.threads": where.threads, "cluster.workers": where.workers, "train.batch": batch}
+    texts = [*overrides, *(f"{key}={value}" for key, value in keys.items() if value)]
+    texts += [] if where.chosen_device is None else [f"cluster.gpus={gpus_for(where.chosen_device)}"]
+    flags = {"--hosts": where.hosts, "--ssh": where.ssh}
+    options = [f"--set={text}" for text in texts] + [f"{k}={v}" for k, v in flags.items() if v is not None]
     with replacing(path) as part:
-        members = _record(opened.name, opened.spec, options.launch_arguments(), count)
+        members = _record(opened.name, opened.spec, options, count)
         part.write_text(json.dumps(chrome_trace(members)))
     return {"trace": str(path), **_summary(members)}
 

@@ -19,7 +19,7 @@ from pscluster.common.registry.base import Unavailable
 from pscluster.common.registry.entry import JobEntryClient, Locked
 from pscluster.common.registry.znodes import check_address
 from pscluster.deploy.hosts.addresses import check_listening
-from pscluster.deploy.membership.tickets import SECRET_VARIABLE, Ticket, check_name, find_secret, read_ticket
+from pscluster.deploy.membership.tickets import SECRET_VARIABLE, Ticket, check_name, find_secret
 from pscluster.deploy.node.forked_check import in_fork
 
 log = logging.getLogger(__name__)
@@ -68,18 +68,13 @@ class Access:
         return Keys(self.ticket.secret, self.ticket.job_id)
 
     def ask(self, question: Callable[[JobEntryClient], T], kind: type[T], seconds: float) -> T:
-        """Puts `question` to ZooKeeper from a fork, and repeats it for up to `seconds` until it has an
-        answer.
-        """
+        """Puts `question` to ZooKeeper from a fork, again and again for up to `seconds`."""
         ticket = self.ticket
 
         def converse() -> T:
-            with contextlib.closing(JobEntryClient(ticket.registry, ticket.job_id, self.keys)) as clerk:
-                return patiently(lambda: question(clerk), seconds)
-
-        def explained() -> T:
             try:
-                return converse()
+                with contextlib.closing(JobEntryClient(ticket.registry, ticket.job_id, self.keys)) as clerk:
+                    return patiently(lambda: question(clerk), seconds)
             except Locked:
                 raise InputError(
                     f"ZooKeeper at {ticket.registry} does not open job {ticket.job_id} to the secret in "
@@ -88,7 +83,7 @@ class Access:
                     "For a job of your own, choose another --job-name"
                 ) from None
 
-        return in_fork(explained, kind)
+        return in_fork(converse, kind)
 
     def has_ended(self, run: str) -> bool:
         """Returns whether ZooKeeper says that this run is over. Without an answer, it returns False."""
@@ -115,10 +110,6 @@ def by_name(zookeeper: str | None, job_name: str | None, secret_file: Path | Non
     job_id = check_name(DEFAULT_JOB_NAME if job_name is None else job_name, "--job-name")
     secret, source = find_secret(secret_file)
     return Access(Ticket(job_id, secret, zookeeper), source)
-
-
-def by_ticket(run: Path) -> Access:
-    return Access(read_ticket(run), f"the ticket {run}")
 
 
 def identity(role: Role, name: str | None, host: str | None) -> tuple[str, str]:

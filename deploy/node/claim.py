@@ -17,9 +17,10 @@ from pscluster.common.errors import InputError
 from pscluster.common.registry.entry import Founding, JobEntry, JobEntryClient
 from pscluster.common.spec.load import LoadedJob
 from pscluster.common.stored.runfolder import RunFolder, write_atomically
-from pscluster.deploy.launch.checked_job import CheckedJob, JobRequest
+from pscluster.deploy.launch.checked_job import CheckedJob
 from pscluster.deploy.launch.folder import Lease, choose_folder, lock_folder
 from pscluster.deploy.node.access import NotYet
+from pscluster.deploy.options import NodeOptions
 from pscluster.worker.data.inspect import stored_data
 
 FOUNDER_SECONDS = 5.0
@@ -69,10 +70,10 @@ class Claimant:
     `coordinate` repeats `decide` until it returns, which may change ZooKeeper but only looks at folders.
     """
 
-    def __init__(self, job: CheckedJob, request: JobRequest, job_id: str, needs: str) -> None:
+    def __init__(self, job: CheckedJob, options: NodeOptions, job_id: str, needs: str) -> None:
         """`needs` is what a new run's entry tells the members about the memory that they need."""
         self._checked, self._job, self._job_id, self._needs = job, job.source, job_id, needs
-        self._out, self._resume = request.out, request.resume
+        self._out, self._resume = options.out, options.resume
         self._digests = digests(job.source, job.data_json)
         self._new: Claim | None = None
         self._run = secrets.token_hex(16)

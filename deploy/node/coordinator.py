@@ -3,8 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 import msgspec
 
@@ -12,13 +11,14 @@ from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.model.tensors import Model
 from pscluster.common.registry.entry import JobEntryClient
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.deploy.hosts.addresses import check_listening
-from pscluster.deploy.launch.checked_job import CheckedJob, JobRequest
+from pscluster.deploy.hosts.addresses import check_status
+from pscluster.deploy.launch.checked_job import CheckedJob
 from pscluster.deploy.launch.follower import Follower
 from pscluster.deploy.node.access import Listening, by_name, identity
 from pscluster.deploy.node.claim import FOUNDER_SECONDS, Claim, Claimant, occupy
 from pscluster.deploy.node.coordinator_keeper import CoordinatorKeeper
 from pscluster.deploy.node.forked_check import in_fork
+from pscluster.deploy.options import NodeOptions
 from pscluster.deploy.placement.memory_check import member_needs
 from pscluster.deploy.placement.one_host import check_counts, check_sync
 from pscluster.deploy.status.progress import Display
@@ -37,45 +37,29 @@ _LAUNCHER_KEYS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class CoordinatorRequest(JobRequest):
-    """The options of `ps-node coordinator`."""
-
-    workers: int | None
-    servers: int | None
-    job_name: str | None
-    secret_file: Path | None
-    name: str | None
-    host: str | None
-    listening: Listening
-
-
-def coordinate(request: CoordinatorRequest, leave_status: int) -> int:
+def coordinate(options: NodeOptions) -> int:
     """Returns the exit status. Raises InputError or JobFailed only while nothing has been started."""
-    job = _open(request)
+    job = _open(options)
     cluster = job.spec.cluster
-    access = by_name(request.zookeeper or cluster.zookeeper, request.job_name, request.secret_file)
-    ticket, (name, host) = access.ticket, identity("coordinator", request.name, request.host)
-    listening = replace(request.listening, address=request.listening.address or cluster.address).checked(None)
+    access = by_name(options.zookeeper or cluster.zookeeper, options.job_name, options.secret_file)
+    ticket, (name, host) = access.ticket, identity("coordinator", options.name, options.host)
+    listening = Listening(options.address or cluster.address, options.bind, options.port or 0).checked(None)
     workers, servers = _counts(job.source)
     job, needs = _check_in_fork(job, workers, servers)
-    for notice in job.source.notices if request.resume else [*job.source.notices, *job.start_notices]:
+    for notice in job.source.notices if options.resume else [*job.source.notices, *job.start_notices]:
         log.warning("%s", notice)
-    if request.dry_run:
+    if options.dry_run:
         print(f"{plain(job.spec.name)} is sound; it would start with workers: {workers}, servers: {servers}")
         return 0
     member.preload("coordinator")
     patience = max(cluster.start_timeout, FOUNDER_SECONDS + cluster.session_timeout + 2)
-    claim = access.ask(Claimant(job, request, ticket.job_id, needs).decide, Claim, patience)
+    claim = access.ask(Claimant(job, options, ticket.job_id, needs).decide, Claim, patience)
     folder, data = RunFolder(claim.out), claim.data or job.data_json
     try:
         listening = listening.checked(ticket.registry)
         port = cluster.status_port if claim.founder else 0  # A standby gets the port only when it leads.
-        cure = "change cluster.status_address or cluster.status_port"
-        check_listening(
-            cluster.status_address, port, job.source.origins.place(("cluster", "status_port")), cure
-        )
-        lease = occupy(claim, folder, job.source, data, request.resume)
+        check_status(cluster.status_address, port, job.source.origins.place(("cluster", "status_port")))
+        lease = occupy(claim, folder, job.source, data, options.resume)
         if not claim.taken_over:
             job.install_snapshot(folder)
     except InputError:
@@ -109,22 +93,16 @@ def coordinate(request: CoordinatorRequest, leave_status: int) -> int:
         note="the loss of the last coordinator" if claim.leaderless else "",
     )
     follower = Follower(folder, ticket.job_id, job.hooks(folder), Display(), show_end=True)
-    status = CoordinatorKeeper(config, lambda: access.has_ended(claim.run), follower).run(leave_status)
+    status = CoordinatorKeeper(config, lambda: access.has_ended(claim.run), follower).run(
+        options.leave_status
+    )
     if lease and lease.settle(failed=(folder.read_result() or {}).get("state") == "failed"):
         log.warning("nothing new was saved, so %s is as it was before this resume", folder.path)
     return status
 
 
-def _open(request: CoordinatorRequest) -> CheckedJob:
-    counts = {"workers": request.workers, "servers": request.servers}
-    for key, value in {
-        **counts,
-        "zookeeper": request.zookeeper,
-        "address": request.listening.address,
-    }.items():
-        if value is not None and request.overrides_key(f"cluster.{key}"):
-            raise InputError(f"both --{key} and --set cluster.{key} are given; drop one")
-    job = CheckedJob.open(request, [f"cluster.{key}={n}" for key, n in counts.items() if n is not None])
+def _open(options: NodeOptions) -> CheckedJob:
+    job = CheckedJob.open(options, workers=options.workers, servers=options.servers)
     for key, cure in _LAUNCHER_KEYS.items():
         if getattr(job.spec.cluster, key) not in (None, [], "auto", "none"):
             text = f"{job.source.origins.place(('cluster', key))}: cluster.{key} is for ps-launch; {cure}"

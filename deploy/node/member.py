@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass, field
 
 import msgspec
 from msgspec.structs import replace
@@ -12,9 +11,11 @@ from pscluster.common.protocol.view import Role
 from pscluster.common.registry import open_registry
 from pscluster.common.registry.base import Deposed, Unavailable
 from pscluster.common.registry.entry import JobEntryClient
-from pscluster.deploy.node.access import Access, Listening, NotYet, identity, patiently
+from pscluster.deploy.membership.tickets import read_ticket
+from pscluster.deploy.node.access import Access, Listening, NotYet, by_name, identity, patiently
 from pscluster.deploy.node.forked_check import in_fork
 from pscluster.deploy.node.keeper import MemberKeeper
+from pscluster.deploy.options import NodeOptions
 from pscluster.deploy.placement import devices
 from pscluster.deploy.placement.member_memory import MemberNeeds, check_member_fit
 from pscluster.deploy.placement.one_host import check_gpus
@@ -27,45 +28,40 @@ LAUNCHER_SECONDS = 10.0
 """A launcher serves its registry before it writes the ticket, so there is little to wait for."""
 
 
-@dataclass(frozen=True)
-class Joiner:
-    """The options of `ps-node server` and `ps-node worker`."""
-
-    role: Role
-    name: str | None
-    host: str | None
-    start_timeout: float
-    max_restarts: int
-    gpu: int | None = None
-    threads: int | None = None
-    listening: Listening = field(default_factory=Listening)
-
-
-def join(joiner: Joiner, access: Access, *, by_ticket: bool, leave_status: int) -> int:
+def join(options: NodeOptions) -> int:
     """Returns the exit status. Raises InputError or JobFailed only while nothing has been started."""
-    ticket, listening = access.ticket, joiner.listening.checked(None)
-    name, host = identity(joiner.role, joiner.name, joiner.host)
-    found = in_fork(lambda: devices.look(gpus=joiner.gpu is not None), devices.Devices)
-    device = _device(joiner.gpu, found)
-    member.preload(joiner.role)
-    if by_ticket:
-        in_fork(lambda: _check_launched(access, min(joiner.start_timeout, LAUNCHER_SECONDS)), bool)
-    run = "" if access.embedded else _await_coordinator(access, joiner, found)
-    if joiner.role == "server":
+    role: Role = "worker" if options.role == "worker" else "server"
+    patience = options.start_timeout or 120.0
+    if options.ticket:
+        access = Access(read_ticket(options.ticket), f"the ticket {options.ticket}")
+    else:
+        access = by_name(options.zookeeper, options.job_name, options.secret_file)
+    ticket, listening = (
+        access.ticket,
+        Listening(options.address, options.bind, options.port or 0).checked(None),
+    )
+    name, host = identity(role, options.name, options.host)
+    found = in_fork(lambda: devices.look(gpus=options.gpu is not None), devices.Devices)
+    device = _device(options.gpu, found)
+    member.preload(role)
+    if options.ticket:
+        in_fork(lambda: _check_launched(access, min(patience, LAUNCHER_SECONDS)), bool)
+    run = "" if access.embedded else _await_coordinator(access, role, options.gpu, found, patience)
+    if role == "server":
         listening = listening.checked(ticket.registry)
     config = ticket.member_config(
-        joiner.role,
+        role,
         name,
         host,
         address=listening.address,
         bind=listening.bind,
         port=listening.port,
         device=device,
-        threads=joiner.threads or (found.cores if (joiner.role, device) == ("worker", "cpu") else 1),
-        start_timeout=joiner.start_timeout,
-        max_restarts=joiner.max_restarts,
+        threads=options.threads or (found.cores if (role, device) == ("worker", "cpu") else 1),
+        start_timeout=patience,
+        max_restarts=3 if options.max_restarts is None else options.max_restarts,
     )
-    return MemberKeeper(config, lambda: access.has_ended(run), Display(bar=False)).run(leave_status)
+    return MemberKeeper(config, lambda: access.has_ended(run), Display(bar=False)).run(options.leave_status)
 
 
 def _device(gpu: int | None, found: devices.Devices) -> str:
@@ -79,7 +75,9 @@ def _device(gpu: int | None, found: devices.Devices) -> str:
     return f"cuda:{gpu}"
 
 
-def _await_coordinator(access: Access, joiner: Joiner, found: devices.Devices) -> str:
+def _await_coordinator(
+    access: Access, role: Role, gpu: int | None, found: devices.Devices, seconds: float
+) -> str:
     """Waits for a coordinator, checks that its model fits this host, and returns the run's token."""
 
     def question(clerk: JobEntryClient) -> str:
@@ -91,11 +89,11 @@ def _await_coordinator(access: Access, joiner: Joiner, found: devices.Devices) -
             )
         if entry.founding.needs:
             needs = msgspec.json.decode(entry.founding.needs, type=MemberNeeds)
-            if warning := check_member_fit(needs, joiner.role, joiner.gpu, found, late=entry.begun):
+            if warning := check_member_fit(needs, role, gpu, found, late=entry.begun):
                 log.warning("%s", warning)
         return entry.founding.run
 
-    return access.ask(question, str, joiner.start_timeout)
+    return access.ask(question, str, seconds)
 
 
 def _check_launched(access: Access, seconds: float) -> bool:

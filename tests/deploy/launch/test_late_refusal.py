@@ -4,8 +4,8 @@ from unittest import mock
 
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.deploy.launch.conclusion import conclude
 from pscluster.deploy.launch.follower import Follower
+from pscluster.deploy.launch.main import conclude
 from pscluster.deploy.launch.monitor import Monitor
 from pscluster.deploy.status.progress import Display
 from pscluster.deploy.supervise.orders import Exited

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from pscluster.common.errors import InputError
 from pscluster.common.spec.model import ModelSpec
 from pscluster.deploy.launch.main import launch as launch_here
-from pscluster.deploy.launch.prepare import LaunchRequest
+from pscluster.deploy.options import LaunchOptions
 from pscluster.worker.compat.open import open_job, open_model
 from pscluster.worker.engine.graph.build import build_graph
 from pscluster.worker.engine.graph.caffe_weights import write_caffemodel
@@ -245,7 +245,7 @@ def test_where_a_run_cannot_start_from():
         ({"snapshot": Path("late.solverstate")}, "raise max_iter"),
     ]:
         with pytest.raises(InputError, match=message):
-            launch_here(LaunchRequest(job=solver, overrides=["cluster.gpus=none"], **options))
+            launch_here(LaunchOptions(job=solver, overrides=["cluster.gpus=none"], **options))
     assert not Path("runs").exists()
 
 
