@@ -6,6 +6,10 @@ plain text may come between frames, since login scripts and libraries print what
 
 import os
 import re
+import select
+import threading
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -72,3 +76,24 @@ class FrameDecoder:
         taken = self._buffer[:count]
         del self._buffer[:count]
         return taken
+
+
+def listen(message_type: Any, take: Callable[[Any], None], patience: float | None = None) -> None:
+    """Starts a thread that passes the messages on standard input to `take`.
+
+    It ends the whole process when the input ends, or is silent for `patience` seconds. A message that has a
+    `patience` of its own sets that anew.
+    """
+
+    def read(patience: float | None) -> None:
+        decoder = FrameDecoder(message_type)
+        try:
+            while select.select([0], [], [], patience)[0] and (data := os.read(0, READ_BYTES)):
+                for message in decoder.feed(data):
+                    patience = getattr(message, "patience", patience)
+                    take(message)
+        except Exception:
+            traceback.print_exc()
+        os._exit(1)
+
+    threading.Thread(target=read, args=(patience,), daemon=True).start()

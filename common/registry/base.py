@@ -38,14 +38,14 @@ class Registry(Protocol):
     While the registry cannot be reached, they keep their last values.
     """
 
-    leader: Leader | None
-    members: frozenset[str]
+    leader: Leader | None = None
+    members: frozenset[str] = frozenset()
     """The members that have a session. This is kept current only for a session that campaigns."""
-    ended: bool
+    ended: bool = False
     """Whether the job has been removed."""
     problem: str | None
     """Why the registry cannot be used right now, in words."""
-    notice: str | None
+    notice: str | None = None
     """Something that the user should be told once."""
 
     def register(self, member_id: str) -> None:

@@ -15,7 +15,7 @@ from pscluster.common.net.transport import Waker
 from pscluster.common.protocol.messages import Message, Refused
 from pscluster.common.protocol.view import View
 from pscluster.common.protocol.wire import MAX_FRAME_BYTES, Wire
-from pscluster.common.registry.base import Deposed, Leader, Unavailable
+from pscluster.common.registry.base import Deposed, Leader, Registry, Unavailable
 
 ANSWER_SECONDS = 2.0
 
@@ -135,15 +135,11 @@ class RegistryServer:
                 self._socket.send_multipart([session, self._wire.encode(state)])
 
 
-class EmbeddedRegistry:
+class EmbeddedRegistry(Registry):
     """A `Registry` that talks to a `RegistryServer`. Its thread keeps the session alive."""
 
     def __init__(self, endpoint: str, keys: Keys, timeout: float, on_change: Callable[[], None]) -> None:
-        self.leader: Leader | None = None
-        self.members: frozenset[str] = frozenset()
-        self.ended = False
         self.problem: str | None = f"the launcher's registry at {endpoint} does not answer"
-        self.notice: str | None = None
         self._endpoint, self._keys, self._on_change = endpoint, keys, on_change
         self._wire = Wire(keys.tag, _KINDS)
         self._context: Any = zmq.Context()

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import msgspec
-from kazoo.exceptions import KazooException, NoAuthError, NoNodeError
+from kazoo.exceptions import NoAuthError, NoNodeError
 from kazoo.handlers.threading import KazooTimeoutError
 
 from pscluster.common.errors import InputError
@@ -83,7 +83,7 @@ class JobEntryClient:
             yield
         except NoAuthError:
             raise Locked from None
-        except (KazooException, KazooTimeoutError):
+        except znodes.NO_ANSWER:
             raise Unavailable(f"ZooKeeper at {self._hosts} does not answer") from None
         except msgspec.DecodeError:
             raise InputError(

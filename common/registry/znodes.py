@@ -12,7 +12,8 @@ import threading
 from typing import Any
 
 from kazoo.client import KazooClient
-from kazoo.exceptions import NoAuthError, NodeExistsError, NoNodeError
+from kazoo.exceptions import KazooException, NoAuthError, NodeExistsError, NoNodeError
+from kazoo.handlers.threading import KazooTimeoutError
 from kazoo.hosts import collect_hosts
 from kazoo.retry import KazooRetry
 from kazoo.security import OPEN_ACL_UNSAFE, make_digest_acl
@@ -23,6 +24,7 @@ from pscluster.common.registry.base import Unavailable
 
 BASE = "/pscluster"
 ANSWER_SECONDS = 2.0
+NO_ANSWER = (KazooException, KazooTimeoutError)
 _USER = "pscluster"
 
 _quiet = logging.getLogger("pscluster.kazoo")

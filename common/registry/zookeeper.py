@@ -8,36 +8,25 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
-from kazoo.exceptions import (
-    BadVersionError,
-    KazooException,
-    NoAuthError,
-    NodeExistsError,
-    NoNodeError,
-)
-from kazoo.handlers.threading import KazooTimeoutError
+from kazoo.exceptions import BadVersionError, NoAuthError, NodeExistsError, NoNodeError
 
 from pscluster.common.net.keys import Keys
 from pscluster.common.protocol.view import View
 from pscluster.common.registry import znodes
-from pscluster.common.registry.base import Deposed, Leader, Unavailable
+from pscluster.common.registry.base import Deposed, Leader, Registry, Unavailable
 from pscluster.common.registry.znodes import BASE, answer
 
 _WIPED = "ZooKeeper has lost its data, and the job is not written there again yet"
 
 
-class ZooKeeperRegistry:
+class ZooKeeperRegistry(Registry):
     """A `Registry` in ZooKeeper. It owns the client, and a thread that keeps the job's nodes in order."""
 
     def __init__(
         self, hosts: str, job_id: str, keys: Keys, timeout: float, on_change: Callable[[], None]
     ) -> None:
-        self.leader: Leader | None = None
-        self.members: frozenset[str] = frozenset()
-        self.ended = False
         self._unreachable = f"ZooKeeper at {hosts} does not answer"
         self.problem: str | None = self._unreachable
-        self.notice: str | None = None
         self._root, self._timeout, self._on_change = f"{BASE}/{job_id}", timeout, on_change
         self._member = self._replaces = ""
         self._candidate: Leader | None = None
@@ -110,7 +99,7 @@ class ZooKeeperRegistry:
             yield
         except NoNodeError:
             raise Deposed from None
-        except (KazooException, KazooTimeoutError):
+        except znodes.NO_ANSWER:
             raise Unavailable(self._unreachable) from None
 
     def _watch_granted_timeout(self) -> None:
@@ -155,7 +144,7 @@ class ZooKeeperRegistry:
                 self.problem = f"{self._root} in ZooKeeper belongs to a job with another secret"
             except (NoNodeError, NodeExistsError):
                 self._cue.set()  # It changed under us.
-            except (KazooException, KazooTimeoutError):
+            except znodes.NO_ANSWER:
                 self.problem = self._unreachable
             except msgspec.DecodeError:
                 self.problem = f"{self._root} in ZooKeeper was written by another version of pscluster"

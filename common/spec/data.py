@@ -8,34 +8,39 @@ from pydantic import Field, model_validator
 
 from pscluster.common.errors import Key
 from pscluster.common.spec.base import Section
-from pscluster.common.spec.data_inheritance import INHERITED_KEYS, following
 from pscluster.common.spec.data_remote import RemoteFile, Text
 from pscluster.common.spec.data_source import (
     BYTES,
     FILE_KEYS,
+    IMAGE_KEYS,
     MAX_CLASSES,
-    NUMBER_OR_FILE,
     READING_KEYS,
     TESTING_KEYS,
     SourceSpec,
     height_and_width,
+    implied_format,
 )
 from pscluster.common.spec.validate import Refusal
 
-__all__ = [
-    "BYTES",
-    "FILE_KEYS",
-    "INHERITED_KEYS",
-    "MAX_CLASSES",
-    "NUMBER_OR_FILE",
-    "READING_KEYS",
-    "DataSpec",
-    "RemoteFile",
-    "SourceSpec",
-    "height_and_width",
-    "raw_sources",
-    "set_key",
-]
+__all__ = ["BYTES", "FILE_KEYS", "MAX_CLASSES", "READING_KEYS", "height_and_width"]
+"""These are not used here, but passed on."""
+
+# A test set takes a group from the training set unless it sets a key of that group.
+_INHERITED = (
+    ("scale",),
+    ("shape",),
+    ("classes",),
+    ("standardize", "standardise"),
+    ("mean",),
+    ("std",),
+    ("crop",),
+)
+_INHERITED_IN_ONE_FORMAT = (
+    ("columns", "ignore"),
+    *((key,) for key in ("label", "categorical", "indexed", "records", *IMAGE_KEYS)),
+    *((key,) for key in ("datasets", "window", "vocabulary")),
+)
+INHERITED_KEYS = frozenset(("format", "encoding")).union(*_INHERITED, *_INHERITED_IN_ONE_FORMAT)
 
 
 def raw_sources(data: Any) -> Iterator[tuple[Key, dict[str, Any]]]:
@@ -54,6 +59,35 @@ def raw_sources(data: Any) -> Iterator[tuple[Key, dict[str, Any]]]:
 def set_key(phase: str) -> Key:
     """Returns where a phase's set is, within the `data` section."""
     return (phase,) if phase in ("train", "test") else ("tests", phase)
+
+
+def _raw_format(raw: dict[str, Any]) -> Any:
+    file = raw.get("path") or raw.get("inputs")
+    name = file.get("url") if isinstance(file, dict) else file
+    return raw.get("format") or implied_format(str(name[0] if isinstance(name, list) and name else name), raw)
+
+
+def _following(train: Any, test: Any) -> Any:
+    """Returns the raw test set with the keys that it takes from the training set.
+
+    Otherwise a test set could be prepared differently by an oversight, and give wrong metrics silently.
+    """
+    if not (isinstance(train, dict) and isinstance(test, dict)):
+        return test
+    groups: list[tuple[str, ...]] = list(_INHERITED)
+    if train.get("path") is not None and test.get("path") is not None:
+        kind, own = _raw_format(train), _raw_format(test)
+        if own is None and kind is not None and "format" not in test:
+            test = {"format": kind, **test}
+        if own in (None, kind or "csv"):
+            groups += [*_INHERITED_IN_ONE_FORMAT, *([("encoding",)] if kind == "text" else [])]
+    unset = [key for group in groups if not any(key in test for key in group) for key in group]
+    test = {**{key: train[key] for key in unset if key in train}, **test}
+    if isinstance(train.get("extra"), dict) and isinstance(test.get("extra"), dict):
+        test["extra"] = {
+            name: _following(train["extra"].get(name), raw) for name, raw in test["extra"].items()
+        }
+    return test
 
 
 class DataSpec(Section):
@@ -93,9 +127,9 @@ class DataSpec(Section):
             return raw
         raw, train = dict(raw), raw.get("train")
         if "test" in raw:
-            raw["test"] = following(train, raw["test"])
+            raw["test"] = _following(train, raw["test"])
         if isinstance(raw.get("tests"), dict):
-            raw["tests"] = {name: following(train, test) for name, test in raw["tests"].items()}
+            raw["tests"] = {name: _following(train, test) for name, test in raw["tests"].items()}
         return raw
 
     def _check_test(self, phase: str, test: SourceSpec) -> None:

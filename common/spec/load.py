@@ -11,7 +11,8 @@ from pydantic import BaseModel
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.spec import bundled
-from pscluster.common.spec.data import FILE_KEYS, INHERITED_KEYS, NUMBER_OR_FILE, raw_sources
+from pscluster.common.spec.data import INHERITED_KEYS, raw_sources
+from pscluster.common.spec.data_source import FILE_KEYS, NUMBER_OR_FILE
 from pscluster.common.spec.document import MAX_BYTES, Document, YamlError, dotted, dump_yaml, parse_yaml
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.overrides import apply_overrides

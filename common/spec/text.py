@@ -68,8 +68,11 @@ def glimpse(start: bytes) -> str:
     return text
 
 
-def read_text_file(path: Path | str, limit: int, what: str) -> str:
-    """Returns the text of a file of at most `limit` bytes, the limit for `what`. Raises InputError."""
+def read_text_file(path: Path | str, limit: int, what: str, *, named: str = "", cure: str = "") -> str:
+    """Returns the text of a file of at most `limit` bytes, the limit for `what`. Raises InputError.
+
+    If the file cannot be read, the message calls it `named`, and ends with `cure`.
+    """
     try:
         with open(path, "rb") as file:
             data = file.read(limit + 1)
@@ -77,7 +80,7 @@ def read_text_file(path: Path | str, limit: int, what: str) -> str:
             raise InputError(f"{path} is larger than {limit >> 20} MiB, the limit for {what}")
         return decode(data)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise InputError(f"cannot read {named or path}: {error.strerror}{cure}") from None
     except NotText as error:
         raise InputError(f"{path} {error}") from None
 

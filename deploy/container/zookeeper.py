@@ -10,13 +10,19 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from kazoo.exceptions import KazooException
-from kazoo.handlers.threading import KazooTimeoutError
 
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.net.keys import Keys, new_secret
-from pscluster.common.registry.znodes import ANSWER_SECONDS, BASE, answer, close_client, make_client
+from pscluster.common.registry.znodes import (
+    ANSWER_SECONDS,
+    BASE,
+    NO_ANSWER,
+    answer,
+    close_client,
+    make_client,
+)
 from pscluster.deploy.cli import run
+from pscluster.deploy.membership.private_zookeeper import DEBIAN_JAR, JAVA_OPTIONS, MAIN
 from pscluster.deploy.stop_signals import on_stop_signals
 
 PORT = 2181
@@ -24,13 +30,8 @@ IDLE_SECONDS = 130.0
 """How long ZooKeeper waits for any member. It is a little longer than members wait for a coordinator."""
 GRACE_SECONDS = 3.0
 """The time for members to close their sessions, or for a coordinator to replace a dead run by its own."""
-_JAVA = ("java", "-Xmx256m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
-_MAIN = (
-    "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",
-    "-cp",
-    "/usr/share/java/zookeeper.jar:/usr/share/java/slf4j-simple.jar",
-    "org.apache.zookeeper.server.quorum.QuorumPeerMain",
-)
+_QUIET = "-Dorg.slf4j.simpleLogger.defaultLogLevel=error"
+_CLASS_PATH = f"{DEBIAN_JAR}:/usr/share/java/slf4j-simple.jar"
 _SETTINGS = {
     "tickTime": 200,
     "maxSessionTimeout": 3_600_000,
@@ -62,7 +63,7 @@ class JobWatch:
 
     def reason_to_end(self) -> str | None:
         now = time.monotonic()
-        with contextlib.suppress(OSError, KazooException, KazooTimeoutError):
+        with contextlib.suppress(OSError, *NO_ANSWER):
             jobs = answer(self._client.exists_async(BASE))
             changes = jobs.cversion if jobs else 0
             if self._changes_at_start is None:
@@ -93,7 +94,7 @@ def command(
         raise InputError(f"cannot write to {data}: {error.strerror}; choose another --data") from None
     client = make_client(f"127.0.0.1:{PORT}", Keys(new_secret(), "watch"), 3.0)
     watch = JobWatch(client)
-    server = subprocess.Popen([*_JAVA, *_MAIN, str(config)])
+    server = subprocess.Popen(["java", *JAVA_OPTIONS, _QUIET, "-cp", _CLASS_PATH, MAIN, str(config)])
     try:
         print(f"ZooKeeper starts on port {PORT}", flush=True)
         if one_job:

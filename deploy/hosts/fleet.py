@@ -21,7 +21,7 @@ from pscluster.deploy.hosts.preflight import Survey
 from pscluster.deploy.hosts.supervisor_link import RemoteTerms, SupervisorLink
 from pscluster.deploy.placement import multi_host
 from pscluster.deploy.placement.devices import Devices
-from pscluster.deploy.placement.host_entry import HostEntry
+from pscluster.deploy.placement.multi_host import HostEntry
 from pscluster.deploy.placement.one_host import Deployment, Slot
 from pscluster.deploy.supervise.orders import Enter, Order
 from pscluster.worker.data.fetch.files import blame, reading

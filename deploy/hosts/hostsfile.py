@@ -9,9 +9,9 @@ from typing import Any
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.cluster import MAX_MEMBERS
-from pscluster.common.spec.text import decode
+from pscluster.common.spec.text import read_text_file
 from pscluster.common.spec.validate import suggest
-from pscluster.deploy.placement.host_entry import HostEntry
+from pscluster.deploy.placement.multi_host import HostEntry
 
 MAX_BYTES = 1 << 20
 _SHOWN_FAULTS = 10
@@ -29,7 +29,9 @@ def read_hosts(path: Path) -> list[HostEntry]:
     """Returns the hosts in the file's order. Raises InputError, with the file and line of each fault."""
     entries: dict[str, HostEntry] = {}
     faults = []
-    for number, line in enumerate(_read(path).split("\n"), 1):
+    cure = "; --hosts takes a file with one host a line"
+    text = read_text_file(path, MAX_BYTES, "a hosts file", named=f"the hosts file {path}", cure=cure)
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             for entry in _parse(line, f"{path}:{number}"):
                 key = entry.label.lower()
@@ -45,21 +47,6 @@ def read_hosts(path: Path) -> list[HostEntry]:
     if len(entries) > MAX_MEMBERS:
         raise InputError(f"{path} names {len(entries):,} hosts, and a job takes at most {MAX_MEMBERS:,}")
     return list(entries.values())
-
-
-def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"is larger than {MAX_BYTES >> 20} MiB, the limit for a hosts file")
-        return decode(data)
-    except OSError as error:
-        raise InputError(
-            f"cannot read the hosts file {path}: {error.strerror}; --hosts takes a file with one host a line"
-        ) from None
-    except ValueError as error:
-        raise InputError(f"{path} {error}") from None
 
 
 def _words(line: str) -> list[str]:

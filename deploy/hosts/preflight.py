@@ -15,7 +15,7 @@ from pscluster.deploy.hosts.errands import Errand, run_errands
 from pscluster.deploy.hosts.hostsfile import port_or_count, read_hosts
 from pscluster.deploy.hosts.probe import Facts, Findings, Question
 from pscluster.deploy.hosts.routes import HostRoute, quote
-from pscluster.deploy.placement.host_entry import HostEntry
+from pscluster.deploy.placement.multi_host import HostEntry
 from pscluster.worker.tools.terminal import Tell
 
 DATA_SECONDS = 3600.0

@@ -2,17 +2,17 @@
 
 import contextlib
 import os
+import queue
 import socket
 import sys
 import tempfile
-import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from pscluster.common.errors import InputError, Key
-from pscluster.deploy.framing import READ_BYTES, FrameDecoder, frame, write_all
+from pscluster.deploy.framing import frame, listen, write_all
 from pscluster.deploy.hosts.addresses import is_loopback, is_own, own_address, resolve, zookeeper_problem
 from pscluster.deploy.hosts.wheel import code_digest
 from pscluster.deploy.placement.devices import Devices, look
@@ -185,34 +185,18 @@ def _findings(question: Question) -> Findings:
     )
 
 
-def _read_question() -> Question:
-    decoder = FrameDecoder(Question)
-    while data := os.read(0, READ_BYTES):
-        for question in decoder.feed(data):
-            return question
-    sys.exit(1)
-
-
-def _answer(value: Facts | Findings) -> None:
-    write_all(1, frame(value))
-
-
-def _end_with_input() -> None:
-    while os.read(0, 4096):
-        pass
-    os._exit(1)
-
-
 def main() -> None:
-    question = _read_question()
-    threading.Thread(target=_end_with_input, daemon=True).start()
-    _answer(facts := _facts(question))
+    questions: queue.SimpleQueue[Question] = queue.SimpleQueue()
+    listen(Question, questions.put)
+    question = questions.get()
+    write_all(1, frame(facts := _facts(question)))
     if question.job and (facts.devices.gpus or not question.only_with_gpu):
         try:
-            _answer(_findings(question))
+            findings = _findings(question)
         except InputError as error:
             # A file's name need not be valid text, and a message's strings must be.
-            _answer(Findings(problem=str(error).encode(errors="replace").decode(), key=error.key))
+            findings = Findings(problem=str(error).encode(errors="replace").decode(), key=error.key)
+        write_all(1, frame(findings))
     os._exit(0)
 
 

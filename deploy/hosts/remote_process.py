@@ -18,7 +18,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -187,6 +187,15 @@ class RemoteProcess:
             child.discard()
             self._closed.wait(pause * random.uniform(0.5, 1.5))
             pause = min(2 * pause, TURN_SECONDS)
+
+
+def end_all(processes: Collection[RemoteProcess]) -> None:
+    """Closes each program's input, and kills those that have not exited `EXIT_SECONDS` later."""
+    for process in processes:
+        process.release()
+    deadline = time.monotonic() + EXIT_SECONDS
+    for process in processes:
+        process.close(max(0.0, deadline - time.monotonic()))
 
 
 def _await_login(child: "_LocalProcess", said: deque[str], deadline: float) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pscluster.common.errors import InputError
-from pscluster.deploy.placement.host_entry import HostEntry
+from pscluster.deploy.placement.multi_host import HostEntry
 
 SHELL = ("sh", "-c", 'read -r _ps_line && eval "$_ps_line"')
 CONNECT_SECONDS = 10

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pscluster.common.errors import InputError
 from pscluster.common.spec.cluster import MAX_MEMBERS
 from pscluster.deploy.hosts.routes import SHELL, HostRoute
-from pscluster.deploy.placement.host_entry import HostEntry
+from pscluster.deploy.placement.multi_host import HostEntry
 
 NODES = "SLURM_JOB_NODELIST"
 _PART = r"(?:[A-Za-z0-9_.-]|\[[0-9]+(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*\])+"

@@ -31,7 +31,7 @@ class RemoteTerms:
 class SupervisorLink:
     """Starts a host's supervisor, again if need be, and passes orders to it and reports from it.
 
-    It owns the current supervisor's process. The launcher's monitor calls it, and only `wait` blocks.
+    It owns the current supervisor's process. The launcher's monitor calls it, and no method blocks.
     """
 
     def __init__(
@@ -44,13 +44,13 @@ class SupervisorLink:
     ) -> None:
         self.name, self.members = name, tuple(members)
         self._route, self._python, self._terms = route, python, terms
-        self._process: RemoteProcess | None = None
+        self.process: RemoteProcess | None = None
 
     def start(self, members: Sequence[NodeConfig], deliver: Deliver) -> None:
         """Starts a supervisor that runs `members`. `deliver` is called from another thread."""
         take, setup = functools.partial(self._take, deliver), self._terms.setup() if self._terms else ()
         if terms := self._terms:
-            self._process = RemoteProcess(
+            self.process = RemoteProcess(
                 self._route,
                 Report,
                 take,
@@ -60,19 +60,19 @@ class SupervisorLink:
                 heartbeat_seconds=min(PING_SECONDS, terms.patience / 4),
             )
         else:
-            self._process = RemoteProcess(self._route, Report, take)
+            self.process = RemoteProcess(self._route, Report, take)
         # -P keeps the user's folder, which may hold a numpy.py or a queue.py, off the module path.
         agent = f"{quote(self._python)} -P -m pscluster.deploy.supervise.agent"
         # With one hash seed, a set of strings has one order on all hosts and after a resume.
         script = f'export PYTHONHASHSEED="${{PYTHONHASHSEED:-0}}"; exec {agent}'
-        self._process.start(script, itertools.chain(setup, [StartMembers(list(members))]))
+        self.process.start(script, itertools.chain(setup, [StartMembers(list(members))]))
 
     def _take(self, deliver: Deliver, news: Report | str | ProcessEnd) -> None:
-        assert self._process
+        assert self.process
         if isinstance(news, Pong) and self._terms:
-            self._process.set_patience(self._terms.patience)
+            self.process.set_patience(self._terms.patience)
         elif isinstance(news, ProcessEnd):
-            if news.error and self._process.began_at is None:
+            if news.error and self.process.began_at is None:
                 deliver(self, f"cannot start its supervisor: {news.error}")
             elif news.error:
                 deliver(self, f"{news.error}, so the connection is given up")
@@ -81,15 +81,5 @@ class SupervisorLink:
             deliver(self, news)
 
     def order(self, order: Order) -> None:
-        if self._process:
-            self._process.send(order)
-
-    def release(self) -> None:
-        """Closes the supervisor's input, on which it kills its members and exits."""
-        if self._process:
-            self._process.release()
-
-    def wait(self, seconds: float) -> None:
-        """Gives the supervisor `seconds` to exit, and then ends the connection by force."""
-        if self._process:
-            self._process.close(seconds)
+        if self.process:
+            self.process.send(order)

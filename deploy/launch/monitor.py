@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.hosts.supervisor_link import SupervisorLink
 from pscluster.deploy.launch.follower import POLL_SECONDS, Follower
-from pscluster.deploy.launch.outputs import JobOutputs
+from pscluster.deploy.launch.outputs import HostOutputs, store_outputs
 from pscluster.deploy.launch.supervisors import Supervisors
 from pscluster.deploy.launch.transcript import Transcript, append_event
 from pscluster.deploy.status.client import Status
@@ -70,7 +70,8 @@ class Monitor:
         self._follower, self._folder, self._cluster = follower, follower.folder, cluster
         self._supervisors = Supervisors(links, self._folder, cluster.max_restarts, self._deliver)
         self._transcript = Transcript(self._folder, follower.display)
-        self._outputs = JobOutputs(links if script else (), self._folder)
+        writing = [link for link in links if script and any(c.role == "worker" for c in link.members)]
+        self._outputs = {link: HostOutputs(link, self._folder) for link in writing}
         self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
         self._roles = {config.name: config.role for link in links for config in link.members}
         self._living = set(self._roles)
@@ -113,10 +114,10 @@ class Monitor:
 
     def _deliver(self, link: SupervisorLink, news: Report | str | None) -> None:
         """Runs in the link's thread. Files are written there, so that a slow disk holds their sender back."""
-        if isinstance(news, Entered | FilePiece | Collected):
-            self._outputs.take(link, news)
-        else:
+        if not isinstance(news, Entered | FilePiece | Collected):
             self._news.put((link, news))
+        elif link in self._outputs:
+            self._outputs[link].take(news)
 
     def _take(self, news: News) -> None:
         match news:
@@ -153,7 +154,8 @@ class Monitor:
                 self._note_refusal(exited)
             case (SupervisorLink() as link, None):
                 self._supervisors.note_gone(link)
-                self._outputs.give_up(link)
+                if link in self._outputs:
+                    self._outputs[link].give_up()
 
     def _bring_outputs(self) -> None:
         """Waits for the files that a script wrote on its hosts, unless the user asks again to stop."""
@@ -161,15 +163,16 @@ class Monitor:
             self._take_late(self._news.get())
         self._follower.show_events()
         if not self._hurried:
-            self._outputs.ask(self._supervisors.reconnect)
+            for outputs in self._outputs.values():
+                outputs.ask(self._supervisors.reconnect)
         display, tell_at = self._follower.display, time.monotonic() + 2
-        while not self._hurried and (late := self._outputs.awaited()):
+        while not self._hurried and (late := [k.name for k, own in self._outputs.items() if own.under_way]):
             if time.monotonic() > tell_at:
                 tell_at = math.inf
                 display.line(f"waiting for the script's files from {', '.join(late)}", error=True)
             with contextlib.suppress(queue.Empty):
                 self._take_late(self._news.get(timeout=0.02))
-        for notice in self._outputs.store(self._follower.job_id, self._follower.chief):
+        for notice in store_outputs(self._outputs, self._folder, self._follower.job_id, self._follower.chief):
             display.line(notice, error=True)
 
     def _on_output(self, name: str, line: str) -> None:

@@ -4,12 +4,12 @@ import contextlib
 import filecmp
 import math
 import os
+import secrets
 import shutil
 import stat
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,45 +22,66 @@ SILENCE_SECONDS = 15.0
 """A host that sends nothing for so long keeps its files."""
 
 
-@dataclass
 class _Load:
-    """The files of one work folder. They wait under a hidden name until all have come."""
+    """The files of one work folder. They wait under a hidden name in the run's folder until all have come."""
 
-    staging: Path
-    name: bytes = b""
-    file: BinaryIO | None = None
-    links: dict[Path, bytes] = field(default_factory=dict)
-    """The links and their destinations. They are made last, so that no file is written through one."""
-    problem: str = ""
+    def __init__(self, folder: RunFolder) -> None:
+        self._staging = folder.path / f".outputs-{secrets.token_hex(4)}"
+        self._name = b""
+        self._file: BinaryIO | None = None
+        self._links: dict[Path, bytes] = {}
+        """The links and their destinations. They are made last, so that no file is written through one."""
+        self.problem = ""
+        """Why the files cannot be stored. After the first problem, nothing more is written."""
 
     def add(self, piece: FilePiece) -> None:
+        if not self.problem:
+            with self._noting_problem():
+                self._write(piece)
+
+    def put_in(self, target: Path) -> None:
+        if not self.problem:
+            with self._noting_problem():
+                self._close()
+                for path, destination in self._links.items():
+                    path.symlink_to(os.fsdecode(destination))
+                _merge(self._staging, target)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._close()
+        shutil.rmtree(self._staging, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _noting_problem(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.problem = error.strerror or str(error)
+
+    def _write(self, piece: FilePiece) -> None:
         relative = Path(os.fsdecode(piece.name))
         if relative.is_absolute() or ".." in relative.parts:
             raise OSError(0, "a name leads out of the folder")
-        path = self.staging / relative
-        if piece.name != self.name:
-            self.close()
-            self.name = piece.name
+        path = self._staging / relative
+        if piece.name != self._name:
+            self._close()
+            self._name = piece.name
+            self._staging.mkdir(mode=0o700, exist_ok=True)
             path.parent.mkdir(parents=True, exist_ok=True)
             if stat.S_ISLNK(piece.mode):
-                self.links[path] = piece.data
+                self._links[path] = piece.data
                 return
-            self.file = open(os.open(path, os.O_WRONLY | os.O_CREAT, piece.mode & 0o777 | 0o600), "wb")  # noqa: SIM115
-        if self.file:
-            self.file.write(piece.data)
+            self._file = open(os.open(path, os.O_WRONLY | os.O_CREAT, piece.mode & 0o777 | 0o600), "wb")  # noqa: SIM115
+        if self._file:
+            self._file.write(piece.data)
 
-    def close(self) -> None:
-        file, self.file = self.file, None
+    def _close(self) -> None:
+        file, self._file = self._file, None
         if file:
             with file:
                 file.flush()
                 os.fsync(file.fileno())
-
-    def put_in(self, target: Path) -> None:
-        self.close()
-        for path, destination in self.links.items():
-            path.symlink_to(os.fsdecode(destination))
-        _merge(self.staging, target)
 
 
 def _is_folder(path: Path) -> bool:
@@ -81,17 +102,17 @@ def _merge(source: Path, target: Path) -> None:
         source.rename(target)
 
 
-class _HostOutputs:
+class HostOutputs:
     """Receives one host's files, and owns them until they are stored.
 
-    `JobOutputs` calls it, and `take` runs in the thread of the host's link.
+    The monitor calls it, and `take` runs in the thread of the host's link.
     """
 
     def __init__(self, host: SupervisorLink, folder: RunFolder) -> None:
         self.host, self._folder = host, folder
         self._places: list[str] = []
         """The work folders that the host's supervisors have made. A new one follows each lost supervisor."""
-        self._loads: dict[str, _Load] = {}
+        self._loads: dict[str, _Load] = defaultdict(lambda: _Load(folder))
         self._answer: Collected | None = None
         self._heard_at = -math.inf
 
@@ -105,16 +126,10 @@ class _HostOutputs:
         elif isinstance(news, Collected):
             self._answer = news
         elif news.folder in self._places:
-            load = self._loads.setdefault(news.folder, _Load(Path()))
-            try:
-                if not load.name and not load.problem:
-                    load.staging = Path(tempfile.mkdtemp(prefix=".outputs-", dir=self._folder.path))
-                if not load.problem:
-                    load.add(news)
-            except OSError as error:
-                load.problem = error.strerror or str(error)
+            self._loads[news.folder].add(news)
 
     def ask(self, reconnect: Callable[[SupervisorLink], None]) -> None:
+        """Asks the host for its files. `reconnect` must give it a supervisor if it has none."""
         if self._places:
             reconnect(self.host)
             self.host.order(Collect())
@@ -138,59 +153,28 @@ class _HostOutputs:
             load, newest = self._loads[place], number == len(places)
             own = name.replace("/", "_") + ("" if newest else f"-earlier-{number}")
             target = top if chief and newest else top / own
-            try:
-                if self._answer and not load.problem:
-                    load.put_in(target)
-                    notices.append(f"the files that the script wrote on {name} are in {target}")
-                    if place not in problems:
-                        self.host.order(Clear(place))
-            except OSError as error:
-                load.problem = error.strerror or str(error)
+            if self._answer:
+                load.put_in(target)
             if load.problem:
                 problems[place] = load.problem
-            if load.staging.name:
-                with contextlib.suppress(OSError):
-                    load.close()
-                shutil.rmtree(load.staging, ignore_errors=True)
+            elif self._answer:
+                notices.append(f"the files that the script wrote on {name} are in {target}")
+                if place not in problems:
+                    self.host.order(Clear(place))
+            load.discard()
         return notices + [
             f"what the script wrote on {name} was not all brought back ({why}); it stays there in {place}"
             for place, why in problems.items()
         ]
 
 
-class JobOutputs:
-    """Collects the script's files from every host that has a worker. The monitor calls it."""
-
-    def __init__(self, links: Sequence[SupervisorLink], folder: RunFolder) -> None:
-        self._folder = folder
-        self._hosts = {
-            link: _HostOutputs(link, folder)
-            for link in links
-            if any(config.role == "worker" for config in link.members)
-        }
-
-    def take(self, link: SupervisorLink, news: Entered | FilePiece | Collected) -> None:
-        if link in self._hosts:
-            self._hosts[link].take(news)
-
-    def ask(self, reconnect: Callable[[SupervisorLink], None]) -> None:
-        """Asks the hosts for their files. `reconnect` must give a host a supervisor if it has none."""
-        for outputs in self._hosts.values():
-            outputs.ask(reconnect)
-
-    def give_up(self, link: SupervisorLink) -> None:
-        if link in self._hosts:
-            self._hosts[link].give_up()
-
-    def awaited(self) -> list[str]:
-        """Returns the names of the hosts that are still sending."""
-        return [link.name for link, outputs in self._hosts.items() if outputs.under_way]
-
-    def store(self, job_id: str, chief: str) -> Iterator[str]:
-        """Puts the files in place, with those of the `chief` worker's host at the top. Yields notices."""
-        top = self._folder.outputs
-        if top.exists() and (self._folder.read_result() or {"state": "failed"})["state"] == "failed":
-            top /= f"failed-{job_id}"  # The files of the run before this resume stay as they are.
-        host_of = {config.name: link for link in self._hosts for config in link.members}
-        for link, outputs in self._hosts.items():
-            yield from outputs.store(top, chief=link is host_of.get(chief, next(iter(self._hosts))))
+def store_outputs(
+    hosts: Mapping[SupervisorLink, HostOutputs], folder: RunFolder, job_id: str, chief: str
+) -> Iterator[str]:
+    """Puts the files in place, with those of the `chief` worker's host at the top. Yields notices."""
+    top = folder.outputs
+    if top.exists() and (folder.read_result() or {"state": "failed"})["state"] == "failed":
+        top /= f"failed-{job_id}"  # The files of the run before this resume stay as they are.
+    host_of = {config.name: link for link in hosts for config in link.members}
+    for link, outputs in hosts.items():
+        yield from outputs.store(top, chief=link is host_of.get(chief, next(iter(hosts))))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from pscluster.common.node import NodeConfig
 from pscluster.common.stored.runfolder import RunFolder
+from pscluster.deploy.hosts.remote_process import end_all
 from pscluster.deploy.hosts.supervisor_link import Deliver, SupervisorLink
 from pscluster.deploy.launch.transcript import append_event
 
@@ -15,7 +16,6 @@ STEADY_SECONDS = 30.0
 """A supervisor that has run so long has earned its restarts back."""
 RETRY_SECONDS = 10.0
 """The longest pause between two attempts to reach a lost host."""
-EXIT_SECONDS = 2.0
 
 
 class Supervisors:
@@ -82,11 +82,7 @@ class Supervisors:
 
     def close(self) -> None:
         """Ends every supervisor, and with it its members."""
-        for link in self._links:
-            link.release()
-        deadline = time.monotonic() + EXIT_SECONDS
-        for link in self._links:
-            link.wait(max(0.0, deadline - time.monotonic()))
+        end_all([link.process for link in self._links if link.process])
 
     def _start(self, link: SupervisorLink, members: Sequence[NodeConfig]) -> None:
         self._began[link] = time.monotonic()

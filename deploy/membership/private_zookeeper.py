@@ -1,7 +1,7 @@
 """A ZooKeeper for one job. A keeper process restarts it, and removes it when the launcher goes."""
 
 import contextlib
-import ctypes
+import functools
 import os
 import select
 import shutil
@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pscluster.common.errors import InputError
+from pscluster.deploy.stop_signals import die_with
 
-_MAIN = "org.apache.zookeeper.server.quorum.QuorumPeerMain"
-_JAVA_OPTIONS = ("-Xmx256m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
-_DEBIAN_JAR = Path("/usr/share/java/zookeeper.jar")
-_SET_PARENT_DEATH_SIGNAL = 1
+MAIN = "org.apache.zookeeper.server.quorum.QuorumPeerMain"
+JAVA_OPTIONS = ("-Xmx256m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
+DEBIAN_JAR = Path("/usr/share/java/zookeeper.jar")
 MAX_QUICK_DEATHS = 3
 STEADY_SECONDS = 10.0
 
@@ -29,7 +29,7 @@ def _class_path() -> str | None:
     home = os.environ.get("ZOOKEEPER_HOME")
     if home:
         return f"{home}/lib/*:{home}/*" if any(Path(home).glob("**/zookeeper*.jar")) else None
-    return str(_DEBIAN_JAR) if _DEBIAN_JAR.exists() else None
+    return str(DEBIAN_JAR) if DEBIAN_JAR.exists() else None
 
 
 def find() -> list[str]:
@@ -39,7 +39,7 @@ def find() -> list[str]:
     )
     class_path = _class_path()
     if java and class_path:
-        return [java, *_JAVA_OPTIONS, "-cp", class_path, _MAIN, "zoo.cfg"]
+        return [java, *JAVA_OPTIONS, "-cp", class_path, MAIN, "zoo.cfg"]
     lack = "Java is not on the PATH" if class_path else "this machine has none"
     if not class_path and os.environ.get("ZOOKEEPER_HOME"):
         lack = f"ZOOKEEPER_HOME={os.environ['ZOOKEEPER_HOME']} holds no zookeeper*.jar"
@@ -94,11 +94,6 @@ def private_zookeeper(command: list[str], address: str, session_timeout: float, 
                 keeper.wait()
 
 
-def _die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-
-
 def _keep(config: str, command: list[str]) -> None:
     """Runs ZooKeeper until this process's input ends, and restarts it if it dies.
 
@@ -108,12 +103,10 @@ def _keep(config: str, command: list[str]) -> None:
         signal.signal(number, lambda *_: None)
     with tempfile.TemporaryDirectory(prefix="pscluster-zookeeper-") as folder:
         Path(folder, "zoo.cfg").write_text(config)
-        deaths = 0
+        deaths, tie = 0, functools.partial(die_with, os.getpid(), "java")
         while deaths <= MAX_QUICK_DEATHS:
             began = time.monotonic()
-            server = subprocess.Popen(
-                command, cwd=folder, stdin=subprocess.DEVNULL, preexec_fn=_die_with_parent
-            )
+            server = subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, preexec_fn=tie)
             try:
                 while server.poll() is None:
                     if select.select([0], [], [], 0.2)[0]:

@@ -49,11 +49,11 @@ class Ticket(msgspec.Struct, frozen=True):
 
 
 @contextlib.contextmanager
-def _private_draft(path: Path, data: bytes, mode: int = 0o600) -> Iterator[Path]:
+def _private_draft(path: Path, data: bytes) -> Iterator[Path]:
     """Yields a complete file beside `path` that was never open to other users."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(data)
         yield draft
     finally:
@@ -115,16 +115,12 @@ def check_name(name: str, place: str) -> str:
     return name
 
 
-def default_secret_file() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "pscluster", "secret")
-
-
-def ensure_secret(path: Path, mode: int = 0o600) -> None:
+def _ensure_secret(path: Path) -> None:
     """Makes a random secret unless there is one. Of several that try at once, one wins. Raises OSError."""
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (
-            _private_draft(path, f"{new_secret()}\n".encode(), mode) as draft,
+            _private_draft(path, f"{new_secret()}\n".encode()) as draft,
             contextlib.suppress(FileExistsError),
         ):
             os.link(draft, path)
@@ -139,11 +135,12 @@ def find_secret(file: Path | None) -> tuple[str, str]:
     if file and given is not None:
         raise InputError(f"both --secret-file and ${SECRET_VARIABLE} give a secret; drop one")
     if given is None:
-        path = file or default_secret_file()
+        home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        path = file or Path(home, "pscluster", "secret")
         source = str(path)
         try:
             if file is None:
-                ensure_secret(path)
+                _ensure_secret(path)
             given = _read(path).decode("ascii", errors="backslashreplace")
         except OSError as error:
             raise InputError(

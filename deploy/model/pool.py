@@ -22,7 +22,7 @@ from pscluster.common.model.tensors import Floats
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.hosts import preflight, routes
 from pscluster.deploy.hosts.hostsfile import read_hosts
-from pscluster.deploy.hosts.remote_process import EXIT_SECONDS, ProcessEnd, RemoteProcess
+from pscluster.deploy.hosts.remote_process import ProcessEnd, RemoteProcess, end_all
 from pscluster.deploy.model import scorer_messages as messages
 from pscluster.deploy.model.device_option import gpus_for
 from pscluster.deploy.model.scorer_messages import Packed
@@ -182,11 +182,7 @@ class ScorerPool:
                     self._hear()
                 yield self._waiting.pop(due)
         finally:
-            for scorer in self._living:
-                scorer.process.release()
-            deadline = time.monotonic() + EXIT_SECONDS
-            for scorer in self._living:
-                scorer.process.close(max(0.0, deadline - time.monotonic()))
+            end_all([scorer.process for scorer in self._living])
 
     def _opening(self, setup: messages.Setup, place: ScorerSlot) -> Iterator[messages.Order]:
         patience = None if place.route.via == "local" else self._cluster.recovery_timeout

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import queue
-import select
 import tempfile
 import threading
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.spec.model import ModelSpec
-from pscluster.deploy.framing import READ_BYTES, FrameDecoder, frame, write_all
+from pscluster.deploy.framing import frame, listen, write_all
 from pscluster.deploy.model import scorer_messages as messages
 from pscluster.deploy.model.scorer_messages import Batch, Done, Packed, ScorerBeat, Setup, Weights
 from pscluster.worker.engine.devices import open_device
@@ -24,21 +23,6 @@ from pscluster.worker.engine.graph.plugins import load_plugins
 from pscluster.worker.tools.predict.scorer import Scorer, Task
 
 FIRST_WORD_SECONDS = 120.0
-
-
-def _listen(orders: "queue.SimpleQueue[messages.Order]") -> None:
-    """Queues the orders as they come. It ends the whole process when the input ends or stays silent."""
-    decoder = FrameDecoder(messages.Order)
-    patience: float | None = FIRST_WORD_SECONDS
-    try:
-        while select.select([0], [], [], patience)[0] and (data := os.read(0, READ_BYTES)):
-            for order in decoder.feed(data):
-                if isinstance(order, Setup):
-                    patience = order.patience
-                if not isinstance(order, ScorerBeat):
-                    orders.put(order)
-    finally:
-        os._exit(0)
 
 
 def _speak(output: int, reports: "queue.SimpleQueue[messages.Report]") -> None:
@@ -79,12 +63,12 @@ def main() -> None:
     os.dup2(2, 1)  # A library's or a plugin's print must not get among the frames.
     orders: queue.SimpleQueue[messages.Order] = queue.SimpleQueue()
     reports: queue.SimpleQueue[messages.Report] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(orders,), daemon=True).start()
+    listen(messages.Order, orders.put, FIRST_WORD_SECONDS)
     speaker = threading.Thread(target=_speak, args=(output, reports), daemon=True)
     speaker.start()
     try:
         while True:
-            match orders.get():  # `_listen` keeps the deadline.
+            match orders.get():  # `listen` keeps the deadline.
                 case Setup() as setup:
                     scorer = _open(setup)
                 case Weights(start, values, last):

@@ -19,8 +19,7 @@ from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.model.device_option import gpus_for
 from pscluster.deploy.options import ScoringOptions
-from pscluster.deploy.stop_signals import ECHO_SECONDS
-from pscluster.deploy.supervise.member import die_with
+from pscluster.deploy.stop_signals import ECHO_SECONDS, die_with
 from pscluster.worker.tools.measure.timeline import TracedMember, chrome_trace, clock_offsets, read_members
 from pscluster.worker.tools.opened_model import OpenedModel
 from pscluster.worker.tools.output_file import check_spared, replacing

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import msgspec
 
 from pscluster.common.errors import InputError, JobFailed
-from pscluster.deploy.supervise.member import die_with
+from pscluster.deploy.stop_signals import STOP_SIGNALS, die_with
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ def in_fork(function: Callable[[], T], kind: Any) -> T:
 def _answer(function: Callable[[], object], writer: int, parent: int) -> NoReturn:
     try:
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)  # The parent decides.
         die_with(parent, "ps-check")
         outcome: tuple[int, object]

@@ -3,13 +3,12 @@
 import dataclasses
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pscluster.common.errors import InputError
 from pscluster.common.host.gpus import Gpu
 from pscluster.common.spec.cluster import MAX_MEMBERS, ClusterSpec
 from pscluster.deploy.placement.devices import Devices
-from pscluster.deploy.placement.host_entry import HostEntry
 from pscluster.deploy.placement.one_host import (
     Deployment,
     Slot,
@@ -20,6 +19,37 @@ from pscluster.deploy.placement.one_host import (
 )
 
 UNKNOWN_DEVICE = "auto"
+
+
+@dataclasses.dataclass(frozen=True)
+class HostEntry:
+    """All that a file says about one host. None leaves the choice to the job and the host's GPUs."""
+
+    name: str
+    place: str
+    """Where it was first named, as `hosts.txt:3`."""
+    user: str | None = None
+    port: int | None = None
+    workers: int | None = None
+    servers: int | None = None
+    gpus: tuple[int, ...] | None = None
+    python: str | None = None
+    addr: str | None = None
+    data: str | None = None
+    doubtful: int = dataclasses.field(default=0, compare=False)
+    """A count without a key, as in `node1:48`, that may be a port. The host must have as many cores."""
+    het_group: int | None = None
+    """The part of a heterogeneous Slurm job that has this node."""
+    alias: str | None = None
+    """The label of a node that an earlier part of such a job has too."""
+
+    @property
+    def label(self) -> str:
+        """The host's name in messages.
+
+        It includes the port, since forwarded ports make one name stand for several machines.
+        """
+        return f"{self.name}-{self.port}" if self.port else self.alias or self.name
 
 
 class Site(NamedTuple):
@@ -75,30 +105,21 @@ def _deal(key: str, total: int, fixed: Mapping[str, int], room: Mapping[str, int
 def _with_counts(cluster: ClusterSpec, sites: Sequence[Site], insisted: Collection[str]) -> list[Site]:
     """Returns the hosts with the workers and servers that `--set` has asked for shared out among them."""
     workers = {e.label: len(e.gpus or ()) if e.workers is None else e.workers for e, _ in sites}
-    counts: dict[str, dict[str, int]] = {}
+    counts: dict[str, dict[str, Any]] = {entry.label: {} for entry, _ in sites}
     if "workers" in insisted and cluster.workers is not None:
         room = {
             e.label: max(len(d.usable), 1) if may_use_gpus(cluster, e) else 1
             for e, d in sites
             if e.workers is None and not e.gpus
         }
-        counts["workers"] = _deal("workers", cluster.workers, workers, room)
+        for label, count in _deal("workers", cluster.workers, workers, room).items():
+            counts[label]["workers"] = count
     if "servers" in insisted and cluster.servers is not None:
         fixed = {e.label: e.servers for e, _ in sites if e.servers is not None}
-        counts["servers"] = _deal(
-            "servers", cluster.servers, fixed, {e.label: 1 for e, _ in sites if e.servers is None}
-        )
-    return [
-        Site(
-            dataclasses.replace(
-                entry,
-                workers=counts.get("workers", {}).get(entry.label, entry.workers),
-                servers=counts.get("servers", {}).get(entry.label, entry.servers),
-            ),
-            devices,
-        )
-        for entry, devices in sites
-    ]
+        room = {e.label: 1 for e, _ in sites if e.servers is None}
+        for label, count in _deal("servers", cluster.servers, fixed, room).items():
+            counts[label]["servers"] = count
+    return [Site(dataclasses.replace(entry, **counts[entry.label]), devices) for entry, devices in sites]
 
 
 def _usable(cluster: ClusterSpec, sites: Sequence[Site], notices: list[str]) -> list[Site]:

@@ -1,20 +1,21 @@
 """A member's process, from the fork to the exit."""
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import json
 import logging
+import mmap
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pscluster.common.crash import Crashed, report
 from pscluster.common.errors import Ended, InputError, JobFailed
 from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.protocol.view import Role
+from pscluster.deploy.stop_signals import STOP_SIGNALS, die_with
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +24,33 @@ _MODULES = {
     "server": "pscluster.psserver.shard.process",
     "worker": "pscluster.worker.main",
 }
-_SET_PARENT_DEATH_SIGNAL, _SET_NAME = 1, 15
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-"""These are held back across a fork, or the child might spend one on its parent's handler."""
+_VERDICT_BYTES, _LONGEST_REASON = 1 << 20, 50_000
+NO_STEP, WITHOUT_STEPS = -1, -2
+
+
+class Logbook:
+    """How far one incarnation of a member has come, and how it has ended.
+
+    The member writes it and its supervisor reads it, in memory that both share, so it outlasts any kill.
+    """
+
+    def __init__(self) -> None:
+        self._step = memoryview(mmap.mmap(-1, 8)).cast("q")
+        self._step[0] = NO_STEP
+        self._verdict = mmap.mmap(-1, _VERDICT_BYTES)
+
+    def note_step(self, step: int | None) -> None:
+        self._step[0] = WITHOUT_STEPS if step is None else step
+
+    def note_end(self, why: BaseException, **facts: object) -> None:
+        self._verdict.write(json.dumps({"how": str(why)[:_LONGEST_REASON], **facts}).encode() + b"\0")
+
+    def read(self) -> tuple[int, dict[str, Any]]:
+        """Returns the last step, and the facts of the end. A member that was killed has left none."""
+        try:
+            return self._step[0], json.loads(self._verdict[: self._verdict.find(b"\0")])
+        except ValueError:
+            return self._step[0], {}
 
 
 def preload(role: Role) -> None:
@@ -53,58 +78,41 @@ def _run(config: NodeConfig, on_progress: OnProgress) -> None:
         module.run_worker(config, on_progress)
 
 
-def die_with(parent: int, name: str) -> None:
-    """Makes a fresh fork end when its parent does, and makes `ps` list it under `name`."""
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-        libc.prctl(_SET_NAME, name.encode())
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def _detach(config: NodeConfig, supervisor: int, output: int, verdict: int) -> None:
-    """Leaves the child with its own process group, its two pipes, and a life no longer than its parent's."""
+def _detach(config: NodeConfig, supervisor: int, output: int) -> None:
+    """Leaves the child with its own process group, its pipe, and a life no longer than its parent's."""
     os.setpgid(0, 0)
     signal.set_wakeup_fd(-1)
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
+    for number in (*STOP_SIGNALS, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # A progress bar may have replaced them.
     die_with(supervisor, f"ps-{config.role}")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    os.closerange(3, verdict)
-    os.closerange(verdict + 1, os.sysconf("SC_OPEN_MAX"))
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
 
 
-def live(config: NodeConfig, supervisor: int, output: int, verdict: int, on_progress: OnProgress) -> NoReturn:
-    """Runs in a fresh fork. Tells the supervisor through `verdict` how it ends."""
+def live(config: NodeConfig, supervisor: int, output: int, logbook: Logbook) -> NoReturn:
+    """Runs the member in a fresh fork, and exits."""
     status = 1
-
-    def tell(**facts: object) -> None:
-        with contextlib.suppress(OSError):
-            os.write(verdict, json.dumps(facts).encode() + b"\n")
-
     try:
-        _detach(config, supervisor, output, verdict)
+        _detach(config, supervisor, output)
         logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s", force=True)
         logging.getLogger("pscluster").setLevel(logging.INFO)
         log.info("%s starts on %s as process %d", config.id, config.host, os.getpid())
-        _run(config, on_progress)
+        _run(config, logbook.note_step)
     except Ended as end:
         status = end.status
         log.info("%s", end)
-        tell(how=str(end), dismissed=not end.restart)
+        logbook.note_end(end, dismissed=not end.restart)
     except (InputError, JobFailed) as error:
         status = 2 if isinstance(error, InputError) else 1
         log.info("%s", error)
-        tell(how=str(error), gave_up=True)
+        logbook.note_end(error, gave_up=True)
     except BaseException as error:
         crash = error if isinstance(error, Crashed) else report(error)
-        tell(how=str(crash), mistake=crash.mistake, hopeless=crash.hopeless)
+        logbook.note_end(crash, mistake=crash.mistake, hopeless=crash.hopeless)
     finally:
         with contextlib.suppress(Exception):
             sys.stdout.flush()

@@ -5,76 +5,105 @@ again, in milliseconds.
 """
 
 import contextlib
-import functools
-import json
-import mmap
 import os
 import selectors
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 from pscluster.common.node import NodeConfig
 from pscluster.deploy.framing import LONGEST_LINE, READ_BYTES
+from pscluster.deploy.stop_signals import STOP_SIGNALS
 from pscluster.deploy.supervise import member
 from pscluster.deploy.supervise.orders import Exited, Output, Report, Started
 
 
-class _LineSplitter:
-    """Cuts a member's output into lines, whatever the pieces that it comes in."""
-
-    def __init__(self) -> None:
-        self._rest = b""
-
-    def feed(self, data: bytes) -> list[bytes]:
-        """Returns the lines that `data` completes. Empty `data` is the end of the stream."""
-        *lines, self._rest = (self._rest + data).split(b"\n")
-        if self._rest and (not data or len(self._rest) > LONGEST_LINE):
-            lines.append(self._rest)
-            self._rest = b""
-        return lines
-
-
-class _FurthestStep:
-    """How far a member has come. It lies in memory that the member shares, so it outlasts any kill."""
-
-    _NONE, _WITHOUT_STEPS = -1, -2
-
-    def __init__(self) -> None:
-        self._cell = memoryview(mmap.mmap(-1, 8)).cast("q")
-        self._cell[0] = self.furthest = self._NONE
-
-    def note(self, step: int | None) -> None:
-        self._cell[0] = self._WITHOUT_STEPS if step is None else step
-
-    def take(self) -> bool:
-        """Returns whether a member that has ended came further than all its earlier incarnations."""
-        step, before = self._cell[0], self.furthest
-        self._cell[0], self.furthest = self._NONE, max(step, before)
-        return step > before or step == self._WITHOUT_STEPS
-
-
-@dataclass
 class _Child:
-    config: NodeConfig
-    pid: int = 0
-    pipes: dict[int, Callable[[], bool]] = field(default_factory=dict)
-    verdict: dict[str, Any] = field(default_factory=dict)
-    errors: int = 0
-    """How often it has exited through an error of its own. Errors tend to recur, so this is never reset."""
-    deaths: int = 0
-    """How often in a row it has ended without reaching a later step than before."""
-    progress: _FurthestStep = field(default_factory=_FurthestStep)
-    mistake: str = ""
-    """The signature of the exception that last ended it."""
-    restart_at: float | None = None
-    note: str = ""
+    """One member in all its incarnations. It owns the process and its output, and counts the failures."""
+
+    def __init__(
+        self, config: NodeConfig, selector: selectors.BaseSelector, report: Callable[[Report], None]
+    ) -> None:
+        self._config, self._selector, self._report = config, selector, report
+        self.pid = 0
+        self.restart_at: float | None = None
+        self._note = config.note
+        self._output: int | None = None
+        self._unfinished_line = b""
+        self._logbook = member.Logbook()
+        self._furthest = member.NO_STEP
+        self._errors = 0
+        """How often it has exited with an error of its own. Errors tend to recur, so this is never reset."""
+        self._deaths = 0
+        """How often in a row it has ended without reaching a later step than before."""
+        self._mistake = ""
+        """The signature of the exception that last ended it."""
+
+    def fork(self) -> None:
+        self._config, self.restart_at = self._config.incarnate(self._note), None
+        (self._output, far_end), parent = os.pipe(), os.getpid()
+        # These are held back, or the child might spend one on its parent's handler.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self.pid = os.fork()
+            if not self.pid:
+                member.live(self._config, parent, far_end, self._logbook)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        os.close(far_end)
+        os.set_blocking(self._output, False)
+        self._selector.register(self._output, selectors.EVENT_READ, self._read)
+        self._report(Started(self._config.name, self.pid))
+
+    def _read(self) -> None:
+        """Reports the lines that have come. After the member's end, a pause is the end of its output too."""
+        assert self._output is not None
+        try:
+            data = os.read(self._output, READ_BYTES)
+        except BlockingIOError:
+            if self.pid:
+                return
+            data = b""
+        *lines, rest = (self._unfinished_line + data).split(b"\n")
+        if rest and (not data or len(rest) > LONGEST_LINE):
+            lines, rest = [*lines, rest], b""
+        self._unfinished_line = rest
+        for line in lines:
+            self._report(Output(self._config.name, line.decode(errors="replace")))
+        if not data:
+            self._selector.unregister(self._output)
+            os.close(self._output)
+            self._output = None
+
+    def reap(self, *, may_restart: bool, insist: bool) -> Exited | None:
+        """Returns None while the member runs. When it has ended, this decides whether it is started again."""
+        if os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+            return None
+        _kill_group(self.pid)  # Whatever it started; until it is reaped, its number cannot be reused.
+        status, self.pid = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1]), 0
+        while self._output is not None:
+            self._read()
+        (step, verdict), self._logbook = self._logbook.read(), member.Logbook()
+        further = step > self._furthest or step == member.WITHOUT_STEPS
+        self._furthest = max(step, self._furthest)
+        self._deaths = 1 if further else self._deaths + 1
+        self._errors += status >= 0
+        earlier, self._mistake = self._mistake, verdict.get("mistake", "")
+        failures, allowed = max(self._errors, self._deaths), self._config.max_restarts
+        repeated = failures > allowed or bool(earlier and earlier == self._mistake and not further)
+        dismissed = bool(verdict.get("dismissed")) or status == -signal.SIGTERM
+        hopeless = status == 2 or verdict.get("hopeless") or (verdict.get("gave_up") and not insist)
+        restarting = may_restart and not (dismissed or hopeless or repeated)
+        how = verdict.get("how") or _in_words(status)
+        if restarting:
+            self.restart_at, self._note = time.monotonic() + min(0.05 * 4 ** (failures - 1), 5), how
+        if status < 0 and self._deaths > allowed > 0 and self._furthest >= 0:
+            how += f", without ever passing step {self._furthest}"
+        return Exited(self._config.name, status, how, restarting, dismissed, repeated)
 
 
 class Supervisor:
-    """Owns the members' processes on one host, with their pipes, and decides which are restarted.
+    """Owns the members' processes on one host, and starts again those that crash.
 
     The agent, or a `ps-node`'s keeper, calls `step` in a loop, and hears of all that happens through
     `report`.
@@ -105,8 +134,8 @@ class Supervisor:
     def start(self, config: NodeConfig) -> None:
         if config.name not in self._children:
             member.preload(config.role)
-            self._children[config.name] = child = _Child(config, note=config.note)
-            self._fork(child)
+            self._children[config.name] = child = _Child(config, self._selector, self._report)
+            child.fork()
 
     def signal(self, name: str, number: int) -> None:
         child = self._children.get(name)
@@ -118,13 +147,16 @@ class Supervisor:
         due = [child.restart_at - time.monotonic() for child in self._children.values() if child.restart_at]
         for key, _ in self._selector.select(max(0.0, min([seconds, *due]))):
             key.data()
-        for child in list(self._children.values()):
+        for name, child in list(self._children.items()):
             if child.pid:
-                self._reap(child)
+                if exited := child.reap(may_restart=self.restarts_allowed, insist=self._insist):
+                    if not exited.restarting:
+                        del self._children[name]
+                    self._report(exited)
             elif not self.restarts_allowed:
-                del self._children[child.config.name]
+                del self._children[name]
             elif child.restart_at and time.monotonic() >= child.restart_at:
-                self._fork(child)
+                child.fork()
         if os.getpid() == 1:
             self._reap_orphans()
 
@@ -144,84 +176,6 @@ class Supervisor:
         for pid in living:
             os.waitpid(pid, 0)
         self._children.clear()
-
-    def _fork(self, child: _Child) -> None:
-        child.config, child.verdict, child.restart_at = child.config.incarnate(child.note), {}, None
-        (output, output_end), (verdict, verdict_end), parent = os.pipe(), os.pipe(), os.getpid()
-        signal.pthread_sigmask(signal.SIG_BLOCK, member.STOP_SIGNALS)
-        try:
-            child.pid = os.fork()
-            if not child.pid:
-                member.live(child.config, parent, output_end, verdict_end, child.progress.note)
-        finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, member.STOP_SIGNALS)
-        name = child.config.name
-        listeners: list[tuple[int, int, Callable[[bytes], None]]] = [
-            (output, output_end, lambda line: self._report(Output(name, line.decode(errors="replace")))),
-            (verdict, verdict_end, lambda line: child.verdict.update(json.loads(line))),
-        ]
-        for descriptor, far_end, on_line in listeners:
-            os.close(far_end)
-            os.set_blocking(descriptor, False)
-            read = functools.partial(self._read, child, descriptor, _LineSplitter(), on_line)
-            child.pipes[descriptor] = read
-            self.watch(descriptor, read)
-        self._report(Started(name, child.pid))
-
-    def _read(
-        self, child: _Child, descriptor: int, lines: _LineSplitter, on_line: Callable[[bytes], None]
-    ) -> bool:
-        """Returns whether there may be more."""
-        try:
-            data = os.read(descriptor, READ_BYTES)
-        except BlockingIOError:
-            return False
-        for line in lines.feed(data):
-            with contextlib.suppress(json.JSONDecodeError):
-                on_line(line)
-        if not data:
-            self._close(child, descriptor)
-        return bool(data)
-
-    def _close(self, child: _Child, descriptor: int) -> None:
-        del child.pipes[descriptor]
-        self._selector.unregister(descriptor)
-        os.close(descriptor)
-
-    def _reap(self, child: _Child) -> None:
-        if os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
-            return
-        _kill_group(child.pid)  # Whatever it started; until it is reaped, its number cannot be reused.
-        status = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
-        child.pid = 0
-        for read in list(child.pipes.values()):
-            while read():
-                pass
-        for descriptor in list(child.pipes):
-            self._close(child, descriptor)
-        self._judge(child, status)
-
-    def _judge(self, child: _Child, status: int) -> None:
-        """Decides whether a member that has ended is started again, and reports its exit."""
-        verdict, config, further = child.verdict, child.config, child.progress.take()
-        dismissed = bool(verdict.get("dismissed")) or status == -signal.SIGTERM
-        how = verdict.get("how") or _in_words(status)
-        child.deaths = 1 if further else child.deaths + 1
-        child.errors += status >= 0
-        earlier, child.mistake = child.mistake, verdict.get("mistake", "")
-        failures = max(child.errors, child.deaths)
-        repeated = failures > config.max_restarts or bool(
-            earlier and earlier == child.mistake and not further
-        )
-        hopeless = status == 2 or verdict.get("hopeless") or (verdict.get("gave_up") and not self._insist)
-        restarting = self.restarts_allowed and not (dismissed or hopeless or repeated)
-        if restarting:
-            child.restart_at, child.note = time.monotonic() + min(0.05 * 4 ** (failures - 1), 5), how
-        else:
-            del self._children[config.name]
-        if status < 0 and child.deaths > config.max_restarts > 0 and child.progress.furthest >= 0:
-            how += f", without ever passing step {child.progress.furthest}"
-        self._report(Exited(config.name, status, how, restarting, dismissed, repeated))
 
 
 def _in_words(status: int) -> str:

@@ -28,7 +28,7 @@ _JANITOR = 'trap "" HUP INT TERM; read -r _; exec "$0" -P -m pscluster.deploy.su
 
 
 def _files(root: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[str, os.stat_result]]:
-    """Yields yields the files and links that were sent or written, by their paths from the working folder.
+    """Yields the files and links that were sent or written, by their paths from the working folder.
 
     A script may have written beside that folder too, as to `../models`. Python's caches are left out.
     """

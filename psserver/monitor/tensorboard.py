@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from pscluster.common.stored.runfolder import RunFolder
@@ -73,10 +72,6 @@ class TensorBoard:
         if self._thread.ident is not None:
             self._thread.join(seconds)
 
-    @property
-    def _folder(self) -> Path:
-        return self._run_folder.tensorboard
-
     def _run(self) -> None:
         failed = False
         while True:
@@ -86,7 +81,9 @@ class TensorBoard:
             except (OSError, ImportError) as error:
                 self._drop_writer()
                 if not failed:
-                    log.warning("cannot write TensorBoard events to %s: %s", self._folder, error)
+                    log.warning(
+                        "cannot write TensorBoard events to %s: %s", self._run_folder.tensorboard, error
+                    )
                 failed = True
             if last:
                 return self._drop_writer()
@@ -108,9 +105,10 @@ class TensorBoard:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
         from tensorboardX.record_writer import RecordWriter
 
-        self._folder.mkdir(exist_ok=True)
-        earlier = list(self._folder.glob(_PATTERN.format("*")))
-        path = self._folder.absolute() / _PATTERN.format(f"{time.time():.6f}")
+        folder = self._run_folder.tensorboard
+        folder.mkdir(exist_ok=True)
+        earlier = list(folder.glob(_PATTERN.format("*")))
+        path = folder.absolute() / _PATTERN.format(f"{time.time():.6f}")
         try:
             self._writer = RecordWriter(str(path))
             # The second record makes a running TensorBoard forget what it read from an earlier file.

@@ -14,7 +14,7 @@ ERRANDS = """
 import sys
 from pscluster.deploy.hosts import routes
 from pscluster.deploy.hosts.errands import Errand, run_errands
-from pscluster.deploy.placement.host_entry import HostEntry
+from pscluster.deploy.placement.multi_host import HostEntry
 route = routes.route_to(HostEntry(sys.argv[1], ""), sys.argv[2], {}, 60)
 errands = [Errand("", route, "echo ran on $(hostname)", b"", 120) for _ in range(int(sys.argv[3]))]
 run_errands(errands, "", lambda text: None)

@@ -12,8 +12,7 @@ from pscluster.common.spec.load import load_job
 from pscluster.deploy.hosts import slurm
 from pscluster.deploy.hosts.hostsfile import read_hosts
 from pscluster.deploy.placement.devices import Devices, Gpu
-from pscluster.deploy.placement.host_entry import HostEntry
-from pscluster.deploy.placement.multi_host import Site, across_hosts
+from pscluster.deploy.placement.multi_host import HostEntry, Site, across_hosts
 from tests.harness import small_job
 
 

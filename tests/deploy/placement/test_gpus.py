@@ -17,7 +17,7 @@ from pscluster.common.host import gpus
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.model.device_option import choose_device
 from pscluster.deploy.placement import devices, multi_host
-from pscluster.deploy.placement.host_entry import HostEntry
+from pscluster.deploy.placement.multi_host import HostEntry
 from pscluster.deploy.placement.one_host import worker_devices
 from pscluster.worker.engine.devices import open_device
 from tests.harness import Process, command
