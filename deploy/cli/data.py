@@ -22,21 +22,9 @@ Exit status: 0, 2 for bad input, or 130 if interrupted; a file appears only when
 """
 
 
-class Color(StrEnum):
-    bgr = "bgr"
-    rgb = "rgb"
-    gray = "gray"
-
-
-class Encoding(StrEnum):
-    jpg = "jpg"
-    png = "png"
-
-
-class RecordKind(StrEnum):
-    caffe = "caffe"
-    singa = "singa"
-
+Color = StrEnum("Color", ["bgr", "rgb", "gray"])
+Encoding = StrEnum("Encoding", ["jpg", "png"])
+RecordKind = StrEnum("RecordKind", ["caffe", "singa"])
 
 _WHAT = "An idx, npy or HDF5 file, a folder or list of images, an LMDB or a kvfile"
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="What to make.")]

@@ -2,9 +2,13 @@
 
 import functools
 import itertools
+import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from pscluster.common.node import NodeConfig
 from pscluster.deploy.hosts.remote_process import ProcessEnd, RemoteProcess
@@ -12,6 +16,10 @@ from pscluster.deploy.hosts.routes import HERE, HostRoute, quote
 from pscluster.deploy.supervise.orders import Order, Ping, Pong, Report, StartMembers
 
 PING_SECONDS = 1.0
+STEADY_SECONDS = 30.0
+"""A supervisor that has run so long has earned its restarts back."""
+RETRY_SECONDS = 10.0
+"""The longest pause between two attempts to reach a lost host."""
 
 Deliver = Callable[["SupervisorLink", Report | str | None], None]
 """Takes a report, a line of other output, or None when the supervisor has gone."""
@@ -45,9 +53,43 @@ class SupervisorLink:
         self.name, self.members = name, tuple(members)
         self._route, self._python, self._terms = route, python, terms
         self.process: RemoteProcess | None = None
+        self.away = False
+        """Whether a supervisor was lost, and no member has started here since."""
+        self._connected = False
+        self._waiting: Sequence[NodeConfig] = self.members
+        """The members that the next supervisor gets. It is started at `_due_at`."""
+        self._due_at = self._began_at = 0.0
+        self._losses = 0
 
-    def start(self, members: Sequence[NodeConfig], deliver: Deliver) -> None:
-        """Starts a supervisor that runs `members`. `deliver` is called from another thread."""
+    def start_if_due(self, deliver: Deliver) -> None:
+        """`deliver` is called from another thread."""
+        if time.monotonic() >= self._due_at:
+            self._start(self._waiting, deliver)
+
+    def reconnect(self, deliver: Deliver) -> None:
+        """Starts a supervisor without members, unless the host has one."""
+        if not self._connected:
+            self._start([], deliver)
+
+    def note_member_started(self) -> None:
+        self.away = False
+
+    def note_gone(self) -> int:
+        """Returns how many supervisors in a row have been lost here."""
+        steady = not self.away and time.monotonic() - self._began_at > STEADY_SECONDS
+        self._connected, self._losses = False, 1 if steady else self._losses + 1
+        return self._losses
+
+    def restart_later(self, living: Container[str]) -> None:
+        """Plans a new supervisor for those of its members that are `living`."""
+        self._waiting = [
+            replace(c, note="the loss of its supervisor") for c in self.members if c.name in living
+        ]
+        self._due_at = time.monotonic() + min(0.1 * 4 ** min(self._losses - 1, 4), RETRY_SECONDS)
+        self.away = True
+
+    def _start(self, members: Sequence[NodeConfig], deliver: Deliver) -> None:
+        self._connected, self._began_at, self._due_at = True, time.monotonic(), math.inf
         take, setup = functools.partial(self._take, deliver), self._terms.setup() if self._terms else ()
         if terms := self._terms:
             self.process = RemoteProcess(

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pscluster.common.spec.cluster import ClusterSpec
+from pscluster.deploy.hosts.remote_process import end_all
 from pscluster.deploy.hosts.supervisor_link import SupervisorLink
 from pscluster.deploy.launch.follower import POLL_SECONDS, Follower
 from pscluster.deploy.launch.outputs import HostOutputs, store_outputs
-from pscluster.deploy.launch.supervisors import Supervisors
 from pscluster.deploy.launch.transcript import Transcript, append_event
 from pscluster.deploy.status.client import Status
 from pscluster.deploy.stop_signals import ECHO_SECONDS, on_stop_signals
@@ -66,9 +66,12 @@ class Monitor:
         *,
         script: bool = False,
     ) -> None:
-        """A `script` may write files on its hosts, which are brought back at the end."""
+        """The first link's supervisor runs the coordinator, on this machine.
+
+        A `script` may write files on its hosts, which are brought back at the end.
+        """
         self._follower, self._folder, self._cluster = follower, follower.folder, cluster
-        self._supervisors = Supervisors(links, self._folder, cluster.max_restarts, self._deliver)
+        self._links = links
         self._transcript = Transcript(self._folder, follower.display)
         writing = [link for link in links if script and any(c.role == "worker" for c in link.members)]
         self._outputs = {link: HostOutputs(link, self._folder) for link in writing}
@@ -93,7 +96,8 @@ class Monitor:
         threading.Thread(target=self._poll, name="status", daemon=True).start()
         try:
             while not self._done.is_set():
-                self._supervisors.start_due()
+                for link in self._links:
+                    link.start_if_due(self._deliver)
                 with contextlib.suppress(queue.Empty):
                     self._take(self._news.get(timeout=0.1))
                 self._follower.show_events()
@@ -101,7 +105,7 @@ class Monitor:
             self._bring_outputs()
         finally:
             self._done.set()
-            self._supervisors.close()
+            end_all([link.process for link in self._links if link.process])
             while not self._news.empty():
                 self._take_late(self._news.get())
             self._follower.finish()
@@ -131,7 +135,11 @@ class Monitor:
             case (_, Output(name, line)):
                 self._on_output(name, line)
             case (SupervisorLink() as link, Started(name)):
-                self._supervisors.note_member_started(link)
+                if link.away:
+                    append_event(
+                        self._folder, "host", f"the supervisor on {link.name} is back", host=link.name
+                    )
+                link.note_member_started()
                 if self._roles[name] == "coordinator":
                     self._answered = time.monotonic()
                     if self._stop_by:
@@ -153,7 +161,7 @@ class Monitor:
             case (_, Exited() as exited):
                 self._note_refusal(exited)
             case (SupervisorLink() as link, None):
-                self._supervisors.note_gone(link)
+                link.note_gone()
                 if link in self._outputs:
                     self._outputs[link].give_up()
 
@@ -164,7 +172,7 @@ class Monitor:
         self._follower.show_events()
         if not self._hurried:
             for outputs in self._outputs.values():
-                outputs.ask(self._supervisors.reconnect)
+                outputs.ask(self._deliver)
         display, tell_at = self._follower.display, time.monotonic() + 2
         while not self._hurried and (late := [k.name for k, own in self._outputs.items() if own.under_way]):
             if time.monotonic() > tell_at:
@@ -205,7 +213,7 @@ class Monitor:
     def _signal_coordinators(self) -> None:
         for name in self._living:
             if self._roles[name] == "coordinator":
-                self._supervisors.first.order(Signal(name, self._stop_signal))
+                self._links[0].order(Signal(name, self._stop_signal))
 
     def _on_exit(self, exited: Exited) -> None:
         name, role = exited.name, self._roles[exited.name]
@@ -247,21 +255,27 @@ class Monitor:
             append_event(self._folder, "abandoned", f"{text}; the job goes on without it", member=name)
 
     def _on_supervisor_lost(self, link: SupervisorLink) -> None:
-        self._supervisors.note_gone(link)
+        """Tries other hosts without end, unless all their members have left, but the first only so often."""
+        losses, first = link.note_gone(), link is self._links[0]
         if self._folder.read_result() or self._stop_by:
-            if link is self._supervisors.first:
+            if first:
                 self._done.set()
-        elif not self._supervisors.restart_later(link, self._living):
+        elif first and losses > self._cluster.max_restarts:
             self._failure = f"the supervisor on {link.name} kept failing (cluster.max_restarts)"
             self._done.set()
+        elif first or any(config.name in self._living for config in link.members):
+            if not link.away:
+                text = f"the supervisor on {link.name} is gone; trying to start it again"
+                append_event(self._folder, "host", text, host=link.name)
+            link.restart_later(self._living)
 
     def _replace_coordinator(self, why: str) -> None:
         """Starts a second coordinator, which leads as soon as the first one's session has ended."""
-        first = self._supervisors.first.members[0]
+        first = self._links[0].members[0]
         name = f"coordinator-{sum(role == 'coordinator' for role in self._roles.values())}"
         self._roles[name], self._answered = "coordinator", time.monotonic()
         self._living.add(name)
-        self._supervisors.first.order(StartMembers([replace(first, name=name, note=why)]))
+        self._links[0].order(StartMembers([replace(first, name=name, note=why)]))
 
     def _keep_deadlines(self) -> None:
         now = time.monotonic()

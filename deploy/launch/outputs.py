@@ -9,12 +9,12 @@ import shutil
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 from pscluster.common.stored.runfolder import RunFolder, set_aside
-from pscluster.deploy.hosts.supervisor_link import SupervisorLink
+from pscluster.deploy.hosts.supervisor_link import Deliver, SupervisorLink
 from pscluster.deploy.launch.transcript import append_log
 from pscluster.deploy.supervise.orders import Clear, Collect, Collected, Entered, FilePiece
 
@@ -128,10 +128,10 @@ class HostOutputs:
         elif news.folder in self._places:
             self._loads[news.folder].add(news)
 
-    def ask(self, reconnect: Callable[[SupervisorLink], None]) -> None:
-        """Asks the host for its files. `reconnect` must give it a supervisor if it has none."""
+    def ask(self, deliver: Deliver) -> None:
+        """Asks the host for its files. If it has no supervisor, it gets a new one."""
         if self._places:
-            reconnect(self.host)
+            self.host.reconnect(deliver)
             self.host.order(Collect())
             self._heard_at = time.monotonic()
 
