@@ -3,18 +3,18 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.document import dump_yaml
 from pscluster.common.spec.job import REQUIRED
-from pscluster.common.spec.load import LoadedJob, find_job, job_from, load_job
+from pscluster.common.spec.load import LoadedJob, find_job, load_job
 from pscluster.common.spec.text import glimpse
 from pscluster.worker.data.samples.form import Input
 
 if TYPE_CHECKING:
-    from pscluster.worker.compat.draft import Tops
     from pscluster.worker.engine.graph.build import Graph
 
 Format = Literal["pscluster", "caffe", "singa"]
@@ -23,6 +23,29 @@ HEAD_BYTES = 1 << 20
 _OURS = re.compile(r"""^["']?(model|data|script)["']?[ \t]*:|\A\s*[{%-]""", re.MULTILINE)
 _SINGA = re.compile(r"\b(neuralnet|train_one_batch|updater|train_steps|srclayers)\s*[:{<]")
 _CAFFE = re.compile(r"\b(layers?\s*:?\s*[{<]|(train_)?net(_param)?\s*[:{<]|(base_lr|max_iter|input_dim)\s*:)")
+
+
+class Wish(NamedTuple):
+    """What the caller wants of an importer."""
+
+    training: bool = True
+    """If False, only the model is wanted, and what keeps the job from being trained is no fault."""
+    overrides: Sequence[str] = ()
+    """The importer only looks at these. They are applied to the draft afterwards."""
+    level: int | None = None
+    stages: Sequence[str] = ()
+    shape: tuple[int, ...] | None = None
+    """The shape of one sample of `data`, for files that do not tell it."""
+
+
+class Tops(NamedTuple):
+    """A row of Caffe's "Memory required for data"."""
+
+    layer: str
+    shapes: list[tuple[int, ...]]
+    """Each top's shape, with the batch as the first axis. A loss has no axes."""
+    nbytes: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -35,7 +58,7 @@ class OpenedJob(LoadedJob):
     """Each phase's inputs, if an imported file tells them without its data."""
     batches: Mapping[str, int] = field(default_factory=dict)
     """The samples of one pass in each phase, as an imported file has them."""
-    tops: "Callable[[str, int | None], list[Tops]] | None" = None
+    tops: Callable[[str, int | None], list[Tops]] | None = None
     """For a Caffe net, `tops(phase, batch)` gives its table of data bytes, by default at its own batch."""
     without_gpu: str = ""
     """A notice for the case that no worker gets a GPU."""
@@ -61,7 +84,7 @@ class OpenedJob(LoadedJob):
 
 def open_job(job: str, overrides: Sequence[str] = ()) -> OpenedJob:
     """Opens a job to train: whatever `load_job` takes, a Caffe solver or a SINGA job. Raises InputError."""
-    opened = _open(job, overrides, training=True)
+    opened = _open(job, Wish(True, overrides))
     if not (opened.spec.script or opened.spec.data):
         with opened.located():
             raise InputError(REQUIRED, key=("data",))
@@ -79,10 +102,9 @@ def open_model(
     """Opens a job for its model.
 
     Unlike `open_job`, it takes a Caffe net, and a job with `model.inputs` alone. So `spec.data` may be None,
-    or may name absent files.
-    `shape` is that of a sample of `data`, for imported files that do not tell it.
+    or may name absent files. `shape` is that of a sample of `data`, for imported files that do not tell it.
     """
-    return _open(model, overrides, False, level, stages, tuple(shape) if shape else None)
+    return _open(model, Wish(False, overrides, level, stages, tuple(shape) if shape else None))
 
 
 def format_of(path: Path) -> Format:
@@ -110,41 +132,12 @@ def is_binary(text: str) -> bool:
     return "\0" in text or bool(re.search(r"[\x01-\x08\x0e-\x19]", text[:4096]))
 
 
-def _open(
-    name: str,
-    overrides: Sequence[str],
-    training: bool,
-    level: int | None = None,
-    stages: Sequence[str] = (),
-    shape: tuple[int, ...] | None = None,
-) -> OpenedJob:
+def _open(name: str, wish: Wish) -> OpenedJob:
     path = find_job(name)
     kind = format_of(path)
-    if kind != "caffe" and (level is not None or stages):
+    if kind != "caffe" and (wish.level is not None or wish.stages):
         raise InputError(f"levels and stages belong to Caffe's nets, and {path} is not one; drop them")
-    if kind == "pscluster":
-        job = load_job(name, overrides)
-        return OpenedJob(job.spec, job.path, job.origins)
-    from importlib import import_module
-
-    from pscluster.worker.compat.draft import Draft, Wish
-
-    draft: Draft = import_module(f"{__package__}.{kind}").translate(
-        path, Wish(training, overrides, level, stages, shape)
-    )
-    places = {key: place for key, place in draft.places.items() if place.line}
-    lines, files = {k: p.line for k, p in places.items()}, {k: p.file for k, p in places.items()}
-    job = job_from(draft.raw, path, lines, overrides, files=files, folder=Path())
-    with job.located():
-        spec = draft.settle(job.spec, job.origins) if draft.settle else job.spec
-    return OpenedJob(
-        spec,
-        job.path,
-        job.origins,
-        kind,
-        draft.notices,
-        draft.inputs,
-        draft.batches,
-        draft.tops,
-        draft.without_gpu,
-    )
+    if kind != "pscluster":
+        return import_module(f"{__package__}.{kind}").translate(path, wish)
+    job = load_job(name, wish.overrides)
+    return OpenedJob(job.spec, job.path, job.origins)

@@ -16,8 +16,6 @@ from pscluster.worker.proto.binary import text_of
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
-MAX_FAULTS = 100
-"""At most this many faults are listed in one message."""
 MAX_WORDS = 12
 """If an enum has more words than this, a message names only the nearest one."""
 
@@ -38,32 +36,6 @@ class FileLine(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.line else self.file
-
-
-class Faults:
-    """Gathers all that is wrong with some files, so that one run tells the user all of it."""
-
-    def __init__(self) -> None:
-        self._found: dict[tuple[FileLine, str], None] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._found)
-
-    def add(self, place: FileLine, text: str) -> None:
-        self._found[place, text] = None
-
-    def add_unknown(self, block: "Block") -> None:
-        for place, text in block.unknown():
-            self.add(place, text)
-
-    def check(self) -> None:
-        """Raises one InputError with them all."""
-        lines = [f"{place}: {text}" for place, text in sorted(self._found, key=lambda fault: fault[0])]
-        if len(lines) > 1:
-            more = [f"and {len(lines) - MAX_FAULTS} more"] if len(lines) > MAX_FAULTS else []
-            lines = [f"{len(lines)} things cannot be run as they are:", *lines[:MAX_FAULTS], *more]
-        if lines:
-            raise InputError("\n  ".join(lines))
 
 
 class Block:
@@ -109,6 +81,10 @@ class Block:
     def has(self, name: str) -> bool:
         """Tells whether the file gives this field."""
         return name in self._values
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """Returns a field's value if the file gives it, and otherwise `default` instead of the schema's."""
+        return getattr(self, name) if self.has(name) else default
 
     def place(self, name: str = "", index: int = 0) -> FileLine:
         """Returns the place of a field, or that of the block if the file does not give the field."""

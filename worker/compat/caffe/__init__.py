@@ -1,50 +1,38 @@
 """Translates a Caffe solver, or a net on its own, into a job."""
 
-import functools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import set_key
-from pscluster.worker.compat.caffe.builder import Builder
-from pscluster.worker.compat.caffe.merge import is_score, merge
 from pscluster.worker.compat.caffe.net import CaffeNet
-from pscluster.worker.compat.caffe.reading import CaffeFile, CaffeLayer, NetState, layers_in, read_file
+from pscluster.worker.compat.caffe.reading import (
+    CaffeFile,
+    CaffeLayer,
+    NetInState,
+    NetState,
+    layers_in,
+    read_file,
+)
 from pscluster.worker.compat.caffe.solver import Solver
 from pscluster.worker.compat.caffe.sources import for_test
-from pscluster.worker.compat.draft import Draft, Wish
-from pscluster.worker.data.samples.form import TEST, TRAIN
+from pscluster.worker.compat.draft import Draft, Made, merge_phases
+from pscluster.worker.compat.open import OpenedJob, Wish
+from pscluster.worker.data.samples.form import DATA, TEST, TRAIN
+from pscluster.worker.engine.layers.base import LAYERS
+from pscluster.worker.engine.layers.score import Score
 from pscluster.worker.proto.binary import Malformed
 from pscluster.worker.proto.caffemodel import read_weights
-from pscluster.worker.proto.text import Block, Faults
+from pscluster.worker.proto.text import Block, FileLine
 
 MAX_TEST_NETS = 64
 _TRAINING_NETS = ("net", "net_param", "train_net", "train_net_param")
 
 
-class _NetInState(NamedTuple):
-    """A net, with the layers that it has in one state."""
-
-    file: CaffeFile
-    state: NetState
-    layers: list[CaffeLayer]
-    test_iter: int = 0
-
-    @property
-    def is_fed(self) -> bool:
-        return bool(self.file.block.input) or any(not layer.bottoms for layer in self.layers)
-
-    @property
-    def sources(self) -> list[str]:
-        blocks = (layer.block for layer in self.layers if not layer.bottoms)
-        keys = ("data_param", "image_data_param", "hdf5_data_param")
-        return [getattr(block, key).source for block in blocks for key in keys if block.has(key)]
-
-
-def translate(path: Path, wish: Wish) -> Draft:
+def translate(path: Path, wish: Wish) -> OpenedJob:
     """Returns the job that a Caffe file describes. Raises one InputError with every fault of the files."""
     return _Importer(path, wish).run()
 
@@ -53,54 +41,47 @@ class _Importer:
     """One translation, run by `translate`. It owns the draft, the faults and the files read so far."""
 
     def __init__(self, path: Path, wish: Wish) -> None:
-        self._path, self._wish, self._draft, self._faults = path, wish, Draft(), Faults()
+        self._wish, self._draft = wish, Draft(path, wish, {"name": None, "model": {}})
         self._file = read_file(path)
         self._solver = self._file.block if self._file.is_solver else None
         self._files: dict[str, CaffeFile | None] = {}
 
-    def run(self) -> Draft:
+    def run(self) -> OpenedJob:
         draft, solver = self._draft, self._solver
-        draft.raw = {"name": None, "model": {}}
-        if solver:
-            settings = Solver(solver, draft, self._faults)
+        if settings := solver and Solver(solver, draft):
             settings.translate()
-            draft.settle = functools.partial(settings.settle, tell=self._wish.training)
         uses = self._solver_nets(solver) if solver else self._lone_net()
         nets: dict[str, CaffeNet] = {}
         for phase, use in uses.items():
-            trained = nets[TRAIN].built.tensors if TRAIN in nets else {}
-            iter_size, seed = (solver.iter_size, max(solver.random_seed, 0)) if solver else (1, 0)
-            built = Builder(draft, self._wish, use.state, phase, trained, iter_size, seed)
-            nets[phase] = CaffeNet(built, self._faults)
-            nets[phase].translate(use.file.block, use.layers)
-            self._check_net(use, built)
-        seen = [net.built.seen for net in nets.values()]
+            nets[phase] = net = CaffeNet(draft, use, phase, nets.get(TRAIN), solver)
+            net.translate()
+            if self._wish.training and not self._overrides(r"data\b"):
+                draft.faults.extend(net.data.unfed)
+            if not (net.built.made or draft.faults):
+                problem = f"the {use.state.phase} net has no layer that computes anything"
+                draft.refuse(use.block.place(), problem)
+        seen = [net.data.seen for net in nets.values()]
         if any(seen) and not all(seen) and not (self._wish.training or self._wish.shape):
-            return translate(self._path, self._wish._replace(shape=next(filter(None, seen))))
-        self._faults.check()
+            return translate(draft.path, self._wish._replace(shape=next(filter(None, seen))))
+        draft.check()
         nets.setdefault(TRAIN, next(iter(nets.values())))
-        draft.raw["name"] = next(iter(uses.values())).file.block.name[:255].strip() or None
-        self._put_model(nets)
-        self._put_data(nets, uses)
+        draft.put(("name",), next(iter(uses.values())).block.name[:255].strip() or None)
+        known = self._put_model(nets)
+        self._put_data(nets, uses, known.get("inputs", {}).get(TEST))
         self._note_idle_fields(uses)
-        return draft
+        job = draft.opened("caffe", **known)
+        return settings.settle(job) if settings else job
 
-    def _use(
-        self, file: CaffeFile, phase: str, given: Block | None = None, test_iter: int = 0
-    ) -> _NetInState:
+    def _use(self, file: CaffeFile, phase: str, given: Block | None = None, test_iter: int = 0) -> NetInState:
         state, wish = NetState(phase).merged(file.block.state), self._wish
         state = state.merged(given) if given else state
-        if not self._solver:  # Whoever runs a net on its own chooses the phase.
-            state = state._replace(phase=phase)
-        state = NetState(
-            state.phase, state.level if wish.level is None else wish.level, (*state.stages, *wish.stages)
-        )
-        return _NetInState(
-            file, state, layers_in(file.block, state, self._faults, binary=file.binary), test_iter
-        )
+        level = state.level if wish.level is None else wish.level
+        # Whoever runs a net on its own chooses the phase.
+        state = NetState(state.phase if self._solver else phase, level, (*state.stages, *wish.stages))
+        return NetInState(file.block, state, layers_in(file, state, self._draft), test_iter)
 
-    def _lone_net(self) -> dict[str, _NetInState]:
-        path, file = self._path, self._file
+    def _lone_net(self) -> dict[str, NetInState]:
+        path, file = self._draft.path, self._file
         uses = {TRAIN: self._use(file, "TRAIN"), TEST: self._use(file, "TEST")}
         fed = {phase: use for phase, use in uses.items() if use.is_fed}
         if file.binary and not fed:
@@ -108,8 +89,8 @@ class _Importer:
                 f"{path} describes no whole net; name the net or the solver, and give weights to --weights"
             )
         if not (file.block.layer or file.block.layers):
-            self._faults.add(file.block.place(), "this is neither a solver nor a net with layers")
-            self._faults.check()
+            self._draft.refuse(file.block.place(), "this is neither a solver nor a net with layers")
+            self._draft.check()
         if self._wish.training:
             raise InputError(f"{path} is a net, and training needs a solver; name the one whose `net` it is")
         if file.binary and _has_blobs(path, uses[TRAIN].layers):
@@ -117,7 +98,7 @@ class _Importer:
         if len(fed) == 1:
             (own,), (other,) = fed, uses.keys() - fed.keys()
             problem = f"in the phase {other.upper()} the net has no data layer, which may need a stage"
-            self._draft.notice(f"{problem}; the {own.upper()} net stands in", file.block.place())
+            self._draft.notice(file.block.place(), f"{problem}; the {own.upper()} net stands in")
         return fed or {TEST: uses[TEST]}
 
     def _named(self, solver: Block, field: str, index: int = 0) -> CaffeFile | None:
@@ -129,31 +110,25 @@ class _Importer:
             path, self._files[given] = Path(self._draft.find(given, place)), None
             if not (given and given.isprintable() and os.path.isfile(path)):
                 cure = "paths start from the folder in which the command is run"
-                self._faults.add(place, f"{field}: there is no file {given}; {cure}")
+                self._draft.refuse(place, f"{field}: there is no file {given}; {cure}")
             elif (file := read_file(path)).is_solver:
-                self._faults.add(place, f"{field}: {given} is a solver, not a net")
+                self._draft.refuse(place, f"{field}: {given} is a solver, not a net")
             else:
                 self._files[given] = file
         return self._files[given]
 
-    def _solver_nets(self, solver: Block) -> dict[str, _NetInState]:
-        faults, given = self._faults, [field for field in _TRAINING_NETS if solver.has(field)]
-        for place, text in solver.unknown(deep=False):
-            faults.add(place, text)
-        if self._wish.training and not (
-            solver.has("max_iter")
-            or any(solver.unknown(deep=False))
-            or self._overrides(r"train(\.steps)?\s*=")
-        ):
+    def _solver_nets(self, solver: Block) -> dict[str, NetInState]:
+        draft, given = self._draft, [field for field in _TRAINING_NETS if solver.has(field)]
+        draft.refuse_unknown(solver, deep=False)
+        has_steps = solver.has("max_iter") or self._overrides(r"train(\.steps)?\s*=")
+        if self._wish.training and not (has_steps or any(solver.unknown(deep=False))):
             problem = "there is no max_iter, so nothing would be trained"
-            faults.add(solver.place(), f"{problem}; add it, or --set train.steps=N")
-        for state in (solver.train_state, *solver.test_state):
-            faults.add_unknown(state)
+            draft.refuse(solver.place(), f"{problem}; add it, or --set train.steps=N")
+        draft.refuse_unknown(solver.train_state, *solver.test_state)
         if len(given) != 1:
-            faults.add(
-                solver.place(given[1] if given else ""), f"give exactly one of {', '.join(_TRAINING_NETS)}"
-            )
-            faults.check()
+            place = solver.place(given[1] if given else "")
+            draft.refuse(place, f"give exactly one of {', '.join(_TRAINING_NETS)}")
+            draft.check()
         main = self._named(solver, given[0])
         files = [
             self._named(solver, field, index)
@@ -164,16 +139,14 @@ class _Importer:
         if given[0] in ("net", "net_param"):  # Such a net also serves each test that has none of its own.
             files += [main] * (len(counts) - len(files))
         if len(counts) != len(files) or len(counts) > MAX_TEST_NETS or min(counts, default=0) < 0:
-            faults.add(
-                solver.place("test_iter"),
-                f"give one test_iter for each test net, and at most {MAX_TEST_NETS}",
-            )
+            cure = f"give one test_iter for each test net, and at most {MAX_TEST_NETS}"
+            draft.refuse(solver.place("test_iter"), cure)
         elif len(states) not in (0, len(files)):
-            faults.add(solver.place("test_state"), "give one test_state for each test_iter, or none")
+            draft.refuse(solver.place("test_state"), "give one test_state for each test_iter, or none")
         rows = zip(files[:MAX_TEST_NETS], [*states, *[None] * len(files)], counts, strict=False)
         tests = [self._use(file, "TEST", state, count) for file, state, count in rows if file and count > 0]
         if main is None:
-            faults.check()
+            draft.check()
         assert main is not None
         train = self._use(main, "TRAIN", solver.train_state)
         return {TRAIN: train, **dict(zip(_test_names(train, tests), tests, strict=True))}
@@ -181,74 +154,91 @@ class _Importer:
     def _overrides(self, pattern: str) -> bool:
         return any(re.match(pattern, text.lstrip()) for text in self._wish.overrides)
 
-    def _check_net(self, use: _NetInState, built: Builder) -> None:
-        if self._wish.training and not self._overrides(r"data\b"):
-            for place, text in built.unfed:
-                self._faults.add(place, text)
-        if not (built.made or self._faults):
-            self._faults.add(
-                use.file.block.place(), f"the {use.state.phase} net has no layer that computes anything"
-            )
-
-    def _put_model(self, nets: dict[str, CaffeNet]) -> None:
-        draft = self._draft
-        tested = nets.get(TEST, nets[TRAIN])
-        layers = merge({phase: net.built.made for phase, net in nets.items()})
-        draft.put(("model", "layers"), [made.options for made in layers], layers[0].place._replace(line=0))
-        draft.places |= {("model", "layers", index): made.place for index, made in enumerate(layers)}
-        if all(made.options["type"] == "accuracy" for made in layers if is_score(made.options)):
+    def _put_model(self, nets: dict[str, CaffeNet]) -> dict[str, Any]:
+        """Puts the `model` section. Returns the fields of `OpenedJob` that the nets tell."""
+        draft, tested = self._draft, nets.get(TEST, nets[TRAIN])
+        layers = _merge({phase: net.built.made for phase, net in nets.items()})
+        draft.put(("model", "layers"), [made.options for made in layers])
+        for index, made in enumerate(layers):
+            draft.mark(("model", "layers", index), made.place)
+        if all(made.options["type"] == "accuracy" for made in layers if _is_score(made.options)):
             draft.put(("model", "loss"), "none")
         every = [made.options for net in nets.values() for made in net.built.made]
         read = {*tested.outputs, *(name for options in every for name in options["inputs"])}
-        unused = [
-            options["name"] for options in every if options["name"] not in read and not is_score(options)
-        ]
+        unused = [own["name"] for own in every if own["name"] not in read and not _is_score(own)]
         for key, names in (("outputs", tested.outputs), ("unused", unused)):
             if names:
                 draft.put(("model", key), list(dict.fromkeys(names)))
         nets = {TRAIN: nets[TRAIN], TEST: tested} | nets
-        draft.batches = {phase: net.built.batch for phase, net in nets.items()}
-        inputs = {phase: {k: v for k, v in net.built.inputs.items() if v} for phase, net in nets.items()}
-        if all(len(inputs[phase]) == len(net.built.inputs) for phase, net in nets.items()):
-            draft.inputs, draft.tops = inputs, lambda phase, batch: nets[phase].table(batch)
+        known: dict[str, Any] = {"batches": {phase: net.built.batch for phase, net in nets.items()}}
+        if all(given for net in nets.values() for given in net.data.inputs.values()):
+            known["inputs"] = {phase: net.data.inputs for phase, net in nets.items()}
+            known["tops"] = lambda phase, batch: nets[phase].table(batch)
+        return known
 
-    def _put_data(self, nets: dict[str, CaffeNet], uses: dict[str, _NetInState]) -> None:
+    def _put_data(self, nets: dict[str, CaffeNet], uses: dict[str, NetInState], inputs: Any) -> None:
+        """Puts the `data` section or, for a net that no files fill, the test net's `inputs`, if known."""
         draft, solver, train = self._draft, self._solver, nets[TRAIN].built
-        draft.put(("train", "batch"), train.batch * train.iter_size, train.source_places.get(("batch",)))
+        draft.put(("train", "batch"), train.batch * train.iter_size, train.batch_place)
         if train.iter_size > 1:
             draft.put(("train", "micro_batch"), train.batch)
-        draft.raw["train"] |= {"shuffle": train.shuffle, "wrap": True}
+        draft.put(("train", "shuffle"), nets[TRAIN].data.shuffle)
+        draft.put(("train", "wrap"), True)
         if solver and len(nets) > 1:
             solver.ignore("test_interval", "test_initialization")
-        if any(net.built.stated for net in nets.values()):
-            if stated := draft.inputs.get(TEST):
-                draft.put(("model", "inputs"), {name: list(given.shape) for name, given in stated.items()})
+        if any(net.data.stated for net in nets.values()):
+            if inputs:
+                draft.put(("model", "inputs"), {name: list(given.shape) for name, given in inputs.items()})
             return
         for phase, net in nets.items():
-            source, key = dict(net.built.source or {}), ("data", *set_key(phase))
+            source, key = net.data.source, ("data", *set_key(phase))
+            draft.put(key, dict(source) if phase == TRAIN else for_test(source, nets[TRAIN].data.source))
             if phase != TRAIN:
-                source = for_test(source, train.source or {}) | {"batch": net.built.batch}
-                source |= {"samples": uses[phase].test_iter * net.built.batch} if solver else {}
-            draft.put(key, source)
-            draft.places |= {(*key, *inner): place for inner, place in net.built.source_places.items()}
+                draft.put((*key, "batch"), net.built.batch, net.built.batch_place)
+            if phase != TRAIN and solver:
+                draft.put((*key, "samples"), uses[phase].test_iter * net.built.batch)
+            for inner, place in net.data.places.items():
+                draft.mark((*key, *inner), place)
         if solver and len(nets) > 1:
             draft.put(("train", "test_every"), solver.test_interval, solver.place("test_interval"))
             draft.put(("train", "test_at_start"), solver.test_initialization and solver.test_interval > 0)
             if len(nets) > 2:
                 draft.put(("train", "display", "tests"), list(nets)[1:])
 
-    def _note_idle_fields(self, uses: dict[str, _NetInState]) -> None:
+    def _note_idle_fields(self, uses: dict[str, NetInState]) -> None:
         """Adds a notice for each field that nothing has read. Caffe ignores those too."""
-        idle: dict[str, list[str]] = {}
+        idle: dict[str, list[FileLine]] = {}
         layers = [layer.block for use in uses.values() for layer in use.layers]
         if self._solver:
             self._solver.ignore("net_param", "train_net_param", "test_net_param", "train_state", "test_state")
         found = [*(self._solver.unread() if self._solver else ()), *(f for b in layers for f in b.unread())]
         for place, name in dict.fromkeys(found):
-            idle.setdefault(name, []).append(str(place))
+            idle.setdefault(name, []).append(place)
         for name, places in idle.items():
             more = f", nor in {len(places) - 1} more places" if len(places) > 1 else ""
-            self._draft.notice(f"{places[0]}: {name} has no effect here{more}")
+            self._draft.notice(places[0], f"{name} has no effect here{more}")
+
+
+def _is_score(options: dict[str, Any]) -> bool:
+    return issubclass(LAYERS[options["type"]], Score)
+
+
+def _merge(nets: dict[str, list[Made]]) -> list[Made]:
+    """Returns one list from each phase's layers. Inputs that the engine would choose anyway are left out."""
+    previous, result = dict.fromkeys(nets, DATA), []
+    for made, phases in merge_phases(nets):
+        options = dict(made.options)
+        inputs = options["inputs"]
+        if len(inputs) == 1:
+            options["inputs"] = inputs[0]
+            if all(previous[phase] == inputs[0] for phase in phases):
+                del options["inputs"]
+        if len(phases) < len(nets):
+            options["phase"] = phases if len(phases) > 1 else phases[0]
+        if not _is_score(options):
+            previous |= dict.fromkeys(phases, options["name"])
+        result.append(Made(options, made.place))
+    return result
 
 
 def _has_blobs(path: Path, layers: list[CaffeLayer]) -> bool:
@@ -258,7 +248,7 @@ def _has_blobs(path: Path, layers: list[CaffeLayer]) -> bool:
         raise InputError(f"{path} {error}") from None
 
 
-def _test_names(train: _NetInState, tests: list[_NetInState]) -> Iterator[str]:
+def _test_names(train: NetInState, tests: list[NetInState]) -> Iterator[str]:
     """Yields a phase's name for each test net.
 
     `test` is the first that does not read the training data, and the others are called after their stages.

@@ -8,12 +8,11 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.document import dotted
 from pscluster.common.spec.validate import validate
 from pscluster.worker.compat.caffe.reading import CaffeLayer, NetState, ParamBlock
-from pscluster.worker.compat.draft import Draft, Made, Wish
-from pscluster.worker.data.samples.form import DATA, LABEL, Input
+from pscluster.worker.compat.draft import Draft, Made
 from pscluster.worker.engine.base.shapes import Shape, describe
 from pscluster.worker.engine.layers.base import LAYERS
 from pscluster.worker.engine.layers.score import Score
-from pscluster.worker.proto.text import FileLine
+from pscluster.worker.proto.text import Block, FileLine
 
 MAX_NAME = 180
 
@@ -27,10 +26,7 @@ class BadLayer(Exception):
 
 
 class Missing(BadLayer):
-    """A required field is absent.
-
-    It is not reported if the layer has an unreadable field, the likely cause.
-    """
+    """A required field is absent. It is not reported beside an unreadable field, the likely cause."""
 
 
 class Unknown(BadLayer):
@@ -53,34 +49,18 @@ class Builder:
     """Holds what has been made of one net so far. Each layer's translator adds to it, mostly with `add`."""
 
     draft: Draft
-    wish: Wish
     state: NetState
     phase: str
     """The engine's name for the phase, such as `train`."""
     trained: dict[tuple[str, int], str]
     """Maps a layer's name and a blob's number to its tensor in the training net, which tests share."""
-    iter_size: int = 1
-    seed: int = 0
+    iter_size: int
+    taken: set[str]
+    reserved: set[str]
+    """The names of the layers that have blobs. No other may take one, since weights are matched by name."""
     made: list[Made] = field(default_factory=list)
-    taken: set[str] = field(default_factory=lambda: {DATA, LABEL})
-    reserved: set[str] = field(default_factory=set)
-    """The names of the layers that have blobs.
-
-    No other layer may take one, since weights are matched by name.
-    """
     batch: int = 0
-    shuffle: bool = False
-    source: dict[str, Any] | None = None
-    source_places: dict[tuple[str, ...], FileLine] = field(default_factory=dict)
-    inputs: dict[str, Input | None] = field(default_factory=dict)
-    unfed: list[tuple[FileLine, str]] = field(default_factory=list)
-    """The reasons why its data cannot be trained on. They do not count if an override names other files."""
-    seen: Shape | None = None
-    """The shape of `data`, if it comes from the first record of an image set that is here."""
-    stated: bool = False
-    """Whether it has an input that only a program could fill."""
-    dummy: bool = False
-    """Whether a DummyData layer stands for an input."""
+    batch_place: FileLine | None = None
     multipliers: dict[str, ParamBlock] = field(default_factory=dict)
     tensors: dict[tuple[str, int], str] = field(default_factory=dict)
     _owners: dict[str, tuple[str, Shape | None]] = field(default_factory=dict)
@@ -88,6 +68,14 @@ class Builder:
     def is_training(self, layer: CaffeLayer) -> bool:
         """Tells whether Caffe runs this layer as in training."""
         return (layer.phase or self.state.phase) == "TRAIN"
+
+    def take_batch(self, batch: int, place: FileLine) -> None:
+        if batch < 1:
+            raise BadLayer("the batch must be 1 or more", place)
+        if self.batch not in (0, batch):
+            problem = f"its batch is {batch}, and an earlier input's is {self.batch}"
+            raise BadLayer(f"{problem}; make them equal", place)
+        self.batch, self.batch_place = batch, self.batch_place or place
 
     def free(self, wanted: str) -> str:
         name = "".join(filter(str.isprintable, wanted[:MAX_NAME])).strip() or "unnamed"
@@ -151,9 +139,8 @@ class Builder:
         self, layer: CaffeLayer, name: str, roles: Sequence[str], shapes: Sequence[Shape] | None
     ) -> dict[str, Any]:
         if len(layer.params) > len(roles):
-            self.draft.notice(
-                f"layer {name} has {len(roles)} blobs; its further params have no effect", layer.place
-            )
+            text = f"layer {name} has {len(roles)} blobs; its further params have no effect"
+            self.draft.notice(layer.place, text)
         entries = []
         for index, role in enumerate(roles):
             param = layer.params[index] if index < len(layer.params) else ParamBlock()
@@ -174,12 +161,17 @@ class Builder:
         return {"params": entries} if any(entries) else {}
 
 
-Translator = Callable[[Builder, CaffeLayer, list[Value]], list[Value]]
-"""Takes the values of a layer's bottoms, and returns those of its tops. Raises BadLayer."""
+Translator = Callable[[Any, CaffeLayer, Block, list[Value]], list[Value]]
+"""Takes the builder, a layer, its settings and its bottoms' values, and returns its tops'. Raises BadLayer.
+
+A layer without bottoms gets the net's `DataLayers` in place of the builder.
+"""
 
 
 class Type(NamedTuple):
     translate: Translator
+    param: str
+    """The field of a layer that has the type's settings, if it has any."""
     bottoms: tuple[int, int | None]
     """The fewest bottoms that it takes, and the most."""
     learned: bool
@@ -190,11 +182,11 @@ TYPES: dict[str, Type] = {}
 
 
 def translates(
-    *names: str, bottoms: int | tuple[int, int | None] = 1, learned: bool = False
+    name: str, param: str = "", *, bottoms: int | tuple[int, int | None] = 1, learned: bool = False
 ) -> Callable[[Translator], Translator]:
     def register(function: Translator) -> Translator:
         counts = (bottoms, bottoms) if isinstance(bottoms, int) else bottoms
-        TYPES.update(dict.fromkeys(names, Type(function, counts, learned)))
+        TYPES[name] = Type(function, param, counts, learned)
         return function
 
     return register

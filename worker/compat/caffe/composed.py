@@ -28,31 +28,28 @@ def _log_of_base(block: Block) -> float:
     return 1.0 if block.base == -1 else math.log(block.base)
 
 
-@translates("Exp")
-def _exp(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block = layer.block.exp_param
+@translates("Exp", "exp_param")
+def _exp(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     factor = _log_of_base(block)
     return [
         _chain(net, layer, inputs[0], [*_linear(factor * block.scale, factor * block.shift), ("exp", {})])
     ]
 
 
-@translates("Log")
-def _log(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block = layer.block.log_param
+@translates("Log", "log_param")
+def _log(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     steps = [*_linear(block.scale, block.shift), ("log", {}), *_linear(1 / _log_of_base(block))]
     return [_chain(net, layer, inputs[0], steps)]
 
 
-@translates("Swish")
-def _swish(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    steps = [*_linear(layer.block.swish_param.beta), ("sigmoid", {})]
+@translates("Swish", "swish_param")
+def _swish(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
+    steps = [*_linear(block.beta), ("sigmoid", {})]
     return [net.add(layer, "multiply", [*inputs, _chain(net, layer, inputs[0], steps, named=False)])]
 
 
-@translates("ArgMax")
-def _argmax(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block = layer.block.argmax_param
+@translates("ArgMax", "argmax_param")
+def _argmax(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     if block.top_k != 1 or block.out_max_val:
         problem = "only the best index is supported, with no top_k or out_max_val"
         raise BadLayer(f"{problem}; remove the layer, and use `ps-model predict --top`", block.place())
@@ -63,9 +60,9 @@ def _argmax(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]
     return [_chain(net, layer, as_vector(net, layer, inputs[0]), steps)]
 
 
-@translates("Reduction")
-def _reduction(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block, value = layer.block.reduction_param, inputs[0]
+@translates("Reduction", "reduction_param")
+def _reduction(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
+    value = inputs[0]
     terms: dict[str, list[Step]] = {"ASUM": [("abs", {})], "SUMSQ": [("power", {"power": 2})]}
     steps, mean = terms.get(block.operation, []), block.operation == "MEAN"
     if block.axis:

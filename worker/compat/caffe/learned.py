@@ -20,10 +20,7 @@ _FANS = {"FAN_IN": "in", "FAN_OUT": "out", "AVERAGE": "average"}
 
 
 def _init(block: Block, key: str, *, usual_fan: bool = False) -> Any:
-    """Returns the `init` for a filler.
-
-    `usual_fan` says that the engine's fan-in for this tensor is Caffe's.
-    """
+    """Returns the `init` for a filler. With `usual_fan`, the engine's fan-in for this tensor is Caffe's."""
     filler = getattr(block, key)
     block.ignore(key)  # Public files often have the settings of another type of filler.
     match filler.type:
@@ -32,13 +29,9 @@ def _init(block: Block, key: str, *, usual_fan: bool = False) -> Any:
         case "uniform":
             return {"type": "uniform", "min": filler.min, "max": filler.max}
         case "gaussian":
-            further = {
-                "mean": unless(filler.mean, 0),
-                "sparse": filler.sparse if filler.sparse >= 0 else None,
-            }
-            return {"type": "gaussian", "std": filler.std} | {
-                k: v for k, v in further.items() if v is not None
-            }
+            mean = {"mean": filler.mean} if filler.mean else {}
+            sparse = {"sparse": filler.sparse} if filler.sparse >= 0 else {}
+            return {"type": "gaussian", "std": filler.std, **mean, **sparse}
         case "xavier" | "msra":
             scheme, fan = "he" if filler.type == "msra" else "xavier", _FANS[filler.variance_norm]
             return scheme if usual_fan and fan == "in" else {"type": scheme, "fan": fan}
@@ -63,7 +56,7 @@ def _outputs(block: Block) -> int:
 
 def pair(block: Block, whole: str, stem: str, default: int | None) -> int | list[int]:
     """Returns a window's setting, given as one number, one for each axis, or STEM_h and STEM_w."""
-    given, sides = getattr(block, whole) if block.has(whole) else [], (f"{stem}_h", f"{stem}_w")
+    given, sides = block.get(whole, []), (f"{stem}_h", f"{stem}_w")
     values = given if isinstance(given, list) else [given]
     if any(map(block.has, sides)):
         if values:
@@ -78,10 +71,10 @@ def pair(block: Block, whole: str, stem: str, default: int | None) -> int | list
     return values if len(set(values)) > 1 else int(values[0] if values else default or 0)
 
 
-@translates("Convolution", "Deconvolution", bottoms=(1, None), learned=True)
-def _convolution(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block = layer.block.convolution_param
-    block.ignore("engine", "force_nd_im2col")
+@translates("Deconvolution", "convolution_param", bottoms=(1, None), learned=True)
+@translates("Convolution", "convolution_param", bottoms=(1, None), learned=True)
+def _convolution(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
+    block.ignore("force_nd_im2col")
     if block.axis not in (1, -3):
         raise BadLayer("only `axis: 1` is supported", block.place("axis"))
     if (shape := inputs[0].shape) and len(shape) == 2:
@@ -105,9 +98,8 @@ def _convolution(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[V
     return [first, *others]
 
 
-@translates("InnerProduct", learned=True)
-def _inner_product(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block = layer.block.inner_product_param
+@translates("InnerProduct", "inner_product_param", learned=True)
+def _inner_product(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     options = {
         "units": _outputs(block),
         "axis": axis_of(block.axis, inputs[0]),
@@ -117,25 +109,21 @@ def _inner_product(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list
     return [net.add(layer, "dense", inputs, **options, **_bias(block, "weight"))]
 
 
-@translates("PReLU", learned=True)
-def _prelu(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block = layer.block.prelu_param
+@translates("PReLU", "prelu_param", learned=True)
+def _prelu(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     init = _init(block, "filler") if block.has("filler") else None
     return [net.add(layer, "prelu", inputs, roles=["weight"], shared=block.channel_shared or None, init=init)]
 
 
-@translates("BatchNorm", learned=True)
-def _batch_norm(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block, training = layer.block.batch_norm_param, net.phase == "train"
-    block.ignore("engine")
-    if field := next(
-        (key for key in ("scale_filler", "bias_filler") if block.has(key)), block.scale_bias and "scale_bias"
-    ):
+@translates("BatchNorm", "batch_norm_param", learned=True)
+def _batch_norm(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
+    training = net.phase == "train"
+    fillers = filter(block.has, ("scale_filler", "bias_filler"))
+    if field := next(fillers, block.scale_bias and "scale_bias"):
+        problem = f"`{field}` is of NVIDIA's Caffe, whose BatchNorm also scales"
         cure = "remove scale_bias and the fillers, and add a Scale with `bias_term: true` after it"
-        raise BadLayer(
-            f"`{field}` is of NVIDIA's Caffe, whose BatchNorm also scales; {cure}", block.place(field)
-        )
-    running = block.use_global_stats if block.has("use_global_stats") else not net.is_training(layer)
+        raise BadLayer(f"{problem}; {cure}", block.place(field))
+    running = block.get("use_global_stats", not net.is_training(layer))
     usual = running != training and not block.has("use_global_stats")
     options = {
         "affine": False,
@@ -145,13 +133,12 @@ def _batch_norm(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Va
         "statistics": None if usual else "running" if running else "batch",
     }
     value = net.add(layer, "batch_norm", inputs, roles=["mean_sum", "var_sum", "sum_weight"], **options)
-    if training and not running and net.wish.training:
+    if training and not running and net.draft.wish.training:
         if "params" in net.made[-1].options:
             raise BadLayer("two layers cannot both update shared statistics; take the names off their params")
         if net.iter_size > 1:
-            net.draft.notice(
-                "BatchNorm's running sums move once an iteration, by the mean of its iter_size batches"
-            )
+            text = "BatchNorm's running sums move once an iteration, by the mean of its iter_size batches"
+            net.draft.notice(None, text)
     return [value]
 
 
@@ -167,19 +154,15 @@ def _span(block: Block, inputs: list[Value]) -> dict[str, Any]:
     return {}
 
 
-@translates("Scale", bottoms=(1, 2), learned=True)
-def _scale(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block = layer.block.scale_param
+@translates("Scale", "scale_param", bottoms=(1, 2), learned=True)
+def _scale(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     if len(inputs) == 2 and block.bias_term:
         raise BadLayer("beside a second bottom, the bias would have the batch as an axis; use a Bias layer")
-    return [
-        net.add(
-            layer, "scale", inputs, **_span(block, inputs), **_bias(block, *["weight"][len(inputs) - 1 :])
-        )
-    ]
+    weight = ["weight"] if len(inputs) == 1 else []
+    return [net.add(layer, "scale", inputs, **_span(block, inputs), **_bias(block, *weight))]
 
 
-@translates("Bias", bottoms=(1, 2), learned=True)
-def _bias_layer(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
+@translates("Bias", "bias_param", bottoms=(1, 2), learned=True)
+def _bias_layer(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     roles = ["bias"] if len(inputs) == 1 else []
-    return [net.add(layer, "bias", inputs, roles=roles, **_span(layer.block.bias_param, inputs))]
+    return [net.add(layer, "bias", inputs, roles=roles, **_span(block, inputs))]

@@ -1,21 +1,33 @@
 """Turns one net, in one state, into the engine's layers; and counts its data as Caffe does."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pscluster.common.spec.model import MAX_LAYERS
-from pscluster.common.spec.validate import suggest
-from pscluster.worker.compat.caffe import composed, learned, plain, sources
+from pscluster.common.spec.validate import nearest, suggest
+from pscluster.worker.compat.caffe import composed, learned, plain
 from pscluster.worker.compat.caffe.builder import TYPES, BadLayer, Builder, Missing, Unknown, Value
-from pscluster.worker.compat.caffe.foreign import cure_for
-from pscluster.worker.compat.caffe.reading import CaffeLayer
+from pscluster.worker.compat.caffe.reading import CaffeLayer, NetInState
 from pscluster.worker.compat.caffe.scores import LOSSES, SCORES, WEIGHTED, add_weighted_top
-from pscluster.worker.compat.draft import Tops
-from pscluster.worker.proto.text import Block, Faults, FileLine
+from pscluster.worker.compat.caffe.sources import DataLayers
+from pscluster.worker.compat.draft import Draft
+from pscluster.worker.compat.open import Tops
+from pscluster.worker.data.samples.form import DATA, LABEL
+from pscluster.worker.proto.text import Block, FileLine
 
 __all__ = ["CaffeNet", "composed", "learned", "plain"]  # Importing a module registers its types.
 
 _PASSING = ("Silence", "Split")
+_DEPTHWISE = 'use "Convolution", with both `group` and `num_output` set to the number of channels'
+_READER = "put a Data, ImageData or HDF5Data layer in its place, or for `ps-model` an Input"
+_CURES = {
+    "ConvolutionDepthwise": _DEPTHWISE,
+    "DepthwiseConvolution": _DEPTHWISE,
+    "BN": "use a BatchNorm and then a Scale with `bias_term: true`; weights saved for BN do not fit them",
+    "Axpy": "use a Scale with two bottoms and `axis: 0`, and then an Eltwise",
+    "ReLU6": 'use "Clip" with `clip_param { min: 0 max: 6 }`',
+    "HDF5Output": "remove it, and write a blob's values with `ps-model predict --layer`",
+}
 
 
 @dataclass
@@ -28,27 +40,25 @@ class _Top:
     weighted: bool = False
 
 
-@dataclass
 class CaffeNet:
     """Walks one net's layers for the importer. It owns the blobs, and calls each layer's translator."""
 
-    built: Builder
-    faults: Faults
-    _blobs: dict[str, _Top] = field(default_factory=dict)
-    _rows: list[tuple[str, list[_Top]]] = field(default_factory=list)
-    _unfolded: dict[str, Value] = field(default_factory=dict)
-    _stages: list[str] = field(default_factory=list)
-    """The stages that the file's data layers ask for."""
-    _is_fed: bool = False
-    _faulty: bool = False
+    def __init__(
+        self, draft: Draft, net: NetInState, phase: str, trained: "CaffeNet | None", solver: Block | None
+    ) -> None:
+        reserved = {layer.name for layer in net.layers if layer.type in TYPES and TYPES[layer.type].learned}
+        taken = {DATA, LABEL} | (_names_of_figures(net.layers) - reserved)
+        tensors = trained.built.tensors if trained else {}
+        iter_size, seed = (solver.iter_size, max(solver.random_seed, 0)) if solver else (1, 0)
+        self.built: Builder = Builder(draft, net.state, phase, tensors, iter_size, taken, reserved)
+        self.data = DataLayers(self.built, seed)
+        self._draft, self._net, self._faulty = draft, net, False
+        self._blobs: dict[str, _Top] = {}
+        self._rows: list[tuple[str, list[_Top]]] = []
+        self._unfolded: dict[str, Value] = {}
 
-    def translate(self, block: Block, layers: list[CaffeLayer]) -> None:
-        built = self.built
-        built.reserved = {layer.name for layer in layers if layer.type in TYPES and TYPES[layer.type].learned}
-        feeders = (own for own in (*block.layer, *block.layers) if not own.bottom)
-        self._stages = sorted({stage for own in feeders for rule in own.include for stage in rule.stage})
-        self._is_fed = bool(block.input) or any(not layer.bottoms for layer in layers)
-        built.taken |= _names_of_figures(layers) - built.reserved
+    def translate(self) -> None:
+        built, block, layers = self.built, self._net.block, self._net.layers
         for layer in layers:
             try:
                 built.note_params(layer)
@@ -56,16 +66,15 @@ class CaffeNet:
                 self._refuse(layer, fault)
         if block.input:
             try:
-                values = sources.legacy_inputs(built, block)
+                values = self.data.legacy_inputs(block)
             except BadLayer as fault:
-                self.faults.add(block.place("input"), str(fault))
+                self._draft.refuse(block.place("input"), str(fault))
                 values = []
             self._record("input", block.input, values)
         for layer in layers:
             if len(built.made) > MAX_LAYERS:
-                return self.faults.add(
-                    layer.place, f"the net has over {MAX_LAYERS} layers, which is the limit"
-                )
+                problem = f"the net has over {MAX_LAYERS} layers, which is the limit"
+                return self._draft.refuse(layer.place, problem)
             try:
                 self._translate(layer)
             except BadLayer as fault:
@@ -76,7 +85,7 @@ class CaffeNet:
     def _refuse(self, layer: CaffeLayer, fault: BadLayer) -> None:
         follows = {Unknown: self._faulty, Missing: any(layer.block.unknown())}
         if not follows.get(type(fault)):
-            self.faults.add(fault.place or layer.place, f"layer {layer.name}: {fault}")
+            self._draft.refuse(fault.place or layer.place, f"layer {layer.name}: {fault}")
         self._faulty = True
 
     def _translate(self, layer: CaffeLayer) -> None:
@@ -84,7 +93,7 @@ class CaffeNet:
         for top in filter(None, read):
             top.readers += 1
         _check_type(layer)
-        self.faults.add_unknown(layer.block)
+        self._draft.refuse_unknown(layer.block)
         weights = _check_counts(layer)
         for index, name in enumerate(layer.tops):
             if name in self._blobs and layer.bottoms[index : index + 1] != [name]:
@@ -92,15 +101,17 @@ class CaffeNet:
                     f"an earlier layer has the top {name} too; rename one", layer.block.place("top", index)
                 )
         inputs = [self._input(layer, index, top) for index, top in enumerate(read)]
-        values = TYPES[layer.type].translate(self.built, layer, inputs)
+        kind = TYPES[layer.type]
+        settings = getattr(layer.block, kind.param) if kind.param else layer.block
+        settings.ignore("engine")  # It only chooses between Caffe's own code and cuDNN.
+        values = kind.translate(self.built if inputs else self.data, layer, settings, inputs)
         names = layer.tops or (["(automatic)"] if layer.type in LOSSES else [])
         if len(values) != len(names):
             raise BadLayer(
                 f"a {layer.type} has {len(values)} top{'s' * (len(values) != 1)} here, not {len(names)}"
             )
-        for index, (top, weight) in enumerate(
-            zip(self._record(layer.name, names, values), weights, strict=False)
-        ):
+        tops = self._record(layer.name, names, values)
+        for index, (top, weight) in enumerate(zip(tops, weights, strict=False)):
             top.weighted = bool(weight)
             if weight and (index or not top.value.score or layer.type not in WEIGHTED):
                 add_weighted_top(self.built, layer, top.name, top.value, weight)
@@ -117,7 +128,7 @@ class CaffeNet:
         if value.score:
             cure = "remove this layer; `loss_weight` scales losses and adds them up"
             raise BadLayer(f"{name} is a loss or an accuracy, which no layer can read; {cure}", place)
-        if value.name not in self.built.inputs:
+        if value.name not in self.data.inputs:
             if layer.propagate_down and not layer.propagate_down[index]:
                 return self.built.add(layer, "stop_gradient", [value], name=f"{layer.name}_{name}")
         elif value.shape and len(value.shape) == 2 and not (layer.type in SCORES and index):
@@ -132,18 +143,15 @@ class CaffeNet:
 
     def _lacking(self, name: str, place: FileLine) -> BadLayer:
         problem = f"no earlier layer of the {self.built.state.phase} net has the top {name!r}"
-        if self._is_fed:
+        if self._net.is_fed:
             return BadLayer(f"{problem}; {suggest(name, self._blobs, 'blobs')}", place)
-        stages = f"choose among the stages {', '.join(self._stages)} with --stage, or in the solver's states"
-        return Unknown(
-            f"{problem}; this state has no data layer, so {stages if self._stages else 'add one'}", place
-        )
+        feeders = (own for own in (*self._net.block.layer, *self._net.block.layers) if not own.bottom)
+        stages = sorted({stage for own in feeders for rule in own.include for stage in rule.stage})
+        cure = f"choose among the stages {', '.join(stages)} with --stage, or in the solver's states"
+        return Unknown(f"{problem}; this state has no data layer, so {cure if stages else 'add one'}", place)
 
     def _record(self, layer: str, names: list[str], values: list[Value]) -> list[_Top]:
-        """Notes a layer's tops.
-
-        A faulty layer gives no values, and the layers after it can still be checked.
-        """
+        """Notes a layer's tops. A faulty layer gives no values, and later layers can still be checked."""
         values = values or [Value(name, None) for name in names]
         tops = [_Top(name, value) for name, value in zip(names, values, strict=True)]
         self._blobs |= {top.name: top for top in tops}
@@ -155,7 +163,7 @@ class CaffeNet:
         """Returns the layers whose tops nothing reads."""
         ends = (top.value for _, tops in self._rows for top in tops if not (top.readers or top.weighted))
         return list(
-            dict.fromkeys(end.name for end in ends if not end.score and end.name not in self.built.inputs)
+            dict.fromkeys(end.name for end in ends if not end.score and end.name not in self.data.inputs)
         )
 
     def table(self, batch: int | None) -> list[Tops]:
@@ -206,7 +214,7 @@ def _check_type(layer: CaffeLayer) -> None:
     if layer.type not in TYPES:
         if fault := next((f for f in layer.block.unknown(deep=False) if "`type`" in f[1]), None):
             raise BadLayer(fault[1], fault[0])
-        hint = cure_for(layer.type, has_bottoms=bool(layer.bottoms))
+        hint = _cure_for(layer.type, has_bottoms=bool(layer.bottoms))
         raise BadLayer(f"the type {layer.type!r} is not supported; {hint}", layer.block.place("type"))
 
 
@@ -223,3 +231,17 @@ def _check_counts(layer: CaffeLayer) -> list[float]:
             "give one propagate_down for each bottom, or none", layer.block.place("propagate_down")
         )
     return list(weights)
+
+
+def _cure_for(kind: str, *, has_bottoms: bool) -> str:
+    """Returns what to tell the user about a layer type that has no translation."""
+    if kind in _CURES:
+        return _CURES[kind]
+    close = nearest(kind, TYPES)
+    if close and abs(len(close) - len(kind)) < 3 and close[0] == kind[0].upper():
+        return f"did you mean {close!r}?"
+    if not has_bottoms:
+        return _READER
+    if kind == "Python":
+        return "convert the job without it, and add it as a plugin, as docs/layers.md shows"
+    return "docs/caffe.md lists those that are"

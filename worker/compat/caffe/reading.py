@@ -3,15 +3,16 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.text import SAVE_AS_UTF8, glimpse
+from pscluster.worker.compat.draft import Draft
 from pscluster.worker.compat.open import HEAD_BYTES, is_binary
 from pscluster.worker.proto import caffemodel
 from pscluster.worker.proto.binary import Malformed
 from pscluster.worker.proto.schema import CAFFE
-from pscluster.worker.proto.text import Block, Faults, FileLine, load_text, parse_text
+from pscluster.worker.proto.text import Block, FileLine, load_text, parse_text
 
 _RENAMED = {
     "SOFTMAX_LOSS": "SoftmaxWithLoss",
@@ -39,10 +40,8 @@ class NetState(NamedTuple):
     stages: tuple[str, ...] = ()
 
     def merged(self, given: Block) -> "NetState":
-        phase = given.phase if given.has("phase") else self.phase
-        return NetState(
-            phase, given.level if given.has("level") else self.level, (*self.stages, *given.stage)
-        )
+        phase, level = given.get("phase", self.phase), given.get("level", self.level)
+        return NetState(phase, level, (*self.stages, *given.stage))
 
 
 class ParamBlock(NamedTuple):
@@ -72,6 +71,25 @@ class CaffeLayer:
         return self.block.place()
 
 
+class NetInState(NamedTuple):
+    """A net, with the layers that it has in one state."""
+
+    block: Block
+    state: NetState
+    layers: list[CaffeLayer]
+    test_iter: int
+
+    @property
+    def is_fed(self) -> bool:
+        return bool(self.block.input) or any(not layer.bottoms for layer in self.layers)
+
+    @property
+    def sources(self) -> list[str]:
+        blocks = (layer.block for layer in self.layers if not layer.bottoms)
+        keys = ("data_param", "image_data_param", "hdf5_data_param")
+        return [getattr(block, key).source for block in blocks for key in keys if block.has(key)]
+
+
 def read_file(path: Path | str) -> CaffeFile:
     """Reads a solver or a net, in text or binary form. Raises InputError."""
     try:
@@ -82,9 +100,8 @@ def read_file(path: Path | str) -> CaffeFile:
     if not binary:
         text = load_text(path)
         is_solver = bool(_SOLVER_WORDS.search(_STRINGS_AND_COMMENTS.sub("", text)))
-        return CaffeFile(
-            parse_text(text, CAFFE.Solver if is_solver else CAFFE.Net, str(path)), is_solver, False
-        )
+        block = parse_text(text, CAFFE.Solver if is_solver else CAFFE.Net, str(path))
+        return CaffeFile(block, is_solver, False)
     if caffemodel.is_state(path):
         raise InputError(f"{path} is a solver's state; name the solver, and give this to --snapshot")
     if caffemodel.is_hdf5(path):
@@ -99,27 +116,23 @@ def read_file(path: Path | str) -> CaffeFile:
     return CaffeFile(Block.of(message, str(path)), isinstance(message, CAFFE.Solver), True)
 
 
-def layers_in(net: Block, state: NetState, faults: Faults, *, binary: bool) -> list[CaffeLayer]:
+def layers_in(file: CaffeFile, state: NetState, draft: Draft) -> list[CaffeLayer]:
     """Returns the layers that the state's rules keep. Faults of the other layers are ignored."""
-    for place, text in net.unknown(deep=False):
-        faults.add(place, text)
-    for inner in (net.state, *net.input_shape):
-        faults.add_unknown(inner)
+    net = file.block
+    draft.refuse_unknown(net, deep=False)
+    draft.refuse_unknown(net.state, *net.input_shape)
     if net.layer and net.layers:
-        faults.add(net.place("layers"), "a net has `layer` blocks or the older `layers`, never both")
-    found = [_present(block, binary) for block in net.layer] + [_older(block) for block in net.layers]
-    return [layer for layer in found if _is_kept(layer, state, faults)]
+        draft.refuse(net.place("layers"), "a net has `layer` blocks or the older `layers`, never both")
+    found = [_present(block, file.binary) for block in net.layer] + [_older(block) for block in net.layers]
+    return [layer for layer in found if _is_kept(layer, state, draft)]
 
 
 def _present(block: Block, binary: bool) -> CaffeLayer:
-    def given(param: Block, name: str) -> Any:
-        return getattr(param, name) if param.has(name) else None
-
     params = [
-        ParamBlock(own.name, given(own, "lr_mult"), given(own, "decay_mult"), own.share_mode == "PERMISSIVE")
+        ParamBlock(own.name, own.get("lr_mult"), own.get("decay_mult"), own.share_mode == "PERMISSIVE")
         for own in block.param
     ]
-    phase = given(block, "phase")  # A snapshot has TRAIN in every layer, which says nothing of its use.
+    phase = block.get("phase")  # A snapshot has TRAIN in every layer, which says nothing of its use.
     parts = block.bottom, block.top, params, block.propagate_down, None if binary else phase
     return CaffeLayer(block, block.name, block.type, *parts)
 
@@ -133,22 +146,20 @@ def _older(block: Block) -> CaffeLayer:
     return CaffeLayer(block, name, kind, block.bottom, block.top, params[: max(map(len, columns))], [], None)
 
 
-def _is_kept(layer: CaffeLayer, state: NetState, faults: Faults) -> bool:
+def _is_kept(layer: CaffeLayer, state: NetState, draft: Draft) -> bool:
     include, exclude = layer.block.include, layer.block.exclude
-    for rule in (*include, *exclude):
-        faults.add_unknown(rule)
+    draft.refuse_unknown(*include, *exclude)
     layer.block.ignore("include", "exclude")
     if include and exclude:
-        faults.add(layer.place, f"layer {layer.name} has both `include` and `exclude`; keep one kind")
+        draft.refuse(layer.place, f"layer {layer.name} has both `include` and `exclude`; keep one kind")
     matched = any(_matches(rule, state) for rule in include or exclude)
     return matched if include else not matched
 
 
 def _matches(rule: Block, state: NetState) -> bool:
     return bool(
-        (not rule.has("phase") or rule.phase == state.phase)
-        and (not rule.has("min_level") or state.level >= rule.min_level)
-        and (not rule.has("max_level") or state.level <= rule.max_level)
+        rule.get("phase", state.phase) == state.phase
+        and rule.get("min_level", state.level) <= state.level <= rule.get("max_level", state.level)
         and set(rule.stage) <= set(state.stages)
         and not set(rule.not_stage) & set(state.stages)
     )

@@ -14,6 +14,7 @@ from pscluster.worker.compat.caffe.builder import (
     unless,
 )
 from pscluster.worker.compat.caffe.reading import CaffeLayer
+from pscluster.worker.proto.text import Block
 
 LOSSES = (
     "SoftmaxWithLoss",
@@ -52,16 +53,13 @@ def _normalized(
     """
     block = layer.block.loss_param
     mode = usual if not block.has("normalize") else "VALID" if block.normalize else "BATCH_SIZE"
-    mode = block.normalization if block.has("normalization") else mode
-    ignore = block.ignore_label if block.has("ignore_label") else None
-    options = {
-        "ignore_label": ignore,
-        "reduce": _REDUCE[mode],
-        "scale": net.batch if mode == "NONE" else None,
-    }
+    mode = block.get("normalization", mode)
+    ignore = block.get("ignore_label")
+    scale = net.batch if mode == "NONE" else None
+    options = {"ignore_label": ignore, "reduce": _REDUCE[mode], "scale": scale}
     if ignore is None or mode != "VALID":
         return inputs, options
-    if net.iter_size > 1 and net.phase == "train" and net.wish.training:
+    if net.iter_size > 1 and net.phase == "train" and net.draft.wish.training:
         raise BadLayer(
             "with iter_size, Caffe divides each batch by its own count of labels that are not ignored, and "
             "pscluster cannot; set `normalization: FULL`, or move iter_size into batch_size",
@@ -76,11 +74,9 @@ def _normalized(
     return [inputs[0], labels], options
 
 
-@translates("SoftmaxWithLoss", bottoms=2)
-def _softmax_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block = layer.block.softmax_param
+@translates("SoftmaxWithLoss", "softmax_param", bottoms=2)
+def _softmax_loss(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     inputs, options = _normalized(net, layer, inputs, "VALID")
-    block.ignore("engine")
     axis = axis_of(block.axis, inputs[0])
     if options["reduce"] == "sum" and not options["scale"] and block.axis != 1:
         shape = known(inputs[0], "it divides by all the axes before the classes")
@@ -90,51 +86,44 @@ def _softmax_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[
 
 
 @translates("SigmoidCrossEntropyLoss", bottoms=2)
-def _sigmoid_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
+def _sigmoid_loss(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     inputs, options = _normalized(net, layer, inputs, "BATCH_SIZE")
     return [_add_loss(net, layer, "sigmoid_cross_entropy", inputs, **options)]
 
 
 @translates("EuclideanLoss", bottoms=2)
-def _euclidean_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
+def _euclidean_loss(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     return [_add_loss(net, layer, "mse", inputs, reduce="sum", scale=0.5)]
 
 
-@translates("ContrastiveLoss", bottoms=3)
-def _contrastive_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block = layer.block.contrastive_loss_param
-    return [
-        _add_loss(
-            net, layer, "contrastive", inputs, margin=block.margin, squared=block.legacy_version or None
-        )
-    ]
+@translates("ContrastiveLoss", "contrastive_loss_param", bottoms=3)
+def _contrastive_loss(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
+    squared = block.legacy_version or None
+    return [_add_loss(net, layer, "contrastive", inputs, margin=block.margin, squared=squared)]
 
 
-@translates("HingeLoss", bottoms=2)
-def _hinge_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    squared = layer.block.hinge_loss_param.norm == "L2"
-    return [
-        _add_loss(net, layer, "hinge", [as_vector(net, layer, inputs[0]), inputs[1]], squared=squared or None)
-    ]
+@translates("HingeLoss", "hinge_loss_param", bottoms=2)
+def _hinge_loss(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
+    inputs = [as_vector(net, layer, inputs[0]), inputs[1]]
+    return [_add_loss(net, layer, "hinge", inputs, squared=block.norm == "L2" or None)]
 
 
 @translates("MultinomialLogisticLoss", bottoms=2)
-def _log_loss(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
+def _log_loss(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     return [_add_loss(net, layer, "log_loss", [as_vector(net, layer, inputs[0]), inputs[1]])]
 
 
-@translates("Accuracy", bottoms=2)
-def _accuracy(net: Builder, layer: CaffeLayer, inputs: list[Value]) -> list[Value]:
-    block = layer.block.accuracy_param
+@translates("Accuracy", "accuracy_param", bottoms=2)
+def _accuracy(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) -> list[Value]:
     options = {
         "top_k": unless(block.top_k, 1),
         "axis": axis_of(block.axis, inputs[0]),
-        "ignore_label": block.ignore_label if block.has("ignore_label") else None,
+        "ignore_label": block.get("ignore_label"),
     }
     whole = net.add(layer, "accuracy", inputs, name=(layer.tops or [""])[0], **options)
     if len(layer.tops) != 2:
         return [whole]
-    net.draft.notice(f"{layer.tops[1]}, each class's accuracy, is not reported", layer.block.place("top", 1))
+    net.draft.notice(layer.block.place("top", 1), f"{layer.tops[1]}, each class's accuracy, is not reported")
     shape = inputs[0].shape
     return [whole, whole._replace(shape=(shape[block.axis - (block.axis > 0)],) if shape else ())]
 

@@ -2,16 +2,17 @@
 
 import itertools
 import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pscluster.common.errors import Key
 from pscluster.common.protocol.modes import MODES
-from pscluster.common.spec.job import MAX_BATCH, JobSpec
-from pscluster.common.spec.load import Origins
+from pscluster.common.spec.job import MAX_BATCH
 from pscluster.common.spec.validate import suggest
 from pscluster.worker.compat.draft import Draft
-from pscluster.worker.proto.text import Block, Faults
+from pscluster.worker.compat.open import OpenedJob
+from pscluster.worker.proto.text import Block
 
 # For each of Caffe's words: our type, and which field gives each of our keys.
 _RULES: dict[str, tuple[str, dict[str, str]]] = {
@@ -33,18 +34,19 @@ _POLICIES: dict[str, tuple[str, dict[str, str]]] = {
 }
 
 
+@dataclass
 class Solver:
     """Puts a solver's settings into the draft. The importer calls `translate`, and later `settle`."""
 
-    def __init__(self, block: Block, draft: Draft, faults: Faults) -> None:
-        self._block, self._draft, self._faults = block, draft, faults
+    _block: Block
+    _draft: Draft
 
     def _put(self, key: Key, field: str, value: Any = None) -> None:
         value = getattr(self._block, field) if value is None else value
         self._draft.put(key, value, self._block.place(field))
 
     def _refuse(self, field: str, text: str) -> None:
-        self._faults.add(self._block.place(field), text)
+        self._draft.refuse(self._block.place(field), text)
 
     def translate(self) -> None:
         block = self._block
@@ -60,19 +62,18 @@ class Solver:
         self._rule()
         self._schedule()
         self._snapshots()
-        places = (block.place("weights", index) for index in range(len(block.weights)))
-        named = (
-            (name.strip(), place)
-            for text, place in zip(block.weights, places, strict=True)
-            for name in text.split(",")
-        )
-        if files := [self._draft.find(name, place) for name, place in named if name]:
+        files = [
+            self._draft.find(name, block.place("weights", index))
+            for index, text in enumerate(block.weights)
+            for name in filter(None, map(str.strip, text.split(",")))
+        ]
+        if files:
             self._put(("model", "weights"), "weights", files)
         if block.solver_mode == "CPU":
             self._put(("cluster", "gpus"), "solver_mode", "none")
         for field in ("debug_info", "snapshot_diff"):
             if getattr(block, field):
-                self._draft.notice(f"{field} is not supported, and changes no result", block.place(field))
+                self._draft.notice(block.place(field), f"{field} is not supported, and changes no result")
 
     def _rule(self) -> None:
         block, word = self._block, self._block.type
@@ -99,9 +100,8 @@ class Solver:
         if block.clip_gradients == 0:
             self._refuse("clip_gradients", "this would make every gradient zero; raise it, or remove it")
         elif block.clip_gradients > 0:  # Caffe clips the sum over iter_size batches, and we their mean.
-            self._put(
-                ("optimizer", "clip_norm"), "clip_gradients", block.clip_gradients / max(block.iter_size, 1)
-            )
+            norm = block.clip_gradients / max(block.iter_size, 1)
+            self._put(("optimizer", "clip_norm"), "clip_gradients", norm)
 
     def _schedule(self) -> None:
         block, word = self._block, self._block.lr_policy
@@ -113,9 +113,8 @@ class Solver:
         kind, fields = _POLICIES["fixed" if word == "multistep" and not block.stepvalue else word]
         self._put(("optimizer", "schedule", "type"), "lr_policy", kind)
         for key, field in fields.items():
-            self._put(
-                ("optimizer", "schedule", key), field, self._milestones() if key == "milestones" else None
-            )
+            value = self._milestones() if key == "milestones" else None
+            self._put(("optimizer", "schedule", key), field, value)
 
     def _milestones(self) -> list[int]:
         """Returns the steps at which the rate drops.
@@ -127,7 +126,7 @@ class Solver:
         for index, (value, step) in enumerate(zip(given, reached, strict=True)):
             if value != step:
                 text = f"stepvalue {value} is not above those before it; as in Caffe, it acts at {step}"
-                self._draft.notice(text, self._block.place("stepvalue", index))
+                self._draft.notice(self._block.place("stepvalue", index), text)
         return reached
 
     def _snapshots(self) -> None:
@@ -144,34 +143,30 @@ class Solver:
             }
             self._put(("checkpoint", "export"), "snapshot_prefix", export)
 
-    def settle(self, spec: JobSpec, origins: Origins, *, tell: bool) -> JobSpec:
+    def settle(self, job: OpenedJob) -> OpenedJob:
         """Adapts the batch and the GPUs once the overrides are known.
 
         `cluster.workers=N` stands for `caffe train` on N GPUs, each of which has a batch of its own.
         """
-        block, draft, cluster = self._block, self._draft, spec.cluster
-        in_groups = MODES[spec.sync.mode].hands_out_batches
-        solvers = (spec.sync.group_size if in_groups else cluster.workers) or 1
-        batch = spec.train.batch
-        if not origins.override_of(("train", "batch")):
+        block, train, cluster, sync = self._block, job.spec.train, job.spec.cluster, job.spec.sync
+        in_groups = MODES[sync.mode].hands_out_batches
+        solvers, batch = (sync.group_size if in_groups else cluster.workers) or 1, train.batch
+        if not job.origins.override_of(("train", "batch")):
             if solvers > 1:
-                spec = spec.model_copy(
-                    update={"train": spec.train.model_copy(update={"batch": min(batch * solvers, MAX_BATCH)})}
+                train = train.model_copy(update={"batch": min(batch * solvers, MAX_BATCH)})
+                text = f"as in Caffe, each of {solvers} workers has its own batch, so a step has"
+                cure = f"--set train.batch={batch} gives one solver's result"
+                self._draft.notice(None, f"{text} {batch * solvers} samples; {cure}")
+            elif self._draft.wish.training and cluster.workers is None and not in_groups:
+                text = f"a step has {batch} samples, however many workers share them"
+                self._draft.notice(
+                    None, f"{text}; with --set cluster.workers=N each has that many, as in Caffe"
                 )
-                draft.notice(
-                    f"as in Caffe, each of {solvers} workers has its own batch, so a step has "
-                    f"{batch * solvers} samples; --set train.batch={batch} gives one solver's result"
-                )
-            elif tell and cluster.workers is None and not in_groups:
-                draft.notice(
-                    f"a step has {batch} samples, however many workers share them; with "
-                    "--set cluster.workers=N each has that many, as in Caffe"
-                )
-        if block.solver_mode == "GPU" and not origins.override_of(("cluster", "gpus")):
-            if block.has("device_id") and block.device_id >= 0 and (cluster.workers or 1) == 1:
-                chosen = cluster.model_copy(update={"gpus": [block.device_id], "gpus_optional": True})
-                spec = spec.model_copy(update={"cluster": chosen})
+        if block.solver_mode == "GPU" and not job.origins.override_of(("cluster", "gpus")):
+            if block.get("device_id", -1) >= 0 and (cluster.workers or 1) == 1:
+                cluster = cluster.model_copy(update={"gpus": [block.device_id], "gpus_optional": True})
             else:
                 text = "solver_mode is GPU, and no worker has one; training on the CPU"
-                draft.without_gpu = f"{block.place('solver_mode')}: {text}"
-        return spec
+                job = replace(job, without_gpu=f"{block.place('solver_mode')}: {text}")
+        spec = job.spec.model_copy(update={"train": train, "cluster": cluster})
+        return replace(job, spec=spec, notices=self._draft.notices)

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from pscluster.common.spec.data import FILE_KEYS, raw_sources, set_key
-from pscluster.worker.compat.draft import Draft, Wish
+from pscluster.worker.compat.open import OpenedJob, Wish
 from pscluster.worker.compat.singa.feeds import INPUT_TYPES
+from pscluster.worker.compat.singa.fields import SingaDraft
 from pscluster.worker.compat.singa.net import PhaseNet, model_section
 from pscluster.worker.compat.singa.order import check_phases, layers_of
-from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.compat.singa.screen import check_training, refuse_other_files, tell_unread
 from pscluster.worker.compat.singa.topology import Topology
 from pscluster.worker.compat.singa.updater import optimizer_section
-from pscluster.worker.data.samples.form import DATA, TEST, TRAIN
+from pscluster.worker.data.samples.form import TEST, TRAIN
 from pscluster.worker.proto.schema import SINGA
 from pscluster.worker.proto.text import Block, read_text
 
@@ -22,46 +22,45 @@ _TESTS = {TEST: ("kTest", "test"), "val": ("kVal", "validate")}
 _MAX_AVERAGE = 1_000_000
 
 
-def translate(path: Path, wish: Wish) -> Draft:
+def translate(path: Path, wish: Wish) -> OpenedJob:
     """Returns the job that a job.conf describes. Raises one InputError with all that cannot be run."""
-    job, draft = read_text(path, SINGA.Job), Draft()
+    job, draft = read_text(path, SINGA.Job), SingaDraft(path, wish)
     refuse_other_files(job, path)
-    report = ImportReport(draft)
-    report.faults.add_unknown(job)
-    check_phases(job.neuralnet, report)
+    draft.refuse_unknown(job)
+    check_phases(job.neuralnet, draft)
     # What only training needs is no fault in a model that is opened for its layers.
-    training = report if wish.training else ImportReport(Draft())
+    training = draft if wish.training else SingaDraft(path, wish)
     check_training(job, training)
     topology = Topology(job, training)
-    nets = _phase_nets(job, report, topology, wish)
-    model, factor = model_section(nets if TEST in nets else nets | {TEST: _twin(job, topology, nets)}, report)
-    draft.batches = {phase: net.feeds.batch(job.neuralnet.partition_dim) for phase, net in nets.items()}
-    batch = draft.batches[TRAIN] * topology.batches
-    draft.raw = {
-        "name": job.name or None,
-        "model": model,
-        "data": _data_section(job, nets, draft, batch, topology.stretch),
-        "train": _train_section(job, training, batch, topology.stretch),
-    }
-    summed = topology.group_size * factor
+    nets = _phase_nets(job, draft, topology)
+    # A job without tests predicts with the layers that it trained.
+    test = nets.get(TEST) or PhaseNet(job, nets[TRAIN].phase, TEST, SingaDraft(path, wish), topology)
+    model, factor = model_section(nets | {TEST: test}, draft)
+    batches = {phase: net.feeds.batch(job.neuralnet.partition_dim) for phase, net in nets.items()}
+    batch, summed = batches[TRAIN] * topology.batches, topology.group_size * factor
+    draft.raw.update(name=job.name or None, model=model, data={})
+    _put_data(job, nets, draft, batches | {TRAIN: batch}, topology.stretch)
+    draft.put(("train",), _train_section(job, training, batch, topology.stretch))
     rest = {
         "optimizer": optimizer_section(job.updater, training, stretch=topology.stretch, summed=summed),
         "sync": topology.sync_section(),
         "cluster": topology.cluster_section(),
         "checkpoint": _checkpoint_section(job, topology.stretch),
     }
-    report.faults.check()
+    draft.check()
     if not training.faults:
-        draft.raw |= rest
+        draft.raw.update(rest)
     _find_files(job, draft)
-    draft.batches.setdefault(TEST, draft.batches[TRAIN])
-    draft.inputs = _inputs(nets, wish)
     if wish.training:
-        tell_unread(job, [layer for net in nets.values() for layer in net.kept], report)
-    return draft
+        tell_unread(job, [layer for net in nets.values() for layer in net.kept], draft)
+    batches.setdefault(TEST, batches[TRAIN])
+    inputs = {phase: net.feeds.inputs(wish.shape) for phase, net in nets.items()}
+    return draft.opened("singa", batches=batches, inputs=inputs if all(inputs.values()) else {})
 
 
-def _phase_nets(job: Block, report: ImportReport, topology: Topology, wish: Wish) -> dict[str, PhaseNet]:
+def _phase_nets(job: Block, draft: SingaDraft, topology: Topology) -> dict[str, PhaseNet]:
+    wish = draft.wish
+
     def has_input(phase: str) -> bool:
         return any(layer.type in INPUT_TYPES for layer in layers_of(job.neuralnet, phase))
 
@@ -71,35 +70,28 @@ def _phase_nets(job: Block, report: ImportReport, topology: Topology, wish: Wish
         return steps > 0 and every > 0 if wish.training else has_input(phase) and (name == TEST or steps > 0)
 
     first = "kTrain" if wish.training else next(filter(has_input, ("kTrain", "kTest", "kDeploy")), "kTrain")
-    nets = {TRAIN: PhaseNet(job, first, report, topology, training=True, predicts=False)}
-    for name in filter(is_on, _TESTS):
-        nets[name] = PhaseNet(job, _TESTS[name][0], report, topology, training=False, predicts=name == TEST)
-    return nets
+    phases = {TRAIN: first} | {name: _TESTS[name][0] for name in filter(is_on, _TESTS)}
+    return {name: PhaseNet(job, phase, name, draft, topology) for name, phase in phases.items()}
 
 
-def _twin(job: Block, topology: Topology, nets: dict[str, PhaseNet]) -> PhaseNet:
-    """Returns a test net for a job without tests, which predicts with the layers that it trained."""
-    return PhaseNet(job, nets[TRAIN].phase, ImportReport(Draft()), topology, training=False, predicts=True)
-
-
-def _data_section(job: Block, nets: dict[str, PhaseNet], draft: Draft, batch: int, stretch: int) -> Any:
-    data: dict[str, Any] = {}
+def _put_data(
+    job: Block, nets: dict[str, PhaseNet], draft: SingaDraft, batches: dict[str, int], stretch: int
+) -> None:
     for phase, net in nets.items():
         if not net.feeds.names:
             continue
-        key, own = set_key(phase), draft.batches[phase]
-        source = net.feeds.source(("data", *key), batch if phase == TRAIN else own)
+        key, batch = ("data", *set_key(phase)), batches[phase]
+        source = net.feeds.source(key, batch)
         if phase != TRAIN:
             word = _TESTS[phase][1]
-            source |= {"samples": max(getattr(job, f"{word}_steps"), 0) * own or None, "batch": own}
+            source |= {"samples": max(getattr(job, f"{word}_steps"), 0) * batch or None, "batch": batch}
             source |= _cadence(job, word, stretch)
-            draft.places["data", *key, "samples"] = job.place(f"{word}_steps")
-        (data.setdefault("tests", {}) if len(key) > 1 else data)[phase] = source
-    return data
+            draft.mark((*key, "samples"), job.place(f"{word}_steps"))
+        draft.put(key, source)
 
 
-def _train_section(job: Block, report: ImportReport, batch: int, stretch: int) -> dict[str, Any]:
-    report.mark(("train",), job.place("train_steps"))
+def _train_section(job: Block, draft: SingaDraft, batch: int, stretch: int) -> dict[str, Any]:
+    draft.mark(("train",), job.place("train_steps"))
     display = {"every": 0, **_cadence(job, "disp", stretch), "step_divisor": stretch}
     display["average"] = min(max(display["every"], 1), _MAX_AVERAGE)
     return {
@@ -128,7 +120,7 @@ def _cadence(job: Block, word: str, stretch: int) -> dict[str, int]:
     return {"every": every * stretch} | ({"first": first * stretch} if first else {})
 
 
-def _find_files(job: Block, draft: Draft) -> None:
+def _find_files(job: Block, draft: SingaDraft) -> None:
     """Resolves the job's paths.
 
     The workspace need not exist yet, so it starts from the same folder as the training data does.
@@ -145,10 +137,3 @@ def _find_files(job: Block, draft: Draft) -> None:
     if (workspace := job.cluster.workspace) and "checkpoint" in draft.raw:
         folder = os.path.abspath(Path(root, workspace, "checkpoint"))
         draft.put(("checkpoint", "export", "copy_to"), folder, job.cluster.place("workspace"))
-
-
-def _inputs(nets: dict[str, PhaseNet], wish: Wish) -> dict[str, Any]:
-    inputs = {
-        phase: net.feeds.inputs({DATA: wish.shape} if wish.shape else {}) for phase, net in nets.items()
-    }
-    return inputs if all(inputs.values()) else {}

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 from pscluster.worker.compat.draft import Made
 from pscluster.worker.compat.singa.feeds import Feeds, InputLayer
+from pscluster.worker.compat.singa.fields import SingaDraft
+from pscluster.worker.compat.singa.order import in_order, layers_of
 from pscluster.worker.compat.singa.params import Params
-from pscluster.worker.compat.singa.report import ImportReport
+from pscluster.worker.compat.singa.topology import Topology
+from pscluster.worker.data.samples.form import TRAIN
 from pscluster.worker.proto.text import Block
 
 MAX_UNROLLED = 10_000
@@ -37,33 +40,32 @@ UNKNOWN = LayerOutput("?")
 class PhaseBuilder:
     """Owns the engine's layers that one phase has so far. The translators in layers.py add to it."""
 
-    def __init__(
-        self, job: Block, report: ImportReport, feeds: Feeds, params: Params, names: Collection[str]
-    ) -> None:
-        self.job, self.report, self.feeds, self.params = job, report, feeds, params
+    def __init__(self, job: Block, phase: str, name: str, draft: SingaDraft, topology: Topology) -> None:
+        """`phase` is SINGA's word for the phase, and `name` is ours."""
+        self.job, self.phase, self.draft = job, phase, draft
+        self.layers = layers_of(job.neuralnet, phase)
+        self.feeds = Feeds(draft, topology, name == TRAIN)
+        self.params = Params(self.layers, draft, has_checkpoints=bool(job.checkpoint_path))
+        self.sources = in_order(self.layers, phase, draft)
         self.entries: list[Made] = []
         self.values: dict[Block, LayerOutput] = {}
-        self.sources: dict[Block, list[Block]] = {}
-        self._theirs, self._used = set(names), set[str]()
+        self._theirs, self._used = {layer.name for layer in self.layers}, set[str]()
 
     def refuse(self, layer: Block, text: str, field: str = "type") -> LayerOutput:
-        self.report.refuse(layer.place(field), f"{layer.name} ({layer.type}) {text}")
+        self.draft.refuse(layer.place(field), f"{layer.name} ({layer.type}) {text}")
         return UNKNOWN
 
     def steps(self, layer: Block) -> int:
         block = layer if layer.has("unroll_len") else self.job.neuralnet
-        steps = self.report.count(block, "unroll_len", required=False)
+        steps = self.draft.count(block, "unroll_len", required=False)
         if steps > MAX_UNROLLED:
-            self.report.refuse(block.place("unroll_len"), f"`unroll_len` may be at most {MAX_UNROLLED:,}")
+            self.draft.refuse(block.place("unroll_len"), f"`unroll_len` may be at most {MAX_UNROLLED:,}")
         return min(steps, MAX_UNROLLED)
 
     def add(
         self, layer: Block, kind: str, *inputs: LayerOutput, called: str = "", **options: Any
     ) -> LayerOutput:
-        """Adds one of our layers, by default under SINGA's name.
-
-        Returns a value like that of its first input.
-        """
+        """Adds one of our layers, by default under SINGA's name. Returns a value like its first input's."""
         name = called or layer.name
         while name in self._used or (name != layer.name and name in self._theirs) or _INPUT.fullmatch(name):
             name += "_"

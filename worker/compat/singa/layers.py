@@ -18,6 +18,7 @@ REFUSED = {
     "kSlice": "is not supported; batches are divided without it, so remove it",
     "kBM": "does nothing in SINGA; use kCudnnBM, which runs on any device here",
 }
+_NOT_UNROLLED = "cannot be unrolled; give it `unroll_len: 1`"
 
 
 def _translates(*types: str) -> Callable[[Translator], Translator]:
@@ -32,7 +33,7 @@ def _translates(*types: str) -> Callable[[Translator], Translator]:
 def _input(net: PhaseBuilder, layer: Block) -> LayerOutput:
     feed = InputLayer(layer)
     if not feed.is_text and net.steps(layer) > 1:
-        return net.refuse(layer, "cannot be unrolled; give it `unroll_len: 1`", "unroll_len")
+        return net.refuse(layer, _NOT_UNROLLED, "unroll_len")
     layer.ignore("unroll_len")
     return LayerOutput(image=len(feed.shape) > 1, feed=feed)
 
@@ -61,7 +62,7 @@ def _weight_and_bias(net: PhaseBuilder, layer: Block, conf: Block) -> dict[str, 
     if len(layer.param) == 1 and not conf.bias_term:
         return {"bias": False, "params": net.tensors(layer, 1, [1])}
     if conf.has("bias_term") and not conf.bias_term:
-        net.report.notice(
+        net.draft.notice(
             conf.place("bias_term"), f"{layer.name} keeps its bias, as in SINGA, since it lists one"
         )
     return {"params": net.tensors(layer, 1, [2])}
@@ -69,16 +70,14 @@ def _weight_and_bias(net: PhaseBuilder, layer: Block, conf: Block) -> dict[str, 
 
 def _one_image(net: PhaseBuilder, layer: Block) -> LayerOutput:
     (x,) = net.read(layer)
-    return (
-        x if x.steps == 1 else net.refuse(layer, "cannot be unrolled; give it `unroll_len: 1`", "unroll_len")
-    )
+    return x if x.steps == 1 else net.refuse(layer, _NOT_UNROLLED, "unroll_len")
 
 
 @_translates("kConvolution", "kCConvolution", "kCudnnConv")
 def _convolution(net: PhaseBuilder, layer: Block) -> LayerOutput:
     conf = layer.convolution_conf
     conf.ignore("workspace_byte_limit")
-    options = {"filters": net.report.count(conf, "num_filters"), **_window(conf)}
+    options = {"filters": net.draft.count(conf, "num_filters"), **_window(conf)}
     y = net.add(layer, "conv", _one_image(net, layer), **options, **_weight_and_bias(net, layer, conf))
     return y._replace(image=True)
 
@@ -97,7 +96,7 @@ def _pooling(net: PhaseBuilder, layer: Block) -> LayerOutput:
 def _lrn(net: PhaseBuilder, layer: Block) -> LayerOutput:
     conf = layer.lrn_conf
     if conf.local_size % 2 == 0:
-        net.report.refuse(conf.place("local_size"), f"`local_size` must be odd, not {conf.local_size}")
+        net.draft.refuse(conf.place("local_size"), f"`local_size` must be odd, not {conf.local_size}")
     options = {"size": conf.local_size, "alpha": conf.alpha, "beta": conf.beta, "k": conf.knorm}
     return net.add(layer, "lrn", _one_image(net, layer), **options)
 
@@ -112,10 +111,9 @@ def _batch_norm(net: PhaseBuilder, layer: Block) -> LayerOutput:
 @_translates("kInnerProduct")
 def _inner_product(net: PhaseBuilder, layer: Block) -> LayerOutput:
     conf = layer.innerproduct_conf
-    options: dict[str, Any] = {
-        "units": net.report.count(conf, "num_output"),
-        **({"transpose": True} if conf.transpose else {}),
-    }
+    options: dict[str, Any] = {"units": net.draft.count(conf, "num_output")}
+    if conf.transpose:
+        options["transpose"] = True
     y = net.add(layer, "dense", *net.read(layer), **options, **_weight_and_bias(net, layer, conf))
     return y._replace(image=False)
 
@@ -170,10 +168,10 @@ def _characters(net: PhaseBuilder, layer: Block) -> LayerOutput | None:
 def _lookup(net: PhaseBuilder, layer: Block) -> LayerOutput:
     x = _characters(net, layer) or net.read(layer)[0]
     if layer.type == "kOneHot":
-        y = net.add(layer, "one_hot", x, vocabulary=net.report.count(layer.onehot_conf, "vocab_size"))
+        y = net.add(layer, "one_hot", x, vocabulary=net.draft.count(layer.onehot_conf, "vocab_size"))
     else:
         conf = layer.embedding_conf
-        options = {"vocabulary": net.report.count(conf, "vocab_size"), "units": conf.feature_dim}
+        options = {"vocabulary": net.draft.count(conf, "vocab_size"), "units": conf.feature_dim}
         y = net.add(layer, "embedding", x, **options, params=net.tensors(layer, 1, [1]))
     return net.aid(layer, "flatten", y) if y.steps == 1 else y
 
@@ -192,7 +190,7 @@ def _next_characters(net: PhaseBuilder, layer: Block) -> LayerOutput:
 def _gru(net: PhaseBuilder, layer: Block) -> LayerOutput:
     conf, (x,) = layer.gru_conf, net.read(layer)
     conf.ignore("bias_term")
-    options: dict[str, Any] = {"units": net.report.count(conf, "dim_hidden"), "split": True}
+    options: dict[str, Any] = {"units": net.draft.count(conf, "dim_hidden"), "split": True}
     if x.steps == 1:
         x, options["last"] = net.aid(layer, "reshape", x, shape=[1, -1])._replace(image=False), True
     if len(layer.param) == 6:
@@ -210,10 +208,7 @@ def _scores_and_labels(net: PhaseBuilder, layer: Block) -> tuple[LayerOutput, La
 
 
 def _weight(net: PhaseBuilder, weight: float) -> dict[str, Any]:
-    """Returns a loss's `weight` option.
-
-    Under contrastive divergence it is 0, since only the RBM is trained.
-    """
+    """Returns a loss's `weight` option. Under contrastive divergence it is 0: only the RBM is trained."""
     if net.job.train_one_batch.alg == "kCD":
         weight = 0
     return {} if weight == 1 else {"weight": weight}
@@ -267,10 +262,10 @@ def _visible(net: PhaseBuilder, layer: Block) -> LayerOutput:
     hidden = next((h for h in net.sources if h.type == "kRBMHid" and h.name in layer.srclayers), None)
     if hidden is None or hidden.srclayers != [layer.name]:
         return net.refuse(layer, "needs a kRBMHid among its `srclayers`, which reads only it", "srclayers")
-    units = net.report.count(layer.rbm_conf, "hdim")
-    if net.report.count(hidden.rbm_conf, "hdim") != units:
-        net.report.refuse(hidden.rbm_conf.place("hdim"), f"`hdim` must be that of {layer.name}, {units}")
-    steps = net.report.count(training.cd_conf, "cd_k", required=False)
+    units = net.draft.count(layer.rbm_conf, "hdim")
+    if net.draft.count(hidden.rbm_conf, "hdim") != units:
+        net.draft.refuse(hidden.rbm_conf.place("hdim"), f"`hdim` must be that of {layer.name}, {units}")
+    steps = net.draft.count(training.cd_conf, "cd_k", required=False)
     options = {"units": units, "steps": steps, "gaussian": hidden.rbm_conf.gaussian}
     net.add(layer, "rbm", x, **options, params=_rbm_tensors(net, layer, hidden))
     return x

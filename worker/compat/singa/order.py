@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Sequence
 
-from pscluster.worker.compat.singa.report import ImportReport
+from pscluster.worker.compat.singa.fields import SingaDraft
 from pscluster.worker.proto.text import Block
 
 
@@ -13,24 +13,24 @@ def layers_of(net: Block, phase: str) -> list[Block]:
     ]
 
 
-def check_phases(net: Block, report: ImportReport) -> None:
+def check_phases(net: Block, draft: SingaDraft) -> None:
     first = [next((layer for layer in net.layer if layer.has(f)), None) for f in ("include", "exclude")]
     if first[0] and first[1]:
         why = f"line {first[0].place('include').line} has `include`, and a net cannot use both"
-        report.refuse(first[1].place("exclude"), f"{why}; name this layer's phases with `include`")
+        draft.refuse(first[1].place("exclude"), f"{why}; name this layer's phases with `include`")
 
 
-def in_order(layers: Sequence[Block], phase: str, report: ImportReport) -> dict[Block, list[Block]]:
+def in_order(layers: Sequence[Block], phase: str, draft: SingaDraft) -> dict[Block, list[Block]]:
     """Returns each layer with its sources, after them, and otherwise in the file's order.
 
     An RBM's visible layer does not count the hidden one as a source. A layer that cannot be placed has none.
     """
     named: dict[str, Block] = {}
     for layer in layers:
-        if (first := named.setdefault(report.required(layer, "name"), layer)) is not layer and layer.name:
+        if (first := named.setdefault(draft.required(layer, "name"), layer)) is not layer and layer.name:
             why = f"line {first.place().line} has a layer {layer.name!r} in {phase} too"
-            report.refuse(layer.place("name"), f"{why}; rename one, or give each its phase with `include`")
-    sources = {layer: _sources(layer, named, phase, report) for layer in layers}
+            draft.refuse(layer.place("name"), f"{why}; rename one, or give each its phase with `include`")
+    sources = {layer: _sources(layer, named, phase, draft) for layer in layers}
     readers: dict[Block, list[int]] = {layer: [] for layer in layers}
     for index, layer in enumerate(layers):
         for source in sources[layer]:
@@ -46,7 +46,7 @@ def in_order(layers: Sequence[Block], phase: str, report: ImportReport) -> dict[
                 heapq.heappush(ready, index)
     if stuck := [layer for layer in layers if layer not in ordered]:
         why = f"{stuck[0].name} depends on a circle of `srclayers`; only an RBM's two layers may form one"
-        report.refuse(stuck[0].place("srclayers"), why)
+        draft.refuse(stuck[0].place("srclayers"), why)
     return ordered | {layer: [] for layer in stuck}
 
 
@@ -58,10 +58,10 @@ def leading_to(ends: Iterable[Block], ordered: dict[Block, list[Block]]) -> set[
     return wanted
 
 
-def _sources(layer: Block, named: dict[str, Block], phase: str, report: ImportReport) -> list[Block]:
+def _sources(layer: Block, named: dict[str, Block], phase: str, draft: SingaDraft) -> list[Block]:
     for index, name in enumerate(layer.srclayers):
         if name not in named:
             why = f"{layer.name} reads {name!r}, and no layer of {phase} has that name"
-            report.refuse(layer.place("srclayers", index), f"{why}; correct it, or the layers' `include`")
+            draft.refuse(layer.place("srclayers", index), f"{why}; correct it, or the layers' `include`")
     found = [named[name] for name in layer.srclayers if name in named]
     return [source for source in found if (layer.type, source.type) != ("kRBMVis", "kRBMHid")]

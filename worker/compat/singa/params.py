@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from pscluster.worker.compat.singa.report import ImportReport
+from pscluster.worker.compat.singa.fields import SingaDraft
 from pscluster.worker.proto.text import Block
 
 _FANS = {"kGaussianSqrtFanIn": "in", "kUniformSqrtFanIn": "in", "kUniformSqrtFanInOut": "sum"}
@@ -15,14 +15,14 @@ _FILLERS = ("kConstant", "kGaussian", "kUniform", *_FANS)
 class Params:
     """Knows the owner of each param of one phase. A param that shares takes its owner's name and settings."""
 
-    def __init__(self, layers: Sequence[Block], report: ImportReport, *, has_checkpoints: bool) -> None:
-        self._report, self._has_checkpoints = report, has_checkpoints
+    def __init__(self, layers: Sequence[Block], draft: SingaDraft, *, has_checkpoints: bool) -> None:
+        self._draft, self._has_checkpoints = draft, has_checkpoints
         self._named: dict[str, Block] = {}
         params = [param for layer in layers for param in layer.param]
         for param in params:
             if param.name and (first := self._named.setdefault(param.name, param)) is not param:
                 why = f"line {first.place().line} has a param {param.name!r} too"
-                report.refuse(param.place("name"), f"{why}; rename one, and tie them with `share_from`")
+                draft.refuse(param.place("name"), f"{why}; rename one, and tie them with `share_from`")
         self._owners = {param: self._find_owner(param) for param in params}
         self._sharers = Counter(self._owners.values())
 
@@ -37,7 +37,7 @@ class Params:
         """Returns an entry of a layer's `params`."""
         owner = self._owners[param]
         if owner.type != "kParam" or owner.user_type:
-            self._report.refuse_own(owner, "a param", ["kParam"])
+            self._draft.refuse_own(owner, "a param", ["kParam"])
         settings = {"name": owner.name or None, "init": self._init(owner, matrix)}
         for key, value in (("lr_mult", owner.lr_scale), ("decay_mult", owner.wd_scale)):
             if learned and value != 1:
@@ -50,7 +50,7 @@ class Params:
             source = self._named.get(param.share_from) or self._named.get(param.share_from.removeprefix("0#"))
             if source is None or source in seen:
                 why = "leads in a circle" if source else "is not a param of this net"
-                self._report.refuse(param.place("share_from"), f"{param.share_from!r} {why}; name the owner")
+                self._draft.refuse(param.place("share_from"), f"{param.share_from!r} {why}; name the owner")
                 break
             seen.add(param := source)
         return param
@@ -59,14 +59,14 @@ class Params:
         if not owner.has("init"):
             if not (self._has_checkpoints or owner.share_from or any(owner.unknown())):
                 why = f"the param {owner.name!r} has no `init`, no `share_from` and no `checkpoint_path`"
-                self._report.refuse(owner.place(), f"{why} to come from; add one of them")
+                self._draft.refuse(owner.place(), f"{why} to come from; add one of them")
             return "loaded"
         init = owner.init
         kind, value = init.type, init.value
         if kind not in _FILLERS:
-            self._report.refuse_own(init, "an `init`", _FILLERS)
+            self._draft.refuse_own(init, "an `init`", _FILLERS)
         if kind in _FANS and not matrix:
-            self._report.refuse(
+            self._draft.refuse(
                 init.place("type"), f"{kind} is for a weight matrix; use kUniform or kGaussian"
             )
         fan = {"fan": _FANS[kind]} if kind in _FANS else {}

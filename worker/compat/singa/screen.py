@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from pscluster.common.errors import InputError
+from pscluster.worker.compat.singa.fields import SingaDraft
 from pscluster.worker.compat.singa.order import layers_of
-from pscluster.worker.compat.singa.report import ImportReport
 from pscluster.worker.proto.text import Block
 
 MAX_LISTED = 12
@@ -35,36 +35,34 @@ def refuse_other_files(job: Block, path: Path) -> None:
             )
 
 
-def check_training(job: Block, report: ImportReport) -> None:
+def check_training(job: Block, draft: SingaDraft) -> None:
     job.ignore("debug", "num_openblas_threads", "id", "reset_param_version")
     if not job.has("train_steps") and not any(job.unknown(deep=False)):
-        report.refuse(job.place(), "there is no `train_steps`; add it, or only test with `ps-model test`")
-    report.count(job, "train_steps", required=False, least=0)
+        draft.refuse(job.place(), "there is no `train_steps`; add it, or only test with `ps-model test`")
+    draft.count(job, "train_steps", required=False, least=0)
     for field in ("resume", "step"):
         if getattr(job, field):
-            report.refuse(
-                job.place(field), f"`{field}` is SINGA's own; remove it, and use ps-launch --resume"
-            )
-    _check_algorithm(job, report)
+            draft.refuse(job.place(field), f"`{field}` is SINGA's own; remove it, and use ps-launch --resume")
+    _check_algorithm(job, draft)
     net = job.neuralnet
     for block in (net, *net.layer):
         if block.partition_dim > 0:
             why = "layers are not split by feature: each worker computes all of them on its part of the batch"
-            return report.notice(block.place("partition_dim"), f"{why}, which gives the same model")
+            return draft.notice(block.place("partition_dim"), f"{why}, which gives the same model")
 
 
-def _check_algorithm(job: Block, report: ImportReport) -> None:
+def _check_algorithm(job: Block, draft: SingaDraft) -> None:
     training, layers = job.train_one_batch, layers_of(job.neuralnet, "kTrain")
     if training.alg == "kUserAlg":
-        return report.refuse_own(training, "a `train_one_batch`", ("kBP", "kBPTT", "kCD"), "alg")
+        return draft.refuse_own(training, "a `train_one_batch`", ("kBP", "kBPTT", "kCD"), "alg")
     place, has_rbm = training.place("alg"), any(layer.type == "kRBMVis" for layer in layers)
     if has_rbm != (training.alg == "kCD"):
-        report.refuse(place, "an RBM trains only with kCD" if has_rbm else "kCD needs a kRBMVis; use kBP")
+        draft.refuse(place, "an RBM trains only with kCD" if has_rbm else "kCD needs a kRBMVis; use kBP")
     elif training.alg != "kBPTT" and any(block.unroll_len > 1 for block in (job.neuralnet, *layers)):
-        report.refuse(place, "a net with an `unroll_len` trains with kBPTT; set that")
+        draft.refuse(place, "a net with an `unroll_len` trains with kBPTT; set that")
 
 
-def tell_unread(job: Block, translated: Collection[Block], report: ImportReport) -> None:
+def tell_unread(job: Block, translated: Collection[Block], draft: SingaDraft) -> None:
     """Adds a notice of the unread fields.
 
     They belong to another type of layer or updater than their block's, or SINGA never reads them.
@@ -74,4 +72,4 @@ def tell_unread(job: Block, translated: Collection[Block], report: ImportReport)
     unread = [f"`{name}` (line {place.line})" for place, name in sorted(set(job.unread()) - absent)]
     more = f" and {len(unread) - MAX_LISTED} more" if len(unread) > MAX_LISTED else ""
     if unread:
-        report.notice(job.place(), f"without effect, as in SINGA: {', '.join(unread[:MAX_LISTED])}{more}")
+        draft.notice(job.place(), f"without effect, as in SINGA: {', '.join(unread[:MAX_LISTED])}{more}")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pscluster.common.protocol.modes import MODES
-from pscluster.worker.compat.singa.report import ImportReport
+from pscluster.worker.compat.singa.fields import SingaDraft
 from pscluster.worker.proto.text import Block
 
 
@@ -13,15 +13,15 @@ class Topology:
     SINGA counts steps and batches for each worker group, and we count them for the whole job.
     """
 
-    def __init__(self, job: Block, report: ImportReport) -> None:
-        self._job, self._report, cluster = job, report, job.cluster
+    def __init__(self, job: Block, draft: SingaDraft) -> None:
+        self._job, self._draft, cluster = job, draft, job.cluster
         self.groups, self.group_size, self._copies, self._shards = (
-            report.count(cluster, field, required=False)
+            draft.count(cluster, field, required=False)
             for field in ("nworker_groups", "nworkers_per_group", "nserver_groups", "nservers_per_group")
         )
         if self.groups % self._copies:
             why = f"{self.groups} worker groups cannot be divided evenly among {self._copies} server groups"
-            report.refuse(cluster.place("nserver_groups"), f"{why}; change one of the two")
+            draft.refuse(cluster.place("nserver_groups"), f"{why}; change one of the two")
         self.mode = "local" if self._copies > 1 else "async" if self.groups > 1 else "sync"
         self.stretch = self.groups if MODES[self.mode].hands_out_batches else 1
         """One of SINGA's steps is this many of ours."""
@@ -31,10 +31,10 @@ class Topology:
             "nservers_per_procs", "nservers_per_process", "share_memory", "start_port", "poll_time"
         )
         if not cluster.workspace.isprintable():
-            report.refuse(cluster.place("workspace"), "the path holds a control character; write it with /")
+            draft.refuse(cluster.place("workspace"), "the path holds a control character; write it with /")
         for section in ("cluster", "sync"):
-            report.mark((section,), cluster.place())
-        report.mark(("cluster", "gpus"), job.place("gpu"))
+            draft.mark((section,), cluster.place())
+        draft.mark(("cluster", "gpus"), job.place("gpu"))
 
     def sync_section(self) -> dict[str, Any]:
         cluster = self._job.cluster
@@ -43,13 +43,13 @@ class Topology:
             damped = {"mode": "async", "group_size": self.group_size, "scale_rate": False}
             return damped if MODES[self.mode].hands_out_batches else {}
         if self.groups * self.group_size > self._copies:
-            self._report.notice(
+            self._draft.notice(
                 cluster.place("nserver_groups"),
                 "between syncs each worker trains its own copy, where SINGA has one for each server group",
             )
         return {
             "mode": "local",
-            "period": self._report.count(cluster, "sync_freq", required=False),
+            "period": self._draft.count(cluster, "sync_freq", required=False),
             "outer_lr": self.groups,  # The groups' changes are added up, not averaged.
             "outer_momentum": 0,
             "reset_momentum": False,
@@ -69,21 +69,21 @@ class Topology:
         Each of SINGA's processes gives the listed GPUs to its first workers, and processes that share a host
         take turns.
         """
-        job, report, cluster = self._job, self._report, self._job.cluster
+        job, draft, cluster = self._job, self._draft, self._job.cluster
         spellings = [field for field in ("nworkers_per_procs", "nworkers_per_process") if cluster.has(field)]
-        sizes = {report.count(cluster, field) for field in spellings}
+        sizes = {draft.count(cluster, field) for field in spellings}
         if len(sizes) > 1:
             why = "`nworkers_per_process` is another spelling of `nworkers_per_procs`; keep one"
-            report.refuse(cluster.place(spellings[1]), why)
+            draft.refuse(cluster.place(spellings[1]), why)
         if any(gpu < 0 for gpu in job.gpu):
-            report.refuse(job.place("gpu"), "a `gpu` is numbered from 0; remove the field to use the CPU")
+            draft.refuse(job.place("gpu"), "a `gpu` is numbered from 0; remove the field to use the CPU")
         if not job.gpu:
             return {"gpus": "none"} | ({"workers": workers} if workers > 1 else {})
         size = max(sizes, default=1)
         whole, rest = divmod(workers, size)
         on_gpus = whole * min(len(job.gpu), size) + min(len(job.gpu), rest)
         if len(job.gpu) > on_gpus:
-            report.notice(
+            draft.notice(
                 job.place("gpu", on_gpus), "no worker is left for this GPU; raise nworkers_per_group"
             )
         counts = {"workers": on_gpus, "cpu_workers": workers - on_gpus} if workers > 1 else {}

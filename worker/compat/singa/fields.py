@@ -1,30 +1,14 @@
-"""What a translation has to tell the user, and where each key of the job came from."""
+"""The checks of single fields that all parts of a job.conf need."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from pscluster.common.errors import Key
 from pscluster.worker.compat.draft import Draft
-from pscluster.worker.proto.text import Block, Faults, FileLine
+from pscluster.worker.proto.text import Block
 
 
-class ImportReport:
-    """Gathers the faults and notices of a translation, for all its parts.
-
-    After a fault the translation goes on with a harmless value, so that one run finds them all.
-    """
-
-    def __init__(self, draft: Draft) -> None:
-        self.faults, self._draft = Faults(), draft
-
-    def refuse(self, place: FileLine, text: str) -> None:
-        self.faults.add(place, text)
-
-    def notice(self, place: FileLine, text: str) -> None:
-        self._draft.notice(text, place)
-
-    def mark(self, key: Key, place: FileLine) -> None:
-        self._draft.places[key] = place
+class SingaDraft(Draft):
+    """A draft that also refuses a field that is missing, is too small, or names a user's own class."""
 
     def required(self, block: Block, field: str) -> Any:
         if not block.has(field) and not any(block.unknown(deep=False)):
