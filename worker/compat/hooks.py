@@ -44,10 +44,7 @@ def starting_point(
 
 
 def weights_notices(graph: Graph) -> list[str]:
-    """Returns a notice of the tensors that `model.weights` lacks.
-
-    Raises InputError if the files do not fit.
-    """
+    """Returns a notice of the tensors that `model.weights` lacks. Raises InputError if it does not fit."""
     fresh = graph.check_weights()
     names = ", ".join(fresh[:12]) + (f" and {len(fresh) - 12} more" if len(fresh) > 12 else "")
     return [f"the weights lack {names}; those start afresh"] if fresh and graph.weights else []

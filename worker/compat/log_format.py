@@ -41,16 +41,12 @@ class LogFormat:
     def __init__(self, spec: JobSpec, graph: Graph, steps: int, folder: RunFolder) -> None:
         assert spec.train.display
         self._spec, self._options, self._graph, self._steps = spec, spec.train.display, graph, steps
-        self._folder = folder
+        self._log = folder.logs / f"{self._options.style}.log"
         listed = [name for name in self._options.tests or () if name in graph.phases]
         self._tests = [name for name in dict.fromkeys([*listed, *graph.phases]) if name != "train"]
-        self._shown = 0
 
     def lines(self, event: Event) -> list[str]:
-        """Returns the lines to show for an event.
-
-        They also go to a log, with the prefix that parsers want.
-        """
+        """Returns an event's lines to show. They also go to a log, with the prefix that parsers want."""
         kind, caffe = event.get("kind"), self._options.style == "caffe"
         if kind == "display":
             lines = list(self._caffe_step(event) if caffe else self._singa_step(event))
@@ -68,9 +64,7 @@ class LogFormat:
             clock = f"{time.strftime('%m%d %H:%M:%S', time.localtime(at))}.{int(at % 1 * 1e6):06d}"
             with (
                 contextlib.suppress(OSError),
-                (self._folder.logs / f"{self._options.style}.log").open(
-                    "a", encoding="utf-8", errors="replace"
-                ) as file,
+                self._log.open("a", encoding="utf-8", errors="replace") as file,
             ):
                 file.writelines(f"I{clock} {os.getpid():5d} pscluster:1] {line}\n" for line in logged)
         return lines or [event.get("text", "")]

@@ -79,7 +79,7 @@ class Exporter:
     def __init__(self, spec: JobSpec, graph: Graph, model: Model, folder: RunFolder) -> None:
         assert spec.checkpoint.export
         self._spec, self._graph, self._model, self._folder = spec, graph, model, folder
-        self._options = spec.checkpoint.export
+        self._options, self._target = spec.checkpoint.export, folder.path / "snapshots"
         self._seen = {step for step, _ in list_checkpoints(folder.checkpoints)}
         self._exported: set[int] = set()
         self._ended = threading.Event()
@@ -97,10 +97,6 @@ class Exporter:
         checkpoint = dict(list_checkpoints(self._folder.checkpoints)).get(step)
         if self._options.last if finished else checkpoint:
             self._export(step, checkpoint or self._folder.path)
-
-    @property
-    def _target(self) -> Path:
-        return self._folder.path / "snapshots"
 
     def _follow(self) -> None:
         while not self._ended.wait(POLL_SECONDS):
@@ -226,16 +222,16 @@ class Snapshot:
                 f"{self._path} is of iteration {step}, and the job ends at {model.steps}; raise max_iter"
             )
         wanted = _history(graph, model)
-        fault = (
-            f"it has {len(blobs)} blobs of history, not {len(wanted)}" if len(blobs) != len(wanted) else ""
+        if len(blobs) != len(wanted):
+            raise self._misfit(f"it has {len(blobs)} blobs of history, not {len(wanted)}")
+        for number, (blob, (*_, shape)) in enumerate(zip(blobs, wanted, strict=True)):
+            if not blob.fits(shape):
+                raise self._misfit(f"its blob {number} is {describe(blob.shape)}, not {describe(shape)}")
+
+    def _misfit(self, why: str) -> InputError:
+        return InputError(
+            f"{self._path} is of another net or solver type: {why}; use --weights {self.weights}"
         )
-        for number, (blob, (*_, shape)) in enumerate(zip(blobs, wanted, strict=False)):
-            if not fault and not blob.fits(shape):
-                fault = f"its blob {number} is {describe(blob.shape)}, not {describe(shape)}"
-        if fault:
-            raise InputError(
-                f"{self._path} is of another net or solver type: {fault}; use --weights {self.weights}"
-            )
 
     def install(self, folder: RunFolder, graph: Graph, model: Model) -> None:
         step, rows = self._state.iteration, RULES[model.rule].state

@@ -19,7 +19,8 @@ from pscluster.worker.data.samples.table import ArrayField, Field, Numbers, Samp
 from pscluster.worker.data.sources import read_tables
 from pscluster.worker.training.sample_order import mix
 
-Rows = Callable[[Numbers], Numbers]
+Side = tuple[int, Callable[[Numbers], Numbers]]
+"""One side of a holdout: its length, and what turns its numbers into the table's rows."""
 
 
 class Testing(NamedTuple):
@@ -35,13 +36,9 @@ class Dataset:
     """One set's samples, by number. It never changes, so any thread may read from it."""
 
     def __init__(
-        self,
-        table: SampleTable,
-        source: SourceSpec,
-        info: DataInfo | None,
-        part: tuple[int, Rows] | None = None,
+        self, table: SampleTable, source: SourceSpec, info: DataInfo | None, part: Side | None = None
     ) -> None:
-        """`part` is the length and the rows of one side of a holdout. `info` has the statistics, if any."""
+        """`info` has the statistics, if any."""
         self._fields, self._start = table.fields, source.start or 0
         self._samples, self._rows = part[0] if part else len(table), part[1] if part else None
         self.forms = dict(table.forms)
@@ -105,10 +102,7 @@ def _read_crops(field: Field, form: Form, rows: Numbers, draw: int, out: NDArray
 
 
 def open_sets(data: DataSpec, info: DataInfo) -> dict[str, Dataset]:
-    """Returns each phase's set.
-
-    Raises InputError if this host's files are not those that `info` describes.
-    """
+    """Returns each phase's set. Raises InputError unless this host has the files that `info` describes."""
     tables = read_tables(data)
     for phase, table in tables.items():
         if difference := _difference(table, info.tables[phase], info):
@@ -127,7 +121,7 @@ def datasets_of(
 ) -> dict[str, Dataset]:
     """Returns a set for each of these tables, and for the holdout if the training table is among them."""
     sources = {TEST: data.train.model_copy(update={"start": None})} | data.sources
-    tables, parts = dict(tables), dict[str, tuple[int, Rows]]()
+    tables, parts = dict(tables), dict[str, Side]()
     if data.holdout and TRAIN in tables and TEST not in tables:
         train = tables[TRAIN]
         split = Holdout.of(len(train), data.holdout)

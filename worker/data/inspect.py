@@ -37,9 +37,7 @@ class DataInfo(msgspec.Struct, frozen=True):
     test_samples: int
     known: Known = msgspec.field(default_factory=Known)
     mean: tuple[float, ...] = ()
-    """`mean` and `std` are of the scaled training inputs, along a sample's first axis, if they are
-    standardised.
-    """
+    """`mean` and `std` standardise the scaled inputs along a sample's first axis, if the job asks."""
     std: tuple[float, ...] = ()
     tables: dict[str, TableInfo] = {}
     """Describes each set that has a table of its own."""
@@ -84,10 +82,6 @@ def describe(table: SampleTable) -> TableInfo:
     return TableInfo(len(table), first.shape, table.fingerprint(), bool(first.unlike))
 
 
-def inputs_of(table: SampleTable) -> dict[str, Input]:
-    return {name: form.input for name, form in table.forms.items()}
-
-
 def inspect_data(data: DataSpec) -> DataInfo:
     """Fetches and checks the files, a piece at a time. Raises InputError with the key of the faulty one."""
     tables = read_tables(data, afresh=True)
@@ -99,7 +93,7 @@ def inspect_data(data: DataSpec) -> DataInfo:
     holdout = Holdout.of(len(train), data.holdout) if data.holdout and TEST not in tables else None
     held = holdout.held if holdout else 0
     mean, std = _statistics(train, data.train.scale, holdout) if data.train.standardize else ((), ())
-    inputs = {phase: inputs_of(table) for phase, table in tables.items()}
+    inputs = {phase: {name: form.input for name, form in t.forms.items()} for phase, t in tables.items()}
     return DataInfo(
         inputs=dict.fromkeys((TRAIN, TEST), inputs[TRAIN]) | inputs if held else inputs,
         train_samples=len(train) - held,
@@ -163,9 +157,8 @@ def _statistics(
             centre = values.mean(axis=(0, 2))
             values -= centre[:, None]
             shift = centre - mean
-            squares += np.square(values, out=values).sum(axis=(0, 2)) + shift**2 * (
-                count * added / (count + added)
-            )
+            between = shift**2 * (count * added / (count + added))
+            squares += np.square(values, out=values).sum(axis=(0, 2)) + between
             count += added
             mean += shift * (added / count)
     std = np.sqrt(squares / count)

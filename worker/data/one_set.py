@@ -9,10 +9,8 @@ from pscluster.common.spec.data import DataSpec
 from pscluster.worker.data.dataset import Dataset, datasets_of
 from pscluster.worker.data.fetch.files import locate
 from pscluster.worker.data.inspect import DataInfo, check_finite, inspect_data
-from pscluster.worker.data.prepare import for_testing
 from pscluster.worker.data.samples.form import TEST, TRAIN, Form
-from pscluster.worker.data.samples.holdout import Holdout
-from pscluster.worker.data.samples.table import Known, SampleTable
+from pscluster.worker.data.samples.table import SampleTable
 from pscluster.worker.data.sources import read_set
 
 
@@ -37,27 +35,20 @@ def glance(data: DataSpec, phase: str) -> Glance:
     """
     own = _phase_with_files(data, phase)
     tables = read_set(data, own, locate(data, own, download=False), None, glance=True)
-    if phase in tables and not (data.holdout and phase == TRAIN and TEST not in tables):
-        return Glance(len(tables[phase]), tables[phase].forms)
-    train = tables[TRAIN]
-    held = Holdout.of(len(train), data.holdout or 0).held
-    if phase == TRAIN:
-        return Glance(len(train) - held, train.forms)
-    return Glance(held, {name: for_testing(form) for name, form in train.forms.items()})
+    found = datasets_of(data, tables, None)[phase]
+    return Glance(len(found), found.forms)
 
 
 def training_info(data: DataSpec, info: DataInfo | None) -> DataInfo | None:
-    """Returns `info`.
-
-    Without one, it inspects the training files if other samples cannot be read without them.
-    """
+    """Returns `info` or, if other samples cannot be read without them, that of the training files."""
+    if info:
+        return info
     train = data.train
-    if info or train.standardize or train.indexed or (train.kind == "text" and not train.vocabulary):
-        return info or inspect_data(data.model_copy(update={"test": None, "tests": None}))
+    needed = train.standardize or train.indexed or (train.kind == "text" and not train.vocabulary)
     # Without these files, columns go by their order and classes by their sorted names.
-    names_things = train.kind in ("csv", "npy") or (train.kind == "images" and not train.classes)
+    class_folders = train.kind == "images" and not train.classes and os.path.isdir(str(train.path))
     here = all(isinstance(f, str) and os.path.exists(local_path(f)) for f in train.files.values())
-    if names_things and here and (train.kind != "images" or os.path.isdir(str(train.path))):
+    if needed or (here and (train.kind in ("csv", "npy") or class_folders)):
         return inspect_data(data.model_copy(update={"test": None, "tests": None}))
     return None
 
@@ -80,7 +71,6 @@ def open_alone(data: DataSpec, phase: str, info: DataInfo | None = None) -> tupl
     Given `info`, or if nothing depends on them, the training files are not needed. Raises InputError.
     """
     own, info = _phase_with_files(data, phase), training_info(data, info)
-    known: Known | None = info.known if info else None
-    tables = read_set(data, own, locate(data, own), known)
+    tables = read_set(data, own, locate(data, own), info.known if info else None)
     check_finite(table := tables.get(phase, tables[own]))
     return datasets_of(data, tables, info)[phase], table

@@ -40,11 +40,6 @@ class Prefetcher(Generic[K, V]):
         self._drop(list(self._pending))
         wait([future for future in futures if not future.cancelled()])
 
-    def close(self) -> None:
-        """Drops all work and ends the thread. It may be called twice."""
-        self.clear()
-        self._pool.shutdown()
-
     def _drop(self, keys: Sequence[K]) -> None:
         for future in [self._pending.pop(key) for key in reversed(keys)]:
             if not future.cancel():

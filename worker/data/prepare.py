@@ -28,10 +28,7 @@ def plain_form(field: Field, shape: tuple[int, ...] | None = None) -> Form:
 
 
 def data_form(field: Field, source: SourceSpec, paths: Mapping[str, Path], *, training: bool) -> Form:
-    """Returns the form of `data`.
-
-    If the samples differ in size, it has the crop's shape and the crop's corner.
-    """
+    """Returns the form of `data`. If the samples differ in size, it has the crop's shape and corner."""
     shape, crop = _shape(field, source), height_and_width(source.crop) if source.crop else None
     if crop:
         _check_crop(field, shape, crop)
@@ -126,15 +123,12 @@ def _values(
 
         with blame(key):
             values = read_mean(paths[key]).astype(np.float64)
+        what = f"{paths[key]} has the shape {list(values.shape)}"
     else:
         values = np.array(given, np.float64, ndmin=1)
+        what = f"there are {values.size} values"
     if values.size in (1, shape[0]):
         return values.ravel()
-    what = (
-        f"{paths[key]} has the shape {list(values.shape)}"
-        if key in paths
-        else f"there are {values.size} values"
-    )
     if field.unlike:
         raise InputError(
             f"{what}, and {field.unlike}; give one number for each channel, or set `resize`", key=(key,)

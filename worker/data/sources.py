@@ -3,10 +3,8 @@
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.spec.data import DataSpec, SourceSpec, set_key
@@ -43,10 +41,7 @@ def _read_tables(spec: str, files: tuple[tuple[Key, Path, object], ...]) -> dict
 def read_set(
     data: DataSpec, phase: str, paths: Mapping[Key, Path], known: Known | None, *, glance: bool = False
 ) -> dict[str, SampleTable]:
-    """Returns a phase's table, and for a text with a holdout the test's too.
-
-    `known` is the training set's.
-    """
+    """Returns a phase's table, and for a text with a holdout the test's. `known` is the training set's."""
     source, key = data.sources[phase], set_key(phase)
     given, holdout = known or Known(tuple(source.classes or ())), data.holdout if phase == TRAIN else None
     with blame("data", *key):
@@ -99,9 +94,9 @@ def _read_main(
         from pscluster.worker.data.formats.hdf5 import read_hdf5
 
         return [SampleTable(read_hdf5(path, paths.get("root"), source, glance=glance), Known(classes))]
-    from pscluster.worker.data.formats.records import read_records
+    from pscluster.worker.data.formats.records import Records
 
-    return [SampleTable(read_records(path, source, glance=glance), Known(classes))]
+    return [SampleTable(Records(path, source, glance=glance).with_labels(), Known(classes))]
 
 
 def prepared(
@@ -123,13 +118,15 @@ def prepared(
     return SampleTable(table.fields, table.known, forms)
 
 
+def _check_lengths(one: Field, other: Field, unit: str = "") -> None:
+    if one.rows != other.rows:
+        problem = f"{one.path} has {one.rows:,} samples, and {other.path} has {other.rows:,}{unit}"
+        raise InputError(f"{problem}; check that the two belong together")
+
+
 def _joined(main: SampleTable, name: str, extra: SampleTable, *, check: bool) -> SampleTable:
-    first, other = (next(iter(table.fields.values())) for table in (main, extra))
-    if check and len(extra) != len(main):
-        raise InputError(
-            f"{other.path} has {len(extra):,} samples, and {first.path} has {len(main):,}; check that the "
-            "two belong together"
-        )
+    if check:
+        _check_lengths(next(iter(extra.fields.values())), next(iter(main.fields.values())))
     names = {own: {DATA: name, LABEL: f"{name}_label"}.get(own, own) for own in extra.fields}
     if taken := (main.fields.keys() - {LABEL}) & set(names.values()):
         raise InputError(f"the set has an input named {min(taken)!r} already; choose another name")
@@ -140,32 +137,27 @@ def _joined(main: SampleTable, name: str, extra: SampleTable, *, check: bool) ->
     )
 
 
-def _read_array(path: Path, source: SourceSpec, key: str) -> NDArray[Any]:
+def _read_array(source: SourceSpec, paths: Mapping[str, Path], key: str) -> ArrayField:
     with blame(key):
         if source.format_of(source.files[key]) == "npy":
-            return read_npy(path)
-        array = read_idx(path)
-        # IDX has no axis for the one channel of a grey image.
-        return array[:, None] if array.ndim == 3 else array
+            array = read_npy(paths[key])
+        elif (array := read_idx(paths[key])).ndim == 3:
+            array = array[:, None]  # IDX has no axis for the one channel of a grey image.
+    return ArrayField(paths[key], array, key=(key,))
 
 
 def _read_arrays(source: SourceSpec, paths: Mapping[str, Path], classes: tuple[str, ...]) -> SampleTable:
-    inputs = ArrayField(paths["inputs"], _read_array(paths["inputs"], source, "inputs"), key=("inputs",))
+    inputs = _read_array(source, paths, "inputs")
     if inputs.dtype.kind in "US":
         raise InputError(f"{inputs.path} holds text; inputs must be numbers", key=inputs.key)
     if "labels" not in paths:
         return SampleTable({DATA: inputs}, Known(classes))
-    labels = ArrayField(paths["labels"], _read_array(paths["labels"], source, "labels"), key=("labels",))
+    labels = _read_array(source, paths, "labels")
     with blame("labels"):
-        if inputs.rows != labels.rows:
-            raise InputError(
-                f"{inputs.path} has {inputs.rows:,} samples, and {labels.path} has {labels.rows:,} labels; "
-                "check that the two belong together"
-            )
+        _check_lengths(inputs, labels, " labels")
         if labels.dtype.kind in "US":
             labels, classes = _numbered(labels, classes)
-    fields: dict[str, Field] = {DATA: inputs, LABEL: labels}
-    return SampleTable(fields, Known(classes))
+    return SampleTable({DATA: inputs, LABEL: labels}, Known(classes))
 
 
 def _numbered(labels: ArrayField, classes: tuple[str, ...]) -> tuple[ArrayField, tuple[str, ...]]:

@@ -20,7 +20,6 @@ MAX_DESCRIPTION = 1 << 20
 """A binary net or solver may have this many bytes, apart from its weights."""
 MAX_STORED_LAYERS = 100_000
 _LEGACY = ("num", "channels", "height", "width")
-_HDF5_ERRORS = (OSError, KeyError, TypeError, ValueError, RuntimeError, IndexError)
 
 
 class Blob(NamedTuple):
@@ -144,7 +143,7 @@ def _hdf5(path: Path | str) -> Iterator[Any]:
             yield file
     except Malformed:
         raise
-    except (*_HDF5_ERRORS, AttributeError) as error:
+    except Exception as error:  # h5py turns the library's errors into most of Python's.
         raise Malformed(f"is truncated, or is not laid out as Caffe's HDF5 files are ({error})") from None
 
 
@@ -180,10 +179,7 @@ def _hdf5_blobs(path: Path | str, group: Any) -> list[Blob | None]:
 
 
 def _raw(values: Floats) -> Any:
-    """Returns a RawBlob.
-
-    OpenCV cannot read a shape with no axes, so that is written as the legacy 1x1x1x1.
-    """
+    """Returns a RawBlob. OpenCV cannot read a shape with no axes, so that is written as legacy 1x1x1x1."""
     shape = {"shape": {"dim": values.shape}} if values.shape else dict.fromkeys(_LEGACY, 1)
     return CAFFE.RawBlob(**shape, data=[values.astype("<f4", copy=False).tobytes()])
 

@@ -72,11 +72,9 @@ class Block:
             return values
         if values:
             return values[0]
-        return (
-            Block(field.message_type, self._place)
-            if field.message_type
-            else _plain(field, field.default_value)
-        )
+        if field.message_type:
+            return Block(field.message_type, self._place)
+        return _plain(field, field.default_value)
 
     def has(self, name: str) -> bool:
         """Tells whether the file gives this field."""
@@ -112,6 +110,26 @@ class Block:
             if name in self._read:
                 yield from inner.unread()
 
+    def declared(self, name: str, place: FileLine) -> Any:
+        """Returns the schema's field for a name that the parser met. Without one, it notes a fault."""
+        fields = self._descriptor.fields_by_name
+        if name not in fields:
+            close = nearest(name, fields) if len(self._unknown) < 20 and not name.startswith("[") else None
+            close = close if close and len(name) - len(close) < 4 else None  # Not `type` for `eval_type`.
+            hint = f"did you mean `{close}`?" if close else "remove it if the job can do without"
+            self._unknown.append((place, f"`{name}` is not a supported field; {hint}"))
+        return fields.get(name)
+
+    def take(self, field: Any, value: Any, place: FileLine, written: str) -> None:
+        """Keeps a value from the parser, which gives None if what is `written` is not of the field's type."""
+        if value is None:
+            self._unknown.append((place, f"`{field.name}` {_misfit(field, written)}"))
+        elif self.has(field.name) and not _repeats(field):
+            first = self.place(field.name).line
+            self._unknown.append((place, f"`{field.name}` is given twice, first on line {first}; keep one"))
+        else:
+            self._values.setdefault(field.name, []).append((value, place.line))
+
     def _inner(self) -> Iterator[tuple[str, "Block"]]:
         for name, values in self._values.items():
             yield from ((name, value) for value, _ in values if isinstance(value, Block))
@@ -134,15 +152,8 @@ def load_text(path: Path | str) -> str:
     return read_text_file(path, MAX_BYTES, "a file in text format")
 
 
-def read_text(path: Path | str, message: Any) -> Block:
-    return parse_text(load_text(path), message, str(path))
-
-
 def parse_text(text: str, message: Any, file: str) -> Block:
-    """Parses text as the class `message`.
-
-    Only broken syntax raises InputError; `Block.unknown` has other faults.
-    """
+    """Parses text as the class `message`. Broken syntax raises InputError; `Block.unknown` has the rest."""
     block = Block(message.DESCRIPTOR, FileLine(file))
     _Parser(text, file).fill(block, "", 0)
     return block
@@ -160,10 +171,7 @@ class _Parser:
         self._tokens: Any = text_format.Tokenizer(self._lines(text))
 
     def _lines(self, text: str) -> Iterator[str]:
-        """Yields the lines and notes their numbers.
-
-        The tokenizer takes a line only when its next token is on it.
-        """
+        """Yields the lines and notes their numbers. The tokenizer takes a line only for its next token."""
         for self._line, line in enumerate(text.split("\n"), 1):
             yield line
 
@@ -192,19 +200,13 @@ class _Parser:
     def _field(self, block: Block | None, depth: int) -> None:
         tokens, line = self._tokens, self._line
         name = self._name()
-        field = block._descriptor.fields_by_name.get(name) if block else None
-        if block and not field:
-            may_be_slip = len(block._unknown) < 20 and not name.startswith("[")
-            close = nearest(name, block._descriptor.fields_by_name) if may_be_slip else None
-            close = close if close and len(name) - len(close) < 4 else None  # Not `type` for `eval_type`.
-            hint = f"did you mean `{close}`?" if close else "remove it if the job can do without"
-            block._unknown.append((FileLine(self._file, line), f"`{name}` is not a supported field; {hint}"))
+        field = block.declared(name, FileLine(self._file, line)) if block else None
         if not tokens.TryConsume(":") and tokens.token not in ("{", "<", "["):
             raise self._fail(f"expected `:` or `{{` after {name}, not {self._found()}", line)
         if not tokens.TryConsume("["):
-            return self._value(block if field else None, field, line, depth)
+            return self._value(block, field, line, depth)
         while not tokens.TryConsume("]"):
-            self._value(block if field else None, field, self._line, depth)
+            self._value(block, field, self._line, depth)
             if not tokens.TryConsume(",") and tokens.token != "]":
                 raise self._fail(f"expected `,` or `]` in the list of {name}, not {self._found()}")
 
@@ -229,19 +231,12 @@ class _Parser:
             raise self._fail(f"more than {MAX_VALUES:,} values, the limit for a file in text format")
         value: Any
         if closing := _CLOSING.get(self._tokens.token):
-            value = Block(field.message_type, place) if block and field.message_type else None
+            value = Block(field.message_type, place) if field and field.message_type else None
             self.fill(value, closing, depth + 1)
         else:
             value = self._scalar(field)
-        if block is None:
-            return
-        if value is None:
-            block._unknown.append((place, f"`{field.name}` {_misfit(field, found)}"))
-        elif block.has(field.name) and not _repeats(field):
-            first = block.place(field.name).line
-            block._unknown.append((place, f"`{field.name}` is given twice, first on line {first}; keep one"))
-        else:
-            block._values.setdefault(field.name, []).append((value, line))
+        if block and field:
+            block.take(field, value, place, found)
 
     def _scalar(self, field: Any) -> Any:
         """Reads one value. Returns None if it is not of the field's type."""
@@ -251,9 +246,7 @@ class _Parser:
                 data = tokens.ConsumeByteString()
             except (text_format.ParseError, UnicodeError):
                 raise self._fail("this text lacks its closing quote, or has a stray backslash") from None
-            if field and field.type in (field.TYPE_STRING, field.TYPE_BYTES):
-                return _plain(field, data)
-            return None
+            return _plain(field, data) if field and field.cpp_type == field.CPPTYPE_STRING else None
         if not (word[:1].isalnum() or word[:1] in ("+", "-", ".", "_")):
             raise self._fail(f"expected a value, not {self._found()}; text needs straight quotes")
         tokens.NextToken()
@@ -282,20 +275,14 @@ def _misfit(field: Any, found: str) -> str:
     words = [word.name for word in field.enum_type.values] if field.enum_type else []
     if len(words) > MAX_WORDS and (close := nearest(found.strip("'\""), words)):
         return f"cannot be {found}; did you mean {close}, without quotes?"
-    return f"must be {_expected(field)}, not {found}"
-
-
-def _expected(field: Any) -> str:
-    if field.enum_type:
-        return f"one of {', '.join(word.name for word in field.enum_type.values)}, without quotes"
-    unsigned = "a whole number from 0 on"
-    return {
-        field.TYPE_MESSAGE: "a block in { }",
-        field.TYPE_STRING: "text in quotes",
-        field.TYPE_BYTES: "text in quotes",
-        field.TYPE_BOOL: "true or false",
-        field.TYPE_FLOAT: "a finite number",
-        field.TYPE_DOUBLE: "a finite number",
-        field.TYPE_UINT32: unsigned,
-        field.TYPE_UINT64: unsigned,
-    }.get(field.type, "a whole number")
+    expected = {
+        field.CPPTYPE_ENUM: f"one of {', '.join(words)}, without quotes",
+        field.CPPTYPE_MESSAGE: "a block in { }",
+        field.CPPTYPE_STRING: "text in quotes",
+        field.CPPTYPE_BOOL: "true or false",
+        field.CPPTYPE_FLOAT: "a finite number",
+        field.CPPTYPE_DOUBLE: "a finite number",
+        field.CPPTYPE_UINT32: "a whole number from 0 on",
+        field.CPPTYPE_UINT64: "a whole number from 0 on",
+    }
+    return f"must be {expected.get(field.cpp_type, 'a whole number')}, not {found}"

@@ -6,16 +6,21 @@ from typing import Any
 
 from pscluster.common.spec.data import FILE_KEYS, raw_sources, set_key
 from pscluster.worker.compat.open import OpenedJob, Wish
+from pscluster.worker.compat.singa.checks import (
+    SingaDraft,
+    check_phases,
+    check_training,
+    layers_of,
+    refuse_other_files,
+    tell_unread,
+)
 from pscluster.worker.compat.singa.feeds import INPUT_TYPES
-from pscluster.worker.compat.singa.fields import SingaDraft
 from pscluster.worker.compat.singa.net import PhaseNet, model_section
-from pscluster.worker.compat.singa.order import check_phases, layers_of
-from pscluster.worker.compat.singa.screen import check_training, refuse_other_files, tell_unread
 from pscluster.worker.compat.singa.topology import Topology
 from pscluster.worker.compat.singa.updater import optimizer_section
 from pscluster.worker.data.samples.form import TEST, TRAIN
 from pscluster.worker.proto.schema import SINGA
-from pscluster.worker.proto.text import Block, read_text
+from pscluster.worker.proto.text import Block, load_text, parse_text
 
 _TESTS = {TEST: ("kTest", "test"), "val": ("kVal", "validate")}
 """For each of our test sets, SINGA's phase and the first word of its fields."""
@@ -24,7 +29,7 @@ _MAX_AVERAGE = 1_000_000
 
 def translate(path: Path, wish: Wish) -> OpenedJob:
     """Returns the job that a job.conf describes. Raises one InputError with all that cannot be run."""
-    job, draft = read_text(path, SINGA.Job), SingaDraft(path, wish)
+    job, draft = parse_text(load_text(path), SINGA.Job, str(path)), SingaDraft(path, wish)
     refuse_other_files(job, path)
     draft.refuse_unknown(job)
     check_phases(job.neuralnet, draft)

@@ -8,9 +8,9 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from pscluster.worker.compat.draft import Made
+from pscluster.worker.compat.singa.checks import SingaDraft, layers_of
 from pscluster.worker.compat.singa.feeds import Feeds, InputLayer
-from pscluster.worker.compat.singa.fields import SingaDraft
-from pscluster.worker.compat.singa.order import in_order, layers_of
+from pscluster.worker.compat.singa.order import in_order
 from pscluster.worker.compat.singa.params import Params
 from pscluster.worker.compat.singa.topology import Topology
 from pscluster.worker.data.samples.form import TRAIN

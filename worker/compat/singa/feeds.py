@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pscluster.common.errors import Key
-from pscluster.worker.compat.singa.fields import SingaDraft
+from pscluster.worker.compat.singa.checks import SingaDraft
 from pscluster.worker.compat.singa.topology import Topology
 from pscluster.worker.data.samples.form import DATA, LABEL, Input
 from pscluster.worker.proto.text import Block

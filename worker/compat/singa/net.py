@@ -5,8 +5,8 @@ from typing import Any
 
 from pscluster.worker.compat.draft import merge_phases
 from pscluster.worker.compat.singa.builder import UNKNOWN, PhaseBuilder
+from pscluster.worker.compat.singa.checks import SingaDraft
 from pscluster.worker.compat.singa.feeds import INPUT_TYPES
-from pscluster.worker.compat.singa.fields import SingaDraft
 from pscluster.worker.compat.singa.layers import OUTPUTS, REFUSED, SCORES, TRANSLATORS
 from pscluster.worker.compat.singa.order import leading_to
 from pscluster.worker.compat.singa.topology import Topology

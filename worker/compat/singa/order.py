@@ -1,23 +1,10 @@
-"""Which layers a phase has, and in which order they run."""
+"""Finds the order in which a phase's layers run, and which of them are needed."""
 
 import heapq
 from collections.abc import Iterable, Sequence
 
-from pscluster.worker.compat.singa.fields import SingaDraft
+from pscluster.worker.compat.singa.checks import SingaDraft
 from pscluster.worker.proto.text import Block
-
-
-def layers_of(net: Block, phase: str) -> list[Block]:
-    return [
-        layer for layer in net.layer if phase not in layer.exclude and phase in (layer.include or [phase])
-    ]
-
-
-def check_phases(net: Block, draft: SingaDraft) -> None:
-    first = [next((layer for layer in net.layer if layer.has(f)), None) for f in ("include", "exclude")]
-    if first[0] and first[1]:
-        why = f"line {first[0].place('include').line} has `include`, and a net cannot use both"
-        draft.refuse(first[1].place("exclude"), f"{why}; name this layer's phases with `include`")
 
 
 def in_order(layers: Sequence[Block], phase: str, draft: SingaDraft) -> dict[Block, list[Block]]:

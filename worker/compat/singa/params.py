@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from pscluster.worker.compat.singa.fields import SingaDraft
+from pscluster.worker.compat.singa.checks import SingaDraft
 from pscluster.worker.proto.text import Block
 
 _FANS = {"kGaussianSqrtFanIn": "in", "kUniformSqrtFanIn": "in", "kUniformSqrtFanInOut": "sum"}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pscluster.common.protocol.modes import MODES
-from pscluster.worker.compat.singa.fields import SingaDraft
+from pscluster.worker.compat.singa.checks import SingaDraft
 from pscluster.worker.proto.text import Block
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pscluster.worker.compat.singa.fields import SingaDraft
+from pscluster.worker.compat.singa.checks import SingaDraft
 from pscluster.worker.proto.text import Block
 
 _RULES = {

@@ -131,10 +131,7 @@ def existing(path: Path, *, folder: bool = False, cure: str = "check the name") 
 
 
 def _copies(folder: Path, remote: dict[Key, RemoteFile]) -> dict[Key, Path]:
-    """Returns the user's own copies of downloads.
-
-    They may have been packed again, so no checksum is compared.
-    """
+    """Returns the user's own copies of downloads. They may be packed anew, so no checksum is compared."""
     if not os.path.isdir(folder):
         raise InputError(f"{folder} is not a folder")
     copies: dict[Key, Path] = {}

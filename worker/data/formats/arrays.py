@@ -2,7 +2,6 @@
 
 import gzip
 import math
-import mmap
 import os
 import struct
 from io import BufferedIOBase
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
-from pscluster.worker.data.fetch.derived import derived
+from pscluster.worker.data.fetch.cache import derived, mapped
 from pscluster.worker.data.fetch.files import GZIP_MAGIC, reading, stamp
 
 MAX_AXES = 9
@@ -25,10 +24,7 @@ _BLOCK = 1 << 20
 
 
 def read_idx(path: Path) -> NDArray[Any]:
-    """Returns the array of an IDX file.
-
-    A large gzipped one is unpacked into the cache, once for each host.
-    """
+    """Returns an IDX file's array. A large gzipped one is unpacked into the cache, once for each host."""
     with reading(path), open(path, "rb") as raw:
         packed = raw.peek(2)[:2] == GZIP_MAGIC
         file = gzip.GzipFile(fileobj=raw) if packed else raw
@@ -112,15 +108,11 @@ def _map(
     path: Path, file: IO[bytes], offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]
 ) -> NDArray[Any]:
     _check_size(path, os.fstat(file.fileno()).st_size - offset, math.prod(shape) * dtype.itemsize)
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return np.frombuffer(mapping, dtype, offset=offset).reshape(shape)
+    return np.frombuffer(mapped(file), dtype, offset=offset).reshape(shape)
 
 
 def _unpacked(path: Path, packed: BufferedIOBase, size: int) -> IO[bytes]:
-    """Returns a file of the `size` bytes that are left in `packed`.
-
-    Never writes more than the header promised.
-    """
+    """Returns a file of the `size` bytes that are left in `packed`. It stops soon after that many."""
     start = packed.tell()
 
     def write(file: IO[bytes]) -> None:

@@ -10,19 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.worker.data.fetch.gather import File
+from pscluster.worker.proto.binary import Malformed
 
 PIXELS, FLOATS, ENCODED = range(3)
 
 _WINDOW = 64
 _MAX_FIELDS = 4096
 _MAX_AXES = 8
-_FLOATS_FIELD = {"caffe": 6, "singa": 4}
-_BYTES_FIELD = {"caffe": 4, "singa": 3}
-_LABEL_FIELD = {"caffe": 5, "singa": 2}
-
-
-class MalformedRecord(Exception):
-    """The message is worded to follow the record's place."""
+_FIELDS = {"caffe": (6, 4, 5), "singa": (4, 3, 2)}
+"""The numbers of the fields that hold the floats, the bytes and the label."""
 
 
 class Record(NamedTuple):
@@ -37,10 +33,7 @@ class Record(NamedTuple):
 
 
 class _Cursor:
-    """Reads a record's fields for `parse`.
-
-    It fetches only the bytes around their heads, unless asked for more.
-    """
+    """Reads a record's fields for `parse`. It fetches only their heads, unless it is asked for more."""
 
     def __init__(self, file: File, offset: int, size: int, head: bytes) -> None:
         self._file, self._offset, self.size = file, offset, size
@@ -58,11 +51,11 @@ class _Cursor:
             if byte < 128:
                 self.at += shift // 7
                 return value
-        raise MalformedRecord("ends inside a number")
+        raise Malformed("ends inside a number")
 
     def skip(self, size: int) -> None:
         if size > self.size - self.at:
-            raise MalformedRecord(f"has a field of {size:,} bytes where {self.size - self.at:,} are left")
+            raise Malformed(f"has a field of {size:,} bytes where {self.size - self.at:,} are left")
         self.at += size
 
     def rest(self) -> memoryview:
@@ -74,7 +67,7 @@ class _Cursor:
         data = self.rest()[:size]
         self.skip(size)
         if size % 4:
-            raise MalformedRecord("has floats that are cut off")
+            raise Malformed("has floats that are cut off")
         return np.frombuffer(data, "<f4")
 
     def tagged_floats(self, tag: int) -> NDArray[Any]:
@@ -88,20 +81,20 @@ class _Cursor:
 
 
 def parse(file: File, offset: int, size: int, head: bytes, dialect: str) -> Record:
-    """Reads the record at `offset`. `head` is as much of its start as is at hand. Raises MalformedRecord."""
+    """Reads the record at `offset`. `head` is as much of its start as is at hand. Raises Malformed."""
     cursor, singa = _Cursor(file, offset, size, head), dialect == "singa"
-    floats_field, bytes_field = _FLOATS_FIELD[dialect], _BYTES_FIELD[dialect]
+    floats_field, bytes_field, label_field = _FIELDS[dialect]
     numbers: dict[int, int] = {}
     axes: list[int] = []
     floats: list[NDArray[Any]] = []
     start = length = fields = 0
     while cursor.at < size:
         if (fields := fields + 1) > _MAX_FIELDS:
-            raise MalformedRecord(f"has more than {_MAX_FIELDS:,} fields")
+            raise Malformed(f"has more than {_MAX_FIELDS:,} fields")
         tag = cursor.varint()
         field, wire = tag >> 3, tag & 7
         if field == 0 or wire not in (0, 1, 2, 5) or (field == 3 and wire != (2 if singa else 0)):
-            raise MalformedRecord(f"has a field that does not belong, at its byte {cursor.at - 1:,}")
+            raise Malformed(f"has a field that does not belong, at its byte {cursor.at - 1:,}")
         if wire == 0:
             numbers[field] = cursor.varint()
             if singa and field == 1:
@@ -118,17 +111,17 @@ def parse(file: File, offset: int, size: int, head: bytes, dialect: str) -> Reco
             while singa and field == 1 and cursor.at < end and len(axes) <= _MAX_AXES:
                 axes.append(cursor.varint())
             cursor.skip(max(end - cursor.at, 0))
-    label = (numbers.get(_LABEL_FIELD[dialect], 0) + 2**31) % 2**32 - 2**31
+    label = (numbers.get(label_field, 0) + 2**31) % 2**32 - 2**31
     values = np.concatenate(floats) if floats and (singa or not length) else None
     values = values if values is not None and values.size else None
     count = length if values is None else values.size
     if not count:
-        raise MalformedRecord("holds no values")
+        raise Malformed("holds no values")
     if not singa and numbers.get(7) and length:
         return Record(ENCODED, (), label, start, length, None)
     shape = tuple(axes) if singa else (numbers.get(1, 0), numbers.get(2, 0), numbers.get(3, 0))
     if singa and (not 0 < len(shape) <= _MAX_AXES or math.prod(shape) != count):
         shape = (count,)  # SINGA goes by the job's shape, so writers need not get this one right.
     if math.prod(shape) != count:
-        raise MalformedRecord(f"has the shape {list(shape)} and {count:,} values")
+        raise Malformed(f"has the shape {list(shape)} and {count:,} values")
     return Record(PIXELS if values is None else FLOATS, shape, label, start, length, values)

@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import SourceSpec
-from pscluster.worker.data.fetch.derived import index_file
+from pscluster.worker.data.fetch.cache import index_file
 from pscluster.worker.data.fetch.files import reading, stamp
 from pscluster.worker.data.fetch.gather import File
 from pscluster.worker.data.formats.listing import listed_file, listed_lines
 from pscluster.worker.data.samples.table import Field, Numbers
+from pscluster.worker.proto.caffemodel import HDF5_MARK
 
 MAX_FILES = 100_000
 
-_MAGIC = b"\x89HDF\r\n\x1a\n"
 _OPEN_FILES = 64
 _SMALL_ROW = 1 << 16  # Smaller rows that follow one another are read in one piece.
 
@@ -43,7 +43,7 @@ class _Part(NamedTuple):
 def _is_hdf5(path: Path) -> bool:
     """Looks for HDF5's signature, which follows a user's block if there is one, as in MATLAB's files."""
     with reading(path), open(path, "rb") as file:
-        return any(os.pread(file.fileno(), 8, at) == _MAGIC for at in (0, *(512 << n for n in range(12))))
+        return any(os.pread(file.fileno(), 8, at) == HDF5_MARK for at in (0, *(512 << n for n in range(12))))
 
 
 def _files(path: Path, root: Path | None) -> list[Path]:
@@ -90,10 +90,8 @@ class _Dataset(Field):
         owners = self._starts.searchsorted(rows, "right") - 1
         for owner in np.unique(owners).tolist():
             part, places = self._parts[owner], np.flatnonzero(owners == owner)
-            own, direct = (
-                rows[places] - self._starts[owner],
-                len(places) == len(rows) and out.dtype == part.dtype,
-            )
+            own = rows[places] - self._starts[owner]
+            direct = len(places) == len(rows) and out.dtype == part.dtype
             values = out if direct else np.empty((len(own), *out.shape[1:]), part.dtype)
             offsets = part.offset + own * (self.size * values.itemsize)
             if values[0].nbytes < _SMALL_ROW and (np.diff(own) == 1).all():

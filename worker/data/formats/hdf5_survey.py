@@ -14,10 +14,11 @@ import h5py
 import numpy as np
 
 from pscluster.common.errors import InputError
+from pscluster.worker.data.formats.arrays import MAX_AXES
+from pscluster.worker.data.formats.stores import MAX_VALUE_BYTES
+from pscluster.worker.proto.binary import Malformed
 
-MAX_SAMPLE_BYTES = 256 << 20
 MAX_CHUNK_BYTES = 1 << 30
-MAX_AXES = 9
 MAX_DATASETS = 256
 # Deflate packs at most 1,032 bytes into one. Beyond that, most of a data set was never written.
 _MAX_RATIO = 1100
@@ -27,41 +28,39 @@ _BLOCK_BYTES = 16 << 20
 _FILTERS = (1, 2, 3, 4, 5, 6, h5py.h5z.FILTER_LZF)
 
 
-class _Refused(Exception):
-    """The message is worded to follow the file's name."""
-
-
 def _dataset(file: Any, name: str) -> Any:
     node = file
     for part in filter(None, name.split("/")):
         link = node.get(part, getlink=True) if isinstance(node, h5py.Group) else None
         if link is None:
-            raise _Refused(
+            raise Malformed(
                 f"has no data set {name!r}; it has {', '.join(map(str, list(file)[:30])) or 'none'}"
             )
         if not isinstance(link, h5py.HardLink):
-            raise _Refused(
+            raise Malformed(
                 f"has a link as {name!r}, and links are not followed; store the values in the file"
             )
         node = node[part]
     if not isinstance(node, h5py.Dataset):
-        raise _Refused(f"has a group as {name!r}; name the data sets in it with `datasets`")
+        raise Malformed(f"has a group as {name!r}; name the data sets in it with `datasets`")
     if node.is_virtual or node.external:
-        raise _Refused(f"keeps {name!r} in other files, which are not followed; store the values in the file")
+        raise Malformed(
+            f"keeps {name!r} in other files, which are not followed; store the values in the file"
+        )
     storage = node.id.get_create_plist()
     if any(storage.get_filter(index)[0] not in _FILTERS for index in range(storage.get_nfilters())):
-        raise _Refused(f"packs {name!r} with a plugin's filter; write it again with gzip, lzf or none")
+        raise Malformed(f"packs {name!r} with a plugin's filter; write it again with gzip, lzf or none")
     if node.dtype.kind not in "biuf" or node.dtype.itemsize > 8:
-        raise _Refused(
+        raise Malformed(
             f"holds {node.dtype} in {name!r}; inputs must be numbers, so leave it out of `datasets`"
         )
     if not node.shape or len(node.shape) > MAX_AXES or 0 in node.shape[1:]:
-        raise _Refused(
+        raise Malformed(
             f"has {name!r} in the shape {list(node.shape or ())}; its first axis must count samples"
         )
-    if math.prod(node.shape[1:]) * node.dtype.itemsize > MAX_SAMPLE_BYTES:
-        raise _Refused(
-            f"has samples of more than {MAX_SAMPLE_BYTES >> 20} MiB in {name!r}; make them smaller"
+    if math.prod(node.shape[1:]) * node.dtype.itemsize > MAX_VALUE_BYTES:
+        raise Malformed(
+            f"has samples of more than {MAX_VALUE_BYTES >> 20} MiB in {name!r}; make them smaller"
         )
     return node
 
@@ -73,10 +72,10 @@ def _write_out(dataset: Any, name: str, file_size: int, out: IO[bytes]) -> None:
         size > max(_SMALL_BYTES, _MAX_RATIO * file_size)
         or math.prod(chunk) * dataset.dtype.itemsize > MAX_CHUNK_BYTES
     ):
-        raise _Refused(f"claims {size:,} bytes for {name!r}, and has {file_size:,} in all; write it again")
+        raise Malformed(f"claims {size:,} bytes for {name!r}, and has {file_size:,} in all; write it again")
     disk = os.fstatvfs(out.fileno())
     if size > disk.f_bavail * disk.f_frsize:
-        raise _Refused(f"unpacks to {size:,} bytes; set PSCLUSTER_CACHE to a folder with room for that")
+        raise Malformed(f"unpacks to {size:,} bytes; set PSCLUSTER_CACHE to a folder with room for that")
     step = max(_BLOCK_BYTES // row_bytes, 1)
     if chunk[0] * row_bytes <= MAX_CHUNK_BYTES:  # Whole chunks, so that none is unpacked twice.
         step = -(-step // chunk[0]) * chunk[0]
@@ -111,14 +110,14 @@ def survey(files: Sequence[Path], names: list[str] | None, out: IO[bytes] | None
             with h5py.File(path, "r", locking=False) as file:
                 names = names or [name for name in file if not _is_group(file, name)]
                 if not 0 < len(names) <= MAX_DATASETS:
-                    raise _Refused(
+                    raise Malformed(
                         f"has {len(names)} data sets at its top level; name the inputs with `datasets`"
                     )
                 for name in names:
                     dataset = _dataset(file, name)
                     part = str(path), dataset.shape, dataset.dtype.str, *_find(dataset, name, path, out)
                     parts.setdefault(name, []).append(part)
-        except _Refused as fault:
+        except Malformed as fault:
             raise InputError(f"{path} {fault}") from None
         except Exception as error:  # h5py turns the library's errors into most of Python's.
             raise InputError(f"{path} is truncated or damaged ({str(error)[:200]}); get it again") from None

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import MAX_CLASSES, SourceSpec
 from pscluster.common.spec.validate import suggest
-from pscluster.worker.data.fetch.derived import index_file, mapped
+from pscluster.worker.data.fetch.cache import index_file, mapped
 from pscluster.worker.data.fetch.files import reading, stamp
 from pscluster.worker.data.formats.datum import ENCODED
 from pscluster.worker.data.formats.listing import listed_file, listed_lines
@@ -31,8 +31,8 @@ from pscluster.worker.data.formats.pictures import (
     measure,
 )
 from pscluster.worker.data.samples.classes import clean
-from pscluster.worker.data.samples.form import DATA, LABEL
-from pscluster.worker.data.samples.table import Field, Known, SampleTable
+from pscluster.worker.data.samples.form import DATA
+from pscluster.worker.data.samples.table import Known, SampleTable
 
 log = logging.getLogger(__name__)
 
@@ -85,9 +85,7 @@ def images_in_list(path: Path, root: Path) -> Iterator[Listed]:
 
 def _class_folders(folder: Path, known: Sequence[str]) -> tuple[dict[str, int], tuple[str, ...]]:
     names = sorted(name for name, is_folder in _visible(folder) if is_folder)
-    loose = (
-        name for name, is_folder in _visible(folder) if not is_folder and name.lower().endswith(SUFFIXES)
-    )
+    loose = (name for name, is_dir in _visible(folder) if not is_dir and name.lower().endswith(SUFFIXES))
     if names and (stray := min(loose, default=None)):
         raise InputError(f"{folder / stray} has no class; move it into one of the subfolders")
     if len(names) > MAX_CLASSES:
@@ -188,10 +186,6 @@ def read_images(
         parts = (images_below(path, name, label, ordered) for name, label in folders.items())
         return itertools.chain.from_iterable(parts) if folders else images_below(path, ordered=ordered)
 
-    images = Images(
-        path, base, listing, Decoding.of(source, "rgb"), cached=not glance, most=1 if glance else None
-    )
-    fields: dict[str, Field] = {DATA: images}
-    if images.labelled:
-        fields[LABEL] = images.labels()
-    return SampleTable(fields, Known(classes))
+    how = Decoding.of(source, "rgb")
+    images = Images(path, base, listing, how, cached=not glance, most=1 if glance else None)
+    return SampleTable(images.with_labels() if images.labelled else {DATA: images}, Known(classes))

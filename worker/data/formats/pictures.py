@@ -18,6 +18,7 @@ from pscluster.worker.data.fetch.gather import MAX_THREADS, in_parts
 from pscluster.worker.data.fetch.pages import release
 from pscluster.worker.data.formats.datum import ENCODED, FLOATS
 from pscluster.worker.data.formats.resize import resize
+from pscluster.worker.data.samples.form import DATA, LABEL
 from pscluster.worker.data.samples.table import ArrayField, Field, Numbers
 
 MAX_PIXELS = 1 << 26
@@ -64,9 +65,8 @@ class Decoding(NamedTuple):
 def _pillow() -> Any:
     from PIL import Image
 
-    warnings.filterwarnings(
-        "ignore", module="PIL"
-    )  # Remarks on metadata, and on sizes that are refused here.
+    # Pillow remarks on metadata, and on sizes that are refused here.
+    warnings.filterwarnings("ignore", module="PIL")
     return Image
 
 
@@ -164,18 +164,15 @@ class IndexedField(Field):
                     f"has {first.tolist()}"
                 )
             if fatal.any():
-                cure = (
-                    "set `color` to bgr or gray"
-                    if ENCODED in self.kinds and not any_shape
-                    else "make them alike"
-                )
+                convertible = ENCODED in self.kinds and not any_shape
+                cure = "set `color` to bgr or gray" if convertible else "make them alike"
                 raise InputError(f"{self.unlike}; {cure}")
             release(index)
         self.shape = tuple((first if any_shape else least).tolist())
         self.dtype = np.dtype(np.float32 if FLOATS in self.kinds else np.uint8)
 
-    def labels(self) -> Field:
-        return ArrayField(self.path, self.index["label"], self.place, rows=self.rows)
+    def with_labels(self) -> dict[str, Field]:
+        return {DATA: self, LABEL: ArrayField(self.path, self.index["label"], self.place, rows=self.rows)}
 
     def read(self, rows: Numbers, out: NDArray[Any]) -> None:
         def work(part: range) -> None:

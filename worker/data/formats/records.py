@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import SourceSpec
-from pscluster.worker.data.fetch.derived import index_file, mapped
+from pscluster.worker.data.fetch.cache import index_file, mapped
 from pscluster.worker.data.fetch.files import stamp
 from pscluster.worker.data.fetch.gather import File
-from pscluster.worker.data.formats.datum import ENCODED, FLOATS, PIXELS, MalformedRecord, Record, parse
+from pscluster.worker.data.formats.datum import ENCODED, FLOATS, PIXELS, Record, parse
 from pscluster.worker.data.formats.pictures import INDEX, ROW, Decoding, IndexedField, decode, measure
 from pscluster.worker.data.formats.stores import (
     MAX_VALUE_BYTES,
@@ -27,8 +27,8 @@ from pscluster.worker.data.formats.stores import (
     kvfile_entries,
     store_file,
 )
-from pscluster.worker.data.samples.form import DATA, LABEL
-from pscluster.worker.data.samples.table import Field, Numbers
+from pscluster.worker.data.samples.table import Numbers
+from pscluster.worker.proto.binary import Malformed
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ def checked_record(file: File, entry: StoredValue, row: int, dialect: str) -> Re
     offset, size, head = entry
     try:
         if size > MAX_VALUE_BYTES:
-            raise MalformedRecord(f"has {size:,} bytes, and the limit is {MAX_VALUE_BYTES >> 20} MiB")
+            raise Malformed(f"has {size:,} bytes, and the limit is {MAX_VALUE_BYTES >> 20} MiB")
         record = parse(file, offset, size, head, dialect)
-    except MalformedRecord as fault:
+    except Malformed as fault:
         own, other = ("Caffe", "singa") if dialect == "caffe" else ("SINGA", "caffe")
         hint = "" if row else f" or, if its records are not {own}'s, set `records: {other}`"
         raise InputError(f"{_place(file.path, row)} {fault}; make the data set again{hint}") from None
@@ -60,14 +60,12 @@ def checked_record(file: File, entry: StoredValue, row: int, dialect: str) -> Re
 
 
 def _dialect_of(file: File, lmdb: Lmdb) -> str:
-    """Tells whether Caffe or SINGA wrote an LMDB. A damaged first record is taken for Caffe's, and refused
-    later.
-    """
+    """Tells whether Caffe or SINGA wrote an LMDB. A damaged first record is Caffe's, and is refused later."""
     for offset, size, head in itertools.islice(lmdb, 1):
         if size > MAX_VALUE_BYTES:
             break
         for dialect in ("caffe", "singa"):
-            with contextlib.suppress(MalformedRecord):
+            with contextlib.suppress(Malformed):
                 parse(file, offset, size, head, dialect)
                 return dialect
     return "caffe"
@@ -94,7 +92,10 @@ def _write_index(file: File, entries: Iterable[StoredValue], dialect: str, out: 
 
 
 class Records(IndexedField):
-    """The samples of an LMDB or a kvfile. It owns the open file and its index."""
+    """The samples of an LMDB or a kvfile. It owns the open file and its index.
+
+    A `glance` looks at one record and leaves no index, so that only the shape and the length are known.
+    """
 
     def __init__(self, path: Path, source: SourceSpec, *, glance: bool) -> None:
         self._file = file = File(store_file(path, source.kind))
@@ -107,10 +108,10 @@ class Records(IndexedField):
             entries = itertools.islice(lmdb or kvfile_entries(file), 1 if glance else None)
             return _write_index(file, entries, dialect, out)
 
-        cached, summary = index_file(
+        body, summary = index_file(
             file.path, (source.kind, dialect), stamp(file.path), write, keep=not glance
         )
-        index = mapped(cached)[: summary["rows"] * INDEX.itemsize].view(INDEX)
+        index = mapped(body)[: summary["rows"] * INDEX.itemsize].view(INDEX)
         how = Decoding.of(source, "gray" if index["shape"][0, 0] == 1 else "bgr")
         super().__init__(file.path, index, how, converts=bool(source.color), any_shape=bool(source.shape))
         if len(summary["shape"]) not in (2, 3):
@@ -118,9 +119,8 @@ class Records(IndexedField):
                 raise InputError(f"{self.unlike}; make them alike")
             self.shape = tuple(summary["shape"])
         if glance:
-            self.rows = (
-                lmdb.count if lmdb else max(file.size // int(index["offset"][0] + index["size"][0]), 1)
-            )
+            first_end = int(index["offset"][0] + index["size"][0])
+            self.rows = lmdb.count if lmdb else max(file.size // first_end, 1)
         if source.resize and self.kinds != {ENCODED}:
             cure = "use `crop`, or make the set again with `ps-data --resize`"
             raise InputError(
@@ -150,17 +150,6 @@ class Records(IndexedField):
         return (np.frombuffer(data, np.uint8) if floats is None else floats).reshape(shape)
 
     def _probe(self, row: int) -> int:
-        """Sums up bytes and not pixels, since two hosts' JPEG libraries may round
-        differently.
-        """
+        """Sums up bytes and not pixels, since two hosts' JPEG libraries may round differently."""
         offset, size, *_ = self.index[row].item()
         return zlib.crc32(self._file.read(offset + max(size - _PROBE_BYTES, 0) // 2, min(size, _PROBE_BYTES)))
-
-
-def read_records(path: Path, source: SourceSpec, *, glance: bool = False) -> dict[str, Field]:
-    """Returns the data and the labels.
-
-    A `glance` looks at one record and leaves no index, so its fields have only a shape and a length.
-    """
-    records = Records(path, source, glance=glance)
-    return {DATA: records, LABEL: records.labels()}

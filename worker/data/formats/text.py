@@ -1,6 +1,8 @@
 """A text as windows of characters, each labelled with the character that follows it."""
 
 import codecs
+import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import BYTES, SourceSpec
 from pscluster.common.spec.text import OR_NAME_THE_ENCODING, decode_blocks
-from pscluster.worker.data.fetch.derived import index_file, mapped
+from pscluster.worker.data.fetch.cache import index_file, mapped
 from pscluster.worker.data.fetch.files import blame, reading, stamp, unpacked_blocks
 from pscluster.worker.data.fetch.pages import release
 from pscluster.worker.data.samples.form import DATA, LABEL
@@ -68,13 +70,8 @@ def read_vocabulary(path: Path, encoding: str | None) -> tuple[str, ...]:
             raise InputError(f"{path} has more than {MAX_VOCABULARY:,} characters; list each one once")
     if text.endswith("\n") and text.count("\n") > 1:  # An editor has ended the file with a new line.
         text = text[:-1].removesuffix("\r") if text.count("\r") > 1 else text[:-1]
-    seen = set[str]()
-    for character in text:
-        if character in seen:
-            raise InputError(
-                f"{path} has {character!r} twice; list each character once, with nothing between"
-            )
-        seen.add(character)
+    if twice := [character for character, count in Counter(text).items() if count > 1]:
+        raise InputError(f"{path} has {twice[0]!r} twice; list each character once, with nothing between")
     if not text:
         raise InputError(f"{path} is empty; list each character once, with nothing between")
     return tuple(text)
@@ -121,22 +118,11 @@ def _first_line(codes: NDArray[Any], code: int, newline: int) -> int:
 
 
 def read_text(
-    path: Path,
-    vocabulary: Path | None,
-    source: SourceSpec,
-    known: Sequence[str],
-    holdout: float | None = None,
+    path: Path, vocabulary: Path | None, source: SourceSpec, known: Sequence[str], holdout: float | None
 ) -> list[SampleTable]:
-    """Returns one table.
-
-    With `holdout` it returns two, of which the second is that share of the text's end.
-    """
-    file, summary = index_file(
-        path,
-        ("characters", source.encoding),
-        stamp(path),
-        lambda out: _write_codes(path, source.encoding, out),
-    )
+    """Returns one table or, with `holdout`, two, of which the second is that share of the text's end."""
+    write = functools.partial(_write_codes, path, source.encoding)
+    file, summary = index_file(path, ("characters", source.encoding), stamp(path), write)
     codes = mapped(file)[: 2 * summary["length"]].view("<u2")
     own = list(map(chr, summary["characters"]))
     with blame("vocabulary"):

@@ -31,10 +31,7 @@ class Field(ABC):
     checked = False
     """Whether opening it has shown that all its values are finite."""
     unlike: str | None = None
-    """If its samples differ in size, this says so in words.
-
-    `shape` is then the most that all of them have.
-    """
+    """If its samples differ in size, this says so in words. `shape` is then the most that all have."""
 
     def __init__(self, path: Path, rows: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.path, self.rows, self.shape, self.dtype = path, rows, shape, dtype
@@ -69,10 +66,8 @@ class Field(ABC):
         """Yields runs of rows, each with its first row's number. One run is in memory at a time."""
         step = 1 if self.unlike else max(_SCAN_VALUES // self.size, 1)
         for start in range(0, self.rows, step):
-            yield (
-                start,
-                self.sample(start)[None] if self.unlike else self._run(start, min(start + step, self.rows)),
-            )
+            stop = min(start + step, self.rows)
+            yield start, self.sample(start)[None] if self.unlike else self._run(start, stop)
 
     def place(self, row: int) -> str:
         return f"{self.path}, row {row} (counting from 0)"
@@ -157,7 +152,6 @@ class SampleTable:
     """All that one set's files hold: a field for each of the net's inputs, with the same number of rows."""
 
     fields: dict[str, Field]
-    """The fields, by the names of the net's inputs."""
     known: Known = field(default_factory=Known)
     forms: dict[str, Form] = field(default_factory=dict)
 

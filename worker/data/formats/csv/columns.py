@@ -24,7 +24,7 @@ class Columns:
         """`like` names the training set's inputs, which a test set gives in the same order."""
         self._path = path
         self._header = layout.header
-        self._count = len(layout.positions)
+        self.count = len(layout.positions)
         self._by_name: dict[str, list[int]] = {}
         for column, name in enumerate(layout.header or ()):
             self._by_name.setdefault(name.casefold(), []).append(column)
@@ -42,10 +42,10 @@ class Columns:
                 raise InputError(problem, key=key)
         if not self.inputs:
             unused = set(self._find_all(source.ignore, "ignore")).union(self.labels, *self.groups.values())
-            self.inputs = [column for column in range(self._count) if column not in unused]
+            self.inputs = [column for column in range(self.count) if column not in unused]
             self._refuse_unnamed()
         if not (self.inputs or self.groups):
-            cure = "set `delimiter`" if self._count == 1 else "check `label` and `ignore`"
+            cure = "set `delimiter`" if self.count == 1 else "check `label` and `ignore`"
             raise InputError(f"{path} has no column left for the inputs; {cure}")
         if like and self._header:
             self._follow(like)
@@ -68,11 +68,11 @@ class Columns:
 
     def _find(self, given: int | str) -> int:
         if isinstance(given, int):
-            if -self._count <= given < self._count:
-                return given % self._count
+            if -self.count <= given < self.count:
+                return given % self.count
             quote = f'; for the column of that name write "{given}"' if str(given) in self._by_name else ""
             raise InputError(
-                f"{self._path} has no column {given}: its {self._count} columns are numbered from 0, "
+                f"{self._path} has no column {given}: its {self.count} columns are numbered from 0, "
                 f"and -1 is the last{quote}"
             )
         if self._header is None:

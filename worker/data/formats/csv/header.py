@@ -5,7 +5,7 @@ could be either, the error names the key that settles it.
 """
 
 import re
-from collections import Counter
+import statistics
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -63,7 +63,9 @@ class Head:
         self._filled = [filled(row.cells) for row in rows]
         everything = list(range(len(rows)))
         self._plain = [n for n in everything if not self._is_remark(n)] or everything
-        typical = [self._filled[n] for n in [n for n in self._plain if self._numbers[n]] or self._plain]
+        samples = [n for n in self._plain if self._numbers[n]]
+        self._first_sample = min(samples, default=len(rows))
+        typical = [self._filled[n] for n in samples or self._plain]
         self._width = _usual([len(positions) for positions in typical])
         self._last = _usual([positions[-1] for positions in typical])
 
@@ -134,13 +136,12 @@ class Head:
             if self._is_wide(n) and wanted <= {name.casefold() for name in header_names(row.cells)}
         ]
         # A comment above the header may mention the columns too.
-        first_sample = next((n for n in self._plain if self._numbers[n]), len(self._rows))
-        return next((n for n in found if n in self._plain and n <= first_sample), found[0] if found else None)
+        plain = [n for n in found if n in self._plain and n <= self._first_sample]
+        return min(plain or found, default=None)
 
     def _candidate(self) -> int:
         """Returns the row that is the header if the file has one."""
-        first_sample = next((n for n in self._plain if self._numbers[n]), len(self._rows))
-        if worded := [n for n in self._plain if n < first_sample and self._is_wide(n)]:
+        if worded := [n for n in self._plain if n < self._first_sample and self._is_wide(n)]:
             return next((n for n in worded if self._filled[n][-1] >= self._last), worded[-1])
         first = self._plain[0]
         if first > 0 and not self._numbers[first - 1] and len(self._filled[first - 1]) == self._width:
@@ -191,8 +192,7 @@ class Head:
 
 def _usual(values: Sequence[int]) -> int:
     """Returns the commonest value, or the largest of several."""
-    counts = Counter(values)
-    return max(counts, key=lambda value: (counts[value], value))
+    return max(statistics.multimode(values))
 
 
 def _is_word(cell: str) -> bool:

@@ -26,6 +26,7 @@ _HEAD_CELLS = 3000
 _MIN_HEAD_ROWS = 12
 # Commas come late because they also occur inside numbers, and spaces last because they occur anywhere.
 _DELIMITERS = "\t;|, "
+_EXCELS_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,7 @@ def find_layout(
     `names` are the columns that the job asks for by name, and `expected` is the training set's header.
     """
     path, start = text.path, (source.skip or 0) + 1
-    declared = re.fullmatch(
-        r'"?sep=(.)"?[,;\t]*\n', next(text.lines(), ""), re.IGNORECASE
-    )  # Excel's own hint
+    declared = _EXCELS_HINT.fullmatch(next(text.lines(), ""))
     if declared:
         start = max(start, 2)
     delimiter = source.delimiter or (declared[1] if declared else _find_delimiter(text, start))

@@ -1,6 +1,5 @@
 """Reads a CSV file into memory. Every cell that is used is a number or a class name, or is reported."""
 
-import functools
 import re
 import resource
 from collections.abc import Callable, Sequence
@@ -32,11 +31,21 @@ Adapt = Callable[[SourceSpec, CsvLayout], SourceSpec]
 def read_csv(path: Path, source: SourceSpec, known: Known, adapt: Adapt | None = None) -> SampleTable:
     """Reads a file as a table.
 
-    `known` is what the training set has settled, and `adapt` may choose other columns once it sees the
-    file's.
+    `known` is the training set's, and `adapt` may choose other columns once it sees the file's.
     """
     try:
-        return _Reader(path, source, known, adapt).table()
+        text = CsvText(path, source.encoding)
+        groups = [*(source.categorical or {}).values(), *(source.indexed or {}).values()]
+        chosen = [*groups, source.columns]
+        if not adapt:  # A file to make predictions for may lack the columns that are not inputs.
+            chosen += [source.label, source.ignore]
+        names = [column for given in chosen for column in as_list(given) if isinstance(column, str)]
+        layout = find_layout(text, source, names, known.columns)
+        columns = Columns(path, layout, adapt(source, layout) if adapt else source, known.columns)
+        # A sample has a delimiter or a line's end after each cell, and at least one more character.
+        most = min(text.line_count, text.length // (layout.positions[-1] + 2))
+        _check_room(path, columns, most)
+        return _fill(path, SampleRows(text, layout, columns, source), columns, most, known)
     except MemoryError:
         raise InputError(f"{path} does not fit in the memory that this process may use; {_USE_NPY}") from None
 
@@ -60,84 +69,60 @@ def _distinct(name: str, keys: NDArray[np.int64]) -> bytes:
     return found.astype("<i8").tobytes()
 
 
-class _Reader:
-    """Fills arrays that are made once, for as many rows as the file could have."""
-
-    def __init__(self, path: Path, source: SourceSpec, known: Known, adapt: Adapt | None) -> None:
-        self._path, self._known = path, known
-        text = CsvText(path, source.encoding)
-        groups = [*(source.categorical or {}).values(), *(source.indexed or {}).values()]
-        # A file to make predictions for may lack the columns that are not inputs.
-        chosen = (
-            [*groups, source.columns] if adapt else [*groups, source.columns, source.label, source.ignore]
+def _check_room(path: Path, columns: Columns, rows: int) -> None:
+    """Refuses a table that leaves no room for a worker's copy or for the checks, before it is parsed."""
+    width = len(columns.inputs) + len(columns.labels) + sum(map(len, columns.groups.values()))
+    size = rows * (8 * width + 4)
+    if size > _ALWAYS_FITS and 2 * size > (room := _room()):
+        raise InputError(
+            f"{path} has {rows:,} rows of {width:,} columns, which take {in_words(size)} of memory, and a "
+            f"table may take half of the {in_words(room)} that this process has left; {_USE_NPY}"
         )
-        names = [column for given in chosen for column in as_list(given) if isinstance(column, str)]
-        self._layout = layout = find_layout(text, source, names, known.columns)
-        self._columns = Columns(path, layout, adapt(source, layout) if adapt else source, known.columns)
-        # A sample has a delimiter or a line's end after each cell, and at least one more character.
-        self._most_rows = min(text.line_count, text.length // (layout.positions[-1] + 2))
-        self._check_room()
-        self._samples = SampleRows(text, layout, self._columns, source)
 
-    def _check_room(self) -> None:
-        """Refuses a table that leaves no room for a worker's copy or for the checks, before it is parsed."""
-        columns = self._columns
-        width = len(columns.inputs) + len(columns.labels) + sum(map(len, columns.groups.values()))
-        size = self._most_rows * (8 * width + 4)
-        if size > _ALWAYS_FITS and 2 * size > (room := _room()):
-            raise InputError(
-                f"{self._path} has {self._most_rows:,} rows of {width:,} columns, which take "
-                f"{in_words(size)} of memory, and a table may take half of the {in_words(room)} that this "
-                f"process has left; {_USE_NPY}"
-            )
 
-    def table(self) -> SampleTable:
-        columns, samples, most = self._columns, self._samples, self._most_rows
-        lines, inputs = np.empty(most, np.int32), np.empty((most, len(columns.inputs)), np.float64)
-        keys = {group: np.empty((most, len(own)), np.int64) for group, own in columns.groups.items()}
-        labels = Labels(samples, columns.labels, self._known.classes, most)
-        count = 0
-        for run in samples.runs():
-            part = slice(count, count := count + len(run.rows))
-            if count > most:
-                raise InputError(f"{self._path} grew while it was read; wait until it is complete")
-            lines[part] = run.lines
-            if columns.inputs:
-                inputs[part] = samples.numbers(cells_of(run.rows, columns.inputs), run.lines, columns.inputs)
-            for group, members in columns.groups.items():
-                keys[group][part] = keys_of(run.rows, members, samples.decimal)
-            if columns.labels:
-                labels.add(run)
-        if not count:
-            raise InputError(f"{self._path} holds no samples")
-        self._refuse_summary(run.lines[-1], run.rows[-1], labels)
-        field = functools.partial(self._field, lines)
-        fields = {DATA: field(inputs[:count], (), "path")} if columns.inputs else {}
-        classes, indexes = self._known.classes, dict(self._known.indexes)
-        for key, name in columns.groups:
-            values = keys.pop((key, name))[:count]
-            if key == "indexed":
-                values = indexes_of(
-                    values, indexes.get(name) or indexes.setdefault(name, _distinct(name, values))
-                )
-            fields[name] = field(values, columns.groups[key, name], key, name)
+def _fill(path: Path, samples: SampleRows, columns: Columns, most: int, known: Known) -> SampleTable:
+    """Fills arrays that are made once, for the `most` rows that the file could have."""
+    lines, inputs = np.empty(most, np.int32), np.empty((most, len(columns.inputs)), np.float64)
+    keys = {group: np.empty((most, len(own)), np.int64) for group, own in columns.groups.items()}
+    labels = Labels(samples, columns.labels, known.classes, most)
+    count = 0
+    for run in samples.runs():
+        part = slice(count, count := count + len(run.rows))
+        if count > most:
+            raise InputError(f"{path} grew while it was read; wait until it is complete")
+        lines[part] = run.lines
+        if columns.inputs:
+            inputs[part] = samples.numbers(cells_of(run.rows, columns.inputs), run.lines, columns.inputs)
+        for group, members in columns.groups.items():
+            keys[group][part] = keys_of(run.rows, members, samples.decimal)
         if columns.labels:
-            targets, classes = labels.finish()
-            fields[LABEL] = field(targets, columns.labels, "label")
-        return SampleTable(fields, Known(classes, columns.names, indexes, len(self._layout.positions)))
+            labels.add(run)
+    if not count:
+        raise InputError(f"{path} holds no samples")
+    _refuse_summary(f"{path}, row {run.lines[-1]}", run.rows[-1], columns, labels)
 
-    def _field(
-        self, lines: NDArray[np.int32], values: NDArray[Any], columns: Sequence[int], *key: str
-    ) -> Field:
-        path, column = self._path, f", column {self._columns.title(columns[0])}" if len(columns) == 1 else ""
+    def field(values: NDArray[Any], own: Sequence[int], *key: str) -> Field:
+        column = f", column {columns.title(own[0])}" if len(own) == 1 else ""
         return ParsedField(path, values, lambda row: f"{path}, row {lines[row]}{column}", key=key)
 
-    def _refuse_summary(self, line: int, cells: list[str], labels: Labels) -> None:
-        """Refuses a last row of totals, which passes for a sample if its caption is in a column of text."""
-        categories = {column for group in self._columns.groups.values() for column in group}
-        for column, cell in enumerate(cells):
-            is_class = labels.counts[cell] > (column in self._columns.labels)
-            if column not in categories and _SUMMARY.fullmatch(cell.strip()) and not is_class:
-                raise InputError(
-                    f"{self._path}, row {line}: {cell.strip()!r} marks a row of totals; remove the row"
-                )
+    fields = {DATA: field(inputs[:count], (), "path")} if columns.inputs else {}
+    classes, indexes = known.classes, dict(known.indexes)
+    for key, name in columns.groups:
+        values = keys.pop((key, name))[:count]
+        if key == "indexed":
+            indexes[name] = indexes.get(name) or _distinct(name, values)
+            values = indexes_of(values, indexes[name])
+        fields[name] = field(values, columns.groups[key, name], key, name)
+    if columns.labels:
+        targets, classes = labels.finish()
+        fields[LABEL] = field(targets, columns.labels, "label")
+    return SampleTable(fields, Known(classes, columns.names, indexes, columns.count))
+
+
+def _refuse_summary(place: str, cells: list[str], columns: Columns, labels: Labels) -> None:
+    """Refuses a last row of totals, which passes for a sample if its caption is in a column of text."""
+    categories = {column for group in columns.groups.values() for column in group}
+    for column, cell in enumerate(cells):
+        is_class = labels.counts[cell] > (column in columns.labels)
+        if column not in categories and _SUMMARY.fullmatch(cell.strip()) and not is_class:
+            raise InputError(f"{place}: {cell.strip()!r} marks a row of totals; remove the row")

@@ -1,15 +1,53 @@
-"""Checks of a job.conf as a whole."""
+"""Checks of a job.conf's single fields, and of the file as a whole."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from pscluster.common.errors import InputError
-from pscluster.worker.compat.singa.fields import SingaDraft
-from pscluster.worker.compat.singa.order import layers_of
+from pscluster.worker.compat.draft import Draft
 from pscluster.worker.proto.text import Block
 
 MAX_LISTED = 12
+
+
+class SingaDraft(Draft):
+    """A draft that also refuses a field that is missing, is too small, or names a user's own class."""
+
+    def required(self, block: Block, field: str) -> Any:
+        if not block.has(field) and not any(block.unknown(deep=False)):
+            self.refuse(block.place(), f"`{field}` is required here; add it")
+        return getattr(block, field)
+
+    def count(self, block: Block, field: str, *, required: bool = True, least: int = 1) -> int:
+        value: int = self.required(block, field) if required else getattr(block, field)
+        if value < least and block.has(field):
+            self.refuse(block.place(field), f"`{field}` must be at least {least}, not {value}")
+        return max(value, least)
+
+    def refuse_own(self, block: Block, what: str, kinds: Iterable[str], field: str = "type") -> None:
+        """Refuses a block whose kind is a user's C++ class, which is also what a missing kind means."""
+        own = "user_alg" if field == "alg" else "user_type"
+        if block.has(own) or block.has(field):
+            name = getattr(block, own) or getattr(block, field)
+            cure = f"use {', '.join(kinds)}"
+            self.refuse(block.place(own), f"{name!r} is {what} written in C++, which cannot run here; {cure}")
+        elif not any(block.unknown(deep=False)):
+            self.refuse(block.place(), f"{what} needs its `{field}`; use {', '.join(kinds)}")
+
+
+def layers_of(net: Block, phase: str) -> list[Block]:
+    return [
+        layer for layer in net.layer if phase not in layer.exclude and phase in (layer.include or [phase])
+    ]
+
+
+def check_phases(net: Block, draft: SingaDraft) -> None:
+    first = [next((layer for layer in net.layer if layer.has(f)), None) for f in ("include", "exclude")]
+    if first[0] and first[1]:
+        why = f"line {first[0].place('include').line} has `include`, and a net cannot use both"
+        draft.refuse(first[1].place("exclude"), f"{why}; name this layer's phases with `include`")
 
 
 def refuse_other_files(job: Block, path: Path) -> None:
