@@ -3,8 +3,7 @@
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.shapes import logical
 from pscluster.worker.engine.execute.gradient_check import check_gradients
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import Options, TrainedOptions
 
 __all__ = [

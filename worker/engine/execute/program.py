@@ -12,7 +12,7 @@ from pscluster.worker.engine.base.shapes import Array
 from pscluster.worker.engine.execute.feed import Feed
 from pscluster.worker.engine.execute.memory import MemoryPlan
 from pscluster.worker.engine.graph.stages import Schedule, Stage, is_learned
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call
 
 SEGMENT_BYTES = 4 << 20
 """Tensors of this size get a launch of their own, so that they cross the bus while the rest is computed."""

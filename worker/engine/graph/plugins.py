@@ -11,8 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.layers.base import LAYERS, Layer
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import LAYERS, Call, Layer
 
 Method = Callable[..., Any]
 

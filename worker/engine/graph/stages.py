@@ -12,8 +12,7 @@ from pscluster.worker.data.samples.form import TRAIN
 from pscluster.worker.engine.base.shapes import BF16, Shape
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.graph.phases import Node
-from pscluster.worker.engine.layers.base import Layer
-from pscluster.worker.engine.layers.call import Use
+from pscluster.worker.engine.layers.base import Layer, Use
 from pscluster.worker.engine.layers.identity import Identity
 from pscluster.worker.engine.layers.options import Options
 from pscluster.worker.engine.layers.relu import Relu

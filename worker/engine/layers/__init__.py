@@ -1,43 +1,7 @@
-"""One layer a file, with its close kin. Importing a file registers its layers in `base.LAYERS`."""
+"""One layer a file, with its close kin. Every file is imported here, which registers its layers."""
 
-from pscluster.worker.engine.layers import (  # noqa: F401
-    absolute,
-    accuracy,
-    add,
-    batch_norm,
-    clip,
-    concat,
-    constant,
-    contrastive,
-    conv,
-    decision,
-    deconv,
-    dense,
-    dropout,
-    elu,
-    embedding,
-    exponential,
-    gru,
-    identity,
-    lrn,
-    maximum,
-    mse,
-    multiply,
-    pool,
-    power,
-    prelu,
-    rbm,
-    reduction,
-    relu,
-    reshape,
-    scale,
-    sigmoid,
-    sigmoid_cross_entropy,
-    slice,
-    softmax,
-    softmax_cross_entropy,
-    stochastic_pool,
-    tanh,
-    total,
-    vector_losses,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -4,8 +4,7 @@ from pydantic import Field
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.shapes import Shape
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, register
 from pscluster.worker.engine.layers.options import Options
 from pscluster.worker.engine.layers.score import ClassScore
 

@@ -1,11 +1,8 @@
 """The sum of inputs of one shape, each perhaps times a coefficient."""
 
-from collections.abc import Mapping
-
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.shapes import Shape
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import Options
 
 
@@ -25,7 +22,7 @@ class Add(Layer[AddOptions]):
         self.coefficients = given or [1.0] * count
         return self.check_alike("add")
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         return {"term": self.like_input(use, "forward")} if self.options.coefficients else {}
 
     def forward(self, call: Call) -> None:

@@ -3,8 +3,7 @@
 from typing import TypeVar
 
 from pscluster.worker.engine.base.operations import Finish
-from pscluster.worker.engine.layers.base import Layer
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer
 from pscluster.worker.engine.layers.options import LearnedOptions
 
 LearnedT = TypeVar("LearnedT", bound=LearnedOptions)

@@ -4,7 +4,7 @@ One vector alone has no variance. PyTorch refuses it, but a worker's share can b
 pass normalises with the running statistics and leaves them as they are.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -13,8 +13,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.validate import Refusal
 from pscluster.worker.engine.base.initial import Init
 from pscluster.worker.engine.base.shapes import Array, Shape, describe
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import LearnedOptions
 
 
@@ -60,7 +59,7 @@ class BatchNorm(Layer[BatchNormOptions]):
             self.add_tensor("sum_weight", (1,), 0.0, kind=kind)
         return shape
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         rooms = dict.fromkeys(("mean", "variance", "deviation"), Room(self.channels))
         rooms |= dict.fromkeys(("dweight", "dbias", "factor"), Room(self.channels, "backward"))
         return rooms | {"normal": self.like_input(use, "both"), "terms": self.like_input(use, "backward")}

@@ -4,8 +4,7 @@ import itertools
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.shapes import Shape, describe, logical
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, register
 from pscluster.worker.engine.layers.options import Options
 
 

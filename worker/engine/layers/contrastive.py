@@ -1,14 +1,11 @@
 """Pulls similar pairs together, and pushes others a margin apart (Hadsell, Chopra and LeCun, 2006)."""
 
-from collections.abc import Mapping
-
 from pydantic import Field
 
 from pscluster.common.errors import InputError
 from pscluster.worker.data.samples.form import Input
 from pscluster.worker.engine.base.shapes import Shape, describe
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Room, Use, register
 from pscluster.worker.engine.layers.score import LossOptions, Score
 
 LEAST_DISTANCE = 1e-12
@@ -32,7 +29,7 @@ class Contrastive(Score[ContrastiveOptions]):
         self.target = Input((1,))
         return (1, 2)
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         return {"apart": self.like_input(use, "backward")}
 
     def score(self, call: Call) -> None:

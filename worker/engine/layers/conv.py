@@ -1,14 +1,12 @@
 """Cross-correlation over an image, as torch.nn.Conv2d."""
 
 import math
-from collections.abc import Mapping
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.packing import ConvPacking, choose_packing
 from pscluster.worker.engine.base.shapes import Array, Shape
 from pscluster.worker.engine.layers.affine import Affine
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Room, Use, register
 from pscluster.worker.engine.layers.options import Extents, LearnedOptions, Margins, Width, make_window
 
 
@@ -43,7 +41,7 @@ class Conv(Convolution):
         self.add_weight_and_bias(options, shape, options.filters, math.prod(shape[1:]))
         return (options.filters, *self.window_positions(self.window))
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         packing = self._packing(use)
         shape = packing.filters_shape(self.options.filters)
         rooms = {"filters": Room(shape, "both", use.dtype), "dfilters": Room(shape, "backward", use.dtype)}

@@ -1,8 +1,7 @@
 """Layers that turn scores into decisions. No gradient passes through them."""
 
 from pscluster.worker.engine.base.shapes import Shape, logical
-from pscluster.worker.engine.layers.base import Layer, OptionsT, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, OptionsT, register
 from pscluster.worker.engine.layers.options import Options
 
 

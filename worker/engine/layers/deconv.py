@@ -1,13 +1,11 @@
 """The transpose of a convolution, which enlarges an image, as torch.nn.ConvTranspose2d."""
 
 import math
-from collections.abc import Mapping
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.packing import ConvPacking
 from pscluster.worker.engine.base.shapes import Shape
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Room, Use, register
 from pscluster.worker.engine.layers.conv import Convolution, ConvOptions
 
 
@@ -24,7 +22,7 @@ class Deconv(Convolution):
             raise InputError(f"leaves nothing of the output of {self.name}; lower it", key=("padding",))
         return (options.filters, *sizes)
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         shape = self.packing.filters_shape(self.input_shapes[0][0])
         return {"filters": Room(shape, "both", use.dtype), "dfilters": Room(shape, "backward", use.dtype)}
 

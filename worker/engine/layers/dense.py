@@ -1,15 +1,13 @@
 """y = x W' + b, as torch.nn.Linear after torch.flatten; on a sequence, at each step."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from pscluster.worker.engine.base.shapes import Array, Shape, is_reordered
 from pscluster.worker.engine.layers.affine import Affine
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Room, Use, register
 from pscluster.worker.engine.layers.options import LearnedOptions, Width
 
 
@@ -34,7 +32,7 @@ class Dense(Affine[DenseOptions]):
         self.add_weight_and_bias(options, sizes, options.units, self.features)
         return output
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         rooms, rows = {}, use.n * self.steps
         if self.reorders:
             rooms["rows"] = Room((rows, self.features), "both", use.dtype)

@@ -3,8 +3,7 @@
 from pydantic import Field
 
 from pscluster.worker.engine.base.shapes import Array
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, register
 from pscluster.worker.engine.layers.options import Options
 
 

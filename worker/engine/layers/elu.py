@@ -1,9 +1,6 @@
 """y = x above 0, and alpha (exp(x) - 1) below."""
 
-from collections.abc import Mapping
-
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import Options
 
 
@@ -13,7 +10,7 @@ class EluOptions(Options):
 
 @register("elu", EluOptions)
 class Elu(Layer[EluOptions]):
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         return {"above": self.like_input(use, "both")}
 
     def forward(self, call: Call) -> None:

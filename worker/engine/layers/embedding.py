@@ -10,8 +10,7 @@ from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.validate import Refusal
 from pscluster.worker.engine.base.initial import Distribution, Init
 from pscluster.worker.engine.base.shapes import Shape, describe
-from pscluster.worker.engine.layers.base import Layer, OptionsT, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, OptionsT, register
 from pscluster.worker.engine.layers.options import Name, Options, TrainedOptions, Width
 
 

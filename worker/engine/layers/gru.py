@@ -1,12 +1,11 @@
 """A gated recurrent unit over a sequence, as torch.nn.GRU. The state starts at zero in every sample."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.initial import Init
 from pscluster.worker.engine.base.shapes import Array, Shape, describe
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import LearnedOptions, Width
 
 _JOINED = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
@@ -48,7 +47,7 @@ class Gru(Layer[GruOptions]):
                 self.add_tensor(role, (rows, *columns), init, fan_in=units)
         return (units,) if options.last else (shape[0], units)
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         states = (use.n, self.input_shapes[0][0], self.options.units)
         gates = (*states[:2], 3 * self.options.units)
         rooms = {"gates": Room(gates), "before": Room(states), "recurrent": Room(states)}

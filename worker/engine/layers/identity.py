@@ -1,7 +1,6 @@
 """Layers that pass values on as they are."""
 
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, register
 from pscluster.worker.engine.layers.options import Options
 
 

@@ -1,13 +1,10 @@
 """Local response normalisation: y = x (k + alpha M)^-beta, where M is the mean of x^2 nearby."""
 
-from collections.abc import Mapping
-
 from pydantic import Field
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.shapes import Normalization, Shape
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import MAX_WINDOW, Options, make_window
 
 
@@ -48,7 +45,7 @@ class SpatialLrn(Layer[LrnOptions]):
         self.window = make_window(self.options.size, 1, self.options.size // 2)
         return self.image_shape()
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         return {"base": self.like_input(use, "both"), "terms": self.like_input(use, "backward")}
 
     def forward(self, call: Call) -> None:

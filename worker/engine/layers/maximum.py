@@ -1,10 +1,7 @@
 """The largest of inputs of one shape. Of several equal ones, the first gets the gradient."""
 
-from collections.abc import Mapping
-
 from pscluster.worker.engine.base.shapes import Shape
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import Options
 
 
@@ -15,7 +12,7 @@ class Maximum(Layer[Options]):
     def set_up(self) -> Shape:
         return self.check_alike("compare")
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         return {"unwanted": self.like_input(use, "backward")}
 
     def forward(self, call: Call) -> None:

@@ -1,7 +1,6 @@
 """The squared difference of two inputs, as torch.nn.functional.mse_loss."""
 
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, register
 from pscluster.worker.engine.layers.score import ReducedOptions, ValueScore
 
 

@@ -1,6 +1,5 @@
 """The maximum or the mean of each window, as torch.nn.MaxPool2d and AvgPool2d."""
 
-from collections.abc import Mapping
 from typing import Literal, Self, TypeVar
 
 import numpy as np
@@ -9,8 +8,7 @@ from pydantic import Field, model_validator
 from pscluster.common.errors import InputError
 from pscluster.common.spec.validate import Refusal
 from pscluster.worker.engine.base.shapes import Shape, describe, stored_shape
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import Extents, Margins, Options, make_window
 
 
@@ -64,7 +62,7 @@ class Pool(Pooling[PoolOptions]):
     precision = "either"
     reads = "neither"
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         dtype = np.uint8 if use.gpu and self.window.height * self.window.width <= 256 else np.int32
         winners = Room(stored_shape(use.n, self.output_shape), "both", dtype)
         return {"winners": winners} if self.options.mode == "max" else {}

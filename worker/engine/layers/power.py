@@ -1,8 +1,7 @@
 """y = (shift + scale x)^power."""
 
 from pscluster.worker.engine.base.shapes import Array
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, register
 from pscluster.worker.engine.layers.options import Options
 
 

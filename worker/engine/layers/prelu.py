@@ -1,11 +1,8 @@
 """A leaky ReLU that learns its slope, for each channel or for all, as torch.nn.PReLU."""
 
-from collections.abc import Mapping
-
 from pscluster.worker.engine.base.initial import Init
 from pscluster.worker.engine.base.shapes import Array, Shape, logical
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import TrainedOptions
 
 
@@ -23,7 +20,7 @@ class Prelu(Layer[PreluOptions]):
         self.add_tensor("weight", (1,) if self.options.shared else shape[:1], self.options.init)
         return shape
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         return {"below": self.like_input(use, "both")}
 
     def forward(self, call: Call) -> None:

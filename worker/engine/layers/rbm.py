@@ -5,14 +5,12 @@ gradient uses probabilities, and the layers below get none of it.
 """
 
 import math
-from collections.abc import Mapping
 
 from pydantic import Field
 
 from pscluster.worker.engine.base.initial import Init
 from pscluster.worker.engine.base.shapes import Array, Shape, logical
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Room, Use, register
 from pscluster.worker.engine.layers.options import TrainedOptions, Width
 from pscluster.worker.engine.layers.score import Score
 from pscluster.worker.engine.layers.sigmoid import sigmoid
@@ -44,7 +42,7 @@ class Rbm(Score[RbmOptions]):
         self.add_tensor("bias", (options.units,), options.bias_init, fan_in=self.visible)
         return (1, 2)
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         """Returns the rooms.
 
         The data's units are stacked on the model's, so that one product gives their difference.

@@ -1,13 +1,11 @@
 """Layers that take a sample's last axes together."""
 
 import math
-from collections.abc import Mapping
 
 from pydantic import Field
 
 from pscluster.worker.engine.base.shapes import Array, Shape, logical
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import Options
 
 
@@ -52,7 +50,7 @@ class Standardize(Layer[StandardizeOptions]):
         self.axes, self.kept = tuple(range(first, len(shape) + 1)), shape[: first - 1]
         return shape
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         return {"deviation": Room((use.n, *self.kept, *[1] * len(self.axes)))}
 
     def forward(self, call: Call) -> None:

@@ -1,7 +1,6 @@
 """y = x above 0, and `slope` times x below."""
 
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, register
 from pscluster.worker.engine.layers.options import Options
 
 

@@ -7,8 +7,7 @@ from pydantic import Field
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.shapes import Array, Shape, describe, is_reordered, logical
-from pscluster.worker.engine.layers.base import Layer, OptionsT, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, OptionsT, register
 from pscluster.worker.engine.layers.options import Options
 
 MAX_AXES = 8

@@ -4,15 +4,13 @@ A second input takes the place of the multiplier, or in `bias` of the term. It i
 """
 
 import math
-from collections.abc import Mapping
 
 from pydantic import Field
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.initial import Init
 from pscluster.worker.engine.base.shapes import Array, Shape, describe, logical
-from pscluster.worker.engine.layers.base import Layer, OptionsT, register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, OptionsT, Room, Use, register
 from pscluster.worker.engine.layers.options import LearnedOptions, TrainedOptions
 
 
@@ -77,7 +75,7 @@ class Scale(Spanning[ScaleOptions]):
             self.add_tensor("bias", span, options.bias_init)
         return self.input_shapes[0]
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         return {"terms": self.like_input(use, "backward")}
 
     def forward(self, call: Call) -> None:

@@ -2,14 +2,12 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
 from typing import ClassVar, Literal, TypeVar
 
 from pscluster.common.errors import InputError
 from pscluster.worker.data.samples.form import Input
 from pscluster.worker.engine.base.shapes import Array, Shape, describe, is_reordered, logical
-from pscluster.worker.engine.layers.base import Layer
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Layer, Room, Use
 from pscluster.worker.engine.layers.options import Options
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -87,7 +85,7 @@ class ClassScore(Score[OptionsT]):
         """Whether the classes are not the last axis in memory."""
         return (self.positions, 2)
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         rows = Room((use.n * self.positions, self.classes or 0), "backward", use.dtype)
         return {"rows": rows, "drows": rows} if self.moves else {}
 
@@ -115,7 +113,7 @@ class ValueScore(Score[OptionsT]):
         self.summed = self.size if getattr(self.options, "reduce", None) == "sum" else 1
         return (1, 2)
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         own = self.like_input(use, "backward")
         return {"terms": own, "slope": own} | ({"target": own} if self._reorders else {})
 

@@ -3,8 +3,7 @@
 from typing import Literal
 
 from pscluster.worker.engine.base.shapes import Shape
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, register
 from pscluster.worker.engine.layers.score import LossOptions, ValueScore
 from pscluster.worker.engine.layers.sigmoid import sigmoid
 

@@ -7,8 +7,7 @@ from pydantic import Field, model_validator
 from pscluster.common.errors import InputError
 from pscluster.common.spec.validate import Refusal
 from pscluster.worker.engine.base.shapes import Shape, logical
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, register
 from pscluster.worker.engine.layers.options import Options
 
 

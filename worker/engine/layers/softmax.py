@@ -1,8 +1,7 @@
 """Probabilities along one axis: by default, the channels of an image or the last axis of anything else."""
 
 from pscluster.worker.engine.base.shapes import Shape, logical
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, register
 from pscluster.worker.engine.layers.options import Options
 
 

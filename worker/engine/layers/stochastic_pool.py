@@ -3,13 +3,12 @@
 In inference it gives the expected pick. The inputs must not be negative, as after a ReLU.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from pscluster.worker.engine.base.shapes import stored_shape
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call, Room, Use
+from pscluster.worker.engine.layers.base import Call, Room, Use, register
 from pscluster.worker.engine.layers.pool import Pooling, WindowOptions
 
 TINY = float(np.finfo(np.float32).tiny)
@@ -22,7 +21,7 @@ class StochasticPool(Pooling[WindowOptions]):
     reads = "neither"
     random = True
 
-    def rooms(self, use: Use) -> Mapping[str, Room]:
+    def rooms(self, use: Use) -> dict[str, Room]:
         shape = stored_shape(use.n, self.output_shape)
         return {"sum": Room(shape, "forward"), "left": Room(shape, "forward"), "picked": Room(shape)}
 

@@ -5,8 +5,7 @@ from typing import Self
 from pydantic import model_validator
 
 from pscluster.common.spec.validate import Refusal
-from pscluster.worker.engine.layers.base import Layer, register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, Layer, register
 from pscluster.worker.engine.layers.options import Options
 
 

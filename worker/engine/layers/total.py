@@ -3,8 +3,7 @@
 import math
 
 from pscluster.worker.engine.base.shapes import Shape
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, register
 from pscluster.worker.engine.layers.score import ReducedOptions, Score
 
 

@@ -2,8 +2,7 @@
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.shapes import Array, Shape, describe
-from pscluster.worker.engine.layers.base import register
-from pscluster.worker.engine.layers.call import Call
+from pscluster.worker.engine.layers.base import Call, register
 from pscluster.worker.engine.layers.score import ClassScore, LossOptions, OptionsT
 
 LEAST_CHANCE = 1e-20
