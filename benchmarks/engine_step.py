@@ -1,5 +1,6 @@
 """One of the benchmark's nets in the layer engine, stepped as a lone worker steps it."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -63,6 +64,6 @@ def make_step(case, device, precision, variant, tune=True):
             device.xp.get_default_memory_pool().total_bytes() + device.temporaries.total_bytes() if gpu else 0
         )
 
-    device.tuning = tune
-    step()
+    with device.tuning() if tune else contextlib.nullcontext():
+        step()
     return step, wait, peak

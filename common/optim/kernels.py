@@ -4,8 +4,8 @@ No multiply and add are fused and nothing is reordered in a sum or an update, so
 kind of processor computes the same bits as its primary.
 """
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import cache, partial, partialmethod
 from typing import Any
 
 import numpy as np
@@ -84,36 +84,22 @@ class _Lanes:
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
 
-    def __add__(self, other: "_Lanes") -> "_Lanes":
-        return _Lanes(self.builder, self.builder.fadd(self.value, other.value))
+    def _binary(self, instruction: str, other: "_Lanes") -> "_Lanes":
+        return _Lanes(self.builder, getattr(self.builder, instruction)(self.value, other.value))
 
-    def __sub__(self, other: "_Lanes") -> "_Lanes":
-        return _Lanes(self.builder, self.builder.fsub(self.value, other.value))
-
-    def __mul__(self, other: "_Lanes") -> "_Lanes":
-        return _Lanes(self.builder, self.builder.fmul(self.value, other.value))
-
-    def __truediv__(self, other: "_Lanes") -> "_Lanes":
-        return _Lanes(self.builder, self.builder.fdiv(self.value, other.value))
-
-    def _call(self, name: str) -> Any:
+    def _call(self, name: str) -> "_Lanes":
         kind = ir.FunctionType(_VECTOR, [_VECTOR])
         function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{name}.v{_LANES}f32")
-        return self.builder.call(function, [self.value])
+        return _Lanes(self.builder, self.builder.call(function, [self.value]))
 
-    def sqrt(self) -> "_Lanes":
-        return _Lanes(self.builder, self._call("sqrt"))
+    def _choose(self, test: str, other: "_Lanes") -> "_Lanes":
+        own = self.builder.fcmp_ordered(test, self.value, other.value)
+        return _Lanes(self.builder, self.builder.select(own, self.value, other.value))
 
-    def maximum(self, other: "_Lanes") -> "_Lanes":
-        greater = self.builder.fcmp_ordered(">", self.value, other.value)
-        return _Lanes(self.builder, self.builder.select(greater, self.value, other.value))
-
-    def minimum(self, other: "_Lanes") -> "_Lanes":
-        less = self.builder.fcmp_ordered("<", self.value, other.value)
-        return _Lanes(self.builder, self.builder.select(less, self.value, other.value))
-
-    def __abs__(self) -> "_Lanes":
-        return _Lanes(self.builder, self._call("fabs"))
+    __add__, __sub__ = partialmethod(_binary, "fadd"), partialmethod(_binary, "fsub")
+    __mul__, __truediv__ = partialmethod(_binary, "fmul"), partialmethod(_binary, "fdiv")
+    sqrt, __abs__ = partialmethod(_call, "sqrt"), partialmethod(_call, "fabs")
+    maximum, minimum = partialmethod(_choose, ">"), partialmethod(_choose, "<")
 
     def sign(self) -> "_Lanes":
         builder, zero = self.builder, ir.Constant(_VECTOR, None)
@@ -124,7 +110,7 @@ class _Lanes:
 
     def flushed(self) -> "_Lanes":
         """Returns zero in place of a subnormal. Those are slow, and a dead unit's momentum would stay one."""
-        tiny = self.builder.fcmp_ordered("<", self._call("fabs"), ir.Constant(_VECTOR, [_SMALLEST] * _LANES))
+        tiny = self.builder.fcmp_ordered("<", abs(self).value, ir.Constant(_VECTOR, [_SMALLEST] * _LANES))
         return _Lanes(self.builder, self.builder.select(tiny, ir.Constant(_VECTOR, None), self.value))
 
 
@@ -168,11 +154,11 @@ def _run_rule(
     typing: Any, key: Any, streaming: Any, w: Any, g: Any, s: Any, w2: Any, s2: Any, c: Any, a: Any, b: Any
 ) -> Any:
     rule = RULES[key.literal_value.partition(":")[0]]
-    emit = functools.partial(_emit_loop, rule, streaming.literal_value)
+    emit = partial(_emit_loop, rule, streaming.literal_value)
     return types.void(key, streaming, w, g, s, w2, s2, c, a, b), emit
 
 
-@functools.cache
+@cache
 def update_kernel(name: str, streaming: bool) -> Callable[..., None]:
     """Compiles the update `(w, g, state, new_w, new_state, coefficients, start, stop)` of a rule.
 

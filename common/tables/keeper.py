@@ -160,9 +160,7 @@ class TableKeeper:
     def next_part(self) -> Send | None:
         if not self._snapshots:
             return None
-        snapshot = (
-            max(self._snapshots, key=lambda own: own.kept_bytes) if self._crowded else self._snapshots[0]
-        )
+        snapshot = max(self._snapshots, key=lambda s: s.kept_bytes) if self._crowded else self._snapshots[0]
         send = snapshot.next_part()
         if snapshot.done:
             self._snapshots.remove(snapshot)

@@ -1,4 +1,4 @@
-"""The tables' compiled loops. As in `common.kernels`, nothing is fused or reordered in an update.
+"""The tables' compiled loops. As in `optim/kernels.py`, nothing is fused or reordered in an update.
 
 A table's `directory` has a line for each bucket: where its index and its records lie, the index's mask, and
 the number of rows. So one call serves all buckets. An index is probed linearly; an entry holds a row's
@@ -15,7 +15,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from pscluster.common.jit import jit
-from pscluster.common.tables.terms import DRAW_MEAN, GOLDEN, KEY_VALUES, MIX_1, MIX_2
+from pscluster.common.splitmix import GOLDEN, mix
+from pscluster.common.tables.terms import DRAW_MEAN, KEY_VALUES
 
 INDEX, MASK, RECORDS, SIZE = range(4)
 SGD, ADAGRAD, ADAM = range(3)
@@ -28,8 +29,11 @@ _INTS = types.Array(_I, 1, "C")
 _DIRECTORY = types.Array(_I, 2, "C")
 _ROWS_IN = types.Array(_F, 2, "C", readonly=True)
 _ROWS = types.Array(_F, 2, "C")
-_VALUES = types.Array(_F, 1, "C", readonly=True)
+_VALUES = types.Array(_F, 1, "C")
+_START = types.Tuple((_I, _F, _F))
+"""How a table's rows start: its seed, what a draw is multiplied by, and the mean."""
 _inline = njit(forceinline=True, _nrt=False)
+_mix = _inline(mix)
 _loop = functools.partial(jit, error_model="numpy", _nrt=False)
 """Compiles a kernel that allocates nothing, and so need not count references to each row."""
 
@@ -67,13 +71,6 @@ def _load_key(typing: Any, address: Any) -> Any:
 
 
 @_inline
-def _mix(x: Any) -> Any:
-    x = (x ^ (x >> _U(30))) * MIX_1
-    x = (x ^ (x >> _U(27))) * MIX_2
-    return x ^ (x >> _U(31))
-
-
-@_inline
 def _hash(key: Any) -> Any:
     return np.int64(_mix(_U(key) + GOLDEN) & _U(0xFFFFFFFF))
 
@@ -93,7 +90,15 @@ def _enter(directory: Any, bucket: Any, key: Any, row: Any) -> None:
 
 
 @_inline
-def _first_values(out: Any, dim: Any, key: Any, seed: Any, scale: Any, mean: Any) -> None:
+def _prefetch_record(directory: Any, width: Any, bucket: Any, row: Any, values: Any) -> None:
+    start = _address(directory, width, bucket, row)
+    for offset in range(0, 4 * values + 60, 64):
+        _prefetch(start + offset)
+
+
+@_inline
+def _first_values(out: Any, dim: Any, key: Any, initial: Any) -> None:
+    seed, scale, mean = initial
     base = _mix(_U(key) + _U(seed))
     for j in range(dim):
         bits = _mix(base + _U(j + 1) * GOLDEN)
@@ -178,75 +183,46 @@ def _confirm(directory: Any, width: Any, bucket: Any, key: Any, guess: Any) -> A
 
 @_loop(types.void(_DIRECTORY, _KEYS, _KEYS, _INTS))
 def guess(directory: Any, keys: Any, buckets: Any, rows: Any) -> None:
-    """Finds each key's row from the index alone.
-
-    The result is -1 for a key without a row, and otherwise nearly always right.
-    """
+    """Finds each key's row from the index alone: -1 if it has none, and otherwise nearly always right."""
     for i in range(len(keys)):
         ahead = i + 2 * _AHEAD
         if ahead < len(keys):
-            _prefetch(
-                directory[buckets[ahead], INDEX] + 4 * (_hash(keys[ahead]) & directory[buckets[ahead], MASK])
-            )
+            slot = _hash(keys[ahead]) & directory[buckets[ahead], MASK]
+            _prefetch(directory[buckets[ahead], INDEX] + 4 * slot)
         rows[i] = _find(directory, 0, buckets[i], keys[i], np.bool_(False))
 
 
-@_loop(types.void(_DIRECTORY, _I, _KEYS, _KEYS, _KEYS, _I, _F, _F, _ROWS))
-def read(
-    directory: Any,
-    width: int,
-    keys: Any,
-    buckets: Any,
-    rows: Any,
-    seed: int,
-    scale: float,
-    mean: float,
-    out: Any,
-) -> None:
+@_loop(types.void(_DIRECTORY, _I, _KEYS, _KEYS, _KEYS, _START, _ROWS))
+def read(directory: Any, width: int, keys: Any, buckets: Any, rows: Any, initial: Any, out: Any) -> None:
     dim = out.shape[1]
     for i in range(len(keys)):
         ahead = i + _AHEAD
         if ahead < len(keys) and rows[ahead] >= 0:
-            start = _address(directory, width, buckets[ahead], rows[ahead])
-            for offset in range(0, 4 * (KEY_VALUES + dim) + 60, 64):
-                _prefetch(start + offset)
+            _prefetch_record(directory, width, buckets[ahead], rows[ahead], KEY_VALUES + dim)
         target, found = out[i], _confirm(directory, width, buckets[i], keys[i], rows[i])
         if found < 0:
-            _first_values(target, dim, keys[i], seed, scale, mean)
+            _first_values(target, dim, keys[i], initial)
         else:
             row = _floats(_address(directory, width, buckets[i], found) + 4 * KEY_VALUES)
             for j in range(dim):
                 target[j] = row[j]
 
 
-@_loop(
-    types.void(_DIRECTORY, _KEYS, _KEYS, _INTS, _I, _F, _F, _I, _VALUES, _ROWS_IN, _ROWS),
-)
+@_loop(types.void(_DIRECTORY, _KEYS, _KEYS, _INTS, _START, types.Tuple((_I, _VALUES)), _ROWS_IN, _ROWS))
 def update(
-    directory: Any,
-    keys: Any,
-    buckets: Any,
-    rows: Any,
-    seed: int,
-    scale: float,
-    mean: float,
-    rule: int,
-    coefficients: Any,
-    gradients: Any,
-    old: Any,
+    directory: Any, keys: Any, buckets: Any, rows: Any, initial: Any, step: Any, gradients: Any, old: Any
 ) -> None:
     """Updates the keys' rows, saves in `old` the records that were there, and appends the new ones.
 
     It corrects the `rows` that `guess` got wrong.
     """
+    rule, coefficients = step
     dim, width = gradients.shape[1], old.shape[1]
     factor, decay, lr, eps, take1, take2, start = coefficients
     for i in range(len(keys)):
         ahead = i + _AHEAD
         if ahead < len(keys) and rows[ahead] >= 0:
-            first = _address(directory, width, buckets[ahead], rows[ahead])
-            for offset in range(0, 4 * width + 60, 64):
-                _prefetch(first + offset)
+            _prefetch_record(directory, width, buckets[ahead], rows[ahead], width)
         bucket = buckets[i]
         row = rows[i] = _confirm(directory, width, bucket, keys[i], rows[i])
         address = _address(directory, width, bucket, row if row >= 0 else directory[bucket, SIZE])
@@ -258,7 +234,7 @@ def update(
         else:
             halves = _words(address)
             halves[0], halves[1] = keys[i] & 0xFFFFFFFF, (keys[i] >> 32) & 0xFFFFFFFF
-            _first_values(w, dim, keys[i], seed, scale, mean)
+            _first_values(w, dim, keys[i], initial)
             for j in range(KEY_VALUES + dim, width):
                 record[j] = start
             _enter(directory, bucket, keys[i], directory[bucket, SIZE])

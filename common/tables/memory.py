@@ -14,10 +14,7 @@ def in_words(size: float) -> str:
 
 
 class Allowance:
-    """Says when a member's tables take too much memory, as `Limits.excess`.
-
-    Its `limit` is the job's `cluster.server_memory`.
-    """
+    """Says when tables take too much memory, as `Limits.excess`. `limit` is `cluster.server_memory`."""
 
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit

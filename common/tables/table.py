@@ -55,7 +55,7 @@ class RowTable:
 
     def __init__(self, spec: TableSpec, seed: int, buckets: int) -> None:
         self.spec, self.width = spec, width(spec)
-        self._first = table_seed(spec, seed), spec.std / DRAW_STD, spec.mean
+        self._first = table_seed(spec, seed), np.float32(spec.std / DRAW_STD), np.float32(spec.mean)
         self._directory = np.zeros((buckets, 4), np.int64)
         self.sizes: Keys = self._directory[:, SIZE]
         self._room = np.zeros(buckets, np.int64)
@@ -76,7 +76,7 @@ class RowTable:
         """Returns the keys' rows. A key without one gives its initial value, and no row is made for it."""
         out = np.empty((len(keys), self.spec.dim), np.float32)
         rows = self._guess(keys, buckets)
-        kernels.read(self._directory, self.width, keys, buckets, rows, *self._first, out)
+        kernels.read(self._directory, self.width, keys, buckets, rows, self._first, out)
         return out
 
     def update(
@@ -89,7 +89,7 @@ class RowTable:
             self._grow(bucket, int(needed[bucket]))
         undo = Undo(self.sizes.copy(), buckets, rows, np.empty((len(keys), self.width), np.float32))
         rule = list(STATE).index(self.spec.rule), _coefficients(self.spec.rule, options, count, factor)
-        kernels.update(self._directory, keys, buckets, rows, *self._first, *rule, gradients, undo.records)
+        kernels.update(self._directory, keys, buckets, rows, self._first, rule, gradients, undo.records)
         self._merge_pages()
         return undo
 
@@ -100,10 +100,7 @@ class RowTable:
             kernels.truncate(self._directory, self.width, bucket, undo.sizes[bucket])
 
     def records(self, bucket: int) -> Floats:
-        """Returns a bucket's records without copying them.
-
-        The array must be let go before the next update.
-        """
+        """Returns a bucket's records without a copy. The array must be let go before the next update."""
         count = int(self.sizes[bucket]) * self.width
         return np.frombuffer(self._memory.get(bucket, b""), np.float32, count).reshape(-1, self.width)
 

@@ -12,6 +12,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats, Model, TableSpec
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
+from pscluster.common.splitmix import GOLDEN, mix
 
 Keys = npt.NDArray[np.int64]
 
@@ -20,7 +21,6 @@ STATE = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq")}
 """The sparse optimisers, and their state for each row under PyTorch's names."""
 KEY_VALUES = 2
 """A record is float32: a key's eight bytes, the row, and the optimiser's state."""
-GOLDEN, MIX_1, MIX_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 DRAW_MEAN, DRAW_STD = 131070, 37837.2272
 """These describe a sum of four uniform 16-bit numbers, which is near normal and the same on any host."""
 
@@ -86,15 +86,8 @@ def bucket_chunks(model: Model, view: View) -> range:
     return range(slots << 20, (slots << 20) + slots) if model.tables else range(0)
 
 
-def _mix(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
-    """The output function of SplitMix64."""
-    x = (x ^ (x >> np.uint64(30))) * MIX_1
-    x = (x ^ (x >> np.uint64(27))) * MIX_2
-    return x ^ (x >> np.uint64(31))
-
-
 def buckets_of(keys: Keys, buckets: int) -> npt.NDArray[np.uint16]:
-    high = _mix(keys.view(np.uint64) + GOLDEN) >> np.uint64(32)
+    high = mix(keys.view(np.uint64) + GOLDEN) >> np.uint64(32)
     return (high * np.uint64(buckets) >> np.uint64(32)).astype(np.uint16)
 
 
@@ -115,8 +108,8 @@ def as_keys(table: TableSpec, keys: npt.ArrayLike) -> Keys:
 def initial_rows(table: TableSpec, seed: int, keys: npt.ArrayLike) -> Floats:
     """Returns the values of rows that no step has touched, for keys of any shape. `seed` is the job's."""
     keys = as_keys(table, keys)
-    base = _mix(keys.reshape(-1).view(np.uint64) + np.uint64(table_seed(table, seed)))
-    bits = _mix(base[:, None] + np.arange(1, table.dim + 1, dtype=np.uint64) * GOLDEN)
+    base = mix(keys.reshape(-1).view(np.uint64) + np.uint64(table_seed(table, seed)))
+    bits = mix(base[:, None] + np.arange(1, table.dim + 1, dtype=np.uint64) * GOLDEN)
     draws = bits.view(np.uint16).reshape(*keys.shape, table.dim, 4).sum(-1, np.int32) - DRAW_MEAN
     rows: Floats = draws.astype(np.float32) * np.float32(table.std / DRAW_STD) + np.float32(table.mean)
     return rows

@@ -19,8 +19,7 @@ from pscluster.worker.engine.graph.sharded import tables_of
 from pscluster.worker.engine.train.declare import check_demands
 from pscluster.worker.tools.measure.rehearsal import short_of_memory
 from pscluster.worker.tools.opened_model import OpenedModel
-from pscluster.worker.tools.predict.scorer import BatchResult, Data, Scorer, Task
-from pscluster.worker.tools.predict.task import make_task
+from pscluster.worker.tools.predict.scorer import BatchResult, Data, Scorer, Task, make_task
 
 
 def open_scorer(opened: OpenedModel, where: ScoringOptions, task: Task, weights: Floats) -> Scorer:
@@ -86,7 +85,7 @@ def run_test(
     check_demands(graph.phases[phase], table)
     if not graph.phases[phase].scores:
         raise InputError(f"{opened.name} has no loss or accuracy to report; use `ps-model predict`")
-    task = make_task(opened, graph, data.forms, phase, (), batch or opened.usual_batch(phase))
+    task = make_task(opened.spec, graph, data.forms, phase, (), batch or opened.usual_batch(phase))
     count = iterations * task.batch if iterations else data.testing.samples or len(data)
     task, totals = task._replace(batch=min(task.batch, count)), dict[str, float]()
     with scoring(opened, where, task, data, count) as answers:

@@ -1,5 +1,6 @@
 """`ps-model convert`: a job as job.yaml, or its weights in another format."""
 
+import contextlib
 import dataclasses
 import os
 from pathlib import Path
@@ -38,23 +39,17 @@ def convert(opened: OpenedModel, output: Path, *, force: bool) -> dict[str, Any]
         with replacing(output) as part:
             part.write_text(job_text(opened), encoding="utf-8")
         return {"output": str(output)}
-    graph = (
-        opened.graph()
-        if opened.job.inputs or opened.stored_data()
-        else sources_and_graph(opened, quiet=True)[1]
-    )
+    shapes_known = opened.job.inputs or opened.stored_data()
+    graph = opened.graph() if shapes_known else sources_and_graph(opened, quiet=True)[1]
     if tables_of(graph):
         raise InputError(f"{output} cannot hold sharded tables; their rows are in the run's folder `tables`")
     values = Layout(graph.tensors).split(opened.trained(graph))
     with replacing(output) as part:
         if suffix == ".safetensors":
             part.unlink()
-            file = TensorFile.create(part, graph.tensors)
-            try:
+            with contextlib.closing(TensorFile.create(part, graph.tensors)) as file:
                 for tensor, array in zip(graph.tensors, values, strict=True):
                     file.write(tensor, 0, array.reshape(-1))
-            finally:
-                file.close()
         else:
             write_caffemodel(part, graph, values, opened.spec.name)
     return {"output": str(output), "tensors": len(values), "values": sum(array.size for array in values)}

@@ -9,10 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from pscluster.common.errors import InputError
-from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Floats
 from pscluster.common.spec.load import load_job
 from pscluster.common.spec.model import ModelSpec
@@ -61,11 +58,7 @@ def weights_in(folder: Path, tell: Tell) -> Path | None:
 
 
 def _is_trained(folder: RunFolder) -> bool:
-    """Returns whether the folder holds a run.
-
-    The tools only read, so they also accept a run's model and data.json beside a job file that the user
-    wrote.
-    """
+    """The tools only read, so a model and data.json beside a user's own job file also count as a run."""
     return folder.is_run() or folder.has_data()
 
 
@@ -205,12 +198,12 @@ class OpenedModel:
         The files must have every tensor, or with a `phase` those that the layers `names` need.
         """
         if not graph.weights and graph.tensors:
-            where = (
+            lack = (
                 f"{self.run.path} has no model and no checkpoint"
                 if self.run
                 else f"{self.name} has no weights"
             )
-            raise InputError(f"{where}; name them with --weights FILE")
+            raise InputError(f"{lack}; name them with --weights FILE")
         nodes = graph.phases[phase].leading_to(names) if phase else ()
         needed = {graph.tensors[index].name for node in nodes for index in node.tensors}
         if lacking := [name for name in graph.check_weights() if name in needed or not phase]:
@@ -219,13 +212,7 @@ class OpenedModel:
                 f"{', '.join(lacking[:8])}{', ...' if len(lacking) > 8 else ''}; give weights that were "
                 "trained for this model, whose layers have the same names"
             )
-        layout = Layout(graph.tensors)
-        flat = np.zeros(layout.size, np.float32)
-        for target, values in zip(
-            layout.split(flat), graph.initial_values(self.spec.train.seed), strict=True
-        ):
-            target[...] = values
-        return flat
+        return graph.initial_flat(self.spec.train.seed)
 
     def any_values(self, graph: Graph) -> Iterator[Floats]:
         """Returns weights for timing, which are random if the files that the job names cannot be used."""

@@ -46,7 +46,7 @@ def main():
 
     compiler.cupy.RawModule = Module
     if sys.argv[1:] == ["memcheck"]:  # It knows only the ends of allocations.
-        Buffer.within = lambda self, block: cupy.empty(self.shape, self.dtype)
+        Buffer.within = lambda self, block, offset: cupy.empty(self.shape, self.dtype)
         cupy.cuda.set_allocator(None)
     if sys.argv[1:] == ["racecheck"]:
         # NVIDIA's own kernels fault under this tool. Zeros stand for cuDNN's, and our product for cuBLAS's.

@@ -163,13 +163,13 @@ def test_every_way_to_run_a_convolution(gpu, way, monkeypatch, tmp_path):
     monkeypatch.setenv("PSCLUSTER_CACHE", str(tmp_path))
     monkeypatch.setattr(convolution._Search, "fastest", first)
     device = open_device("cuda:0", 1)
-    device.tuning = True
     layers = [
         {"type": "conv", "filters": 32, "kernel": 1},
         {"type": "conv", "filters": 64, "kernel": 3, "padding": 1, "groups": 2},
         {"type": "relu"},
     ]
-    check(Rig(device, layers, (16, 9, 8), "mse", "tf32", offset=0), 4, 2e-3)
+    with device.tuning():
+        check(Rig(device, layers, (16, 9, 8), "mse", "tf32", offset=0), 4, 2e-3)
     gpu.activate()
     assert wanted in {choice.way for choice in used}
 

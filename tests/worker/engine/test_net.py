@@ -133,8 +133,8 @@ def test_smaller_batches_need_no_more_memory(device):
 def test_buffers_share_memory_only_if_their_lives_do_not_meet(cpu, gpu, phase):
     graph = Rig(cpu, RESIDUAL, (3, 200, 200)).graph
     plan = MemoryPlan(Schedule(graph, phase, gpu=gpu, precision="fp32"), 64, accumulate=True)
-    for a, b in itertools.combinations(plan.buffers.values(), 2):
-        apart = a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset
+    for (i, a), (j, b) in itertools.combinations(plan.buffers.items(), 2):
+        apart = plan.offsets[i] + a.nbytes <= plan.offsets[j] or plan.offsets[j] + b.nbytes <= plan.offsets[i]
         assert apart or a.last < b.first or b.last < a.first
     assert plan.nbytes < 0.6 * sum(buffer.nbytes for buffer in plan.buffers.values())
 

@@ -40,8 +40,9 @@ class Device(Operations, Protocol):
     """The CuPy stream that carries a GPU's work; None on the CPU."""
     has_bf16: bool
     """Whether it can run a bf16 job. A CPU can, since it computes every precision in float32."""
-    tuning: bool
-    """Whether new convolutions are worth timing, which takes about a second for each."""
+
+    def tuning(self) -> AbstractContextManager[None]:
+        """Surrounds passes whose new convolutions are worth timing, which takes about a second for each."""
 
     def activate(self) -> None:
         """Makes this GPU and its stream current in the calling thread."""
@@ -81,8 +82,7 @@ class Device(Operations, Protocol):
     def aside(self) -> AbstractContextManager[None]:
         """Runs the work within beside the rest.
 
-        That work waits for all earlier work that was not aside, and later work waits for it only after
-        `join`.
+        It waits for all earlier work that was not aside, and later work waits for it only after `join`.
         With exactly two workspaces, it also waits for what was aside. The end of `working` joins.
         """
 

@@ -59,17 +59,22 @@ def draw(init: Init, shape: Shape, fan_in: int, key: int) -> Floats:
     generator = np.random.Generator(np.random.PCG64(key))
     fan = _fan(scheme.fan, shape) if scheme.fan else fan_in
     shrink = 1 / math.sqrt(fan) if scheme.fan else 1.0
+
+    def uniform(low: float, high: float) -> Floats:
+        return _scaled(generator.random(shape, np.float32), high - low, low)
+
     match scheme.type:
         case "xavier":
-            return _uniform(generator, shape, -math.sqrt(3 / fan), math.sqrt(3 / fan))
+            return uniform(-math.sqrt(3 / fan), math.sqrt(3 / fan))
         case "pytorch":
-            return _uniform(generator, shape, -math.sqrt(1 / fan), math.sqrt(1 / fan))
+            return uniform(-math.sqrt(1 / fan), math.sqrt(1 / fan))
         case "uniform":
-            return _uniform(generator, shape, scheme.min * shrink, scheme.max * shrink)
+            return uniform(scheme.min * shrink, scheme.max * shrink)
         case "he":
-            return _gaussian(generator, shape, 0.0, math.sqrt(2 / fan))
+            return _scaled(generator.standard_normal(shape, np.float32), math.sqrt(2 / fan), 0.0)
         case "gaussian":
-            values = _gaussian(generator, shape, scheme.mean * shrink, scheme.std * shrink)
+            values = generator.standard_normal(shape, np.float32)
+            values = _scaled(values, scheme.std * shrink, scheme.mean * shrink)
             if scheme.sparse is not None:
                 values *= generator.random(shape, np.float32) < scheme.sparse / shape[0]
             return values
@@ -89,21 +94,11 @@ def _fan(kind: str, shape: Shape) -> float:
 
 
 def _tent(size: int) -> np.ndarray:
-    """Returns the weights that interpolate linearly when a transposed convolution enlarges by half their
-    number.
-    """
+    """Returns the weights with which a deconvolution that enlarges by size / 2 interpolates linearly."""
     return 1 - np.abs(np.arange(size) - (size - 1) / 2) / ((size + 1) // 2)
 
 
-def _uniform(generator: "np.random.Generator", shape: Shape, low: float, high: float) -> Floats:
-    values = generator.random(shape, np.float32)
-    values *= high - low
-    values += low
-    return values
-
-
-def _gaussian(generator: "np.random.Generator", shape: Shape, mean: float, std: float) -> Floats:
-    values = generator.standard_normal(shape, np.float32)
-    values *= std
-    values += mean
+def _scaled(values: Floats, factor: float, shift: float) -> Floats:
+    values *= factor
+    values += shift
     return values

@@ -17,7 +17,40 @@ class Finish(NamedTuple):
     relu: bool = False
 
 
-AS_IT_IS = Finish()
+class ConvPass(NamedTuple):
+    """One of a convolution's three passes. It writes the array that `result` names, and reads the others."""
+
+    result: ConvResult
+    window: Window
+    x: Array
+    filters: Array
+    y: Array
+    finish: Finish = Finish()
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array]:
+        return self.x, self.filters, self.y
+
+
+class GruArrays(NamedTuple):
+    """What a GRU's forward and backward both work on. `weight` is the one that multiplies the state."""
+
+    weight: Array
+    gates: Array
+    """[n, T, 3H]. It comes to forward with the inputs' products, and leaves with the gates' values."""
+    before: Array
+    recurrent: Array
+    """Both are [n, T, H]: the state before each step, and that state's term within the candidate."""
+    work: Array
+    """[n, 3H], of which nothing is kept."""
+
+
+class Labelled(NamedTuple):
+    """Rows of scores for the classes, a label for each row, and the label of the rows to leave out."""
+
+    logits: Array
+    labels: Array
+    ignore: int | None
 
 
 class Operations(Protocol):
@@ -59,25 +92,10 @@ class Operations(Protocol):
     def fold(self, packing: ConvPacking, unfolded: Array, dx: Array) -> None:
         """Does the transpose of `unfold`."""
 
-    def plan_conv(
-        self,
-        result: ConvResult,
-        window: Window,
-        x: Array,
-        filters: Array,
-        y: Array,
-        finish: Finish = AS_IT_IS,
-    ) -> None:
-        """Prepares a pass before it is first run on such shapes.
+    def plan_conv(self, conv: ConvPass) -> None:
+        """Prepares a pass before it is first run on such shapes. It may wait, and overwrite its arrays."""
 
-        It may wait, and overwrite all three arrays.
-        """
-
-    def conv(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish = AS_IT_IS) -> None: ...
-
-    def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None: ...
-
-    def conv_filter_gradient(self, window: Window, dy: Array, x: Array, dfilters: Array) -> None: ...
+    def convolve(self, conv: ConvPass) -> None: ...
 
     def max_pool(self, window: Window, x: Array, y: Array, winners: Array) -> None:
         """Takes each window's maximum, and a NaN wins.
@@ -108,51 +126,18 @@ class Operations(Protocol):
     def sum_rows(self, rows: Array, indices: Array, table: Array) -> None:
         """Does the transpose of `take_rows`."""
 
-    def gru(
-        self,
-        weight: Array,
-        input_bias: Array | None,
-        state_bias: Array | None,
-        gates: Array,
-        before: Array,
-        recurrent: Array,
-        work: Array,
-        states: Array,
-    ) -> None:
-        """Runs a GRU's steps.
+    def gru(self, gru: GruArrays, input_bias: Array | None, state_bias: Array | None, states: Array) -> None:
+        """Runs a GRU's steps, and writes the state after each to `states`, which is [n, T, H]."""
 
-        `gates`, [n, T, 3H], comes with the inputs' products and leaves with the gates' values.
-        The other outputs are [n, T, H]: the state before each step, that state's term within the
-        candidate, and the state after. `work` is [n, 3H].
-        """
-
-    def gru_gradient(
-        self,
-        weight: Array,
-        dstates: Array,
-        gates: Array,
-        before: Array,
-        recurrent: Array,
-        work: Array,
-        dhidden: Array,
-    ) -> None:
+    def gru_gradient(self, gru: GruArrays, dstates: Array, dhidden: Array) -> None:
         """Leaves in `gates` the gradient of the inputs' products, and in `dhidden` that of the states'."""
 
     def softmax_cross_entropy(
-        self,
-        logits: Array,
-        labels: Array,
-        ignore: int | None,
-        count_ignored: bool,
-        factor: Array,
-        gradient: Array | None,
-        scores: Array,
+        self, rows: Labelled, count_ignored: bool, factor: Array, gradient: Array | None, scores: Array
     ) -> None:
         """Writes each row's loss and count to `scores`. A label that is no class gives NaN."""
 
-    def accuracy(
-        self, logits: Array, labels: Array, ignore: int | None, top_k: int, scores: Array
-    ) -> None: ...
+    def accuracy(self, rows: Labelled, top_k: int, scores: Array) -> None: ...
 
     def tally(self, scores: Array, totals: Array) -> None:
         """Adds pairs of a value and a count to two float64."""

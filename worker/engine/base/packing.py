@@ -30,9 +30,7 @@ class ConvPacking(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Returns a packed filter's channels: a block's rows, columns and channels in that order, and then
-        zeros.
-        """
+        """Counts a packed filter's channels: a block's rows, columns and channels in order, then zeros."""
         values = self.block[0] * self.block[1] * self.depth
         return -(-values // ALIGNMENT) * ALIGNMENT if self.unfolds else values
 
@@ -52,9 +50,7 @@ class ConvPacking(NamedTuple):
 
 
 def choose_packing(window: Window, channels: int, groups: int, positions: int) -> ConvPacking:
-    """Chooses a packing for a GPU. A block is one stride, or else the whole kernel, in which case the pass is
-    a matrix product.
-    """
+    """Chooses for a GPU. A block is one stride, or the whole kernel, which leaves a matrix product."""
     plain = ConvPacking(window, channels // groups)
     height, width, stride_y, stride_x = window[:4]
     if groups > 1 or window.reach != window[:2]:

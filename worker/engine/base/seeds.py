@@ -5,12 +5,8 @@ import hashlib
 import numpy as np
 import numpy.typing as npt
 
+from pscluster.common.splitmix import GOLDEN, mix
 from pscluster.worker.data.samples.form import Form
-
-# SplitMix64's constants. cpu/kernels.py and cuda/kernels/common.cuh compute the same hash.
-INCREMENT = np.uint64(0x9E3779B97F4A7C15)
-FIRST_MULTIPLIER = np.uint64(0xBF58476D1CE4E5B9)
-SECOND_MULTIPLIER = np.uint64(0x94D049BB133111EB)
 
 
 def derive_key(seed: int, name: str, step: int = 0) -> int:
@@ -26,8 +22,8 @@ def dropout_threshold(rate: float) -> int:
 
 def random_bits(key: int, first: int, n: int, count: int) -> npt.NDArray[np.uint64]:
     """Returns [n, count] hashes, for the samples from place `first` on."""
-    sample_keys = _hash(np.array([key], np.uint64), np.arange(first, first + n, dtype=np.uint64))
-    return _hash(sample_keys[:, None], np.arange(count, dtype=np.uint64))
+    sample_keys = mix(np.uint64(key) + np.arange(first, first + n, dtype=np.uint64) * GOLDEN)
+    return mix(sample_keys[:, None] + np.arange(count, dtype=np.uint64) * GOLDEN)
 
 
 def uniform(key: int, first: int, n: int, count: int) -> npt.NDArray[np.float32]:
@@ -42,10 +38,3 @@ def augmentation(form: Form, key: int, first: int, n: int) -> npt.NDArray[np.int
     if form.corner != "random":
         draws[:, :2] = form.fixed_corner
     return draws
-
-
-def _hash(key: npt.NDArray[np.uint64], counter: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
-    bits = key + counter * INCREMENT
-    bits = (bits ^ (bits >> 30)) * FIRST_MULTIPLIER
-    bits = (bits ^ (bits >> 27)) * SECOND_MULTIPLIER
-    return bits ^ (bits >> 31)

@@ -31,6 +31,17 @@ def is_reordered(sample: Shape) -> bool:
     return len(sample) == 3 and sample[0] > 1 and sample[1] * sample[2] > 1
 
 
+def copy_in_order(source: Array, target: Array, sample: Shape) -> None:
+    """Copies a batch's values, in the users' order, into `target`, whose samples have the shape `sample`.
+
+    Whichever side lies in that order is reshaped without a copy.
+    """
+    if is_reordered(sample):
+        logical(target)[...] = logical(source).reshape(logical(target).shape)
+    else:
+        target.reshape(logical(source).shape)[...] = logical(source)
+
+
 def describe(shape: Shape) -> str:
     return "[" + ", ".join(map(str, shape)) + "]"
 
@@ -52,10 +63,7 @@ class Window(NamedTuple):
         return (self.height - 1) * self.dilation_y + 1, (self.width - 1) * self.dilation_x + 1
 
     def positions(self, height: int, width: int, *, ceil: bool = False) -> tuple[int, int]:
-        """Returns the output's height and width, by PyTorch's rule.
-
-        One is below 1 if the window does not fit.
-        """
+        """Returns the output's height and width by PyTorch's rule: below 1 where the window does not fit."""
         return (
             _positions(height, self.reach[0], self.stride_y, self.pad_y, ceil),
             _positions(width, self.reach[1], self.stride_x, self.pad_x, ceil),

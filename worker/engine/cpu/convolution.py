@@ -1,15 +1,15 @@
 """Convolutions on the CPU: a few samples' patches at a time, and a matrix product."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from types import ModuleType
 
 import numpy as np
 
-from pscluster.worker.engine.base.arena import Arena
-from pscluster.worker.engine.base.operations import AS_IT_IS, ConvResult, Finish
+from pscluster.worker.engine.base.operations import ConvPass, Finish
 from pscluster.worker.engine.base.packing import ConvPacking
-from pscluster.worker.engine.base.shapes import Array, Window
+from pscluster.worker.engine.base.shapes import Array, Shape, Window
 
 PATCH_VALUES = 1 << 17
 """A convolution unrolls about this many values at a time, so that its patches stay in the cache."""
@@ -18,10 +18,17 @@ PATCH_ROWS = 512
 
 
 class CpuConvolution:
-    """The convolutions of `CpuOperations`. It owns the scratch memory for patches."""
+    """The convolutions of `CpuOperations`. It owns the scratch memory of all operations."""
 
     def __init__(self) -> None:
-        self._scratch = Arena(np)
+        self._blocks: dict[str, Array] = {}
+
+    def _scratch(self, name: str, shape: Shape, dtype: type = np.float32) -> Array:
+        """Returns an uninitialised array. Each name keeps one block, of its largest request's size."""
+        size = math.prod(shape)
+        if name not in self._blocks or self._blocks[name].size < size:
+            self._blocks[name] = np.empty(size, dtype)
+        return self._blocks[name][:size].reshape(shape)
 
     @cached_property
     def _kernels(self) -> ModuleType:
@@ -42,18 +49,18 @@ class CpuConvolution:
     def fold(self, packing: ConvPacking, unfolded: Array, dx: Array) -> None:
         raise AssertionError("only a GPU's convolutions are unfolded")
 
-    def plan_conv(
-        self,
-        result: ConvResult,
-        window: Window,
-        x: Array,
-        filters: Array,
-        y: Array,
-        finish: Finish = AS_IT_IS,
-    ) -> None:
+    def plan_conv(self, conv: ConvPass) -> None:
         """Does nothing: the CPU has only one way to convolve."""
 
-    def conv(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish = AS_IT_IS) -> None:
+    def convolve(self, conv: ConvPass) -> None:
+        if conv.result == "y":
+            self._forward(conv.window, *conv.arrays, conv.finish)
+        elif conv.result == "x":
+            self._input_gradient(conv.window, *conv.arrays)
+        else:
+            self._filter_gradient(conv.window, *conv.arrays)
+
+    def _forward(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish) -> None:
         matrices = _filter_matrices(filters, x).mT
         for part, patches in self._parts(x, filters, y):
             np.matmul(self._gather(window, x[part], patches), matrices, out=_by_group(y[part], len(patches)))
@@ -61,16 +68,16 @@ class CpuConvolution:
                 bias = np.zeros(len(filters), np.float32) if finish.bias is None else finish.bias
                 self._kernels.finish_rows(y[part], bias, finish.relu)
 
-    def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None:
+    def _input_gradient(self, window: Window, dx: Array, filters: Array, dy: Array) -> None:
         matrices = _filter_matrices(filters, dx)
         for part, patches in self._parts(dx, filters, dy):
             np.matmul(_by_group(dy[part], len(patches)), matrices, out=_rows(patches))
             dx[part] = 0
-            self._kernels.scatter_patches(tuple(window), patches, dx[part])
+            self._kernels.move_patches(tuple(window), dx[part], patches, True)
 
-    def conv_filter_gradient(self, window: Window, dy: Array, x: Array, dfilters: Array) -> None:
+    def _filter_gradient(self, window: Window, x: Array, dfilters: Array, dy: Array) -> None:
         total = _filter_matrices(dfilters, x)
-        term = self._scratch.get("term", total.shape)
+        term = self._scratch("term", total.shape)
         total.fill(0)
         for part, patches in self._parts(x, dfilters, dy):
             rows = self._gather(window, x[part], patches)
@@ -84,7 +91,7 @@ class CpuConvolution:
         if x.shape[3] == 1 and window.stride_x == 1:
             self._kernels.gather_taps(tuple(window), x, patches.reshape(*window[:2], *patches.shape[1:4]))
             return patches.reshape(1, patches.shape[4], -1).mT
-        self._kernels.gather_patches(tuple(window), x, patches)
+        self._kernels.move_patches(tuple(window), x, patches, None)
         return _rows(patches)
 
     def _parts(self, x: Array, filters: Array, y: Array) -> Iterator[tuple[slice, Array]]:
@@ -95,7 +102,7 @@ class CpuConvolution:
         samples = max(1, rows // (height * width))
         for start in range(0, n, samples):
             shape = (groups, min(samples, n - start), height, width, patch)
-            yield slice(start, start + samples), self._scratch.get("patches", shape)
+            yield slice(start, start + samples), self._scratch("patches", shape)
 
 
 def _filter_matrices(filters: Array, x: Array) -> Array:

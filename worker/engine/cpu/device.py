@@ -33,11 +33,12 @@ class HostControl:
 
 
 class CpuDevice(CpuOperations):
-    def __init__(self) -> None:
-        super().__init__()
-        self.name, self.tuning, self.has_bf16 = "cpu", False, True
-        self.xp: ModuleType = np
-        self.stream: Any = None
+    name, has_bf16 = "cpu", True
+    xp: ModuleType = np
+    stream: Any = None
+
+    def tuning(self) -> AbstractContextManager[None]:
+        return _PLAINLY
 
     def activate(self) -> None:
         pass

@@ -4,18 +4,21 @@ Inner loops index flat arrays with unsigned numbers: a signed index may be negat
 check for that keeps a loop from being vectorised. Windows arrive as plain tuples of `Window`'s fields.
 """
 
+from typing import Literal
+
 import numpy as np
 import numpy.typing as npt
 from numba import uint64
 
 from pscluster.common.jit import jit
 from pscluster.common.model.tensors import Floats
-from pscluster.worker.engine.base.seeds import FIRST_MULTIPLIER, INCREMENT, SECOND_MULTIPLIER
+from pscluster.common.splitmix import GOLDEN, mix
 
 Geometry = tuple[int, ...]
 Indices = npt.NDArray[np.int32]
 
 kernel = jit(error_model="numpy")
+_mix = kernel(mix)
 
 
 @kernel
@@ -25,16 +28,20 @@ def _taps(start: int, kernel: int, dilation: int, size: int) -> tuple[int, int]:
 
 
 @kernel
-def gather_patches(window: Geometry, x: Floats, patches: Floats) -> None:
-    """Copies what each window position sees into `patches`, [groups, n, out H, out W, kh * kw * depth]."""
+def move_patches(window: Geometry, image: Floats, patches: Floats, backward: Literal[True] | None) -> None:
+    """Copies what each window position sees into `patches`; or, backward, adds them to where they came from.
+
+    `patches` is [groups, n, out H, out W, kh * kw * depth]. Since None has a type of its own, Numba compiles
+    each direction apart, without the other's branches.
+    """
     kh, kw, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x = window
-    _, height, width, channels = x.shape
+    _, height, width, channels = image.shape
     groups, n, out_height, out_width, _ = patches.shape
     depth = channels // groups
-    source, target = x.reshape(-1), patches.reshape(-1)
-    if pad_y or pad_x:
-        for j in range(target.size):
-            target[uint64(j)] = 0
+    pixels, cells = image.reshape(-1), patches.reshape(-1)
+    if backward is None and (pad_y or pad_x):
+        for j in range(cells.size):
+            cells[uint64(j)] = 0
     patch = 0
     for group in range(groups):
         for i in range(n):
@@ -51,18 +58,18 @@ def gather_patches(window: Geometry, x: Floats, patches: Floats) -> None:
                     for run in range(low, low + runs):
                         for ky in range(first_row, last_row):
                             pixel = (i * height + top + ky * dilation_y) * width + left + run * dilation_x
-                            read = pixel * channels + group * depth
-                            write = patch + (ky * kw + run) * depth
+                            at, cell = pixel * channels + group * depth, patch + (ky * kw + run) * depth
                             for j in range(length):
-                                target[uint64(write + j)] = source[uint64(read + j)]
+                                if backward is None:
+                                    cells[uint64(cell + j)] = pixels[uint64(at + j)]
+                                else:
+                                    pixels[uint64(at + j)] += cells[uint64(cell + j)]
                     patch += kh * kw * depth
 
 
 @kernel
 def gather_taps(window: Geometry, x: Floats, taps: Floats) -> None:
-    """Writes the patches' transpose, [kh, kw, n, out H, out W], for one channel at a stride of 1 along the
-    rows.
-    """
+    """Writes the patches' transpose, [kh, kw, n, out H, out W]. It needs one channel, and stride_x 1."""
     kh, kw, stride_y, _, pad_y, pad_x, dilation_y, dilation_x = window
     n, height, width, _ = x.shape
     out_height, out_width = taps.shape[3:]
@@ -83,36 +90,6 @@ def gather_taps(window: Geometry, x: Floats, taps: Floats) -> None:
                         for j in range(low, high):
                             target[uint64(write + j)] = source[uint64(read + j)]
                     write += out_width
-
-
-@kernel
-def scatter_patches(window: Geometry, patches: Floats, dx: Floats) -> None:
-    """Adds each patch to where it came from, which is the transpose of `gather_patches`."""
-    kh, kw, stride_y, stride_x, pad_y, pad_x, dilation_y, dilation_x = window
-    _, height, width, channels = dx.shape
-    groups, n, out_height, out_width, _ = patches.shape
-    depth = channels // groups
-    source, target = patches.reshape(-1), dx.reshape(-1)
-    patch = 0
-    for group in range(groups):
-        for i in range(n):
-            for oy in range(out_height):
-                top = oy * stride_y - pad_y
-                first_row, last_row = _taps(top, kh, dilation_y, height)
-                for ox in range(out_width):
-                    left = ox * stride_x - pad_x
-                    low, high = (0, kw) if not pad_x else _taps(left, kw, dilation_x, width)
-                    runs, length = (
-                        (1, (high - low) * depth) if groups * dilation_x == 1 else (high - low, depth)
-                    )
-                    for run in range(low, low + runs):
-                        for ky in range(first_row, last_row):
-                            pixel = (i * height + top + ky * dilation_y) * width + left + run * dilation_x
-                            write = pixel * channels + group * depth
-                            read = patch + (ky * kw + run) * depth
-                            for j in range(length):
-                                target[uint64(write + j)] += source[uint64(read + j)]
-                    patch += kh * kw * depth
 
 
 @kernel
@@ -250,19 +227,11 @@ def sum_rows(rows: Floats, indices: npt.NDArray[np.int64], table: Floats) -> Non
 
 
 @kernel
-def _hash(key: np.uint64, counter: int) -> np.uint64:
-    bits = key + uint64(counter) * INCREMENT
-    bits = (bits ^ (bits >> uint64(30))) * FIRST_MULTIPLIER
-    bits = (bits ^ (bits >> uint64(27))) * SECOND_MULTIPLIER
-    return bits ^ (bits >> uint64(31))
-
-
-@kernel
 def dropout(x: Floats, y: Floats, key: np.uint64, first: int, threshold: np.uint64, gain: np.float32) -> None:
     n, pixels, channels = x.shape
     for i in range(n):
-        sample_key = _hash(key, first + i)
+        sample_key = _mix(key + uint64(first + i) * GOLDEN)
         for pixel in range(pixels):
             for c in range(channels):
-                kept = _hash(sample_key, c * pixels + pixel) >= threshold
+                kept = _mix(sample_key + uint64(c * pixels + pixel) * GOLDEN) >= threshold
                 y[i, pixel, c] = x[i, pixel, c] * (gain * np.float32(kept))

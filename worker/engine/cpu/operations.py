@@ -4,6 +4,7 @@ import numpy as np
 
 from pscluster.worker.data.samples.form import Form
 from pscluster.worker.engine.base import seeds
+from pscluster.worker.engine.base.operations import Labelled
 from pscluster.worker.engine.base.shapes import Array, Normalization, Window, logical
 from pscluster.worker.engine.cpu.convolution import CpuConvolution
 from pscluster.worker.engine.cpu.recurrent import CpuRecurrence
@@ -45,7 +46,7 @@ class CpuOperations(CpuConvolution, CpuRecurrence):
             np.maximum(x, 0, out=y)
 
     def relu_gradient(self, dy: Array, y: Array, dx: Array, dbias: Array | None) -> None:
-        np.multiply(dy, np.greater(y, 0, out=self._scratch.get("above", y.shape, np.bool_)), out=dx)
+        np.multiply(dy, np.greater(y, 0, out=self._scratch("above", y.shape, np.bool_)), out=dx)
         if dbias is not None:
             self.column_sums(dx, dbias)
 
@@ -77,10 +78,9 @@ class CpuOperations(CpuConvolution, CpuRecurrence):
             self._kernels.lrn_gradient(terms.before, terms.after, factor, image, given, bases, out)
 
     def _bases(self, terms: Normalization, image: Array) -> Array:
-        bases = self._scratch.get("bases", image.shape)
-        self._kernels.lrn_bases(
-            terms.before, terms.after, np.float32(terms.gain), np.float32(terms.k), image, bases
-        )
+        bases = self._scratch("bases", image.shape)
+        gain, k = np.float32(terms.gain), np.float32(terms.k)
+        self._kernels.lrn_bases(terms.before, terms.after, gain, k, image, bases)
         return bases
 
     def dropout(self, x: Array, y: Array, key: Array, rate: float) -> None:
@@ -99,17 +99,10 @@ class CpuOperations(CpuConvolution, CpuRecurrence):
         self._kernels.sum_rows(rows, indices, table)
 
     def softmax_cross_entropy(
-        self,
-        logits: Array,
-        labels: Array,
-        ignore: int | None,
-        count_ignored: bool,
-        factor: Array,
-        gradient: Array | None,
-        scores: Array,
+        self, rows: Labelled, count_ignored: bool, factor: Array, gradient: Array | None, scores: Array
     ) -> None:
-        wanted, counted, sound = _picks(logits, labels, ignore)
-        work = self._scratch.get("softmax", logits.shape) if gradient is None else gradient
+        logits, (wanted, counted, sound) = rows.logits, _picks(*rows)
+        work = self._scratch("softmax", logits.shape) if gradient is None else gradient
         shifted = np.subtract(logits, logits.max(axis=1, keepdims=True), out=work)
         margins = shifted[wanted]
         totals = np.exp(shifted, out=work).sum(axis=1)
@@ -121,8 +114,8 @@ class CpuOperations(CpuConvolution, CpuRecurrence):
             gradient[wanted] -= factor
             gradient[~counted] = 0
 
-    def accuracy(self, logits: Array, labels: Array, ignore: int | None, top_k: int, scores: Array) -> None:
-        wanted, counted, sound = _picks(logits, labels, ignore)
+    def accuracy(self, rows: Labelled, top_k: int, scores: Array) -> None:
+        logits, (wanted, counted, sound) = rows.logits, _picks(*rows)
         not_below = logits.shape[1] - (logits < logits[wanted][:, None]).sum(axis=1)
         scores = scores.reshape(-1, 2)
         scores[:, 0], scores[:, 1] = counted & sound & (not_below <= top_k), counted

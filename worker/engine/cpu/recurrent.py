@@ -2,31 +2,20 @@
 
 import numpy as np
 
+from pscluster.worker.engine.base.operations import GruArrays
 from pscluster.worker.engine.base.shapes import Array
 
 
 class CpuRecurrence:
-    def gru(
-        self,
-        weight: Array,
-        input_bias: Array | None,
-        state_bias: Array | None,
-        gates: Array,
-        before: Array,
-        recurrent: Array,
-        work: Array,
-        states: Array,
-    ) -> None:
+    def gru(self, gru: GruArrays, input_bias: Array | None, state_bias: Array | None, states: Array) -> None:
+        weight, gates, before, recurrent, work = gru
         units = weight.shape[1]
         if input_bias is not None:
             gates += input_bias
         before[:, 0] = 0
         for step in range(gates.shape[1]):
-            old, switches, candidate = (
-                before[:, step],
-                gates[:, step, : 2 * units],
-                gates[:, step, 2 * units :],
-            )
+            old = before[:, step]
+            switches, candidate = gates[:, step, : 2 * units], gates[:, step, 2 * units :]
             np.matmul(old, weight.T, out=work)
             if state_bias is not None:
                 work += state_bias
@@ -43,16 +32,8 @@ class CpuRecurrence:
             new += candidate
             before[:, step + 1 : step + 2] = new[:, None]
 
-    def gru_gradient(
-        self,
-        weight: Array,
-        dstates: Array,
-        gates: Array,
-        before: Array,
-        recurrent: Array,
-        work: Array,
-        dhidden: Array,
-    ) -> None:
+    def gru_gradient(self, gru: GruArrays, dstates: Array, dhidden: Array) -> None:
+        weight, gates, before, recurrent, work = gru
         units = weight.shape[1]
         carried, through, term = work.reshape(3, -1, units)
         carried.fill(0)

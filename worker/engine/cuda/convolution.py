@@ -11,8 +11,8 @@ import cupy
 import numpy as np
 
 from pscluster.common.errors import JobFailed
-from pscluster.worker.engine.base.operations import ConvResult, Finish
-from pscluster.worker.engine.base.shapes import Array, Window
+from pscluster.worker.engine.base.operations import ConvPass, Finish
+from pscluster.worker.engine.base.shapes import Array
 from pscluster.worker.engine.cuda import choices
 from pscluster.worker.engine.cuda.compiler import kernels
 from pscluster.worker.engine.cuda.cudnn_graph import BIAS, FILTERS, Problem, X, Y, describe
@@ -26,14 +26,9 @@ MAX_CANDIDATES, WAY_SECONDS = 10, 0.25
 TIMED_RUNS, HOPELESS = 4, 10
 MAX_PARTS = 4
 
-Run = Callable[[CudaLane, "Arrays"], None]
-
-
-class Arrays(NamedTuple):
-    x: Array
-    filters: Array
-    y: Array
-    finish: Finish = Finish()
+Run = Callable[[CudaLane, ConvPass], None]
+Finisher = Callable[[Array, Finish], None]
+"""Adds the bias and applies the ReLU, where a plan is not fused."""
 
 
 class Way(NamedTuple):
@@ -66,34 +61,28 @@ class Choice(NamedTuple):
 
 
 class Convolutions:
-    """Owns the plan of each convolution for `CudaOperations`.
+    """Owns the plan of each convolution for `CudaOperations`."""
 
-    `finish` adds the bias and applies the ReLU where a plan is not fused.
-    """
-
-    def __init__(self, gpu: str, finish: Callable[[Array, Finish], None]) -> None:
+    def __init__(self, gpu: str, finish: Finisher) -> None:
         cudnn = import_cudnn()
         self._versions, self._finish = (gpu, cudnn.__version__, cudnn.backend_version(), WAYS), finish
         self._plans: dict[tuple[Problem, bool], Run] = {}
         self._best_ways: dict[Problem, Way] = {}
 
-    def run(self, lane: CudaLane, result: ConvResult, window: Window, arrays: Arrays) -> None:
-        """Runs a planned pass.
+    def run(self, lane: CudaLane, conv: ConvPass) -> None:
+        """Runs a planned pass. Its arrays must start on 16-byte boundaries, as a memory plan's do."""
+        self._plans[_key(lane, conv)](lane, conv)
 
-        The images and filters must start on 16-byte boundaries, as a memory plan's do.
-        """
-        self._plans[_key(lane, result, window, arrays)](lane, arrays)
-
-    def plan(self, lane: CudaLane, result: ConvResult, window: Window, arrays: Arrays, *, tune: bool) -> None:
+    def plan(self, lane: CudaLane, conv: ConvPass, *, tune: bool) -> None:
         """Chooses a plan for a pass.
 
         Without `tune` or a choice on disk, it takes the first plan of the way that was best at another batch
         size.
         """
-        problem, aligned = key = _key(lane, result, window, arrays)
+        problem, _ = key = _key(lane, conv)
         if key in self._plans:
             return
-        search, question = _Search(lane, problem, aligned, arrays, self._finish), (self._versions, key)
+        search, question = _Search(lane, conv, self._finish), (self._versions, key)
         number = choices.recall(question)
         if number is None and tune:
             number = choices.decide_once(question, lambda: search.fastest().pack())
@@ -105,29 +94,22 @@ class Convolutions:
         self._plans[key] = run
 
 
-def _key(lane: CudaLane, result: ConvResult, window: Window, arrays: Arrays) -> tuple[Problem, bool]:
+def _key(lane: CudaLane, conv: ConvPass) -> tuple[Problem, bool]:
     """Returns the problem, and whether cuDNN can read the bias where it lies."""
-    shapes, (bias, relu) = tuple(array.shape for array in arrays[:3]), arrays.finish
-    sizes = arrays.x.itemsize, lane.tf32, lane.workspace.nbytes
-    return Problem(
-        result, window, shapes, *sizes, bias is not None, relu
-    ), bias is None or not bias.data.ptr % 16
+    shapes, (bias, relu) = tuple(array.shape for array in conv.arrays), conv.finish
+    sizes = conv.x.itemsize, lane.tf32, lane.workspace.nbytes
+    problem = Problem(conv.result, conv.window, shapes, *sizes, bias is not None, relu)
+    return problem, bias is None or not bias.data.ptr % 16
 
 
 class _Search:
     """Searches for one problem's plan, for `Convolutions`. Trials overwrite the images and the filters."""
 
-    def __init__(
-        self,
-        lane: CudaLane,
-        problem: Problem,
-        aligned: bool,
-        arrays: Arrays,
-        finish: Callable[[Array, Finish], None],
-    ) -> None:
-        self._lane, self._problem, self._aligned, self._finish = lane, problem, aligned, finish
-        bias = cupy.empty(len(arrays.filters), np.float32) if problem.bias else None
-        self._arrays = arrays._replace(finish=Finish(bias, problem.relu))
+    def __init__(self, lane: CudaLane, conv: ConvPass, finish: Finisher) -> None:
+        self._lane, self._finish = lane, finish
+        self._problem, self._aligned = _key(lane, conv)
+        bias = cupy.empty(len(conv.filters), np.float32) if self._problem.bias else None
+        self._conv = conv._replace(finish=Finish(bias, self._problem.relu))
         self._refusals = (import_cudnn().cudnnGraphNotSupportedError, RuntimeError, ValueError)
         self._graph = cache(self._describe)
         self._expected: int | None = None
@@ -173,13 +155,13 @@ class _Search:
         strides = {uid: values // parts * problem.itemsize for uid, values in strides.items()}
         strides |= {BIAS: outputs // parts * 4} if way.fused and problem.bias else {}
 
-        def run(lane: CudaLane, arrays: Arrays) -> None:
-            given = {X: arrays.x, FILTERS: arrays.filters, Y: arrays.y, BIAS: arrays.finish.bias}
+        def run(lane: CudaLane, conv: ConvPass) -> None:
+            given = {X: conv.x, FILTERS: conv.filters, Y: conv.y, BIAS: conv.finish.bias}
             for part in range(parts):
                 pointers = {uid: given[uid].data.ptr + part * stride for uid, stride in strides.items()}
                 graph.execute_plan_at_index(pointers, lane.workspace.data.ptr, plan, handle=lane.cudnn_handle)
             if not way.fused:
-                finish(arrays.y, arrays.finish)
+                finish(conv.y, conv.finish)
 
         return run
 
@@ -198,27 +180,25 @@ class _Search:
     def _product(self) -> Run:
         result, finish = self._problem.result, self._finish
 
-        def run(lane: CudaLane, arrays: Arrays) -> None:
-            x, filters, y = (array.reshape(-1, array.shape[3]) for array in arrays[:3])
+        def run(lane: CudaLane, conv: ConvPass) -> None:
+            x, filters, y = (array.reshape(-1, array.shape[3]) for array in conv.arrays)
             lane.matmul(*{"y": (x, filters.T, y), "x": (y, filters, x), "filters": (y.T, x, filters)}[result])
-            finish(arrays.y, arrays.finish)
+            finish(conv.y, conv.finish)
 
         return run
 
     def _plain(self) -> tuple[Choice, Run]:
         """Fills the arrays for the trials, and finds the answer that all other ways must give."""
-        arrays = self._arrays
-        probe = kernels("probe", *arrays[:3], T=arrays.x.dtype)
-        for key, array in enumerate(arrays[:3]):
-            probe.each("fill_with_whole_numbers", array.size, key, array)
-        if (bias := arrays.finish.bias) is not None:
-            kernels("probe", bias, T=bias.dtype).each("fill_with_whole_numbers", bias.size, 3, bias)
+        conv = self._conv
+        for key, array in enumerate((*conv.arrays, conv.finish.bias)):
+            if array is not None:
+                kernels("probe", array, T=array.dtype).each("fill_with_whole_numbers", array.size, key, array)
         for way in (PRODUCT, PLAIN):
             if found := next(self._candidates(way), None):
                 return found
         raise JobFailed(
-            f"cuDNN has no exact, repeatable plan for filters {arrays.filters.shape} on images "
-            f"{arrays.x.shape}; try a smaller train.micro_batch, another train.precision, or the CPU"
+            f"cuDNN has no exact, repeatable plan for filters {conv.filters.shape} on images "
+            f"{conv.x.shape}; try a smaller train.micro_batch, another train.precision, or the CPU"
         )
 
     def _candidates(self, way: Way) -> Iterator[tuple[Choice, Run]]:
@@ -230,40 +210,38 @@ class _Search:
                 yield choice, trial[0]
 
     def _try(self, choice: Choice) -> tuple[Run, float] | None:
-        """Returns a plan and its time if it is exact: whole numbers must give whole numbers, as plain sums
-        do.
+        """Returns a plan and its time if it is exact, which means that whole numbers give whole numbers.
 
         The notes are not enough: cuDNN 9.19 has a filter-gradient engine that carries none, yet is off
         by up to 1% of the largest value on 5x5 kernels.
         """
         if not (run := self.build(choice)):
             return None
-        arrays, stream, found = self._arrays, self._lane.stream, cupy.zeros(2, np.uint64)
-        probe, result = kernels("probe", *arrays[:3], T=arrays.x.dtype), getattr(arrays, self._problem.result)
+        found, result = cupy.zeros(2, np.uint64), getattr(self._conv, self._conv.result)
+        probe = kernels("probe", result, T=result.dtype)
         probe.each("fill_with_halves", result.size, result)
-        began = stream.record(cupy.cuda.Event())
-        run(self._lane, arrays)
-        ended = stream.record(cupy.cuda.Event())
+        stop = self._lane.timer()
+        run(self._lane, self._conv)
+        seconds = stop()
         probe.each("examine", result.size, int(self._problem.bias), result, found)
         fraction, checksum = found.get().tolist()
         if self._expected is None and not fraction:
             self._expected = checksum
         sound = not fraction and (checksum == self._expected or choice.way in (PLAIN, PRODUCT))
-        return (run, cupy.cuda.get_elapsed_time(began, ended)) if sound else None
+        return (run, 1e3 * seconds()) if sound else None
 
     def _time(self, run: Run, best: float) -> float:
         """Returns the milliseconds that a plan takes within a CUDA graph, which is how it will run."""
         stream, least = self._lane.stream, math.inf
         stream.begin_capture()
         for _ in range(TIMED_RUNS):
-            run(self._lane, self._arrays)
+            run(self._lane, self._conv)
         graph = stream.end_capture()
         for _ in range(3):
-            began = stream.record(cupy.cuda.Event())
+            stop = self._lane.timer()
             graph.launch(stream)
-            ended = stream.record(cupy.cuda.Event())
-            ended.synchronize()
-            least = min(least, cupy.cuda.get_elapsed_time(began, ended) / TIMED_RUNS)
+            seconds = stop()
+            least = min(least, 1e3 * seconds() / TIMED_RUNS)
             if least > 2 * best + 0.03:
                 break
         return least

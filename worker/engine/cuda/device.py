@@ -29,9 +29,7 @@ class CudaDevice(CudaOperations):
     """Owns a GPU's streams and the memory pool for temporaries. `open_device` makes it."""
 
     def __init__(self, name: str) -> None:
-        """Opens the GPU. The process has been confined to the one of that name, which CUDA therefore numbers
-        0.
-        """
+        """The process has been confined to the GPU of this name, which CUDA therefore numbers 0."""
         self.name = name
         self.xp: ModuleType = cupy
         try:
@@ -47,10 +45,7 @@ class CudaDevice(CudaOperations):
         self._turns: deque[CudaLane] = deque()
         self._forked: set[CudaLane] = set()
         self.temporaries = cupy.cuda.MemoryPool()
-        """The pool for what layers allocate as they run.
-
-        Graphs keep those addresses, so nothing else gets them.
-        """
+        """What layers allocate as they run. Graphs keep those addresses, so nothing else may get them."""
         self.activate()
 
     def activate(self) -> None:
@@ -106,7 +101,7 @@ class CudaDevice(CudaOperations):
     @contextlib.contextmanager
     def working(self, tf32: bool, workspaces: Sequence[Array]) -> Iterator[None]:
         for lane, workspace in zip((self._main, *self._sides), workspaces, strict=False):
-            lane.tf32, lane.workspace = tf32, workspace
+            lane.equip(tf32, workspace)
             lane.sums  # noqa: B018  Made here, so that they are not among the temporaries.
         self._turns.extend(self._sides[: max(0, len(workspaces) - 1)])
         try:
@@ -116,7 +111,7 @@ class CudaDevice(CudaOperations):
             self.join()
             self._turns.clear()
             for lane in (self._main, *self._sides):
-                lane.tf32, lane.workspace = False, None
+                lane.equip(False, None)
 
     @property
     def _has_side_lanes(self) -> bool:
@@ -163,15 +158,4 @@ class CudaDevice(CudaOperations):
         return functools.partial(self.stream.end_capture().launch, self.stream)
 
     def timer(self) -> Callable[[], Callable[[], float]]:
-        began = self.stream.record(cupy.cuda.Event())
-
-        def stop() -> Callable[[], float]:
-            ended = self.stream.record(cupy.cuda.Event())
-
-            def seconds() -> float:
-                ended.synchronize()
-                return float(cupy.cuda.get_elapsed_time(began, ended)) / 1e3
-
-            return seconds
-
-        return stop
+        return self._main.timer()

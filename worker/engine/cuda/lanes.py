@@ -4,6 +4,7 @@ CuPy's own products cannot be recorded in a CUDA graph, so cuBLAS is called dire
 """
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_void_p
 from functools import cache, cached_property
 from typing import Any
@@ -27,17 +28,9 @@ _ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
 @cache
 def _cublas() -> Any:
     library = open_cublas()
-    matrix: list[Any] = [c_void_p, c_int, c_int]
-    library.cublasGemmEx.argtypes = [
-        c_void_p,
-        *[matrix[1]] * 5,
-        c_void_p,
-        *matrix * 2,
-        c_void_p,
-        *matrix,
-        c_int,
-        c_int,
-    ]
+    scalar, matrix = c_void_p, (c_void_p, c_int, c_int)
+    shape, method = (c_int,) * 5, (c_int, c_int)  # Two flips and three sizes; a precision and an algorithm.
+    library.cublasGemmEx.argtypes = [c_void_p, *shape, scalar, *matrix, *matrix, scalar, *matrix, *method]
     library.cublasSetStream_v2.argtypes = [c_void_p, c_void_p]
     library.cublasSetWorkspace_v2.argtypes = [c_void_p, c_void_p, c_size_t]
     library.cublasSetMathMode.argtypes = [c_void_p, c_int]
@@ -57,6 +50,24 @@ class CudaLane:
         self.stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
         self.workspace: Array = None
         self.tf32 = False
+
+    def equip(self, tf32: bool, workspace: Array) -> None:
+        self.tf32, self.workspace = tf32, workspace
+
+    def timer(self) -> Callable[[], Callable[[], float]]:
+        """Starts a `Device.timer` on this stream."""
+        began = self.stream.record(cupy.cuda.Event())
+
+        def stop() -> Callable[[], float]:
+            ended = self.stream.record(cupy.cuda.Event())
+
+            def seconds() -> float:
+                ended.synchronize()
+                return float(cupy.cuda.get_elapsed_time(began, ended)) / 1e3
+
+            return seconds
+
+        return stop
 
     @cached_property
     def sums(self) -> tuple[Array, Array]:
@@ -89,11 +100,8 @@ class CudaLane:
         (flip_a, of_a), (flip_b, of_b), (_, of_out) = _describe(a), _describe(b), _describe(out)
         compute = _COMPUTE_TF32 if self.tf32 and a.dtype == np.float32 else _COMPUTE_FP32
         sizes, one, zero = (b.shape[1], *a.shape), ctypes.byref(_ONE), ctypes.byref(_ZERO)
-        _check(
-            library.cublasGemmEx(
-                handle, flip_b, flip_a, *sizes, one, *of_b, *of_a, zero, *of_out, compute, _ANY_ALGORITHM
-            )
-        )
+        product = flip_b, flip_a, *sizes, one, *of_b, *of_a, zero, *of_out
+        _check(library.cublasGemmEx(handle, *product, compute, _ANY_ALGORITHM))
 
 
 def _describe(matrix: Array) -> tuple[bool, tuple[int, int, int]]:

@@ -3,19 +3,20 @@
 import math
 import weakref
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 
 import cupy
 import numpy as np
 
 from pscluster.worker.data.samples.form import Form
-from pscluster.worker.engine.base.operations import AS_IT_IS, ConvResult, Finish
+from pscluster.worker.engine.base.operations import ConvPass, Finish, GruArrays, Labelled
 from pscluster.worker.engine.base.packing import ConvPacking
 from pscluster.worker.engine.base.seeds import dropout_threshold
 from pscluster.worker.engine.base.shapes import Array, Normalization, Window, is_reordered
 from pscluster.worker.engine.cuda.compiler import BLOCK, WARP, Kernels, kernels, pack_width
-from pscluster.worker.engine.cuda.convolution import Arrays, Convolutions
+from pscluster.worker.engine.cuda.convolution import Convolutions
 from pscluster.worker.engine.cuda.lanes import SUM_BLOCKS, CudaLane
 
 ROWS_A_THREAD = 8
@@ -27,7 +28,7 @@ SMALL_PRODUCT, SMALL_DEPTH = 1 << 19, 1024
 class CudaOperations(ABC):
     def __init__(self, model: str, lane: CudaLane) -> None:
         self._model, self._lane = model, lane
-        self.tuning = False
+        self._tuning = False
         self._means: weakref.WeakKeyDictionary[Form, list[Array]] = weakref.WeakKeyDictionary()
 
     @property
@@ -36,6 +37,14 @@ class CudaOperations(ABC):
 
     @abstractmethod
     def aside(self) -> AbstractContextManager[None]: ...
+
+    @contextmanager
+    def tuning(self) -> Iterator[None]:
+        self._tuning = True
+        try:
+            yield
+        finally:
+            self._tuning = False
 
     @cached_property
     def _convolutions(self) -> Convolutions:
@@ -60,23 +69,11 @@ class CudaOperations(ABC):
             (channels, height, width), size = form.stored, form.input.shape[1:]
         else:
             channels, height, width, size = 1, 1, math.prod(form.stored), (1, math.prod(form.stored))
-        kernels(
-            "input",
-            out,
-            From=table.dtype,
-            To=out.dtype,
-            **dict(
-                zip(
-                    ("C", "H", "W", "OH", "OW", "TOP", "LEFT"),
-                    (channels, height, width, *size, *form.fixed_corner),
-                    strict=True,
-                )
-            ),
-            RANDOM=form.corner == "random",
-            MIRROR=form.mirror,
-            MEANS=0 if mean is None else mean.size,
-            GAINS=0 if gain is None else gain.size,
-        ).each("load_input", out.size // channels, table, rows, key, mean, gain, out)
+        constants = _named("C H W OH OW TOP LEFT", channels, height, width, *size, *form.fixed_corner)
+        constants |= {"RANDOM": form.corner == "random", "MIRROR": form.mirror}
+        constants |= {"MEANS": 0 if mean is None else mean.size, "GAINS": 0 if gain is None else gain.size}
+        own = kernels("input", out, From=table.dtype, To=out.dtype, **constants)
+        own.each("load_input", out.size // channels, table, rows, key, mean, gain, out)
 
     def convert(self, source: Array, out: Array) -> None:
         _pairwise("convert", source, out)
@@ -94,9 +91,8 @@ class CudaOperations(ABC):
             return self._lane.matmul(a, b, out)
         lanes = WARP if depth >= WARP else 1
         own = kernels("product", T=a.dtype, To=out.dtype, LANES=lanes)
-        own.each(
-            "product", out.size * lanes, out.shape[1], depth, *_strided(a), *_strided(b), *_strided(out)[:2]
-        )
+        matrices = *_strided(a), *_strided(b), *_strided(out)[:2]
+        own.each("product", out.size * lanes, out.shape[1], depth, *matrices)
 
     def column_sums(self, matrix: Array, out: Array) -> None:
         self._sum_columns(matrix, None, None, out)
@@ -132,25 +128,11 @@ class CudaOperations(ABC):
     def fold(self, packing: ConvPacking, unfolded: Array, dx: Array) -> None:
         _unfolding(packing, dx, unfolded).each("fold", dx.size, unfolded, dx)
 
-    def plan_conv(
-        self,
-        result: ConvResult,
-        window: Window,
-        x: Array,
-        filters: Array,
-        y: Array,
-        finish: Finish = AS_IT_IS,
-    ) -> None:
-        self._convolutions.plan(self._lane, result, window, Arrays(x, filters, y, finish), tune=self.tuning)
+    def plan_conv(self, conv: ConvPass) -> None:
+        self._convolutions.plan(self._lane, conv, tune=self._tuning)
 
-    def conv(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish = AS_IT_IS) -> None:
-        self._convolutions.run(self._lane, "y", window, Arrays(x, filters, y, finish))
-
-    def conv_input_gradient(self, window: Window, dy: Array, filters: Array, dx: Array) -> None:
-        self._convolutions.run(self._lane, "x", window, Arrays(dx, filters, dy))
-
-    def conv_filter_gradient(self, window: Window, dy: Array, x: Array, dfilters: Array) -> None:
-        self._convolutions.run(self._lane, "filters", window, Arrays(x, dfilters, dy))
+    def convolve(self, conv: ConvPass) -> None:
+        self._convolutions.run(self._lane, conv)
 
     def max_pool(self, window: Window, x: Array, y: Array, winners: Array) -> None:
         own, width = _pooling(window, True, x, y, winners.dtype)
@@ -183,9 +165,8 @@ class CudaOperations(ABC):
         kernels("random", out, T=out.dtype, PIXELS=1, C=out.shape[1]).each("uniform", out.size, key, out)
 
     def take_rows(self, table: Array, indices: Array, out: Array) -> None:
-        kernels("rows", out, ROWS=len(table), UNITS=table.shape[1]).each(
-            "take_rows", out.size, table, indices, out
-        )
+        own = kernels("rows", out, ROWS=len(table), UNITS=table.shape[1])
+        own.each("take_rows", out.size, table, indices, out)
 
     def sum_rows(self, rows: Array, indices: Array, table: Array) -> None:
         table.fill(0)
@@ -193,72 +174,32 @@ class CudaOperations(ABC):
         own = kernels("rows", rows, ROWS=len(table), UNITS=table.shape[1])
         own.each("sum_rows", threads, len(rows), rows, indices, table)
 
-    def gru(
-        self,
-        weight: Array,
-        input_bias: Array | None,
-        state_bias: Array | None,
-        gates: Array,
-        before: Array,
-        recurrent: Array,
-        work: Array,
-        states: Array,
-    ) -> None:
+    def gru(self, gru: GruArrays, input_bias: Array | None, state_bias: Array | None, states: Array) -> None:
         n, steps, units = states.shape
-        own = kernels("gru", gates, STEPS=steps, UNITS=units)
+        own = kernels("gru", gru.gates, STEPS=steps, UNITS=units)
+        arrays = input_bias, state_bias, gru.work, gru.gates, gru.before, gru.recurrent, states
         for step in range(steps):
             if step:
-                self.matmul(before[:, step], weight.T, work)
-            own.each(
-                "gru_cell", n * units, step, input_bias, state_bias, work, gates, before, recurrent, states
-            )
+                self.matmul(gru.before[:, step], gru.weight.T, gru.work)
+            own.each("gru_cell", n * units, step, *arrays)
 
-    def gru_gradient(
-        self,
-        weight: Array,
-        dstates: Array,
-        gates: Array,
-        before: Array,
-        recurrent: Array,
-        work: Array,
-        dhidden: Array,
-    ) -> None:
+    def gru_gradient(self, gru: GruArrays, dstates: Array, dhidden: Array) -> None:
         n, steps, units = dstates.shape
-        own, (carried, through, _) = (
-            kernels("gru", gates, STEPS=steps, UNITS=units),
-            work.reshape(3, n, units),
-        )
+        own = kernels("gru", gru.gates, STEPS=steps, UNITS=units)
+        carried, through, _ = gru.work.reshape(3, n, units)
+        arrays = dstates, gru.before, gru.recurrent, gru.gates, carried, through, dhidden
         for step in reversed(range(steps)):
-            own.each(
-                "gru_cell_gradient",
-                n * units,
-                step,
-                dstates,
-                before,
-                recurrent,
-                gates,
-                carried,
-                through,
-                dhidden,
-            )
+            own.each("gru_cell_gradient", n * units, step, *arrays)
             if step:
-                self.matmul(dhidden[:, step], weight, through)
+                self.matmul(dhidden[:, step], gru.weight, through)
 
     def softmax_cross_entropy(
-        self,
-        logits: Array,
-        labels: Array,
-        ignore: int | None,
-        count_ignored: bool,
-        factor: Array,
-        gradient: Array | None,
-        scores: Array,
+        self, rows: Labelled, count_ignored: bool, factor: Array, gradient: Array | None, scores: Array
     ) -> None:
-        arguments = logits, labels, int(count_ignored), factor, gradient, scores
-        _classes(logits, ignore).each("softmax_cross_entropy", len(logits) * WARP, *arguments)
+        _score_rows("softmax_cross_entropy", rows, int(count_ignored), factor, gradient, scores)
 
-    def accuracy(self, logits: Array, labels: Array, ignore: int | None, top_k: int, scores: Array) -> None:
-        _classes(logits, ignore).each("accuracy", len(logits) * WARP, logits, labels, top_k, scores)
+    def accuracy(self, rows: Labelled, top_k: int, scores: Array) -> None:
+        _score_rows("accuracy", rows, top_k, scores)
 
     def tally(self, scores: Array, totals: Array) -> None:
         kernels("step").get("tally")((1,), (BLOCK,), (scores.size // 2, scores, totals))
@@ -274,9 +215,8 @@ def _strided(matrix: Array) -> tuple[Array, ...]:
 
 def _pairwise(name: str, source: Array, out: Array) -> None:
     width = pack_width(out.size, source, out)
-    kernels("convert", out, From=source.dtype, To=out.dtype, V=width).each(
-        name, out.size // width, source, out
-    )
+    own = kernels("convert", out, From=source.dtype, To=out.dtype, V=width)
+    own.each(name, out.size // width, source, out)
 
 
 def _activation(matrix: Array, *others: Array | None) -> tuple[Kernels, int, tuple[int, int]]:
@@ -284,10 +224,9 @@ def _activation(matrix: Array, *others: Array | None) -> tuple[Kernels, int, tup
     columns = matrix.shape[-1]
     width = pack_width(columns, matrix, *others)
     lanes = columns // width if columns // width <= 2 * WARP else WARP
-    own = kernels(
-        "activation", matrix, T=matrix.dtype, COLUMNS=columns, V=width, LANES=lanes, DEPTH=BLOCK // lanes
-    )
-    return own, width, (lanes, BLOCK // lanes)
+    depth = BLOCK // lanes
+    own = kernels("activation", matrix, T=matrix.dtype, COLUMNS=columns, V=width, LANES=lanes, DEPTH=depth)
+    return own, width, (lanes, depth)
 
 
 def _filters(packing: ConvPacking, filters: Array) -> Kernels:
@@ -297,17 +236,15 @@ def _filters(packing: ConvPacking, filters: Array) -> Kernels:
 
 def _unfolding(packing: ConvPacking, x: Array, unfolded: Array) -> Kernels:
     sizes = *x.shape[1:], *packing.block, *packing.window[2:6], *unfolded.shape[1:], 16 // x.itemsize
-    return kernels(
-        "unfold", x, unfolded, T=x.dtype, **_named("H W C BH BW SY SX PY PX UH UW CHANNELS V", *sizes)
-    )
+    constants = _named("H W C BH BW SY SX PY PX UH UW CHANNELS V", *sizes)
+    return kernels("unfold", x, unfolded, T=x.dtype, **constants)
 
 
 def _pooling(window: Window, count_padding: bool, x: Array, y: Array, winner: object) -> tuple[Kernels, int]:
     width = pack_width(x.shape[3], x, y)
     sizes = _named("H W C OH OW KH KW SY SX PY PX", *x.shape[1:], *y.shape[1:3], *window[:6])
-    return kernels(
-        "pool", x, y, T=x.dtype, Winner=winner, COUNT_PADDING=count_padding, V=width, **sizes
-    ), width
+    own = kernels("pool", x, y, T=x.dtype, Winner=winner, COUNT_PADDING=count_padding, V=width, **sizes)
+    return own, width
 
 
 def _normalize(name: str, terms: Normalization, x: Array, *others: Array) -> None:
@@ -316,7 +253,8 @@ def _normalize(name: str, terms: Normalization, x: Array, *others: Array) -> Non
     own.each(name, x.size // width, *map(np.float32, terms[2:]), x, *others)
 
 
-def _classes(logits: Array, ignore: int | None) -> Kernels:
+def _score_rows(name: str, rows: Labelled, *arguments: object) -> None:
+    logits, labels, ignore = rows
     threads = np.broadcast_to(0, (len(logits), WARP))
     sizes = _named("CLASSES IGNORES IGNORED", logits.shape[1], ignore is not None, ignore or 0)
-    return kernels("classes", threads, T=logits.dtype, **sizes)
+    kernels("classes", threads, T=logits.dtype, **sizes).each(name, threads.size, logits, labels, *arguments)

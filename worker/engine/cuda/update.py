@@ -92,14 +92,9 @@ class GraphUpdate:
                     self._examples.append(index)
             stop = start + -(-tensor.size // LINE) * LINE
             tiles += [(at, min(at + length, stop), kind) for at in range(start, stop, length)]
-        self._tiles, self._partial = (
-            device.from_host(np.array(tiles, np.int64)),
-            cupy.empty(len(tiles), np.float64),
-        )
-        self._progress, self._history = (
-            cupy.zeros(4, np.int64),
-            cupy.zeros((MAX_STEPS + 1, scores, 2), np.float64),
-        )
+        self._tiles = device.from_host(np.array(tiles, np.int64))
+        self._partial, self._progress = cupy.empty(len(tiles), np.float64), cupy.zeros(4, np.int64)
+        self._history = cupy.zeros((MAX_STEPS + 1, scores, 2), np.float64)
         self._queued = 0
         self.fields: Sequence[tuple[str, type, Shape]] = [
             ("coefficients", np.float32, (len(kinds), rule.coefficient_count))

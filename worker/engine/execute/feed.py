@@ -64,10 +64,7 @@ class Resident(Feed):
 
 
 class Staging(Feed):
-    """A feed with slots that a loading thread fills in turn.
-
-    On a GPU each is pinned, and is copied while the device works.
-    """
+    """A feed with slots that a thread fills in turn. A GPU's are pinned, and are copied while it works."""
 
     def __init__(self, device: Device, forms: Mapping[str, Form], capacity: int, slots: int = SLOTS) -> None:
         pairs = {name: device.staging((slots * capacity, *f.stored), f.dtype) for name, f in forms.items()}
@@ -85,14 +82,11 @@ class Staging(Feed):
         except queue.Empty:
             raise JobFailed(f"no batch was used for {SLOT_SECONDS:.0f} s") from None
         part = slice(slot * self.capacity, slot * self.capacity + len(numbers))
-        samples = Samples(self, np.arange(part.start, part.stop), None, lambda at: self._free.put((slot, at)))
         try:
             self._device.wait(mark)
             read(numbers, {name: host[part] for name, host in self._hosts.items()})
-            samples.arrival = self._device.send(
-                [(h[part], self.tables[k][part]) for k, h in self._hosts.items()]
-            )
+            arrival = self._device.send([(h[part], self.tables[k][part]) for k, h in self._hosts.items()])
         except BaseException:
-            samples.release()
+            self._free.put((slot, None))
             raise
-        return samples
+        return Samples(self, np.arange(part.start, part.stop), arrival, lambda at: self._free.put((slot, at)))

@@ -56,11 +56,8 @@ def check_gradients(
                 net.device.upload(value + np.float32(sign * step) * direction, param)
                 ends.append(loss())
             found, expected = float(np.vdot(gradient, direction)), (ends[0] - ends[1]) / (2 * step)
-            rounding = 1e-6 * abs(ends[2]) / step
-            if (
-                not abs(found - expected)
-                <= tolerance * max(float(np.linalg.norm(gradient)), abs(expected)) + rounding
-            ):
+            length, rounding = max(float(np.linalg.norm(gradient)), abs(expected)), 1e-6 * abs(ends[2]) / step
+            if not abs(found - expected) <= tolerance * length + rounding:
                 name = spec.name.removesuffix(".bias") if spec.name.startswith("input ") else spec.name
                 raise AssertionError(
                     f"along one direction of {name}, backward gives {found:.4g} and forward {expected:.4g}"

@@ -5,8 +5,7 @@ reverse. Arrays whose lives do not overlap may share memory.
 """
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,8 +19,10 @@ SMALL_SAMPLE_BYTES = 2 << 20
 MIN_WORKSPACE_BYTES = 32 << 20
 """A workspace has this size, or that of the largest value. With less, cuDNN may have only very slow plans."""
 
+Place = tuple[str | int, ...]
 
-@dataclass
+
+@dataclass(frozen=True)
 class Buffer:
     """One array of a pass, with the first and the last time at which it is needed."""
 
@@ -30,14 +31,13 @@ class Buffer:
     first: int
     last: int
     layer: str
-    offset: int = 0
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
-    def within(self, block: Array) -> Array:
-        return block[self.offset : self.offset + self.nbytes].view(self.dtype).reshape(self.shape)
+    def within(self, block: Array, offset: int) -> Array:
+        return block[offset : offset + self.nbytes].view(self.dtype).reshape(self.shape)
 
 
 class MemoryPlan:
@@ -52,8 +52,8 @@ class MemoryPlan:
     """
 
     def __init__(self, schedule: Schedule, n: int, *, accumulate: bool = False) -> None:
-        self._schedule, self._n, self._accumulate = schedule, n, accumulate
-        self.buffers: dict[Hashable, Buffer] = {}
+        self.schedule, self.n, self.accumulate = schedule, n, accumulate
+        self.buffers: dict[Place, Buffer] = {}
         stages, self._end = schedule.stages, 2 * len(schedule.stages) + 1
         self._written: set[int] = set()
         for name in schedule.loads:
@@ -64,33 +64,30 @@ class MemoryPlan:
             if stage.goes_back:
                 self._backward(index, stage)
         for name in schedule.results.values():
-            self.buffers["y", name].last = self._end
+            self._value("y", name, self._end, name)
         sample = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in schedule.values.values())
         self.concurrent = schedule.gpu and schedule.training and sample <= SMALL_SAMPLE_BYTES
-        for buffer in self.buffers.values():
+        for key, buffer in self.buffers.items():
             if self.concurrent and buffer.last > len(stages):  # Work on the side may read it until the end.
-                buffer.last = self._end
-        largest = max(buffer.nbytes for key, buffer in self.buffers.items() if key[0] == "y")  # type: ignore[index]
-        workspace = max(MIN_WORKSPACE_BYTES, largest)
+                self.buffers[key] = replace(buffer, last=self._end)
+        workspace = max(MIN_WORKSPACE_BYTES, *(b.nbytes for key, b in self.buffers.items() if key[0] == "y"))
         # Gradients that are added to others must come in order, which one lane keeps.
-        ordered = any(key[0] == "grad" for key in self.buffers)  # type: ignore[index]
+        ordered = any(key[0] == "grad" for key in self.buffers)
         lanes = 1 if schedule.gpu else 0
         if self.concurrent:
             lanes += 1 if ordered else SIDE_LANES
         for lane in range(lanes):
             self.buffers["workspace", lane] = Buffer((workspace,), np.uint8, 0, self._end, "")
-        self.nbytes = _pack(list(self.buffers.values()))
+        self.offsets, self.nbytes = _pack(self.buffers)
 
     def _value(self, kind: str, name: str, time: int, layer: str) -> None:
         """Begins the life of a value or a gradient, or extends it."""
-        shape, dtype = self._schedule.values[name]
-        buffer = self.buffers.setdefault(
-            (kind, name), Buffer(stored_shape(self._n, shape), dtype, time, time, layer)
-        )
-        buffer.last = max(buffer.last, time)
+        shape, dtype = self.schedule.values[name]
+        own = self.buffers.get((kind, name)) or Buffer(stored_shape(self.n, shape), dtype, time, time, layer)
+        self.buffers[kind, name] = replace(own, last=time) if time > own.last else own
 
     def _forward(self, index: int, stage: Stage) -> None:
-        name, use, back = stage.layer.name, self._schedule.use(stage, self._n), self._end - 1 - index
+        name, use, back = stage.layer.name, self.schedule.use(stage, self.n), self._end - 1 - index
         now = back if stage.scores else 1 + index
         reads_inputs, reads_output = stage.layer.needs(use) if stage.goes_back else (False, False)
         for source in stage.inputs:
@@ -98,13 +95,12 @@ class MemoryPlan:
         self._value("y", stage.output, now, name)
         self._value("y", stage.output, back if reads_output else now, name)
         for room, (shape, span, dtype) in stage.layer.rooms(use).items():
-            if stage.goes_back or span != "backward":
-                first, last = back if span == "backward" else now, now if span == "forward" else back
-                self.buffers["room", index, room] = Buffer(
-                    shape, dtype, first, last if stage.goes_back else now, name
-                )
+            if span != "lasting" and (stage.goes_back or span != "backward"):
+                first = back if span == "backward" else now
+                last = back if span != "forward" and stage.goes_back else now
+                self.buffers["room", index, room] = Buffer(shape, dtype, first, last, name)
         for slot, tensor in enumerate(stage.tensors):
-            if self._schedule.training and self._schedule.tensors[tensor].kind == "buffer":
+            if self.schedule.training and self.schedule.tensors[tensor].kind == "buffer":
                 self._tensor(index, stage, slot, now, direct=True)
 
     def _backward(self, index: int, stage: Stage) -> None:
@@ -117,30 +113,27 @@ class MemoryPlan:
             if wanted:
                 self._value("dy", source, now, self.buffers["y", source].layer)
         for slot, tensor in enumerate(stage.tensors):
-            if stage.learns and (spec := self._schedule.tensors[tensor]).kind == "param":
+            if stage.learns and (spec := self.schedule.tensors[tensor]).kind == "param":
                 self._tensor(index, stage, slot, now, direct=is_learned(spec))
 
     def _tensor(self, index: int, stage: Stage, slot: int, now: int, *, direct: bool) -> None:
-        if self._accumulate or not direct or stage.tensors[slot] in self._written:
+        if self.accumulate or not direct or stage.tensors[slot] in self._written:
             shape = stage.layer.tensors[slot].spec.shape
             self.buffers["grad", index, slot] = Buffer(shape, np.float32, now, now, stage.layer.name)
         self._written.add(stage.tensors[slot])
 
 
-def _pack(buffers: list[Buffer]) -> int:
-    """Places the largest buffer first, each at the lowest offset that is free throughout its life.
-
-    Returns the total size.
-    """
-    buffers.sort(key=lambda buffer: -buffer.nbytes)
-    firsts, lasts = np.array([b.first for b in buffers]), np.array([b.last for b in buffers])
-    starts, stops = np.zeros(len(buffers), object), np.zeros(len(buffers), object)
-    for index, buffer in enumerate(buffers):
-        size = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
-        rivals = np.flatnonzero((firsts[:index] <= buffer.last) & (lasts[:index] >= buffer.first))
+def _pack(buffers: dict[Place, Buffer]) -> tuple[dict[Place, int], int]:
+    """Returns the offsets and the total size. The largest buffer goes first, each as low as it fits."""
+    keys = sorted(buffers, key=lambda key: -buffers[key].nbytes)
+    firsts, lasts = np.array([(buffers[key].first, buffers[key].last) for key in keys]).T
+    starts, stops = np.zeros(len(keys), object), np.zeros(len(keys), object)
+    for index, key in enumerate(keys):
+        offset, size = 0, -(-buffers[key].nbytes // ALIGNMENT) * ALIGNMENT
+        rivals = np.flatnonzero((firsts[:index] <= lasts[index]) & (lasts[:index] >= firsts[index]))
         for start, stop in sorted(zip(starts[rivals], stops[rivals], strict=True)):
-            if buffer.offset + size <= start:
+            if offset + size <= start:
                 break
-            buffer.offset = max(buffer.offset, stop)
-        starts[index], stops[index] = buffer.offset, buffer.offset + size
-    return int(stops.max())
+            offset = max(offset, stop)
+        starts[index], stops[index] = offset, offset + size
+    return dict(zip(keys, starts, strict=True)), int(stops.max())

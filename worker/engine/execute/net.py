@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
-from pscluster.worker.data.samples.form import TEST, TRAIN, Form
+from pscluster.worker.data.samples.form import TEST, TRAIN
 from pscluster.worker.engine.base.device import Device
 from pscluster.worker.engine.base.seeds import derive_key
 from pscluster.worker.engine.base.shapes import Array, logical
@@ -31,10 +31,7 @@ class Position(NamedTuple):
 
     step: int = 0
     first: int = 0
-    """The place of its first sample in the step's global batch.
-
-    Random draws depend only on this and `step`.
-    """
+    """Its first sample's place in the step's global batch. Random draws depend only on this and `step`."""
     scale: float = 1.0
     """Multiplies the gradient of the samples' summed loss."""
     counted: Mapping[str, float] = {}
@@ -58,10 +55,7 @@ class Pass:
             self._advance()
 
     def finish(self, ready: Callable[[Sequence[int]], None] | None = None) -> None:
-        """Runs the rest.
-
-        `ready` is told of tensors whose gradient is queued, and which will not be read again.
-        """
+        """Runs the rest. `ready` hears of tensors whose gradient is queued, and which are not read again."""
         for segment in self.program.segments[self._done :]:
             self._advance()
             if ready and segment.finishes:
@@ -135,7 +129,7 @@ class Net:
         samples = self._samples_of(given, TRAIN)
         binding = Binding(samples.feed, params, grads, self._totals[TRAIN], tail[0] if tail else None)
         program = self._program(self.schedule(TRAIN), binding, len(samples.rows), accumulate, split)
-        own = self._pass(program, self.schedule(TRAIN), samples, position, tail[1] if tail else ())
+        own = self._pass(program, samples, position, tail[1] if tail else ())
         own.when_finished(lambda: self._samples.update({TRAIN: len(samples.rows)}))
         return own
 
@@ -146,10 +140,7 @@ class Net:
     def predict(
         self, params: Sequence[Array], given: Given, outputs: Sequence[str] = (), first: int = 0
     ) -> dict[str, NDArray[np.float32]]:
-        """Returns the values of the graph's outputs, or of other layers of the test phase.
-
-        Waits for the device.
-        """
+        """Waits for the device, and returns the values of the graph's outputs or of other test layers."""
         program, _ = self.infer(params, given, TEST, tuple(outputs or self.graph.outputs), first)
         results = {name: self.device.to_host(value) for name, value in program.results.items()}
         return {name: np.ascontiguousarray(logical(value)) for name, value in results.items()}
@@ -162,10 +153,8 @@ class Net:
 
     def blank(self, n: int, phase: str = TRAIN) -> dict[str, NDArray[Any]]:
         """Returns samples of zeros, which suit any net."""
-        inputs = self.graph.phases[phase].inputs.items()
-        return {
-            name: np.zeros((n, *shape), np.int64 if whole else np.float32) for name, (shape, whole) in inputs
-        }
+        forms = self.graph.phases[phase].plain_forms()
+        return {name: np.zeros((n, *form.stored), form.dtype) for name, form in forms.items()}
 
     def forget(self) -> None:
         """Lets go of the arrays of earlier passes. Kernels and plans stay loaded."""
@@ -180,16 +169,14 @@ class Net:
         samples, schedule = self._samples_of(given, phase), self.schedule(phase, outputs)
         binding = Binding(samples.feed, params, (), self._totals[phase], None)
         program = self._program(schedule, binding, len(samples.rows), False, False)
-        self._pass(program, schedule, samples, Position(first=first), ()).finish()
+        self._pass(program, samples, Position(first=first), ()).finish()
         return program, len(samples.rows)
 
-    def _pass(
-        self, program: Program, schedule: Schedule, samples: Samples, at: Position, more: tuple[Any, ...]
-    ) -> Pass:
+    def _pass(self, program: Program, samples: Samples, at: Position, more: tuple[Any, ...]) -> Pass:
         keys = [(derive_key(self._seed, name, at.step), at.first) for name in program.random]
         factors = [
             at.scale * s.weight * s.multiplier / s.output_shape[0] / (at.counted.get(s.name) or 1)
-            for s in schedule.scores
+            for s in program.schedule.scores
         ]
         control = (samples.rows, [*keys, (0, 0)], [*factors, 0], at.scale * len(samples.rows), *more)
         return Pass(self.device, program, samples, control)
@@ -210,11 +197,8 @@ class Net:
             self._block = self.device.allocate(plan.nbytes)
         while len(self._programs) >= MAX_PROGRAMS:
             self._programs.popitem(last=False)
-        program = Program(
-            self.device, schedule, plan, self._block, binding, n=n, accumulate=accumulate, split=split
-        )
-        self._programs[key] = program
-        return program
+        self._programs[key] = Program(self.device, plan, self._block, binding, split)
+        return self._programs[key]
 
     def _drop_programs(self) -> None:
         if self._programs:
@@ -232,7 +216,7 @@ class Net:
                 )
         staging = self._stagings.get(phase)
         if staging is None or staging.capacity < n or staging.forms.keys() != given.keys():
-            forms = {k: Form(inputs[k].shape, np.int64 if inputs[k].integer else np.float32) for k in given}
+            forms = {k: form for k, form in self.graph.phases[phase].plain_forms().items() if k in given}
             staging = self._stagings[phase] = Staging(self.device, forms, n, slots=2)
 
         def read(_: object, out: Mapping[str, NDArray[Any]]) -> None:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from msgspec.structs import replace
 
 from pscluster.common.errors import InputError
+from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Floats, TensorSpec
 from pscluster.common.spec.model import ModelSpec
 from pscluster.common.spec.validate import suggest
@@ -14,20 +16,17 @@ from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN, Input
 from pscluster.worker.engine.base.initial import draw, scheme_of
 from pscluster.worker.engine.base.seeds import derive_key
 from pscluster.worker.engine.base.shapes import Shape, describe
-from pscluster.worker.engine.graph.phases import Node, Phase, Structure
+from pscluster.worker.engine.graph.phases import Node, Phase, Structure, as_sample_shape
 from pscluster.worker.engine.graph.plugins import load_plugins
 from pscluster.worker.engine.graph.weights import open_weights
-from pscluster.worker.engine.graph.wiring import MAX_VALUES, Wired, as_sample_shape, read_entries, wire
+from pscluster.worker.engine.graph.wiring import MAX_VALUES, read_entries, wire
 from pscluster.worker.engine.layers.base import Tensor
 from pscluster.worker.engine.layers.score import Score
 
 
 @dataclass(frozen=True)
 class Graph(Structure):
-    """A checked model, which always has the phases `train` and `test`.
-
-    A tensor that training never changes has lr_mult 0.
-    """
+    """A checked model. It always has the phases `train` and `test`, and a frozen tensor has lr_mult 0."""
 
     outputs: tuple[str, ...]
     """The layers of the test phase whose values are the predictions."""
@@ -59,9 +58,7 @@ class Graph(Structure):
             return [tensor.name for tensor in self.tensors if tensor.name not in saved]
 
     def initial_values(self, seed: int) -> Iterator[Floats]:
-        """Yields each tensor's first values: from `model.weights` if it is there, or else from the seed and
-        its name.
-        """
+        """Yields each tensor's first values: from `model.weights`, or else drawn by the seed and its name."""
         with open_weights(self.weights, self) as saved:
             self._check_loaded(saved)
             for spec, _, init, fan_in in self.declared:
@@ -69,6 +66,14 @@ class Graph(Structure):
                     yield saved[spec.name]()
                 else:
                     yield draw(init, spec.shape, fan_in, derive_key(seed, spec.name))
+
+    def initial_flat(self, seed: int) -> Floats:
+        """Returns the `initial_values` as one flat array."""
+        layout = Layout(self.tensors)
+        flat = np.zeros(layout.size, np.float32)
+        for target, values in zip(layout.split(flat), self.initial_values(seed), strict=True):
+            target[...] = values
+        return flat
 
     def _check_loaded(self, saved: Collection[str]) -> None:
         lacking = [
@@ -97,8 +102,7 @@ def build_graph(model: ModelSpec, inputs: Mapping[str, Mapping[str, Input]] | Sh
     for phase, given in by_phase.items():
         own = [entry for entry in entries if phase in entry.phases]
         wired = wire(own, given, infer_label=not isinstance(inputs, Mapping))
-        nodes = [Node(w.layer, w.inputs, _place_tensors(w, places, declared), w.key) for w in wired]
-        phases[phase] = Phase(given, nodes)
+        phases[phase] = Phase(given, [_place_tensors(node, places, declared) for node in wired])
     outputs = _choose_outputs(model, phases[TEST])
     _check_all_used(phases.values(), (*outputs, *(model.unused or ())))
     return Graph(phases, _finish_tensors(declared, phases[TRAIN]), outputs, model.weight_files, declared)
@@ -128,7 +132,7 @@ def _inputs_by_phase(
     return by_phase
 
 
-def _place_tensors(wired: Wired, places: dict[str, int], declared: list[Tensor]) -> tuple[int, ...]:
+def _place_tensors(wired: Node, places: dict[str, int], declared: list[Tensor]) -> Node:
     for tensor in wired.layer.tensors:
         spec = tensor.spec
         if places.setdefault(spec.name, len(declared)) == len(declared):
@@ -140,7 +144,7 @@ def _place_tensors(wired: Wired, places: dict[str, int], declared: list[Tensor])
                 f"{describe(first.shape)} elsewhere; make the layers alike, or name the tensors apart",
                 key=wired.key,
             )
-    return tuple(places[tensor.spec.name] for tensor in wired.layer.tensors)
+    return wired._replace(tensors=tuple(places[tensor.spec.name] for tensor in wired.layer.tensors))
 
 
 def _finish_tensors(declared: Sequence[Tensor], train: Phase) -> list[TensorSpec]:

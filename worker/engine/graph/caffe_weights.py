@@ -37,10 +37,7 @@ class BlobLayer(NamedTuple):
     tensors: Sequence[int]
     shapes: Sequence[Shape]
     means: bool = False
-    """Whether its tensors are batch norm's running means.
-
-    Caffe keeps sums, and their weight as a further blob.
-    """
+    """Whether its tensors are running means. Caffe keeps sums, and their weight as a further blob."""
 
     @property
     def blob_shapes(self) -> list[Shape]:

@@ -4,25 +4,30 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pscluster.common.errors import Key
 from pscluster.common.model.tensors import TensorSpec
-from pscluster.worker.data.samples.form import Input
+from pscluster.worker.data.samples.form import Form, Input
 from pscluster.worker.engine.base.shapes import Shape
-from pscluster.worker.engine.graph.wiring import as_sample_shape
 from pscluster.worker.engine.layers.base import Layer
 from pscluster.worker.engine.layers.score import Score
 
 
-@dataclass(frozen=True)
-class Node:
+def as_sample_shape(input_shape: Shape) -> Shape:
+    """Returns an input's shape as layers see it: (H, W) is an image of one channel."""
+    return (1, *input_shape) if len(input_shape) == 2 else input_shape
+
+
+class Node(NamedTuple):
     """A layer in one phase, with the names of the values that it reads."""
 
     layer: Layer[Any]
     inputs: tuple[str, ...]
-    tensors: tuple[int, ...]
-    """The places of its tensors in `Graph.tensors`."""
     key: Key
     """Its place in the job."""
+    tensors: tuple[int, ...] = ()
+    """The places of its tensors in `Graph.tensors`."""
 
 
 class Demand(NamedTuple):
@@ -62,6 +67,12 @@ class Phase:
             if isinstance(node.layer, Score) and node.layer.target:
                 found.append(Demand(node.inputs[-1], node.layer.classes, node.layer.ignore))
         return [demand for demand in dict.fromkeys(found) if demand.input in self.inputs]
+
+    def plain_forms(self) -> dict[str, Form]:
+        """Returns the forms of samples that are stored just as the net reads them."""
+        return {
+            k: Form(shape, np.int64 if whole else np.float32) for k, (shape, whole) in self.inputs.items()
+        }
 
     def leading_to(self, names: Collection[str], *, by_gradient: bool = False) -> list[Node]:
         """Returns the named nodes and all that they read, or only all that their gradient reaches."""

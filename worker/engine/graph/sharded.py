@@ -24,11 +24,9 @@ class Sharded(NamedTuple):
 
 
 def table_name(layer: Layer) -> str | None:
-    return (
-        layer.options.table or layer.name
-        if isinstance(layer, EmbeddingLayer) and layer.options.sharded
-        else None
-    )
+    if isinstance(layer, EmbeddingLayer) and layer.options.sharded:
+        return layer.options.table or layer.name
+    return None
 
 
 def tables_of(graph: Graph) -> list[Sharded]:
@@ -74,9 +72,7 @@ def declare_tables(model: Model, graph: Graph, job: OptimizerSpec) -> Model:
     for spec, layer, key in tables_of(graph):
         own = layer.options.optimizer
         optimizer = own or job
-        odd = [
-            name for name, value in optimizer.options().items() if value and name not in TableOptions._fields
-        ]
+        odd = [key for key, value in optimizer.options().items() if value and key not in TableOptions._fields]
         if optimizer.type not in STATE or odd or (own and own.clip_norm):
             detail = f" with {odd[0] if odd else 'its own clip_norm'}" if optimizer.type in STATE else ""
             raise InputError(
@@ -112,12 +108,8 @@ def table_options(tables: list[Sharded], job: OptimizerSpec, step: int, steps: i
     found = []
     for table in tables:
         own, rate, decay = _training(table.layer)
-        given = {
-            name: value for name, value in (own or job).options().items() if name in TableOptions._fields
-        }
-        given |= {
-            "lr": rate * learning_rate(own or job, step, steps),
-            "weight_decay": decay * given["weight_decay"],
-        }
+        given = {key: value for key, value in (own or job).options().items() if key in TableOptions._fields}
+        given["lr"] = rate * learning_rate(own or job, step, steps)
+        given["weight_decay"] *= decay
         found.append(tuple(TableOptions(**given)))
     return tuple(found)

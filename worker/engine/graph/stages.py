@@ -1,8 +1,8 @@
 """Turns a phase into what one kind of pass runs: it drops idle layers, fuses others, and settles types."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,8 +28,7 @@ class ValueType(NamedTuple):
     dtype: type
 
 
-@dataclass
-class Stage:
+class Stage(NamedTuple):
     """One layer as a pass runs it, perhaps fused with the ReLU that follows."""
 
     layer: Layer[Any]
@@ -39,7 +38,7 @@ class Stage:
     tensors: tuple[int, ...] = ()
     relu: bool = False
     learns: bool = False
-    wants: list[bool] = field(default_factory=list)
+    wants: Sequence[bool] = ()
     """For each input, whether it gets a gradient from here."""
 
     @property
@@ -76,12 +75,13 @@ class Schedule:
         readers = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
         self.loads = [name for name in own.inputs if name in readers]
         for name in self.loads:
-            narrow = (
-                all(n.layer.precision == "narrow" for n in nodes if name in n.inputs) and name not in outputs
+            narrow = name not in outputs and all(
+                n.layer.precision == "narrow" for n in nodes if name in n.inputs
             )
             dtype = np.int64 if own.inputs[name].integer else self._narrow if narrow else np.float32
             self.values[name] = ValueType(own.shapes[name], dtype)
-        self._makers: dict[str, Stage] = {}
+        self._makers: dict[str, int] = {}
+        """The place among the stages of the one that computes each layer's value."""
         for node in nodes:
             self._add(node, alone=readers[node.inputs[0]] == 1)
         self.results = {name: self._as(name, np.float32) for name in outputs}
@@ -91,10 +91,10 @@ class Schedule:
         return Use(n, self.gpu, stage.dtype, self.training, stage.relu, stage.learns, any(stage.wants))
 
     def _add(self, node: Node, *, alone: bool) -> None:
-        layer, maker = node.layer, self._makers.get(node.inputs[0])
-        if type(layer) is Relu and alone and maker and maker.layer.fuses_relu and not maker.relu:
+        layer, at = node.layer, self._makers.get(node.inputs[0])
+        if type(layer) is Relu and alone and at is not None and (maker := self.stages[at]).layer.fuses_relu:
             self.values[layer.name] = self.values.pop(maker.output)
-            maker.relu, maker.output, self._makers[layer.name] = True, layer.name, maker
+            self.stages[at] = maker._replace(relu=True, output=layer.name)
             return
         given = {self.values[s].dtype for i, s in enumerate(node.inputs) if i not in layer.integer_inputs}
         narrow = layer.precision == "narrow" or (layer.precision == "either" and given == {self._narrow})
@@ -102,11 +102,10 @@ class Schedule:
         inputs = [
             self._as(s, np.int64 if i in layer.integer_inputs else dtype) for i, s in enumerate(node.inputs)
         ]
-        self.values[layer.name] = ValueType(
-            layer.output_shape, np.float32 if isinstance(layer, Score) else dtype
-        )
-        self._makers[layer.name] = Stage(layer, tuple(inputs), layer.name, dtype, node.tensors)
-        self.stages.append(self._makers[layer.name])
+        result = np.float32 if isinstance(layer, Score) else dtype
+        self.values[layer.name] = ValueType(layer.output_shape, result)
+        self._makers[layer.name] = len(self.stages)
+        self.stages.append(Stage(layer, tuple(inputs), layer.name, dtype, node.tensors))
 
     def _as(self, name: str, dtype: type) -> str:
         """Returns the name of the value's copy in that type, which counts as a part of the same layer."""
@@ -114,27 +113,21 @@ class Schedule:
         copy = name if own is dtype else f"{name}\n{dtype.__name__}"
         if copy not in self.values:
             self.values[copy] = ValueType(shape, dtype)
-            self.stages.append(
-                Stage(
-                    Identity(name, Options.model_validate({"type": "identity"}), [shape]),
-                    (name,),
-                    copy,
-                    dtype,
-                )
-            )
+            cast = Identity(name, Options.model_validate({"type": "identity"}), [shape])
+            self.stages.append(Stage(cast, (name,), copy, dtype))
         return copy
 
     def _find_gradients(self) -> None:
         """Decides which values get a gradient: only those that lie between a learned tensor and a loss."""
         learning, receiving = set[str](), set[str]()
-        for stage in self.stages:
-            stage.learns = self.training and any(is_learned(self.tensors[index]) for index in stage.tensors)
-            stage.wants = [source in learning and not stage.layer.opaque for source in stage.inputs]
-            if (stage.learns or any(stage.wants)) and self.values[stage.output].dtype is not np.int64:
+        for at, stage in enumerate(self.stages):
+            learns = self.training and any(is_learned(self.tensors[index]) for index in stage.tensors)
+            wants = [source in learning and not stage.layer.opaque for source in stage.inputs]
+            self.stages[at] = stage._replace(learns=learns, wants=wants)
+            if (learns or any(wants)) and self.values[stage.output].dtype is not np.int64:
                 learning.add(stage.output)
-        for stage in reversed(self.stages):
-            if not stage.scores and stage.output not in receiving:
-                stage.learns, stage.wants = False, [False] * len(stage.inputs)
-            receiving.update(
-                source for source, wanted in zip(stage.inputs, stage.wants, strict=True) if wanted
-            )
+        for at, stage in reversed(list(enumerate(self.stages))):
+            if stage.scores or stage.output in receiving:
+                receiving.update(itertools.compress(stage.inputs, stage.wants))
+            else:
+                self.stages[at] = stage._replace(learns=False, wants=[False] * len(stage.inputs))

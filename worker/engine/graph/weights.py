@@ -64,10 +64,7 @@ def _open(path: str, graph: Structure, stack: ExitStack) -> Readers:
 
 
 def _match_singa(path: str, tensors: Sequence[TensorSpec]) -> Readers:
-    """Returns a reader for each tensor.
-
-    SINGA keeps filters as matrices, so only the number of values must agree.
-    """
+    """SINGA keeps filters as matrices, so only a tensor's number of values must agree."""
     saved, readers = read_checkpoint(path), Readers()
     for tensor in tensors:
         if (values := saved.get(tensor.name)) is None:
@@ -89,11 +86,8 @@ def _read(file: Any, name: str) -> Floats:
 def _check_header(path: str, file: Any, tensors: Sequence[TensorSpec]) -> set[str]:
     shapes = {tensor.name: tensor.shape for tensor in tensors}
     # PyTorch saves a step counter beside batch norm's statistics. With a fixed momentum nothing reads it.
-    counters = {
-        name.removesuffix("running_var") + "num_batches_tracked"
-        for name in shapes
-        if name.endswith(".running_var")
-    }
+    norms = [name.removesuffix(".running_var") for name in shapes if name.endswith(".running_var")]
+    counters = {f"{layer}.num_batches_tracked" for layer in norms}
     names = set(file.keys()) - counters - {alias for tensor in tensors for alias in tensor.aliases}
     if not names:
         raise InputError(f"{path} holds no tensors", key=KEY)

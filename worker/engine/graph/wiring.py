@@ -9,7 +9,8 @@ from pscluster.common.errors import InputError, Key
 from pscluster.common.spec.model import ModelSpec
 from pscluster.common.spec.validate import suggest, validate
 from pscluster.worker.data.samples.form import DATA, LABEL, Input
-from pscluster.worker.engine.base.shapes import Shape, describe
+from pscluster.worker.engine.base.shapes import describe
+from pscluster.worker.engine.graph.phases import Node, as_sample_shape
 from pscluster.worker.engine.layers.base import LAYERS, Layer
 from pscluster.worker.engine.layers.options import Options
 from pscluster.worker.engine.layers.score import Score
@@ -37,17 +38,8 @@ class ListedLayer(NamedTuple):
         return getattr(LAYERS[self.options.type], "is_loss", False)
 
 
-class Wired(NamedTuple):
-    layer: Layer[Any]
-    inputs: tuple[str, ...]
-    key: Key
-
-
 def read_entries(model: ModelSpec, phases: Sequence[str], inputs: Collection[str]) -> list[ListedLayer]:
-    """Returns the listed layers, and those that `model.loss` implies.
-
-    An unnamed layer is called by its type and number, as in relu2.
-    """
+    """Returns the listed layers, and those that `model.loss` implies. Unnamed ones get names like relu2."""
     keys: list[Key] = [("model", "layers", index) for index in range(len(model.layers))]
     listed = [_read_options(raw, key) for raw, key in zip(model.layers, keys, strict=True)]
     taken = {*inputs, LABEL, *(options.name for options in listed)}
@@ -70,14 +62,14 @@ def read_entries(model: ModelSpec, phases: Sequence[str], inputs: Collection[str
     return entries
 
 
-def wire(entries: Sequence[ListedLayer], inputs: dict[str, Input], *, infer_label: bool) -> list[Wired]:
+def wire(entries: Sequence[ListedLayer], inputs: dict[str, Input], *, infer_label: bool) -> list[Node]:
     """Builds one phase's layers.
 
     With `infer_label`, a label that `inputs` lacks is added to them, in the shape that the first loss wants.
     """
     shapes = {name: as_sample_shape(given.shape) for name, given in inputs.items()}
     names, previous = [entry.name for entry in entries], DATA if DATA in inputs else next(iter(inputs))
-    wired: list[Wired] = []
+    wired: list[Node] = []
     for entry in entries:
         name, options = entry.name, entry.options
         try:
@@ -99,13 +91,8 @@ def wire(entries: Sequence[ListedLayer], inputs: dict[str, Input], *, infer_labe
             raise InputError(str(error), key=(*entry.key, *inner)) from None
         if not entry.scores:
             shapes[name], previous = layer.output_shape, name
-        wired.append(Wired(layer, sources, entry.key))
+        wired.append(Node(layer, sources, entry.key))
     return wired
-
-
-def as_sample_shape(input_shape: Shape) -> Shape:
-    """Returns an input's shape as layers see it: (H, W) is an image of one channel."""
-    return (1, *input_shape) if len(input_shape) == 2 else input_shape
 
 
 def _read_options(raw: dict[str, Any], key: Key) -> Options:
@@ -113,9 +100,8 @@ def _read_options(raw: dict[str, Any], key: Key) -> Options:
         raise InputError(f"a layer needs a `type`; the types are {', '.join(LAYERS)}", key=key)
     given = str(raw["type"])
     if given not in LAYERS:
-        raise InputError(
-            f"unknown layer type {given!r}; {suggest(given, LAYERS, 'types')}", key=(*key, "type")
-        )
+        hint = suggest(given, LAYERS, "types")
+        raise InputError(f"unknown layer type {given!r}; {hint}", key=(*key, "type"))
     return validate(LAYERS[given].options_class, raw, key)
 
 
@@ -131,9 +117,8 @@ def _phases_of(options: Options, phases: Sequence[str], key: Key) -> Sequence[st
 def _implied(model: ModelSpec, entries: Sequence[ListedLayer]) -> dict[str, str]:
     own = next((entry for entry in entries if entry.is_loss), None)
     if model.loss is not None and model.loss not in LOSSES:
-        raise InputError(
-            f"unknown loss {model.loss!r}; {suggest(model.loss, LOSSES, 'losses')}", key=("model", "loss")
-        )
+        hint = suggest(model.loss, LOSSES, "losses")
+        raise InputError(f"unknown loss {model.loss!r}; {hint}", key=("model", "loss"))
     if own and model.loss not in (None, "none"):
         raise InputError(f"the layer {own.name} is a loss already; remove this key", key=("model", "loss"))
     if own or model.loss == "none":

@@ -27,4 +27,4 @@ class Accuracy(ClassScore[AccuracyOptions]):
         return shape
 
     def score(self, call: Call) -> None:
-        call.device.accuracy(self.rows(call), self.labels(call), self.ignore, self.options.top_k, call.output)
+        call.device.accuracy(self.rows(call), self.options.top_k, call.output)

@@ -31,20 +31,17 @@ class Use(NamedTuple):
     relu: bool
     """Whether it also does the work of the ReLU that follows."""
     learns: bool
+    """Whether backward must find the tensors' gradients."""
     passes_back: bool
-    """`learns` says that backward must find the tensors' gradients, and `passes_back` that it must find an
-    input's.
-    """
+    """Whether backward must find an input's gradient."""
 
 
 class Room(NamedTuple):
-    """Memory of a layer's own.
-
-    Only with the span `both` does it keep its contents from forward to backward.
-    """
+    """Memory of a layer's own. The span `both` keeps its contents from forward to backward."""
 
     shape: Shape
-    span: Literal["forward", "backward", "both"] = "both"
+    span: Literal["forward", "backward", "both", "lasting"] = "both"
+    """A `lasting` room lies outside the plan and starts as zeros, so the host may use it between passes."""
     dtype: type = np.float32
 
 
@@ -64,11 +61,11 @@ class Call:
     rooms: Mapping[str, Array]
     key: Array
     """For the device's random operations: the step's key, and the first sample's place in the batch."""
-    dy: Array = None
+    dy: Array
     """The output's gradient, which backward may overwrite. A loss has one value here, to multiply by."""
-    dx: Sequence[Array] = ()
+    dx: Sequence[Array]
     """Backward fills each input's gradient, except where this has None."""
-    grads: Sequence[Array] = ()
+    grads: Sequence[Array]
     """Backward fills each parameter's gradient. This is empty if all of them are frozen."""
 
     @property
@@ -81,10 +78,7 @@ class Call:
         return self.use.training
 
     def aside(self) -> AbstractContextManager[None]:
-        """Surrounds work that only fills `grads`.
-
-        A GPU may run it beside the rest, and beside other such work.
-        """
+        """Surrounds work that only fills `grads`. A GPU may run it beside any other work, aside or not."""
         return self.device.aside() if self.use.passes_back else nullcontext()
 
 
@@ -181,9 +175,7 @@ class Layer(ABC, Generic[OptionsT]):
         elif own.lr_mult or own.decay_mult:
             raise InputError(f"{name} is not learned, so it has no multipliers", key=("params", index))
         else:
-            spec = (
-                TensorSpec(name, shape, "buffer") if kind == "buffer" else TensorSpec(name, shape, lr_mult=0)
-            )
+            spec = TensorSpec(name, shape, kind) if kind == "buffer" else TensorSpec(name, shape, lr_mult=0)
         self.tensors.append(Tensor(spec, role, init, fan_in))
 
     def add_weight_and_bias(self, options: LearnedOptions, shape: Shape, outputs: int, fan_in: int) -> None:
@@ -195,9 +187,7 @@ class Layer(ABC, Generic[OptionsT]):
         return Room(stored_shape(use.n, self.input_shapes[0]), span)
 
     def check_axis(self, axis: int, key: str = "axis") -> int:
-        """Returns an axis of the first input, counted with the batch as 0. A negative `axis` counts from the
-        end.
-        """
+        """Returns an axis of the first input, where the batch is 0. A negative one counts from the end."""
         shape = self.input_shapes[0]
         if not 1 <= (found := axis + (len(shape) + 1) * (axis < 0)) <= len(shape):
             raise InputError(
@@ -208,9 +198,7 @@ class Layer(ABC, Generic[OptionsT]):
         return found
 
     def class_axis(self, axis: int | None) -> int:
-        """Returns the axis of the classes: by default the channels of an image, and the last axis of anything
-        else.
-        """
+        """Returns the axis of the classes: by default an image's channels, or else the last axis."""
         return self.check_axis((1 if len(self.input_shapes[0]) == 3 else -1) if axis is None else axis)
 
     def check_alike(self, verb: str) -> Shape:
@@ -247,6 +235,16 @@ class Layer(ABC, Generic[OptionsT]):
                 key=("kernel",),
             )
         return positions
+
+
+class Opaque(Layer[OptionsT]):
+    """A layer without tensors through which no gradient passes, so that backward is never called."""
+
+    opaque = True
+    reads = "neither"
+
+    def backward(self, call: Call) -> None:
+        raise AssertionError(f"{self.name} has no gradient")
 
 
 LAYERS: dict[str, type[Layer[Any]]] = {}

@@ -23,10 +23,7 @@ class BatchNormOptions(LearnedOptions):
     momentum: float = Field(0.1, ge=0, le=1)
     affine: bool = True
     statistics: Literal["auto", "batch", "running"] = "auto"
-    """The statistics that it normalises with.
-
-    `auto` is the batch's in training, and the running ones otherwise.
-    """
+    """What it normalises with. `auto` takes the batch's in training, and the running ones otherwise."""
     running: Literal["means", "sums"] = "means"
     """`sums` keeps decaying sums and their weight, as Caffe does. They owe nothing to a starting value."""
 

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from pscluster.worker.engine.base.shapes import Shape
-from pscluster.worker.engine.layers.base import Call, Layer, register
+from pscluster.worker.engine.layers.base import Call, Opaque, register
 from pscluster.worker.engine.layers.options import Options, Width
 
 
@@ -13,15 +13,9 @@ class ConstantOptions(Options):
 
 
 @register("constant", ConstantOptions)
-class Constant(Layer[ConstantOptions]):
-    opaque = True
-    reads = "neither"
-
+class Constant(Opaque[ConstantOptions]):
     def set_up(self) -> Shape:
         return tuple(self.options.shape)
 
     def forward(self, call: Call) -> None:
         call.output.fill(self.options.value)
-
-    def backward(self, call: Call) -> None:
-        raise AssertionError("a constant has no gradient")

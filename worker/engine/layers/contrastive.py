@@ -43,8 +43,7 @@ class Contrastive(Score[ContrastiveOptions]):
             distance = xp.sqrt(squares)
             lacking = xp.maximum(margin - distance, 0)
             cost, slope = lacking * lacking, -lacking / xp.maximum(distance, LEAST_DISTANCE)
-        call.output[:, 0, 0] = xp.where(similar, squares, cost) / 2
-        call.output[:, 0, 1].fill(1)
+        self.give(call, xp.where(similar, squares, cost) / 2)
         for dx, sign in zip(call.dx, (1, -1, 0), strict=True):
             if dx is not None and sign:
                 factor = (slope * ~similar + similar) * call.dy * sign

@@ -1,10 +1,12 @@
 """Cross-correlation over an image, as torch.nn.Conv2d."""
 
+import itertools
 import math
 
 from pscluster.common.errors import InputError
+from pscluster.worker.engine.base.operations import ConvPass
 from pscluster.worker.engine.base.packing import ConvPacking, choose_packing
-from pscluster.worker.engine.base.shapes import Array, Shape
+from pscluster.worker.engine.base.shapes import Shape
 from pscluster.worker.engine.layers.affine import Affine
 from pscluster.worker.engine.layers.base import Call, Room, Use, register
 from pscluster.worker.engine.layers.options import Extents, LearnedOptions, Margins, Width, make_window
@@ -19,7 +21,8 @@ class ConvOptions(LearnedOptions):
     groups: Width = 1
 
 
-class Convolution(Affine[ConvOptions]):
+@register("conv", ConvOptions)
+class Conv(Affine[ConvOptions]):
     def set_up_window(self) -> int:
         """Returns the input's channels."""
         options, channels = self.options, self.image_shape()[0]
@@ -32,9 +35,6 @@ class Convolution(Affine[ConvOptions]):
         self.window = make_window(options.kernel, options.stride, options.padding, options.dilation)
         return channels
 
-
-@register("conv", ConvOptions)
-class Conv(Convolution):
     def set_up(self) -> Shape:
         options, depth = self.options, self.set_up_window() // self.options.groups
         shape = (options.filters, depth, *self.window[:2])
@@ -42,8 +42,8 @@ class Conv(Convolution):
         return (options.filters, *self.window_positions(self.window))
 
     def rooms(self, use: Use) -> dict[str, Room]:
-        packing = self._packing(use)
-        shape = packing.filters_shape(self.options.filters)
+        packing = self.packing(use)
+        shape = packing.filters_shape(self.tensors[0].spec.shape[0])
         rooms = {"filters": Room(shape, "both", use.dtype), "dfilters": Room(shape, "backward", use.dtype)}
         if packing.unfolds:
             shape = packing.unfolded_shape(use.n, self.output_shape[1:])
@@ -53,46 +53,45 @@ class Conv(Convolution):
         return rooms
 
     def needs(self, use: Use) -> tuple[bool, bool]:
-        return use.learns and not self._packing(use).unfolds, use.relu
+        return use.learns and not self.packing(use).unfolds, use.relu
+
+    def packing(self, use: Use) -> ConvPacking:
+        channels, groups = self.input_shapes[0][0], self.options.groups
+        if use.gpu:
+            return choose_packing(self.window, channels, groups, math.prod(self.output_shape[1:]))
+        return ConvPacking(self.window, channels // groups)
+
+    def passes(self, call: Call, packing: ConvPacking) -> tuple[ConvPass, ConvPass, ConvPass]:
+        """Returns the passes that give the output, the filters' gradient and the input's gradient."""
+        window, rooms = packing.packed_window, call.rooms
+        x, dx = rooms.get("unfolded", call.inputs[0]), rooms.get("dunfolded", call.dx[0])
+        return (
+            ConvPass("y", window, x, rooms["filters"], call.output, self.finish(call)),
+            ConvPass("filters", window, x, rooms.get("dfilters"), call.dy),
+            ConvPass("x", window, dx, rooms["filters"], call.dy),
+        )
 
     def prepare(self, call: Call) -> None:
-        window, x, rooms = self._packing(call.use).packed_window, self._image(call), call.rooms
-        call.device.plan_conv("y", window, x, rooms["filters"], call.output, self.finish(call))
-        if call.use.learns:
-            call.device.plan_conv("filters", window, x, rooms["dfilters"], call.dy)
-        if call.use.passes_back:
-            call.device.plan_conv("x", window, rooms.get("dunfolded", call.dx[0]), rooms["filters"], call.dy)
+        wanted = True, call.use.learns, call.use.passes_back
+        for conv in itertools.compress(self.passes(call, self.packing(call.use)), wanted):
+            call.device.plan_conv(conv)
 
     def forward(self, call: Call) -> None:
-        device, packing, filters = call.device, self._packing(call.use), call.rooms["filters"]
-        device.pack_filters(packing, call.params[0], filters)
+        device, packing = call.device, self.packing(call.use)
+        device.pack_filters(packing, call.params[0], call.rooms["filters"])
         if packing.unfolds:
             device.unfold(packing, call.inputs[0], call.rooms["unfolded"])
-        device.conv(packing.packed_window, self._image(call), filters, call.output, self.finish(call))
+        device.convolve(self.passes(call, packing)[0])
 
     def backward(self, call: Call) -> None:
-        device, packing, rooms, dx = call.device, self._packing(call.use), call.rooms, call.dx[0]
+        device, packing = call.device, self.packing(call.use)
+        _, to_filters, to_input = self.passes(call, packing)
         self.begin_backward(call, self.options.filters)
         if call.grads:
             with call.aside():
-                device.conv_filter_gradient(
-                    packing.packed_window, call.dy, self._image(call), rooms["dfilters"]
-                )
-                device.unpack_filters(packing, rooms["dfilters"], call.grads[0])
-        if dx is not None:
-            device.conv_input_gradient(
-                packing.packed_window, call.dy, rooms["filters"], rooms.get("dunfolded", dx)
-            )
+                device.convolve(to_filters)
+                device.unpack_filters(packing, to_filters.filters, call.grads[0])
+        if call.dx[0] is not None:
+            device.convolve(to_input)
             if packing.unfolds:
-                device.fold(packing, rooms["dunfolded"], dx)
-
-    def _packing(self, use: Use) -> ConvPacking:
-        channels, groups = self.input_shapes[0][0], self.options.groups
-        return (
-            choose_packing(self.window, channels, groups, math.prod(self.output_shape[1:]))
-            if use.gpu
-            else ConvPacking(self.window, channels // groups)
-        )
-
-    def _image(self, call: Call) -> Array:
-        return call.rooms.get("unfolded", call.inputs[0])
+                device.fold(packing, to_input.x, call.dx[0])

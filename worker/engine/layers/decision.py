@@ -1,7 +1,7 @@
 """Layers that turn scores into decisions. No gradient passes through them."""
 
 from pscluster.worker.engine.base.shapes import Shape, logical
-from pscluster.worker.engine.layers.base import Call, Layer, OptionsT, register
+from pscluster.worker.engine.layers.base import Call, Opaque, register
 from pscluster.worker.engine.layers.options import Options
 
 
@@ -13,22 +13,14 @@ class ArgmaxOptions(Options):
     axis: int | None = None
 
 
-class Decision(Layer[OptionsT]):
-    opaque = True
-    reads = "neither"
-
-    def backward(self, call: Call) -> None:
-        raise AssertionError("a decision has no gradient")
-
-
 @register("threshold", ThresholdOptions)
-class Threshold(Decision[ThresholdOptions]):
+class Threshold(Opaque[ThresholdOptions]):
     def forward(self, call: Call) -> None:
         call.xp.greater(call.inputs[0], self.options.threshold, out=call.output)
 
 
 @register("argmax", ArgmaxOptions)
-class Argmax(Decision[ArgmaxOptions]):
+class Argmax(Opaque[ArgmaxOptions]):
     """Of equal values it takes the last, as Caffe does."""
 
     def set_up(self) -> Shape:

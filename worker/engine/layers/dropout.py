@@ -27,9 +27,6 @@ class Dropout(Layer[DropoutOptions]):
         self._drop(call, call.dy, call.dx[0])
 
     def _drop(self, call: Call, source: Array, result: Array) -> None:
-        """Applies the mask.
-
-        It is a hash of the position, so backward computes it again rather than store it.
-        """
+        """Applies the mask. It is a hash of the position, so backward computes it again, and none is kept."""
         shape = (len(source), -1, source.shape[-1]) if source.ndim == 4 else (len(source), 1, -1)
         call.device.dropout(source.reshape(shape), result.reshape(shape), call.key, self.options.rate)

@@ -2,7 +2,6 @@
 
 from typing import Self
 
-import numpy as np
 from pydantic import model_validator
 
 from pscluster.common.errors import InputError
@@ -10,7 +9,7 @@ from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.validate import Refusal
 from pscluster.worker.engine.base.initial import Distribution, Init
 from pscluster.worker.engine.base.shapes import Shape, describe
-from pscluster.worker.engine.layers.base import Call, Layer, OptionsT, register
+from pscluster.worker.engine.layers.base import Call, Layer, Opaque, OptionsT, Room, Use, register
 from pscluster.worker.engine.layers.options import Name, Options, TrainedOptions, Width
 
 
@@ -81,33 +80,27 @@ class EmbeddingLayer(RowLookup[EmbeddingOptions]):
             self.add_tensor("weight", (options.vocabulary, options.units), options.init, fan_in=options.units)
         return self.set_up_rows(options.vocabulary, options.units)
 
-    def prepare(self, call: Call) -> None:
-        if self.options.sharded:  # Outside the plan, since it is in use before a pass and after it.
-            call.rooms = {"rows": call.xp.zeros(call.output.shape, np.float32)}
+    def rooms(self, use: Use) -> dict[str, Room]:
+        return {"rows": Room((use.n, *self.output_shape), "lasting")} if self.options.sharded else {}
 
     def forward(self, call: Call) -> None:
         if self.options.sharded:
             return call.device.convert(call.rooms["rows"], call.output)
-        call.device.take_rows(
-            call.params[0], call.inputs[0].reshape(-1), call.output.reshape(-1, self.options.units)
-        )
+        rows = call.output.reshape(-1, self.options.units)
+        call.device.take_rows(call.params[0], call.inputs[0].reshape(-1), rows)
 
     def backward(self, call: Call) -> None:
         if self.options.sharded:
             call.grads[0].fill(0)
             return call.device.convert(call.dy, call.rooms["rows"])
-        call.device.sum_rows(
-            call.dy.reshape(-1, self.options.units), call.inputs[0].reshape(-1), call.grads[0]
-        )
+        rows = call.dy.reshape(-1, self.options.units)
+        call.device.sum_rows(rows, call.inputs[0].reshape(-1), call.grads[0])
 
 
 @register("one_hot", OneHotOptions)
-class OneHot(RowLookup[OneHotOptions]):
+class OneHot(RowLookup[OneHotOptions], Opaque[OneHotOptions]):
     def set_up(self) -> Shape:
         return self.set_up_rows(self.options.vocabulary, self.options.vocabulary)
 
     def forward(self, call: Call) -> None:
         call.xp.equal(call.inputs[0][..., None], call.xp.arange(self.options.vocabulary), out=call.output)
-
-    def backward(self, call: Call) -> None:
-        raise AssertionError("whole numbers have no gradient")

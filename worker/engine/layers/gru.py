@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.initial import Init
+from pscluster.worker.engine.base.operations import GruArrays
 from pscluster.worker.engine.base.shapes import Array, Shape, describe
 from pscluster.worker.engine.layers.base import Call, Layer, Room, Use, register
 from pscluster.worker.engine.layers.options import LearnedOptions, Width
@@ -35,9 +36,8 @@ class Gru(Layer[GruOptions]):
                 "embedding, a one_hot or a reshape layer before it"
             )
         units, biases = options.units, (2 - options.split) * options.bias
-        self.joined = dict(
-            zip(_JOINED, [(3 * units, shape[1]), (3 * units, units), *[(3 * units,)] * biases], strict=False)
-        )
+        shapes = [(3 * units, shape[1]), (3 * units, units), *[(3 * units,)] * biases]
+        self.joined = dict(zip(_JOINED, shapes, strict=False))
         for role, (rows, *columns) in self.joined.items():
             init = options.init if columns else options.bias_init
             if options.split:
@@ -67,9 +67,8 @@ class Gru(Layer[GruOptions]):
                 part[...] = param
         call.device.matmul(_rows(call.inputs[0]), joined[0].T, _rows(rooms["gates"]))
         states = rooms.get("states", call.output)
-        biases = [*joined[2:], None, None][:2]
-        kept = rooms["gates"], rooms["before"], rooms["recurrent"]
-        call.device.gru(joined[1], biases[0], biases[1], *kept, rooms["work"], states)
+        input_bias, state_bias = [*joined[2:], None, None][:2]
+        call.device.gru(_arrays(call, joined[1]), input_bias, state_bias, states)
         if self.options.last:
             call.output[...] = states[:, -1]
 
@@ -80,8 +79,7 @@ class Gru(Layer[GruOptions]):
         if self.options.last:
             dstates.fill(0)
             dstates[:, -1] = call.dy
-        kept = rooms["gates"], rooms["before"], rooms["recurrent"]
-        device.gru_gradient(joined[1], dstates, *kept, rooms["work"], rooms["dhidden"])
+        device.gru_gradient(_arrays(call, joined[1]), dstates, rooms["dhidden"])
         sides = _rows(rooms["gates"]), _rows(rooms["dhidden"])
         if call.grads:
             grads = [rooms[f"d{role}"] for role in self.joined] if split else call.grads
@@ -99,6 +97,10 @@ class Gru(Layer[GruOptions]):
     def _parts(self, joined: Sequence[Array]) -> list[Array]:
         units = self.options.units
         return [array[at * units : (at + 1) * units] for array in joined for at in _GATES.values()]
+
+
+def _arrays(call: Call, weight: Array) -> GruArrays:
+    return GruArrays(weight, *(call.rooms[name] for name in ("gates", "before", "recurrent", "work")))
 
 
 def _rows(sequences: Array) -> Array:

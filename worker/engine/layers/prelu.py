@@ -27,7 +27,7 @@ class Prelu(Layer[PreluOptions]):
         xp, x = call.xp, call.inputs[0]
         below = xp.minimum(x, 0, out=call.rooms["below"])
         xp.multiply(logical(below), self._slopes(call) - 1, out=logical(call.output))
-        call.output += x
+        xp.add(call.output, x, out=call.output)
 
     def backward(self, call: Call) -> None:
         xp, below, dx = call.xp, call.rooms["below"], call.dx[0]

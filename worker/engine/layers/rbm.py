@@ -30,10 +30,7 @@ class Rbm(Score[RbmOptions]):
     arity = (1, 1)
     opaque = True
     random = True
-
-    @property
-    def weight(self) -> float:
-        return 1.0
+    weight = 1.0
 
     def set_up(self) -> Shape:
         options, self.visible = self.options, math.prod(self.input_shapes[0])
@@ -43,10 +40,7 @@ class Rbm(Score[RbmOptions]):
         return (1, 2)
 
     def rooms(self, use: Use) -> dict[str, Room]:
-        """Returns the rooms.
-
-        The data's units are stacked on the model's, so that one product gives their difference.
-        """
+        """The data's units are stacked on the model's, so that one product gives their difference."""
         units, draws = self.options.units, self.options.steps * (1 + self.options.gaussian)
         shapes = {
             "v": (2, use.n, self.visible),
@@ -69,8 +63,7 @@ class Rbm(Score[RbmOptions]):
             sigmoid(xp, xp.add(v[1], visible_bias, out=v[1]), v[1])
             if not step:
                 xp.square(xp.subtract(v[1], v[0], out=error), out=error)
-                call.output[:, 0, 0] = error.sum(axis=1)
-                call.output[:, 0, 1].fill(1)
+                self.give(call, error.sum(axis=1))
             self._hidden(call, v[1], h[1])
         if not call.grads:
             return

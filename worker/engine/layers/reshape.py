@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from pscluster.common.errors import InputError
-from pscluster.worker.engine.base.shapes import Array, Shape, describe, is_reordered, logical
+from pscluster.worker.engine.base.shapes import Shape, copy_in_order, describe
 from pscluster.worker.engine.layers.base import Call, Layer, OptionsT, register
 from pscluster.worker.engine.layers.options import Options
 
@@ -32,10 +32,10 @@ class Rearrangement(Layer[OptionsT]):
     reads = "neither"
 
     def forward(self, call: Call) -> None:
-        _copy(call.inputs[0], call.output, self.output_shape)
+        copy_in_order(call.inputs[0], call.output, self.output_shape)
 
     def backward(self, call: Call) -> None:
-        _copy(call.dy, call.dx[0], self.input_shapes[0])
+        copy_in_order(call.dy, call.dx[0], self.input_shapes[0])
 
 
 @register("flatten", FlattenOptions)
@@ -69,14 +69,3 @@ class Reshape(Rearrangement[ReshapeOptions]):
                 key=("shape",),
             )
         return result
-
-
-def _copy(source: Array, target: Array, sample: Shape) -> None:
-    """Copies into `target`, whose samples have the shape `sample`.
-
-    Whichever side lies in the users' order is reshaped without a copy.
-    """
-    if is_reordered(sample):
-        logical(target)[...] = logical(source).reshape(logical(target).shape)
-    else:
-        target.reshape(logical(source).shape)[...] = logical(source)

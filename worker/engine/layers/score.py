@@ -2,15 +2,14 @@
 
 import math
 from abc import abstractmethod
-from typing import ClassVar, Literal, TypeVar
+from typing import ClassVar, Literal
 
 from pscluster.common.errors import InputError
 from pscluster.worker.data.samples.form import Input
-from pscluster.worker.engine.base.shapes import Array, Shape, describe, is_reordered, logical
-from pscluster.worker.engine.layers.base import Call, Layer, Room, Use
+from pscluster.worker.engine.base.operations import Labelled
+from pscluster.worker.engine.base.shapes import Array, Shape, copy_in_order, describe, is_reordered, logical
+from pscluster.worker.engine.layers.base import Call, Layer, OptionsT, Room, Use
 from pscluster.worker.engine.layers.options import Options
-
-OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 class LossOptions(Options):
@@ -39,9 +38,7 @@ class Score(Layer[OptionsT]):
     ignore: int | None = None
     """The label of the positions to leave out."""
     counts_vary = False
-    """Whether ignored positions also leave the count, so that the gradient depends on the whole batch's
-    labels.
-    """
+    """Whether ignored positions also leave the count. The gradient then depends on all the batch's labels."""
     summed = 1
     """If the figure sums terms whose mean the output gives, this is their number."""
     is_loss: ClassVar[bool] = True
@@ -63,6 +60,11 @@ class Score(Layer[OptionsT]):
 
     def backward(self, call: Call) -> None:
         self.score(call)
+
+    def give(self, call: Call, values: Array) -> None:
+        """Fills the output of a score that has one value a sample, and counts every sample."""
+        call.output[:, 0, 0] = values
+        call.output[:, 0, 1].fill(1)
 
 
 class ClassScore(Score[OptionsT]):
@@ -89,16 +91,13 @@ class ClassScore(Score[OptionsT]):
         rows = Room((use.n * self.positions, self.classes or 0), "backward", use.dtype)
         return {"rows": rows, "drows": rows} if self.moves else {}
 
-    def rows(self, call: Call) -> Array:
-        """Returns the scores as [positions of all samples, classes]."""
-        if not self.moves:
-            return call.inputs[0].reshape(-1, self.classes)
-        moved = self.classes_last(call, call.inputs[0])
-        call.rooms["rows"].reshape(moved.shape)[...] = moved
-        return call.rooms["rows"]
-
-    def labels(self, call: Call) -> Array:
-        return logical(call.inputs[1]).reshape(-1)
+    def rows(self, call: Call) -> Labelled:
+        """Returns the scores as [positions of all samples, classes], with their labels."""
+        logits = call.rooms.get("rows", call.inputs[0]).reshape(-1, self.classes)
+        if self.moves:
+            moved = self.classes_last(call, call.inputs[0])
+            logits.reshape(moved.shape)[...] = moved
+        return Labelled(logits, logical(call.inputs[1]).reshape(-1), self.ignore)
 
     def classes_last(self, call: Call, batch: Array) -> Array:
         return call.xp.moveaxis(logical(batch), self.axis, -1)
@@ -122,19 +121,14 @@ class ValueScore(Score[OptionsT]):
         x, given = call.inputs
         if not self._reorders:
             return given.reshape(x.shape)
-        logical(call.rooms["target"])[...] = logical(given).reshape(logical(x).shape)
+        copy_in_order(given, call.rooms["target"], self.input_shapes[0])
         return call.rooms["target"]
 
     def give_targets_gradient(self, call: Call, gradient: Array) -> None:
-        if self._reorders:
-            logical(call.dx[1])[...] = logical(gradient).reshape(logical(call.dx[1]).shape)
-        else:
-            call.dx[1][...] = gradient.reshape(call.dx[1].shape)
+        copy_in_order(gradient, call.dx[1], self.input_shapes[1])
 
     def give_mean(self, call: Call, terms: Array) -> None:
-        values = call.output[:, 0, 0]
-        values[...] = terms.reshape(len(terms), -1).mean(axis=1)
-        call.output[:, 0, 1].fill(1)
+        self.give(call, terms.reshape(len(terms), -1).mean(axis=1))
 
     @property
     def _reorders(self) -> bool:

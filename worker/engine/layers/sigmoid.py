@@ -8,10 +8,7 @@ from pscluster.worker.engine.layers.options import Options
 
 
 def sigmoid(xp: ModuleType, x: Array, out: Array) -> Array:
-    """Writes the sigmoid of `x` to `out`.
-
-    Far below zero exp overflows to infinity, whose reciprocal is right.
-    """
+    """Fills `out`. Far below zero exp overflows to infinity, whose reciprocal is still right."""
     xp.exp(xp.negative(x, out=out), out=out)
     out += 1
     return xp.reciprocal(out, out=out)

@@ -27,10 +27,8 @@ class SoftmaxCrossEntropy(ClassScore[SoftmaxCrossEntropyOptions]):
 
     def score(self, call: Call) -> None:
         rows, dx = self.rows(call), call.dx[0]
-        drows = None if dx is None else call.rooms["drows"] if self.moves else dx.reshape(rows.shape)
-        call.device.softmax_cross_entropy(
-            rows, self.labels(call), self.ignore, not self.counts_vary, call.dy, drows, call.output
-        )
+        drows = None if dx is None else call.rooms.get("drows", dx).reshape(rows.logits.shape)
+        call.device.softmax_cross_entropy(rows, not self.counts_vary, call.dy, drows, call.output)
         if drows is not None and self.moves:
             moved = self.classes_last(call, dx)
             moved[...] = drows.reshape(moved.shape)

@@ -17,7 +17,6 @@ class Total(Score[ReducedOptions]):
         return (1, 2)
 
     def score(self, call: Call) -> None:
-        call.output[:, 0, 0] = call.inputs[0].reshape(call.use.n, -1).mean(axis=1)
-        call.output[:, 0, 1].fill(1)
+        self.give(call, call.inputs[0].reshape(call.use.n, -1).mean(axis=1))
         if call.dx[0] is not None:
             call.dx[0][...] = call.dy / self.size

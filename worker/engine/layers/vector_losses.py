@@ -2,8 +2,8 @@
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.shapes import Array, Shape, describe
-from pscluster.worker.engine.layers.base import Call, register
-from pscluster.worker.engine.layers.score import ClassScore, LossOptions, OptionsT
+from pscluster.worker.engine.layers.base import Call, OptionsT, register
+from pscluster.worker.engine.layers.score import ClassScore, LossOptions
 
 LEAST_CHANCE = 1e-20
 
@@ -19,12 +19,11 @@ class VectorLoss(ClassScore[OptionsT]):
         return self.set_up_classes(None, None)
 
     def one_hot(self, call: Call) -> Array:
-        x = call.inputs[0]
-        return (self.labels(call)[:, None] == call.xp.arange(x.shape[1])).astype(x.dtype)
+        x, labels, _ = self.rows(call)
+        return (labels[:, None] == call.xp.arange(x.shape[1])).astype(x.dtype)
 
-    def give(self, call: Call, values: Array, slopes: Array) -> None:
-        call.output[:, 0, 0] = values
-        call.output[:, 0, 1].fill(1)
+    def give_with_slopes(self, call: Call, values: Array, slopes: Array) -> None:
+        self.give(call, values)
         if call.dx[0] is not None:
             call.xp.multiply(slopes, call.dy, out=call.dx[0])
 
@@ -37,9 +36,9 @@ class Hinge(VectorLoss[HingeOptions]):
         sign = 1 - 2 * self.one_hot(call)
         lacking = call.xp.maximum(1 + sign * call.inputs[0], 0)
         if self.options.squared:
-            self.give(call, (lacking * lacking).sum(axis=1), 2 * sign * lacking)
+            self.give_with_slopes(call, (lacking * lacking).sum(axis=1), 2 * sign * lacking)
         else:
-            self.give(call, lacking.sum(axis=1), sign * call.xp.sign(lacking))
+            self.give_with_slopes(call, lacking.sum(axis=1), sign * call.xp.sign(lacking))
 
 
 @register("log_loss", LossOptions)
@@ -49,4 +48,4 @@ class LogLoss(VectorLoss[LossOptions]):
     def score(self, call: Call) -> None:
         chosen = self.one_hot(call)
         chance = call.xp.maximum((chosen * call.inputs[0]).sum(axis=1), LEAST_CHANCE)
-        self.give(call, -call.xp.log(chance), -chosen / chance[:, None])
+        self.give_with_slopes(call, -call.xp.log(chance), -chosen / chance[:, None])

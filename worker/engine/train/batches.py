@@ -43,16 +43,10 @@ class Batches:
         self._order = functools.lru_cache(2)(
             lambda size: BatchOrder(len(data), size, train.seed, train.shuffle, wrap=train.wrap)
         )
-        self._loader: DeviceLoader[tuple[Piece, int]] = DeviceLoader(
-            net,
-            TRAIN,
-            data,
-            lambda key: self._numbers(*key),
-            self._draw if data.varies else None,
-        )
-        self._counting = [
-            node for node in net.graph.phases[TRAIN].nodes if getattr(node.layer, "counts_vary", False)
-        ]
+        draw = self._draw if data.varies else None
+        self._loader = DeviceLoader[tuple[Piece, int]](net, TRAIN, data, lambda k: self._numbers(*k), draw)
+        nodes = net.graph.phases[TRAIN].nodes
+        self._counting = [node for node in nodes if getattr(node.layer, "counts_vary", False)]
         self.split = BatchSplit(model, me.id, self.group, self._count)
 
     def sharing_data(self, seats: Sequence[Seat]) -> list[Seat]:

@@ -59,12 +59,10 @@ def _graph_of(spec: JobSpec, data: DataInfo) -> Graph:
     try:
         return build_graph(spec.model, data.inputs)
     except InputError as error:
+        if "needs labels" not in str(error):
+            raise
         for phase, source in spec.data.sources.items():
-            if (
-                "needs labels" in str(error)
-                and LABEL not in data.inputs[phase]
-                and source.kind in _LABEL_KEYS
-            ):
+            if LABEL not in data.inputs[phase] and source.kind in _LABEL_KEYS:
                 key, hint = _LABEL_KEYS[source.kind]
                 problem = f"this key is required, since the model needs labels: {hint}"
                 raise InputError(problem, key=("data", *set_key(phase), key)) from None
@@ -84,11 +82,8 @@ def declare(spec: JobSpec, checked: DataInfo | None = None) -> Declaration:
         tables = read_tables(spec.data)
         for phase, table in tables.items():
             check_demands(graph.phases[phase], table)
-        if (
-            spec.data.holdout
-            and TEST not in tables
-            and graph.phases[TEST].demands != graph.phases[TRAIN].demands
-        ):
+        held_out = spec.data.holdout and TEST not in tables
+        if held_out and graph.phases[TEST].demands != graph.phases[TRAIN].demands:
             check_demands(graph.phases[TEST], tables[TRAIN])
     model = Model(
         tuple(graph.tensors),

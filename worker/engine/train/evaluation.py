@@ -18,10 +18,10 @@ from pscluster.worker.engine.train.loader import DeviceLoader
 MIN_PASS = 32
 
 
-def pass_size(data: Dataset, share: int, train: TrainSpec) -> int:
-    """The samples that a worker tests at once."""
-    size = data.testing.batch or max(share, MIN_PASS)
-    return min(size, train.micro_batch or size, data.testing.samples or len(data))
+def pass_size(samples: int, batch: int | None, share: int, train: TrainSpec) -> int:
+    """Returns how many of a test's `samples` a worker takes at once. `batch` is the set's own, if any."""
+    size = batch or max(share, MIN_PASS)
+    return min(size, train.micro_batch or size, samples)
 
 
 def _cadence(data: Dataset, train: TrainSpec, model: Model) -> Cadence:
@@ -58,18 +58,14 @@ class Evaluation:
         return min([self._model.steps, *(cadence.following(step) for cadence in self._cadences.values())])
 
     def run(
-        self,
-        phases: Sequence[str],
-        batch: int,
-        params: Sequence[Any],
-        share: int,
-        own: Callable[[int], range],
+        self, phases: Sequence[str], batch: int, params: list[Any], share: int, own: Callable[[int], range]
     ) -> dict[str, float]:
         """`own` picks this worker's places among a test's samples. A further set's totals are "SET:NAME"."""
         totals: dict[str, float] = {}
         for phase in phases:
             data, cadence = self._sets[phase], self._cadences[phase]
-            count, size = data.testing.samples or len(data), pass_size(data, share, self._train)
+            count = data.testing.samples or len(data)
+            size = pass_size(count, data.testing.batch, share, self._train)
             earlier = cadence.passed(batch - 1) if batch >= self._model.steps else cadence.passed(batch) - 1
             start = max(0, earlier) * count % len(data)
             places = own(count)

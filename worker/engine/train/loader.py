@@ -1,6 +1,7 @@
 """Brings a data set's samples to the layer engine's device: all at once if they fit, or ahead of need."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
@@ -49,10 +50,7 @@ class DeviceLoader(Generic[K]):
             self._resident = Resident(net.device, self._forms, data.read, len(data))
 
     def get(self, key: K, size: int, upcoming: Iterable[K] = ()) -> Samples:
-        """Returns a key's samples.
-
-        `size` is the most that this key or an upcoming one has. No pass may be under way.
-        """
+        """`size` is the most samples that this key or an upcoming one has. No pass may be under way."""
         if self._resident:
             return Samples(self._resident, self._numbers(key))
         if self._staging is None or self._staging.capacity < size:
@@ -61,9 +59,7 @@ class DeviceLoader(Generic[K]):
                 size, self._staging = max(size, self._staging.capacity * 5 // 4), None
                 self._net.forget()
             self._staging = Staging(self._net.device, self._forms, size)
-        return self._prefetcher.get(
-            key, [later for later, _ in zip(upcoming, range(LOOK_AHEAD), strict=False)]
-        )
+        return self._prefetcher.get(key, list(itertools.islice(upcoming, LOOK_AHEAD)))
 
     def _load(self, key: K) -> Samples:
         assert self._staging is not None

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
-import numpy as np
 
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Layout, Plan, Readiness
-from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.model.tensors import Model
 from pscluster.common.node import NodeConfig
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol import messages as m
@@ -77,18 +76,11 @@ class Trainer(Learner):
         self._tests = Evaluation(self._net, sets, spec.train, self._model)
         self._views: dict[int, tuple[Any, list[Any]]] = {}
         local = MODES[spec.sync.mode].has_periods  # There shares count steps, so no trial pass helps.
-        size = min(welcome.share, len(train), spec.train.micro_batch or len(train))
-        timings = (
-            warm_up(
-                self._net,
-                self._batches,
-                size,
-                trial=welcome.trial and not local,
-                accumulate=size < min(welcome.share, len(train)),
-            )
-            if self._model.steps
-            else ()
-        )
+        share, trial = min(welcome.share, len(train)), welcome.trial and not local
+        size = min(share, spec.train.micro_batch or share)
+        timings: tuple[tuple[int, float], ...] = ()
+        if self._model.steps:
+            timings = warm_up(self._net, self._batches, size, trial=trial, accumulate=size < share)
         self._mirror: CudaMirror | None = None
         self._bursts: GraphSteps | None = None
         self._ahead: Ahead | None = None
@@ -112,11 +104,12 @@ class Trainer(Learner):
         self._periods = (
             FlatPeriods(self._model, spec.sync, spec.optimizer, self._arithmetic()) if local else None
         )
+        initial = functools.partial(self._graph.initial_flat, spec.train.seed)
         session.join(
-            m.Ready(self._model, len(train), timings), self._initial, mirror=self._mirror, holder=self._hold
+            m.Ready(self._model, len(train), timings), initial, mirror=self._mirror, holder=self._hold
         )
         if self._table_net:
-            self._table_net.read = lambda keys: session.tables.read(keys)
+            self._table_net.read_with(lambda keys: session.tables.read(keys))
 
     def run(self) -> None:
         """Trains until the session raises `Ended`. At the last step, each new view repeats the test."""
@@ -143,11 +136,8 @@ class Trainer(Learner):
             self._ahead.begun.drop()
             self._ahead = None
         served = not turn.view.solo
-        self._pushes, self._weights, self._gradient = (
-            served and not self._periods,
-            turn.weights,
-            turn.gradient,
-        )
+        self._pushes = served and not self._periods
+        self._weights, self._gradient = turn.weights, turn.gradient
         if served and self._mirror:
             self._mirror.await_weights()
             self._weights, self._gradient = self._mirror.weights, self._mirror.gradient
@@ -183,13 +173,6 @@ class Trainer(Learner):
             self._mirror.drain()
         loss = totals["loss"] / (totals.get("loss count") or totals["samples"])
         return Contribution(int(totals["samples"]), loss, hyper)
-
-    def _initial(self) -> Floats:
-        flat = np.zeros(self._layout.size, np.float32)
-        values = self._graph.initial_values(self._spec.train.seed)
-        for target, value in zip(self._layout.split(flat), values, strict=True):
-            target[...] = value
-        return flat
 
     def _hold(self, member_id: str, model: Model, plan: Plan) -> Solo:
         self._let_go()

@@ -27,9 +27,8 @@ def warm_up(
         own.finish()
         return stop()()
 
-    device.tuning = True
-    timed(size if gpu else 1)  # On a CPU any size loads the kernels, while a GPU has plans for each.
-    device.tuning = False
+    with device.tuning():
+        timed(size if gpu else 1)  # On a CPU any size loads the kernels, while a GPU has plans for each.
     timings: list[tuple[int, float]] = []
     n = 1
     while trial and (len(timings) < 2 or (timings[-1][0] < size and timings[-1][1] < TRIAL_SECONDS)):

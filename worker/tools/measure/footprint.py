@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Layout
-from pscluster.common.optim.rules import RULES, choose_rule
+from pscluster.common.optim.rules import choose_rule
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import MAX_BATCH, JobSpec, TrainSpec
 from pscluster.common.spec.optimizer import OptimizerSpec
@@ -19,9 +19,9 @@ from pscluster.worker.engine.execute.feed import SLOTS
 from pscluster.worker.engine.execute.memory import ALIGNMENT, MemoryPlan
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.graph.stages import Schedule
-from pscluster.worker.engine.layers.conv import Convolution
+from pscluster.worker.engine.layers.conv import Conv
 from pscluster.worker.engine.layers.relu import Relu
-from pscluster.worker.engine.train.evaluation import MIN_PASS
+from pscluster.worker.engine.train import evaluation
 from pscluster.worker.engine.train.loader import stays_on_gpu
 
 CONTEXT_BYTES = 768 << 20
@@ -68,10 +68,10 @@ class Workload:
     def pass_size(self, phase: str) -> int:
         if not self.trains:
             return self.share
-        source, size = self.sources[phase], self.share
-        if phase != TRAIN:
-            size = min(source.batch or max(size, MIN_PASS), source.samples or MAX_BATCH)
-        return min(size, self.train.micro_batch or size)
+        if phase == TRAIN:
+            return min(self.share, self.train.micro_batch or self.share)
+        source = self.sources[phase]
+        return evaluation.pass_size(source.samples or MAX_BATCH, source.batch, self.share, self.train)
 
     def accumulates(self, phase: str) -> bool:
         return phase == TRAIN and self.pass_size(phase) < self.share
@@ -134,10 +134,6 @@ def footprint(work: Workload) -> Footprint:
     return Footprint(parts, layers, CONTEXT_BYTES if work.gpu else PROCESS_BYTES)
 
 
-def state_rows(optimizer: OptimizerSpec) -> int:
-    return len(RULES[choose_rule(optimizer.type, optimizer.options()).name].state)
-
-
 def _copies(work: Workload) -> dict[str, list[int]]:
     """Returns the sizes of the arrays that are as long as the model, by purpose."""
     size = 4 * Layout(work.graph.tensors).size
@@ -152,7 +148,7 @@ def _copies(work: Workload) -> dict[str, list[int]]:
     if not work.servers or MODES[work.sync.mode].has_periods:
         weights.append(size)
         gradients.append(size)
-        state.append(size * state_rows(work.optimizer))
+        state.append(size * len(choose_rule(work.optimizer.type, work.optimizer.options()).state))
     return {"weights": weights, "gradients": gradients, "optimizer": state}
 
 
@@ -183,7 +179,7 @@ def _cpu_scratch(work: Workload, schedules: Mapping[str, Schedule]) -> int:
             layer = stage.layer
             if stage.goes_back and (stage.relu or isinstance(layer, Relu)):
                 need("mask", n * math.prod(layer.output_shape))
-            if isinstance(layer, Convolution):
+            if isinstance(layer, Conv):
                 weight = layer.tensors[0].spec
                 image = layer.input_shapes[0] if layer.options.type == "deconv" else layer.output_shape
                 positions, patch = math.prod(image[1:]), layer.options.groups * math.prod(weight.shape[1:])

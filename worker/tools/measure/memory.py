@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from pscluster.common.errors import InputError
 from pscluster.worker.engine.base.shapes import Shape
@@ -18,18 +18,8 @@ from pscluster.worker.tools.terminal import size, table
 _PARTS = {"optimizer": "optimiser state", "rounding": "allocator rounding"}
 
 
-class LayerOutputs(NamedTuple):
-    """A layer's outputs as Caffe counts them, each with its batch."""
-
-    name: str
-    shapes: list[Shape]
-
-
-def tops_of(phase: Phase, n: int, *, training: bool) -> list[LayerOutputs]:
-    """Returns each layer's outputs as Caffe would count them.
-
-    There, a value with several readers is copied for each.
-    """
+def tops_of(phase: Phase, n: int, *, training: bool) -> list[tuple[str, list[Shape]]]:
+    """Returns each layer's outputs as Caffe counts them: a value with several readers is copied for each."""
     if training and phase.losses:  # Training does not run the metrics.
         phase = Phase(phase.inputs, phase.leading_to([loss.name for loss in phase.losses]))
     readers = Counter(source for node in phase.nodes for source in node.inputs)
@@ -37,9 +27,9 @@ def tops_of(phase: Phase, n: int, *, training: bool) -> list[LayerOutputs]:
     rows = []
     for name, shape in phase.shapes.items():
         batch = () if name in scores else (n,) if shape == (1,) and name in phase.inputs else (n, *shape)
-        rows.append(LayerOutputs(name, [batch]))
+        rows.append((name, [batch]))
         if readers[name] > 1:
-            rows.append(LayerOutputs(f"{name}_split", [batch] * readers[name]))
+            rows.append((f"{name}_split", [batch] * readers[name]))
     return rows
 
 
@@ -56,17 +46,10 @@ def parse_size(text: str) -> int:
 def report(
     opened: OpenedModel, graph: Graph, work: Workload, place: ChosenDevice, room: int, *, measure: bool
 ) -> dict[str, Any]:
-    """Returns the figures that `--json` prints.
-
-    `graph` is the model as it was written, whereas the workload's may have a loss added.
-    """
+    """Returns what `--json` prints. `graph` is the model as written; the workload's may have a loss added."""
     phase = next(iter(work.sources))
     need, n = footprint(work), work.pass_size(phase)
-    tops = (
-        [row[:2] for row in opened.job.tops(phase, n)]
-        if opened.job.tops
-        else tops_of(graph.phases[phase], n, training=work.trains)
-    )
+    tops = [row[:2] for row in opened.job.tops(phase, n)] if opened.job.tops else []
     owners: dict[int, str] = {}
     for node in (node for own in (phase, *graph.phases) for node in graph.phases[own].nodes):
         owners.update({index: node.layer.name for index in node.tensors if index not in owners})
@@ -81,7 +64,7 @@ def report(
             "parameters": parameters[name],
             "buffer_bytes": need.layers.get(name, 0),
         }
-        for name, shapes in tops
+        for name, shapes in tops or tops_of(graph.phases[phase], n, training=work.trains)
     ]
     found = {
         "phase": phase,

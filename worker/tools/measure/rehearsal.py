@@ -47,9 +47,8 @@ class MadeUpData:
         for name, array in out.items():
             flat, count = array.reshape(-1), min(array.size, _DRAWN_VALUES)
             if name in self._classes or array.dtype.kind != "f":
-                drawn: Any = random.integers(
-                    0, self._classes.get(name, 256 if array.itemsize == 1 else 2), count
-                )
+                high = self._classes.get(name, 256 if array.itemsize == 1 else 2)
+                drawn: Any = random.integers(0, high, count)
             else:
                 drawn = random.random(count, np.float32)
             for start in range(0, flat.size, count):
@@ -188,10 +187,7 @@ def measure(work: Workload, name: str, threads: int, free: int = 0) -> Measured:
 
 
 def _twice(rehearsal: Rehearsal) -> Rehearsal:
-    """Runs each phase twice.
-
-    A later phase may outgrow the block, and the first then runs in the larger one.
-    """
+    """A later phase may outgrow the block, so the first must run again in the larger one."""
     for _ in range(2):
         rehearsal.run_each_phase()
     return rehearsal

@@ -31,9 +31,8 @@ class Stopwatch:
     def __init__(self, rehearsal: Rehearsal, phase: str) -> None:
         self._rehearsal, self._phase, self._device = rehearsal, phase, rehearsal.device
         self._samples = rehearsal.held(phase, rehearsal.work.pass_size(phase))
-        self._device.tuning = True
-        self._program = rehearsal.run(phase, self._samples)
-        self._device.tuning = False
+        with self._device.tuning():
+            self._program = rehearsal.run(phase, self._samples)
         totals = rehearsal.net.take_totals(phase)
         self.loss = totals.get("loss", 0.0) / (totals.get("loss count") or len(self._samples.rows))
         self._control = tuple(self._device.to_host(value) for value in self._program.control.fields.values())
@@ -48,10 +47,7 @@ class Stopwatch:
         self._round()
 
     def _round(self) -> list[float]:
-        """Returns each operation's seconds.
-
-        They run in their order, since later ones reuse earlier ones' memory.
-        """
+        """Returns each operation's seconds. They must run in order, since they reuse each other's memory."""
         for _ in self._segments[0].ops:  # The first operation fetches the control values.
             self._program.control.send(self._control)
         readings = []

@@ -13,7 +13,7 @@ import msgspec
 from pscluster.common.trace import PREFIX, Report, Span
 
 
-@dataclass
+@dataclass(frozen=True)
 class TracedMember:
     host: str
     spans: list[Span] = field(default_factory=list)
@@ -21,19 +21,15 @@ class TracedMember:
 
 
 def read_members(logs: Path) -> dict[str, TracedMember]:
-    """Returns the members that have begun to trace, by name.
-
-    A line that is still being written is passed over.
-    """
+    """Returns the members that have begun to trace, by name. A half-written line is passed over."""
     members: dict[str, TracedMember] = {}
     for path in sorted(logs.glob("*.log")):
         for line in path.read_bytes().splitlines():
             if report := line.partition(PREFIX.encode())[2]:
                 with contextlib.suppress(msgspec.DecodeError):
                     host, spans, last = msgspec.structs.astuple(msgspec.json.decode(report, type=Report))
-                    member = members.setdefault(path.stem, TracedMember(host))
-                    member.spans += spans
-                    member.complete = last
+                    before = members.get(path.stem, TracedMember(host))
+                    members[path.stem] = TracedMember(before.host, [*before.spans, *spans], last)
     return members
 
 
@@ -79,10 +75,7 @@ def clock_offsets(members: Mapping[str, TracedMember]) -> dict[str, tuple[float,
 
 
 def chrome_trace(members: Mapping[str, TracedMember]) -> dict[str, Any]:
-    """Returns a trace with a process for each member and an arrow for each message.
-
-    Every member must have a span.
-    """
+    """Returns a trace with a process for each member, which must have a span, and an arrow a message."""
     offsets = clock_offsets(members)
     starts = {name: min(span.start for span in member.spans) for name, member in members.items()}
     zero = min(starts[name] - offsets[m.host][0] for name, m in members.items() if m.host in offsets)

@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from pscluster.common.errors import InputError
 from pscluster.common.spec.validate import suggest
 from pscluster.worker.data.one_set import glance
-from pscluster.worker.data.samples.form import DATA, TRAIN, Form
+from pscluster.worker.data.samples.form import DATA, TRAIN
 from pscluster.worker.engine.base.shapes import describe
 from pscluster.worker.engine.graph.build import Graph, build_graph
 from pscluster.worker.tools.measure.footprint import SetSize, Workload, share_of
@@ -56,13 +54,8 @@ def sources_and_graph(opened: OpenedModel, *, quiet: bool = False) -> tuple[dict
         opened.tell(f"going on without the data: {lack.partition('; ')[0]}")
     for phase in opened.sets or [TRAIN]:
         batch = data.sources[phase].batch if data and phase in data.sources else None
-        sources[phase] = (found.get(phase) or _streamed(graph, phase))._replace(batch=batch)
+        sources[phase] = found.get(phase, SetSize(graph.phases[phase].plain_forms()))._replace(batch=batch)
     return sources, graph
-
-
-def _streamed(graph: Graph, phase: str) -> SetSize:
-    inputs = graph.phases[phase].inputs.items()
-    return SetSize({k: Form(shape, np.int64 if whole else np.float32) for k, (shape, whole) in inputs})
 
 
 def choose_phase(graph: Graph, given: str) -> str:
@@ -93,7 +86,7 @@ def workload(
             train = train.model_copy(update={"micro_batch": None})
     settings = train, spec.optimizer, spec.sync, gpu
     if phase != TRAIN:
-        source = sources.get(phase) or _streamed(graph, phase)
+        source = sources.get(phase) or SetSize(graph.phases[phase].plain_forms())
         share = batch or opened.usual_batch(phase)
         outputs = () if graph.phases[phase].scores else graph.outputs
         return Workload(graph, {phase: source}, *settings, share, outputs=outputs)

@@ -199,10 +199,7 @@ def _stored_shape(info: DataInfo | None) -> tuple[int, ...]:
 def _decoding(
     like: SourceSpec, shape: tuple[int, ...], mean_shape: tuple[int, ...], info: DataInfo | None
 ) -> Decoding:
-    """Returns how to decode images.
-
-    They get the size that the job's test images had before their crop, if that is known.
-    """
+    """Gives images the size that the job's test images had before their crop, if that is known."""
     uncropped = info and info.tables.get(TEST, info.tables[TRAIN]).varied
     shapes = (tuple(like.shape or ()), _stored_shape(info), mean_shape, shape)
     stored = next(((1, *own)[-3:] for own in shapes if len(own) in (2, 3) and math.prod(own[-2:]) > 1), ())
@@ -223,12 +220,8 @@ def _fitted(
     """Takes a lone sample as a set of one, and gives flat samples their shape. It may change `table`."""
     field = table.fields[DATA]
     # A net that comes without its data's keys, and with a larger mean, was trained on crops.
-    if (
-        not source.crop
-        and len(shape) == len(mean_shape) == 3
-        and min(mean_shape[1:]) > 1
-        and mean_shape[1:] != shape[1:]
-    ):
+    larger = len(shape) == len(mean_shape) == 3 and min(mean_shape[1:]) > 1 and mean_shape[1:] != shape[1:]
+    if larger and not source.crop:
         source = source.model_copy(update={"crop": list(shape[1:])})
     stored = tuple(source.shape or (shape if not source.crop else mean_shape if len(mean_shape) == 3 else ()))
     if stored and isinstance(field, ArrayField) and _is_one_sample(field.values.shape, stored):
@@ -285,7 +278,5 @@ def _without_labels(path: Path, known: Known, size: int, source: SourceSpec, lay
         "columns": list(known.columns) if by_name else moved(source.columns) or None,
         "ignore": [c for c in unused if isinstance(c, int) or c.casefold() in header],
     }
-    return source.model_copy(
-        update=update
-        | {key: {name: moved(own) for name, own in group.items()} for key, group in groups.items()}
-    )
+    update |= {key: {name: moved(own) for name, own in group.items()} for key, group in groups.items()}
+    return source.model_copy(update=update)

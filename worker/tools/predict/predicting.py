@@ -28,8 +28,7 @@ from pscluster.worker.tools.opened_model import OpenedModel
 from pscluster.worker.tools.output_file import check_spared, replacing
 from pscluster.worker.tools.predict import outputs
 from pscluster.worker.tools.predict.inputs import open_inputs
-from pscluster.worker.tools.predict.scorer import BatchResult, Data, Task
-from pscluster.worker.tools.predict.task import make_task
+from pscluster.worker.tools.predict.scorer import BatchResult, Data, Task, make_task
 
 TOP = 5
 MAX_LABELS_BYTES = 16 << 20
@@ -113,10 +112,7 @@ def _gives_probabilities(graph: Graph, layer: str) -> bool:
 
 
 def _sheet(graph: Graph, layer: str, options: PredictOptions, names: Sequence[str]) -> outputs.Sheet:
-    """Describes the layer's rows.
-
-    They score classes if a classifier's loss, a softmax or an option says so.
-    """
+    """Describes the layer's rows, which score classes if a loss, a softmax or an option says so."""
     shape, squash = graph.phases[TEST].shapes[layer], _squash(graph, layer, options._replace(softmax=False))
     size, classifies = math.prod(shape), squash not in (None, outputs.sigmoid)
     if (options.top or options.labels) and (size != max(shape) or size == 1):
@@ -128,11 +124,9 @@ def _sheet(graph: Graph, layer: str, options: PredictOptions, names: Sequence[st
         classifies or _gives_probabilities(graph, layer) or options.top or options.labels
     ):
         return outputs.Sheet(layer, shape, 0)
-    classes = (
-        read_labels(options.labels, size)
-        if options.labels
-        else [*names[:size], *map(str, range(len(names), size))]
-    )
+    classes = [*names[:size], *map(str, range(len(names), size))]
+    if options.labels:
+        classes = read_labels(options.labels, size)
     top = options.top or (None if options.output else TOP)
     return outputs.Sheet(
         layer, shape, 0, (), classes, None if options.softmax else squash, top and min(top, size)
@@ -178,9 +172,8 @@ def _graph(opened: OpenedModel, info: DataInfo | None, first: Path) -> Graph:
     except InputError as error:
         if error.key != ("data",) or first.suffix != ".npy":
             raise
-    (form,) = glance(
-        DataSpec.model_validate({"train": {"inputs": str(first.absolute())}}), TRAIN
-    ).forms.values()
+    data = DataSpec.model_validate({"train": {"inputs": str(first.absolute())}})
+    (form,) = glance(data, TRAIN).forms.values()
     return build_graph(opened.model, form.input.shape)
 
 
@@ -212,21 +205,17 @@ def predict(opened: OpenedModel, options: PredictOptions, score: ScoreSamples) -
         raise InputError(
             f"--color is for image files, and the net gets {options.inputs[0]} as it is; drop it"
         )
-    sheet = _sheet(graph, layer, options, class_names(spec, info) if spec else ())._replace(
-        count=len(data), inputs=names
-    )
-    task = make_task(
-        opened, graph, data.forms, TEST, (layer,), min(len(data), options.batch or opened.usual_batch(TEST))
-    )
+    sheet = _sheet(graph, layer, options, class_names(spec, info) if spec else ())
+    sheet = sheet._replace(count=len(data), inputs=names)
+    batch = min(len(data), options.batch or opened.usual_batch(TEST))
+    task = make_task(opened.spec, graph, data.forms, TEST, (layer,), batch)
     with (
         replacing(options.output) if options.output else contextlib.nullcontext() as part,
         score(task, data, len(data)) as answers,
     ):
         batches = (answer.outputs[layer] for answer in answers)
         outputs.write(part, suffix, sheet, map(squash, batches) if squash else batches)
+    if not options.output:
+        return None
     shape = [len(data), *sheet.shape]
-    return (
-        {"output": str(options.output), "layer": layer, "samples": len(data), "shape": shape}
-        if options.output
-        else None
-    )
+    return {"output": str(options.output), "layer": layer, "samples": len(data), "shape": shape}

@@ -1,5 +1,6 @@
 """Runs a trained net on batches of samples, for its outputs or for its scores."""
 
+import math
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Floats
+from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.model import ModelSpec
 from pscluster.worker.data.samples.form import Form
 from pscluster.worker.engine.base.device import Device
@@ -16,7 +18,9 @@ from pscluster.worker.engine.execute.feed import Read, Samples, Staging
 from pscluster.worker.engine.execute.net import Net
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.graph.sharded import tables_of
-from pscluster.worker.engine.graph.stages import Precision
+from pscluster.worker.engine.graph.stages import Precision, Schedule
+
+MAX_BATCH_BYTES = 1 << 30
 
 
 class Data(Protocol):
@@ -45,15 +49,23 @@ class Task(NamedTuple):
     precision: Precision
 
     def batches(self, count: int) -> Sequence[int]:
-        """Returns the first sample of each batch.
-
-        Batches do not depend on the workers, so neither does any result.
-        """
+        """Returns each batch's first sample. These do not depend on the workers, so no result does."""
         return range(0, count, self.batch)
 
     def rows(self, first: int, count: int, data: Data) -> NDArray[np.int64]:
         """Returns the rows of the batch that starts at `first`. Beyond the set's end they wrap around."""
         return np.arange(first, min(first + self.batch, count)) % len(data)
+
+
+def make_task(
+    job: JobSpec, graph: Graph, forms: Mapping[str, Form], phase: str, outputs: tuple[str, ...], batch: int
+) -> Task:
+    assert job.model
+    schedule = Schedule(graph, phase, gpu=False, precision="fp32", outputs=outputs)
+    forms = {name: forms[name] for name in schedule.loads}
+    values = sum(math.prod(graph.phases[phase].shapes[name]) for name in outputs)
+    batch = max(1, min(batch, MAX_BATCH_BYTES // max(4 * values, sum(f.nbytes for f in forms.values()))))
+    return Task(job.model, graph, forms, phase, outputs, batch, job.train.seed, job.train.precision or "fp32")
 
 
 class BatchResult(NamedTuple):

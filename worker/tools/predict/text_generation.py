@@ -5,9 +5,9 @@ import itertools
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,7 @@ from pscluster.worker.engine.base.shapes import describe
 from pscluster.worker.tools.opened_model import OpenedModel
 from pscluster.worker.tools.output_file import check_spared, replacing
 from pscluster.worker.tools.predict.predicting import logits_layer
-from pscluster.worker.tools.predict.sampling import sample
-from pscluster.worker.tools.predict.scorer import Scorer, Task
-from pscluster.worker.tools.predict.task import make_task
+from pscluster.worker.tools.predict.scorer import Scorer, Task, make_task
 from pscluster.worker.tools.terminal import plain
 
 LENGTH = 500
@@ -70,19 +68,15 @@ def write_text(
         raise InputError(
             f"--prompt has {', '.join(map(repr, unknown[:10]))}, which the training text lacks; remove it"
         )
-    task = make_task(opened, graph, {DATA: Form((window,), np.int64)}, TEST, (layer,), 1)
+    task = make_task(opened.spec, graph, {DATA: Form((window,), np.int64)}, TEST, (layer,), 1)
     scorer = open_scorer(task, opened.trained(graph, TEST, [layer]))
     start = [numbers[character] for character in symbols] or [numbers.get("\n", 0)]
     seed = opened.spec.train.seed if options.seed is None else options.seed
     drawn = sample(scorer, task, start, len(vocabulary), temperature, seed)
-    characters = (
-        vocabulary[n] for n in itertools.islice(drawn, LENGTH if options.length is None else options.length)
-    )
-    pieces = itertools.chain(symbols, characters)
+    length = LENGTH if options.length is None else options.length
+    pieces: Iterator[str] = itertools.chain(symbols, (vocabulary[n] for n in itertools.islice(drawn, length)))
     if encoding:
-        pieces = itertools.chain(
-            codecs.iterdecode((piece.encode(encoding) for piece in pieces), "utf-8", "replace")
-        )
+        pieces = codecs.iterdecode((piece.encode(encoding) for piece in pieces), "utf-8", "replace")
     if not (options.output or options.as_json):
         for piece in pieces:
             print(plain(piece), end="", flush=sys.stdout.isatty())
@@ -91,8 +85,30 @@ def write_text(
     if options.output:
         with replacing(options.output) as part:
             part.write_text(text, encoding="utf-8")
-    print(
-        json.dumps({"prompt": prompt, "seed": seed, "text": text})
-        if options.as_json
-        else f"wrote {options.output}"
-    )
+    found = {"prompt": prompt, "seed": seed, "text": text}
+    print(json.dumps(found) if options.as_json else f"wrote {options.output}")
+
+
+def sample(
+    scorer: Scorer, task: Task, prompt: Sequence[int], choices: int, temperature: float, seed: int
+) -> Iterator[int]:
+    """Yields the characters that follow `prompt`, without end. At temperature 0 each is the likeliest.
+
+    The net sees the last window of the text, from a zero state, just as in training. Its output must hold
+    each step's logits, and must not look at later steps.
+    """
+    (form,) = task.forms.values()
+    window, random = form.stored[0], np.random.default_rng(seed)
+    text = list(prompt[-window:])
+
+    def read(_: object, out: Mapping[str, Any]) -> None:
+        for array in out.values():
+            array[0] = text + [0] * (window - len(text))
+
+    while True:
+        (steps,) = scorer.run(scorer.stage(read, np.arange(1)), 0).outputs.values()
+        logits = steps[0, len(text) - 1, :choices].astype(np.float64)
+        if temperature:  # The largest of the logits plus Gumbel noise is a draw from their softmax.
+            logits += temperature * random.gumbel(size=choices)
+        text = [*text, int(logits.argmax())][-window:]
+        yield text[-1]

@@ -88,7 +88,7 @@ INLINE bool comes_last(unsigned* counter, unsigned blocks) {
     return last;
 }
 
-// The same hash as in seeds.py.
+// The same hash as in common/splitmix.py.
 INLINE Bits hash(Bits key, Bits counter) {
     Bits bits = key + counter * 0x9E3779B97F4A7C15ull;
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ull;
