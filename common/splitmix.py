@@ -1,4 +1,4 @@
-"""SplitMix64 (Steele, Lea and Flood, 2014): the hash of tables and of random layers.
+"""SplitMix64 (Steele, Lea and Flood, 2014): the hash of tables, random layers and the order of samples.
 
 Stored tables depend on it, and worker/engine/cuda/kernels/common.cuh computes the same on a GPU.
 """

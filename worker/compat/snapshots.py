@@ -22,10 +22,10 @@ from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.checkpoint_format import STATE, WEIGHTS, list_checkpoints
 from pscluster.common.stored.checkpoint_writer import CheckpointWriter, NotFinite
-from pscluster.common.stored.runfolder import RunFolder, append_line, set_aside
+from pscluster.common.stored.runfolder import RunFolder, append_line, set_aside, write_whole
 from pscluster.worker.engine.base.shapes import describe
 from pscluster.worker.engine.graph.build import Graph
-from pscluster.worker.engine.graph.caffe_weights import holders, write_caffemodel, write_whole
+from pscluster.worker.engine.graph.caffe_weights import holders, write_caffemodel
 from pscluster.worker.proto import caffemodel, singa
 from pscluster.worker.proto.binary import Malformed
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import DataSpec, SourceSpec, set_key
+from pscluster.common.splitmix import mix
 from pscluster.worker.data.fetch.gather import in_parts
 from pscluster.worker.data.fetch.pages import expect_random_reads
 from pscluster.worker.data.inspect import DataInfo, TableInfo, describe
@@ -17,7 +18,6 @@ from pscluster.worker.data.samples.form import DATA, TEST, TRAIN, Form
 from pscluster.worker.data.samples.holdout import Holdout
 from pscluster.worker.data.samples.table import ArrayField, Field, Numbers, SampleTable
 from pscluster.worker.data.sources import read_tables
-from pscluster.worker.training.sample_order import mix
 
 Side = tuple[int, Callable[[Numbers], Numbers]]
 """One side of a holdout: its length, and what turns its numbers into the table's rows."""

@@ -9,24 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pscluster.common.splitmix import GOLDEN, MIX_1, MIX_2, mix
+
 Words = NDArray[Any]  # uint64, which NumPy's type stubs lose in arithmetic with Python's integers
 
 _MASK = 2**64 - 1
-_GOLDEN = 0x9E3779B97F4A7C15
-_MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+_GOLDEN, _MULTIPLIERS = int(GOLDEN), (int(MIX_1), int(MIX_2))
 
 # Up to this size an epoch is shuffled whole, by sorting hashes. Above it, a Feistel network finds the
 # sample at any position, with no table.
 _SORT_LIMIT = 1 << 16
 _ROUNDS = 8
 _BLOCK = 1 << 13  # positions computed at once, to spread the cost of NumPy's calls
-
-
-def mix(values: Words) -> Words:
-    """SplitMix64's finaliser (Steele, Lea and Flood, 2014). It is one-to-one, so hashes never tie."""
-    values = (values ^ (values >> 30)) * _MULTIPLIERS[0]
-    values = (values ^ (values >> 27)) * _MULTIPLIERS[1]
-    return values ^ (values >> 31)
 
 
 def derive(key: int, number: int) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.errors import InputError
-from pscluster.worker.training.sample_order import mix
+from pscluster.common.splitmix import mix
 
 _SEED = 0x686F6C646F7574  # fixed, so that jobs with different seeds are tested on the same rows
 

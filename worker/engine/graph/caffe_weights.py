@@ -1,6 +1,5 @@
 """A graph's tensors as the blobs of Caffe's layers, for reading and writing a .caffemodel."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats
+from pscluster.common.stored.runfolder import write_whole
 from pscluster.worker.engine.base.shapes import Shape, describe
 from pscluster.worker.engine.graph.phases import Node, Structure
 from pscluster.worker.proto import caffemodel
@@ -136,14 +136,3 @@ def write_caffemodel(
             yield caffemodel.Saved(holder.name, holder.type, holder.bottoms, blobs)
 
     write_whole(path, lambda part: caffemodel.write_weights(part, name, layers(), hdf5=path.suffix == ".h5"))
-
-
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    part = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        write(part)
-        with part.open("rb") as file:
-            os.fsync(file.fileno())
-        part.replace(path)
-    finally:
-        part.unlink(missing_ok=True)

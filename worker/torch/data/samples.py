@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
+from pscluster.common.splitmix import mix
 from pscluster.worker.torch.data.generators import RandomSource, find_generators
-from pscluster.worker.training.sample_order import derive, mix
+from pscluster.worker.training.sample_order import derive
 
 
 class PassKey(NamedTuple):
