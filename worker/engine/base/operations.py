@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from pscluster.worker.data.samples.form import Form
 from pscluster.worker.engine.base.packing import ConvPacking
-from pscluster.worker.engine.base.shapes import Array, Normalization, Window
+from pscluster.worker.engine.base.shapes import Array, Normalization, Window2d
 
 ConvResult = Literal["y", "x", "filters"]
 """Which of a convolution's arrays a pass writes: y in forward, or the gradient that has that one's shape."""
@@ -21,7 +21,7 @@ class ConvPass(NamedTuple):
     """One of a convolution's three passes. It writes the array that `result` names, and reads the others."""
 
     result: ConvResult
-    window: Window
+    window: Window2d
     x: Array
     filters: Array
     y: Array
@@ -97,18 +97,18 @@ class Operations(Protocol):
 
     def convolve(self, conv: ConvPass) -> None: ...
 
-    def max_pool(self, window: Window, x: Array, y: Array, winners: Array) -> None:
+    def max_pool(self, window: Window2d, x: Array, y: Array, winners: Array) -> None:
         """Takes each window's maximum, and a NaN wins.
 
         `winners`, shaped as `y`, notes the first maximum's place in the device's own way.
         """
 
-    def max_pool_gradient(self, window: Window, dy: Array, winners: Array, dx: Array) -> None: ...
+    def max_pool_gradient(self, window: Window2d, dy: Array, winners: Array, dx: Array) -> None: ...
 
-    def average_pool(self, window: Window, count_padding: bool, x: Array, y: Array) -> None:
+    def average_pool(self, window: Window2d, count_padding: bool, x: Array, y: Array) -> None:
         """Takes each window's mean. The part of a window that hangs beyond the padding never counts."""
 
-    def average_pool_gradient(self, window: Window, count_padding: bool, dy: Array, dx: Array) -> None: ...
+    def average_pool_gradient(self, window: Window2d, count_padding: bool, dy: Array, dx: Array) -> None: ...
 
     def lrn(self, terms: Normalization, x: Array, y: Array) -> None: ...
 

@@ -5,7 +5,7 @@ Blocks of pixels are unfolded into the channels of one pixel, and the filters ar
 
 from typing import NamedTuple
 
-from pscluster.worker.engine.base.shapes import Shape, Window
+from pscluster.worker.engine.base.shapes import Shape, Window2d
 
 ALIGNMENT = 8
 """Tensor cores read channels in whole 16-byte words."""
@@ -18,7 +18,7 @@ SMALL_SAMPLE = 1 << 16
 class ConvPacking(NamedTuple):
     """How one convolution's pixels are unfolded and its filters packed."""
 
-    window: Window
+    window: Window2d
     """The layer's own window."""
     depth: int
     """The channels that one filter reads."""
@@ -35,11 +35,11 @@ class ConvPacking(NamedTuple):
         return -(-values // ALIGNMENT) * ALIGNMENT if self.unfolds else values
 
     @property
-    def packed_window(self) -> Window:
+    def packed_window(self) -> Window2d:
         """Returns how the packed filters move over the unfolded image."""
         if not self.unfolds:
             return self.window
-        return Window(-(-self.window.height // self.block[0]), -(-self.window.width // self.block[1]))
+        return Window2d(-(-self.window.height // self.block[0]), -(-self.window.width // self.block[1]))
 
     def filters_shape(self, filters: int) -> Shape:
         return (filters, *self.packed_window[:2], self.channels)
@@ -49,7 +49,7 @@ class ConvPacking(NamedTuple):
         return (n, positions[0] + height - 1, positions[1] + width - 1, self.channels)
 
 
-def choose_packing(window: Window, channels: int, groups: int, positions: int) -> ConvPacking:
+def choose_packing(window: Window2d, channels: int, groups: int, positions: int) -> ConvPacking:
     """Chooses for a GPU. A block is one stride, or the whole kernel, which leaves a matrix product."""
     plain = ConvPacking(window, channels // groups)
     height, width, stride_y, stride_x = window[:4]

@@ -46,7 +46,7 @@ def describe(shape: Shape) -> str:
     return "[" + ", ".join(map(str, shape)) + "]"
 
 
-class Window(NamedTuple):
+class Window2d(NamedTuple):
     """How a convolution's or a pool's window moves over an image."""
 
     height: int

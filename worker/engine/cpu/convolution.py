@@ -9,7 +9,7 @@ import numpy as np
 
 from pscluster.worker.engine.base.operations import ConvPass, Finish
 from pscluster.worker.engine.base.packing import ConvPacking
-from pscluster.worker.engine.base.shapes import Array, Shape, Window
+from pscluster.worker.engine.base.shapes import Array, Shape, Window2d
 
 PATCH_VALUES = 1 << 17
 """A convolution unrolls about this many values at a time, so that its patches stay in the cache."""
@@ -60,7 +60,7 @@ class CpuConvolution:
         else:
             self._filter_gradient(conv.window, *conv.arrays)
 
-    def _forward(self, window: Window, x: Array, filters: Array, y: Array, finish: Finish) -> None:
+    def _forward(self, window: Window2d, x: Array, filters: Array, y: Array, finish: Finish) -> None:
         matrices = _filter_matrices(filters, x).mT
         for part, patches in self._parts(x, filters, y):
             np.matmul(self._gather(window, x[part], patches), matrices, out=_by_group(y[part], len(patches)))
@@ -68,14 +68,14 @@ class CpuConvolution:
                 bias = np.zeros(len(filters), np.float32) if finish.bias is None else finish.bias
                 self._kernels.finish_rows(y[part], bias, finish.relu)
 
-    def _input_gradient(self, window: Window, dx: Array, filters: Array, dy: Array) -> None:
+    def _input_gradient(self, window: Window2d, dx: Array, filters: Array, dy: Array) -> None:
         matrices = _filter_matrices(filters, dx)
         for part, patches in self._parts(dx, filters, dy):
             np.matmul(_by_group(dy[part], len(patches)), matrices, out=_rows(patches))
             dx[part] = 0
             self._kernels.move_patches(tuple(window), dx[part], patches, True)
 
-    def _filter_gradient(self, window: Window, x: Array, dfilters: Array, dy: Array) -> None:
+    def _filter_gradient(self, window: Window2d, x: Array, dfilters: Array, dy: Array) -> None:
         total = _filter_matrices(dfilters, x)
         term = self._scratch("term", total.shape)
         total.fill(0)
@@ -83,7 +83,7 @@ class CpuConvolution:
             rows = self._gather(window, x[part], patches)
             total += np.matmul(_by_group(dy[part], len(patches)).mT, rows, out=term)
 
-    def _gather(self, window: Window, x: Array, patches: Array) -> Array:
+    def _gather(self, window: Window2d, x: Array, patches: Array) -> Array:
         """Returns the patches of `x` as `_rows` does.
 
         One channel's patches have runs too short to copy well, so they are laid out across.

@@ -1,7 +1,7 @@
 """Loops over [n, H, W, C] images. Each is compiled, or read from the cache, when it is first called.
 
 Inner loops index flat arrays with unsigned numbers: a signed index may be negative, and Numba's
-check for that keeps a loop from being vectorised. Windows arrive as plain tuples of `Window`'s fields.
+check for that keeps a loop from being vectorised. Windows arrive as plain tuples of `Window2d`'s fields.
 """
 
 from typing import Literal

@@ -5,7 +5,7 @@ import numpy as np
 from pscluster.worker.data.samples.form import Form
 from pscluster.worker.engine.base import seeds
 from pscluster.worker.engine.base.operations import GruArrays, Labelled
-from pscluster.worker.engine.base.shapes import Array, Normalization, Window, logical
+from pscluster.worker.engine.base.shapes import Array, Normalization, Window2d, logical
 from pscluster.worker.engine.cpu.convolution import CpuConvolution
 
 SUM_ROWS = 1024
@@ -49,18 +49,18 @@ class CpuOperations(CpuConvolution):
         if dbias is not None:
             self.column_sums(dx, dbias)
 
-    def max_pool(self, window: Window, x: Array, y: Array, winners: Array) -> None:
+    def max_pool(self, window: Window2d, x: Array, y: Array, winners: Array) -> None:
         self._kernels.max_pool(window[:6], x, y, winners)
 
-    def max_pool_gradient(self, window: Window, dy: Array, winners: Array, dx: Array) -> None:
+    def max_pool_gradient(self, window: Window2d, dy: Array, winners: Array, dx: Array) -> None:
         dx.fill(0)
         self._kernels.max_pool_gradient(dy, winners, dx)
 
-    def average_pool(self, window: Window, count_padding: bool, x: Array, y: Array) -> None:
+    def average_pool(self, window: Window2d, count_padding: bool, x: Array, y: Array) -> None:
         y.fill(0)
         self._kernels.average_pool(window[:6], count_padding, x, y, False)
 
-    def average_pool_gradient(self, window: Window, count_padding: bool, dy: Array, dx: Array) -> None:
+    def average_pool_gradient(self, window: Window2d, count_padding: bool, dy: Array, dx: Array) -> None:
         dx.fill(0)
         self._kernels.average_pool(window[:6], count_padding, dx, dy, True)
 

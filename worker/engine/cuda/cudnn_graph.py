@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from pscluster.worker.engine.base.operations import ConvResult
-from pscluster.worker.engine.base.shapes import Shape, Window
+from pscluster.worker.engine.base.shapes import Shape, Window2d
 from pscluster.worker.engine.cuda.lanes import CudaLane
 from pscluster.worker.engine.cuda.libraries import import_cudnn
 
@@ -25,7 +25,7 @@ _BARRED = (
 
 class Problem(NamedTuple):
     result: ConvResult
-    window: Window
+    window: Window2d
     shapes: tuple[Shape, ...]
     """The shapes of x, the filters and y."""
     itemsize: int
@@ -40,7 +40,7 @@ class Problem(NamedTuple):
 
     @property
     def is_matrix_product(self) -> bool:
-        return self.window == Window(1, 1) and self.groups == 1
+        return self.window == Window2d(1, 1) and self.groups == 1
 
 
 def describe(lane: CudaLane, problem: Problem, parts: int, fused: bool) -> Any:

@@ -14,7 +14,7 @@ from pscluster.worker.data.samples.form import Form
 from pscluster.worker.engine.base.operations import ConvPass, Finish, GruArrays, Labelled
 from pscluster.worker.engine.base.packing import ConvPacking
 from pscluster.worker.engine.base.seeds import dropout_threshold
-from pscluster.worker.engine.base.shapes import Array, Normalization, Window, is_reordered
+from pscluster.worker.engine.base.shapes import Array, Normalization, Window2d, is_reordered
 from pscluster.worker.engine.cuda.compiler import BLOCK, WARP, Kernels, kernels, pack_width
 from pscluster.worker.engine.cuda.convolution import Convolutions
 from pscluster.worker.engine.cuda.lanes import SUM_BLOCKS, CudaLane
@@ -134,19 +134,19 @@ class CudaOperations(ABC):
     def convolve(self, conv: ConvPass) -> None:
         self._convolutions.run(self._lane, conv)
 
-    def max_pool(self, window: Window, x: Array, y: Array, winners: Array) -> None:
+    def max_pool(self, window: Window2d, x: Array, y: Array, winners: Array) -> None:
         own, width = _pooling(window, True, x, y, winners.dtype)
         own.each("max_pool", y.size // width, x, y, winners)
 
-    def max_pool_gradient(self, window: Window, dy: Array, winners: Array, dx: Array) -> None:
+    def max_pool_gradient(self, window: Window2d, dy: Array, winners: Array, dx: Array) -> None:
         own, width = _pooling(window, True, dx, dy, winners.dtype)
         own.each("max_pool_gradient", dx.size // width, dy, winners, dx)
 
-    def average_pool(self, window: Window, count_padding: bool, x: Array, y: Array) -> None:
+    def average_pool(self, window: Window2d, count_padding: bool, x: Array, y: Array) -> None:
         own, width = _pooling(window, count_padding, x, y, np.dtype(np.uint8))
         own.each("average_pool", y.size // width, x, y)
 
-    def average_pool_gradient(self, window: Window, count_padding: bool, dy: Array, dx: Array) -> None:
+    def average_pool_gradient(self, window: Window2d, count_padding: bool, dy: Array, dx: Array) -> None:
         own, width = _pooling(window, count_padding, dx, dy, np.dtype(np.uint8))
         own.each("average_pool_gradient", dx.size // width, dy, dx)
 
@@ -240,7 +240,9 @@ def _unfolding(packing: ConvPacking, x: Array, unfolded: Array) -> Kernels:
     return kernels("unfold", x, unfolded, T=x.dtype, **constants)
 
 
-def _pooling(window: Window, count_padding: bool, x: Array, y: Array, winner: object) -> tuple[Kernels, int]:
+def _pooling(
+    window: Window2d, count_padding: bool, x: Array, y: Array, winner: object
+) -> tuple[Kernels, int]:
     width = pack_width(x.shape[3], x, y)
     sizes = _named("H W C OH OW KH KW SY SX PY PX", *x.shape[1:], *y.shape[1:3], *window[:6])
     own = kernels("pool", x, y, T=x.dtype, Winner=winner, COUNT_PADDING=count_padding, V=width, **sizes)

@@ -13,7 +13,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import TensorSpec
 from pscluster.worker.engine.base.device import Device
 from pscluster.worker.engine.base.initial import Init, scheme_of
-from pscluster.worker.engine.base.shapes import Array, Shape, Window, describe, stored_shape
+from pscluster.worker.engine.base.shapes import Array, Shape, Window2d, describe, stored_shape
 from pscluster.worker.engine.layers.options import LearnedOptions, Options, Param
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -225,7 +225,7 @@ class Layer(ABC, Generic[OptionsT]):
             )
         return shape
 
-    def window_positions(self, window: Window, *, ceil: bool = False) -> tuple[int, int]:
+    def window_positions(self, window: Window2d, *, ceil: bool = False) -> tuple[int, int]:
         shape = self.image_shape()
         positions = window.positions(shape[1], shape[2], ceil=ceil)
         if min(positions) < 1:

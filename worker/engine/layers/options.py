@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from pscluster.common.spec.base import Section
 from pscluster.common.spec.validate import Refusal
 from pscluster.worker.engine.base.initial import Init
-from pscluster.worker.engine.base.shapes import Window
+from pscluster.worker.engine.base.shapes import Window2d
 
 MAX_WIDTH = 1 << 24
 MAX_WINDOW = 4096
@@ -68,7 +68,7 @@ class LearnedOptions(TrainedOptions):
         return self
 
 
-def make_window(*values: int | list[int]) -> Window:
+def make_window(*values: int | list[int]) -> Window2d:
     """Returns a window from the kernel, the stride, the padding and perhaps the dilation."""
     pairs = (value if isinstance(value, list) else [value, value] for value in values)
-    return Window(*(number for pair in pairs for number in pair))
+    return Window2d(*(number for pair in pairs for number in pair))

@@ -1,4 +1,4 @@
-"""`ps-model time`: times each layer, the whole pass and a whole step, and prints the lines of `caffe time`."""
+"""`ps-model time`: times each layer, the pass and the step, and prints the lines of `caffe time`."""
 
 import time
 from collections import defaultdict
