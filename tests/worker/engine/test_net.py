@@ -1,6 +1,8 @@
 """What a worker relies on: splits, repeatability, the order of `ready`, and bounded memory."""
 
+import gc
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -117,6 +119,18 @@ def test_each_phase_has_its_own_totals_and_taking_them_resets_them(device):
     rig.net.evaluate(rig.params, batch)
     rig.gradients(rig.batch(5))
     assert rig.net.take_totals("test") == expected
+
+
+def test_an_outgrown_block_is_freed_without_a_garbage_collection(cpu):
+    rig = Rig(cpu, RESIDUAL, IMAGE)
+    gc.disable()
+    try:
+        rig.gradients(rig.batch(2), ready=lambda tensors: None)
+        memory = weakref.ref(rig.net._block.base)
+        rig.gradients(rig.batch(32))
+        assert memory() is None
+    finally:
+        gc.enable()
 
 
 def test_smaller_batches_need_no_more_memory(device):

@@ -1,6 +1,5 @@
 """Runs a graph on a device."""
 
-import gc
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from pscluster.worker.engine.base.shapes import Array, logical
 from pscluster.worker.engine.execute.feed import Samples, Staging
 from pscluster.worker.engine.execute.figures import totals_of
 from pscluster.worker.engine.execute.memory import MemoryPlan
-from pscluster.worker.engine.execute.program import Binding, Program, Tail
+from pscluster.worker.engine.execute.program import Binding, OpGroup, Program, Tail
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.graph.stages import Precision, Schedule
 
@@ -41,8 +40,9 @@ class Position(NamedTuple):
 class Pass:
     """A pass that has yet to run to its end. Until it is finished or dropped, no other may begin."""
 
-    def __init__(self, device: Device, program: Program, samples: Samples, control: tuple[Any, ...]) -> None:
-        self._device, self.program, self._samples, self._control = device, program, samples, control
+    def __init__(self, segments: list[OpGroup], samples: Samples, control: tuple[Any, ...]) -> None:
+        self.segments, self._samples, self._control = segments, samples, control
+        self.program = segments[0].program
         self._done = 0
         self._on_finish: list[Callable[[], None]] = []
 
@@ -51,12 +51,12 @@ class Pass:
 
     def run_forward(self, has: Callable[[Sequence[int]], bool]) -> None:
         """Runs forward for as long as `has` says that the tensors that it needs next have arrived."""
-        while (segment := self.program.segments[self._done]).forward and has(segment.reads):
+        while (segment := self.segments[self._done]).forward and has(segment.reads):
             self._advance()
 
     def finish(self, ready: Callable[[Sequence[int]], None] | None = None) -> None:
         """Runs the rest. `ready` hears of tensors whose gradient is queued, and which are not read again."""
-        for segment in self.program.segments[self._done :]:
+        for segment in self.segments[self._done :]:
             self._advance()
             if ready and segment.finishes:
                 ready(segment.finishes)
@@ -69,12 +69,12 @@ class Pass:
     def _advance(self) -> None:
         samples, begins = self._samples, not self._done
         if begins:
-            self._device.follow(samples.arrival)
+            self.program.device.follow(samples.arrival)
             self.program.control.send(self._control)
-        self.program.run(self.program.segments[self._done])
+        self.segments[self._done].run()
         self._done += 1
         if begins and samples.on_release:
-            samples.release(self._device.mark())
+            samples.release(self.program.device.mark())
 
 
 class Net:
@@ -91,7 +91,7 @@ class Net:
         self.graph, self.device, self._seed, self._precision = graph, device, seed, precision
         device.activate()
         self._schedules: dict[Hashable, Schedule] = {}
-        self._programs: OrderedDict[Hashable, Program] = OrderedDict()
+        self._programs: OrderedDict[Hashable, list[OpGroup]] = OrderedDict()
         self._block: Array = device.xp.empty(0, np.uint8)
         self._stagings: dict[str, Staging] = {}
         self._samples: Counter[str] = Counter()
@@ -128,8 +128,8 @@ class Net:
         """
         samples = self._samples_of(given, TRAIN)
         binding = Binding(samples.feed, params, grads, self._totals[TRAIN], tail[0] if tail else None)
-        program = self._program(self.schedule(TRAIN), binding, len(samples.rows), accumulate, split)
-        own = self._pass(program, samples, position, tail[1] if tail else ())
+        segments = self._segments(self.schedule(TRAIN), binding, len(samples.rows), accumulate, split)
+        own = self._pass(segments, samples, position, tail[1] if tail else ())
         own.when_finished(lambda: self._samples.update({TRAIN: len(samples.rows)}))
         return own
 
@@ -160,7 +160,7 @@ class Net:
         """Lets go of the arrays of earlier passes. Kernels and plans stay loaded."""
         self.device.synchronize()
         self._stagings.clear()
-        self._drop_programs()
+        self._programs.clear()
 
     def infer(
         self, params: Sequence[Array], given: Given, phase: str, outputs: tuple[str, ...], first: int
@@ -168,22 +168,23 @@ class Net:
         """Queues a pass that scores, or that gives `outputs`. Returns its program and its samples."""
         samples, schedule = self._samples_of(given, phase), self.schedule(phase, outputs)
         binding = Binding(samples.feed, params, (), self._totals[phase], None)
-        program = self._program(schedule, binding, len(samples.rows), False, False)
-        self._pass(program, samples, Position(first=first), ()).finish()
-        return program, len(samples.rows)
+        segments = self._segments(schedule, binding, len(samples.rows), False, False)
+        self._pass(segments, samples, Position(first=first), ()).finish()
+        return segments[0].program, len(samples.rows)
 
-    def _pass(self, program: Program, samples: Samples, at: Position, more: tuple[Any, ...]) -> Pass:
+    def _pass(self, segments: list[OpGroup], samples: Samples, at: Position, more: tuple[Any, ...]) -> Pass:
+        program = segments[0].program
         keys = [(derive_key(self._seed, name, at.step), at.first) for name in program.random]
         factors = [
             at.scale * s.weight * s.multiplier / s.output_shape[0] / (at.counted.get(s.name) or 1)
             for s in program.schedule.scores
         ]
         control = (samples.rows, [*keys, (0, 0)], [*factors, 0], at.scale * len(samples.rows), *more)
-        return Pass(self.device, program, samples, control)
+        return Pass(segments, samples, control)
 
-    def _program(
+    def _segments(
         self, schedule: Schedule, binding: Binding, n: int, accumulate: bool, split: bool
-    ) -> Program:
+    ) -> list[OpGroup]:
         self.device.activate()
         key = (id(schedule), *map(id, binding), n, accumulate, split)  # A program keeps these alive.
         if key in self._programs:
@@ -192,18 +193,13 @@ class Net:
         plan = MemoryPlan(schedule, n, accumulate=accumulate)
         self.device.synchronize()
         if plan.nbytes > self._block.nbytes:
-            self._drop_programs()
+            self._programs.clear()
             self._block = self.device.xp.empty(0, np.uint8)
             self._block = self.device.allocate(plan.nbytes)
         while len(self._programs) >= MAX_PROGRAMS:
             self._programs.popitem(last=False)
-        self._programs[key] = Program(self.device, plan, self._block, binding, split)
+        self._programs[key] = Program(self.device, plan, self._block, binding).segments(split)
         return self._programs[key]
-
-    def _drop_programs(self) -> None:
-        if self._programs:
-            self._programs.clear()
-            gc.collect()  # A program's operations refer to it.
 
     def _samples_of(self, given: Given, phase: str) -> Samples:
         if isinstance(given, Samples):

@@ -36,14 +36,25 @@ class Op(NamedTuple):
 
 
 class OpGroup:
-    """Operations that are launched together, and on a GPU recorded as one graph."""
+    """Operations of a program that are launched together, and on a GPU recorded as one graph.
 
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self.ops = ops
+    The program does not refer back to them, so its arrays are freed without a garbage collection.
+    """
+
+    def __init__(self, program: "Program", ops: Sequence[Op]) -> None:
+        self.program, self.ops = program, ops
+        self._replay: Callable[[], None] | None = None
         self.forward = all(op.forward for op in ops)
         """Whether it is all of forward. Then it has no lasting effect, except on the slots of buffers."""
         self.reads = [tensor for op in ops if op.forward for tensor in op.tensors]
         self.finishes = [tensor for op in ops if not op.forward for tensor in op.tensors]
+
+    def run(self) -> None:
+        """The first time they run as written, which loads their kernels, and are then recorded."""
+        if self._replay:
+            return self._replay()
+        self.program.run(self.ops)
+        self._replay = self.program.device.record(partial(self.program.run, self.ops))
 
 
 class Binding(NamedTuple):
@@ -64,12 +75,11 @@ class Program:
     `random`; a factor for each score's gradient; the weight of a buffer's new value; the tail's fields.
     """
 
-    def __init__(self, device: Device, plan: MemoryPlan, block: Array, binding: Binding, split: bool) -> None:
-        self._device, self._plan, self._binding = device, plan, binding
+    def __init__(self, device: Device, plan: MemoryPlan, block: Array, binding: Binding) -> None:
+        self.device, self._plan, self._binding = device, plan, binding
         self.schedule = schedule = plan.schedule
         self._arrays = {key: buffer.within(block, plan.offsets[key]) for key, buffer in plan.buffers.items()}
         self._workspaces = [array for key, array in self._arrays.items() if key[0] == "workspace"]
-        self._replays: dict[OpGroup, Callable[[], None]] = {}
         self.random = [name for name in schedule.loads if binding.feed.forms[name].random]
         self.random += [stage.layer.name for stage in schedule.stages if stage.layer.random]
         fields = [
@@ -81,8 +91,6 @@ class Program:
         ]
         self.control = device.control(np.dtype(fields, align=True))
         self.calls = [self._call(index, stage) for index, stage in enumerate(schedule.stages)]
-        self.ops = [*self._forward(), *self._backward()]
-        self.segments = self._cut() if split else [OpGroup(self.ops)]
         self.results = {name: self._arrays["y", value] for name, value in schedule.results.items()}
         with device.working(schedule.tf32, self._workspaces):
             for stage, call in zip(schedule.stages, self.calls, strict=True):
@@ -91,25 +99,20 @@ class Program:
             if spec.kind == "param" and not is_learned(spec):
                 grad.fill(0)
 
-    def run(self, segment: OpGroup) -> None:
-        """Runs a segment. The first time it runs as written, which loads its kernels, and is recorded."""
-        if replay := self._replays.get(segment):
-            return replay()
-        self._work(segment.ops)
-        self._replays[segment] = self._device.record(partial(self._work, segment.ops))
+    def ops(self) -> list[Op]:
+        return [*self._forward(), *self._backward()]
 
-    def _work(self, ops: Sequence[Op]) -> None:
-        device = self._device
-        with device.working(self.schedule.tf32, self._workspaces):
+    def run(self, ops: Sequence[Op]) -> None:
+        with self.device.working(self.schedule.tf32, self._workspaces):
             for op in ops:
-                with device.labelled(op.layer, op.forward):
+                with self.device.labelled(op.layer, op.forward):
                     op.run()
 
     def _key(self, name: str) -> Array:
         return self.control.fields["keys"][self.random.index(name) if name in self.random else -1]
 
     def _call(self, index: int, stage: Stage) -> Call:
-        device, arrays, layer = self._device, self._arrays, stage.layer
+        device, arrays, layer = self.device, self._arrays, stage.layer
         use, rooms = self.schedule.use(stage, self._plan.n), {}
         for name, room in layer.rooms(use).items():
             if room.span == "lasting":
@@ -142,7 +145,7 @@ class Program:
             if name == self.schedule.loads[0]:
                 self.control.fetch()
             out = self._arrays["y", name]
-            self._device.load_input(feed.forms[name], feed.tables[name], rows, self._key(name), out)
+            self.device.load_input(feed.forms[name], feed.tables[name], rows, self._key(name), out)
 
         for name in self.schedule.loads:
             yield Op(name, True, partial(load, name))
@@ -164,7 +167,7 @@ class Program:
         for slot, value, counts in zip(slots, new, fresh, strict=True):
             value *= self.control.fields["weight"]
             if counts and self._plan.accumulate:
-                self._device.add(value, _tensor_of(self._binding.grads, stage, slot))
+                self.device.add(value, _tensor_of(self._binding.grads, stage, slot))
 
     def _backward(self) -> Iterator[Op]:
         backwards = list(enumerate(self.schedule.stages))[::-1]
@@ -182,7 +185,7 @@ class Program:
             yield Op("update", False, partial(self._end, tail))
 
     def _go_back(self, index: int, stage: Stage) -> None:
-        device, arrays, call = self._device, self._arrays, self.calls[index]
+        device, arrays, call = self.device, self._arrays, self.calls[index]
         stage.layer.backward(call)
         for slot, source in enumerate(stage.inputs):
             if ("dx", index, slot) in arrays:
@@ -196,17 +199,18 @@ class Program:
                     device.add(call.grads[slot], _tensor_of(self._binding.grads, stage, slot))
 
     def _end(self, tail: Tail) -> None:
-        self._device.join()
+        self.device.join()
         tail.run(self.control.fields, self._binding.totals)
 
-    def _cut(self) -> list[OpGroup]:
+    def segments(self, split: bool) -> list[OpGroup]:
         """A forward segment begins with a large tensor. A backward one ends with enough gradients done."""
         least = SEGMENT_BYTES if self.schedule.gpu else 1
         sizes = [4 * tensor.size for tensor in self.schedule.tensors]
-        if sum(sizes) < least:
-            return [OpGroup(self.ops)]
-        segments, finished = [self.ops[:1]], 0
-        for before, op in itertools.pairwise(self.ops):
+        ops = self.ops()
+        if not split or sum(sizes) < least:
+            return [OpGroup(self, ops)]
+        segments, finished = [ops[:1]], 0
+        for before, op in itertools.pairwise(ops):
             own = sum(sizes[tensor] for tensor in op.tensors)
             full = finished >= least and op.run is not _nothing
             begins = own >= least if op.forward else before.forward or full
@@ -215,7 +219,7 @@ class Program:
                 finished = 0
             segments[-1].append(op)
             finished += 0 if op.forward else own
-        return [OpGroup(ops) for ops in segments]
+        return [OpGroup(self, own) for own in segments]
 
 
 def _tensor_of(arrays: Sequence[Array], stage: Stage, slot: int) -> Array:

@@ -19,7 +19,7 @@ from pscluster.worker.engine.base.device import Device
 from pscluster.worker.engine.base.shapes import Array
 from pscluster.worker.engine.execute.feed import Samples
 from pscluster.worker.engine.execute.net import Net, Pass, Position
-from pscluster.worker.engine.execute.program import Program
+from pscluster.worker.engine.execute.program import OpGroup
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.graph.sharded import table_name, tables_of
 from pscluster.worker.engine.graph.stages import Precision
@@ -74,7 +74,8 @@ class TableNet(Net):
         used = (own if parts else () for own, parts in zip(options, self._gradients, strict=True))
         return Gradient(rows, tuple(used))
 
-    def _pass(self, program: Program, samples: Samples, at: Position, more: tuple[Any, ...]) -> Pass:
+    def _pass(self, segments: list[OpGroup], samples: Samples, at: Position, more: tuple[Any, ...]) -> Pass:
+        program = segments[0].program
         device, uses = self.device, {spec.name: list[_Use]() for spec in self._specs}
         device.follow(samples.arrival)
         numbers = device.from_host(samples.rows)
@@ -87,7 +88,7 @@ class TableNet(Net):
         for rows, (_, own) in zip(found, self._fetched, strict=True):
             for use, places in own:
                 device.upload(rows.take(places, axis=0).reshape(use.room.shape), use.room)
-        return super()._pass(program, samples, at, more)
+        return super()._pass(segments, samples, at, more)
 
     def _collect(self) -> None:
         for spec, parts, (keys, own) in zip(self._specs, self._gradients, self._fetched, strict=True):

@@ -228,7 +228,7 @@ class Trainer(Learner):
                 self._table_net.tables, self._spec.optimizer, turn.step, self._model.steps
             )
             self._session.tables.push(turn.view, turn.step, weight, self._table_net.gradient(options))
-        if not (self._mirror and self._pushes and not self._table_net and len(own.program.segments) > 1):
+        if not (self._mirror and self._pushes and not self._table_net and len(own.segments) > 1):
             return False
         end = self._device.mark()
         while end and not end.done:  # Early replies cross the bus while backward goes on.

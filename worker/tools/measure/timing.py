@@ -41,14 +41,15 @@ class Stopwatch:
         totals = rehearsal.net.take_totals(phase)
         self.loss = totals.get("loss", 0.0) / (totals.get("loss count") or len(self._samples.rows))
         self._control = tuple(self._device.to_host(value) for value in self._program.control.fields.values())
-        self._segments = [OpGroup([op]) for op in self._program.ops]
+        self._ops = self._program.ops()
+        self._segments = [OpGroup(self._program, [op]) for op in self._ops]
         self._seconds: dict[tuple[str, bool], float] = defaultdict(float)
         self._rounds = 0
         if rehearsal.work.gpu:
             self._round()  # The first run of a segment records it.
-            repeats = [int(GRAPH_SECONDS / max(seconds, 1e-6)) for seconds in self._round()]
-            pairs = zip(self._program.ops, repeats, strict=True)
-            self._segments = [OpGroup([op] * max(1, min(MAX_REPEATS, count))) for op, count in pairs]
+            repeats = [min(MAX_REPEATS, int(GRAPH_SECONDS / max(seconds, 1e-6))) for seconds in self._round()]
+            pairs = zip(self._ops, repeats, strict=True)
+            self._segments = [OpGroup(self._program, [op] * max(1, count)) for op, count in pairs]
         self._round()
 
     def _round(self) -> list[float]:
@@ -58,7 +59,7 @@ class Stopwatch:
         readings = []
         for segment in self._segments:
             stop = self._device.timer()
-            self._program.run(segment)
+            segment.run()
             readings.append(stop())
         return [read() / len(segment.ops) for read, segment in zip(readings, self._segments, strict=True)]
 
@@ -66,7 +67,7 @@ class Stopwatch:
         """Times `count` passes, and yields for each the sum of its layers' seconds."""
         for _ in range(count):
             times = self._round()
-            for op, seconds in zip(self._program.ops, times, strict=True):
+            for op, seconds in zip(self._ops, times, strict=True):
                 self._seconds[op.layer, op.forward or self._phase != TRAIN] += seconds
             self._rounds += 1
             yield sum(times)
