@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from pscluster.common.errors import InputError
+from pscluster.common.imports import never_collected
 from pscluster.deploy.cli import VERSION, run
 from pscluster.deploy.options import LaunchOptions
 
@@ -22,7 +23,8 @@ def command(options: LaunchOptions, version: Annotated[bool, VERSION] = False) -
         raise typer.Exit(stop(options.stop))
     if options.job is None:
         raise InputError("name a job, as in `ps-launch digits`; --help lists the options")
-    from pscluster.deploy.launch.main import launch
+    with never_collected():
+        from pscluster.deploy.launch.main import launch
 
     raise typer.Exit(launch(options))
 

@@ -1,7 +1,6 @@
 """A member's process, from the fork to the exit."""
 
 import contextlib
-import gc
 import importlib
 import json
 import logging
@@ -13,6 +12,7 @@ from typing import Any, NoReturn
 
 from pscluster.common.crash import Crashed, report
 from pscluster.common.errors import Ended, InputError, JobFailed
+from pscluster.common.imports import never_collected
 from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.protocol.view import Role
 from pscluster.deploy.stop_signals import STOP_SIGNALS, die_with
@@ -54,18 +54,17 @@ class Logbook:
 
 
 def preload(role: Role) -> None:
-    """Imports in the supervisor, once, what each of its children would otherwise spend a second on.
-
-    The result is frozen: a child's garbage collector would walk all of it, and so copy its pages.
-    """
+    """Does in the supervisor, once, what each of its children would otherwise spend a second on."""
     if _MODULES[role] in sys.modules:
         return
-    gc.disable()
-    try:
+    with never_collected():
         importlib.import_module(_MODULES[role])
-        gc.freeze()
-    finally:
-        gc.enable()
+        if role != "coordinator":
+            importlib.import_module("numpy.ma")  # Numba would load it at a kernel's first call.
+        if role != "server":
+            from pscluster.common.spec.job import JobSpec
+
+            JobSpec.model_rebuild()  # Pydantic would build the validator at its first use.
 
 
 def _run(config: NodeConfig, on_progress: OnProgress) -> None:

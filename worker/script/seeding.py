@@ -45,4 +45,7 @@ class _SeedTorchOnImport:
 def seed_script(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    sys.meta_path.insert(0, _SeedTorchOnImport(seed))
+    if torch := sys.modules.get("torch"):  # A site's start-up file has imported it.
+        torch.manual_seed(seed)
+    else:
+        sys.meta_path.insert(0, _SeedTorchOnImport(seed))
