@@ -4,16 +4,25 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from pscluster.common.imports import never_collected
 from tests.harness import Run
 from tests.testbed import zookeeper as testbed_zookeeper
 
 ROOT = Path(__file__).resolve().parent.parent
 
-# Jobs run side by side here, and OpenMP's threads would spin on the cores that the others need.
+# Jobs run side by side here, and idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports PyTorch and Numba, which every full garbage collection would walk from then on."""
+    with never_collected():
+        return (yield)
 
 
 @pytest.fixture(scope="session")

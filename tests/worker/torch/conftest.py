@@ -1,7 +1,12 @@
+import os
+from pathlib import Path
+
 import pytest
 import yaml
 
 pytest.importorskip("torch")
+
+PRELOAD = Path(__file__).with_name("preload")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -14,10 +19,15 @@ def device(request):
 
 
 @pytest.fixture
-def script_job(tmp_path):
-    """`script_job(path or source, args, device, train={...})` writes a job, and returns its path."""
+def script_job(tmp_path, monkeypatch):
+    """`script_job(path or source, args, device, train={...})` writes a job, and returns its path.
 
-    def write(script, args=(), device="cpu", **sections):
+    CPU workers are forked with PyTorch imported. With `preload=False` each imports it, as a user's does.
+    """
+
+    def write(script, args=(), device="cpu", preload=True, **sections):
+        if preload and device == "cpu":
+            monkeypatch.setenv("PYTHONPATH", str(PRELOAD), prepend=os.pathsep)
         if isinstance(script, str):
             (tmp_path / "script.py").write_text(script)
             script = tmp_path / "script.py"

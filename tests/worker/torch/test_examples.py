@@ -11,7 +11,9 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def test_the_mnist_example_learns(device, launch, script_job, shared_data):
-    job = script_job(EXAMPLES / "mnist_cnn.py", [shared_data / "mnist"], device, train={"steps": 100})
+    job = script_job(
+        EXAMPLES / "mnist_cnn.py", [shared_data / "mnist"], device, preload=False, train={"steps": 100}
+    )
     assert launch(job).wait().result["metrics"]["test_accuracy"] > 0.94
 
 

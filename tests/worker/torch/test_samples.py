@@ -206,7 +206,7 @@ def test_an_unseeded_script_is_one_script_on_all_workers_and_after_a_resume(laun
         data = torch.utils.data.random_split(data, [12, 12])[0]
         print("made", data.indices, random.random(), np.random.rand(), list(set("abcdefghij")))
     """
-    job = script_job(script(before), cluster={"workers": 2})
+    job = script_job(script(before), preload=False, cluster={"workers": 2})
     first = launch(job).wait()
     resumed = launch(job, "--resume", out=first.out, train__steps=6, cluster__workers=1).wait()
     another = launch(job, cluster__workers=1).wait()

@@ -1,0 +1,15 @@
+"""Makes a job's supervisor import PyTorch, so that its workers, and their restarts, are forked with it.
+
+Otherwise each of them spends over three seconds on that. `script_job` puts this folder on PYTHONPATH.
+"""
+
+import os
+import sys
+
+if sys.orig_argv[-1] == "pscluster.deploy.supervise.agent":
+    from pscluster.common.imports import never_collected
+
+    # A CPU worker sets these for its script, which is too late once PyTorch has read them.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    with never_collected():
+        import torch._dynamo  # noqa: F401  # Every optimiser loads it.
