@@ -179,8 +179,8 @@ def test_a_line_has_limits(monkeypatch):
     assert "line 2 has more than 1,048,576 characters" in refusal(source("a,kind\n" + "1," * 600_000))
 
 
-def test_a_table_takes_little_more_memory_than_its_values():
-    rows = 200_000
+@pytest.mark.parametrize("rows", [80_000, pytest.param(200_000, marks=pytest.mark.slow)])
+def test_a_table_takes_little_more_memory_than_its_values(rows):
     train = source(gzip.compress(b"1,2,0\n" * rows), label=-1)
     read(source(CLEAN, "b.csv"))  # The imports are not counted.
     tracemalloc.start()

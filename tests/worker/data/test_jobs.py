@@ -49,6 +49,13 @@ def photos_job(folder):
     return folder / "job.yaml"
 
 
+def test_one_worker_trains_and_tests_on_each_format(launch, tmp_path):
+    run = launch(photos_job(tmp_path / "job"), cluster__workers=1, cluster__servers=0).wait()
+    assert run.weights["fc.bias"] == pytest.approx(range(4), abs=0.3) and run.weights["act.beta"] > 1.7
+    assert run.result["metrics"]["files_loss"] == pytest.approx(run.result["metrics"]["test_loss"], abs=1e-4)
+
+
+@pytest.mark.slow
 def test_hosts_train_on_their_own_copies_as_one_worker_does(network, launch_on, launch):  # noqa: F811
     one, two, _ = network.hosts
     job = photos_job(network.private / "job")

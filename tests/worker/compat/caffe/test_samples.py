@@ -142,7 +142,11 @@ def test_lenets_running_totals(bare_samples):
     assert tops("train", 2)[0].shapes == [(2, 1, 28, 28), (2,)]
 
 
-def test_the_sample_model_has_its_check_values_and_its_accuracy(bare_samples, shared_data):
+@pytest.mark.parametrize(
+    ("count", "right", "loss"),
+    [(500, 495, 0.024221), pytest.param(10000, 9914, 0.027269, marks=pytest.mark.slow)],
+)
+def test_the_sample_model_has_its_check_values_and_accuracy(bare_samples, shared_data, count, right, loss):
     graph = open_model(
         str(bare_samples / MNIST / "lenet.prototxt"), [f"model.weights={bare_samples / MODEL}"]
     ).graph()
@@ -155,12 +159,12 @@ def test_the_sample_model_has_its_check_values_and_its_accuracy(bare_samples, sh
     }.items():
         weight, bias = (values[f"{name}.{role}"].astype(np.float64) for role in ("weight", "bias"))
         assert (weight.flat[0], weight.sum(), bias.sum()) == pytest.approx(expected, abs=2e-5)
-    images, labels = mnist(shared_data, "t10k")
+    images, labels = (part[:count] for part in mnist(shared_data, "t10k"))
     chances = np.concatenate(
-        [predict(graph, values, {"data": part / 256})["prob"] for part in np.split(images, 20)]
+        [predict(graph, values, {"data": part / 256})["prob"] for part in np.split(images, count // 500)]
     )
-    assert (chances.argmax(axis=1) == labels).sum() == 9914
-    assert -np.log(chances[np.arange(10000), labels]).mean() == pytest.approx(0.027269, abs=2e-6)
+    assert (chances.argmax(axis=1) == labels).sum() == right
+    assert -np.log(chances[np.arange(count), labels]).mean() == pytest.approx(loss, abs=2e-6)
 
 
 def test_a_snapshot_is_a_net_with_its_own_weights(bare_samples):

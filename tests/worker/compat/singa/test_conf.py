@@ -284,7 +284,8 @@ def test_a_checkpoint_has_singas_bytes():
     assert read_checkpoint("stored")["w1"].tolist() == [[1, 2]]
 
 
-@pytest.mark.parametrize("cluster", [DOWNPOUR, pytest.param(HOGWILD, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("cluster", [DOWNPOUR, HOGWILD])
 def test_groups_log_and_save_by_their_own_steps(launch, cluster):
     for name in ("train", "val", "test"):
         random_records(f"{name}.bin", 30, (6,))

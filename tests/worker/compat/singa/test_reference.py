@@ -97,6 +97,7 @@ def test_back_propagation():
     assert_close(training.weights, expected, 2e-6)
 
 
+@pytest.mark.slow
 def test_two_workers_and_a_server_give_the_same_across_a_resume(launch):
     path, reference = convolutional_job()
     run = launch(path, "--resume", out=launch(path, train__steps=2).wait().out).wait()
