@@ -86,7 +86,7 @@ def run_test(
     if not graph.phases[phase].scores:
         raise InputError(f"{opened.name} has no loss or accuracy to report; use `ps-model predict`")
     task = make_task(opened.spec, graph, data.forms, phase, (), batch or opened.usual_batch(phase))
-    count = iterations * task.batch if iterations else data.testing.samples or len(data)
+    count = iterations * task.batch if iterations else data.source.samples or len(data)
     task, totals = task._replace(batch=min(task.batch, count)), dict[str, float]()
     with scoring(opened, where, task, data, count) as answers:
         for answer in answers:

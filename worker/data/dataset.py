@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,15 +23,6 @@ Side = tuple[int, Callable[[Numbers], Numbers]]
 """One side of a holdout: its length, and what turns its numbers into the table's rows."""
 
 
-class Testing(NamedTuple):
-    """Where a test set departs from the usual: the samples of one test, of one pass, and its steps."""
-
-    samples: int | None = None
-    batch: int | None = None
-    every: int | None = None
-    first: int | None = None
-
-
 class Dataset:
     """One set's samples, by number. It never changes, so any thread may read from it."""
 
@@ -41,8 +32,7 @@ class Dataset:
         """`info` has the statistics, if any."""
         self._fields, self._start = table.fields, source.start or 0
         self._samples, self._rows = part[0] if part else len(table), part[1] if part else None
-        self.forms = dict(table.forms)
-        self.testing = Testing(source.samples, source.batch, source.every, source.first)
+        self.source, self.forms = source, dict(table.forms)
         self.varies = any(
             f.unlike and self.forms[name].corner == "random" for name, f in table.fields.items()
         )

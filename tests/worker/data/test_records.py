@@ -137,7 +137,9 @@ def test_preparation(mean):
     np.testing.assert_array_equal(everything(sets["test"]), expected[..., 1:5, 1:3])
     np.testing.assert_array_equal(everything(sets["val"]), np.roll(expected, -2, 0)[..., :4, :2])
     assert [data.forms["data"].random for data in sets.values()] == [True, False, False]
-    assert (sets["train"].forms["data"].dtype, sets["val"].testing) == (np.uint8, (3, None, 9, None))
+    val = sets["val"].source
+    assert sets["train"].forms["data"].dtype == np.uint8
+    assert (val.samples, val.batch, val.every, val.first) == (3, None, 9, None)
     assert not sets_of(train, holdout=0.3)["test"].forms["data"].random
 
 

@@ -56,7 +56,8 @@ class _Importer:
             nets[phase] = net = CaffeNet(draft, use, phase, nets.get(TRAIN), solver)
             net.translate()
             if self._wish.training and not self._overrides(r"data\b"):
-                draft.faults.extend(net.data.unfed)
+                for place, text in net.data.unfed:
+                    draft.refuse(place, text)
             if not (net.built.made or draft.faults):
                 problem = f"the {use.state.phase} net has no layer that computes anything"
                 draft.refuse(use.block.place(), problem)

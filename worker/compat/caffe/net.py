@@ -1,6 +1,7 @@
 """Turns one net, in one state, into the engine's layers; and counts its data as Caffe does."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from pscluster.common.spec.model import MAX_LAYERS
@@ -30,14 +31,12 @@ _CURES = {
 }
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class _Top:
     """One version of a blob."""
 
     name: str
     value: Value
-    readers: int = 0
-    weighted: bool = False
 
 
 class CaffeNet:
@@ -54,6 +53,7 @@ class CaffeNet:
         self.data = DataLayers(self.built, seed)
         self._draft, self._net, self._faulty = draft, net, False
         self._blobs: dict[str, _Top] = {}
+        self._uses: Counter[_Top] = Counter()  # A loss weight counts as a use, like a layer that reads it.
         self._rows: list[tuple[str, list[_Top]]] = []
         self._unfolded: dict[str, Value] = {}
 
@@ -90,8 +90,7 @@ class CaffeNet:
 
     def _translate(self, layer: CaffeLayer) -> None:
         read = [self._blobs.get(name) for name in layer.bottoms]
-        for top in filter(None, read):
-            top.readers += 1
+        self._uses.update(filter(None, read))
         _check_type(layer)
         self._draft.refuse_unknown(layer.block)
         weights = _check_counts(layer)
@@ -112,7 +111,7 @@ class CaffeNet:
             )
         tops = self._record(layer.name, names, values)
         for index, (top, weight) in enumerate(zip(tops, weights, strict=False)):
-            top.weighted = bool(weight)
+            self._uses[top] += bool(weight)
             if weight and (index or not top.value.score or layer.type not in WEIGHTED):
                 add_weighted_top(self.built, layer, top.name, top.value, weight)
 
@@ -161,7 +160,7 @@ class CaffeNet:
     @property
     def outputs(self) -> list[str]:
         """Returns the layers whose tops nothing reads."""
-        ends = (top.value for _, tops in self._rows for top in tops if not (top.readers or top.weighted))
+        ends = (top.value for _, tops in self._rows for top in tops if not self._uses[top])
         return list(
             dict.fromkeys(end.name for end in ends if not end.score and end.name not in self.data.inputs)
         )
@@ -185,7 +184,7 @@ class CaffeNet:
         for layer, tops in self._rows:
             add(layer, tops)
             for index, top in enumerate(tops):
-                if (uses := top.readers + top.weighted) > 1:
+                if (uses := self._uses[top]) > 1:
                     add(f"{top.name}_{layer}_{index}_split", [top] * uses)
         return rows
 

@@ -43,7 +43,9 @@ def translate(path: Path, wish: Wish) -> OpenedJob:
     model, factor = model_section(nets | {TEST: test}, draft)
     batches = {phase: net.feeds.batch(job.neuralnet.partition_dim) for phase, net in nets.items()}
     batch, summed = batches[TRAIN] * topology.batches, topology.group_size * factor
-    draft.raw.update(name=job.name or None, model=model, data={})
+    draft.put(("name",), job.name or None)
+    draft.put(("model",), model)
+    draft.put(("data",), {})
     _put_data(job, nets, draft, batches | {TRAIN: batch}, topology.stretch)
     draft.put(("train",), _train_section(job, training, batch, topology.stretch))
     rest = {
@@ -54,7 +56,8 @@ def translate(path: Path, wish: Wish) -> OpenedJob:
     }
     draft.check()
     if not training.faults:
-        draft.raw.update(rest)
+        for key, section in rest.items():
+            draft.put((key,), section)
     _find_files(job, draft)
     if wish.training:
         tell_unread(job, [layer for net in nets.values() for layer in net.kept], draft)

@@ -25,8 +25,8 @@ def pass_size(samples: int, batch: int | None, share: int, train: TrainSpec) -> 
 
 
 def _cadence(data: Dataset, train: TrainSpec, model: Model) -> Cadence:
-    every = data.testing.every or train.test_interval(model.steps)
-    return Cadence(data.testing.first or (0 if train.test_at_start else every), every)
+    every = data.source.every or train.test_interval(model.steps)
+    return Cadence(data.source.first or (0 if train.test_at_start else every), every)
 
 
 def _wrapped(samples: int, places: range) -> NDArray[np.int64]:
@@ -64,8 +64,8 @@ class Evaluation:
         totals: dict[str, float] = {}
         for phase in phases:
             data, cadence = self._sets[phase], self._cadences[phase]
-            count = data.testing.samples or len(data)
-            size = pass_size(count, data.testing.batch, share, self._train)
+            count = data.source.samples or len(data)
+            size = pass_size(count, data.source.batch, share, self._train)
             earlier = cadence.passed(batch - 1) if batch >= self._model.steps else cadence.passed(batch) - 1
             start = max(0, earlier) * count % len(data)
             places = own(count)

@@ -24,6 +24,8 @@ LIGHT = [
     *(f"{CIFAR}cifar10_quick_solver{name}.prototxt" for name in ("", "_lr1")),
     *(f"{CIFAR}cifar10_full_solver{name}.prototxt" for name in ("", "_lr1", "_lr2")),
 ]
+QUICK = [name for name in LIGHT if name.endswith("solver.prototxt")]
+"""These have each net once or more. The others only change the rule or the rate."""
 HEAVY = [f"models/{name}/solver.prototxt" for name in ("bvlc_alexnet", "bvlc_reference_caffenet")]
 BROKEN = MNIST + "lenet_auto_solver.prototxt"
 
@@ -43,7 +45,10 @@ def test_the_lists_here_have_every_solver(bare_samples):
     assert found == {*LIGHT, *HEAVY, BROKEN}
 
 
-@pytest.mark.parametrize("solver", [*LIGHT, *(pytest.param(name, marks=pytest.mark.slow) for name in HEAVY)])
+@pytest.mark.parametrize(
+    "solver",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in LIGHT + HEAVY],
+)
 def test_a_sample_trains_and_converts_to_the_same_job(samples, solver, monkeypatch, tmp_path):
     monkeypatch.chdir(samples)
     job = open_job(solver, ["train.steps=2", "train.batch=4"])

@@ -289,23 +289,24 @@ ODD = [
 ]
 
 
-@settings(max_examples=150)
-@given(
-    st.lists(
-        st.tuples(
-            st.sampled_from([i + 1 for i, w in enumerate(WORDS) if w[-1] == ":"]), st.sampled_from(ODD)
-        ),
-        max_size=3,
-    )
-)
-def test_a_changed_net_is_run_or_refused_and_never_crashes(tmp_path_factory, changes):
-    path = tmp_path_factory.getbasetemp() / "changed.prototxt"
-    path.write_text(" ".join(dict(changes).get(index, word) for index, word in enumerate(WORDS)))
-    try:
-        model = open_model(str(path))
-        assert model.graph().outputs and model.tops("test", None)[-1].total > 0
-    except InputError as error:
-        assert changes and str(path) in str(error)
+PLACES = [index + 1 for index, word in enumerate(WORDS) if word[-1] == ":"]
+
+
+@pytest.mark.parametrize("examples", [40, pytest.param(150, marks=pytest.mark.slow)])
+def test_a_changed_net_is_run_or_refused_and_never_crashes(tmp_path, examples):
+    path = tmp_path / "changed.prototxt"
+
+    @settings(max_examples=examples)
+    @given(st.lists(st.tuples(st.sampled_from(PLACES), st.sampled_from(ODD)), max_size=3))
+    def check(changes):
+        path.write_text(" ".join(dict(changes).get(index, word) for index, word in enumerate(WORDS)))
+        try:
+            model = open_model(str(path))
+            assert model.graph().outputs and model.tops("test", None)[-1].total > 0
+        except InputError as error:
+            assert changes and str(path) in str(error)
+
+    check()
 
 
 def test_a_leveldb_can_be_replaced_by_an_override():

@@ -249,6 +249,14 @@ def test_where_a_run_cannot_start_from():
     assert not Path("runs").exists()
 
 
+def test_an_oversized_file_is_refused():
+    with open("huge.caffemodel", "wb") as file:
+        file.truncate(3 << 30)  # It takes no room on the disk.
+    with pytest.raises(InputError, match="2 GiB or larger"):
+        loaded("huge.caffemodel").check_weights()
+
+
+@pytest.mark.slow
 def test_an_oversized_file_ends_the_command_with_status_2(launch):
     with open("huge.caffemodel", "wb") as file:
         file.truncate(3 << 30)  # It takes no room on the disk.
