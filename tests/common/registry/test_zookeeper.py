@@ -122,6 +122,7 @@ def test_sessions_and_views_outlast_an_outage(stack, new_job, tmp_path):
     job.until(leader, lambda s: not s.members)  # The watches are back.
 
 
+@pytest.mark.slow
 def test_an_ensemble_loses_the_node_that_the_job_talks_to(stack, new_job, tmp_path):
     ports = set()
     while len(ports) < 9:

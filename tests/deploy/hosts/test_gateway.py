@@ -84,6 +84,7 @@ def test_a_lasting_refusal_is_not_tried_again(network, gateway, on_switch, host,
     assert log().count("Accepted publickey") == 1
 
 
+@pytest.mark.slow
 def test_a_job_starts_through_a_gateway_that_takes_one_login_at_a_time(network, gateway, launch_on):
     log = gateway("1")
     run = launch_on(["host1", "host2", "host3"], "digits", train__steps=20).wait()

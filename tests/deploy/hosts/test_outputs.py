@@ -4,6 +4,8 @@ import os
 import re
 import signal
 
+import pytest
+
 from tests.harness import ENDLESS, wait_until
 
 SCRIPT = """
@@ -58,6 +60,7 @@ def test_files_come_back_with_the_chiefs_at_the_top_and_a_resume_replaces_none(n
     network.assert_clean()
 
 
+@pytest.mark.slow
 def test_a_lost_supervisors_files_come_back_and_an_unreachable_hosts_stay(network, launch_on):
     one, two, _ = network.hosts
     run = launch_on(["host1 servers=0", "host2 servers=0", "host3 workers=0"], project(network, ENDLESS))

@@ -78,6 +78,7 @@ def test_without_zookeeper_the_message_says_how_to_get_one(launch_on, tmp_path):
     assert re.search("needs ZooKeeper.*apt-get install zookeeper.*--zookeeper", refused(run))
 
 
+@pytest.mark.slow
 def test_hosts_own_data_must_be_of_one_kind(network, launch_on):
     job = small_job(network.private / "job", data={"local": True})
     for host in network.hosts:
@@ -100,18 +101,18 @@ def test_hosts_own_data_must_be_of_one_kind(network, launch_on):
         ([], "name a job"),
     ],
 )
-def test_options_that_cannot_work_are_refused(tmp_path, arguments, message):
+def test_options_that_cannot_work_are_refused(tmp_path, ps_launch, arguments, message):
     (tmp_path / "bad.txt").write_text("localhost\n-oProxyCommand=id\n")
     (tmp_path / "good.txt").write_text("node1\n")
-    assert message in Process([*command("launch"), *arguments], tmp_path).wait(2).output
+    assert message in ps_launch(*arguments)
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_dry_run_contacts_no_host(launch, tmp_path):
+def test_a_dry_run_contacts_no_host(check, tmp_path):
     (tmp_path / "hosts").write_text("a gpus=0,2\nb:1 servers=0\n")
     job = small_job(tmp_path / "job", cluster={"gpus": "auto"})
     (job.parent / "x.npy").unlink()
-    run = launch(job, "--hosts", "hosts", "--ssh", "sh -c 'touch contacted'", "--dry-run").wait()
+    run = check(job, "--hosts", "hosts", "--ssh", "sh -c 'touch contacted'", "--dry-run", status=0)
     rows = [line.split() for line in run.output.splitlines()[-4:]]
     assert rows == [
         ["server-0", "a", "cpu"],

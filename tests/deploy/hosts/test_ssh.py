@@ -83,7 +83,12 @@ def test_two_jobs_share_hosts_and_zookeeper_and_keep_their_secrets(network, laun
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow), signal.SIGKILL]
+    "number",
+    [
+        pytest.param(signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param(signal.SIGHUP, marks=pytest.mark.slow),
+        signal.SIGKILL,
+    ],
 )
 def test_a_signal_to_the_launcher_leaves_nothing_on_any_host(network, launch_on, tmp_path, number):
     temporary = network.private / "tmp"
@@ -99,6 +104,7 @@ def test_a_signal_to_the_launcher_leaves_nothing_on_any_host(network, launch_on,
     assert not any(host.shell("ls /dev/shm") for host in network.machines)
 
 
+@pytest.mark.slow
 def test_a_member_that_never_starts_is_named_and_fails_the_job(network, launch_on, tmp_path):
     ssh = tmp_path / "stalls"
     ssh.write_text(

@@ -35,6 +35,7 @@ def test_digits_reaches_96_percent_and_leaves_a_whole_run_folder(launch):
     assert status["refused"] == 0
 
 
+@pytest.mark.slow
 def test_a_regression_net_beats_the_mean_on_bodyfat(tmp_path, launch, shared_data):
     table = {"format": "csv", "path": str(shared_data / "bodyfat/bodyfat.csv"), "label": "Bodyfat"}
     job = {

@@ -61,54 +61,58 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_bad_input_starts_nothing(tmp_path, launch, case):
+def test_bad_input_starts_nothing(tmp_path, check, case):
     spoil, overrides, words = CASES[case]
     job = small_job(tmp_path)
     if spoil:
         spoil(job)
-    run = launch(job, **overrides).wait(2)
+    run = check(job, **overrides)
     assert all(word in run.output for word in words), run.output
     assert "Traceback" not in run.output
     assert not run.out.exists()
 
 
-def test_an_existing_folder_is_never_overwritten(tmp_path, launch):
-    job = small_job(tmp_path, train={"steps": 3}, cluster={"workers": 1, "servers": 0})
-    first = launch(job).wait()
-    before = {path: path.read_bytes() for path in first.out.rglob("*") if path.is_file()}
-    assert "--resume" in launch(job, out=first.out).wait(2).output
-    assert "not a run's folder" in launch(job, "--resume", out=tmp_path).wait(2).output
-    assert "Not a directory" in launch(job, out=job).wait(2).output
-    assert before == {path: path.read_bytes() for path in first.out.rglob("*") if path.is_file()}
+def test_the_real_command_refuses_in_the_same_way(tmp_path, launch):
+    run = launch(small_job(tmp_path), train__batch="many").wait(2)
+    assert "train.batch" in run.output and "Traceback" not in run.output and not run.out.exists()
+
+
+def test_an_existing_folder_is_never_overwritten(tmp_path, check, finished):
+    job, out = finished
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    assert "--resume" in check(job, out=out).output
+    assert "not a run's folder" in check(job, "--resume", out=tmp_path).output
+    assert "Not a directory" in check(job, out=job).output
+    assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("what", ["out", "job", "weights", "data"])
-def test_a_path_that_is_not_utf8_is_refused(tmp_path, launch, what):
+def test_a_path_that_is_not_utf8_is_refused(tmp_path, check, what):
     job, odd = small_job(tmp_path), tmp_path / os.fsdecode(b"caf\xe9")
     odd.mkdir()
     for name in (job.name, "x.npy", "y.npy"):
         shutil.copy(tmp_path / name, odd)
     run = {
-        "out": lambda: launch(job, out=odd / "run"),
-        "job": lambda: launch(odd / job.name),
-        "weights": lambda: launch(job, "--weights", str(odd / "x.npy")),
-        "data": lambda: launch(job, data__train__inputs=odd / "x.npy"),
-    }[what]().wait(2)
+        "out": lambda: check(job, out=odd / "run"),
+        "job": lambda: check(odd / job.name),
+        "weights": lambda: check(job, "--weights", str(odd / "x.npy")),
+        "data": lambda: check(job, data__train__inputs=odd / "x.npy"),
+    }[what]()
     assert all(word in run.output for word in ("caf?", "not UTF-8", "rename")), run.output
     assert "Traceback" not in run.output and not run.out.exists()
 
 
-def test_a_dry_run_lists_the_processes_and_makes_no_folder(tmp_path, launch):
-    run = launch(small_job(tmp_path), "--dry-run", cluster__workers=3).wait()
+def test_a_dry_run_lists_the_processes_and_makes_no_folder(tmp_path, check):
+    run = check(small_job(tmp_path), "--dry-run", status=0, cluster__workers=3)
     listed = [line.split()[0] for line in run.output.splitlines()]
     assert {"coordinator", "server-0", "server-1", "worker-0", "worker-1", "worker-2"} <= set(listed)
     assert not run.out.exists()
 
 
-def test_a_model_that_cannot_fit_is_refused(tmp_path, launch):
+def test_a_model_that_cannot_fit_is_refused(tmp_path, check):
     job = small_job(tmp_path)
     edit(job, "- type: tanh", "- {type: dense, units: 2000000}")
-    assert "need at least" in launch(job, "--dry-run", cluster__workers=1024).wait(2).output
+    assert "need at least" in check(job, "--dry-run", cluster__workers=1024).output
 
 
 def test_a_dangling_link_in_place_of_runs_is_not_taken_for_another_job(tmp_path):

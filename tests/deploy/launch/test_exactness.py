@@ -35,9 +35,12 @@ LAYOUTS = {
     "3 workers, 2 servers, tcp": {"workers": 3, "servers": 2, "transport": "tcp"},
     "2 copies, encrypted": {"workers": 2, "servers": 3, "replicas": 2, "transport": "tcp", "encrypt": True},
 }
+QUICK = ("alone", "3 workers, 2 servers", "2 copies, encrypted")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in LAYOUTS]
+)
 def test_every_layout_equals_one_process(tmp_path, launch, layout, job_gpus):
     cluster = {**LAYOUTS[layout], "gpus": job_gpus}
     job = small_job(tmp_path, model=CONVOLUTIONAL, data=IMAGES, optimizer=FULL_SGD, cluster=cluster)
@@ -48,24 +51,27 @@ def test_every_layout_equals_one_process(tmp_path, launch, layout, job_gpus):
     assert len(run.events("view")) == 1
 
 
-def test_two_runs_of_one_layout_are_bit_identical(tmp_path, launch, job_gpus):
+@pytest.mark.parametrize("transport", ["tcp", pytest.param("auto", marks=pytest.mark.slow)])
+def test_two_runs_of_one_layout_are_bit_identical(tmp_path, launch, job_gpus, transport):
     cluster = {"workers": 3, "gpus": job_gpus}
     job = small_job(tmp_path, model=CONVOLUTIONAL, data=IMAGES, optimizer=FULL_SGD, cluster=cluster)
-    runs = [launch(job), launch(job), launch(job, cluster__transport="tcp")]
+    runs = [launch(job), launch(job, cluster__transport=transport)]
     assert len({(run.wait().out / "model.safetensors").read_bytes() for run in runs}) == 1
 
 
-@pytest.mark.parametrize("samples", [101, 3])
+@pytest.mark.parametrize("samples", [pytest.param(101, marks=pytest.mark.slow), 3])
 def test_uneven_data_on_four_workers(tmp_path, launch, samples):
     job = small_job(tmp_path, samples, train={"steps": 30, "batch": 50}, cluster={"workers": 4})
     assert_close(launch(job).wait().weights, oracle(job))
 
 
+@pytest.mark.slow
 def test_a_batch_smaller_than_the_team(tmp_path, launch):
     job = small_job(tmp_path, train={"steps": 30, "batch": 3}, cluster={"workers": 4})
     assert_close(launch(job).wait().weights, oracle(job))
 
 
+@pytest.mark.slow
 def test_micro_batches_with_adam(tmp_path, launch, job_gpus):
     optimizer = {"type": "adamw", "lr": 0.001, "eps": 1e-4}
     train = {"steps": None, "epochs": 10, "micro_batch": 5}
@@ -75,7 +81,7 @@ def test_micro_batches_with_adam(tmp_path, launch, job_gpus):
     assert_close(run.weights, oracle(job))
 
 
-@pytest.mark.parametrize("servers", [0, 2])
+@pytest.mark.parametrize("servers", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_batch_norm_statistics_bypass_the_optimiser(tmp_path, launch, servers):
     layers = [
         {"type": "dense", "units": 8},
@@ -101,6 +107,7 @@ def test_the_exported_model_evaluates_as_the_workers_did(tmp_path, launch):
     assert np.corrcoef(run.weights["bn.running_mean"], x.mean(0))[0, 1] > 0.5
 
 
+@pytest.mark.slow
 def test_no_steps_export_the_initial_weights_whatever_the_layout(tmp_path, launch):
     job = small_job(tmp_path, train={"steps": 0}, cluster={"workers": 3})
     assert_close(launch(job).wait().weights, oracle(job), tolerance=0)

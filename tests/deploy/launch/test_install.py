@@ -4,6 +4,8 @@ It also works with the oldest release of each dependency that pyproject.toml all
 """
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,6 +56,31 @@ def contents(site):
     return {path.relative_to(site): path.read_bytes() for path in files}
 
 
+def folder_with_namesakes(folder):
+    folder.mkdir()
+    for name in ("common", "worker", "numpy"):
+        (folder / f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
+    return folder
+
+
+def test_an_installed_copy_is_whole_and_checks_digits(tmp_path, repository, started):
+    program, site = install(f"git+file://{repository}", tmp_path / "from-git")
+    files = [
+        Path(folder, name)
+        for folder, _, names in os.walk(repository / "pscluster", followlinks=True)
+        for name in names
+    ]
+    needed = {path.relative_to(repository) for path in files}
+    missing = {path.as_posix() for path in needed - contents(site).keys()}
+    assert {
+        path for path in missing if not re.match("pscluster/deploy/(Dockerfile|kubernetes|slurm)", path)
+    } == set()
+    work = folder_with_namesakes(tmp_path / "work")
+    started.append(Process([program, "digits", "--dry-run"], work, env={"PYTHONPATH": ""}))
+    assert "worker-1" in started[0].wait().output
+
+
+@pytest.mark.slow
 def test_digits_trains_outside_the_checkout(tmp_path, repository, started):
     # By way of an sdist, as a release is made.
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", repository]
@@ -63,15 +90,12 @@ def test_digits_trains_outside_the_checkout(tmp_path, repository, started):
     program, site = install(f"git+file://{repository}", tmp_path / "from-git")
     assert contents(site) == contents(from_wheel)
     assert (site / "pscluster/worker/engine/cuda/kernels/common.cuh").is_file()
-    work = tmp_path / "work"
-    work.mkdir()
-    for name in ("common", "worker", "numpy"):
-        (work / f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
+    work = folder_with_namesakes(tmp_path / "work")
     started.append(Process([program, "digits"], work, env={"PYTHONPATH": ""}))
     started[0].wait()
     (result,) = Path(work, "runs").glob("digits-*/result.json")
     assert json.loads(result.read_text())["metrics"]["test_accuracy"] >= 0.96
-    assert list(site.glob("pscluster/common/__pycache__/*.nbi")), "another copy of the package ran"
+    assert list(site.glob("pscluster/common/optim/__pycache__/*.nbi")), "another copy of the package ran"
 
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
-from tests.harness import ENDLESS, Process, Run, assert_close, command, pid_of, small_job
+from tests.harness import ENDLESS, Process, assert_close, command, pid_of, small_job
 from tests.oracle import oracle
 
 ALONE = {"workers": 1, "servers": 0}
@@ -24,20 +24,9 @@ def contents(folder, but=()):
     }
 
 
-@pytest.fixture(scope="module")
-def _finished(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished")
-    job = small_job(folder, cluster=ALONE, train={"steps": 10})
-    return job, Run(job, folder / "run", cwd=folder).wait().out
-
-
-@pytest.fixture
-def finished(_finished, tmp_path):
-    """A job, and a copy of its run of 10 steps."""
-    return _finished[0], shutil.copytree(_finished[1], tmp_path / "copy")
-
-
-def test_a_project_with_files_of_the_same_names_is_not_taken_for_the_run(tmp_path, finished, started):
+def test_a_project_with_files_of_the_same_names_is_not_taken_for_the_run(
+    tmp_path, finished, started, ps_launch
+):
     project = small_job(tmp_path / "project", cluster=ALONE, train={"steps": 10}).parent
     (project / "logs").mkdir()
     shutil.copytree(finished[1] / "checkpoints", project / "checkpoints")
@@ -46,11 +35,10 @@ def test_a_project_with_files_of_the_same_names_is_not_taken_for_the_run(tmp_pat
     run = shutil.copytree(finished[1], tmp_path / "runs" / "small-20260101-120000")
     before = contents(project)
 
-    resume = [*command("launch"), project / "job.yaml", "--resume", "--set", "train.steps=20"]
-    started.append(Process(resume, tmp_path).wait())
+    resume = [project / "job.yaml", "--resume", "--set", "train.steps=20"]
+    started.append(Process([*command("launch"), *resume], tmp_path).wait())
     assert json.loads((run / "result.json").read_text())["steps"] == 20
-    started.append(Process([*resume, "--out", project], tmp_path).wait(2))
-    assert "is not a run's folder" in started[-1].output
+    assert "is not a run's folder" in ps_launch(*resume, "--out", project)
     assert contents(project) == before
 
 
@@ -68,19 +56,20 @@ def test_a_project_with_files_of_the_same_names_is_not_taken_for_the_run(tmp_pat
         ("model.weights=copy/model.safetensors", "acts only at step 0"),
     ],
 )
-def test_a_change_that_cannot_take_effect_is_refused_and_changes_nothing(launch, finished, change, words):
+def test_a_change_that_cannot_take_effect_is_refused_and_changes_nothing(check, finished, change, words):
     _, run = finished
     before = contents(run)
-    assert words in launch(run, "--resume", "--set", change, out=run).wait(2).output
+    assert words in check(run, "--resume", "--set", change, out=run).output
     assert contents(run) == before
 
 
-def test_a_checkpoint_of_format_1_gets_its_order_from_the_runs_job(launch, tmp_path):
+def test_a_checkpoint_of_format_1_gets_its_order_from_the_runs_job(check, tmp_path):
     run = shutil.copytree(os.path.join(os.path.dirname(__file__), "../../formats/run-1"), tmp_path / "old")
-    output = launch(run, "--resume", out=run, train__steps=20, train__shuffle=False).wait(2).output
+    output = check(run, "--resume", out=run, train__steps=20, train__shuffle=False).output
     assert "train.shuffle: the run had true" in output
 
 
+@pytest.mark.slow
 def test_a_new_rate_takes_effect(launch, finished):
     _, run = finished
     before = load_file(run / "model.safetensors")
@@ -166,30 +155,30 @@ def table_job(folder, names, header="a,b,kind", first="0.1", **data):
     return folder / "job.yaml"
 
 
-def test_inputs_and_outputs_keep_their_meaning(launch, tmp_path):
+def test_inputs_and_outputs_keep_their_meaning(launch, check, tmp_path):
     run = launch(table_job(tmp_path, ["cat", "dog", "fox"])).wait().out
     before = contents(run)
 
-    def resume(*options):
-        return launch(run, "--resume", "--set", "train.steps=10", *options, out=run)
+    def resume(*options, how=check):
+        return how(run, "--resume", "--set", "train.steps=10", *options, out=run)
 
     for names in (["cat", "dog", "ant"], ["z", "y", "x"]):
         table_job(tmp_path, names)
-        assert "output 0 of the run stands for 'cat'" in resume().wait(2).output
+        assert "output 0 of the run stands for 'cat'" in resume().output
     table_job(tmp_path, ["cat", "dog", "fox"], header="b,a,kind")
-    assert "the column 'b' is where the run had 'a'" in resume().wait(2).output
+    assert "the column 'b' is where the run had 'a'" in resume().output
     table_job(tmp_path, ["cat", "dog", "ant"], first="50")
-    assert "stands for 'cat'" in resume("--set", "data.train.classes=[dog,cat,ant]").wait(2).output
+    assert "stands for 'cat'" in resume("--set", "data.train.classes=[dog,cat,ant]").output
     assert contents(run) == before
 
-    resume("--set", "data.train.classes=[cat,dog,ant]").wait()
+    resume("--set", "data.train.classes=[cat,dog,ant]", how=launch).wait()
     old, new = (json.loads(text)["data"] for text in (before["data.json"], (run / "data.json").read_bytes()))
     assert new["known"]["classes"] == ["cat", "dog", "ant"]
     assert (new["mean"], new["std"]) == (old["mean"], old["std"])
 
 
-def test_rows_that_were_trained_on_are_not_held_out_later(launch, tmp_path):
+def test_rows_that_were_trained_on_are_not_held_out_later(launch, check, tmp_path):
     run = launch(table_job(tmp_path, ["cat", "dog", "fox"], holdout=0.2)).wait().out
     header, *rows = (tmp_path / "d.csv").read_text().split("\n")
     (tmp_path / "d.csv").write_text("\n".join([header, *reversed(rows)]))
-    assert "data.holdout might test on" in launch(run, "--resume", out=run, train__steps=10).wait(2).output
+    assert "data.holdout might test on" in check(run, "--resume", out=run, train__steps=10).output

@@ -37,10 +37,15 @@ while step := client.pull():
     {after}
 {finally_}
 """
-LAYOUTS = [
-    pytest.param({"cluster__workers": 1}, id="alone"),
-    pytest.param({"cluster__workers": 2, "cluster__servers": 2}, id="servers"),
-]
+LAYOUTS = {"alone": {"cluster__workers": 1}, "servers": {"cluster__workers": 2, "cluster__servers": 2}}
+
+
+def layouts(quick):
+    """Runs a test in each layout. All but the `quick` one are left to the slow tests."""
+    cases = [
+        pytest.param(keys, id=k, marks=[] if k == quick else pytest.mark.slow) for k, keys in LAYOUTS.items()
+    ]
+    return pytest.mark.parametrize("layout", cases)
 
 
 @pytest.fixture
@@ -66,7 +71,7 @@ def until_held(run, tmp_path):
     wait_until((tmp_path / "held").exists, lambda: f"the script to pause:\n{run.output}")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts(quick="servers")
 @pytest.mark.parametrize("pause", [pytest.param(0, marks=pytest.mark.slow), 0.3])
 def test_checkpoints_follow_the_clock(script, layout, pause):
     timed = {"checkpoint__every": 0, "checkpoint__minutes": 0.005}
@@ -75,11 +80,6 @@ def test_checkpoints_follow_the_clock(script, layout, pause):
     run.process.kill()
     run.wait(-signal.SIGKILL)
     assert saved_step(run) > 0 and len(run.events("view")) == 1
-
-
-def test_by_default_a_checkpoint_is_due_after_ten_minutes(script):
-    run = script(steps=1).wait()
-    assert "minutes: 10" in (run.out / "job.yaml").read_text()
 
 
 def test_a_lone_workers_checkpoint_is_written_while_it_computes(script, tmp_path):
@@ -100,8 +100,10 @@ def test_a_stop_waits_for_a_lone_workers_long_step_and_says_so(script, tmp_path,
     assert saved_step(run.wait(130)) == 8
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("order", [1, -1], ids=["launcher first", "launcher last"])
+@layouts(quick="servers")
+@pytest.mark.parametrize(
+    "order", [pytest.param(1, marks=pytest.mark.slow), -1], ids=["launcher first", "launcher last"]
+)
 def test_a_sigterm_to_every_process_saves(script, layout, order):
     run = script(steps=ENDLESS, checkpoint__every=0, **layout)
     seen = run.until_steps()["step"]
@@ -111,7 +113,7 @@ def test_a_sigterm_to_every_process_saves(script, layout, order):
     assert saved_step(run.wait(130)) == run.result["steps"] >= seen
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts(quick="alone")
 def test_a_mistake_in_a_step_is_tried_twice_shown_once_and_leaves_a_checkpoint(script, layout):
     run = script(before="step.number == 15 and prnit()", **layout).wait(1)
     assert saved_step(run) == run.result["steps"] == 15
@@ -128,9 +130,10 @@ def test_a_passing_fault_of_the_machine_costs_a_lone_worker_no_step(script):
     run = script(after="step.number == 14 and os.read(999, 1)").wait()
     assert "OSError" in run.output and [view["step"] for view in run.events("view")] == [0, 15]
     assert np.all(run.weights["w"] == 20)
+    assert "minutes: 10" in (run.out / "job.yaml").read_text(), "by default a checkpoint is due by the clock"
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts(quick="alone")
 def test_an_exception_after_the_loop_keeps_the_model_and_fails(script, layout, tmp_path):
     code = """
         client.log(accuracy=0.5)
@@ -147,7 +150,7 @@ def test_an_exception_after_the_loop_keeps_the_model_and_fails(script, layout, t
     assert resumed.events("view")[-1]["step"] == 20 and (tmp_path / "done").exists()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@layouts(quick="servers")
 def test_code_after_the_loop_runs_to_its_end(script, layout, tmp_path):
     code = """
         if client.is_chief:
@@ -181,6 +184,7 @@ def test_a_script_that_exits_on_sigterm_has_not_finished_the_job(script):
     assert saved_step(run.wait(1)) == 15 and not (run.out / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_resume_that_is_stopped_before_its_settings_are_checked_is_undone(script, launch, tmp_path):
     out = script().wait().out
     before = [(out / name).read_bytes() for name in ("job.yaml", "result.json")]
@@ -210,6 +214,7 @@ def test_a_kill_at_the_same_step_again_and_again_ends_the_job(script):
     assert run.output.count("] started") == 3
 
 
+@pytest.mark.slow
 def test_kills_at_ever_later_steps_do_not(script):
     marked = "os.path.exists(str(step.number))"
     kill = f"step.number % 4 or {marked} or (os.mkdir(str(step.number)), os.kill(os.getpid(), 9))"
@@ -222,7 +227,9 @@ def test_kills_at_ever_later_steps_do_not(script):
     [
         ("import time; time.sleep(600)", "for the script of worker-0 to join the job"),
         ("print('hello')", "never joined the job"),
-        ("import os; os._exit(0)", "worker-0 kept failing: exit status 0"),
+        pytest.param(
+            "import os; os._exit(0)", "worker-0 kept failing: exit status 0", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_script_that_never_joins_ends_the_job(launch, tmp_path, source, words):
@@ -231,6 +238,7 @@ def test_a_script_that_never_joins_ends_the_job(launch, tmp_path, source, words)
     assert words in launch(tmp_path / "idle.py", cluster__start_timeout=patience).wait(1).result["reason"]
 
 
+@pytest.mark.slow
 def test_a_new_coordinator_waits_for_a_lone_workers_long_step(script, tmp_path):
     run = script(before="step.number == 7 and hold()", cluster__stall_timeout=1)
     until_held(run, tmp_path)

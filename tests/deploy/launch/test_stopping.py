@@ -43,11 +43,19 @@ def shared_memory_of(processes):
 
 
 @pytest.mark.parametrize(
-    "number",
-    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGHUP, signal.SIGKILL],
+    ("number", "has_memfd_create"),
+    [
+        (signal.SIGINT, True),
+        pytest.param(signal.SIGTERM, True, marks=pytest.mark.slow),
+        pytest.param(signal.SIGHUP, True, marks=pytest.mark.slow),
+        (signal.SIGKILL, False),
+    ],
 )
-def test_a_signal_to_the_launcher_leaves_nothing(tmp_path, launch, number):
-    run = launch(small_job(tmp_path, train={"steps": ENDLESS}))
+def test_a_signal_to_the_launcher_leaves_nothing(tmp_path, launch, number, has_memfd_create):
+    """A Python that was built without `os.memfd_create` shares memory too."""
+    (tmp_path / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)\n")
+    env = {} if has_memfd_create else {"PYTHONPATH": str(tmp_path)}
+    run = launch(small_job(tmp_path / "job", train={"steps": ENDLESS}), env=env)
     run.until_steps()
     segments = shared_memory_of(marked_processes(run.mark))
     assert len(segments) == 4
@@ -58,13 +66,6 @@ def test_a_signal_to_the_launcher_leaves_nothing(tmp_path, launch, number):
     else:
         assert run.wait(130).result["state"] == "interrupted"
         assert (run.out / "checkpoints" / f"step-{run.result['steps']:08d}").is_dir()
-
-
-def test_a_python_that_was_built_without_memfd_create_shares_memory_too(tmp_path, launch):
-    (tmp_path / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)\n")
-    run = launch(small_job(tmp_path / "job", train={"steps": ENDLESS}), env={"PYTHONPATH": str(tmp_path)})
-    run.until_steps()
-    assert len(shared_memory_of(marked_processes(run.mark))) == 4
 
 
 def test_a_pause_of_the_launcher_is_no_fault_and_an_echoed_signal_still_saves(tmp_path, launch):
@@ -102,6 +103,7 @@ def test_two_jobs_keep_apart_and_listen_on_loopback_only(tmp_path, launch):
     assert_close(weights, oracle(job, step))
 
 
+@pytest.mark.slow
 def test_a_member_that_never_starts_is_named(tmp_path, launch):
     job = script(tmp_path, before="name == 'worker-1' and time.sleep(600)")
     run = launch(job, cluster__workers=2, cluster__gpus="none", cluster__start_timeout=15)
@@ -131,7 +133,7 @@ def test_a_hung_worker_is_restarted_at_the_step_deadline(tmp_path, launch):
     assert run.events("left")[0]["member"] == "worker-1"
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_one_workers_nan_reaches_no_shard(tmp_path, launch, workers):
     job = script(tmp_path, within="if step.number == 7 and name == 'worker-0': gradient[-1] = np.nan")
     run = launch(job, cluster__workers=workers, cluster__gpus="none").wait()
@@ -139,6 +141,7 @@ def test_one_workers_nan_reaches_no_shard(tmp_path, launch, workers):
     assert [(event["step"], event["workers"]) for event in run.events("skipped")] == [(7, ["worker-0"])]
 
 
+@pytest.mark.slow
 def test_a_diverging_job_fails_with_advice(tmp_path, launch):
     job = script(tmp_path, within="if step.number >= 3: gradient[0] = np.inf")
     run = launch(job, cluster__workers=2, cluster__gpus="none").wait(1)

@@ -32,6 +32,7 @@ def predict(start, *words):
     return own, trained, output
 
 
+@pytest.mark.slow
 def test_a_killed_hosts_part_is_done_again(start):
     start.network.hosts[0].shell("echo 'printf welcome' > " + str(start.network.private / "home" / ".bashrc"))
     own, trained, output = predict(start)
@@ -53,7 +54,6 @@ def test_when_every_host_is_cut_off_nothing_is_written_or_left(start):
     )
 
 
-@pytest.mark.slow
 def test_hosts_score_as_one_process_does_and_an_absent_one_is_named(start):
     trained = trained_job(start.network.private / "job")
     words = ["test", trained.job, "--weights", trained.weights, "--json"]

@@ -124,6 +124,7 @@ def test_strangers_are_refused_and_training_goes_on(nodes, tmp_path):
         member.wait(130)
 
 
+@pytest.mark.slow
 def test_a_script_with_another_model_is_refused(nodes, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(SCRIPT)

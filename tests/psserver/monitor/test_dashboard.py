@@ -3,8 +3,19 @@
 import json
 import re
 
-from tests.harness import PATIENCE, Process, command, pid_of, small_job, wait_until
+import pytest
+
+from tests.harness import PATIENCE, Process, command, pid_of, wait_until
 from tests.psserver.monitor.rig import NASTY, event_file_curves, frozen, without_coordinator
+
+PACED = """
+import os, time, numpy as np, pscluster
+w, client = np.zeros(4, np.float32), pscluster.Client()
+client.register({"w": w}, samples=8, batch=4, steps=1500, optimizer={"type": "sgd"})
+while client.pull():
+    time.sleep(0 if os.path.exists("hurry") else 0.1)
+    client.push({"w": w}, loss=1.0)
+"""
 
 
 def wait_for_state(page, state):
@@ -64,6 +75,7 @@ def test_a_hundred_members_with_odd_names_in_a_narrow_window(page, endpoint):
     assert_sound(page)
 
 
+@pytest.mark.slow
 def test_a_lone_worker_with_no_accuracy_and_losses_that_are_null_flat_or_huge(page, endpoint):
     endpoint.status |= {"workers": endpoint.status["workers"][:1], "servers": [], "steps": None}
     endpoint.status |= {"metrics": {"train_loss": None}, "limit": None}
@@ -79,10 +91,12 @@ def test_a_lone_worker_with_no_accuracy_and_losses_that_are_null_flat_or_huge(pa
 
 
 def test_watchers_follow_a_real_job_through_a_coordinators_death_to_its_end(page, tmp_path, launch, started):
-    cluster = {"servers": 1, "session_timeout": 60, "stall_timeout": PATIENCE}
-    run = launch(small_job(tmp_path, train={"steps": 1500}, cluster=cluster))
+    (tmp_path / "paced.py").write_text(PACED)
+    cluster = {"workers": 2, "servers": 1, "gpus": "none", "session_timeout": 60, "stall_timeout": PATIENCE}
+    run = launch(tmp_path / "paced.py", **{f"cluster__{key}": value for key, value in cluster.items()})
     status = run.until(lambda s: "train_loss" in s["metrics"], "a loss")
     with frozen(pid_of(status, "worker-0")):  # So that the job cannot end yet.
+        (tmp_path / "hurry").touch()
         watches = [
             Process([*command("status"), at, "--watch", "--json"], tmp_path) for at in (run.url, run.out)
         ]
