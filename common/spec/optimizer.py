@@ -2,7 +2,7 @@
 
 import math
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -66,6 +66,10 @@ _SCHEDULE_OPTIONS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "table": (("milestones", "rates"), ()),
     "ramp": (("final_lr", "decay_steps"), ()),
 }
+if TYPE_CHECKING:
+    ScheduleName = str
+else:
+    ScheduleName = Literal[*_SCHEDULE_OPTIONS]
 
 
 def _refuse_others(section: Section, owner: str, allowed: tuple[str, ...]) -> None:
@@ -80,19 +84,7 @@ def _refuse_others(section: Section, owner: str, allowed: tuple[str, ...]) -> No
 class ScheduleSpec(Section):
     """The formulas are in `learning_rate.py`. None means that the option was not given."""
 
-    type: Literal[
-        "constant",
-        "step",
-        "multistep",
-        "exponential",
-        "inv",
-        "polynomial",
-        "linear",
-        "cosine",
-        "sigmoid",
-        "table",
-        "ramp",
-    ] = "constant"
+    type: ScheduleName = "constant"
     warmup: int = Field(0, ge=0, le=MAX_STEPS)
     step_size: int | None = Field(None, ge=1, le=MAX_STEPS)
     milestones: list[Annotated[int, Field(ge=0)]] | None = Field(None, min_length=1, max_length=1000)
