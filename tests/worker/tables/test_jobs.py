@@ -35,7 +35,11 @@ def check(run, name, steps=None):
     return status
 
 
-def test_a_killed_server_and_a_resume_on_other_servers_change_nothing(device, script_job, launch, tmp_path):
+@pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_killed_server_and_a_resume_on_other_servers_change_nothing(
+    resumes, device, script_job, launch, tmp_path
+):
+    """test_engine.py has quick resumes of tables, which need not start PyTorch a second time."""
     cluster = {"workers": 2, "servers": 3, "replicas": 2}
     job = script_job(SCRIPT, ["hard", tmp_path, "--kill-server", 9], device, cluster=cluster)
     run = launch(job, out=tmp_path / "run", train__steps=20).wait()
@@ -45,6 +49,8 @@ def test_a_killed_server_and_a_resume_on_other_servers_change_nothing(device, sc
     status = check(run, "hard", 20)
     assert any(line.split()[:3] == ["users", "adagrad", "4"] for line in render(status))
     assert b'pscluster_table_rows{name="' in exposition(status)
+    if not resumes:
+        return
 
     other = {"cluster__workers": 1, "cluster__servers": 2, "cluster__replicas": 1}
     run = launch(job, "--resume", out=tmp_path / "run", **other).wait()
