@@ -8,7 +8,6 @@ from pydantic import Field, model_validator
 
 from pscluster.common.errors import Key
 from pscluster.common.spec.base import Section
-from pscluster.common.spec.data_remote import RemoteFile, Text
 from pscluster.common.spec.data_source import (
     BYTES,
     FILE_KEYS,
@@ -16,7 +15,9 @@ from pscluster.common.spec.data_source import (
     MAX_CLASSES,
     READING_KEYS,
     TESTING_KEYS,
+    RemoteFile,
     SourceSpec,
+    Text,
     height_and_width,
     implied_format,
 )

@@ -14,9 +14,8 @@ from msgspec.structs import replace
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.hosts.remote_process import end_all
 from pscluster.deploy.hosts.supervisor_link import SupervisorLink
-from pscluster.deploy.launch.follower import POLL_SECONDS, Follower
+from pscluster.deploy.launch.follower import POLL_SECONDS, Follower, Transcript, append_event
 from pscluster.deploy.launch.outputs import HostOutputs, store_outputs
-from pscluster.deploy.launch.transcript import Transcript, append_event
 from pscluster.deploy.status.client import Status
 from pscluster.deploy.stop_signals import ECHO_SECONDS, on_stop_signals
 from pscluster.deploy.supervise.orders import (

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from pscluster.common.stored.runfolder import RunFolder, set_aside
 from pscluster.deploy.hosts.supervisor_link import Deliver, SupervisorLink
-from pscluster.deploy.launch.transcript import append_log
+from pscluster.deploy.launch.follower import append_log
 from pscluster.deploy.supervise.orders import Clear, Collect, Collected, Entered, FilePiece
 
 SILENCE_SECONDS = 15.0

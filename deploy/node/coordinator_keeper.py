@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from pscluster.common.errors import EXIT_STATUS
 from pscluster.common.node import NodeConfig
-from pscluster.deploy.launch.follower import POLL_SECONDS, Follower
-from pscluster.deploy.launch.transcript import append_log
+from pscluster.deploy.launch.follower import POLL_SECONDS, Follower, append_log
 from pscluster.deploy.node.keeper import MemberKeeper
 from pscluster.worker.tools.terminal import named_figures
 

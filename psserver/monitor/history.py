@@ -10,13 +10,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pscluster.common.protocol.messages import Beat, StepRecord
+from pscluster.common.protocol.messages import Beat, Logged, StepRecord
 from pscluster.common.spec.cadence import Cadence
 from pscluster.common.spec.job import DisplaySpec
 from pscluster.common.stored.runfolder import RunFolder, append_line, json_safe, read_lines
-from pscluster.psserver.monitor.user_metrics import UserMetrics
 
 MAX_EVENTS, MAX_POINTS = 1000, 2000
+MAX_OPEN_STEPS = 100_000
 POINT_SECONDS = 5.0
 """A point of the loss curve is the mean over a thousandth of the job, or over so long if that is less."""
 RECENT_SECONDS, PROGRESS_SECONDS = 3.0, 60.0
@@ -61,6 +61,31 @@ class Progress:
         if seconds >= RECENT_SECONDS and steps > 0:
             self.step_seconds = seconds / steps
             self.between_steps = max(0.0, 1 - (within - marks[0][2]) / seconds)
+
+
+class UserMetrics:
+    """Holds the figures that scripts log for a step, until every worker has gone past it."""
+
+    def __init__(self) -> None:
+        self._open: dict[int, dict[str, dict[str, float]]] = {}
+
+    def add(self, worker: str, logs: Sequence[Logged]) -> None:
+        for logged in logs:
+            if logged.step in self._open or len(self._open) < MAX_OPEN_STEPS:
+                figures = self._open.setdefault(logged.step, defaultdict(dict))
+                for name, value in logged.figures.items():
+                    figures[name][worker] = value
+
+    def roll_back(self, step: int) -> None:
+        self._open = {earlier: figures for earlier, figures in self._open.items() if earlier <= step}
+
+    def close(self, before: float) -> list[tuple[int, dict[str, float]]]:
+        """Removes and returns the steps below `before` in order, with the workers' mean of each figure."""
+        steps = sorted(step for step in self._open if step < before)
+        return [
+            (step, {name: sum(each.values()) / len(each) for name, each in self._open.pop(step).items()})
+            for step in steps
+        ]
 
 
 def add_point(train: list[Record], tests: list[Record], point: Record) -> bool:
