@@ -98,6 +98,12 @@ class Process:
                 preexec_fn=lambda: [signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)],
             )
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
     @property
     def output(self):
         return self._log.read_text(errors="replace")

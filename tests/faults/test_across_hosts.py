@@ -48,7 +48,7 @@ def left(run):
     return [(event["member"], event["why"]) for event in run.events("left")]
 
 
-@pytest.mark.parametrize("role", ["workers", "servers"])
+@pytest.mark.parametrize("role", [pytest.param("workers", marks=pytest.mark.slow), "servers"])
 def test_a_member_is_killed_frozen_and_cut_off(network, start, tmp_path, role):
     run = start(audited_job(tmp_path, session_timeout=SESSION), *APART)
     status = until_whole(run, 2, 2)
@@ -76,7 +76,7 @@ def test_a_member_is_killed_frozen_and_cut_off(network, start, tmp_path, role):
     network.assert_clean()
 
 
-@pytest.mark.parametrize("ends", ["worker and server", "two servers"])
+@pytest.mark.parametrize("ends", ["worker and server", pytest.param("two servers", marks=pytest.mark.slow)])
 def test_one_link_is_cut_while_both_ends_still_reach_the_rest(network, start, tmp_path, ends):
     run = start(audited_job(tmp_path, session_timeout=SESSION), *APART)
     status = until_whole(run, 2, 2)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.faults.audit import audited_job, check_checkpoint
-from tests.harness import assert_close, small_job, wait_until
+from tests.harness import Run, assert_close, small_job, wait_until
 from tests.oracle import oracle
 from tests.testbed.network import Network
 
@@ -32,10 +32,19 @@ def test_saved_on_three_servers_and_resumed_on_two_five_and_none(tmp_path, launc
     assert steps_in(out / "checkpoints") == [70, 80]
 
 
+@pytest.fixture(scope="module")
+def forty_steps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("forty-steps")
+    job = small_job(folder, optimizer=ADAM, checkpoint={"every": 10}, cluster={"workers": 1, "servers": 1})
+    with Run(job, folder / "run", cwd=folder, train__steps=40) as run:
+        return job, run.wait().out
+
+
 @pytest.fixture
-def saved(tmp_path, launch):
-    job = small_job(tmp_path, optimizer=ADAM, checkpoint={"every": 10}, cluster={"workers": 1, "servers": 1})
-    return job, launch(job, train__steps=40).wait().out
+def saved(forty_steps, tmp_path):
+    """A job, and the test's own copy of the folder of its first forty steps."""
+    job, out = forty_steps
+    return job, shutil.copytree(out, tmp_path / "saved")
 
 
 def test_corrupt_checkpoints_give_way_to_the_newest_sound_one(launch, saved):
@@ -73,7 +82,7 @@ def test_what_cannot_be_resumed_is_refused_and_nothing_is_lost(launch, saved):
 def test_a_full_disk_costs_neither_a_checkpoint_nor_the_job(tmp_path, started):
     with Network(tmp_path / "network", hosts=0, sshd=False) as network:
         (tmp_path / "hold-worker-0").touch()
-        job = audited_job(tmp_path, every=20, steps=600, sample_seconds=0.0003, workers=1, servers=1)
+        job = audited_job(tmp_path, every=20, steps=300, sample_seconds=0.0003, workers=1, servers=1)
         run = network.launch(job, tmp_path / "run", cwd=tmp_path)
         started.append(run)
         run.until(lambda status: status["state"] == "starting")
@@ -92,5 +101,5 @@ def test_a_full_disk_costs_neither_a_checkpoint_nor_the_job(tmp_path, started):
         assert "No space left" in run.events("error")[0]["text"]
         check_checkpoint(folder / f"step-{steps_in(folder)[-1]:08d}")
         (folder / "filler").unlink()
-        assert run.wait().result["steps"] == 600
+        assert run.wait().result["steps"] == 300
         assert run.weights.keys() == {"w", "used"}

@@ -10,9 +10,14 @@ from safetensors.numpy import load_file
 from tests.harness import Process, assert_close, command
 
 HERE = Path(__file__).parent
+STORED = sorted(path.parent.name for path in HERE.glob("*/result.json"))
+SLOW = {"script-3"}
+"""`run-3` has the same format, and `script-1` the same script."""
 
 
-@pytest.mark.parametrize("name", sorted(path.parent.name for path in HERE.glob("*/result.json")))
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow) if n in SLOW else n for n in STORED]
+)
 def test_a_stored_run_is_shown_and_resumed(name, tmp_path, launch, started):
     if name.startswith("script"):
         pytest.importorskip("torch")

@@ -9,6 +9,18 @@ pytest.importorskip("torch")
 PRELOAD = Path(__file__).with_name("preload")
 
 
+def write_script_job(folder, script, args=(), device="cpu", **sections):
+    """Writes a job for a script's path or source, and returns the job's path."""
+    if isinstance(script, str):
+        (folder / "script.py").write_text(script)
+        script = folder / "script.py"
+    cluster = {"gpus": "none" if device == "cpu" else "only", "balance": "off", "session_timeout": 20}
+    sections["cluster"] = cluster | sections.get("cluster", {})
+    job = {"script": str(script), "args": [str(word) for word in args], **sections}
+    (folder / "job.yaml").write_text(yaml.safe_dump(job))
+    return folder / "job.yaml"
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     import torch
@@ -16,6 +28,11 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     return request.param
+
+
+def preload_torch(monkeypatch):
+    """From now on, the test's jobs fork their CPU workers with PyTorch imported."""
+    monkeypatch.setenv("PYTHONPATH", str(PRELOAD), prepend=os.pathsep)
 
 
 @pytest.fixture
@@ -27,14 +44,7 @@ def script_job(tmp_path, monkeypatch):
 
     def write(script, args=(), device="cpu", preload=True, **sections):
         if preload and device == "cpu":
-            monkeypatch.setenv("PYTHONPATH", str(PRELOAD), prepend=os.pathsep)
-        if isinstance(script, str):
-            (tmp_path / "script.py").write_text(script)
-            script = tmp_path / "script.py"
-        cluster = {"gpus": "none" if device == "cpu" else "only", "balance": "off", "session_timeout": 20}
-        sections["cluster"] = cluster | sections.get("cluster", {})
-        job = {"script": str(script), "args": [str(word) for word in args], **sections}
-        (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
-        return tmp_path / "job.yaml"
+            preload_torch(monkeypatch)
+        return write_script_job(tmp_path, script, args, device, **sections)
 
     return write

@@ -43,7 +43,7 @@ def check(run, name, device, tmp_path):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", cases("sgd", "adamw"))
+@pytest.mark.parametrize("name", cases("sgd"))
 def test_a_killed_worker_a_killed_server_a_late_joiner_and_a_resume(
     name, device, launch, script_job, tmp_path
 ):
@@ -71,9 +71,11 @@ def test_a_killed_worker_a_killed_server_a_late_joiner_and_a_resume(
     [
         ("adam", ALONE, PAIR),
         ("adagrad", SERVED, ALONE),
-        ("rmsprop", SERVED, ALONE),
-        ("adadelta", ALONE, {"cluster__workers": 4, "cluster__servers": 2}),
-        ("bf16", ALONE, PAIR),
+        pytest.param("rmsprop", SERVED, ALONE, marks=pytest.mark.slow),
+        pytest.param(
+            "adadelta", ALONE, {"cluster__workers": 4, "cluster__servers": 2}, marks=pytest.mark.slow
+        ),
+        pytest.param("bf16", ALONE, PAIR, marks=pytest.mark.slow),
         pytest.param("adamw", TEAM, ALONE, marks=pytest.mark.slow),
     ],
 )

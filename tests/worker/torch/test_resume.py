@@ -1,6 +1,7 @@
 """What a resumed script changes takes effect, and what its loop had changed is kept."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ from pscluster.common.stored.checkpoint import Checkpoint
 from pscluster.common.stored.checkpoint_writer import CheckpointWriter
 from pscluster.worker.torch.state.loop_state import LoopState
 from pscluster.worker.torch.state.optimizer import Optimizer
-from tests.harness import assert_close
+from tests.harness import Run, assert_close
+from tests.worker.torch.conftest import preload_torch, write_script_job
 
 SCHEDULES = {
     "none": lambda optimizer, steps: None,
@@ -122,9 +124,22 @@ def plain(*phases):
     return {name: value.numpy() for name, value in model.state_dict().items()}
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_run_is_extended_with_a_new_rate_and_schedule(launch, script_job, workers):
-    run = launch(script_job(SCRIPT, [0.1, 10, "none"])).wait().out
+@pytest.fixture(scope="module")
+def ten_steps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ten-steps")
+    with Run(write_script_job(folder, SCRIPT, [0.1, 10, "none"]), folder / "run", cwd=folder) as first:
+        return first.wait().out
+
+
+@pytest.fixture
+def run(ten_steps, tmp_path, monkeypatch):
+    """The test's own copy of the folder of a finished run."""
+    preload_torch(monkeypatch)
+    return shutil.copytree(ten_steps, tmp_path / "finished")
+
+
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_a_run_is_extended_with_a_new_rate_and_schedule(launch, run, workers):
     resumed = launch(run, "--resume", out=run, args="[0.5, 20, none]", cluster__workers=workers).wait()
     assert_close(resumed.weights, plain((0.1, 10, 10), (0.5, 20, 20)))
 
@@ -149,8 +164,7 @@ def test_another_split_of_the_data_or_other_groups_are_refused(tmp_path):
     checkpoint.close()
 
 
-def test_what_a_script_cannot_change_is_refused_and_the_run_stays(launch, script_job):
-    run = launch(script_job(SCRIPT, [0.1, 10, "none"])).wait().out
+def test_what_a_script_cannot_change_is_refused_and_the_run_stays(launch, run):
     before = [(run / name).read_bytes() for name in ("job.yaml", "result.json", "model.safetensors")]
     for args, words in [("[0.1, 20, shuffled]", "shuffle=False, not"), ("[0.5, 10, none]", "leaves no step")]:
         assert words in launch(run, "--resume", out=run, args=args).wait(2).output

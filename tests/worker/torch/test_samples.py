@@ -183,7 +183,7 @@ def printed(run, word):
     return [line.split(f"] {word} ")[1] for line in run.output.splitlines() if f"] {word} " in line]
 
 
-@pytest.mark.parametrize("processes", [0, 1])
+@pytest.mark.parametrize("processes", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_workers_with_the_usual_seeds_draw_what_one_worker_draws(launch, script_job, processes):
     before = """
         random.seed(7); np.random.seed(7); torch.manual_seed(7)
@@ -208,6 +208,7 @@ def test_an_unseeded_script_is_one_script_on_all_workers_and_after_a_resume(laun
     """
     job = script_job(script(before), preload=False, cluster={"workers": 2})
     first = launch(job).wait()
+    job = script_job(script(before))  # The seed must also reach a PyTorch that is already imported.
     resumed = launch(job, "--resume", out=first.out, train__steps=6, cluster__workers=1).wait()
     another = launch(job, cluster__workers=1).wait()
     assert printed(first, "made") == 2 * printed(resumed, "made") != 2 * printed(another, "made")
@@ -217,9 +218,10 @@ def test_an_unseeded_script_is_one_script_on_all_workers_and_after_a_resume(laun
     ("before", "words"),
     [
         ("data = data.roll(int(me[-1]))", "sample 0 of its dataset differs"),
-        (
+        pytest.param(
             "model[0].register_buffer('basis', torch.tensor(np.random.default_rng().random(50)), False)",
             "its tensor 0.basis differs",
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -96,6 +96,7 @@ def test_workers_whose_models_differ_are_refused(launch, script_job):
             ),
             "the workers disagree on the buffer seen (I64)",
             id="counter",
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -18,6 +18,7 @@ from tests.worker.data.rig import open_data
 from tests.worker.engine.twin import Twin
 from tests.worker.training.outer import train_locally
 
+slow = pytest.mark.slow
 TEAM = {"workers": 3, "servers": 2, "replicas": 2, "balance": "off"}
 SGD = {"type": "sgd", "lr": 0.002, "momentum": 0.9, "clip_norm": 1.0}
 
@@ -30,7 +31,9 @@ def miss(found, job, steps=None):
     )
 
 
-@pytest.mark.parametrize(("codec", "most", "saving"), [("bf16", 0.001, 1.3), ("onebit", 0.2, 5)])
+@pytest.mark.parametrize(
+    ("codec", "most", "saving"), [pytest.param("bf16", 0.001, 1.3, marks=slow), ("onebit", 0.2, 5)]
+)
 def test_a_codec_stays_near_the_exact_result_with_fewer_bytes(
     codec, most, saving, job_gpus, launch, tmp_path
 ):
@@ -73,7 +76,10 @@ def local_job(folder, outer, gpus="none", steps=53, **sync):
     )
 
 
-@pytest.mark.parametrize("outer", ["block_momentum", "average", "diloco", "elastic"])
+@pytest.mark.parametrize(
+    "outer",
+    [pytest.param("block_momentum", marks=slow), "average", pytest.param("diloco", marks=slow), "elastic"],
+)
 def test_local_mode_equals_its_formula(outer, job_gpus, launch, tmp_path):
     job = local_job(tmp_path, outer, job_gpus)
     run = launch(job, checkpoint__every=12).wait()
@@ -108,7 +114,10 @@ def test_one_async_group_is_one_process(job_gpus, launch, tmp_path):
     assert_close(launch(job).wait().weights, oracle(job))
 
 
-@pytest.mark.parametrize("name", ["sandblaster", "allreduce", "downpour", "hogwild"])
+@pytest.mark.parametrize(
+    "name",
+    ["hogwild", *(pytest.param(name, marks=slow) for name in ("sandblaster", "allreduce", "downpour"))],
+)
 def test_singas_frameworks_learn_the_digits(name, launch):
     run = launch(name).wait()
     assert run.result["metrics"]["test_accuracy"] > 0.95

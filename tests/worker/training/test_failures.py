@@ -21,7 +21,7 @@ def assert_each_batch_once(run, tolerance):
     np.testing.assert_allclose(uses, due, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize(("codec", "size"), [("none", 1), ("bf16", 2)])
+@pytest.mark.parametrize(("codec", "size"), [pytest.param("none", 1, marks=pytest.mark.slow), ("bf16", 2)])
 def test_async_mode_applies_every_batch_once_through_kills_and_a_resume(codec, size, launch, tmp_path):
     job = audited_job(tmp_path, slow=["worker-3"], workers=4, servers=2, replicas=2)
     sync = {"sync": f"{{mode: async, scale_rate: false, codec: {codec}, group_size: {size}}}"}
