@@ -19,6 +19,8 @@ from tests.oracle import oracle
 from tests.testbed.network import Network
 
 SESSION = 2
+PACE = {"session_timeout": SESSION, "sample_seconds": 0.003}
+"""These tests mostly wait for timeouts, and faster steps would only use up the cores meanwhile."""
 
 
 @pytest.fixture
@@ -50,7 +52,7 @@ def left(run):
 
 @pytest.mark.parametrize("role", [pytest.param("workers", marks=pytest.mark.slow), "servers"])
 def test_a_member_is_killed_frozen_and_cut_off(network, start, tmp_path, role):
-    run = start(audited_job(tmp_path, session_timeout=SESSION), *APART)
+    run = start(audited_job(tmp_path, **PACE), *APART)
     status = until_whole(run, 2, 2)
     host = network.hosts[0 if role == "workers" else 2]
     name = on(status, role, host.name)
@@ -78,7 +80,7 @@ def test_a_member_is_killed_frozen_and_cut_off(network, start, tmp_path, role):
 
 @pytest.mark.parametrize("ends", ["worker and server", pytest.param("two servers", marks=pytest.mark.slow)])
 def test_one_link_is_cut_while_both_ends_still_reach_the_rest(network, start, tmp_path, ends):
-    run = start(audited_job(tmp_path, session_timeout=SESSION), *APART)
+    run = start(audited_job(tmp_path, **PACE), *APART)
     status = until_whole(run, 2, 2)
     near = network.hosts[0 if ends == "worker and server" else 2]
     network.cut(near, network.hosts[3])
@@ -91,7 +93,7 @@ def test_one_link_is_cut_while_both_ends_still_reach_the_rest(network, start, tm
 
 
 def test_the_coordinator_is_killed_frozen_and_cut_off(network, start, tmp_path):
-    run = start(audited_job(tmp_path, session_timeout=SESSION), *APART)
+    run = start(audited_job(tmp_path, **PACE), *APART)
     status, url = until_whole(run, 2, 2), run.url
 
     def steps_go_on():

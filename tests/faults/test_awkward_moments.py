@@ -90,10 +90,11 @@ def test_during_a_recovery(tmp_path, launch, zookeeper):
 def test_steps_go_on_while_zookeeper_is_down(tmp_path, launch, zookeeper):
     own = ZooKeeper(tmp_path / "zookeeper").start()
     try:
-        run = launch(audited_job(tmp_path, zookeeper=own.address, session_timeout=2, **TEAM))
+        job = audited_job(tmp_path, sample_seconds=0.005, zookeeper=own.address, session_timeout=2, **TEAM)
+        run = launch(job)
         until_whole(run, 3, 3)
         own.stop()
-        status = run.until_steps(300)  # At least 2.4 s of sleep: longer than a session.
+        status = run.until_steps(60)  # At least 2.4 s of sleep: longer than a session.
         hit(status, "worker-1", signal.SIGKILL)
         run.until(lambda now: "registry" in (now["waiting_for"] or ""))
         own.start()
@@ -104,7 +105,7 @@ def test_steps_go_on_while_zookeeper_is_down(tmp_path, launch, zookeeper):
         own.stop()
 
 
-@pytest.mark.parametrize("every", [10, 0])
+@pytest.mark.parametrize("every", [10, pytest.param(0, marks=pytest.mark.slow)])
 def test_when_every_copy_is_lost_the_job_goes_back(tmp_path, launch, every):
     run = launch(audited_job(tmp_path, every=every, workers=2, servers=2))
     status = run.until_steps(25)

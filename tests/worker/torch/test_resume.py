@@ -180,7 +180,9 @@ def test_the_pass_that_raised_leaves_no_trace_in_the_checkpoint(launch, script_j
     assert_close(launch(job, "--resume", out=broken.out).wait().weights, whole.wait().weights, 0)
 
 
-@pytest.mark.parametrize(("fault", "workers"), [("breaks", 2), ("named breaks", 1)])
+@pytest.mark.parametrize(
+    ("fault", "workers"), [pytest.param("breaks", 2, marks=pytest.mark.slow), ("named breaks", 1)]
+)
 def test_an_exception_after_a_break_keeps_the_model(launch, script_job, tmp_path, fault, workers):
     run = launch(script_job(SCRIPT, [0.1, 10, fault], cluster={"workers": workers})).wait(1)
     assert "the model is saved" in run.result["reason"] and not run.events("restarted")

@@ -201,16 +201,16 @@ def test_workers_with_the_usual_seeds_draw_what_one_worker_draws(launch, script_
     assert (len(set(numpy_draws)), len(set(python_draws))) == (8, 4)
 
 
-def test_an_unseeded_script_is_one_script_on_all_workers_and_after_a_resume(launch, script_job):
+def test_an_unseeded_script_is_one_script_on_all_workers_and_after_a_resume(launch, script_job, monkeypatch):
     before = """
         data = torch.utils.data.random_split(data, [12, 12])[0]
         print("made", data.indices, random.random(), np.random.rand(), list(set("abcdefghij")))
     """
-    job = script_job(script(before), preload=False, cluster={"workers": 2})
+    job = script_job(script(before), cluster={"workers": 2})
     first = launch(job).wait()
-    job = script_job(script(before))  # The seed must also reach a PyTorch that is already imported.
-    resumed = launch(job, "--resume", out=first.out, train__steps=6, cluster__workers=1).wait()
     another = launch(job, cluster__workers=1).wait()
+    monkeypatch.delenv("PYTHONPATH")  # The resumed worker imports PyTorch itself, and gets the same seed.
+    resumed = launch(job, "--resume", out=first.out, train__steps=6, cluster__workers=1).wait()
     assert printed(first, "made") == 2 * printed(resumed, "made") != 2 * printed(another, "made")
 
 
