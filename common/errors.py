@@ -25,9 +25,10 @@ class Ended(BaseException):
     Like `SystemExit`, it passes through a script's `except Exception`.
     """
 
-    def __init__(self, status: int, reason: str, *, restart: bool = False) -> None:
+    def __init__(self, status: int, reason: str, *, restart: bool = False, planned: bool = False) -> None:
+        """A `planned` restart is no failure, so it does not count against `cluster.max_restarts`."""
         super().__init__(reason)
-        self.status, self.restart = status, restart
+        self.status, self.restart, self.planned = status, restart, planned
 
 
 EXIT_STATUS = {"finished": 0, "failed": 1, "interrupted": 130}

@@ -12,14 +12,20 @@ import numpy.typing as npt
 Floats = npt.NDArray[np.float32]
 
 ITEM_BYTES = {
-    **dict.fromkeys(("BOOL", "U8", "I8"), 1),
-    **dict.fromkeys(("I16", "F16", "BF16"), 2),
-    **dict.fromkeys(("I32", "F32"), 4),
-    **dict.fromkeys(("I64", "F64", "C64"), 8),
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2"), 1),
+    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
+    **dict.fromkeys(("U32", "I32", "F32"), 4),
+    **dict.fromkeys(("U64", "I64", "F64", "C64"), 8),
 }
 """The types in which a tensor can be exported, by their names in safetensors."""
 
 MAX_SKIPPED_IN_A_ROW = 5
+ENDLESS = 2**62
+"""The last step of a job whose script has not said how long it trains. It ends when the script does."""
+LOOP_STATE = "pscluster.loop_state"
+"""The hidden tensor that holds a script's parameter groups, scheduler and scaler as JSON."""
+MEAN = "mean"
+"""The rule of servers that only average: their version t+1 is the mean gradient of step t."""
 
 LastBatch = Literal["short", "dropped", "filled"]
 """What becomes of the samples at an epoch's end that do not make a whole batch."""
@@ -105,10 +111,29 @@ class Model(msgspec.Struct, frozen=True):
     """A checksum of the indices, if a script trains on a `Subset` of its data."""
     script_seed: int = 0
     """What the global generators were seeded with before a script began."""
+    worker_state: bool = False
+    """Whether a part of each version lives on the workers: the script's own state, and under the rule `MEAN`
+    also the weights and the optimiser's state. Such a script may go on after `steps`."""
+    contents: tuple[TensorSpec, ...] = ()
+    """Under the rule `MEAN`, the model's tensors as files have them, since `tensors` are only gradients."""
+    frozen: tuple[TensorSpec, ...] = ()
+    """The tensors that stay on the workers, and are in no step."""
+    stores_frozen: bool = True
+    pieces: int = 0
+    """Each batch is cut into so many fixed pieces. 0 leaves the cut to the workers' shares."""
+
+    @property
+    def updates_on_workers(self) -> bool:
+        return self.rule == MEAN
+
+    @property
+    def step_limit(self) -> int:
+        """The step beyond which no view can take the job."""
+        return ENDLESS if self.worker_state else self.steps
 
     def version_from(self, step: int) -> int:
         """Returns the first version at `step` or later. In local mode only the end of a period has one."""
-        return min(-(-step // self.sync.period) * self.sync.period, self.steps)
+        return min(-(-step // self.sync.period) * self.sync.period, self.step_limit)
 
     def after(self, step: int) -> int:
         return self.version_from(step + 1)
@@ -124,11 +149,16 @@ class Model(msgspec.Struct, frozen=True):
 
     def difference(self, other: "Model") -> str | None:
         """Says in words the first way in which `other` departs from this model."""
-        if found := tensor_difference(self.tensors, other.tensors):
-            return found
-        for mine, theirs in zip(self.tensors, other.tensors, strict=True):
-            if mine != theirs:
-                return f"tensor {theirs.name} has another place or other options"
+        for own, others in (
+            (self.frozen, other.frozen),
+            (self.contents, other.contents),
+            (self.tensors, other.tensors),
+        ):
+            if found := tensor_difference(own, others):
+                return found
+            for mine, theirs in zip(own, others, strict=True):
+                if mine != theirs:
+                    return f"tensor {theirs.name} has another place or other options"
         for field in self.__struct_fields__:
             if getattr(self, field) != getattr(other, field):
                 return f"its {field} is {getattr(other, field)}, not {getattr(self, field)}"

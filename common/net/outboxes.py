@@ -1,6 +1,6 @@
 """Reading a push straight from the memory of a worker on the same host."""
 
-from pscluster.common.model.tensors import Floats
+from pscluster.common.model.tensors import Floats, TensorSpec
 from pscluster.common.net import shm
 from pscluster.common.protocol.messages import Push
 from pscluster.common.protocol.payload import Payloads
@@ -14,10 +14,13 @@ class Outboxes:
         self._me = me
         self._workers: dict[str, Member] = {}
         self._mapped: dict[str, Floats] = {}
+        self._tensors: tuple[TensorSpec, ...] = ()
 
     def enter(self, view: View) -> None:
         self._workers = {s.member.id: s.member for s in view.workers if self._me.shares_memory(s.member)}
         self._mapped = {worker: outbox for worker, outbox in self._mapped.items() if worker in self._workers}
+        if view.tensors != self._tensors:  # The outboxes have grown.
+            self._tensors, self._mapped = view.tensors, {}
 
     def __contains__(self, worker: str) -> bool:
         return worker in self._workers

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pscluster.common.model.tensors import MEAN
 from pscluster.common.optim import caffe_singa
 
 Symbol = Any
@@ -260,6 +261,7 @@ RULES = {
         Rule("adadelta", (*_BASE, "rho", "eps"), _DELTAS, _adadelta_coefficients, _adadelta),
         *_classic_rules("caffe"),
         *_classic_rules("singa"),
+        Rule(MEAN, (), (), _as_given, lambda w, g: (g,), _AS_IT_IS),
         # Local mode's. Their state has its own name, since a checkpoint's inner momentum would not fit it.
         Rule("outer", _OUTER[:1], (), _as_given, _outer, _AS_IT_IS),
         Rule("outer_momentum", _OUTER, ("outer_momentum",), _as_given, _outer_momentum, _AS_IT_IS),

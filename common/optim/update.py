@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pscluster.common.model.plan import Segment
-from pscluster.common.model.tensors import Floats, Model, TensorSpec
+from pscluster.common.model.tensors import MEAN, Floats, Model, TensorSpec
 from pscluster.common.optim.rules import RULES, Rule
 
 Hyper = tuple[tuple[float, ...], ...]
@@ -66,7 +66,7 @@ class Updater:
                 if new is not old:
                     new.weights[part] = old.weights[part]
                     new.state[:, part] = old.state[:, part]
-            elif self._tensors[segment.tensor].kind != "param":
+            elif self._tensors[segment.tensor].kind != "param" or self.rule.name == MEAN:
                 new.weights[part] = gradient[part]
                 new.state[:, part] = 0
             else:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.model.tensors import Floats, Model, TensorSpec
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.modes import check_names
 from pscluster.common.protocol.view import Member, Natural, Stamp, View
@@ -176,10 +176,12 @@ class Part(InView, frozen=True):
 
 
 class Arm(InView, frozen=True):
-    """Asks primaries to send the coordinator version `step`, now or when they reach it."""
+    """Asks primaries, and a worker that has state, to send version `step`, now or when they reach it."""
 
     step: Natural
     with_state: bool
+    at_once: bool = False
+    """The view takes no step, so a worker must not wait for its turn."""
 
 
 class Missed(InView, frozen=True):
@@ -311,6 +313,8 @@ class Restore(InView, frozen=True):
 
     stamp: Stamp
     sources: dict[Natural, str]
+    blank: bool = False
+    """The workers have the whole version, and the servers only average, so they start from zeros."""
 
 
 class Seed(Message, frozen=True):
@@ -328,6 +332,14 @@ class Activate(Message, frozen=True):
 
     next: View
     stamp: Stamp
+    fetch: tuple[tuple[str, str], ...] = ()
+    """The files that this worker must read before its first turn, each as its owner and its name."""
+    keeps: bool = True
+    """Whether the worker has its own part of the version, or gets there by finishing its last step."""
+    serves: bool = False
+    """Whether other workers will read this one's state."""
+    frozen_unsaved: bool = False
+    """Whether the coordinator is about to read the frozen tensors. No script may leave its loop meanwhile."""
 
 
 class Broken(InView, frozen=True):
@@ -341,6 +353,85 @@ class NonFinite(InView, frozen=True):
 
     step: Natural
     workers: tuple[str, ...]
+
+
+# What lives on the workers: their state, and the frozen tensors. Both travel as the files of a checkpoint.
+
+
+class AskState(Message, frozen=True):
+    """Tells a worker to leave its view for the next, and to answer with `HoldsState`."""
+
+    next: View
+
+
+class HoldsState(InView, frozen=True):
+    """The version on which the sender has last computed, and the one to which its push from there leads."""
+
+    held: Stamp | None
+    following: Stamp | None
+    drifted: bool = False
+    """The sender's copy has come to differ from the chief's, so it wants another."""
+
+
+class Drifted(InView, frozen=True):
+    """The sender's weights differ from the chief's, as happens when unlike devices round differently."""
+
+
+class Thaw(InView, frozen=True):
+    """The sender's script has begun to train frozen tensors, so steps must exchange these from now on."""
+
+    tensors: tuple[TensorSpec, ...]
+
+
+class Offered(InView, frozen=True):
+    """Answers `Arm`: the sender keeps these files of version `step` until `Release`."""
+
+    step: Natural
+    files: tuple[str, ...]
+    summary: bytes
+    """What the checkpoint's manifest says of them: a `checkpoint_format.Summary` as JSON."""
+
+
+class Read(InView, frozen=True):
+    """Asks for a block of a file of version `step`. The coordinator passes it on to the `owner`."""
+
+    owner: str
+    reader: str
+    step: Natural
+    file: str
+    offset: Natural
+
+
+class Block(InView, frozen=True):
+    """The answer to a `Read`, with the whole file's `size`. A file that does not exist has the size 0."""
+
+    asked: Read
+    size: Natural
+    data: bytes
+
+
+class Release(InView, frozen=True):
+    """The coordinator needs the files of version `step` no longer; or, with no step, the frozen tensors."""
+
+    step: Natural | None
+
+
+class Evaluate(Message, frozen=True):
+    """Asks for up to `wanted` more of an evaluation's batches, and brings the sums of earlier ones."""
+
+    key: str
+    """This is the same for all workers that make the same call of `job.evaluate`."""
+    batches: Natural
+    wanted: Natural
+    sums: dict[Natural, dict[str, float]]
+
+
+class Assignment(Message, frozen=True):
+    """The answer to `Evaluate`: batches to compute on; or, once all are done, the totals."""
+
+    key: str
+    batches: tuple[Natural, ...]
+    totals: dict[str, float]
 
 
 # Joining, reporting and leaving.
@@ -366,6 +457,14 @@ class Welcome(Message, frozen=True):
     script_seed: Natural = 0
     alone: bool = False
     """The job has no servers, and so no second worker."""
+    workers: Natural = 1
+    """How many workers the job starts with."""
+    stored: tuple[str, ...] = ()
+    """The tensors that the run's newest checkpoint has in its own files."""
+    finished: Natural | None = None
+    """The step at which the run's last job finished, if it did. A `break` there does not bind this job."""
+    micro_batch: Natural = 0
+    """The most samples that this worker may take in a pass, if an earlier start ran out of memory."""
 
 
 Marks = tuple[tuple[str, float, Amount], ...]
@@ -383,6 +482,8 @@ class Ready(Message, frozen=True):
     timings: tuple[tuple[Natural, Amount], ...] = ()
     """(samples, seconds) of trial passes."""
     marks: Marks = ()
+    frozen: str = ""
+    """The digest of the sender's frozen tensors, if it has any."""
 
     def __post_init__(self) -> None:
         if self.model:
@@ -444,9 +545,21 @@ class Evaluated(InView, frozen=True):
 
 
 class Quit(InView, frozen=True):
-    """The sender's script has ended at version `step`, short of the job's last."""
+    """The sender's script has left its loop at version `step`, short of the job's last."""
 
     step: Natural
+    final: bool = True
+    """Without this, the script may yet begin another loop."""
+
+
+class Extend(InView, frozen=True):
+    """The sender's script goes on after what was to be the job's last step."""
+
+
+class Shrink(Message, frozen=True):
+    """The sender has run out of memory. When it starts again, its passes must have at most this size."""
+
+    micro_batch: Natural
 
 
 class Leave(Message, frozen=True):

@@ -31,7 +31,7 @@ class Payloads:
 
     def packs_reply(self, version: int) -> bool:
         """The last version always goes exactly, so that the workers end with the model that is saved."""
-        return self.codec is not None and self.model.sync.exact_steps < version < self.model.steps
+        return self.codec is not None and self.model.sync.exact_steps < version != self.model.steps
 
     def length(self, chunk: int, step: int) -> int:
         return (self.packer(step) or self.plan).length(chunk)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from pscluster.common.model.tensors import Model, Sync
+from pscluster.common.model.tensors import Model, Sync, TensorSpec
 from pscluster.common.protocol.modes import check_names
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -70,16 +70,22 @@ class View(msgspec.Struct, frozen=True):
     skipped: tuple[Natural, ...] = ()
     """Steps whose gradient was not finite. Workers push nothing for them. In async mode, batches."""
     end: Natural | None = None
-    """The step at which a script broke off its loop, which ends the job there."""
+    """The job's last step, if it is not the model's: where a script broke off its loop, or `ENDLESS`."""
     sync: Sync = Sync()
     """The mode and codec of this view's steps. The first view has the model's; later ones inherit them."""
+    final: bool = False
+    """Whether a script has ended at `end`, so that no other can take the job further."""
+    tensors: tuple[TensorSpec, ...] = ()
+    """What steps exchange in place of the model's tensors, once a script has unfrozen more of them."""
+    frozen: str = ""
+    """The digest of the frozen tensors that every worker must have."""
 
     def __post_init__(self) -> None:
         check_names(self.sync)
 
     def applied_to(self, model: Model) -> Model:
-        """Returns the model with this view's mode and codec in place of those that it was declared with."""
-        return model if model.sync == self.sync else msgspec.structs.replace(model, sync=self.sync)
+        """Returns the model with this view's mode, codec and tensors in place of the declared ones."""
+        return msgspec.structs.replace(model, sync=self.sync, tensors=self.tensors or model.tensors)
 
     def last_step(self, model: Model) -> int:
         return model.steps if self.end is None else self.end

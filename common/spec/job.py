@@ -53,6 +53,8 @@ class TrainSpec(Section):
     """The global batch, which is the same however many workers share it."""
     seed: int = Field(0, ge=0, lt=2**63)
     micro_batch: int | None = Field(None, ge=1, le=MAX_BATCH)
+    pieces: int | None = Field(None, ge=1, le=MAX_BATCH)
+    """Each batch is cut into so many fixed pieces, and each of those is a pass of its own."""
     test_every: int | None = Field(None, ge=0, le=MAX_STEPS)
     test_at_start: bool = False
     shuffle: bool = True

@@ -10,7 +10,7 @@ import numpy as np
 
 from pscluster.common.errors import InputError, Key
 from pscluster.common.model.plan import Plan
-from pscluster.common.model.tensors import Floats, Model, TensorSpec, tensor_difference
+from pscluster.common.model.tensors import LOOP_STATE, MEAN, Floats, Model, TensorSpec, tensor_difference
 from pscluster.common.optim.rules import RULES
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.stored.checkpoint_format import (
@@ -20,6 +20,7 @@ from pscluster.common.stored.checkpoint_format import (
     WEIGHTS,
     Manifest,
     entries_of,
+    frozen_path,
     list_checkpoints,
 )
 from pscluster.common.stored.table_files import TABLES, BucketReader
@@ -50,12 +51,17 @@ def newest_step(folder: Path) -> int:
     return max((step for step, _ in list_checkpoints(folder)), default=0)
 
 
-def stored_script_seed(folder: Path) -> int | None:
-    """Returns the run's seed for scripts. All of its checkpoints have the same, so none is verified."""
+def newest_manifest(folder: Path) -> Manifest | None:
+    """Returns it without verifying it, for what all checkpoints of a run have in common."""
     for _, path in list_checkpoints(folder):
         with contextlib.suppress(OSError, ValueError):
-            return msgspec.json.decode((path / MANIFEST).read_bytes(), type=Manifest).script_seed or None
+            return msgspec.json.decode((path / MANIFEST).read_bytes(), type=Manifest)
     return None
+
+
+def stored_frozen(folder: Path) -> frozenset[str]:
+    """Returns the digests of the frozen tensors that are stored."""
+    return frozenset(path.stem.removeprefix("frozen-") for path in folder.glob(frozen_path(folder, "*").name))
 
 
 class Checkpoint:
@@ -89,26 +95,29 @@ class Checkpoint:
     def check_fits(self, model: Model) -> None:
         """Raises InputError unless the job can go on from here."""
         manifest = self.manifest
-        stored = [TensorSpec(tensor.name, tensor.shape) for tensor in manifest.tensors]
-        fault = tensor_difference(model.tensors, stored) or self._type_difference(model)
-        if fault and any(tensor.hidden and tensor.name in fault for tensor in model.tensors):
-            fault = "its optimiser had other parameters, or had them in other groups"
+        fault = self._tensor_difference(model)
         fault = self._table_difference(model) or fault
         was_local = manifest.rule.startswith("outer")
         if not fault and was_local != MODES[model.sync.mode].has_periods:
             fault = f"it was {'' if was_local else 'not '}taken in local mode, whose optimiser is another"
-        if not fault and RULES[manifest.rule].state != RULES[model.rule].state:
+        # A worker compares its optimiser itself, since a script may have had another in an earlier loop.
+        if not (fault or model.updates_on_workers) and RULES[manifest.rule].state != RULES[model.rule].state:
             other = f"its optimiser is {manifest.rule}, not {model.rule}"
             fault = "only one of the two has a sync.outer with momentum" if was_local else other
+        if not fault and manifest.rule == MEAN and not model.updates_on_workers:
+            fault = "its optimiser is one that only workers can run, with cluster.update: workers"
+        if not fault and manifest.open_ended and not model.worker_state:
+            fault = "it was taken after the script's first loop"
         if fault:
             anew = "start a new run" if model.tables else f"start a new run with {self._as_start(model)}"
             raise InputError(
                 f"{self.path} is not of this job's model: {fault}. Resume with the job that wrote it, "
                 f"or {anew}"
             )
-        if manifest.step > model.steps:
+        if manifest.step > model.steps and not manifest.open_ended:
             raise InputError(f"{self.path} is past the job's {model.steps} steps; raise train.steps")
-        if manifest.step == model.steps and manifest.setup not in (msgspec.UNSET, model.setup):
+        no_step_left = manifest.step == model.steps and not manifest.open_ended
+        if no_step_left and manifest.setup not in (msgspec.UNSET, model.setup):
             raise InputError(
                 f"the script's optimiser or schedule has changed, and {self.path} leaves no step in which "
                 "that could take effect; raise the number of steps, or undo the change"
@@ -142,16 +151,23 @@ class Checkpoint:
         path = self.path / WEIGHTS
         return f"a script that loads {path}" if model.setup else f"--set model.weights={path}"
 
-    def _type_difference(self, model: Model) -> str | None:
+    def _tensor_difference(self, model: Model) -> str | None:
+        """A frozen tensor is in the checkpoint only if the script has trained or edited it."""
         stored = {tensor.name: tensor for tensor in self.manifest.tensors}
-        for tensor in model.tensors:
-            found = stored[tensor.name]
-            if found.dtype != tensor.dtype:
-                return f"its tensor {tensor.name} is {found.dtype}, not {tensor.dtype}"
-            if found.kind != tensor.kind:
-                return (
-                    f"its tensor {tensor.name} is {'' if found.kind == 'param' else 'not '}in the optimiser"
-                )
+        expected = [*(model.contents or model.tensors), *(own for own in model.frozen if own.name in stored)]
+        if model.updates_on_workers:  # A worker also takes what it trains now from the frozen tensors.
+            stored.pop(LOOP_STATE, None)
+            expected = [own for own in expected if own.name in stored or not self.manifest.frozen]
+        found = [TensorSpec(name, tensor.shape) for name, tensor in stored.items()]
+        if fault := tensor_difference(expected, found):
+            regrouped = "its optimiser had other parameters, or had them in other groups"
+            return regrouped if LOOP_STATE in fault else fault
+        for tensor in expected:
+            dtype, kind = stored[tensor.name].dtype, stored[tensor.name].kind
+            if dtype != tensor.dtype:
+                return f"its tensor {tensor.name} is {dtype}, not {tensor.dtype}"
+            if (kind == "param") != (tensor.kind == "param") and not model.updates_on_workers:
+                return f"its tensor {tensor.name} is {'' if kind == 'param' else 'not '}in the optimiser"
         return None
 
     def _table_difference(self, model: Model) -> str | None:
@@ -178,7 +194,8 @@ class Checkpoint:
         arrays = np.zeros((1 + len(RULES[model.rule].state), plan.length(chunk)), np.float32)
         for index, start, stop, offset in plan.segments[chunk]:
             for row, (file, entry) in enumerate(entries_of(model, model.tensors[index])):
-                arrays[row, start:stop] = self._files[file].read(entry, offset, stop - start)
+                if not row or self._updates[model.tensors[index].name]:  # All state starts at zero.
+                    arrays[row, start:stop] = self._files[file].read(entry, offset, stop - start)
         return tuple(self._updates[model.tensors[s.tensor].name] for s in plan.segments[chunk]), list(arrays)
 
     def close(self) -> None:

@@ -2,8 +2,10 @@
 
     checkpoints/step-00001000/model.safetensors      the weights and buffers
                               optimizer.safetensors  "fc1.weight/exp_avg", ..., and hidden tensors
-                              manifest.json          the step, the settings and both files' SHA-256
+                              manifest.json          the step, the settings and the files' SHA-256
+                              script.safetensors     a script's own state, and its place in its loops
                               tables/                embedding tables, if any; see `table_files`
+    checkpoints/frozen-DIGEST.safetensors            the frozen tensors, once for all checkpoints
 
 A checkpoint is written under a hidden name and renamed when all of it is on the disk.
 """
@@ -18,8 +20,9 @@ from pscluster.common.model.tensors import LastBatch, Model, TensorSpec
 from pscluster.common.optim.rules import RULES
 from pscluster.common.protocol.view import Natural
 
-FORMAT = 3
+FORMAT = 4
 WEIGHTS, STATE, MANIFEST = "model.safetensors", "optimizer.safetensors", "manifest.json"
+SCRIPT_STATE = "script.safetensors"
 PARTIAL = ".partial-"
 
 
@@ -37,6 +40,19 @@ class TableEntry(msgspec.Struct, frozen=True):
     rule: str
     rows: Natural
     updates: Natural
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """What a worker says of the files that it gives to a checkpoint."""
+
+    tensors: list[StoredTensor]
+    """Those in the files. There are none where the servers have the weights."""
+    rule: str
+    """The servers' rule for this optimiser, or `MEAN` if they have none."""
+    open_ended: bool
+    """Whether the script has gone beyond its first loop, or has given that no length."""
+    not_finite: str = ""
+    """The name of a tensor that has diverged."""
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -62,6 +78,10 @@ class Manifest(msgspec.Struct, frozen=True):
     setup: str | msgspec.UnsetType = msgspec.UNSET
     script_seed: int | msgspec.UnsetType = msgspec.UNSET
     subset: str | msgspec.UnsetType = msgspec.UNSET
+    frozen: str | msgspec.UnsetType = msgspec.UNSET
+    """The digest of the frozen tensors, if there are any. This field and those below are format 4's."""
+    open_ended: bool | msgspec.UnsetType = msgspec.UNSET
+    pieces: int | msgspec.UnsetType = msgspec.UNSET
 
     def sealed(self) -> "Manifest":
         blank = msgspec.json.encode(msgspec.structs.replace(self, manifest_sha256=""))
@@ -75,6 +95,10 @@ def entries_of(model: Model, tensor: TensorSpec) -> list[tuple[str, TensorSpec]]
         (STATE if tensor.hidden else WEIGHTS, tensor),
         *((STATE, TensorSpec(f"{tensor.name}/{row}", tensor.shape)) for row in state),
     ]
+
+
+def frozen_path(folder: Path, digest: str) -> Path:
+    return folder / f"frozen-{digest}.safetensors"
 
 
 def list_checkpoints(folder: Path) -> list[tuple[int, Path]]:

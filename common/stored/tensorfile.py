@@ -3,19 +3,20 @@
 The `safetensors` library wants all tensors in memory at once, which a coordinator cannot afford.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pscluster.common.model.tensors import ITEM_BYTES, Floats, TensorSpec
 
-MAX_HEADER_BYTES = 64 << 20
+MAX_HEADER_BYTES, COPY_BYTES = 64 << 20, 8 << 20
 
 
 def _width(tensor: TensorSpec) -> int:
@@ -42,6 +43,54 @@ def _decode(tensor: TensorSpec, data: bytes) -> Floats:
     )
 
 
+def make_header(tensors: Sequence[TensorSpec], **metadata: str) -> tuple[bytes, dict[str, range]]:
+    """Returns the start of a safetensors file, and which bytes of the file each name will have."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    spans, end = {}, 0
+    for tensor in sorted(tensors, key=lambda tensor: -ITEM_BYTES[tensor.dtype]):  # So each is aligned.
+        for name in (tensor.name, *tensor.aliases):
+            start, end = end, end + _width(tensor) * tensor.size
+            spans[name] = start, end
+            entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": spans[name]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-(len(header) + 8) % 64)
+    header = struct.pack("<Q", len(header)) + header
+    return header, {
+        name: range(len(header) + start, len(header) + stop) for name, (start, stop) in spans.items()
+    }
+
+
+class Header(NamedTuple):
+    tensors: dict[str, tuple[TensorSpec, range]]
+    """By name, each tensor and its bytes in the file."""
+    metadata: dict[str, str]
+
+
+def read_header(read: Callable[[int], bytes]) -> Header:
+    """`read` gives a file's next bytes. The file is not checked, so it must be one that we have written."""
+    (length,) = struct.unpack("<Q", read(8))
+    entries = json.loads(read(min(length, MAX_HEADER_BYTES)))
+    metadata, tensors = entries.pop("__metadata__", {}), {}
+    for name, entry in entries.items():
+        start, stop = (8 + length + offset for offset in entry["data_offsets"])
+        tensors[name] = TensorSpec(name, tuple(entry["shape"]), dtype=entry["dtype"]), range(start, stop)
+    return Header(tensors, metadata)
+
+
+def merge(paths: Sequence[Path], target: Path) -> None:
+    """Writes the tensors of several files into one. Of two with one name, the later counts."""
+    with contextlib.ExitStack() as stack:
+        sources: dict[str, tuple[Any, TensorSpec, range]] = {}
+        for file in (stack.enter_context(path.open("rb")) for path in paths):
+            sources |= {name: (file, *own) for name, own in read_header(file.read).tensors.items()}
+        header, spans = make_header([spec for _, spec, _ in sources.values()])
+        out = stack.enter_context(target.open("wb"))
+        out.write(header)
+        for file, _, span in map(sources.__getitem__, spans):
+            for start in span[::COPY_BYTES]:
+                out.write(os.pread(file.fileno(), min(COPY_BYTES, span.stop - start), start))
+
+
 class TensorFile:
     """Owns one open safetensors file, in which any part of any tensor can be written or read."""
 
@@ -51,23 +100,12 @@ class TensorFile:
     @classmethod
     def create(cls, path: Path, tensors: Sequence[TensorSpec]) -> "TensorFile":
         """Reserves the whole file, so that a full disk shows at once."""
-        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        starts, end = {}, 0
-        for tensor in sorted(tensors, key=lambda tensor: -ITEM_BYTES[tensor.dtype]):  # So each is aligned.
-            for name in (tensor.name, *tensor.aliases):
-                starts[name], end = end, end + _width(tensor) * tensor.size
-                entries[name] = {
-                    "dtype": tensor.dtype,
-                    "shape": tensor.shape,
-                    "data_offsets": [starts[name], end],
-                }
-        header = json.dumps(entries, separators=(",", ":")).encode()
-        header += b" " * (-(len(header) + 8) % 64)
-        header = struct.pack("<Q", len(header)) + header
+        header, spans = make_header(tensors)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o666)
-        file = cls(descriptor, {name: len(header) + start for name, start in starts.items()})
+        file = cls(descriptor, {name: span.start for name, span in spans.items()})
         try:
-            getattr(os, "posix_fallocate", lambda *_: None)(descriptor, 0, len(header) + end)
+            size = len(header) + sum(map(len, spans.values()))
+            getattr(os, "posix_fallocate", lambda *_: None)(descriptor, 0, size)
             file._write_at(memoryview(header), 0)
         except OSError:
             file.close()
@@ -78,11 +116,8 @@ class TensorFile:
     def open(cls, path: Path) -> "TensorFile":
         """Opens a file without checking it, so its checksum must have been verified."""
         with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            entries = json.loads(file.read(min(length, MAX_HEADER_BYTES)))
-            entries.pop("__metadata__", None)
-            offsets = {name: 8 + length + entry["data_offsets"][0] for name, entry in entries.items()}
-            return cls(os.dup(file.fileno()), offsets)
+            tensors = read_header(file.read).tensors
+            return cls(os.dup(file.fileno()), {name: span.start for name, (_, span) in tensors.items()})
 
     def write(self, tensor: TensorSpec, start: int, values: Floats) -> None:
         """Writes a part of a tensor. `start` counts values of the flattened tensor."""
@@ -95,9 +130,6 @@ class TensorFile:
         return _decode(
             tensor, os.pread(self._descriptor, width * count, self._offsets[tensor.name] + width * start)
         )
-
-    def sync(self) -> None:
-        os.fsync(self._descriptor)
 
     def close(self) -> None:
         if self._descriptor >= 0:

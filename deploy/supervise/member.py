@@ -104,7 +104,7 @@ def live(config: NodeConfig, supervisor: int, output: int, logbook: Logbook) -> 
     except Ended as end:
         status = end.status
         log.info("%s", end)
-        logbook.note_end(end, dismissed=not end.restart)
+        logbook.note_end(end, dismissed=not end.restart, planned=end.planned)
     except (InputError, JobFailed) as error:
         status = 2 if isinstance(error, InputError) else 1
         log.info("%s", error)

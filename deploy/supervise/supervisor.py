@@ -86,8 +86,9 @@ class _Child:
         (step, verdict), self._logbook = self._logbook.read(), member.Logbook()
         further = step > self._furthest or step == member.WITHOUT_STEPS
         self._furthest = max(step, self._furthest)
-        self._deaths = 1 if further else self._deaths + 1
-        self._errors += status >= 0
+        if not verdict.get("planned"):
+            self._deaths = 1 if further else self._deaths + 1
+            self._errors += status >= 0
         earlier, self._mistake = self._mistake, verdict.get("mistake", "")
         failures, allowed = max(self._errors, self._deaths), self._config.max_restarts
         repeated = failures > allowed or bool(earlier and earlier == self._mistake and not further)

@@ -1,11 +1,13 @@
 """Letting members in, and sending them away."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
 
 from pscluster.common.model.tensors import Model
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import Refused, Send
-from pscluster.common.protocol.view import View
+from pscluster.common.protocol.view import Member, View
 from pscluster.psserver.coordinator.events import CoordinatorSettings, Effect, End, Note
 from pscluster.psserver.coordinator.planner import table_of
 from pscluster.psserver.coordinator.roster import Roster, RosterEntry
@@ -24,6 +26,7 @@ class Admission:
         self.model: Model | None = None
         self._marks: dict[str, list[float]] = {}
         self._reported: set[str] = set()
+        self._micro_batches: dict[str, int] = {}
 
     def hello(self, hello: m.Hello, now: float) -> list[Effect]:
         member = hello.member
@@ -32,7 +35,14 @@ class Admission:
             text = f"{member.name} was restarted after {hello.note}"
             effects.append(Note("restarted", text, {"member": member.name}))
         self._roster.greet(member, now)
-        return [*effects, Send(member.id, self._settings.welcome)]
+        welcome = replace(self._settings.welcome, micro_batch=self._micro_batches.get(member.name, 0))
+        return [*effects, Send(member.id, welcome)]
+
+    def shrink(self, member: Member, micro_batch: int) -> list[Effect]:
+        """Remembers the size of pass with which a worker that has run out of memory starts again."""
+        self._micro_batches[member.name] = micro_batch
+        text = f"{member.name} ran out of memory, and goes on with passes of at most {micro_batch} samples"
+        return [Note("warning", text, {"member": member.name, "micro_batch": micro_batch})]
 
     def ready(self, entry: RosterEntry, ready: m.Ready, view: View | None) -> list[Effect]:
         """A worker with another model is sent away; before the first view, it fails the job."""
@@ -60,9 +70,9 @@ class Admission:
                 return words
         return None
 
-    def dismiss_leavers(self, view: View | None) -> list[Effect]:
-        """Lets go at once of the leavers that hold no chunks, since they have nothing to hand over."""
-        holders = {seat.member.id for seat in view.servers} if view else set()
+    def dismiss_leavers(self, view: View | None, last_keepers: Sequence[str]) -> list[Effect]:
+        """Lets go at once of the leavers that have nothing to hand over."""
+        holders = {*last_keepers, *(seat.member.id for seat in (view.servers if view else ()))}
         return [entry.dismiss() for entry in self._roster.leavers() if entry.member.id not in holders]
 
     def dismiss_relieved(self, view: View) -> list[Effect]:

@@ -5,23 +5,31 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Plan
-from pscluster.common.model.tensors import Model
+from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.download import BLOCK_BYTES, FROZEN
 from pscluster.common.protocol.messages import Send
 from pscluster.common.protocol.view import Stamp, View
 from pscluster.common.stored.checkpoint import Checkpoint, Corrupt, newest_sound
-from pscluster.common.stored.checkpoint_writer import CheckpointWriter, NotFinite, remove_partial
+from pscluster.common.stored.checkpoint_format import MANIFEST, frozen_path
+from pscluster.common.stored.checkpoint_writer import (
+    CheckpointWriter,
+    NotFinite,
+    Written,
+    remove_partial,
+    write_frozen,
+)
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.common.tables.frames import to_frames
 from pscluster.common.tables.terms import Limits
 from pscluster.psserver.coordinator import events as e
 
-DiskAnswer = Send | e.Note | e.Found | e.Committed | e.End | BaseException
+DiskAnswer = Send | e.Note | e.Found | e.Committed | e.FrozenStored | e.End | BaseException
 
 
 def _in_words(error: OSError) -> str:
@@ -68,21 +76,21 @@ class CheckpointIO:
         match effect:
             case e.Begin(stamp, view, model, with_state):
                 plan = self._plan_of(view, model)
-                writer = CheckpointWriter(self._folder.checkpoints, stamp, model, plan, with_state)
+                writer = CheckpointWriter(
+                    self._folder.checkpoints, stamp, model, plan, with_state, view.frozen
+                )
                 self._writers[stamp] = effect, writer
             case e.Write(sender, part, arrays):
-                if part.stamp not in self._errors:
-                    writer = self._writers[part.stamp][1]
-                    try:
-                        writer.write(part, arrays)
-                    except OSError as error:
-                        self._errors[part.stamp] = _in_words(error)
-                        writer.discard()
-                    except NotFinite as tensor:
-                        why = f"{tensor} is not finite at step {part.stamp.step}; lower the rate"
-                        self._errors[part.stamp] = why
-                        self._report(e.End("failed", why))
+                self._write(part.stamp, part, arrays)
                 self._report(Send(sender, m.Stored(part.view)))
+            case e.WriteBlock(stamp, part, follows):
+                self._write(stamp, part, ())
+                for send in follows:
+                    self._report(send)
+            case e.WriteFrozen():
+                self._write_frozen(effect)
+            case e.LoadBlock(read, digest):
+                self._report(Send(read.reader, self._block(read, digest)))
             case e.Commit(stamp):
                 self._report(e.Committed(stamp, self._commit(stamp)))
             case e.Abandon(stamp):
@@ -106,6 +114,42 @@ class CheckpointIO:
                 version = checkpoint.table_updates(model), checkpoint.pending
                 rows = m.RowPart(fetch.view, fetch, len(records), following, *version)
                 self._report(Send(to, rows, to_frames([records])))
+
+    def _write(self, stamp: Stamp, part: Written, arrays: Sequence[Floats]) -> None:
+        if stamp in self._errors:
+            return
+        writer = self._writers[stamp][1]
+        try:
+            writer.write(part, arrays)
+        except OSError as error:
+            self._errors[stamp] = _in_words(error)
+            writer.discard()
+        except NotFinite as tensor:
+            why = self._errors[stamp] = f"{tensor} is not finite at step {stamp.step}; lower the rate"
+            self._report(e.End("failed", why))
+
+    def _write_frozen(self, write: e.WriteFrozen) -> None:
+        view = write.block.view
+        try:
+            write_frozen(self._folder.checkpoints, write.digest, write.block, last=write.last)
+        except OSError as error:
+            self._report(e.Note("error", f"the frozen tensors could not be saved: {_in_words(error)}"))
+            return self._report(e.FrozenStored(view, _in_words(error)))
+        for answer in [e.FrozenStored(view)] if write.last else write.follows:
+            self._report(answer)
+
+    def _block(self, read: m.Read, digest: str) -> m.Block:
+        """Reads a block of the frozen tensors, or of a file that the checkpoint's manifest vouches for."""
+        checkpoint = self._loaded[0] if self._loaded else None
+        if read.file == FROZEN:
+            path = frozen_path(self._folder.checkpoints, digest)
+        elif checkpoint and read.file in (MANIFEST, *checkpoint.manifest.sha256):
+            path = checkpoint.path / read.file
+        else:
+            return m.Block(read.view, read, 0, b"")
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            return m.Block(read.view, read, size, os.pread(file.fileno(), BLOCK_BYTES, read.offset))
 
     def _plan_of(self, view: View, model: Model) -> Plan:
         self._plan = self._plan or Plan(model.tensors, view.chunk_values)

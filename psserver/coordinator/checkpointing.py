@@ -32,7 +32,7 @@ class Checkpointing:
             self.saved = step or 0
 
     def enter_view(self, change: ViewChange) -> Saves:
-        self.saves = Saves(change.view, change.model, change.plan, self._settings.checkpoints)
+        self.saves = Saves(change, self._settings.checkpoints)
         return self.saves
 
     def start(self, step: int, now: float, *, first: bool) -> list[e.Effect]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from pscluster.common.protocol.messages import BUSY
+from pscluster.common.protocol.modes import MODES
 from pscluster.psserver.coordinator.events import Note
 from pscluster.psserver.coordinator.roster import RosterEntry
 from pscluster.psserver.coordinator.view_change import ViewChange
@@ -26,8 +27,10 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
     shares = [seat.share for seat in view.workers]
     if max(shares) - min(shares) > 1:
         members += f", shares {'/'.join(map(str, shares))}"
-    origin = {"servers": f"step {step}", "checkpoint": f"the checkpoint of step {step}", "start": "the start"}
-    text = f"training from {origin[change.source]} with {members}"
+    origin = {"checkpoint": f"the checkpoint of step {step}", "start": "the start"}
+    text = f"training from {origin.get(change.source, f'step {step}')} with {members}"
+    if change.model.setup and not (causes or view.solo or MODES[view.sync.mode].has_periods):
+        text += f"; the {'workers' if change.model.updates_on_workers else 'servers'} run the optimiser"
     if causes:
         text = f"{'; '.join(causes[:4])}: {text}, after a pause of {paused:.2f} s"
         text += f"; {count(redone, 'step')} done again" if redone else ""
@@ -52,7 +55,9 @@ def busy_with(entries: Sequence[RosterEntry]) -> str:
 
 def change_waits_for(change: ViewChange) -> str | None:
     view = change.view
-    names = listing(sorted(view.members[member].name for member in change.unanswered))
+    names = listing(
+        sorted(view.members[member].name for member in change.unanswered | change.unanswered_workers)
+    )
     return {
         "publishing": f"the registry to store view {view.number}",
         "asking": f"{names} to enter view {view.number}",

@@ -6,10 +6,13 @@ from typing import Any
 
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.protocol.messages import (
+    Block,
     FetchRows,
     Message,
+    Offered,
     Outcome,
     Part,
+    Read,
     RowsSaved,
     SaveRows,
     Send,
@@ -43,6 +46,10 @@ class CoordinatorSettings:
     script: bool = False
     broke_off: tuple[int, int] | None = None
     """(step, planned steps), if the run's script has left its loop early and not yet reached its own end."""
+    frozen: str = ""
+    """The digest of the frozen tensors with which the run's newest checkpoint was taken."""
+    stored_frozen: frozenset[str] = frozenset()
+    """The digests of the frozen tensors that the run's folder has."""
 
 
 # Events, which happen to the coordinator.
@@ -85,6 +92,14 @@ class Committed:
     """The answer to `Commit`."""
 
     stamp: Stamp
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class FrozenStored:
+    """The answer to the last `WriteFrozen` of a view."""
+
+    view: int
     error: str | None = None
 
 
@@ -133,6 +148,33 @@ class LoadRows:
     to: str
     fetch: FetchRows
     buckets: int
+
+
+@dataclass(frozen=True)
+class LoadBlock:
+    """Answer a worker's read from the checkpoint that was found, or from the frozen tensors of `digest`."""
+
+    read: Read
+    digest: str
+
+
+@dataclass(frozen=True)
+class WriteBlock:
+    """Write a part of a worker's state, and then send what `follows`, so that the disk sets the pace."""
+
+    stamp: Stamp
+    part: Offered | Block
+    follows: Sequence[Send]
+
+
+@dataclass(frozen=True)
+class WriteFrozen:
+    """Likewise for the frozen tensors, which are stored once for the whole run."""
+
+    digest: str
+    block: Block
+    follows: Sequence[Send]
+    last: bool
 
 
 @dataclass(frozen=True)
@@ -193,6 +235,9 @@ class End:
     """The job does not fit the checkpoint that it was to go on from."""
 
 
-Event = Heard | Disconnected | Registered | Published | Found | Committed | Interrupt | Tick | End
-DiskEffect = FindCheckpoint | Load | LoadRows | Begin | Write | Commit | Abandon
+Event = (
+    Heard | Disconnected | Registered | Published | Found | Committed | FrozenStored | Interrupt | Tick | End
+)
+Reading = FindCheckpoint | Load | LoadRows | LoadBlock
+DiskEffect = Reading | Begin | Write | WriteBlock | WriteFrozen | Commit | Abandon
 Effect = Send | Publish | DiskEffect | Note | Tested | End

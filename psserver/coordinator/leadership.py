@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from pscluster.common.errors import EXIT_STATUS, Ended
 from pscluster.common.member_link import Reminder
+from pscluster.common.model.tensors import ENDLESS
 from pscluster.common.net.transport import Listener, wait
 from pscluster.common.node import Charter, NodeConfig, OnProgress
 from pscluster.common.protocol import messages as m
@@ -15,7 +16,7 @@ from pscluster.common.protocol.messages import Refused, Send
 from pscluster.common.protocol.view import View
 from pscluster.common.registry.base import Deposed, Registry, Unavailable
 from pscluster.common.spec.job import JobSpec
-from pscluster.common.stored.checkpoint import newest_step, stored_script_seed
+from pscluster.common.stored.checkpoint import newest_manifest, newest_step, stored_frozen
 from pscluster.common.stored.runfolder import RunFolder, read_lines, write_atomically
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.checkpoint_io import CheckpointIO, DiskAnswer
@@ -45,12 +46,26 @@ def _broke_off(folder: RunFolder) -> tuple[int, int] | None:
 
 def _settings(spec: JobSpec, charter: Charter, folder: RunFolder, first_view: int) -> e.CoordinatorSettings:
     share = -(-spec.train.batch // spec.sync.workers_per_batch(charter.workers))
-    seed = stored_script_seed(folder.checkpoints) or charter.script_seed
+    manifest = newest_manifest(folder.checkpoints) if spec.script else None
+    seed = (manifest and manifest.script_seed) or charter.script_seed
+    stored = tuple(tensor.name for tensor in manifest.tensors) if manifest else ()
+    ends = [event.get("state") for event in read_lines(folder.events) if event.get("kind") == "end"]
+    finished = manifest.step if manifest and ends[-1:] == ["finished"] else None
     return e.CoordinatorSettings(
         spec.cluster,
         charter.workers,
         charter.servers,
-        m.Welcome(charter.job, charter.data, share, charter.trial, seed, not charter.servers),
+        m.Welcome(
+            charter.job,
+            charter.data,
+            share,
+            charter.trial,
+            seed,
+            not charter.servers,
+            charter.workers,
+            stored,
+            finished,
+        ),
         charter.expected,
         spec.checkpoint.cadence,
         charter.alone_if_faster,
@@ -59,6 +74,8 @@ def _settings(spec: JobSpec, charter: Charter, folder: RunFolder, first_view: in
         checkpoint_seconds=60 * spec.checkpoint.minutes,
         script=bool(spec.script),
         broke_off=_broke_off(folder) if spec.script else None,
+        frozen=(manifest and manifest.frozen) or "",
+        stored_frozen=stored_frozen(folder.checkpoints),
     )
 
 
@@ -160,7 +177,7 @@ class Leadership:
             self._feed(e.Heard(sender, message, arrays))
             if isinstance(message, m.Beat) and sender in machine.roster.entries:
                 workers = [seat.member.id for seat in machine.view.workers] if machine.view else []
-                self._history.beat(sender, message, workers, machine.model.steps if machine.model else 0)
+                self._history.beat(sender, message, workers, machine.planned_steps or machine.step)
         for member in self._listener.lost():
             self._feed(e.Disconnected(member))
 
@@ -238,7 +255,7 @@ class Leadership:
             seconds = time.time() - history.started
             text = f"{end.outcome} at step {machine.step} after {seconds:.1f} s"
             facts: dict[str, object] = {"state": end.outcome} | ({"refused": True} if end.refused else {})
-            if machine.view and machine.model and machine.view.end is not None:
+            if machine.view and machine.model and machine.view.end not in (None, ENDLESS):
                 facts["broke_off"] = machine.view.end, machine.model.steps
             history.note("end", f"{text}: {end.reason}" if end.reason else text, **facts)
             self._show()

@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 
-from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.model.tensors import ENDLESS, Floats, Model
 from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.messages import Refused, Send
+from pscluster.common.protocol.download import FROZEN
+from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.admission import Admission
 from pscluster.psserver.coordinator.checkpointing import Checkpointing
-from pscluster.psserver.coordinator.membership import last_holders_leave
+from pscluster.psserver.coordinator.evaluations import Evaluations
+from pscluster.psserver.coordinator.membership import last_holders_leave, last_keepers
 from pscluster.psserver.coordinator.results import Results
 from pscluster.psserver.coordinator.roster import Roster, RosterEntry
 from pscluster.psserver.coordinator.view_change import ViewChange
 from pscluster.psserver.coordinator.views import Views
 from pscluster.psserver.coordinator.waits import kind_of_wait, wait_in_words
 from pscluster.psserver.coordinator.watchdog import Watchdog
+from pscluster.psserver.coordinator.worker_files import WorkerFiles
 
 REGISTRY_PATIENCE = 2.0
 """How long the job's last checkpoint waits for the registry to store its view."""
@@ -42,6 +45,7 @@ class Coordinator:
         self._clock = Watchdog(settings.cluster, now)
         self.views = Views(settings, self.roster, self._clock, last, now)
         self.saving = Checkpointing(settings, saved, now)
+        self._files, self._evaluations = WorkerFiles(settings, self.roster), Evaluations()
         self._results = Results()
         self._now = now
         self._out: list[e.Effect] = []
@@ -60,7 +64,7 @@ class Coordinator:
                 return self._out
             case e.Heard(sender, message, arrays):
                 self._heard(sender, message, arrays)
-                if isinstance(message, m.Part | m.Fetch | m.SaveRows | m.FetchRows):
+                if isinstance(message, m.Part | m.Fetch | m.SaveRows | m.FetchRows | m.Read | m.Block):
                     return self._out  # These come by the thousand, and cannot make a new view necessary.
             case e.Disconnected(member):
                 self.roster.disconnect(member)
@@ -72,6 +76,8 @@ class Coordinator:
                 self._found(event)
             case e.Committed():
                 self._committed(event)
+            case e.FrozenStored() if change:
+                self._advance(self._files.frozen_stored(change, event))
             case e.Interrupt():
                 self._interrupt(event)
             case e.End():
@@ -98,9 +104,18 @@ class Coordinator:
         return self.view.last_step(self.model) if self.view else self.model.steps
 
     @property
+    def planned_steps(self) -> int | None:
+        """The number of steps to show the user, or None if only the script knows when it will end."""
+        if self.model is None or self.steps == ENDLESS:
+            return None
+        return self.steps if self.model.steps == ENDLESS else max(self.steps, self.model.steps)
+
+    @property
     def winding_up(self) -> bool:
-        """Whether the job is about to lose its servers or its lone worker, and must save what they hold."""
-        return bool(self.stopping) or last_holders_leave(self.roster, self.view, self._now)
+        """Whether the job is about to lose the last holders of a part of it, and must save what they hold."""
+        if self.stopping or last_keepers(self.roster, self.views.keepers, self._now):
+            return True
+        return last_holders_leave(self.roster, self.view, self._now)
 
     def waiting_for(self) -> str | None:
         """Returns in words what keeps steps from being finished right now."""
@@ -121,7 +136,7 @@ class Coordinator:
     def _emit(self, effects: Sequence[e.Effect]) -> None:
         for effect in effects:
             if isinstance(effect, e.End):
-                self._end(effect.outcome, effect.reason)
+                self._end(effect.outcome, effect.reason, refused=effect.refused)
             else:
                 self._out.append(effect)
 
@@ -138,6 +153,10 @@ class Coordinator:
         entry.hear(message, self._now)
         if isinstance(message, m.Ready):
             self._emit(self._admission.ready(entry, message, self.view))
+        elif isinstance(message, m.Evaluate):
+            self._out.append(Send(sender, self._evaluations.answer(message)))
+        elif isinstance(message, m.Shrink):
+            self._emit(self._admission.shrink(entry.member, message.micro_batch))
         elif not isinstance(message, m.InView | m.Leave):
             raise Refused(f"an unexpected {type(message).__name__}")
         elif isinstance(message, m.InView) and change and change.concerns(sender, message):
@@ -148,8 +167,14 @@ class Coordinator:
     ) -> None:
         sender, views, saves = entry.member.id, self.views, self.saving.saves
         match message:
-            case m.Holding():
-                self._advance(change.holding(sender, message))
+            case m.Holding() | m.HoldsState():
+                self._advance(change.holding(sender, message, halting=self.winding_up))
+            case m.Read():
+                self._advance([self._files.read(change, sender, message)])
+            case m.Block(_, asked) if asked.reader != COORDINATOR or asked.file == FROZEN:
+                self._advance(self._files.block(change, message))
+            case m.Offered() | m.Block() if saves:
+                self._advance(saves.state(sender, message))
             case m.Fetch() | m.FetchRows() if change.source == "checkpoint":
                 self._advance([change.load(sender, message)])
             case m.Restored():
@@ -168,8 +193,15 @@ class Coordinator:
                 self._finish_if_done()
             case m.Broken(view, peer) if peer in change.view.members:
                 views.link_broke(entry, self.roster.entries[peer], view, self._now)
-            case m.Quit(_, step):
-                views.end_at(step, f"the script of {entry.member.name} ended at step {step}, so the job does")
+            case m.Quit(_, step, final):
+                how = f"ended at step {step}, so the job does" if final else f"left its loop at step {step}"
+                views.end_at(step, f"the script of {entry.member.name} {how}", final=final)
+            case m.Extend() if change.model.worker_state:
+                views.end_at(ENDLESS, "the script goes on, so the job ends when the script does", final=False)
+            case m.Thaw(_, tensors) if change.model.updates_on_workers:
+                views.thaw(change.view, sender, tensors)
+            case m.Drifted():
+                views.demand(f"the weights of {entry.member.name} have drifted, so it takes the chief's")
             case m.NonFinite(_, step):
                 if step not in views.proposer.skipped:
                     views.demand(f"step {step} is skipped")
@@ -180,13 +212,15 @@ class Coordinator:
     def _beat(self, entry: RosterEntry, beat: m.Beat) -> None:
         view, change = self.view, self.views.change
         # A lone worker answers a view change only between two steps, and has the only copy of the model.
-        awaited = self.views.active or bool(change and entry.member.id in change.unanswered)
+        unanswered = change.unanswered | change.unanswered_workers if change else ()
+        awaited = self.views.active or entry.member.id in unanswered
         if beat.moved != entry.beat.moved or (beat.state in m.BUSY and awaited):
             self._clock.moved(self._now)
         entry.hear(beat, self._now)
         if view and self.views.active and (own := [r for r in beat.records if r.view == view.number]):
             self.step = max(self.step, own[-1].step)
             self._clock.stepped(self._now)
+            self.views.stepped()
             self.views.proposer.observe(view, entry.member.id, own)
 
     # View changes.
@@ -194,13 +228,13 @@ class Coordinator:
     def _reconsider(self) -> None:
         """Runs after nearly every event, and publishes a new view if that is called for."""
         roster, views, now = self.roster, self.views, self._now
-        self._emit(self._admission.dismiss_leavers(self.view))
+        self._emit(self._admission.dismiss_leavers(self.view, last_keepers(roster, views.keepers, now)))
         roster.lift_bans(now)
-        if self.stopping and self.view and all(roster.is_dead(seat.member.id) for seat in self.view.servers):
+        if self.stopping and self.view and self._model_is_lost(self.view):
             if not self.saving.disk_jobs:
                 self._give_up_saving("nobody is left who holds the model")
             return
-        found, before = views.survey(self.model, now, need_worker=not self.winding_up), views.change
+        found, before = views.survey(self.model, now, winding_up=self.winding_up), views.change
         self._emit(self._admission.report_losses(found.lost))
         if views.obstacle or self.model is None:
             return
@@ -209,6 +243,11 @@ class Coordinator:
             self._clock.moved(now)
             self._out += self.saving.leave_view()
             self._results = Results()
+
+    def _model_is_lost(self, view: View) -> bool:
+        averaging = self.model and self.model.updates_on_workers
+        holders = view.workers if averaging else view.servers
+        return all(self.roster.is_dead(seat.member.id) for seat in holders)
 
     def _found(self, found: e.Found) -> None:
         """The servers had no complete version, and the disk has now looked for a checkpoint."""
@@ -219,7 +258,9 @@ class Coordinator:
         if self.stopping:
             self.step = max(self.step, self.saving.saved)  # A resumed job may stop before it has loaded.
             self._stop("there was nothing new to save")
-        elif found.step is None and not change.view.workers:
+        elif (found.step is None and not change.view.workers) or (
+            self.winding_up and change.model.worker_state
+        ):
             self._release_last_servers()
         else:
             self._advance(change.found(found.step))
@@ -229,18 +270,26 @@ class Coordinator:
         views, view, step = self.views, change.view, change.stamp.step
         redone = max(self.step, change.newest_step, step) - step
         self.step = step
-        views.restored(view)
-        saves = self.saving.enter_view(change)
-        if self.saving.halting or self.winding_up:
+        views.restored(change)
+        saves, last = self.saving.enter_view(change), view.last_step(change.model)
+        if (self.saving.halting or self.winding_up) and not change.can_save_at_once:
+            views.demand("the job must be saved")
+        elif self.saving.halting or self.winding_up:
             self.saving.set_halting(True)
-            self._advance(saves.arm(step))
+            self._advance(saves.arm(step, at_once=True))
         elif not view.workers:
             views.demand("the view has no worker")
-        elif view.end is not None and step > view.end:  # In async mode, other groups went on meanwhile.
+        elif change.source == "start" and self._files.frozen_are_lost(change):
+            views.proposer.forget_frozen()
+            views.demand("the worker whose frozen tensors were to be the job's is gone")
+        elif step > last and change.model.worker_state and not view.final:
+            views.end_at(ENDLESS, "the run has gone beyond the script's first loop", final=False)
+        elif step > last:  # In async mode, other groups went on meanwhile.
             views.end_at(step, f"the job ends at step {step}")
         else:
             self._advance(self.saving.start(step, self._now, first=not views.has_run))
-            self._advance(views.activate(change, redone, self._now))
+            self._emit(self._files.activations(change))
+            self._advance([views.activate(change, redone, self._now)])
             self._emit(self._admission.dismiss_relieved(view))
 
     # Saving and ending.
@@ -265,9 +314,9 @@ class Coordinator:
             self._finish_if_done()
 
     def _release_last_servers(self) -> None:
-        """Lets the last servers leave. Whoever comes next starts from the checkpoint."""
+        """Lets the last holders leave. Whoever comes next starts from the checkpoint."""
         self.saving.set_halting(False)
-        self.views.demand("the last server left")
+        self.views.demand("the last holder of the model left")
         self._emit([entry.dismiss() for entry in self.roster.leavers()])
 
     def _finish_if_done(self) -> None:
@@ -297,9 +346,9 @@ class Coordinator:
         failure = self.stopping.failure if self.stopping else None
         self._end("failed" if failure else "interrupted", f"{failure}; {detail}" if failure else detail)
 
-    def _end(self, outcome: m.Outcome, reason: str = "") -> None:
+    def _end(self, outcome: m.Outcome, reason: str = "", *, refused: bool = False) -> None:
         if not self.ended:
-            self.ended = e.End(outcome, reason)
+            self.ended = e.End(outcome, reason, refused)
             self._out += [*self.saving.leave_view(), self.ended]
 
     def _watch_deadlines(self) -> None:
@@ -317,7 +366,9 @@ class Coordinator:
             else:
                 self._end("failed", text)
         elif wait == "room" and saving.saves and now - self._clock.moved_at > 1:
-            self._advance(saving.saves.arm(self.steps, with_state=False))
+            self._advance(self._files.store_frozen(change) if change else [])
+            if not self._files.awaits_frozen():
+                self._advance(saving.saves.arm(self.steps, with_state=False))
         elif views.active and self.step > saving.saved:
             self._advance(saving.arm_if_due(self.step, now))
         elif change and change.phase == "publishing" and self.winding_up and unstored:

@@ -20,6 +20,8 @@ class Quorum(NamedTuple):
     """Members of the last view that cannot be in the next, and why."""
     obstacle: str | None
     """What the next view has to wait for."""
+    keepers: Sequence[str] = ()
+    """Those of the workers that have the job's state, if that lives on the workers."""
 
 
 def quorum(
@@ -31,10 +33,13 @@ def quorum(
     *,
     waited: float,
     need_worker: bool,
+    keepers: Sequence[str] = (),
+    need_server: bool = True,
 ) -> Quorum:
     """Finds who is fit for the next view.
 
-    `holders` says who has each chunk now, and `waited` how long an obstacle has stood so far.
+    `holders` says who has each chunk now, and `keepers` who has the workers' state. `waited` is how long an
+    obstacle has stood so far. Without `need_server`, one keeper makes a view by itself if no server is left.
     """
     workers, servers = roster.present("worker", now), roster.present("server", now)
     if last is None:
@@ -48,7 +53,9 @@ def quorum(
     lost = {i: why for i, why in lost.items() if i in needed or not roster.entries[i].dismissed}
     # A suspicion may be wrong, as when it is the coordinator that was cut off. Where acting on it would
     # throw away the only copy of a chunk, the suspects get some time to come back.
-    suspects = {i for row in holders if lost.keys() >= set(row) for i in row if not roster.is_dead(i)}
+    rows = [*holders, keepers]
+    suspects = {i for row in rows if lost.keys() >= set(row) for i in row if not roster.is_dead(i)}
+    keepers = [entry.member.id for entry in workers if entry.member.id in keepers]
     obstacle = None
     if suspects and waited < settings.cluster.stall_timeout:
         names = listing(sorted(last.members[i].name for i in suspects))
@@ -56,8 +63,17 @@ def quorum(
     elif not workers and (need_worker or last.solo):
         obstacle = "a worker to join, since none is left"
     elif not servers and settings.servers and not (last.solo and not lost):
-        obstacle = "a server to join, since none is left"
-    return Quorum(workers, servers, lost, obstacle)
+        if need_server or not keepers:
+            obstacle = "a server to join, since none is left"
+        else:
+            workers, keepers = [roster.entries[keepers[0]]], keepers[:1]
+    return Quorum(workers, servers, lost, obstacle, keepers)
+
+
+def last_keepers(roster: Roster, keepers: Sequence[str], now: float) -> list[str]:
+    """Returns the workers that have the job's state if all of them are leaving, and otherwise none."""
+    present = [keeper for keeper in keepers if not roster.absence(keeper, now)]
+    return present if all(roster.entries[keeper].leaving for keeper in present) else []
 
 
 def last_holders_leave(roster: Roster, view: View | None, now: float) -> bool:

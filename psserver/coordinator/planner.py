@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Layout
-from pscluster.common.model.tensors import Model, Sync
+from pscluster.common.model.tensors import Model, Sync, TensorSpec
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Seat, View
 from pscluster.psserver.coordinator import placement
@@ -68,6 +68,7 @@ def next_view(
     skipped: tuple[int, ...],
     *,
     repair_only: bool,
+    thawed: tuple[TensorSpec, ...] = (),
 ) -> View:
     """Returns the next view. Workers without a share stay out, so that they cost the others nothing.
 
@@ -77,6 +78,8 @@ def next_view(
     sync = last.sync if last else model.sync
     sharing = [entry for entry in workers if shares.get(entry.member.id)]
     alone = [entry for entry in workers if last and last.solo and last.seat(entry.member.id)]
+    if settings.servers and not servers and not alone:  # Such a view only saves what its worker holds.
+        alone = list(workers[:1])
     if not alone and (not settings.servers or (not last and settings.alone_if_faster and len(sharing) == 1)):
         alone = [max(workers, key=lambda entry: shares.get(entry.member.id, 0))]
     if alone:
@@ -94,10 +97,10 @@ def next_view(
 
     staying = [entry for entry in servers if not entry.leaving] or servers
     hosts = {entry.member.id: entry.member.host for entry in staying}
-    if last:
+    if last and last.tensors == thawed:
         chunk_values, table = last.chunk_values, table_of(last)
     else:
-        layout = Layout(model.tensors)
+        layout = Layout(thawed or model.tensors)
         one_host = len({entry.member.host for entry in (*workers, *servers)}) == 1
         chunk_values = layout.chunk_values(
             len(staying), LOCAL_CHUNK_BYTES if one_host else CODECS[sync.codec].chunk_bytes
@@ -115,5 +118,6 @@ def next_view(
         table = placement.arrange(table, hosts, replicas)
     index = {entry.member.id: position for position, entry in enumerate(servers)}
     rows = tuple(tuple(index[owner] for owner in row) for row in table)
-    seats = tuple(map(seat, sharing)), tuple(map(seat, servers))
-    return View(number, *seats, rows, chunk_values, model.digest, skipped, sync=sync)
+    # The first worker is the chief. That is the one that has been there longest, and so has seen most.
+    seats = tuple(sorted(map(seat, sharing), key=lambda own: own.since)), tuple(map(seat, servers))
+    return View(number, *seats, rows, chunk_values, model.digest, skipped, sync=sync, tensors=thawed)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from pscluster.common.model.tensors import Model
+from pscluster.common.model.tensors import ENDLESS, Model, TensorSpec
 from pscluster.common.protocol.messages import NonFinite, StepRecord
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
@@ -27,6 +27,9 @@ class Proposer:
         self.balancer = Balancer(settings.cluster.balance, uneven)
         self.skipped = last.skipped if last else ()
         self._early_end = last.end if last else None
+        self._final = bool(last and last.final)
+        self._tensors = last.tensors if last else ()
+        self._frozen = last.frozen if last else settings.frozen
         self._considered: set[str] = set()
         """The members that were there when `better` last planned a view."""
 
@@ -35,8 +38,19 @@ class Proposer:
         if not (MODES[view.sync.mode].hands_out_batches or view.solo or self._settings.local_data):
             self.balancer.observe(worker, records, view.number, view.sync.period)
 
-    def end_at(self, step: int) -> None:
-        self._early_end = step
+    def end_at(self, step: int, *, final: bool) -> bool:
+        """Moves the job's end, and returns whether it has. Only a script's own end overrules `ENDLESS`."""
+        if not final and (self._final or self._early_end == ENDLESS):
+            return False
+        self._early_end, self._final = step, final
+        return True
+
+    def forget_frozen(self) -> None:
+        """The next view takes the frozen tensors of its first worker."""
+        self._frozen = ""
+
+    def thaw(self, tensors: tuple[TensorSpec, ...]) -> None:
+        self._tensors = tensors
 
     def skip(self, view: View, report: NonFinite, model: Model) -> list[Effect]:
         """Marks a step as skipped in all later views. Too many in a row end the job."""
@@ -85,7 +99,15 @@ class Proposer:
             shares = shares_by_data(workers, model.batch)
         else:
             shares = self.balancer.shares(workers, model.batch)
+        if found.keepers and not any(shares.get(keeper) for keeper in found.keepers):
+            shares = {**shares, **dict.fromkeys(found.keepers, 1)}  # They stay until others have the state.
         if last is None and (earlier := self._settings.broke_off) and earlier[1] == model.steps:
             self._early_end = earlier[0]  # Only the code after the script's loop is left to run.
+        self._frozen = self._frozen or next((entry.ready.frozen for entry in workers if entry.ready), "")
         arguments = (self._settings, model, last, workers, found.servers, shares, self.skipped)
-        return replace(next_view(*arguments, repair_only=repair_only), end=self._early_end)
+        return replace(
+            next_view(*arguments, repair_only=repair_only, thawed=self._tensors),
+            end=self._early_end,
+            final=self._final,
+            frozen=self._frozen if model.frozen else "",
+        )

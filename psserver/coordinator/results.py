@@ -1,5 +1,6 @@
 """What one view has brought in: the workers' evaluations, and the final model on the disk."""
 
+from pscluster.common.protocol.accumulate import add_up
 from pscluster.common.protocol.messages import Evaluated
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.events import Effect, Tested
@@ -36,7 +37,6 @@ class Results:
             return []
         del self._parts[key]
         self.final_tested |= evaluated.step == last_step
-        ordered = [parts[seat.member.id] for seat in view.workers if seat.member.id in parts]
-        names = {name for part in ordered for name in part}
-        totals = {name: sum(part.get(name, 0) for part in ordered) for name in names}
+        ids = (seat.member.id for seat in view.workers)
+        totals = add_up({number: parts[worker] for number, worker in enumerate(ids) if worker in parts})
         return [Tested(evaluated.step, totals)] if totals else []

@@ -3,20 +3,24 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pscluster.common.model.plan import Plan
-from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.rules import RULES
 from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.messages import Refused, Send
+from pscluster.common.protocol.download import Download
+from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
 from pscluster.common.protocol.snapshot import check_part
-from pscluster.common.protocol.view import Stamp, View
+from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.cadence import Cadence
+from pscluster.common.stored.checkpoint_format import SCRIPT_STATE, STATE, WEIGHTS
 from pscluster.common.tables.frames import one_array
 from pscluster.common.tables.terms import bucket_chunks, width
-from pscluster.psserver.coordinator.events import Abandon, Begin, Commit, Effect, Write
+from pscluster.psserver.coordinator.events import Abandon, Begin, Commit, Effect, Write, WriteBlock
+from pscluster.psserver.coordinator.view_change import ViewChange
 
 BACKLOG_BYTES, BACKLOG_VERSIONS = 64 << 20, 16
 """How far checkpoints may lag before one is left out. Training never waits for the disk."""
+WORKER_STATE = -1
+"""The number under which a worker's files count among a version's chunks."""
 
 
 class Saves:
@@ -26,11 +30,18 @@ class Saves:
     step.
     """
 
-    def __init__(self, view: View, model: Model, plan: Plan, cadence: Cadence | None) -> None:
-        self._view, self._model, self._plan, self._cadence = view, model, plan, cadence
+    def __init__(self, change: ViewChange, cadence: Cadence | None) -> None:
+        view, model = change.view, change.model
+        self._view, self._model, self._plan, self._cadence = view, model, change.plan, cadence
+        self._start = change.stamp
+        primaries = [] if model.updates_on_workers else view.primaries
+        self._holders = list(dict.fromkeys([*primaries, *filter(None, [change.saver])]))
+        self._downloads: dict[Stamp, Download] = {}
         self._last = view.last_step(model)
         self._state_rows = len(RULES[model.rule].state)
         self._buckets = bucket_chunks(model, view)
+        chunks = 0 if model.updates_on_workers else len(change.plan.chunks)
+        self._part_count = chunks + len(self._buckets) + model.worker_state
         self._rows: Counter[tuple[Stamp, str]] = Counter()
         self._table_bytes: Counter[Stamp] = Counter()
         self._backlog = self._backlog_with(BACKLOG_BYTES if model.tables else 0)
@@ -57,11 +68,11 @@ class Saves:
     def is_armed(self, step: int) -> bool:
         return step in self._armed
 
-    def arm(self, step: int, *, with_state: bool = True) -> list[Effect]:
+    def arm(self, step: int, *, with_state: bool = True, at_once: bool = False) -> list[Effect]:
         if step in self._armed:
             return []
         self._armed[step] = with_state
-        return [Send(primary, m.Arm(self._view.number, step, with_state)) for primary in self._view.primaries]
+        return [Send(holder, m.Arm(self._view.number, step, with_state, at_once)) for holder in self._holders]
 
     def arm_soon(self, step: int) -> list[Effect]:
         """Asks for the first version after `step` that can still be caught, unless that is under way."""
@@ -77,7 +88,7 @@ class Saves:
             return [Send(sender, m.Stored(part.view))]
         if part.chunk in self._parts.get(part.stamp, ()):
             raise Refused("a part that came before")
-        return self._write(Write(sender, part, arrays), [part.chunk])
+        return self._write(part.stamp, Write(sender, part, arrays), [part.chunk])
 
     def rows(self, sender: str, part: m.SaveRows | m.RowsSaved, arrays: Sequence[Floats]) -> list[Effect]:
         """Takes a part of the tables. A sender's buckets count only once all of its rows have come."""
@@ -88,16 +99,37 @@ class Saves:
             if len(part.updates) != len(tables) or any(chunk not in self._buckets for chunk in part.chunks):
                 raise Refused("a part that does not fit the tables")
             whole = self._rows.pop((stamp, sender), 0) == part.count
-            return self._write(Write(sender, part, ()), part.chunks if whole else ())
+            return self._write(stamp, Write(sender, part, ()), part.chunks if whole else ())
         if part.table >= len(tables):
             raise Refused("a part that does not fit the tables")
         records = one_array(arrays, part.count, width(tables[part.table], with_state=self._armed[stamp.step]))
         self._rows[stamp, sender] += part.count
         self._table_bytes[stamp] += records.nbytes
-        return self._write(Write(sender, part, arrays), ())
+        return self._write(stamp, Write(sender, part, arrays), ())
 
-    def _write(self, write: Write, chunks: Sequence[int]) -> list[Effect]:
-        stamp = write.part.stamp
+    def state(self, sender: str, part: m.Offered | m.Block) -> list[Effect]:
+        """Takes a worker's offer of its state, or a block of that, and asks for the blocks that follow."""
+        step, number = part.step if isinstance(part, m.Offered) else part.asked.step, self._view.number
+        stamp = self._start if step == self._start.step else Stamp(step, number)
+        release = Send(sender, m.Release(number, step))
+        if isinstance(part, m.Offered):
+            if step not in self._armed or stamp in self._downloads or stamp in self.committing:
+                return [] if stamp in self._downloads else [release]
+            if not set(part.files) <= {WEIGHTS, STATE, SCRIPT_STATE}:
+                raise Refused("a file that no checkpoint has")
+            self._downloads[stamp] = Download(number, COORDINATOR, step, ((sender, n) for n in part.files))
+        elif stamp in self._downloads:
+            self._downloads[stamp].take(part)
+        else:
+            return [release]  # That checkpoint has been given up.
+        download = self._downloads[stamp]
+        follows = [Send(sender, read) for read in download.ask()]
+        if not download.done:
+            return self._write(stamp, WriteBlock(stamp, part, follows), ())
+        del self._downloads[stamp]
+        return [release, *self._write(stamp, WriteBlock(stamp, part, ()), [WORKER_STATE])]
+
+    def _write(self, stamp: Stamp, write: Write | WriteBlock, chunks: Sequence[int]) -> list[Effect]:
         effects: list[Effect] = []
         if stamp not in self._parts:
             self._parts[stamp] = set()
@@ -105,7 +137,7 @@ class Saves:
             effects.append(Begin(stamp, self._view, self._model, self._armed[stamp.step], final))
         self._parts[stamp].update(chunks)
         effects.append(write)
-        if len(self._parts[stamp]) == len(self._plan.chunks) + len(self._buckets):
+        if len(self._parts[stamp]) == self._part_count:
             del self._parts[stamp]
             self._backlog = self._backlog_with(self._table_bytes.pop(stamp, 0))
             self.committing.add(stamp)
@@ -113,7 +145,8 @@ class Saves:
         return effects
 
     def _backlog_with(self, table_bytes: int) -> int:
-        size = 4 * self._plan.size * (1 + self._state_rows) + table_bytes
+        state_rows = 2 if self._model.updates_on_workers else self._state_rows  # Most optimisers have two.
+        size = 4 * self._plan.size * (1 + state_rows) + table_bytes
         return max(1, min(BACKLOG_VERSIONS, BACKLOG_BYTES // size))
 
     def missed(self, missed: m.Missed) -> list[Effect]:
@@ -137,6 +170,7 @@ class Saves:
         stamps = [stamp for stamp in self._parts if step in (None, stamp.step)]
         for stamp in stamps:
             del self._parts[stamp]
+            self._downloads.pop(stamp, None)
         return [Abandon(stamp) for stamp in stamps]
 
     def _arm_ahead(self) -> list[Effect]:

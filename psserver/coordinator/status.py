@@ -94,7 +94,7 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
             servers.append(
                 row | {"load": round(pace.load, 3), "bytes_per_second": round(pace.bytes_per_second)}
             )
-    steps = machine.model.steps if machine.model else None
+    model, steps = machine.model, machine.planned_steps
     step_seconds = max((w["compute_seconds"] + w["wait_seconds"] for w in workers if w["share"]), default=0)
     state, waiting_for = job_state(machine), machine.waiting_for()
     stepping = bool(step_seconds) and state in ("running", "finished")
@@ -115,6 +115,7 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
         "replicas": min(map(len, view.placement)) if view else 0,
         "mode": sync.mode,
         "codec": sync.codec,
+        "update": "workers" if (view and view.solo) or (model and model.updates_on_workers) else "servers",
         "checkpoint_step": machine.saving.saved or None,
         "waiting_for": waiting_for,
         "limit": cause if stepping else f"The job is waiting for {waiting_for}." if waiting_for else None,

@@ -1,4 +1,4 @@
-"""One view change: publish, ask what the servers hold, pick a version, and wait until all have it."""
+"""One view change: publish, ask what the members hold, pick a version, and wait until all have it."""
 
 from collections import Counter, defaultdict
 from typing import Literal
@@ -24,14 +24,18 @@ class ViewChange:
         self._chunks = [*plan.chunks, *self._buckets]
         self.phase: Literal["publishing", "asking", "finding", "restoring", "restored"] = "publishing"
         self.unanswered = {seat.member.id for seat in view.servers}
+        self.unanswered_workers = {seat.member.id for seat in view.workers if model.worker_state}
         self.stamp = Stamp(0, view.number)
         """The version that the view goes on from, once that has been chosen."""
-        self.source: Literal["servers", "checkpoint", "start"] = "servers"
+        self.source: Literal["servers", "workers", "checkpoint", "start"] = "servers"
         self.newest_step = 0
         """The newest version of any chunk, which shows how many steps are done again."""
         self.copied = 0
         """How many chunks the servers have to fetch."""
         self._holders: dict[Stamp, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+        self._states: dict[str, m.HoldsState] = {}
+        self.keepers: list[str] = []
+        """The workers that have their part of the chosen version, or get there by finishing their step."""
 
     def concerns(self, sender: str, message: m.InView) -> bool:
         return message.view == self.view.number and self.view.seat(sender) is not None
@@ -41,20 +45,38 @@ class ViewChange:
         if self.phase != "publishing":
             return []
         self.phase = "asking"
-        return [Send(seat.member.id, m.Prepare(self.view, self.model)) for seat in self.view.servers]
+        asked = [Send(worker, m.AskState(self.view)) for worker in sorted(self.unanswered_workers)]
+        return [
+            *asked,
+            *(Send(seat.member.id, m.Prepare(self.view, self.model)) for seat in self.view.servers),
+        ]
 
-    def holding(self, sender: str, holding: m.Holding) -> list[Effect]:
-        """Once all servers have answered, picks the newest version of which every chunk has survived."""
-        if self.phase != "asking" or sender not in self.unanswered:
+    def holding(self, sender: str, holding: m.Holding | m.HoldsState, *, halting: bool) -> list[Effect]:
+        """Takes a member's answer. A `halting` view only saves the job, so no step is finished in it."""
+        awaited = self.unanswered if isinstance(holding, m.Holding) else self.unanswered_workers
+        if self.phase != "asking" or sender not in awaited:
             return []
-        self.unanswered.remove(sender)
-        for stamp, chunks in holding.versions:
-            for chunk in chunks:
-                self._holders[stamp][chunk].append(sender)
-        if self.unanswered:
-            return []
-        self.newest_step = max((stamp.step for stamp in self._holders), default=0)
-        complete = [stamp for stamp, held in self._holders.items() if held.keys() == set(self._chunks)]
+        awaited.remove(sender)
+        if isinstance(holding, m.HoldsState):
+            self._states[sender] = holding
+        else:
+            for stamp, chunks in holding.versions:
+                for chunk in chunks:
+                    self._holders[stamp][chunk].append(sender)
+        return [] if self.unanswered or self.unanswered_workers else self._choose(halting)
+
+    def _choose(self, halting: bool) -> list[Effect]:
+        """Picks the newest version of which every chunk has survived, and the workers' part too."""
+        held = [state.held for state in self._states.values() if state.held]
+        self.newest_step = max((stamp.step for stamp in (*self._holders, *held)), default=0)
+        complete = [stamp for stamp, chunks in self._holders.items() if chunks.keys() == set(self._chunks)]
+        if self.model.worker_state:
+            complete = [stamp for stamp in complete if self._keepers_of(stamp, halting)]
+        if self.model.updates_on_workers and held and all(own.step < max(held).step for own in complete):
+            # The servers have lost the mean that led here. Under a new stamp, blanks cannot pass for it.
+            self.source, self.stamp = "workers", Stamp(max(held).step, self.view.number)
+            self.keepers = self._keepers_of(max(held), halting=True)
+            return self._restore()
         if not complete:
             self.phase = "finding"
             return [FindCheckpoint(self.view, self.model)]
@@ -63,7 +85,37 @@ class ViewChange:
         newest = max(complete)
         recent = sorted((stamp for stamp in complete if stamp.step >= newest.step - 1), reverse=True)
         self.stamp = min(recent, key=self._buckets_to_copy)
+        self.keepers = self._keepers_of(self.stamp, halting)
         return self._restore()
+
+    def _keepers_of(self, stamp: Stamp, halting: bool) -> list[str]:
+        """Returns them in the view's order, but with those last whose copy has drifted."""
+        states = [(s.member.id, self._states[s.member.id]) for s in self.view.workers if self._states]
+        return [
+            worker
+            for worker, state in sorted(states, key=lambda pair: pair[1].drifted)
+            if stamp == state.held or (stamp == state.following and not halting)
+        ]
+
+    @property
+    def can_save_at_once(self) -> bool:
+        """Whether the chosen version can be saved without the view becoming active."""
+        if not self.model.worker_state:
+            return True
+        held = self._states[self.keepers[0]].held if self.keepers else None
+        return held is not None and held.step == self.stamp.step
+
+    @property
+    def saver(self) -> str | None:
+        """The worker whose state goes into this view's checkpoints, and to the workers that lack it."""
+        if not (self.model.worker_state and self.view.workers):
+            return None
+        return self.keepers[0] if self.keepers else self.view.workers[0].member.id
+
+    def lacks_state(self, worker: str) -> bool:
+        if not self.model.worker_state or self.keepers[:1] == [worker]:
+            return False
+        return worker not in self.keepers or self._states[worker].drifted
 
     def _buckets_to_copy(self, stamp: Stamp) -> int:
         held = self._holders[stamp]
@@ -75,8 +127,10 @@ class ViewChange:
             return []
         self.stamp = Stamp(step or 0, self.view.number)
         self.source = "start" if step is None else "checkpoint"
-        seeds = self.view.workers[:1] if step is None else ()
-        return [*self._restore(), *(Send(seat.member.id, m.Seed(self.view)) for seat in seeds)]
+        first = [seat.member.id for seat in self.view.workers[:1] if step is None]
+        self.keepers = first if self.model.worker_state else []
+        seeds = [] if self.model.updates_on_workers else first
+        return [*self._restore(), *(Send(worker, m.Seed(self.view)) for worker in seeds)]
 
     def load(self, sender: str, fetch: m.Fetch | m.FetchRows) -> Effect:
         """Has the disk answer a server that asks for a part of the checkpoint."""
@@ -101,7 +155,9 @@ class ViewChange:
         self.unanswered = {seat.member.id for seat in self.view.servers}
         sources: dict[str, dict[int, str]] = {seat.member.id: {} for seat in self.view.servers}
         served: Counter[str] = Counter()
-        existing = [] if self.source == "start" else self._chunks  # At the start, a worker sends them all.
+        blank = self.model.updates_on_workers and self.source != "servers"
+        # At the start, a worker sends them all.
+        existing = [] if blank or self.source == "start" else self._chunks
         for chunk in existing:
             holders = self._holders[self.stamp][chunk]
             for owner in self.view.owners(chunk):
@@ -109,4 +165,4 @@ class ViewChange:
                     sources[owner][chunk] = min(holders, key=served.__getitem__, default=COORDINATOR)
                     served[sources[owner][chunk]] += 1
         self.copied = served.total()
-        return [Send(server, m.Restore(self.view.number, self.stamp, own)) for server, own in sources.items()]
+        return [Send(to, m.Restore(self.view.number, self.stamp, own, blank)) for to, own in sources.items()]

@@ -1,9 +1,7 @@
 """When the view has to change, and when it is worth changing."""
 
 from pscluster.common.model.plan import Plan
-from pscluster.common.model.tensors import Model
-from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.messages import Send
+from pscluster.common.model.tensors import Model, TensorSpec
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.event_text import listing, view_note
@@ -45,6 +43,9 @@ class Views:
         self._plan: Plan | None = None
         self._holders = table_of(last) if last else []
         """Who has each chunk. Until a view is restored, that is not what its placement says."""
+        self.keepers = [seat.member.id for seat in last.workers] if last else []
+        """The workers that have the workers' part of the newest version, as far as is known."""
+        self._thawing: set[str] = set()
         # The last coordinator may have died half-way through a rollback. A new view makes that harmless.
         self._demands = ["a new coordinator took over"] if last else []
         self._causes: list[str] = []
@@ -54,10 +55,22 @@ class Views:
         """Makes `reconsider` replace the view, even if all of its members are still there."""
         self._demands.append(cause)
 
-    def end_at(self, step: int, cause: str) -> None:
-        """Demands a view that ends the job at this step, short of the model's last."""
-        self.proposer.end_at(step)
-        self.demand(cause)
+    def end_at(self, step: int, cause: str, *, final: bool = True) -> None:
+        """Demands a view that ends the job at this step, in place of the model's last."""
+        if self.proposer.end_at(step, final=final):
+            self.demand(cause)
+
+    def thaw(self, view: View, worker: str, tensors: tuple[TensorSpec, ...]) -> None:
+        """The servers will drop their last mean, so the view waits until every worker has had that."""
+        self.proposer.thaw(tensors)
+        self._thawing.add(worker)
+        if len(self._thawing) == len(view.workers):
+            self.demand("the script has unfrozen some tensors")
+
+    def stepped(self) -> None:
+        """Notes that a step of the active view has finished, so each of its workers has had the state."""
+        if self.view and self.change and self.change.model.worker_state:
+            self.keepers = [seat.member.id for seat in self.view.workers]
 
     def link_broke(self, reporter: RosterEntry, peer: RosterEntry, view: int, now: float) -> None:
         """Demands a new view. If the link has broken before, one of its ends is kept out for a while."""
@@ -68,20 +81,25 @@ class Views:
             return  # The link is not to blame. The view must change even so, should the peer come back.
         ends = self._roster.strike(reporter.member.id, peer.member.id, view, now)
         stuck = self._clock.fruitless >= STUCK_VIEWS
-        if blamed := to_leave_out(ends, self._roster, self._holders, now, stuck=stuck):
+        if blamed := to_leave_out(ends, self._roster, [*self._holders, self.keepers], now, stuck=stuck):
             self._roster.bar(blamed, now)
 
-    def survey(self, model: Model | None, now: float, *, need_worker: bool) -> Quorum:
+    def survey(self, model: Model | None, now: float, *, winding_up: bool) -> Quorum:
         """Returns who could be in the next view, and updates `obstacle`."""
         waited = now - self._clock.blocked_at if self.obstacle else 0.0
+        if model and not model.worker_state:
+            self.keepers = []
+        averaging = bool(model and model.updates_on_workers)
         found = quorum(
             self._settings,
             self._roster,
             self.view,
-            self._holders,
+            [] if averaging else self._holders,
             now,
             waited=waited,
-            need_worker=need_worker,
+            need_worker=not winding_up,
+            keepers=self.keepers,
+            need_server=not (averaging and winding_up),
         )
         obstacle = found.obstacle or (None if model else "a worker to say what the model is")
         if obstacle and not self.obstacle:
@@ -109,18 +127,18 @@ class Views:
             return self._publish(view, model, [cause], now, paused_at=now)
         return []
 
-    def restored(self, view: View) -> None:
+    def restored(self, change: ViewChange) -> None:
         """Records that every server now has the chunks that the view gives it."""
-        self._holders = table_of(view)
+        self._holders = table_of(change.view)
+        self.keepers = [] if change.source == "start" else change.keepers
 
-    def activate(self, change: ViewChange, redone: int, now: float) -> list[e.Effect]:
-        """Tells the members to go on from the restored version, for which `redone` steps were given up."""
+    def activate(self, change: ViewChange, redone: int, now: float) -> e.Note:
+        """Notes that steps go on from the restored version, for which `redone` steps were given up."""
         self.active = self.has_run = True
         self._activated_at = now
         self._clock.activated(now)
         self.proposer.balancer.restart(now)
-        sends = [Send(member, m.Activate(change.view, change.stamp)) for member in change.view.members]
-        return [*sends, view_note(change, self._causes, now - self._paused_at, redone)]
+        return view_note(change, self._causes, now - self._paused_at, redone)
 
     def _replace(
         self, found: Quorum, model: Model, causes: list[str], now: float, stopping: bool
@@ -145,10 +163,13 @@ class Views:
             for member in view.members.values()
             if self.view and not self.view.seat(member.id)
         ]
-        self._plan = self._plan or Plan(model.tensors, view.chunk_values)
+        tensors = view.tensors or model.tensors
+        if self._plan is None or self._plan.tensors != tensors:
+            self._plan = Plan(tensors, view.chunk_values)
         self.view, self.change, self.proposed_at = view, ViewChange(view, model, self._plan), now
-        self.active, self._demands = False, []
+        self.active, self._demands, self._thawing = False, [], set()
         members = set(view.members)
         self._holders = [[holder for holder in row if holder in members] for row in self._holders]
+        self.keepers = [keeper for keeper in self.keepers if keeper in members]
         self._roster.forget_departed(members)
         return [*notes, e.Publish(view)]

@@ -39,6 +39,8 @@ def wait_in_words(
     busy = busy_with(roster.seated(views.view))
     if busy and views.change.phase == "asking" and views.change.view.solo:
         return f"{busy}, since only that worker has the model" + (" to save" if last else "")
+    if awaited := busy_with([roster.entries[worker] for worker in sorted(views.change.unanswered_workers)]):
+        return f"{awaited}, since the workers have the job's state" + (" to save" if last else "")
     if reason := change_waits_for(views.change):
         return reason
     if results.final_error:

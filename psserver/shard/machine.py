@@ -105,7 +105,7 @@ class Shard:
         if view.sync.period != model.sync.period:
             raise Refused("a view with another period than the model's")
         model = view.applied_to(model)
-        if self.store is None:
+        if self.store is None or self.store.plan.tensors != model.tensors:  # A script may unfreeze some.
             self.store = Store(model, Plan(model.tensors, view.chunk_values), self._segment)
             if model.tables:
                 from pscluster.common.tables import keeper
@@ -132,6 +132,8 @@ class Shard:
             return []  # Once in a view: a second rollback would undo steps that workers have seen.
         self._target = stamp = restore.stamp
         store.roll_back(stamp)
+        if restore.blank:
+            store.clear(self._owned, stamp)
         self._lacking = {chunk for chunk in self._owned if store.stamp(chunk, stamp.step) != stamp}
         for chunk in sorted(self._lacking & restore.sources.keys()):
             self._fetches.append(Send(restore.sources[chunk], m.Fetch(view.number, stamp, chunk)))

@@ -92,6 +92,12 @@ class Store:
         version.counts, version.pending = list(part.counts), part.pending
         self.seal(part.chunk, part.stamp)
 
+    def clear(self, chunks: Collection[int], stamp: Stamp) -> None:
+        """Makes a version of these chunks whose values nobody will use."""
+        for chunk in chunks:
+            self.claim(chunk, stamp.step).counts = [0] * len(self.plan.segments[chunk])
+            self.seal(chunk, stamp)
+
     def holdings(self) -> tuple[tuple[Stamp, tuple[int, ...]], ...]:
         chunks = defaultdict(list)
         for chunk, stamps in self._stamps.items():

@@ -65,7 +65,7 @@ class SyncStep:
     def _push(self, sender: str, push: m.Push, arrays: list[Floats]) -> list[Send]:
         replicator = self.replicator
         replicator.check(push)
-        if push.step >= self._model.steps or any(
+        if push.step >= self._model.step_limit or any(
             replicator.steps[chunk] != push.step for chunk in push.chunks
         ):
             raise Refused("a push out of turn")
@@ -77,7 +77,7 @@ class SyncStep:
     def _push_rows(
         self, rows: "RowReplicator", sender: str, push: m.PushRows, arrays: list[Floats]
     ) -> list[Send]:
-        if push.step != rows.step or push.step >= self._model.steps or self._held_rows:
+        if push.step != rows.step or push.step >= self._model.step_limit or self._held_rows:
             raise Refused("a push out of turn")
         if (mean := rows.add(sender, push, arrays, self._accumulator)) is None:
             return self._accumulator.report(self._view, push.step)

@@ -14,12 +14,12 @@ from tests.simulation.world import World
 BLOCK, SHOWN = 250, 20
 
 
-def run_block(tables, seeds):
+def run_block(kind, seeds):
     seen, violations = Counter(), []
     gc.freeze()  # Otherwise each full collection walks all of Numba.
     for seed in seeds:
         try:
-            seen += World(seed, tables=tables).run().seen
+            seen += World(seed, **kind).run().seen
         except Violation as violation:
             violations.append(f"seed {seed}: {violation}")
         except Exception as error:
@@ -34,15 +34,17 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="processes to use")
     parser.add_argument("--trace", type=int, metavar="SEED", help="print every event of one schedule")
     parser.add_argument("--tables", action="store_true", help="give the model embedding tables")
+    parser.add_argument("--state", action="store_true", help="let a part of each version live on the workers")
     options = parser.parse_args()
+    kind = {"tables": options.tables, "state": options.state}
     if options.trace is not None:
-        World(options.trace, tracing=True, tables=options.tables).run()
+        World(options.trace, tracing=True, **kind).run()
         return 0
     seeds = range(options.first, options.first + options.schedules)
     blocks = [seeds[start : start + BLOCK] for start in range(0, len(seeds), BLOCK)]
     began, seen, violations = time.monotonic(), Counter(), []
     with multiprocessing.Pool(options.jobs) as pool:
-        for more, found in pool.imap(functools.partial(run_block, options.tables), blocks):
+        for more, found in pool.imap(functools.partial(run_block, kind), blocks):
             for line in found[: max(0, SHOWN - len(violations))]:
                 print(line[:300], flush=True)
             seen += more

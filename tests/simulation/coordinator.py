@@ -1,4 +1,6 @@
-"""What `psserver.service` does around the coordinator's state machine."""
+"""What `Leadership` does around the coordinator's state machine."""
+
+from dataclasses import replace
 
 from pscluster.common.protocol import messages as m
 from pscluster.psserver.coordinator import events as e
@@ -33,7 +35,8 @@ class CoordinatorProcess(Process):
             return
         if self.machine is None:
             saved = max(self.world.folder.checkpoints, default=0)
-            self.machine = Coordinator(self.world.settings, registry.view, saved, self.clock.now)
+            settings = replace(self.world.settings, stored_frozen=frozenset(self.world.folder.frozen))
+            self.machine = Coordinator(settings, registry.view, saved, self.clock.now)
             self._disk = Disk(self)
             self.after(TICK_SECONDS, self._tick)
         if registry.members is not self._members:
@@ -65,7 +68,9 @@ class CoordinatorProcess(Process):
     def _do(self, effect):
         if isinstance(effect, m.Send):
             if isinstance(effect.message, m.Restore):
-                self.world.restoring(effect.message.view, effect.message.stamp)
+                change = self.machine.views.change
+                held = change._states[change.keepers[0]].held if change.source == "workers" else None
+                self.world.restoring(effect.message.view, effect.message.stamp, held)
             self.reply(*effect)
         elif isinstance(effect, e.Publish):
             self._unpublished = effect.view

@@ -5,11 +5,14 @@ from collections import deque
 import numpy as np
 
 from pscluster.common.model.plan import Plan
+from pscluster.common.protocol import download
 from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.download import FROZEN
 from pscluster.common.tables.frames import to_frames
 from pscluster.common.tables.terms import buckets_of, keys_of, width
 from pscluster.psserver.coordinator import events as e
 from tests.simulation.oracle import Violation
+from tests.simulation.state import State, check_state, frozen_bytes
 
 
 class Folder:
@@ -19,6 +22,12 @@ class Folder:
         self.model = None
         """The stamp of the final model."""
         self.full_until = 0.0
+        self.frozen = {}
+        """The frozen tensors, by their digest."""
+
+
+def put(file, block):
+    file[block.asked.offset : block.asked.offset + len(block.data)] = block.data
 
 
 class Disk:
@@ -26,7 +35,7 @@ class Disk:
         self.process, self.world, self.folder = process, process.world, process.world.folder
         self._queue = deque()
         self._writers = {}
-        self._loaded = None
+        self._loaded, self._frozen = None, bytearray()
 
     def submit(self, effect):
         self._queue.append(effect)
@@ -39,16 +48,18 @@ class Disk:
     def _work(self):
         effect = self._queue[0]
         final = isinstance(effect, e.Commit) and self._writers[effect.stamp][0].final
+        final = final and effect.stamp.step == self.world.oracle.model.steps
         if final and self.world.faults.pending:  # The job cannot end before every fault has had its turn.
             self.world.reached(effect.stamp.step)
             return self.process.after(0.1, self._work)
         outcome = self._do(self._queue.popleft())
         if self._queue:
             self._take_time()
-        if isinstance(outcome, m.Send):
-            self.process.reply(*outcome)
-        elif outcome:
-            self.process.feed(outcome)
+        for answer in outcome if isinstance(outcome, list) else filter(None, [outcome]):
+            if isinstance(answer, m.Send):
+                self.process.reply(*answer)
+            else:
+                self.process.feed(answer)
 
     def _do(self, effect):
         match effect:
@@ -70,6 +81,24 @@ class Disk:
             case e.Write(sender, part, arrays):
                 self._writers[part.stamp][1][part.chunk] = part, arrays
                 return m.Send(sender, m.Stored(part.view))
+            case e.WriteBlock(stamp, part, follows):
+                if isinstance(part, m.Block):
+                    put(self._writers[stamp][1].setdefault(part.asked.file, bytearray()), part)
+                return list(follows)
+            case e.WriteFrozen(digest, block, follows, last):
+                if not block.size or self.world.clock.now < self.folder.full_until:
+                    return e.FrozenStored(block.view, "No space left on device")
+                put(self._frozen, block)
+                if not last:
+                    return list(follows)
+                if self._frozen != frozen_bytes(digest):
+                    raise Violation("checkpoint", f"the frozen tensors that were saved are not {digest}")
+                self.folder.frozen[digest] = bytes(self._frozen)
+                return e.FrozenStored(block.view)
+            case e.LoadBlock(read, digest):
+                data = self.folder.frozen[digest] if read.file == FROZEN else self._loaded.get(read.file, b"")
+                block = bytes(data[read.offset : read.offset + download.BLOCK_BYTES])
+                return m.Send(read.reader, m.Block(read.view, read, len(data), block))
             case e.Begin(stamp):
                 if stamp in self._writers:
                     raise Violation("checkpoint", f"{stamp} is begun twice")
@@ -94,7 +123,9 @@ class Disk:
 
     def _commit(self, begin, parts):
         plan, oracle = Plan(begin.model.tensors, begin.view.chunk_values), self.world.oracle
-        for chunk in plan.chunks:
+        if begin.model.worker_state:
+            check_state(oracle, begin.stamp, State.read(parts), "checkpoint")
+        for chunk in () if begin.model.updates_on_workers else plan.chunks:
             part, arrays = parts.get(chunk, (None, ()))
             whole = len(arrays) == 1 + begin.with_state
             if not whole or not oracle.has_chunk(begin.stamp, plan.span(chunk), part.counts, arrays):
@@ -104,6 +135,8 @@ class Disk:
             raise Violation("checkpoint", f"the rows that were saved are not those of {begin.stamp}")
         if self.world.clock.now < self.folder.full_until:
             return "No space left on device"
+        if begin.final and begin.view.frozen and begin.view.frozen not in self.folder.frozen:
+            return "No such file"
         if begin.final:
             self.folder.model = begin.stamp
         if begin.with_state:

@@ -26,6 +26,8 @@ class Faults:
         """Workers take their time over a step whose fault is waiting for the job to be whole."""
         if not self._gentle:
             return False
+        if self.world.schedule.update and self.world.seen["message lost"]:
+            return False  # A worker that seems busy would hide that another waits in vain for the state.
         last = step == self.world.schedule.steps - 1
         if self.pending:
             return last or (not self._armed and step > self.pending[0].step)
@@ -56,7 +58,15 @@ class Faults:
         ):
             return False
         alive = all(self.world.processes[member].alive for member in machine.view.members)
-        return alive and min(map(len, machine.view.placement)) >= 2
+        state_is_safe = (
+            not self.world.schedule.update
+            or sum(
+                self.world.processes[seat.member.id].trainer.is_in(machine.view)
+                for seat in machine.view.workers
+            )
+            >= 2
+        )
+        return alive and state_is_safe and min(map(len, machine.view.placement)) >= 2
 
     def _triggered(self):
         """Often the trigger itself is slow, so that it arrives after the view change that follows."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pscluster.common.member_link import BEAT_SECONDS
+from pscluster.common.model.plan import GRAIN
 from pscluster.common.model.tensors import aligned_zeros
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import COORDINATOR
@@ -134,8 +135,12 @@ class MemberProcess(Process):
 class Segment:
     """Shared memory. Pages that are released read as zeros, also to a socket that they were lent to."""
 
+    def __init__(self):
+        self.all = aligned_zeros(16 * GRAIN)
+
     def allocate(self, values):
-        self.values = aligned_zeros(values)
+        """Like a file that grows, it keeps what it had."""
+        self.values = self.all[:values]
         return self.values
 
     def release(self, start, values):
@@ -188,6 +193,8 @@ class ServerProcess(MemberProcess):
 
     def check(self, stamp):
         oracle = self.world.oracle
+        if oracle.model.updates_on_workers:  # Workers check what they make of the means.
+            return
         for chunk in self.shard.stepper.replicator.steps:
             version, span = self.shard.store.version(chunk, stamp.step), self.shard.store.plan.span(chunk)
             if not oracle.has_chunk(stamp, span, version.counts, [version.weights, *version.state]):

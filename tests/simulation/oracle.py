@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pscluster.common.model.plan import GRAIN
-from pscluster.common.model.tensors import Model, TensorSpec
+from pscluster.common.model.tensors import MEAN, Model, TensorSpec
 from pscluster.common.protocol.view import Stamp
 from tests.simulation import tables
 
@@ -39,12 +39,14 @@ def model_of(schedule):
     steps = schedule.steps * period - schedule.chunks % period  # The last period may be short.
     return Model(
         tensors,
-        "sgd_momentum",
+        MEAN if schedule.update == "workers" else "sgd_momentum",
         steps,
         BATCH,
         clip_norm=schedule.clip_norm,
         sync=schedule.sync,
         tables=tables.TABLES if schedule.buckets else (),
+        worker_state=bool(schedule.update),
+        frozen=(TensorSpec("base", (4,)),) if schedule.frozen else (),
     )
 
 

@@ -63,6 +63,14 @@ class Schedule(NamedTuple):
     """With a period, `steps`, `bad_steps` and the faults' steps count periods."""
     buckets: int = 0
     """Of the embedding tables. With 0 the model has none."""
+    update: str = ""
+    """Where the optimiser runs, if workers have state of their own."""
+    frozen: str = ""
+    """Whether the model has frozen tensors, and whether the workers start with the "same" or "other" ones."""
+    planned_steps: int = 0
+    """Where the script's first loop ends, if another follows it."""
+    thaw_step: int = 0
+    drift_step: int = 0
 
 
 def draw_sync(rng):
@@ -125,3 +133,25 @@ def add_tables(rng, schedule):
         faults.append(Fault(kind, step, rng.choice((trigger, rng.choice(own)))))
     sync = replace(schedule.sync, mode="sync", period=1) if schedule.sync.mode == "local" else schedule.sync
     return schedule._replace(faults=tuple(faults), sync=sync, buckets=rng.choice((2, 4, 7)))
+
+
+def add_state(rng, schedule):
+    """Workers get state of their own, and half of the faults wait for a message about that."""
+    update, steps = rng.choice(("workers", "workers", "servers")), schedule.steps
+    faults = []
+    for kind, step, trigger in schedule.faults:
+        own = (m.AskState, m.HoldsState, m.Read, m.Block) if trigger in IN_A_CHANGE else (m.Offered, m.Block)
+        faults.append(Fault(kind, step, rng.choice((trigger, rng.choice(own)))))
+    if schedule.one_at_a_time:  # A single failure must not take every worker.
+        schedule = schedule._replace(workers=max(schedule.workers, 2), hosts=max(schedule.hosts, 3))
+    sync = Sync() if update == "workers" else Sync(codec=schedule.sync.codec)
+    return schedule._replace(
+        faults=tuple(faults),
+        sync=sync,
+        update=update,
+        clip_norm=schedule.clip_norm if update == "servers" else None,
+        frozen=rng.choice(("", "same", "other")),
+        planned_steps=rng.choice((0, rng.randrange(1, steps))),
+        thaw_step=rng.choice((0, 0, rng.randrange(1, steps))) if update == "workers" else 0,
+        drift_step=rng.choice((0, 0, rng.randrange(1, steps))),
+    )

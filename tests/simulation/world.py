@@ -19,7 +19,7 @@ from tests.simulation.members import ServerProcess
 from tests.simulation.network import SESSION_TIMEOUT, Clock, Network
 from tests.simulation.oracle import Oracle, Violation, model_of
 from tests.simulation.registry import Registry
-from tests.simulation.schedule import add_tables, draw
+from tests.simulation.schedule import add_state, add_tables, draw
 from tests.simulation.worker import WorkerProcess
 
 HANG_SECONDS = 90.0
@@ -28,9 +28,10 @@ TIMEOUTS = {"session_timeout": SESSION_TIMEOUT, "stall_timeout": 4, "recovery_ti
 
 
 class World:
-    def __init__(self, seed, tracing=False, tables=False):
+    def __init__(self, seed, tracing=False, tables=False, state=False):
         self.rng, self.clock, self.tracing = random.Random(seed), Clock(), tracing
-        self.schedule = schedule = add_tables(self.rng, draw(self.rng)) if tables else draw(self.rng)
+        schedule = add_tables(self.rng, draw(self.rng)) if tables else draw(self.rng)
+        self.schedule = schedule = add_state(self.rng, schedule) if state else schedule
         self.memory_is_full = False
         self.limits = Limits(lambda _: "it is full" if self.memory_is_full else None, 150, 0, 0.1)
         self.settings = CoordinatorSettings(
@@ -92,11 +93,14 @@ class World:
             self.progress = self.count(step)
             self.faults.consider()
 
-    def restoring(self, view, stamp):
+    def restoring(self, view, stamp, held):
+        """`held` is the workers' stamp for the version, if the view goes on from that."""
         self.oracle.starts[view] = stamp
+        if held:
+            self.oracle.loaded(view, held)
         if self.schedule.one_at_a_time and self.progress >= 0 and view == self.registry.view.number:
             # No server gets further than one step beyond the workers, so this bounds what is redone.
-            if stamp.view == view:
+            if stamp.view == view and not self.oracle.model.updates_on_workers:
                 raise Violation("fallback", f"a single failure lost every copy in view {view}")
             if self.count(stamp.step) < self.progress:
                 raise Violation("redone", f"view {view} goes back from step {self.progress} to {stamp.step}")
@@ -129,6 +133,10 @@ class World:
             if used != list(range(0, model.steps, model.sync.period)):
                 raise Violation("batches", f"the model has had the batches {used}")
             self._check_copies(machine.view)
+            if model.frozen and self.folder.frozen.keys() != {machine.view.frozen}:
+                raise Violation("result", "the job finished without its frozen tensors on the disk")
+        elif "frozen tensors are not those" in end.reason and not schedule.one_at_a_time:
+            self.seen["frozen lost"] += 1  # Every worker that had them has died before they were stored.
         elif not (
             "it is full" in end.reason if end.outcome == "failed" else "interrupt" in self.faults.fired
         ):
@@ -145,7 +153,7 @@ class World:
             raise self._blemish
 
     def _check_copies(self, view):
-        if view.solo or not self.is_newest(view):
+        if view.solo or not self.is_newest(view) or self.oracle.model.updates_on_workers:
             return
         stamp, first = self.oracle.stamp(view.number, self.oracle.model.steps), {}
         for server in (self.processes[seat.member.id] for seat in view.servers):

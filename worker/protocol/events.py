@@ -1,6 +1,6 @@
 """What happens to a worker's protocol machine, and what the machine asks its two threads to do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from pscluster.common.model.tensors import Floats
@@ -12,6 +12,7 @@ from pscluster.common.protocol.view import Member, View
 from pscluster.common.tables.terms import Keys
 from pscluster.worker.protocol.exchange import Buffers
 from pscluster.worker.protocol.heartbeat import BeatNow, Progress
+from pscluster.worker.protocol.shelf import File
 
 # Events from the network.
 
@@ -48,6 +49,24 @@ class Joined(NamedTuple):
     ready: m.Ready
     mirrored: bool
     """Whether a device keeps a copy of the weights, and so wants to hear of each chunk as it arrives."""
+    frozen: File | None = None
+
+
+class Shelved(NamedTuple):
+    """These files hold the worker's state at version `step`, for the coordinator or for workers to read."""
+
+    view: int
+    step: int
+    files: Mapping[str, File]
+    offer: m.Offered | None
+    """What to tell the coordinator, if it has asked for them."""
+    for_peers: bool
+
+
+class Redeclared(NamedTuple):
+    """The worker has taken over the job's frozen tensors, whose digest this is."""
+
+    frozen: str
 
 
 class Seeded(NamedTuple):
@@ -123,9 +142,8 @@ class Report(NamedTuple):
 
 
 FromNetwork = Ordered | Replied | Called
-Event = (
-    FromNetwork | Joined | Seeded | Mapped | Unmappable | Computed | ComputedRows | Asked | Saving | Report
-)
+FromStep = Computed | ComputedRows | Asked | Saving | Shelved | Report
+Event = FromNetwork | Joined | Redeclared | Seeded | Mapped | Unmappable | FromStep
 Posted = Event | Progress | BeatNow
 Post = Callable[[Posted], None]
 """Hands an item from any thread to the network thread, for the machine or for the heartbeat."""
@@ -169,6 +187,25 @@ class Hold(NamedTuple):
     order: m.Prepare
 
 
+class TellState(NamedTuple):
+    """The coordinator wants to know which version this worker has, before it goes on in that view."""
+
+    view: View
+
+
+class Entering(NamedTuple):
+    """The view is active, and `order` says what this worker keeps and what it is fetching."""
+
+    order: m.Activate
+
+
+class Fetched(NamedTuple):
+    """The files that the view's `Activate` has named are here."""
+
+    view: int
+    files: dict[str, bytearray]
+
+
 class ForHolder(NamedTuple):
     """Pass this message from the coordinator to the holder of a lone worker's model."""
 
@@ -206,7 +243,7 @@ class Arrived(NamedTuple):
     handout: m.Handout | None = None
 
 
-NewView = Hold | MakeSeed | TrainAlone | MapMemory
+NewView = TellState | Entering | Hold | MakeSeed | TrainAlone | MapMemory
 """The tasks which mean that the worker has left the view that it was in."""
-Task = m.Welcome | NewView | ForHolder | Arrived
-Effect = m.Send | Declare | Connect | Refusal | Answered | Task
+Task = m.Welcome | NewView | ForHolder | Arrived | Fetched | m.Arm | m.Release
+Effect = m.Send | Declare | Connect | Refusal | Answered | m.Assignment | Task

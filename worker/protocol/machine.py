@@ -7,18 +7,25 @@ for rows of tables. A worker enters a view with servers like this:
    computed are dropped, and so are late replies.
 2. It asks the computing thread to map the new view's shared memory, and waits for `Mapped`.
 3. It pulls the chunks that it lacks. When the last one has `Arrived`, the computing thread has its next turn.
+
+Where a part of each version lives on the workers, `AskState` comes before all that, and the computing thread
+answers it. `Activate` then names the files that this worker lacks, and its turn waits for those too.
 """
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec.structs import replace
+
 from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.download import Download
 from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
 from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.view import Member, View
 from pscluster.worker.protocol import events as e
 from pscluster.worker.protocol.exchange import Exchange
+from pscluster.worker.protocol.shelf import File, Shelf
 
 if TYPE_CHECKING:
     from pscluster.worker.protocol.lookups import Lookups
@@ -72,6 +79,18 @@ class Worker:
         """The number of the last view that the exchange has entered."""
         self._early: list[e.Called] = []
         """What the team has sent in a view that this worker has yet to enter."""
+        self._ready = m.Ready()
+        self._frozen: File | None = None
+        self._newest = 0
+        """The number of the newest view that this worker has heard of. The next three fields belong to it."""
+        self._shelf = Shelf(None)
+        self._download: Download | None = None
+        self._fetched: dict[str, bytearray] = {}
+
+    @property
+    def has_state(self) -> bool:
+        """Whether the job may need this worker's computing thread in order to be saved."""
+        return self.holds_model or bool(self._ready.model and self._ready.model.worker_state)
 
     def handle(self, event: e.Event) -> list[e.Effect]:
         """Returns the effects, which must be carried out in their order."""
@@ -79,6 +98,7 @@ class Worker:
             case e.Replied():
                 return self._from_peer(*event)
             case e.Computed():
+                self._shelf.passed(event.step)
                 return [*self._exchange.push(*event)] if self._exchange else []
             case e.ComputedRows():
                 return [*self._exchange.push_rows(*event)] if self._exchange else []
@@ -91,8 +111,15 @@ class Worker:
                 return self._obey(message, arrays)
             case e.Report(sends):
                 return [*sends]
-            case e.Joined(ready, mirrored):
-                return self._join(ready, mirrored)
+            case e.Joined():
+                return self._join(*event)
+            case e.Redeclared(frozen):
+                return [e.Declare(replace(self._ready, frozen=frozen))]
+            case e.Shelved(view, step, files, offer, for_peers):
+                if view != self._newest:
+                    return []
+                blocks = self._shelf.put(step, files, for_disk=bool(offer), for_peers=for_peers)
+                return [*blocks, *([Send(COORDINATOR, offer)] if offer else ())]
             case e.Seeded(view, parts):
                 return [e.Connect(view), *parts]
             case e.Mapped():
@@ -103,8 +130,8 @@ class Worker:
                 self._saving = event
                 return []
 
-    def _join(self, ready: m.Ready, mirrored: bool) -> list[e.Effect]:
-        self._mirrored = mirrored
+    def _join(self, ready: m.Ready, mirrored: bool, frozen: File | None) -> list[e.Effect]:
+        self._ready, self._mirrored, self._frozen = ready, mirrored, frozen
         if ready.model and ready.model.tables:
             from pscluster.worker.protocol import lookups
 
@@ -118,6 +145,16 @@ class Worker:
             case m.Welcome():
                 first, self._welcomed = not self._welcomed, True  # Each new coordinator sends one.
                 return [message] if first else []
+            case m.AskState(view):
+                self._leave_view()
+                self._hear_of(view.number)
+                return [*self._ask_again(None), e.TellState(view)]
+            case m.Assignment():
+                return [message]
+            case m.Read() | m.Block() | m.Release():
+                return self._move_files(message) if message.view == self._newest else []
+            case m.Arm() if self._ready.model and self._ready.model.worker_state:
+                return [message]
             case m.Prepare():
                 self._leave_view()
                 self.holds_model, self._saving = True, None
@@ -132,6 +169,33 @@ class Worker:
                 return [*self._saving.snapshots.stored()]
         return [e.ForHolder(message, arrays)] if self.holds_model else []
 
+    def _hear_of(self, view: int) -> None:
+        if view > self._newest:
+            self._newest, self._shelf, self._download, self._fetched = view, Shelf(self._frozen), None, {}
+
+    def _move_files(self, message: m.Read | m.Block | m.Release) -> list[e.Effect]:
+        if isinstance(message, m.Read):
+            return [*self._shelf.read(message)]
+        if isinstance(message, m.Release):
+            if message.step is None:
+                return [message]
+            self._shelf.release(message.step)
+            return []
+        try:
+            if self._download is None:
+                raise Refused("a block that was not asked for")
+            self._download.take(message)
+        except Refused as why:
+            return [e.Refusal(message, str(why))]
+        if not message.asked.offset:
+            self._fetched[message.asked.file] = bytearray(message.size)
+        start = message.asked.offset
+        self._fetched[message.asked.file][start : start + len(message.data)] = message.data
+        if not self._download.done:
+            return [Send(COORDINATOR, read) for read in self._download.ask()]
+        files, self._download, self._fetched = self._fetched, None, {}
+        return [e.Fetched(self._newest, files)]
+
     def _leave_view(self) -> None:
         """Stops the exchange, so that nothing is written to the weights while they are mapped anew."""
         self._entering = None
@@ -140,14 +204,22 @@ class Worker:
 
     def _activate(self, order: m.Activate) -> list[e.Effect]:
         view = order.next
-        if view.number <= self._activated:
+        if view.number <= self._activated or view.number < self._newest:
             return []
         self._activated = view.number
+        self._hear_of(view.number)
+        effects: list[e.Effect] = [e.Entering(order)]
+        if order.fetch:
+            self._download = Download(view.number, self._me.id, order.stamp.step, order.fetch)
+            effects += [Send(COORDINATOR, read) for read in self._download.ask()]
         if view.solo:
-            return [e.TrainAlone(view, order.stamp.step)]  # `Prepare` has made it leave its old view.
+            return [
+                *effects,
+                e.TrainAlone(view, order.stamp.step),
+            ]  # `Prepare` has made it leave its old view.
         self._leave_view()
         self._entering, self.holds_model, self._saving = order, False, None
-        return [e.Connect(view), *self._ask_again(view), e.MapMemory(view)]
+        return [*effects, e.Connect(view), *self._ask_again(view), e.MapMemory(view)]
 
     def _ask_again(self, view: View | None) -> list[e.Effect]:
         """Repeats an open request for rows, since the computing thread does no task until it has them."""

@@ -9,7 +9,9 @@ from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import Member
+from pscluster.worker.protocol.shelf import File
 from pscluster.worker.runtime.local_shard import MakeHolder, host_holder
+from pscluster.worker.runtime.own_state import StateSource
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.runtime.turns import Mirror, Turn
 
@@ -24,6 +26,14 @@ class BaseSession(ABC):
     """
 
     me: Member
+    torn = False
+    """True while the worker changes its own state. If an exception leaves it so, there is nothing to save."""
+
+    def tear(self) -> None:
+        self.torn = True
+
+    def mend(self) -> None:
+        self.torn = False
 
     @property
     @abstractmethod
@@ -43,12 +53,27 @@ class BaseSession(ABC):
         *,
         mirror: Mirror | None = None,
         holder: MakeHolder = host_holder,
+        state: StateSource | None = None,
+        frozen: File | None = None,
     ) -> None:
-        """Declares the model. `initial` gives version 0 as a flat array, and only one worker calls it."""
+        """Declares the model. `initial` gives version 0 as a flat array, and only one worker calls it.
+
+        `state` and `frozen` give what lives on the workers to checkpoints and to workers that lack it.
+        """
 
     @abstractmethod
     def next_turn(self) -> Turn:
         """Waits for the version after the last push; or, after a view change, for the one to go on from."""
+
+    def check(self, *, leaving: bool = False) -> bool:
+        """Does what the coordinator has asked since the turn began. Returns False if the turn is void.
+
+        A script that is `leaving` its loop may change the frozen tensors, so it waits until they are saved.
+        """
+        return True
+
+    def lend(self) -> None:  # noqa: B027
+        """Gives the worker's state to those who have asked for this turn's version."""
 
     @abstractmethod
     def begin(self, state: str) -> None:
@@ -99,5 +124,5 @@ class BaseSession(ABC):
         """Passes on the finished steps whose loss is known; with `wait`, all of them."""
 
     @abstractmethod
-    def quit(self, turn: Turn) -> None:
-        """Ends the whole job early, at this turn's version."""
+    def report(self, message: m.Message) -> None:
+        """Tells the coordinator what the script has done, such as that it has left its loop."""

@@ -85,8 +85,10 @@ class Holder(ABC):
         if not isinstance(message, m.InView) or message.view != self._view:
             return []
         match message:
-            case m.Restore(view, stamp, sources):
-                if stamp != self.stamp:
+            case m.Restore(view, stamp, sources, blank):
+                if blank:
+                    self.stamp = stamp
+                elif stamp != self.stamp:
                     self.stamp, self._target, self._lacking = None, stamp, set(self._plan.chunks)
                     dense = (chunk for chunk in sources if chunk in self._plan.chunks)
                     self._fetches.extend(Send(COORDINATOR, m.Fetch(view, stamp, chunk)) for chunk in dense)

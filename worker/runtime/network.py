@@ -14,7 +14,7 @@ from pscluster.common.errors import Ended
 from pscluster.common.member_link import BEAT_SECONDS, MemberLink, Peers
 from pscluster.common.net.outboxes import Outboxes
 from pscluster.common.net.transport import Link, Listener, wait
-from pscluster.common.protocol.messages import COORDINATOR, Send
+from pscluster.common.protocol.messages import COORDINATOR, Assignment, Send
 from pscluster.worker.protocol import events as e
 from pscluster.worker.protocol.heartbeat import REPORT_SECONDS, BeatNow, Heartbeat, Progress
 from pscluster.worker.protocol.machine import Worker
@@ -28,8 +28,8 @@ HUNG_SECONDS = 2.0
 class NetworkThread:
     """Owns the sockets, the protocol machine and the heartbeat, and turns messages into events and back.
 
-    Other threads reach it through queues alone: they `post` to it, and read `tasks` and `answers`. When the
-    thread ends, both of those get the exception that ended it.
+    Other threads reach it through queues alone: they `post` to it, and read `tasks`, `answers` and
+    `assignments`. When the thread ends, each of those gets the exception that ended it.
     """
 
     def __init__(self, member_link: MemberLink) -> None:
@@ -47,6 +47,7 @@ class NetworkThread:
         self._posted: deque[e.Posted] = deque()
         self.tasks: queue.SimpleQueue[e.Task | BaseException] = queue.SimpleQueue()
         self.answers: queue.SimpleQueue[e.Answered | BaseException] = queue.SimpleQueue()
+        self.assignments: queue.SimpleQueue[Assignment | BaseException] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="network", daemon=True)
         self._thread.start()
@@ -68,6 +69,7 @@ class NetworkThread:
         except BaseException as error:
             self.tasks.put(error)
             self.answers.put(error)
+            self.assignments.put(error)
             if isinstance(error, Ended) and error.restart and not self._closing.wait(HUNG_SECONDS):
                 log.error("%s", error)
                 os._exit(error.status)
@@ -136,6 +138,8 @@ class NetworkThread:
                     self._send(effect)
                 case e.Answered():
                     self.answers.put(effect)
+                case Assignment():
+                    self.assignments.put(effect)
                 case e.Connect():
                     self._peers.enter(effect.view)
                 case e.Declare():
@@ -157,7 +161,7 @@ class NetworkThread:
     def _tend(self, now: float) -> None:
         """Follows the coordinator that leads, and raises if a deadline has passed."""
         busy = self._heartbeat.busy
-        if busy and self._machine.holds_model:
+        if busy and self._machine.has_state:
             self._member_link.stay_for("its step to end, so that the model can be saved")
         self._member_link.maintain(busy=busy or self._moved != self._moved_when_tended)
         self._tended_at, self._moved_when_tended = now, self._moved

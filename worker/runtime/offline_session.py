@@ -3,19 +3,23 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from pscluster.common.errors import JobFailed
 from pscluster.common.model.plan import Layout, Plan
-from pscluster.common.model.tensors import Floats
+from pscluster.common.model.tensors import ENDLESS, Floats
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import Member, Seat, Stamp, View
 from pscluster.common.tables.memory import Allowance
 from pscluster.common.tables.terms import Limits
 from pscluster.worker.protocol.exchange import seed
+from pscluster.worker.protocol.shelf import File
 from pscluster.worker.runtime.interface import BaseSession
 from pscluster.worker.runtime.local_shard import Holder, MakeHolder, host_holder
+from pscluster.worker.runtime.own_state import Handover, StateSource
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.runtime.turns import Mirror, Turn
 
@@ -43,6 +47,8 @@ class OfflineSession(BaseSession):
     def __init__(self) -> None:
         self.me = Member("alone", "alone", "worker", "localhost", os.getpid())
         self._skipped = 0
+        self._last: int | None = None
+        """The step of the last turn."""
 
     def join(
         self,
@@ -51,6 +57,8 @@ class OfflineSession(BaseSession):
         *,
         mirror: Mirror | None = None,
         holder: MakeHolder = host_holder,
+        state: StateSource | None = None,
+        frozen: File | None = None,
     ) -> None:
         model = ready.model
         assert model is not None
@@ -60,9 +68,10 @@ class OfflineSession(BaseSession):
         self._holder, self._max_skipped = holder(self.me.id, model, self.plan), model.max_skipped
         self._holder.keep_tables(model, self._view, Limits(Allowance()))
         self._holder.handle(m.Prepare(self._view, model), [])
-        self._holder.handle(m.Restore(1, Stamp(0, 1), {}), [])
-        for _, part, arrays in seed(self._view, self.plan, initial()):
-            self._holder.handle(part, list(arrays))
+        self._holder.handle(m.Restore(1, Stamp(0, 1), {}, model.updates_on_workers), [])
+        if not model.updates_on_workers:
+            for _, part, arrays in seed(self._view, self.plan, initial()):
+                self._holder.handle(part, list(arrays))
 
     @property
     def plan(self) -> Plan:
@@ -80,7 +89,11 @@ class OfflineSession(BaseSession):
             )
         assert self._holder.stamp is not None
         step = self._holder.stamp.step
-        return Turn(self._view, step, self._holder.weights, self._holder.gradient, step)
+        how: Any = "initial" if self._last is None else "kept" if step == self._last else "stepped"
+        self._last = step
+        return Turn(
+            self._view, step, self._holder.weights, self._holder.gradient, step, None, Handover(how, {})
+        )
 
     def begin(self, state: str) -> None:
         """Does nothing: without a launcher there is no coordinator to report to."""
@@ -94,8 +107,10 @@ class OfflineSession(BaseSession):
     def report_steps(self, *, wait: bool) -> None:
         """Does nothing: without a launcher there is no coordinator to report to."""
 
-    def quit(self, turn: Turn) -> None:
-        """Does nothing: no other worker waits for this one."""
+    def report(self, message: m.Message) -> None:
+        """Only lets the job go on after its planned end, since no other worker waits for this one."""
+        if isinstance(message, m.Extend):
+            self._view = replace(self._view, end=ENDLESS)
 
     def push(
         self,

@@ -1,7 +1,6 @@
 """A worker's part in a job, as its computing thread sees it: wait for a turn, compute, push."""
 
 import contextlib
-import functools
 import importlib
 import math
 import queue
@@ -22,14 +21,17 @@ from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import COORDINATOR, Send
+from pscluster.common.protocol.payload import Payloads
 from pscluster.common.tables.memory import Allowance
 from pscluster.common.tables.terms import Limits
 from pscluster.worker.protocol import events as e
 from pscluster.worker.protocol.heartbeat import BeatNow, Doing
+from pscluster.worker.protocol.shelf import File
 from pscluster.worker.runtime.buffers import HostMemory, reserve
 from pscluster.worker.runtime.interface import BaseSession
 from pscluster.worker.runtime.local_shard import MakeHolder, host_holder
 from pscluster.worker.runtime.network import NetworkThread
+from pscluster.worker.runtime.own_state import StateSource
 from pscluster.worker.runtime.step_stats import Loss, StepStats
 from pscluster.worker.runtime.turns import Equipment, Mirror, Turn, Turns
 
@@ -47,7 +49,8 @@ class Session(BaseSession):
 
     _model: Model
     _turns: Turns
-    """These two are set by `join`."""
+    _reserved: Floats
+    """These three are set by `join`."""
 
     def __init__(self, config: NodeConfig, on_progress: OnProgress = lambda _: None) -> None:
         shm.keep_freed_memory()
@@ -79,11 +82,12 @@ class Session(BaseSession):
         *,
         mirror: Mirror | None = None,
         holder: MakeHolder = host_holder,
+        state: StateSource | None = None,
+        frozen: File | None = None,
     ) -> None:
         assert ready.model is not None
         self._model = model = ready.model
-        own = reserve(Layout(model.tensors).size, self._member_link.segment)
-        make_memory = functools.partial(HostMemory, self.me, own=own, for_gpu=self.me.device != "cpu")
+        self._reserved = reserve(Layout(model.tensors).size, self._member_link.segment)
         if CODECS[model.sync.codec].packs:
             importlib.import_module("pscluster.common.codec.host")  # It compiles now, while nobody waits.
         served = None
@@ -91,10 +95,18 @@ class Session(BaseSession):
             from pscluster.worker.runtime import tables
 
             served = tables.ServedTables(model, self._post, self._ask)
-        equipment = Equipment(initial, make_memory, holder, Limits(self._allowance), mirror, served)
+        equipment = Equipment(
+            initial, self._make_memory, holder, Limits(self._allowance), mirror, served, state
+        )
         self._turns = Turns(self.me, model, equipment, self._post)
         self._show("waiting")
-        self._post(e.Joined(ready, mirrored=mirror is not None))
+        self._post(e.Joined(ready, mirror is not None and not model.updates_on_workers, frozen))
+
+    def _make_memory(self, payloads: Payloads) -> HostMemory:
+        if payloads.plan.tensors != self._model.tensors:  # The script has unfrozen some.
+            self._reserved = reserve(payloads.plan.size, self._member_link.segment)
+            self._reserved[: payloads.stride] = 0
+        return HostMemory(self.me, payloads, self._reserved, for_gpu=self.me.device != "cpu")
 
     @property
     def plan(self) -> Plan:
@@ -113,13 +125,50 @@ class Session(BaseSession):
         return bool(self._put_off) or not self._network.tasks.empty()
 
     def next_turn(self) -> Turn:
-        while self.has_news or (turn := self._turns.take()) is None:
+        while (self.has_news and not self._turns.is_urgent) or (turn := self._turns.take()) is None:
             self._do_next_task()
         self._stats.reached(turn.view, turn.step)
         self._first_step = min(turn.step, self._first_step)
         self._step = turn.step
         self.begin("computing")
         return turn
+
+    def check(self, *, leaving: bool = False) -> bool:
+        own = self._turns.own
+        while self.has_news or (leaving and own.frozen_unsaved):
+            if not self.has_news:
+                self._show("waiting")
+            task = self._next_task()
+            if isinstance(task, e.NewView):
+                self._put_off.appendleft(task)
+                return False
+            self._turns.do(task)
+        own.lend()
+        return True
+
+    def lend(self) -> None:
+        self._turns.own.lend()
+
+    def report(self, message: m.Message) -> None:
+        if isinstance(message, m.Drifted):
+            self._turns.own.drifted = True
+        self._report_after_steps(message)
+
+    def adopt_frozen(self, digest: str) -> None:
+        self._post(e.Redeclared(digest))
+
+    def assignment(self, request: m.Evaluate) -> m.Assignment:
+        """Waits for the coordinator's answer. It asks again every second, since a new one may lead."""
+        self._show("waiting")
+        while True:
+            self._post(e.Report([Send(COORDINATOR, request)]))
+            with contextlib.suppress(queue.Empty):
+                while not isinstance(answer := self._network.assignments.get(timeout=1), BaseException):
+                    if answer.key == request.key:
+                        self._show("evaluating")
+                        return answer
+                self._network.assignments.put(answer)
+                raise answer
 
     def begin(self, state: str) -> None:
         self._show(state)
@@ -193,13 +242,15 @@ class Session(BaseSession):
         """Reports test results. At the job's last step every worker must, if only with no totals."""
         self._report_after_steps(m.Evaluated(turn.view.number, turn.step, totals, failure))
 
-    def quit(self, turn: Turn) -> None:
-        self._report_after_steps(m.Quit(turn.view.number, turn.step))
-
-    def rescue(self) -> None:
-        """After an exception, a lone worker has the only copy of the model. It leaves once that is saved."""
-        holder = self._turns.holder if self._first_step < math.inf else None
-        if holder and holder.stamp and holder.stamp.step > self._first_step and not holder.torn:
+    def rescue(self, *, always: bool = False) -> None:
+        """After an exception, this worker may have the only copy of the model, so it leaves in order."""
+        if self._first_step == math.inf:
+            return
+        holder, held = self._turns.holder, self._turns.own.held
+        stamp = holder.stamp if holder else held if self._model.worker_state else None
+        if (always or (stamp and stamp.step > self._first_step)) and not (
+            self.torn or (holder and holder.torn)
+        ):
             self._member_link.leave()
             with contextlib.suppress(Exception, Ended):  # The device may be past use.
                 self.report_steps(wait=True)

@@ -21,6 +21,7 @@ from pscluster.worker.protocol.exchange import seed
 from pscluster.worker.protocol.heartbeat import BeatNow, TableSizes
 from pscluster.worker.runtime.buffers import HostMemory
 from pscluster.worker.runtime.local_shard import Holder, MakeHolder
+from pscluster.worker.runtime.own_state import Handover, OwnState, StateSource
 
 if TYPE_CHECKING:
     from pscluster.common.codec.host import Encoder
@@ -43,6 +44,7 @@ class Turn(NamedTuple):
     """The number of the batch to compute on. It is `step`, except in async mode."""
     upcoming: int | None = None
     """In async mode, the batch that will most likely follow."""
+    handover: Handover = Handover("stepped", {})
 
     @property
     def skipped(self) -> bool:
@@ -77,6 +79,7 @@ class Equipment(NamedTuple):
     """These bound the tables of a worker that holds them itself."""
     mirror: Mirror | None
     served: "ServedTables | None"
+    state: StateSource | None = None
 
 
 class Turns:
@@ -93,17 +96,27 @@ class Turns:
         self._memory: HostMemory | None = None
         self._encoder: Encoder | None = None
         self._due: Turn | None = None
+        self.own = OwnState(me.id, equipment.state, post)
 
     @property
     def tables(self) -> "Tables | None":
         return self.holder.tables if self.holder else self._equipment.served
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether a turn is due that must be taken before any further task.
+
+        That is so where workers have state. The job cannot go on before they answer, and a worker that has
+        finished its step can do so without fetching another's state.
+        """
+        return self._model.worker_state and self._due is not None and self.own.is_complete
+
     def take(self) -> Turn | None:
         """Returns the turn that is due, once. Do all waiting tasks first, since one may call the turn off."""
-        if self.holder and not self.holder.may_go_on:
+        if not (self._due and self.own.is_complete) or (self.holder and not self.holder.may_go_on):
             return None
         turn, self._due = self._due, None
-        return turn
+        return turn._replace(handover=self.own.take(turn.view, turn.step))
 
     def do(self, task: e.Task) -> None:
         """Only `Arrived` may be done in the middle of a turn."""
@@ -112,6 +125,18 @@ class Turns:
         if isinstance(task, e.NewView):
             self._due = None
         match task:
+            case e.TellState(view):
+                self.own.tell(view)
+            case e.Entering(order):
+                self.own.enter(order)
+            case e.Fetched():
+                self.own.fetched(task)
+            case m.Release():
+                self.own.frozen_saved(task)
+            case m.Arm():
+                self.own.arm(task)
+                if self.holder and not self._model.updates_on_workers:
+                    self._report(self.holder.handle(task, []))
             case e.Hold(order):
                 self._hold(order)
             case e.ForHolder(message, arrays) if self.holder:
@@ -150,6 +175,7 @@ class Turns:
 
     def finish(self, turn: Turn, samples: int, hyper: Hyper, absent: Sequence[int] = ()) -> None:
         """Ends a turn. A lone worker applies its gradient here, and its next turn is due at once."""
+        self.own.finished(Stamp(self._model.after(turn.step), turn.view.number))
         if self.holder:
             applied, sends = self.holder.step(hyper, absent if samples else range(len(self._model.tensors)))
             self._due = self._lone_turn(turn.view, turn.step + 1) if applied else None
@@ -164,7 +190,9 @@ class Turns:
         self._due = None if halted else self._lone_turn(turn.view, turn.step + steps)
 
     def _plan_for(self, view: View) -> Plan:
-        self.plan = self.plan or Plan(self._model.tensors, view.chunk_values)
+        tensors = view.tensors or self._model.tensors
+        if self.plan is None or self.plan.tensors != tensors:
+            self.plan = Plan(tensors, view.chunk_values)
         return self.plan
 
     def _seed(self, view: View) -> None:
@@ -177,16 +205,16 @@ class Turns:
     # With servers.
 
     def _map(self, view: View) -> None:
-        """Maps the view's shared memory. A view with another mode or codec gets new buffers."""
+        """Maps the view's shared memory. A view with another mode, codec or tensors gets new buffers."""
         self.holder, mirror, served = None, self._equipment.mirror, self._equipment.served
         if served:
             served.enter(view)
         if len(view.team(self._me)) > 1:
             # The relay's kernels take time to load, and the network thread must not stand still for that.
             importlib.import_module("pscluster.worker.protocol.relay")
-        memory = self._memory
-        if memory is None or memory.payloads.model.sync != view.sync:
-            memory = self._equipment.make_memory(Payloads(view.applied_to(self._model), self._plan_for(view)))
+        memory, plan = self._memory, self._plan_for(view)
+        if memory is None or memory.payloads.model.sync != view.sync or memory.payloads.plan is not plan:
+            memory = self._equipment.make_memory(Payloads(view.applied_to(self._model), plan))
             self._encoder = None
         if (stale := memory.stale(view)) or memory is not self._memory:
             if mirror:

@@ -126,6 +126,12 @@ class Client:
         train = self._participant.train(batch=batch, steps=steps, epochs=epochs, seed=seed, shuffle=shuffle)
         if train.micro_batch:
             raise InputError("train.micro_batch does not apply to a Client; cut step.indices in the script")
+        if train.pieces:
+            raise InputError("train.pieces does not apply to a Client; cut step.indices in the script")
+        if (job := self._participant.spec) and job.cluster.update == "workers":
+            raise InputError(
+                "cluster.update: workers needs a PyTorch script; a Client's optimiser runs on the servers"
+            )
         tensors = tuple(TensorSpec(name, tuple(array.shape)) for name, array in arrays.items())
         steps, clip_norm = train.total_steps(samples), spec.clip_norm
         model = Model(

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from msgspec.structs import replace
 
 from pscluster.common.errors import Ended, InputError, JobFailed
-from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.model.tensors import ENDLESS, Floats, Model
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import View
 from pscluster.common.spec.job import JobSpec, TrainSpec
@@ -24,7 +24,7 @@ from pscluster.worker.runtime.offline_session import OfflineSession
 from pscluster.worker.runtime.session import Session
 from pscluster.worker.training.batch_split import BatchSplit, Piece
 from pscluster.worker.training.loop import Learner, StepLoop
-from pscluster.worker.training.sample_order import BatchOrder
+from pscluster.worker.training.sample_order import BatchOrder, Epochs, Order
 
 MAX_LOGGED_NAMES = 64
 _RESERVED = ("step", "time", "loss", "train_loss", "samples_per_second")
@@ -40,8 +40,8 @@ class Participant:
     model: Model
     """The model as the servers know it."""
     split: BatchSplit
-    steps_per_epoch: int
-    _order: BatchOrder
+    order: Order
+    """The batches of the script's present loop."""
 
     def __init__(
         self,
@@ -52,10 +52,14 @@ class Participant:
     ) -> None:
         self.session, self.spec = session, spec
         self.sync = spec.sync if spec else SyncSpec.model_validate({})
-        self.has_peers = bool(welcome and not welcome.alone)
+        self.welcome = welcome or m.Welcome("", "", alone=True)
+        self.has_peers = not self.welcome.alone
+        self.is_catching_up = False
+        """Whether the script is passing through loops that the job has already been through."""
+        self.pass_samples = 0
+        """The size of the pass that is under way, if a smaller one would give the same model."""
         self.loop: StepLoop | None = None
         """It is None until the script has joined."""
-        self._script_seed = welcome.script_seed if welcome else 0
         self._had_sigterm, self._broke_off = had_sigterm, False
         self._close_loop: weakref.WeakMethod[Callable[[], None]] | None = None
         self._logged: set[str] = set()
@@ -71,26 +75,47 @@ class Participant:
         except InputError as error:
             raise InputError(f"{'.'.join(map(str, error.key))}: {error}") from None
 
-    def declare(self, model: Model) -> None:
+    def limit(self, length: int, per_epoch: int, first: int, first_epoch: int) -> int:
+        """Returns a loop's length, where the job's `train.steps` and `train.epochs` limit all loops
+        together."""
+        train = self.spec and self.spec.train
+        if train and train.steps is not None:
+            return min(length, max(train.steps - first, 0))
+        if train and train.epochs is not None:
+            return min(length, max(train.epochs - first_epoch, 0) * per_epoch)
+        return length
+
+    def declare(self, model: Model, order: Order | None = None) -> None:
         """Settles what the script trains. Raises InputError if the job's mode cannot train that."""
         if self.loop:
             raise InputError("this script has joined the job already; a job trains one model, once")
-        self.model = model = self.sync.declare(replace(model, script_seed=self._script_seed))
+        self.model = model = self.sync.declare(replace(model, script_seed=self.welcome.script_seed))
         if misfit := self.sync.misfit(model.steps):
             raise InputError(f"{'.'.join(map(str, misfit.place))}: {misfit}")
         check_tables(model)
         me = self.session.me.id
-        self.split = BatchSplit(model, me, lambda view: view.group(me), self._batch_size)
-        order = self._order = BatchOrder(model.samples or model.batch, model.batch, model.seed, model.shuffle)
-        drops = model.last_batch == "dropped"
-        self.steps_per_epoch = order.samples // order.batch if drops else order.steps_per_epoch
+        self.split = BatchSplit(
+            model, me, lambda view: view.group(me), lambda _, batch: self.order.count(batch)
+        )
+        shuffled = BatchOrder(model.samples or model.batch, model.batch, model.seed, model.shuffle)
+        self.order = order or Epochs(shuffled, model.steps)
 
     def join(
-        self, learner: Learner, initial: Callable[[], Floats], marks: m.Marks = (), **devices: Any
+        self,
+        learner: Learner,
+        initial: Callable[[], Floats],
+        marks: m.Marks = (),
+        digest: str = "",
+        **devices: Any,
     ) -> StepLoop:
-        """Tells the coordinator that this worker is ready. `devices` are the options of `Session.join`."""
+        """Tells the coordinator that this worker is ready. `digest` is that of its frozen tensors.
+
+        `devices` are the options of `Session.join`.
+        """
         self.loop = StepLoop(self.session, self.model, self.split, learner)
-        self.session.join(m.Ready(self.model, self.model.samples or 0, marks=marks), initial, **devices)
+        self.session.join(
+            m.Ready(self.model, self.model.samples or 0, marks=marks, frozen=digest), initial, **devices
+        )
         return self.loop
 
     @property
@@ -101,17 +126,16 @@ class Participant:
     def is_chief(self) -> bool:
         if not (self.loop and self.loop.view):
             raise InputError("there is no chief before the first step; ask inside the loop, or after it")
-        return self._leads(self.loop.view)
+        return self._leads(self.loop.view) and not self.is_catching_up
 
     @property
     def has_left_loop(self) -> bool:
         """Whether the script has taken the job's last step, or has left its loop with `break` or `return`."""
-        return self._broke_off or bool(self.loop and self.loop.done)
+        return not self.is_catching_up and (self._broke_off or bool(self.loop and self.loop.done))
 
     def indices(self, piece: Piece) -> npt.NDArray[np.int64]:
         """Returns the dataset's indices of the piece's samples."""
-        (epoch, number), part = divmod(piece.batch, self.steps_per_epoch), piece.positions
-        return self._order.indices(epoch * self._order.steps_per_epoch + number)[part.start : part.stop]
+        return self.order.indices(piece.batch)[piece.positions.start : piece.positions.stop]
 
     def own_seed(self, common: object) -> int | None:
         """Derives 56 bits that no other worker and no other start has, from a value that they may all have.
@@ -142,25 +166,28 @@ class Participant:
         self._logged.update(numbers)
         if len(self._logged) > MAX_LOGGED_NAMES:
             raise InputError(f"a script may log {MAX_LOGGED_NAMES} names; keep the step out of a name")
-        if numbers:
+        if numbers and not self.is_catching_up:
             self.session.log(self.steps_done, numbers)
 
     def enter_loop(self) -> None:
         self._broke_off = False
 
     def leave_loop(self, *, for_good: bool) -> None:
-        """Notes a `break`. If it is `for_good`, the job ends at this step, without waiting for the script."""
+        """Notes that the script is outside its loop.
+
+        After a `break` that is `for_good`, the job is saved at this step, without waiting for the script.
+        """
         assert self.loop is not None
-        self._broke_off, session, turn = True, self.session, self.loop.turn
-        if for_good and isinstance(session, Session) and turn and not (self.loop.done or self._had_sigterm()):
-            session.quit(turn)
-            # Only a lone worker can hand over the model. If the job ends meanwhile, `conclude` hears that.
+        loop, session, self._broke_off = self.loop, self.session, True
+        if for_good and isinstance(session, Session) and loop.turn and not self._had_sigterm():
+            # A worker that has the state must hand it over. If the job ends meanwhile, `conclude` hears that.
             with contextlib.suppress(Ended, JobFailed):
-                while turn.view.solo and not self.loop.done:
-                    self.loop.drop_turn()
-                    turn = self.loop.advance()
-                    if not self.loop.done:
-                        session.quit(turn)
+                while (turn := loop.advance()).view.last_step(self.model) != ENDLESS and not loop.done:
+                    session.report(m.Quit(turn.view.number, turn.step, final=not self.model.worker_state))
+                    if not (turn.view.solo or self.model.worker_state):
+                        break
+                    loop.drop_turn()
+                session.lend()
         session.begin("finishing")
 
     def at_failure(self, close_loop: Callable[[], None]) -> None:
@@ -187,24 +214,29 @@ class Participant:
         if self._had_sigterm() and not self.loop.done:  # The script's own handler has cut it short.
             session.rescue()
             raise Ended(0, "it was asked to leave")
+        if self.is_catching_up:
+            raise InputError(
+                "the script ended before it reached the job's present step. A worker that joins or resumes "
+                "passes through the earlier loops without training, so let the script decide when to stop "
+                "only by job.steps_done, job.state and the figures of job.evaluate; on a resume, do not "
+                "shorten it"
+            )
         turn = reached = self.loop.turn or session.next_turn()
         while True:
             if turn.step < reached.step:
                 raise Ended(1, "the job went back to a checkpoint after the script's end", restart=True)
             if self._leads(turn.view) and not self._leads(reached.view):
+                session.rescue()
                 raise Ended(1, "the chief was lost, so the code after the loop runs again", restart=True)
+            session.lend()
             if turn.step == turn.view.last_step(self.model):
                 session.evaluated(turn, {}, failure)
             else:
-                session.quit(turn)
+                session.report(m.Quit(turn.view.number, turn.step))
             turn = session.next_turn()
 
     def _leads(self, view: View) -> bool:
         return view.workers[0].member.id == self.session.me.id
-
-    def _batch_size(self, view: View, batch: int) -> int:
-        order = self._order
-        return min(order.batch, order.samples - batch % self.steps_per_epoch * order.batch)
 
 
 _launched: Participant | None = None

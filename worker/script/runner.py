@@ -16,12 +16,25 @@ from pscluster.common.crash import report
 from pscluster.common.errors import Ended, InputError, JobFailed
 from pscluster.common.host import gpus
 from pscluster.common.node import NodeConfig
-from pscluster.common.protocol.messages import Welcome
+from pscluster.common.protocol.messages import Shrink, Welcome
 from pscluster.common.spec.job import JobSpec
 from pscluster.worker.runtime.session import Session
 from pscluster.worker.script.participant import Participant, set_participant
 from pscluster.worker.script.seeding import seed_script
 from pscluster.worker.script.signals import watch_sigterm
+
+CATCHING_UP = (
+    "This worker was catching up with the job, so its loop over job.batches() had yielded nothing. "
+    "Put lines that need the loop's variables under `if job.caught_up:`"
+)
+
+
+class _Shrunk(Exception):
+    """The script ran out of memory in a pass. An exception cannot be resumed, so the script starts again."""
+
+    def __init__(self, micro_batch: int) -> None:
+        super().__init__(f"it ran out of memory, and starts again with passes of {micro_batch} samples")
+        self.micro_batch = micro_batch
 
 
 def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Welcome) -> None:
@@ -43,6 +56,11 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
     own_main = sys.modules["__main__"]
     try:
         failure = _run(path, participant)
+        if isinstance(failure, _Shrunk):
+            participant.fail()
+            session.report(Shrink(failure.micro_batch))
+            session.rescue(always=True)
+            raise Ended(1, str(failure), restart=True, planned=True)
         if failure and not participant.has_left_loop:
             participant.fail()
             raise failure
@@ -71,6 +89,10 @@ def _run(path: Path, participant: Participant) -> Exception | None:
     except InputError as error:
         return error
     except BaseException as error:
+        if type(error).__name__ == "OutOfMemoryError" and participant.pass_samples > 1:
+            return _Shrunk(participant.pass_samples // 2)
+        if participant.is_catching_up and not isinstance(error, SystemExit):
+            error.add_note(CATCHING_UP)
         if not isinstance(error, SystemExit) or error.code:
             return report(error, repeatable=not (participant.loop and participant.loop.between_steps))
     return None

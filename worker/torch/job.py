@@ -1,41 +1,37 @@
-"""The user's side of a PyTorch job: the loop over batches, and `step`."""
+"""The user's side of a PyTorch job: the loops over batches, `step`, and what goes with them."""
 
-import logging
 import math
 import os
-import random
 import sys
-from collections.abc import Callable, Generator, Iterator
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from pscluster.common.errors import InputError
-from pscluster.common.model.tensors import MAX_SKIPPED_IN_A_ROW, Model
+from pscluster.common.model.tensors import MAX_SKIPPED_IN_A_ROW, MEAN, Model
 from pscluster.common.protocol.modes import MODES
-from pscluster.common.spec.job import TrainSpec
-from pscluster.worker.runtime.session import Session, Turn
+from pscluster.worker.runtime.session import Session
 from pscluster.worker.script.participant import Participant
-from pscluster.worker.torch.batches import ScriptBatches
-from pscluster.worker.torch.data.checksums import tensor_marks
-from pscluster.worker.torch.data.loader import ScriptLoader, count_samples, subset_checksum
+from pscluster.worker.torch.data.arguments import LoopMaker
+from pscluster.worker.torch.data.loader import subset_checksum
+from pscluster.worker.torch.data.loops import DataLoop, DatasetLoop
 from pscluster.worker.torch.embedding import tables_in
-from pscluster.worker.torch.learner import TorchLearner
-from pscluster.worker.torch.local_sgd import LocalTorchLearner
-from pscluster.worker.torch.loop_checks import check_loop
-from pscluster.worker.torch.state.layout import ModelLayout, clean
-from pscluster.worker.torch.state.loop_state import LoopState
-from pscluster.worker.torch.state.optimizer import Optimizer, ServedOptimizer
-from pscluster.worker.training.loop import StepLoop
+from pscluster.worker.torch.evaluate import Evaluation
+from pscluster.worker.torch.loop.batches import ScriptBatches
+from pscluster.worker.torch.loop.script_loop import ScriptLoop
+from pscluster.worker.torch.state.files import spec_of, storable, write_tensors
+from pscluster.worker.torch.state.frozen import named_parts
+from pscluster.worker.torch.state.optimizer import Update
+from pscluster.worker.torch.state.script_state import script_lines
+from pscluster.worker.torch.state.training import Training
 
 if TYPE_CHECKING:
     from pscluster.worker.torch.tables import ModelTables
-
-log = logging.getLogger(__name__)
 
 MAX_OVERFLOWS_IN_A_ROW = 60
 """So many steps in a row may overflow under a scaler. That halves any scale in use down to nothing."""
@@ -48,69 +44,52 @@ def _weight(value: Any) -> float:
     return weight
 
 
-def _wrap(optimizer: torch.optim.Optimizer, participant: Participant) -> Optimizer:
-    if MODES[participant.sync.mode].has_periods:
-        return Optimizer(optimizer)
-    try:
-        return ServedOptimizer(optimizer)
-    except InputError as error:
-        if isinstance(participant.session, Session):
-            raise
-        plain = Optimizer(optimizer)
-        log.warning("this trains alone, but ps-launch would refuse it: %s", error)
-        return plain
-
-
 class Job:
-    """Equivalent to one process that runs the same loop on whole batches. Made by `join`."""
+    """Equivalent to one process that runs the same loops on whole batches. Made by `join`."""
 
-    # `batches` sets these.
-    _loop: StepLoop
-    _learner: TorchLearner
-
-    def __init__(
-        self,
-        participant: Participant,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        scheduler: Any,
-        clip_norm: float | None,
-        scaler: torch.amp.GradScaler | None,
-        overlap: bool,
-    ) -> None:
-        if clip_norm is not None and not 0 < clip_norm < math.inf:
-            raise InputError(f"clip_norm must be a number above 0, or None, not {clip_norm}")
-        self._participant, self._model, self._overlap = participant, model, overlap
-        wrapped = _wrap(optimizer, participant)
+    def __init__(self, participant: Participant, model: nn.Module, *, overlap: bool, export: str) -> None:
+        if export not in ("all", "trained"):
+            raise InputError(f"export must be 'all' or 'trained', not {export!r}")
+        self._participant, self._overlap, self._export = participant, overlap, export
         self._tables: ModelTables | None = None
         if isinstance(model, nn.Module) and (modules := tables_in(model)):
             from pscluster.worker.torch import tables  # Here, since its kernels take time to load.
 
             self._tables = tables.ModelTables(modules, participant)
-        self._state = LoopState(model, wrapped, scheduler, scaler, clip_norm=clip_norm, tables=self._tables)
-        ModelLayout(model, optimizer, self._state.room)  # This and the next line refuse what cannot be sent.
-        self._state.dump()
-        wrapped.guard()
-        self._in_pass = False
-        """Whether a batch has been handed out, and has not had its `step` yet."""
-        self._step_ended = self._inspected = False
-        self._settled: object = None
-        """What `LoopState.glance` gave when the last `step` brought a new version."""
+        self._training = Training(participant, model, self._tables)
+        self._joined: list[Any] = []
+        """The schedulers and scalers of all phases, which are not to be taken for the script's own state."""
+        self._maker: LoopMaker | None = None
+        self._loop: ScriptLoop | None = None
+        self._batches: Callable[[], ScriptBatches | None] = lambda: None
+        self._asks_for_state = self._is_new_phase = False
+        self._evaluations: tuple[object, Counter[str]] = None, Counter()
 
     @property
     def steps_done(self) -> int:
-        """The number of steps behind the model's present values. It falls if the job goes back."""
-        return self._participant.steps_done
+        """The number of batches behind the model's present values. It falls if the job goes back."""
+        return self._loop.progress.batches_done if self._loop else 0
 
     @property
     def epoch(self) -> int:
         """The number of whole passes over the data behind the model's present values."""
-        return self.steps_done // self._participant.steps_per_epoch if self._participant.loop else 0
+        return self._loop.progress.epoch if self._loop else 0
 
     @property
     def is_chief(self) -> bool:
-        """True on exactly one worker, which in sync mode sees every step. A failure may move it."""
+        """True on the worker that has been there longest, which in sync mode sees every step."""
         return self._participant.is_chief
+
+    @property
+    def caught_up(self) -> bool:
+        """False while a worker that has joined or resumed passes through the loops that lie in the past."""
+        return not self._participant.is_catching_up
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Plain values, such as a best score, that checkpoints and joining workers get."""
+        self._require_state("job.state")
+        return self._training.script.values
 
     def batches(
         self,
@@ -120,76 +99,107 @@ class Job:
         steps: int | None = None,
         epochs: int | None = None,
         micro_batch: int | None = None,
+        pieces: int | None = None,
         seed: int | None = None,
         shuffle: bool | None = None,
         drop_last: bool = False,
         **options: Any,
     ) -> Iterator[Any]:
-        """This worker's part of every step of the whole job. The model has each step's values by then.
+        """This worker's part of each batch of a DataLoader, a Dataset or a stream. It may be called again.
 
         The job's `train` keys win over the arguments of the same name. `options` are a DataLoader's.
         """
-        participant, state = self._participant, self._state
-        if participant.loop:
-            raise InputError(
-                "job.batches covers the whole job, so call it once; for several passes give epochs="
-            )
-        samples = count_samples(dataset, options)
-        train = participant.train(
-            batch=batch, steps=steps, epochs=epochs, micro_batch=micro_batch, seed=seed, shuffle=shuffle
-        )
-        if drop_last and samples < train.batch:
-            raise InputError(f"drop_last leaves nothing of {samples} samples in batches of {train.batch}")
-        loader = ScriptLoader(participant, dataset, train, options)
-        layout = ModelLayout(self._model, state.optimizer.inner, state.room)
-        participant.declare(self._describe(layout, train, dataset, drop_last))
-        kind = LocalTorchLearner if MODES[participant.sync.mode].has_periods else TorchLearner
-        learner = self._learner = kind(
-            participant, layout, state, loader, self._tables, overlap=self._overlap
-        )
-        initial = layout.pack(state.dump())  # It is kept, in case the job has to go back to its start.
-        marks = (*tensor_marks(self._model), *loader.marks()) if participant.has_peers else ()
-        self._loop = participant.join(
-            learner, lambda: initial, marks, mirror=learner.puller, holder=learner.make_shard
-        )
-        return ScriptBatches(self._passes(loader), participant, self._leave_loop)
+        participant, training = self._participant, self._training
+        if earlier := self._batches():
+            earlier.finish()
+        if self._loop:
+            self._require_state("a second loop over job.batches()", ", or give the first one epochs=")
+        self._maker = maker = self._maker or LoopMaker(participant)
+        settings = {"batch": batch, "steps": steps, "epochs": epochs, "micro_batch": micro_batch}
+        settings |= {"pieces": pieces, "seed": seed, "shuffle": shuffle}
+        data, reader = maker.make(dataset, settings, drop_last, options)
+        state = training.state
+        training.script.discover(sys._getframe(1), [*self._joined, dataset])
+        training.check_schedulers()
+        if self._loop is None:
+            model = self._declare(data, dataset)
+            arguments = participant, training, model, (data, reader), maker.draws, self._tables
+            self._loop = ScriptLoop(*arguments, overlap=self._overlap)
+        elif (data.train.pieces or 0) != participant.model.pieces:
+            raise InputError("give every loop over job.batches() the same pieces")
+        elif self._is_new_phase:
+            state.begin()
+        self._is_new_phase = False
+        batches = ScriptBatches(self._loop.passes(data, reader), participant, self._loop.leave)
+        self._batches = weakref.ref(batches)
+        return batches
 
     def weigh(self, weight: Any) -> None:
         """Gives `step`'s weight ahead of `backward()`, as `overlap=True` needs."""
-        self._require_pass("weigh")
-        self._learner.weigh(_weight(weight))
+        if not (self._loop and self._loop.in_pass):
+            raise _outside_loop("weigh")
+        self._loop.learner.weigh(_weight(weight))
 
-    def step(self, loss: Any = None, *, weight: Any = None, closure: Callable[[], Any] | None = None) -> bool:
+    def step(
+        self,
+        loss: Any = None,
+        *,
+        weight: Any = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        closure: Callable[[], Any] | None = None,
+    ) -> bool:
         """In place of `optimizer.step()`, `scheduler.step()`, the scaler's steps and `zero_grad()`.
 
         `.grad` must be of a mean loss: over the batch's samples, or over `weight` things such as tokens.
-        Returns False after a micro-batch, and after a step that will be done again. `closure` is passed to
-        an optimiser that this worker runs itself, such as L-BFGS in local mode.
+        Returns False after a micro-batch, and after a step that will be done again. With `optimizer`, only
+        that one steps, and another may then take its turn on the same batch. `closure` is passed to an
+        optimiser that this worker runs on its own, such as L-BFGS.
         """
-        turn = self._require_pass("step")
-        if closure and isinstance(self._state.optimizer, ServedOptimizer):
+        training = self._training
+        if optimizer is not None:
+            if not any(optimizer is own for own in training.state.optimizer.inners):
+                raise InputError(
+                    "job.step() was given an optimiser that join() was not; pass join() a list of all"
+                )
+            if not training.on_workers:
+                raise InputError(
+                    "optimisers take turns only in sync mode, with cluster.update: workers and no codec"
+                )
+        update = Update(closure, optimizer)
+        if not (self._loop and self._loop.may_step(update)):
+            raise _outside_loop("step")
+        if closure and training.state.optimizer is training.served:
             raise InputError("the servers' optimisers take no closure; remove it")
-        weight = None if weight is None else _weight(weight)
         if isinstance(loss, Tensor) and loss.numel() != 1:
             raise InputError(f"loss= takes one number, not a tensor of shape {list(loss.shape)}")
-        if not self._inspected:
-            self._inspected = True
-            check_loop(sys._getframe(1), self._state.scaler)
-        self._step_ended, self._in_pass = self._learner.end_pass(turn, loss, weight, closure), False
-        if not self._step_ended:
-            return False
-        loop, before = self._loop, self.steps_done
-        loop.end()
-        following = loop.advance()
-        again = following.step == turn.step and following.skipped and not loop.done
-        if again and not self._learner.site.restores_skipped_steps:
-            loop.begin()  # Nothing was rolled back, so the loop's body must not run for this step again.
-            loop.end()
-            following = loop.advance()
-        self._learner.catch_up(loop.steps_done)
-        self._settled = None if following is turn else self._state.glance()
-        loop.pause()
-        return self.steps_done > before
+        return self._loop.step(loss, None if weight is None else _weight(weight), update)
+
+    def evaluate(
+        self,
+        dataset: Any,
+        function: Callable[[Any], Mapping[str, Any]],
+        *,
+        batch: int | None = None,
+        **options: Any,
+    ) -> dict[str, float]:
+        """Returns the means of what `function` gives for each batch, with the model in eval mode.
+
+        The workers share the batches, and all get the same figures. One called `weight` says what a batch's
+        others are the means over, if not its samples. `options` are a DataLoader's.
+        """
+        loop, session = self._loop, self._participant.session
+        figures = loop.progress.recorded_figures() if loop else None
+        if figures is None:
+            evaluation = Evaluation(dataset, function, batch, options)
+            has_same_model = loop and self.caught_up and MODES[self._participant.sync.mode].is_lockstep
+            shared = session if has_same_model and self._participant.has_peers else None
+            assert shared is None or isinstance(shared, Session)
+            figures = evaluation.run(self._training.model, shared, self._evaluation_key(evaluation.size))
+            if loop:
+                loop.resume()
+        if loop:
+            loop.progress.note_figures(figures)
+        return dict(figures)
 
     def log(self, **figures: Any) -> None:
         """Records numbers about the model as it is now. Several workers' values for a step are averaged."""
@@ -200,90 +210,128 @@ class Job:
 
         Embedding tables go to the folder of the same name, with `.tables` in place of any `.safetensors`.
         """
-        if not self.is_chief:
+        if not (self.is_chief and self._loop):
             return
-        self._learner.site.check_finite()
-        tensors = {
-            clean(name): value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, value in self._model.state_dict().items()
-        }
-        target = Path(path)
+        self._loop.learner.site.check_finite()
+        tensors, target = named_parts(self._training.model), Path(path)
+        if self._export == "trained":
+            left_out = {
+                spec.name for spec in self._training.frozen.specs
+            } - self._training.frozen.changed().keys()
+            tensors = {name: own for name, own in tensors.items() if name not in left_out}
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{target.name}.{os.getpid()}")
         if self._tables:
             self._tables.save(target.with_name(f"{target.name.removesuffix('.safetensors')}.tables"))
-        try:
-            save_file(tensors, partial, {"format": "pt"})
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_tensors(tensors, target)
 
-    def _describe(self, layout: ModelLayout, train: TrainSpec, dataset: Any, drop_last: bool) -> Model:
-        state, tables, samples = self._state, self._tables, len(dataset)
-        used = samples - samples % train.batch if drop_last else samples
+    def begin_phase(
+        self,
+        optimizers: Sequence[torch.optim.Optimizer],
+        schedulers: Sequence[Any],
+        scaler: torch.amp.GradScaler | None,
+        clip_norm: float | None,
+        state: Mapping[str, Any] | None,
+        averaged: Collection[str],
+    ) -> None:
+        """Takes the arguments of `join`, which calls this again when a script goes on with another
+        optimiser."""
+        training = self._training
+        if clip_norm is not None and not 0 < clip_norm < math.inf:
+            raise InputError(f"clip_norm must be a number above 0, or None, not {clip_norm}")
+        if self._loop and not training.on_workers:
+            raise InputError(
+                "this script has joined the job already, and the servers keep one optimiser to the end; "
+                "a second join() needs sync mode with cluster.update: workers and no codec"
+            )
+        if earlier := self._batches():
+            earlier.finish()
+        if state is not None:
+            self._require_state("state=")
+            training.script.give(state)
+        on_plateau = [
+            own for own in schedulers if isinstance(own, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        ]
+        if on_plateau:  # The script steps it, with a figure.
+            self._require_state("ReduceLROnPlateau")
+            training.script.give(
+                {f"ReduceLROnPlateau {number}": own for number, own in enumerate(on_plateau)}
+            )
+        training.begin_phase(
+            optimizers, [own for own in schedulers if own not in on_plateau], scaler, clip_norm, averaged
+        )
+        self._joined += [*schedulers, scaler]
+        self._is_new_phase = True
+
+    def can_go_on_with(
+        self, participant: Participant, model: nn.Module, *, overlap: bool, export: str
+    ) -> bool:
+        """Whether a further `join` begins a phase of this job. Raises InputError if it must, and cannot."""
+        same = isinstance(model, nn.Module) and [*map(id, model.parameters())] == [
+            *map(id, self._training.model.parameters())
+        ]
+        same = same and (overlap, export) == (self._overlap, self._export)
+        if participant is self._participant and self._loop and not same:
+            raise InputError(
+                "a job trains one model, so a second join() must get the same module, overlap and export; "
+                "build all its parts first, as in an nn.ModuleDict, and give each phase's optimiser its own"
+            )
+        if participant is self._participant:
+            return self._loop is not None
+        offline = not (participant.spec or self._participant.spec)
+        return offline and same and self._training.on_workers and self._participant.has_left_loop
+
+    def _require_state(self, what: str, otherwise: str = "") -> None:
+        """Notes that the script needs state on the workers. Raises InputError if this job can have none."""
+        participant = self._participant
+        if not MODES[participant.sync.mode].is_lockstep:
+            raise InputError(
+                f"{what} needs workers that take every step together; set sync.mode to sync{otherwise}"
+            )
+        if self._loop and not participant.model.worker_state:
+            raise InputError(
+                f"for {what} with an optimiser on the servers, pass join(..., state={{}}){otherwise}"
+            )
+        self._asks_for_state = True
+
+    def _evaluation_key(self, size: int) -> str:
+        """Returns what is the same on all workers that make this call: the script's place, and its lines."""
+        loop = self._loop
+        place = loop and (len(loop.progress.past), self.steps_done, loop.progress.left, loop.in_pass)
+        moment = place, loop and loop.passes_begun
+        if moment != self._evaluations[0]:
+            self._evaluations = moment, Counter()
+        call = f"{script_lines(sys._getframe(2))} {size}"
+        self._evaluations[1][call] += 1
+        return f"{place} {call} {self._evaluations[1][call]}"
+
+    def _declare(self, data: DataLoop, dataset: Any) -> Model:
+        training, tables, train, participant = self._training, self._tables, data.train, self._participant
+        training.declare(in_pieces=bool(train.pieces))
+        state, on_workers = training.state, training.on_workers
+        is_dataset = isinstance(data, DatasetLoop)
+        wants_state = self._asks_for_state or training.script.things or not is_dataset
+        contents = (spec_of(own.name, storable(own.tensor)) for own in training.layout.tensors)
         return Model(
-            layout.specs,
-            state.optimizer.rule.name,
-            train.total_steps(used),
+            training.layout.specs,
+            MEAN if on_workers else state.optimizer.rule.name,
+            participant.limit(data.length, data.per_epoch, 0, 0),
             train.batch,
-            samples,
+            data.samples,
             train.seed,
-            state.clip_norm,
-            setup=state.begin() + (tables.begin() if tables else ""),
+            None if on_workers else state.clip_norm,
+            setup=training.describe() + (tables.begin() if tables else ""),
             max_skipped=MAX_OVERFLOWS_IN_A_ROW if state.scaler else MAX_SKIPPED_IN_A_ROW,
             tables=tables.specs if tables else (),
             shuffle=train.shuffle,
-            last_batch="dropped" if drop_last else "short",
-            subset=subset_checksum(dataset),
+            last_batch="dropped" if isinstance(data, DatasetLoop) and data.drops_last else "short",
+            subset=subset_checksum(getattr(dataset, "dataset", None) if not is_dataset else dataset),
+            worker_state=on_workers or bool(wants_state and MODES[participant.sync.mode].is_lockstep),
+            contents=tuple(contents) if on_workers else (),
+            frozen=training.frozen.specs,
+            stores_frozen=self._export == "all",
+            pieces=train.pieces or 0,
         )
 
-    def _passes(self, loader: ScriptLoader) -> Generator[Any, None, None]:
-        """Yields the samples of each pass. The script's call of `step` in between ends that pass."""
-        loop, learner = self._loop, self._learner
-        loop.advance()
-        self._decorrelate()
-        if self._tables:
-            self._tables.connect()
-        try:
-            while loop.begin():
-                learner.catch_up(loop.steps_done)
-                self._step_ended = False
-                while not self._step_ended:
-                    batch, self._in_pass = learner.next_pass(loop.advance()), True
-                    yield batch
-                    self._check_body()
-        finally:
-            loader.close()
 
-    def _check_body(self) -> None:
-        if self._in_pass:
-            raise InputError("every batch needs its job.step(); to leave one out, call job.step(weight=0)")
-        if self._step_ended and self._settled is not None and self._state.glance() != self._settled:
-            raise InputError(
-                "a rate, the scheduler or requires_grad was changed after job.step(), where a "
-                "checkpoint or a worker that joins would miss it. job.step() steps the scheduler "
-                "itself; make other changes at the top of the loop's body"
-            )
-
-    def _leave_loop(self, raised: bool) -> None:
-        raised_in_pass, self._in_pass = raised and not self._loop.between_steps, False
-        if self._loop.view:
-            self._learner.site.leave_loop(raised_in_pass=raised_in_pass)
-
-    def _decorrelate(self) -> None:
-        """Gives this worker its own random numbers, or all workers and restarts would drop the same units.
-
-        Python's `random` stays in step on all workers, since a loop draws from it once for a whole batch.
-        """
-        if (key := self._participant.own_seed(torch.initial_seed())) is not None:
-            torch.manual_seed(key)
-            np.random.seed(key >> 24)
-        if self.steps_done:
-            random.seed(f"{random.random()} {self.steps_done}")
-
-    def _require_pass(self, method: str) -> Turn:
-        if not self._in_pass:
-            raise InputError(
-                f"job.{method}() belongs inside the loop over job.batches(), once for each batch"
-            )
-        return self._loop.advance()
+def _outside_loop(method: str) -> InputError:
+    return InputError(f"job.{method}() belongs inside the loop over job.batches(), once for each batch")

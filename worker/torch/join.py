@@ -1,6 +1,7 @@
 """Where a PyTorch script enters the job."""
 
 import sys
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,25 +24,47 @@ def _guard_requires_grad() -> None:
         setattr(config, setting, False)
 
 
+_latest: Job | None = None
+
+
+def _listed(things: Any) -> list[Any]:
+    return list(things) if isinstance(things, list | tuple) else [] if things is None else [things]
+
+
 def join(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     *,
     scheduler: Any = None,
     clip_norm: float | None = None,
     scaler: torch.amp.GradScaler | None = None,
     overlap: bool = False,
+    state: Mapping[str, Any] | None = None,
+    export: str = "all",
+    averaged: Collection[str] = (),
 ) -> Job:
-    """Hands the optimiser's work to the job. Raises InputError for what cannot be trained rightly.
+    """Hands the work of one optimiser or several to the job. Raises InputError for what it would get wrong.
 
-    `clip_norm` applies to the whole batch's gradient. `overlap` sends gradients while backward runs.
+    `clip_norm` applies to the whole batch's gradient. `overlap` sends gradients while backward runs. `state`
+    names objects with a `state_dict` that checkpoints and joining workers get. `export="trained"` leaves
+    frozen tensors out of all that is stored. `averaged` names buffers whose mean over the workers is right.
     A model that trains nothing but embedding tables needs no `optimizer`.
+
+    Called again with the same model, it returns the same job, which goes on with the new optimiser.
     """
-    if optimizer is None:
+    global _latest
+    optimizers = _listed(optimizer)
+    if not optimizers:
         anchors = [table.anchor for table in tables_in(model)]
         trained = [param for param in model.parameters() if param.requires_grad] if anchors else []
         if not anchors or any(param.numel() for param in trained):
             raise InputError("join() needs the model's optimiser; only embedding tables bring their own")
-        optimizer = torch.optim.SGD(anchors, lr=0)
+        optimizers = [torch.optim.SGD(anchors, lr=0)]
     _guard_requires_grad()
-    return Job(participant(), model, optimizer, scheduler, clip_norm, scaler, overlap)
+    own, job = participant(), _latest
+    if not (job and job.can_go_on_with(own, model, overlap=overlap, export=export)):
+        job = Job(own, model, overlap=overlap, export=export)
+    averaged = [averaged] if isinstance(averaged, str) else averaged
+    job.begin_phase(optimizers, _listed(scheduler), scaler, clip_norm, state, averaged)
+    _latest = job
+    return job

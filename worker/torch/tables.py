@@ -10,11 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 
 from pscluster.common.errors import InputError
-from pscluster.common.model.plan import Plan
-from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.update import Hyper, clip_factor
 from pscluster.common.stored.table_files import TableWriter, put_in_place
 from pscluster.common.tables.gradient import Gradient, KeyedRows, mean_of, weighted_sum
@@ -133,24 +131,28 @@ class ModelTables:
 class ShardWithTables(TorchShard):
     """The tables' gradient is on the host, so each step waits for the device, and any can be skipped."""
 
-    def __init__(self, member_id: str, model: Model, plan: Plan, *more: Any) -> None:
-        super().__init__(member_id, replace(model, clip_norm=None), plan, *more)
-        self._limit, self._can_skip = model.clip_norm, not self._state.scaler
+    @property
+    def can_take_back(self) -> bool:
+        return not self._training.state.scaler
+
+    def _clip_norm(self) -> None:
+        """`_apply` clips by the norm of the tables' gradient and the model's together."""
 
     def _apply(self, hyper: Hyper, absent: Collection[int]) -> bool:
         assert self.tables is not None
-        everything, scaler = range(len(self._plan.tensors)), self._state.scaler
+        state = self._training.state
+        everything, scaler, limit = range(len(self._plan.tensors)), state.scaler, state.clip_norm
         if len(absent) == len(everything):
             return super()._apply(hyper, absent)
-        grads = [param.grad for param in self._params if param.grad is not None and param.numel()]
+        grads = [grad for grad in self._grads if grad.numel()]
         values = (grad.coalesce().values() if grad.is_sparse else grad for grad in grads)
         norms = [torch.linalg.vector_norm(own, dtype=torch.float64) for own in values]
         norm = float(torch.stack(norms).norm()) if grads else 0.0
-        norm /= scaler.get_scale() if scaler and not self._state.unscaled() else 1
+        norm /= scaler.get_scale() if scaler and not state.unscaled() else 1
         squares = norm * norm + self.tables.squares
         if not math.isfinite(squares):
             return super()._apply(hyper, everything) if scaler else self._refuse()
-        self.tables.factor = 1.0 if self._limit is None else clip_factor(squares, self._limit)
+        self.tables.factor = 1.0 if limit is None else clip_factor(squares, limit)
         if grads and self.tables.factor < 1:
             torch._foreach_mul_(grads, self.tables.factor)
         return super()._apply(hyper, absent)

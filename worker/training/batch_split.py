@@ -17,12 +17,14 @@ class Piece(NamedTuple):
     batch: int
     """The batch's number: the step at which one process would have used it."""
     positions: range
+    counts: bool = True
+    """A worker with state must run the loop's body in every step. If it has no samples, it gets some that
+    another worker has too, and its gradient counts for nothing."""
 
     def passes(self, size: int | None) -> list["Piece"]:
         size = size or len(self.positions)
-        return [
-            Piece(self.batch, self.positions[at : at + size]) for at in range(0, len(self.positions), size)
-        ]
+        starts = range(0, len(self.positions), size)
+        return [self._replace(positions=self.positions[at : at + size]) for at in starts]
 
 
 def _part(group: Sequence[Seat], member_id: str, count: int) -> range:
@@ -45,27 +47,48 @@ class BatchSplit:
         count: Callable[[View, int], int],
     ) -> None:
         self._model, self._id, self._group, self._count = model, member_id, group, count
+        self.extra_steps = 0
+        """How many of the steps so far had no batch of their own, since optimisers took turns on one."""
 
     def of(self, turn: Turn) -> list[Piece]:
         """Returns this worker's pieces in the turn, none of them empty. Only local mode has several."""
-        return self._pieces(turn.view, turn.batch)
+        return self._pieces(turn.view, turn.batch - self.extra_steps)
+
+    def passes(self, view: View, piece: Piece, micro_batch: int | None) -> list[Piece]:
+        """Returns the passes in which this worker computes on a piece."""
+        if not self._model.pieces:
+            return piece.passes(micro_batch)
+        fixed = self._fixed_pieces(self._count(view, piece.batch))
+        return [piece._replace(positions=own) for own in fixed if own.start in piece.positions]
 
     def after(self, turn: Turn) -> Iterator[Piece]:
         """Yields the pieces that are known to follow the turn, unless the view changes."""
         if MODES[turn.view.sync.mode].hands_out_batches:
             yield from self._pieces(turn.view, turn.upcoming) if turn.upcoming is not None else ()
             return
-        step = turn.step
-        while (step := self._model.after(step)) < self._model.steps:
-            yield from self._pieces(turn.view, step)
+        batch = turn.step - self.extra_steps
+        while (batch := self._model.after(batch)) < self._model.step_limit and self._count(turn.view, batch):
+            yield from self._pieces(turn.view, batch)
+
+    def _fixed_pieces(self, count: int) -> list[range]:
+        pieces = min(self._model.pieces, count)
+        return [range(count * number // pieces, count * (number + 1) // pieces) for number in range(pieces)]
 
     def _pieces(self, view: View, first: int) -> list[Piece]:
         group = self._group(view)
-        if not MODES[view.sync.mode].has_periods:
-            pieces = [Piece(first, _part(group, self._id, self._count(view, first)))]
-        else:
+        if MODES[view.sync.mode].has_periods:
             pieces = sorted(self._of_period(view, group, first), key=lambda piece: piece.batch)
-        return [piece for piece in pieces if piece.positions]
+            return [piece for piece in pieces if piece.positions]
+        count = self._count(view, first)
+        if self._model.pieces:
+            fixed = self._fixed_pieces(count)
+            own = [fixed[number] for number in _part(group, self._id, len(fixed))]
+            positions, stand_in = range(own[0].start, own[-1].stop) if own else range(0), fixed[0]
+        else:  # Batch norm needs two samples.
+            positions, stand_in = _part(group, self._id, count), range(min(count, 2))
+        if positions:
+            return [Piece(first, positions)]
+        return [Piece(first, stand_in, counts=False)] if self._model.worker_state else []
 
     def _of_period(self, view: View, group: list[Seat], first: int) -> Iterator[Piece]:
         """Each batch is cut equally, and shares decide how many of those parts a worker takes."""

@@ -4,7 +4,7 @@ Only 64-bit integer arithmetic is used, never NumPy's generators, whose streams 
 versions that two hosts have installed.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,3 +105,31 @@ class BatchOrder:
             )
             self._block = ((epoch, first), block)
         return block[start - first : start - first + most]
+
+
+class Order(Protocol):
+    """The batches of a script's loop, by their number in the whole job."""
+
+    def count(self, batch: int) -> int:
+        """Returns the number of the batch's samples, which is 0 after the loop's last."""
+
+    def indices(self, batch: int) -> NDArray[np.int64]: ...
+
+
+class Epochs:
+    """An `Order` of `length` batches, which begins with the job's batch `first` and with epoch
+    `first_epoch`."""
+
+    def __init__(
+        self, order: BatchOrder, length: int, *, drop_last: bool = False, first: int = 0, first_epoch: int = 0
+    ) -> None:
+        self._order, self._length, self._first, self._first_epoch = order, length, first, first_epoch
+        self.per_epoch = order.samples // order.batch if drop_last else order.steps_per_epoch
+
+    def count(self, batch: int) -> int:
+        number = batch - self._first
+        return self._order.count(number % self.per_epoch) if number < self._length else 0
+
+    def indices(self, batch: int) -> NDArray[np.int64]:
+        epoch, number = divmod(batch - self._first, self.per_epoch)
+        return self._order.indices((self._first_epoch + epoch) * self._order.steps_per_epoch + number)

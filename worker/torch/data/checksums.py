@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pscluster.common.protocol.messages import Marks
-from pscluster.worker.torch.state.layout import clean
+from pscluster.worker.torch.state.tensors import clean
 
 MAX_VALUES, MAX_PARTS, MAX_TENSORS = 1 << 16, 8, 512
 

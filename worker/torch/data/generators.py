@@ -1,10 +1,11 @@
 """The random generators from which a dataset may draw, each with one way to save, restore and seed it."""
 
+import contextlib
 import functools
 import gc
 import random
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,20 +54,38 @@ def _source(thing: Any) -> RandomSource:
     return RandomSource(lambda: bits.state, restore, lambda key: restore(type(bits)(key).state))
 
 
+def shared_generators() -> list[RandomSource]:
+    """Returns the global generators of Python, NumPy and PyTorch."""
+    shared = (random, np.random, torch.default_generator)
+    return [_source(thing)._replace(salt=derive(0, number)) for number, thing in enumerate(shared)]
+
+
+@contextlib.contextmanager
+def set_aside(sources: Sequence[RandomSource], key: int | None = None) -> Iterator[None]:
+    """Whatever is drawn meanwhile leaves no trace in the generators. With a `key`, they start from that."""
+    before = [source.state() for source in sources]
+    try:
+        for source in sources if key is not None else ():
+            source.seed((key or 0) ^ source.salt)
+        yield
+    finally:
+        for source, state in zip(sources, before, strict=True):
+            source.restore(state)
+
+
 def find_generators(*roots: Any) -> list[RandomSource]:
     """Returns the three global generators, and those that the script has made.
 
     Code can reach a generator in too many ways to follow, so the garbage collector is asked for all of them.
     It does not know PyTorch's, which are looked for among the variables of the `roots`.
     """
-    shared = (random, np.random, torch.default_generator)
     behind_shared = (random._inst, np.random.mtrand._rand, torch.default_generator)
     found = [
         value for value in DatasetVariables(*roots).values() if type(value) in (torch.Generator, *_OWN_TYPES)
     ]
     found += [thing for thing in gc.get_objects() if type(thing) in _OWN_TYPES]
     own = {id(thing): thing for thing in found if not any(thing is other for other in behind_shared)}
-    sources = [_source(thing)._replace(salt=derive(0, number)) for number, thing in enumerate(shared)]
+    sources = shared_generators()
     for source in map(_source, list(own.values())[:MAX_OWN_GENERATORS]):
         # They are found in no fixed order, so each is known by its state, which the script's seed decides.
         checksum = zlib.crc32(repr(_plain(source.state())).encode())

@@ -3,16 +3,15 @@
 import itertools
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from pscluster.common.errors import InputError
 from pscluster.common.protocol.messages import Marks
 from pscluster.common.protocol.modes import MODES
-from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.data.checksums import sample_marks, sample_sums
@@ -22,33 +21,57 @@ from pscluster.worker.training.batch_split import Piece
 
 COMPARED_SAMPLES, READINGS = 8, 3
 
-_REFUSED = {
-    "batch_size": "use batch=, which counts the samples of all workers together",
-    "sampler": "the job picks each step's samples; use shuffle= and seed=, or a torch.utils.data.Subset",
-    "batch_sampler": "the job picks each step's samples; use batch=, shuffle= and seed=",
-    "in_order": "batches must come in order; remove it",
-}
+
+class Pass(NamedTuple):
+    piece: Piece
+    is_last: bool
+    """Whether it is the last of this worker's passes for its batch."""
+    batch: Any
+    samples: int
+    """How many samples are in it, without those that the script's `collate_fn` has dropped."""
 
 
-def count_samples(dataset: Any, options: dict[str, Any]) -> int:
-    """Raises InputError for data whose batches cannot be a function of the step."""
-    if isinstance(dataset, DataLoader):
-        raise InputError(
-            "job.batches takes the dataset and the DataLoader's options: job.batches(loader.dataset, ...)"
-        )
-    kind = type(dataset)
-    if isinstance(dataset, IterableDataset) or not (
-        hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
-    ):
-        raise InputError(
-            f"{kind.__name__} is an IterableDataset or a stream, whose samples cannot be dealt out again "
-            "after a failure; give it __len__ and __getitem__, as a torch.utils.data.Dataset"
-        )
-    for name in options.keys() & _REFUSED.keys():
-        raise InputError(f"job.batches does not take {name}: {_REFUSED[name]}")
-    if not len(dataset):
-        raise InputError("the dataset is empty")
-    return len(dataset)
+def _rows(batch: Any) -> set[int]:
+    """Returns the lengths of a batch's tensors."""
+    if isinstance(batch, Tensor):
+        return {len(batch)} if batch.dim() else set()
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return {length for part in parts for length in _rows(part)}
+
+
+class PassReader:
+    """Gives the learner the passes of one of the script's loops. A subclass knows where the samples are."""
+
+    def __init__(self, participant: Participant, micro_batch: int | None, stride: int) -> None:
+        """A sample's position in the whole run is `stride` times its batch's number, plus its place there."""
+        self._participant, self._micro_batch, self._stride = participant, micro_batch, stride
+        self._has_row_per_sample: bool | None = None
+        """Whether the `collate_fn` has been seen to give each sample one row; None without one."""
+
+    def read(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[Pass]:
+        raise NotImplementedError
+
+    def marks(self) -> Marks:
+        """Returns checksums of some samples, which all workers must have alike."""
+        return ()
+
+    def close(self) -> None:
+        """Ends the reader's processes."""
+
+    def _passes(self, turn: Turn, piece: Piece) -> list[Piece]:
+        return self._participant.split.passes(turn.view, piece, self._micro_batch)
+
+    def _position(self, piece: Piece) -> int:
+        return piece.batch * self._stride + piece.positions.start
+
+    def _pass(self, part: Piece, piece: Piece, batch: Any, samples: int) -> Pass:
+        if self._has_row_per_sample is not None and len(rows := _rows(batch)) == 1:
+            (count,) = rows
+            if count == samples > 1:
+                self._has_row_per_sample = True
+            elif count < samples and self._has_row_per_sample:
+                samples = count
+        return Pass(part, part.positions.stop == piece.positions.stop, batch, samples)
 
 
 def subset_checksum(dataset: Any) -> str:
@@ -65,18 +88,23 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-class ScriptLoader:
-    """What was read ahead for other shares or another step is dropped, and reading starts again.
+class ScriptLoader(PassReader):
+    """Reads a dataset by index. What was read ahead for other shares or another step is dropped.
 
     Loader processes have copies of the dataset, so they start again whenever the script changes its own.
     """
 
     def __init__(
-        self, participant: Participant, dataset: Any, train: TrainSpec, options: dict[str, Any]
+        self,
+        participant: Participant,
+        samples: SeededSamples,
+        micro_batch: int | None,
+        stride: int,
+        options: dict[str, Any],
     ) -> None:
-        self._participant, self._micro_batch, self._batch = participant, train.micro_batch, train.batch
-        self._samples = samples = SeededSamples(dataset, train.seed, options)
-        self._forks = bool(options.get("num_workers"))
+        super().__init__(participant, micro_batch, stride)
+        self._samples, self._forks = samples, bool(options.get("num_workers"))
+        self._has_row_per_sample = False if samples.collate_fn else None
         own = {"batch_size": None, "collate_fn": _as_it_is, "worker_init_fn": samples.enter_process}
         self._options = {"persistent_workers": self._forks, **options, **own}
         self._loader: DataLoader[Any] | None = DataLoader(samples, sampler=self, **self._options)
@@ -97,15 +125,12 @@ class ScriptLoader:
         ]
         own = {"num_workers": int(self._forks), "persistent_workers": False, "generator": torch.Generator()}
         options: dict[str, Any] = self._options | own
-        sums = list(DataLoader(self._samples, sampler=passes, **options))
+        sums = [own for own, _ in DataLoader(self._samples, sampler=passes, **options)]
         return sample_marks({index: sums[at :: len(indices)] for at, index in enumerate(indices)})
 
-    def read(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, bool, Any]]:
-        """Each pass of the turn's `pieces`, whether it is the last of its piece, and its samples."""
-        due = [(part, piece) for piece in pieces for part in piece.passes(self._micro_batch)]
-        later = (
-            part for piece in self._participant.split.after(turn) for part in piece.passes(self._micro_batch)
-        )
+    def read(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[Pass]:
+        due = [(part, piece) for piece in pieces for part in self._passes(turn, piece)]
+        later = (part for piece in self._participant.split.after(turn) for part in self._passes(turn, piece))
         as_planned = all(self._peek(index) == part for index, (part, _) in enumerate(due))
         if not as_planned:
             self._planned, self._later = deque(part for part, _ in due), later
@@ -115,10 +140,10 @@ class ScriptLoader:
             if not as_planned or (self._watch and self._watch.changed):
                 as_planned = True
                 self._restart()
-            batch = next(self._batches)
+            batch, samples = next(self._batches)
             self._planned.popleft()
             self._asked -= 1
-            yield part, part.positions.stop == piece.positions.stop, batch
+            yield self._pass(part, piece, batch, samples)
 
     def _restart(self) -> None:
         self._asked, self._batches = 0, iter(())
@@ -131,7 +156,6 @@ class ScriptLoader:
         self._batches = iter(self._loader)
 
     def close(self) -> None:
-        """Ends the DataLoader's processes."""
         self._loader, self._batches = None, iter(())
 
     def __iter__(self) -> Self:
@@ -143,9 +167,7 @@ class ScriptLoader:
         if piece is None:
             raise StopIteration
         self._asked += 1
-        return PassKey(
-            piece.batch * self._batch + piece.positions.start, self._participant.indices(piece).tolist()
-        )
+        return PassKey(self._position(piece), self._participant.indices(piece).tolist())
 
     def _peek(self, index: int) -> Piece | None:
         self._planned.extend(itertools.islice(self._later, max(0, index + 1 - len(self._planned))))

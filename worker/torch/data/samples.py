@@ -32,13 +32,18 @@ def _only_looks_up(dataset: Any) -> bool:
     return type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
 
 
+def usable(samples: Any, count: int) -> int:
+    """A dataset gives None for a sample that it cannot read, and its `collate_fn` then drops that."""
+    return count - sum(sample is None for sample in samples) if isinstance(samples, list) else count
+
+
 def _seed_all(sources: Iterable[RandomSource], key: int) -> None:
     for source in sources:
         source.seed(key ^ source.salt)
 
 
 class SeededSamples(Dataset[Any]):
-    """Maps a `PassKey` to its collated batch, and leaves every generator as it was.
+    """Maps a `PassKey` to its collated batch and its `usable` samples. It leaves every generator as it was.
 
     Seeding takes longer than looking up a small sample. So the first pass finds out which generators the
     dataset draws from, and later ones seed only those. A pass that draws from another is read again.
@@ -52,6 +57,16 @@ class SeededSamples(Dataset[Any]):
         self._drawn: set[int] = set()
         self._learned, self._splits = False, True
         """Whether the dataset's `__getitems__`, if it has one, returns a list of samples."""
+
+    def reads(self, dataset: Any, seed: int, options: dict[str, Any]) -> bool:
+        """Whether it would be made anew from these, so that its search for generators need not be
+        repeated."""
+        functions = options.get("collate_fn"), options.get("worker_init_fn")
+        return dataset is self.dataset and (seed, *functions) == (
+            self._seed,
+            self.collate_fn,
+            self._worker_init_fn,
+        )
 
     def find_generators(self) -> None:
         """Looks for them, unless it has done so. Loader processes that are forked later inherit them."""
@@ -71,7 +86,7 @@ class SeededSamples(Dataset[Any]):
     def __getitem__(self, own: PassKey) -> Any:
         collate = own.collate or self.collate_fn
         if _only_looks_up(self.dataset) and not collate:
-            return default_collate(self._fetch(own.indices))
+            return default_collate(self._fetch(own.indices)), len(own.indices)
         self.find_generators()
         first, self._learned = not self._learned, True
         generators = dict(enumerate(self._generators))
@@ -84,7 +99,8 @@ class SeededSamples(Dataset[Any]):
                 samples = self._read(own, learn=False)
             if collate:  # It may mask or mix samples. Its draws belong to the pass, so they follow the split.
                 _seed_all(self._generators, derive(derive(self._seed, 2), own.position))
-            return (collate or default_collate)(samples)
+            batch = (collate or default_collate)(samples)
+            return batch, usable(samples, len(own.indices))
         finally:
             for number in generators if first or collate else self._drawn:
                 generators[number].restore(before[number])

@@ -1,5 +1,6 @@
 """Turns the `.grad` of one or more passes into the gradient of this worker's mean loss."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -7,26 +8,38 @@ from torch import Tensor
 
 from pscluster.common.errors import InputError
 from pscluster.worker.torch.state.layout import ModelLayout
+from pscluster.worker.torch.state.optimizer import Optimizer
 
 
 class Gradients:
     """A pass's weight is known only after its backward, so earlier passes are summed apart from `.grad`."""
 
-    def __init__(self, layout: ModelLayout, *, keep_sparse: bool) -> None:
-        self._keep_sparse = keep_sparse
+    def __init__(self, layout: ModelLayout, optimizer: Optimizer, others: Sequence[Tensor]) -> None:
+        """`others` are parameters that get a gradient, but that no optimiser steps."""
+        sparse = [inner for inner in optimizer.inners if isinstance(inner, torch.optim.SparseAdam)]
+        self._sparse = {id(param) for inner in sparse for param in optimizer.params(inner)}
+        self._others = others
         self._layout, self._params = layout, layout.params
         self._narrow = [i for i in layout.optimized if layout.specs[i].dtype != "F32"]
         self._held: dict[int, Tensor] = {}
         self.held_weight = 0.0
 
     def clear(self) -> None:
-        for param in self._params:
+        for param in itertools.chain(self._params, self._others):
             if param.grad is not None:
                 param.grad = None
+
+    def zero(self) -> None:
+        for param in self._params:
+            if param.grad is not None:
+                param.grad.zero_()
 
     def reset(self) -> None:
         self.clear()
         self._held, self.held_weight = {}, 0.0
+
+    def stays_sparse(self, index: int) -> bool:
+        return id(self._params[index]) in self._sparse
 
     def set_aside(self, weight: float) -> None:
         """Ends a pass that is not the step's last."""
@@ -54,13 +67,16 @@ class Gradients:
         found = {}
         for index in indices:
             if (grad := self._params[index].grad) is not None:
-                if grad.is_sparse and not self._keep_sparse:
+                if grad.is_sparse and not self.stays_sparse(index):
                     grad = self._params[index].grad = grad.to_dense()
                 found[index] = grad
         for index in self._narrow:
             if index in found:
                 name = self._layout.specs[index].name
-                raise InputError(f"{name} has begun to train, so it must be float32 from the start")
+                raise InputError(
+                    f"{name} has begun to train, so it must be float32 from the start, unless "
+                    "cluster.update is workers"
+                )
         return found
 
     def _add_held(self, fresh: dict[int, Tensor]) -> None:

@@ -18,7 +18,8 @@ class LayerModes:
     def note(self) -> None:
         if (now := [layer.training for layer in self._layers]) != self._last:
             switched = bytes(mode != first for mode, first in zip(now, self._first, strict=True))
-            self._last, self.noted = now, base64.b64encode(zlib.compress(switched)).decode() * any(switched)
+            self._last = now
+            self.noted = base64.b64encode(zlib.compress(switched)).decode() if any(switched) else ""
 
     def load(self, noted: str) -> None:
         if noted == self.noted:

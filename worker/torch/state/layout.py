@@ -1,11 +1,12 @@
-"""A module's tensors as the job knows them, and their place in the flat vector.
+"""The tensors that steps exchange, and their place in the flat vector.
 
 The order is: frozen parameters, trained parameters, float buffers, exact tensors, the loop's state.
 So the frozen ones have chunks to themselves, and what is known only at `step()` is in the last chunks.
+Where workers run the optimiser, a tensor of notes follows, which `update/mean.py` explains.
 """
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,26 +14,11 @@ from torch import Tensor, nn
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Layout
-from pscluster.common.model.tensors import Floats, TensorSpec
+from pscluster.common.model.tensors import LOOP_STATE, Floats, TensorSpec
+from pscluster.worker.torch.state.files import DTYPES, FLOATS, real
+from pscluster.worker.torch.state.tensors import ModelTensor
 
-LOOP_STATE = "pscluster.loop_state"
-
-_FLOATS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-_DTYPES = _FLOATS | {
-    torch.float64: "F64",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
-
-
-def clean(name: str) -> str:
-    """Returns a tensor's name without the level that `torch.compile` adds."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+NOTES = "pscluster.notes"
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], *, wait: bool = True) -> None:
@@ -41,138 +27,102 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], *, wait: bool
             torch._foreach_copy_(list(targets), list(sources), non_blocking=not wait)
 
 
-class _Entry(NamedTuple):
-    spec: TensorSpec
-    owner: dict[str, Any]
-    key: str
-    """A module may assign a new tensor to a buffer, so each is looked up at every use."""
+def norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns each tensor's norm, on the device and without waiting for it."""
+    with torch.no_grad():
+        return torch.stack(torch._foreach_norm(list(tensors))).float()
 
 
-def _kind(name: str, tensor: Any, in_optimizer: bool) -> Literal["param", "buffer", "bytes"]:
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        raise InputError(f"{name} has no values yet; load the model, or run one forward pass, before join()")
-    if (
-        type(tensor) not in (Tensor, nn.Parameter)
-        or tensor.layout != torch.strided
-        or tensor.dtype not in _DTYPES
-    ):
+def _spec(own: ModelTensor, group: int | None, on_workers: bool) -> TensorSpec:
+    name, tensor, optimized = own.name, own.tensor, group is not None
+    if not own.is_plain:
         raise InputError(
             f"{name} is a {type(tensor).__name__} of {tensor.dtype} with layout {tensor.layout}, which "
-            "cannot be sent; use a plain dense tensor, or register it as a buffer with persistent=False"
+            "cannot be sent; use a plain dense tensor, or freeze it with requires_grad_(False)"
         )
-    if in_optimizer and tensor.dtype != torch.float32 and tensor.requires_grad:
-        raise InputError(
-            f"{name} is {tensor.dtype}, and trained parameters must be float32; "
-            "call model.float(), and compute under torch.autocast"
-        )
-    if tensor.dtype not in _FLOATS:
-        return "bytes"
-    finite = bool(tensor.isfinite().all())  # A mask may hold infinities, which no mean keeps.
-    if in_optimizer and not finite:
+    floating = tensor.dtype in FLOATS or (optimized and on_workers)
+    finite = floating and bool(tensor.isfinite().all())  # A mask may hold infinities, which no mean keeps.
+    if optimized and floating and not finite:
         raise InputError(f"{name} has values that are not finite; initialise it before join()")
-    return "param" if in_optimizer else "buffer" if finite else "bytes"
+    if on_workers and (optimized or isinstance(tensor, nn.Parameter)):  # Its gradient travels, as float32.
+        return TensorSpec(name, tuple(real(tensor).shape))
+    kind: Literal["param", "buffer", "bytes"] = "bytes" if not finite else "param" if optimized else "buffer"
+    shape, dtype = tuple(tensor.shape), DTYPES[tensor.dtype]
+    return TensorSpec(name, shape, kind, group=group or 0, dtype=dtype, aliases=own.aliases)
 
 
-def _entries(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[_Entry]:
-    groups = {id(p): number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
-    owners = {
-        id(tensor): (owner, key)
-        for module in model.modules()
-        for owner in (module._parameters, module._buffers)
-        for key, tensor in owner.items()
-    }
-    names: dict[int, list[str]] = {}
-    for name, value in model.state_dict(keep_vars=True).items():
-        if not isinstance(value, Tensor) or id(value) not in owners:
-            raise InputError(
-                f"{clean(name)} is in the model's state_dict but is no parameter or buffer, so it cannot be "
-                "kept in step; make it a buffer"
-            )
-        names.setdefault(id(value), []).append(clean(name))
-    if strangers := [p for group in optimizer.param_groups for p in group["params"] if id(p) not in names]:
-        raise InputError(
-            f"the optimiser has a parameter of shape {list(strangers[0].shape)} that is not the model's; "
-            "pass join() one module that holds them all, such as an nn.ModuleDict"
-        )
-    entries = []
-    for identity, (name, *aliases) in names.items():
-        owner, key = owners[identity]
-        tensor: Any = owner[key]
-        kind = _kind(name, tensor, identity in groups)
-        spec = TensorSpec(
-            name,
-            tuple(tensor.shape),
-            kind,
-            group=groups.get(identity, 0),
-            dtype=_DTYPES[tensor.dtype],
-            aliases=tuple(aliases),
-        )
-        entries.append(_Entry(spec, owner, key))
-    return entries
-
-
-def _rank(entry: _Entry) -> int:
-    tensor = entry.owner[entry.key]
-    if entry.spec.kind == "bytes":
+def _rank(spec: TensorSpec, tensor: Tensor, on_workers: bool) -> int:
+    if spec.kind == "bytes":
         return 3
-    if not isinstance(tensor, nn.Parameter) and entry.spec.kind != "param":
+    if not isinstance(tensor, nn.Parameter) and spec.kind != "param":
         return 2
-    return int(entry.spec.kind == "param" and tensor.requires_grad)
+    return int(on_workers or (spec.kind == "param" and tensor.requires_grad))
 
 
 class ModelLayout:
-    """Knows each tensor's place in the flat vector, and copies between that vector and the model.
+    """Knows each tensor's place in the flat vector, and copies between that vector and the model."""
 
-    Making one raises InputError for a model that cannot be kept equal on several workers.
-    """
+    def __init__(
+        self,
+        tensors: Sequence[ModelTensor],
+        groups: Mapping[int, int],
+        state_bytes: int,
+        *,
+        on_workers: bool,
+        known: Sequence[TensorSpec] = (),
+    ) -> None:
+        """`groups` maps the id of each of the optimiser's parameters to its group.
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, state_bytes: int) -> None:
-        if not isinstance(model, nn.Module):
-            raise InputError(f"join() takes a torch.nn.Module first, not a {type(model).__name__}")
-        for module in model.modules():
-            if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-                raise InputError(
-                    f"remove the {type(module).__name__} wrapper; the job averages the gradients"
-                )
-            if isinstance(module, nn.SyncBatchNorm):
-                raise InputError("SyncBatchNorm needs a process group; use plain batch norm, or GroupNorm")
-        self._entries = sorted(_entries(model, optimizer), key=_rank)
-        ranks = [_rank(entry) for entry in self._entries]
+        A tensor among those `known` keeps that description, whatever has become of its values.
+        """
+        before = {spec.name: spec for spec in known}
+        pairs = [
+            (before.get(own.name) or _spec(own, groups.get(id(own.tensor)), on_workers), own)
+            for own in tensors
+        ]
+        self._entries = sorted(pairs, key=lambda pair: _rank(pair[0], pair[1].tensor, on_workers))
+        self.tensors = [own for _, own in self._entries]
+        self._shapes = [own.tensor.shape for own in self.tensors]
+        ranks = [_rank(spec, own.tensor, on_workers) for spec, own in self._entries]
         self.buffers = range(sum(rank < 2 for rank in ranks), sum(rank < 3 for rank in ranks))
         self.exact = range(self.buffers.stop, len(ranks))
         self.params: list[Tensor] = self.live(range(self.buffers.start))
         loop_state = TensorSpec(LOOP_STATE, (state_bytes,), "bytes", dtype="U8", hidden=True)
-        self.specs = (*(entry.spec for entry in self._entries), loop_state)
+        notes = TensorSpec(NOTES, (len(self.params) + self.exact.start + 1,), "buffer", hidden=True)
+        self.specs = (*(spec for spec, _ in self._entries), loop_state, *([notes] if on_workers else ()))
         self.flat = Layout(self.specs)
         self.optimized = [index for index, spec in enumerate(self.specs) if spec.kind == "param"]
+        self.on_workers = on_workers
+        if not self.params:
+            raise InputError("the optimiser has nothing to train; switch requires_grad on for a parameter")
         devices = sorted({str(param.device) for param in self.params})
-        if len(devices) != 1 or self.params[0].device.type not in ("cpu", "cuda"):
+        if len(devices) != 1 or not devices[0].startswith(("cpu", "cuda")):
             raise InputError(
-                f"the model's parameters are on {' and '.join(devices) or 'no device'}; "
+                f"the model's parameters are on {' and '.join(devices)}; "
                 "move them all to the CPU or to one CUDA device"
             )
-        self.device = self.params[0].device
-        offsets = self.flat.offsets
-        self.exact_span = slice(offsets[self.exact.start], offsets[-1])
-        self.state_span = slice(offsets[-1], offsets[-1] + state_bytes)
-        staging = torch.zeros(offsets[-1] - offsets[self.exact.start], dtype=torch.uint8)
+        self.device = torch.device(devices[0])
+        offsets, end = self.flat.offsets, self.flat.offsets[self.exact.stop]
+        self.exact_span = slice(offsets[self.exact.start], end)
+        self.state_span = slice(end, end + state_bytes)
+        self.notes_span = slice(offsets[-1], offsets[-1] + notes.size)
+        staging = torch.zeros(end - offsets[self.exact.start], dtype=torch.uint8)
         staging = staging.pin_memory() if self.device.type == "cuda" else staging
         self.staged = staging.numpy()
         """The exact tensors' bytes on the host, laid out as in `exact_span`."""
         self._staging, self._gathered = staging, staging.to(self.device)
         """On a GPU they are gathered there, and cross the bus together."""
-        pairs = list(zip(self.exact, self.live(self.exact), strict=True))
-        self._staged = [self._gathered[self.staged_span(i)].view(t.dtype).view(t.shape) for i, t in pairs]
+        exact = list(zip(self.exact, self.live(self.exact), strict=True))
+        self._staged = [self._gathered[self.staged_span(i)].view(t.dtype).view(t.shape) for i, t in exact]
 
     def live(self, indices: Sequence[int]) -> list[Tensor]:
         tensors = []
         for index in indices:
-            spec, owner, key = self._entries[index]
-            tensor = owner.get(key)
-            if tensor is None or tensor.shape != spec.shape:
+            tensor, shape = self.tensors[index].tensor, self._shapes[index]
+            if tensor is None or tensor.shape != shape:
                 raise InputError(
-                    f"{spec.name} no longer has the shape {list(spec.shape)}; "
-                    "register a buffer that changes its shape with persistent=False"
+                    f"{self.specs[index].name} no longer has the shape {list(shape)}; run one forward pass "
+                    "before join(), or register a buffer that keeps changing its shape with persistent=False"
                 )
             tensors.append(tensor)
         return tensors
@@ -201,7 +151,7 @@ class ModelLayout:
         self.staged[:] = flat[self.exact_span]
         if self._staged and self._gathered.is_cuda:
             self._gathered.copy_(self._staging)
-        copy_all(self.live(self.exact), self._staged)
+        copy_all([tensor.data for tensor in self.live(self.exact)], self._staged)
 
     def write_state(self, flat: Floats, state: bytes) -> None:
         room = flat[self.state_span]

@@ -38,17 +38,17 @@ class ScriptStart:
 
     def record(self, now: State) -> State:
         """What a later script needs, besides `now`, to tell how this one started."""
-        pairs = zip(self._state["param_groups"], now["param_groups"], strict=True)
+        pairs = zip(self._state["param_groups"], now["param_groups"], strict=False)  # The loop may add some.
         groups = [{key: old for key, old in first.items() if group.get(key) != old} for first, group in pairs]
         flags = self._state["requires_grad"]
-        same = flags == now["requires_grad"]
+        same = flags == now["requires_grad"][: len(flags)]
         return {
             "groups": groups,
             "schedule": self._schedule,
             "requires_grad": "" if same else f"{int(flags, 2):x}",
         }
 
-    def overrule(self, stored: State, scheduler: Any) -> None:
+    def overrule(self, stored: State, other_function: bool) -> None:
         """Makes `stored` into the state that this script would have had at that step.
 
         A new schedule is put back to its step 0, from which the caller steps it. A checkpoint of format
@@ -56,12 +56,10 @@ class ScriptStart:
         """
         own, start = self._read(), stored.get("start")
         rescheduled = own["scheduler"] is not None and (
-            not start
-            or start["schedule"] != self._schedule
-            or follows_another_function(scheduler, stored["scheduler"])
+            not start or start["schedule"] != self._schedule or other_function
         )
         for number, (first, group) in enumerate(
-            zip(own["param_groups"], stored["param_groups"], strict=True)
+            zip(own["param_groups"], stored["param_groups"], strict=False)
         ):
             began = group | start["groups"][number] if start else {}
             for key, value in first.items():
@@ -76,10 +74,11 @@ class ScriptStart:
                 key: stored["scaler"][key] for key in ("scale", "_growth_tracker")
             }
         if start:
-            now = stored["requires_grad"]
-            before = f"{int(start['requires_grad'], 16):0{len(now)}b}" if start["requires_grad"] else now
-            triples = zip(own["requires_grad"], before, now, strict=True)
-            stored["requires_grad"] = "".join(kept if new == old else new for new, old, kept in triples)
+            now, count = stored["requires_grad"], len(own["requires_grad"])
+            before = f"{int(start['requires_grad'], 16):0{count}b}" if start["requires_grad"] else now
+            triples = zip(own["requires_grad"], before, now, strict=False)
+            flags = "".join(kept if new == old else new for new, old, kept in triples)
+            stored["requires_grad"] = flags + now[count:]
         else:
             stored["requires_grad"] = own["requires_grad"]
         if not self._told:

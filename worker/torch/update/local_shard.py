@@ -1,6 +1,6 @@
 """A worker that trains alone runs the script's own optimiser. The version is the model and that optimiser."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,13 @@ from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.view import Stamp
 from pscluster.worker.runtime.local_shard import Holder
 from pscluster.worker.runtime.step_stats import Loss
-from pscluster.worker.torch.state.gradients import Gradients
-from pscluster.worker.torch.state.layout import ModelLayout, copy_all
-from pscluster.worker.torch.state.loop_state import LoopState
+from pscluster.worker.torch.state.files import real
+from pscluster.worker.torch.state.layout import ModelLayout
+from pscluster.worker.torch.state.optimizer import Update
+from pscluster.worker.torch.state.training import Training
 from pscluster.worker.torch.update.async_scalars import AsyncScalars
 from pscluster.worker.torch.update.nan_check import NanCheck
-from pscluster.worker.torch.update.site import Closure, UpdateSite
+from pscluster.worker.torch.update.site import UpdateSite
 
 SCALE_CHECK_STEPS = 16
 LEAST_SCALE = 2.0**-30
@@ -37,47 +38,39 @@ class TorchShard(Holder, UpdateSite):
 
     restores_skipped_steps = False
 
-    def __init__(
-        self,
-        member_id: str,
-        model: Model,
-        plan: Plan,
-        layout: ModelLayout,
-        state: LoopState,
-        gradients: Gradients,
-        saves: bool,
-    ) -> None:
+    def __init__(self, member_id: str, model: Model, plan: Plan, training: Training, saves: bool) -> None:
         """Under plain `python`, nobody `saves` the model."""
         super().__init__(member_id, plan)
-        self._layout, self._optimizer, self._state, self._gradients = (
-            layout,
-            state.optimizer,
-            state,
-            gradients,
-        )
-        self._clip_norm, self._saves = model.clip_norm, saves
-        self._params = [layout.params[index] for index in layout.optimized]
-        self._all_buffers = range(layout.buffers.start, layout.exact.stop)
-        self._can_skip = layout.device.type == "cpu" and not state.scaler
-        """Whether each gradient is checked before its update, which on a GPU would make every step wait."""
+        self._training, self._saves = training, saves
         self._grads: list[Tensor] = []
-        self._closure: Closure | None = None
-        self._old_buffers: list[Tensor] = []
+        self._update = Update()
         self._old_groups: list[dict[str, Any]] = []
-        """The buffers and the optimiser's options as the last step left them."""
-        self._one = torch.ones((), device=layout.device)
-        self._scalars = AsyncScalars(layout.device)
+        """The optimiser's options as the last step left them."""
+        self._one = torch.ones((), device=training.layout.device)
+        self._scalars = AsyncScalars(training.layout.device)
         self._nan_check: NanCheck | None = None
+        self._checked: ModelLayout | None = None
+        """The layout whose parameters `_nan_check` looks at."""
         self._arriving: tuple[Floats, list[int]] | None = None
         self._kept: tuple[Stamp | None, Export] | None = None
         """A copy of the version, so that what a script does to its model after the loop is not saved."""
 
-    def send(self, weight: float, closure: Closure | None) -> Hyper:
+    @property
+    def can_take_back(self) -> bool:
+        """Each gradient is then checked before its update, which on a GPU would make every step wait."""
+        return self._training.layout.device.type == "cpu" and not self._training.state.scaler
+
+    def send(self, weight: float, update: Update, last_check: Callable[[], None]) -> Hyper:
         """Only completes the gradient. The session applies it when the turn is finished."""
+        assert self.stamp is not None
+        layout, gradients = self._training.layout, self._training.gradients
+        last_check()
         if not weight:
-            self._gradients.clear()
-        self._grads = list(self._gradients.complete(self._layout.optimized, weight).values())
-        self._closure = closure
+            gradients.clear()
+        self._grads, self._update = list(gradients.complete(layout.optimized, weight).values()), update
+        if self._checked is not layout and not (self.can_take_back or self._training.state.scaler):
+            self.check_finite()
+            self._checked, self._nan_check = layout, NanCheck(layout.params, self._scalars, self.stamp.step)
         return ()
 
     def read_loss(self, loss: Tensor) -> Loss:
@@ -91,56 +84,63 @@ class TorchShard(Holder, UpdateSite):
         if self._nan_check and self._nan_check.failed:
             return
         if raised_in_pass:  # The pass will be done again. A GPU keeps no copy of its buffers to go back to.
-            if self._can_skip:
-                copy_all(self._layout.live(self._all_buffers), self._old_buffers)
-            for group, old in zip(self._optimizer.inner.param_groups, self._old_groups, strict=False):
+            self._training.buffers.restore()
+            for group, old in zip(self._training.state.optimizer.groups, self._old_groups, strict=False):
                 group.update(old)
         self.check_finite()
-        if self._saves:
+        if self._saves and not self._training.on_workers:
             self._kept = self.stamp, self._export(True)
 
     def _settled(self) -> None:
-        self._old_groups, self._kept = [dict(group) for group in self._optimizer.inner.param_groups], None
+        if not self._training.on_workers:
+            self._old_groups, self._kept = (
+                [dict(group) for group in self._training.state.optimizer.groups],
+                None,
+            )
+
+    def _clip_norm(self) -> float | None:
+        return self._training.state.clip_norm
 
     def _apply(self, hyper: Hyper, absent: Collection[int]) -> bool:
         assert self.stamp is not None
-        scaler, skipped = self._state.scaler, len(absent) == len(self._layout.specs)
+        state, buffers = self._training.state, self._training.buffers
+        scaler, skipped = state.scaler, len(absent) >= len(self._plan.tensors)
         grads, self._grads = [] if skipped else self._grads, []
-        if grads and self._can_skip and not self._finite(grads):
+        if grads and self.can_take_back and not self._finite(grads):
             return self._refuse()
         if skipped:
-            self._state.update_scaler(overflow=True)
+            state.update_scaler(overflow=True)
         else:
-            self._state.step_optimizer(bool(grads), self._clip_norm, self._closure)
+            state.step_optimizer(bool(grads), self._clip_norm(), self._update)
         if scaler and not self.stamp.step % SCALE_CHECK_STEPS and scaler.get_scale() < LEAST_SCALE:
             raise JobFailed(
                 f"by step {self.stamp.step}, the gradient is not finite at any scale; lower the rate"
             )
-        if self._can_skip:
-            buffers = self._layout.live(self._all_buffers)
-            copy_all(*((buffers, self._old_buffers) if skipped else (self._old_buffers, buffers)))
+        if skipped and self.can_take_back:
+            buffers.restore()
+        buffers.forget()
         if self._nan_check:
             self._nan_check.applied(self.stamp.step)
-        self._state.advance_to(self.stamp.step + 1)
+        state.advance(self._update)
         self._settled()
         return True
 
     def _finite(self, grads: list[Tensor]) -> bool:
         found = torch.zeros_like(self._one)
         with torch.no_grad():
-            dense = [grad._values() if grad.is_sparse else grad for grad in grads]
+            dense = [real(grad._values() if grad.is_sparse else grad) for grad in grads]
             torch._amp_foreach_non_finite_check_and_unscale_(dense, found, self._one)
         return not found
 
     def _refuse(self) -> bool:
         """Takes back what the pass has changed."""
-        copy_all(self._layout.live(self._all_buffers), self._old_buffers)
+        self._training.buffers.restore()
         return False
 
     def _load(self, chunk: int, counts: tuple[int, ...], arrays: list[Floats]) -> None:
-        layout = self._layout
+        layout, state = self._training.layout, self._training.state
         if self._arriving is None or len(self._lacking) + 1 == len(self._plan.chunks):
-            rows = np.zeros((1 + len(self._optimizer.rule.state), self._plan.size), np.float32)
+            rows = np.zeros((1 + len(state.optimizer.rule.state), self._plan.size), np.float32)
             self._arriving = rows, [0] * len(layout.specs)
         rows, updates = self._arriving
         for row, array in zip(rows, arrays, strict=False):
@@ -148,22 +148,21 @@ class TorchShard(Holder, UpdateSite):
         for segment, count in zip(self._plan.segments[chunk], counts, strict=True):
             updates[segment.tensor] = count
         if not self._lacking:
-            self._arriving = None
+            self._arriving = self._checked = self._nan_check = None
             layout.unpack(rows[0])
-            step = self._target.step if self._target else 0
-            self._state.load(layout.read_state(rows[0]), step)
-            self._optimizer.import_state(layout, list(rows[1:]), updates)
+            state.load(layout.read_state(rows[0]), self._target.step if self._target else 0)
+            views = [layout.views(row) for row in rows[1:]]
+            state.optimizer.import_state(
+                {layout.params[i]: (updates[i], [own[i] for own in views]) for i in layout.optimized}
+            )
             self._settled()
-            if self._can_skip:
-                self._old_buffers = [buffer.detach().clone() for buffer in layout.live(self._all_buffers)]
-            elif not self._state.scaler:
-                self._nan_check = NanCheck(self._params, self._scalars, step)
 
     def _export(self, with_state: bool) -> Export:
         if self._kept and self._kept[0] == self.stamp:
             rows, counts = self._kept[1]
             return rows if with_state else rows[:1], counts
         self.check_finite()
-        state = list(np.zeros((len(self._optimizer.rule.state) * with_state, self._plan.size), np.float32))
-        counts = self._optimizer.export_state(self._layout, state)
-        return [self._layout.pack(self._state.dump()), *state], counts
+        layout, state = self._training.layout, self._training.state
+        rows = list(np.zeros((len(state.optimizer.rule.state) * with_state, self._plan.size), np.float32))
+        counts = state.optimizer.export_state(layout, rows)
+        return [layout.pack(state.dump()), *rows], counts

@@ -20,7 +20,7 @@ class NanCheck:
 
     def __init__(self, params: Sequence[Tensor], readings: AsyncScalars, step: int) -> None:
         """`params` are at version `step`."""
-        self._params = [param for param in params if param.dtype == torch.float32 and param.numel()]
+        self._params = [param for param in params if param.dtype != torch.float16 and param.numel()]
         self._readings = readings
         self._began_finite = self._finite() if self._params else None
         self._unseen = range(step, step)

@@ -19,7 +19,9 @@ from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.worker.runtime.buffers import HostMemory
 from pscluster.worker.runtime.session import Session, Turn
-from pscluster.worker.torch.state.layout import ModelLayout, copy_all
+from pscluster.worker.torch.checks.agreement import Agreement
+from pscluster.worker.torch.state.buffers import Buffers
+from pscluster.worker.torch.state.layout import ModelLayout, copy_all, norms
 from pscluster.worker.torch.state.loop_state import LoopState
 from pscluster.worker.torch.update.codec_gpu import TorchGpu
 from pscluster.worker.torch.update.streams import Lane, Pins
@@ -28,8 +30,6 @@ from pscluster.worker.torch.update.transfer import Transfer, copy_by_kind
 log = logging.getLogger(__name__)
 
 LANDING_CHUNKS = 24
-_PASS_COUNTER = "num_batches_tracked"
-"""Batch norm counts passes, of which workers may have different numbers. The chief's count stands."""
 
 
 class Pushed(NamedTuple):
@@ -38,8 +38,8 @@ class Pushed(NamedTuple):
     stamp: Stamp
     frozen: Collection[int]
     state: bytes
-    kept_buffers: bool
-    """The pass's changes to the buffers were thrown away."""
+    compares_buffers: bool
+    """Whether this worker's passes count for the buffers, so that the version's must agree with its own."""
 
 
 def _open_gpu(device: torch.device) -> TorchGpu | None:
@@ -50,29 +50,74 @@ def _open_gpu(device: torch.device) -> TorchGpu | None:
         return None
 
 
-class Puller:
-    """The session's `Mirror` for a PyTorch model. With a codec on a GPU, versions are unpacked there."""
+class Receiver:
+    """The session's `Mirror` for a PyTorch model: it pins the host's buffers, and owns the way to the device.
 
-    # `attach` sets these, once the job has servers. A lone worker needs none of their memory.
+    By itself it copies nothing, which suits a mean that is applied only once all of it is there.
+    """
+
     memory: HostMemory
-    _plan: Plan
-    # With a codec on a GPU, it also sets these: a flat copy of the version there, and room for the gradient.
-    _flat: Tensor
-    _flat_views: list[Tensor]
+    """`attach` sets this, once the job has servers. A lone worker needs none of their memory."""
     flat_gradient: Tensor
+    """With a codec on a GPU, the room there for the gradient."""
 
-    def __init__(self, layout: ModelLayout, state: LoopState, sync: SyncSpec) -> None:
-        self._layout, self._state, self.mode = layout, state, MODES[sync.mode]
-        self._lane, self._pins = Lane(layout.device), Pins(layout.device)
-        self._keeps_parameters = sync.outer == "elastic"
-        """In elastic averaging a worker has weights of its own, which arrivals must leave alone."""
+    def __init__(self, device: torch.device, sync: SyncSpec) -> None:
+        self.mode = MODES[sync.mode]
+        self._lane, self._pins = Lane(device), Pins(device)
         self.transfer: Transfer | None = None
         self.codec: GpuCodec | None = None
-        self._gpu = _open_gpu(layout.device) if CODECS[sync.codec].packs else None
         self._pushed: Pushed | None = None
+
+    def expect(self, pushed: Pushed) -> None:
+        self._pushed = pushed
+
+    def release(self) -> None:
+        self._lane.drain()
+        self._pins.release()
+
+    def attach(self, memory: HostMemory) -> None:
+        self.memory = memory
+        for array in memory.crossing:
+            self._pins.pin(array)
+
+    def use(self, layout: ModelLayout) -> None:
+        self.transfer = Transfer(layout, may_be_roomy=False)
+
+    @property
+    def lands_early(self) -> bool:
+        """Whether a version may arrive while backward still runs."""
+        return self.transfer is not None and self.transfer.roomy
+
+    def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: Form) -> None:
+        """Does nothing here."""
+
+    def land(self) -> None:
+        """Begins to copy the chunks that have arrived."""
+
+    def settle(self, turn: Turn, buffers: Buffers, agreement: Agreement) -> None:
+        """Completes the turn's version in the model. Raises InputError if workers pushed different states."""
+
+    def audit(self, turn: Turn, session: Session) -> None:
+        """Raises InputError if the script has changed a parameter, which the next version would undo."""
+
+
+class Puller(Receiver):
+    """Copies each version of the weights into the model. With a codec on a GPU, it is unpacked there."""
+
+    # `attach` sets this; and, with a codec on a GPU, a flat copy of the version there.
+    _plan: Plan
+    _flat: Tensor
+    _flat_views: list[Tensor]
+
+    def __init__(self, layout: ModelLayout, state: LoopState, sync: SyncSpec) -> None:
+        super().__init__(layout.device, sync)
+        self._layout, self._state = layout, state
+        self._keeps_parameters = sync.outer == "elastic"
+        """In elastic averaging a worker has weights of its own, which arrivals must leave alone."""
+        self._gpu = _open_gpu(layout.device) if CODECS[sync.codec].packs else None
         self._edits: list[int] = []
         """PyTorch's count of in-place edits for each parameter, when the version was complete."""
-        self._audits = 0
+        self._norms = torch.empty(0)
         self._skipped: set[int] | None = None
         # The rest is about the version that is arriving.
         self._arriving: Stamp | None = None
@@ -87,16 +132,13 @@ class Puller:
         self._left: set[int] = set()
         """The parameters that this version leaves alone."""
 
-    def expect(self, pushed: Pushed) -> None:
-        self._pushed = pushed
-
     def release(self) -> None:
         self._waiting = []
-        self._lane.drain()
-        self._pins.release()
+        super().release()
 
     def attach(self, memory: HostMemory) -> None:
-        self.memory, self._plan = memory, memory.payloads.plan
+        super().attach(memory)
+        self._plan = memory.payloads.plan
         self.transfer = self.transfer or Transfer(
             self._layout, may_be_roomy=self.mode.is_lockstep and not memory.payloads.codec
         )
@@ -107,15 +149,8 @@ class Puller:
                 self._gpu.zeros(self._plan.size),
             )
             self._flat_views = self._layout.views(self._flat)
-        for array in memory.crossing:
-            self._pins.pin(array)
         if not self.mode.has_periods:
-            self._state.optimizer.inner.state.clear()
-
-    @property
-    def lands_early(self) -> bool:
-        """Whether a version may arrive while backward still runs."""
-        return self.transfer is not None and self.transfer.roomy
+            self._state.optimizer.reset()
 
     def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: Form) -> None:
         """Copies wait until there are enough of them: each call to CUDA costs as much as a few megabytes."""
@@ -140,7 +175,6 @@ class Puller:
             self.land()
 
     def land(self) -> None:
-        """Begins to copy the chunks that have arrived."""
         chunks, self._waiting = sorted(self._waiting), []
         if not chunks:
             return
@@ -166,7 +200,7 @@ class Puller:
             if self.codec:
                 copy_by_kind(layout.live(whole), [self._flat_views[index] for index in whole])
             elif self.transfer:
-                self.transfer.from_host(whole, weights)
+                self.transfer.from_host(dict(zip(whole, layout.live(whole), strict=True)), weights)
 
     def version(self, turn: Turn) -> list[Tensor]:
         """The turn's tensors, on the GPU if they are there."""
@@ -177,8 +211,7 @@ class Puller:
         trained, views = self._layout.optimized, self.version(turn)
         copy_all(self._layout.live(trained), [views[index] for index in trained])
 
-    def settle(self, turn: Turn) -> None:
-        """Completes the turn's version in the model. Raises InputError if workers pushed different states."""
+    def settle(self, turn: Turn, buffers: Buffers, agreement: Agreement) -> None:
         layout, pushed, self._pushed = self._layout, self._pushed, None
         self.land()
         self._lane.precede_compute()
@@ -194,12 +227,13 @@ class Puller:
         elif pushed is None:
             self._state.load(state, turn.step)
         else:
-            self._state.check_agrees(pushed.state, state, turn.step - 1)
+            agreement.check(turn, self._state.check_agrees(pushed.state, state, turn.step - 1))
+            if pushed.compares_buffers:  # A codec's error would pass for a difference between the workers.
+                buffers.check_agree(turn.gradient, turn.weights, floats=not self.memory.payloads.codec)
         if pushed is None or not np.array_equal(exact, layout.staged):
-            if pushed and not pushed.kept_buffers:
-                self._check_exact(exact)
             layout.load_exact(turn.weights)
         self._edits = [param._version for param in layout.params]
+        self._norms = self._norms if self.mode.has_periods else norms(layout.params)
 
     def _follow_loosely(self, turn: Turn, state: bytes) -> None:
         """Outside sync mode each worker has a scheduler and a scaler of its own, once it has started."""
@@ -215,31 +249,20 @@ class Puller:
         self._skipped = set(turn.view.skipped)
 
     def audit(self, turn: Turn, session: Session) -> None:
-        """Raises InputError if the script has changed a parameter, which the next version would undo.
-
-        PyTorch counts in-place edits, except those through `.data`. For them the values are compared,
-        in this worker's steps 1, 2, 4, 8 and so on.
-        """
-        self._audits += 1
-        everything = not self._audits & (self._audits - 1)
+        """PyTorch counts no edits through `.data`, so each parameter's norm is compared in every step too."""
         params, views = self._layout.params, self.version(turn)
-        suspects = [i for i, edits in enumerate(self._edits) if everything or params[i]._version != edits]
+        moved = (norms(params) != self._norms).tolist()
+        suspects = [i for i, edits in enumerate(self._edits) if moved[i] or params[i]._version != edits]
         # The verdicts are read together, so the host waits for the device once.
         verdicts = [(params[i] != views[i].to(params[i], non_blocking=True)).any() for i in suspects]
         edited = np.array(suspects)[torch.stack(verdicts).cpu().numpy()] if suspects else []
         if len(edited) and not session.superseded(turn):
-            raise InputError(
-                f"{self._layout.specs[edited[0]].name} was changed outside job.step(), and the servers would "
-                "undo that. Load weights before the loop; keep running averages in buffers or another "
-                "model; and constrain a parameter with torch.nn.utils.parametrize"
-            )
+            raise undone_edit(self._layout.specs[edited[0]].name)
 
-    def _check_exact(self, exact: Floats) -> None:
-        for index in self._layout.exact:
-            span, spec = self._layout.staged_span(index), self._layout.specs[index]
-            if not spec.name.endswith(_PASS_COUNTER) and (exact[span] != self._layout.staged[span]).any():
-                raise InputError(
-                    f"the workers disagree on the buffer {spec.name} ({spec.dtype}), which cannot be "
-                    "averaged; make it a finite float32 to get their mean, or register it with "
-                    "persistent=False"
-                )
+
+def undone_edit(name: str) -> InputError:
+    return InputError(
+        f"{name} was changed outside job.step(), and the servers would undo that. Let the workers run the "
+        "optimiser, in sync mode with cluster.update: workers and no codec; or load weights before the loop, "
+        "and constrain a parameter with torch.nn.utils.parametrize"
+    )

@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,11 +16,12 @@ from pscluster.common.model.plan import Readiness
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.view import Stamp
 from pscluster.worker.runtime.session import Session, Turn
-from pscluster.worker.torch.state.gradients import Gradients
-from pscluster.worker.torch.state.layout import ModelLayout
-from pscluster.worker.torch.state.loop_state import LoopState
-from pscluster.worker.torch.update.pull import Puller, Pushed
-from pscluster.worker.torch.update.site import Closure, UpdateSite
+from pscluster.worker.torch.checks.agreement import Agreement
+from pscluster.worker.torch.state.files import real
+from pscluster.worker.torch.state.optimizer import Update
+from pscluster.worker.torch.state.training import Training
+from pscluster.worker.torch.update.pull import Pushed, Receiver
+from pscluster.worker.torch.update.site import UpdateSite
 from pscluster.worker.torch.update.streams import Lane
 from pscluster.worker.torch.update.transfer import Transfer, copy_by_kind
 
@@ -44,7 +45,7 @@ class _Outlet(NamedTuple):
     """The parameters whose place does not hold zeros."""
 
 
-class _Terms(NamedTuple):
+class Terms(NamedTuple):
     """What all pushes of one step share. It is settled when the first gradient leaves."""
 
     hyper: Hyper
@@ -56,7 +57,7 @@ class _Terms(NamedTuple):
 
 
 @dataclass
-class _Push:
+class Push:
     """One step's gradient on its way out."""
 
     turn: Turn
@@ -71,7 +72,7 @@ class _Push:
     readiness: Readiness
     enough: int
     """Hooks send once so many values are waiting."""
-    terms: _Terms | None = None
+    terms: Terms | None = None
     waiting: list[int] = field(default_factory=list)
     waiting_values: int = 0
     sent_values: int = 0
@@ -93,22 +94,23 @@ class Pusher(UpdateSite):
     def __init__(
         self,
         session: Session,
-        layout: ModelLayout,
-        state: LoopState,
-        gradients: Gradients,
-        puller: Puller,
+        training: Training,
+        puller: Receiver,
+        agreement: Agreement,
         *,
         overlap: bool,
     ) -> None:
-        self._session, self._layout, self._state, self._gradients = session, layout, state, gradients
+        layout = training.layout
+        self._session, self._layout, self._state = session, layout, training.state
+        self._gradients, self._buffers, self._agreement = training.gradients, training.buffers, agreement
         self._puller, self._lane, self._overlap = puller, Lane(layout.device), overlap
         self._outlets: dict[bool, _Outlet] = {}
         self._all_values = sum(param.numel() for param in layout.params)
         self._hooked: set[int] = set()
-        self._push: _Push | None = None
+        self._push: Push | None = None
 
     def load(self, turn: Turn) -> None:
-        self._puller.settle(turn)
+        self._puller.settle(turn, self._buffers, self._agreement)
 
     def open_last_pass(self, turn: Turn, weight: float) -> None:
         self._push = self._open(turn, weight, listening=self._overlap and not turn.skipped)
@@ -138,25 +140,25 @@ class Pusher(UpdateSite):
                 f"backward() sent the gradient with the weight {push.weight:g}, not {weight:g}; "
                 f"call job.weigh(count) before backward(), or {_NO_OVERLAP}"
             )
-        if (push.terms.hyper, push.terms.frozen) != (self._state.glance()[0], self._layout.frozen()):
+        if (push.terms.hyper, push.terms.frozen) != (self._options(), self._layout.frozen()):
             raise InputError(
                 f"a rate or requires_grad changed after backward() began; change it before, or {_NO_OVERLAP}"
             )
 
-    def send(self, weight: float, closure: Closure | None) -> Hyper:
+    def send(self, weight: float, update: Update, last_check: Callable[[], None]) -> Hyper:
         push, self._push = self._push, None
         assert push is not None
         push.weight = weight
-        return self._close(push)
+        return self._close(push, last_check)
 
     def send_change(self, turn: Turn, weight: float, outer: Hyper) -> None:
         """In local mode, pushes the period's change, which the caller has put in `.grad`."""
-        self._close(self._open(turn, weight, listening=False, outer=outer))
+        self._close(self._open(turn, weight, listening=False, outer=outer), lambda: None)
 
     def leave_loop(self, *, raised_in_pass: bool) -> None:
         self._push = None  # A later backward, as in an evaluation, must send nothing.
 
-    def _open(self, turn: Turn, weight: float, *, listening: bool, outer: Hyper | None = None) -> _Push:
+    def _open(self, turn: Turn, weight: float, *, listening: bool, outer: Hyper | None = None) -> Push:
         puller, plan = self._puller, self._session.plan
         if not self._outlets:
             self._outlets[False] = _Outlet(self._transfer.views(turn.gradient), set())
@@ -164,7 +166,7 @@ class Pusher(UpdateSite):
                 self._outlets[True] = _Outlet(self._layout.views(puller.flat_gradient), set())
         codec = puller.codec if puller.memory.payloads.packer(turn.step) else None
         outlet = self._outlets[bool(codec)]
-        return _Push(
+        return Push(
             turn, weight, listening, outer, codec, outlet, Readiness(plan), FEWEST_CHUNKS * plan.values
         )
 
@@ -173,9 +175,12 @@ class Pusher(UpdateSite):
         assert self._puller.transfer is not None
         return self._puller.transfer
 
-    def _close(self, push: _Push) -> Hyper:
-        """Pushes the rest, and in sync mode advances the scheduler. Returns the step's options."""
-        layout, state, turn, mode = self._layout, self._state, push.turn, self._puller.mode
+    def _options(self) -> Hyper:
+        return self._state.optimizer.hyper()
+
+    def _close(self, push: Push, last_check: Callable[[], None]) -> Hyper:
+        """Pushes the rest. Returns the step's options."""
+        layout, state, turn = self._layout, self._state, push.turn
         if turn.skipped:
             self._gradients.reset()
         elif not push.weight:
@@ -188,18 +193,11 @@ class Pusher(UpdateSite):
             buffers = zip(layout.buffers, layout.live(layout.buffers), strict=True)
             self._transfer.to_host(dict(buffers), turn.gradient)
             layout.stage_exact(wait=False)
-        if mode.is_lockstep or (mode.hands_out_batches and not turn.skipped):
-            state.update_scaler(overflow=turn.skipped)
-        if mode.is_lockstep:
-            state.advance_to(turn.step + 1)
-        dump = state.dump(terms.hyper if mode.is_lockstep else ())
-        layout.write_state(turn.gradient, dump)
         kept_buffers = turn.skipped and not state.scaler  # A scaler's overflow is routine; the pass is sound.
-        if mode.is_lockstep:  # With a codec, a parameter that has been frozen may still be catching up.
-            still = () if self._puller.memory.payloads.codec else idle
-            self._puller.expect(Pushed(Stamp(turn.step + 1, turn.view.number), still, dump, kept_buffers))
+        self._describe(push, terms, kept_buffers)
         self._push_copied(push, wait=True)
         self._lane.drain()
+        last_check()
         self._finish_buffers(push, kept_buffers)
         rest = range(layout.buffers.start, len(layout.specs))
         chunks = [chunk for index in rest for chunk in push.readiness.finish(index)]
@@ -215,7 +213,21 @@ class Pusher(UpdateSite):
             self._push_chunks(push, chunks)
         return terms.hyper
 
-    def _settle_terms(self, push: _Push) -> _Terms:
+    def _describe(self, push: Push, terms: Terms, kept_buffers: bool) -> None:
+        """Writes the loop's state as it is after this step. In sync mode that advances the scheduler."""
+        state, turn, mode = self._state, push.turn, self._puller.mode
+        if mode.is_lockstep or (mode.hands_out_batches and not turn.skipped):
+            state.update_scaler(overflow=turn.skipped)
+        if mode.is_lockstep:
+            state.advance_to(turn.step + 1)
+        dump = state.dump(terms.hyper if mode.is_lockstep else (), self._agreement.record(turn))
+        self._layout.write_state(turn.gradient, dump)
+        if mode.is_lockstep:  # With a codec, a parameter that has been frozen may still be catching up.
+            still = () if self._puller.memory.payloads.codec else set(terms.frozen)
+            compares = not (kept_buffers or terms.weight == LEAST_WEIGHT)
+            self._puller.expect(Pushed(Stamp(turn.step + 1, turn.view.number), still, dump, compares))
+
+    def _settle_terms(self, push: Push) -> Terms:
         """The first call also pushes the chunks of frozen parameters, which go with no values."""
         if push.terms:
             return push.terms
@@ -223,8 +235,8 @@ class Pusher(UpdateSite):
         if push.outer:  # One that was frozen within the period has a change all the same.
             frozen = [index for index in frozen if layout.params[index].grad is None]
         scaler = None if push.outer or state.unscaled() else state.scaler
-        push.terms = _Terms(
-            hyper=push.outer or state.glance()[0],
+        push.terms = Terms(
+            hyper=push.outer or self._options(),
             frozen=frozen,
             factor=1 / scaler.get_scale() if scaler else 1.0,
             weight=max(self._gradients.held_weight + push.weight, LEAST_WEIGHT),
@@ -232,7 +244,7 @@ class Pusher(UpdateSite):
         )
         if self._puller.lands_early:  # `_close` completes this.
             self._puller.expect(
-                Pushed(Stamp(turn.step + 1, turn.view.number), frozen, b"", kept_buffers=False)
+                Pushed(Stamp(turn.step + 1, turn.view.number), frozen, b"", compares_buffers=False)
             )
         self._session.push(turn, self._leave_out(push, frozen), 0, push.terms.hyper)
         return push.terms
@@ -262,7 +274,7 @@ class Pusher(UpdateSite):
         if push.copying:
             self._push_copied(push, wait=False)
 
-    def _check_unedited(self, push: _Push, indices: Sequence[int]) -> None:
+    def _check_unedited(self, push: Push, indices: Sequence[int]) -> None:
         for index in indices:
             grad, edits = push.seen[index]
             if self._layout.params[index].grad is not grad or grad._version != edits:
@@ -271,7 +283,7 @@ class Pusher(UpdateSite):
                     f"sent it; clip with join(..., clip_norm=...), or {_NO_OVERLAP}"
                 )
 
-    def _send_waiting(self, push: _Push) -> None:
+    def _send_waiting(self, push: Push) -> None:
         indices, push.waiting, push.waiting_values = push.waiting, [], 0
         grads = self._gradients.complete(indices, push.weight, self._settle_terms(push).factor)
         push.seen.update((index, (grad, grad._version)) for index, grad in grads.items())
@@ -289,13 +301,15 @@ class Pusher(UpdateSite):
             if chunks:
                 self._stage(push, chunks)
 
-    def _copy_out(self, push: _Push, grads: dict[int, Tensor]) -> None:
+    def _copy_out(self, push: Push, grads: dict[int, Tensor]) -> None:
         if push.codec:
             copy_by_kind([push.outlet.views[index] for index in grads], list(grads.values()))
         else:
-            self._transfer.to_host(grads, push.turn.gradient)
+            self._transfer.to_host(
+                {index: real(grad.to_dense()) for index, grad in grads.items()}, push.turn.gradient
+            )
 
-    def _stage(self, push: _Push, chunks: list[int]) -> None:
+    def _stage(self, push: Push, chunks: list[int]) -> None:
         """Has the chunks pushed once the copies that are queued on the lane are done."""
         if push.codec:
             puller, view = self._puller, push.turn.view.number
@@ -303,7 +317,7 @@ class Pusher(UpdateSite):
         push.copying.append((self._lane.mark(), chunks))
         self._push_copied(push, wait=False)
 
-    def _leave_out(self, push: _Push, indices: Sequence[int]) -> list[int]:
+    def _leave_out(self, push: Push, indices: Sequence[int]) -> list[int]:
         """Marks parameters as having no gradient. Returns the chunks that this completes."""
         push.absent = [*push.absent, *indices]  # A new list: earlier pushes may still read the old one.
         for index in push.outlet.written.intersection(indices):
@@ -311,7 +325,7 @@ class Pusher(UpdateSite):
             push.outlet.written.remove(index)
         return [chunk for index in indices for chunk in push.readiness.finish(index)]
 
-    def _finish_buffers(self, push: _Push, keep_old: bool) -> None:
+    def _finish_buffers(self, push: Push, keep_old: bool) -> None:
         layout, new, old = self._layout, push.turn.gradient, push.turn.weights
         new[layout.exact_span] = old[layout.exact_span] if keep_old else layout.staged
         filled = [index for index in layout.buffers if layout.specs[index].size]
@@ -325,7 +339,7 @@ class Pusher(UpdateSite):
         changed = np.logical_or.reduceat(new[span] != old[span], starts - starts[0])
         push.absent = [*push.absent, *np.array(filled)[~changed].tolist()]
 
-    def _push_copied(self, push: _Push, *, wait: bool) -> None:
+    def _push_copied(self, push: Push, *, wait: bool) -> None:
         while push.copying:
             event, chunks = push.copying[0]
             if event and not event.query():
@@ -337,6 +351,6 @@ class Pusher(UpdateSite):
             push.copying.popleft()
             self._push_chunks(push, chunks)
 
-    def _push_chunks(self, push: _Push, chunks: Sequence[int]) -> None:
+    def _push_chunks(self, push: Push, chunks: Sequence[int]) -> None:
         terms = self._settle_terms(push)
         self._session.push(push.turn, chunks, terms.weight, terms.hyper, push.absent, packed=bool(push.codec))

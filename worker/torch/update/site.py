@@ -1,19 +1,18 @@
-"""Where a PyTorch script's update runs: on the servers, or in a worker that trains alone."""
+"""Where a PyTorch script's update runs: on the servers, on every worker, or in one that trains alone."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
 from pscluster.common.optim.update import Hyper
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.runtime.step_stats import Loss
-
-Closure = Callable[[], Any]
+from pscluster.worker.torch.state.optimizer import Update
 
 
 class UpdateSite:
-    """`push.Pusher` sends gradients to servers, and `local_shard.TorchShard` runs the script's optimiser.
+    """`push.Pusher` sends gradients to servers that update. `mean.MeanPusher` sends them to servers that only
+    average, and runs the script's optimiser on the mean. `local_shard.TorchShard` runs it with no servers.
 
     The learner picks one for each turn, and nothing else needs to know which.
     """
@@ -21,8 +20,16 @@ class UpdateSite:
     restores_skipped_steps: bool
     """Whether a step that was not finite is rolled back, so that the loop's body has to run for it again."""
 
+    @property
+    def can_take_back(self) -> bool:
+        """Whether a pass may have to be undone here, so that the buffers must be copied before it."""
+        return False
+
     def load(self, turn: Turn) -> None:
         """Makes the turn's version the model's present values."""
+
+    def note_restore(self) -> None:
+        """Comes when the model has been given other values than the last update's."""
 
     def open_last_pass(self, turn: Turn, weight: float) -> None:
         """Comes before the forward pass of a step's last micro-batch."""
@@ -33,8 +40,12 @@ class UpdateSite:
     def check_last_pass(self, turn: Turn, weight: float) -> None:
         """Raises InputError if the script has done something in this step that the update would get wrong."""
 
-    def send(self, weight: float, closure: Closure | None) -> Hyper:
-        """Hands the step's gradient over. `weight` is that of the last pass. Returns the options sent."""
+    def send(self, weight: float, update: Update, last_check: Callable[[], None]) -> Hyper:
+        """Hands the step's gradient over. `weight` is that of the last pass. Returns the options sent.
+
+        `last_check` waits for the device, and may raise. It runs when that costs least, before the step
+        counts.
+        """
         raise NotImplementedError
 
     def read_loss(self, loss: Tensor) -> Loss:

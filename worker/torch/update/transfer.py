@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pscluster.common.model.plan import stretches
 from pscluster.common.model.tensors import Floats
+from pscluster.worker.torch.state.files import real
 from pscluster.worker.torch.state.layout import ModelLayout, copy_all
 
 SMALL_VALUES = 1 << 17
@@ -46,7 +47,7 @@ class Transfer:
         self._layout, self._offsets = layout, layout.flat.offsets
         self.roomy = may_be_roomy and layout.device.type == "cuda" and self._offsets[-1] <= SMALL_MODEL_VALUES
         self._places: dict[int, int] = {}
-        tensors, end = layout.live(range(layout.exact.start)), 0
+        tensors, end = [real(tensor) for tensor in layout.live(range(layout.exact.start))], 0
         self.roomy = self.roomy and all(tensor.is_cuda for tensor in tensors)
         for index, tensor in enumerate(tensors):
             if tensor.is_cuda and (tensor.numel() < SMALL_VALUES or not tensor.is_contiguous()):
@@ -62,7 +63,7 @@ class Transfer:
         }
         self._parameters: tuple[Set[int], list[Pairs]] | None = None
         self._hosts: dict[int, tuple[Tensor, list[Tensor]]] = {}
-        self._landed: set[int] = set()
+        self._landed: dict[int, Tensor] = {}
 
     def views(self, flat: Floats) -> list[Tensor]:
         return self._host(flat)[1]
@@ -75,18 +76,21 @@ class Transfer:
         for on_host, in_dock in self._spans(docked):
             whole[on_host].copy_(self._dock[in_dock], non_blocking=True)
 
-    def from_host(self, indices: Sequence[int], flat: Floats) -> None:
-        """Begins to copy these tensors to the device. The small ones reach the model only with `unload`."""
+    def from_host(self, targets: Mapping[int, Tensor], flat: Floats) -> None:
+        """Begins to copy these tensors to the device.
+
+        The small ones reach their target only with `unload`.
+        """
         whole, views = self._host(flat)
-        direct, docked = self._split(indices)
-        copy_all(self._layout.live(direct), [views[i] for i in direct], wait=False)
+        direct, docked = self._split(list(targets))
+        copy_all([targets[i] for i in direct], [views[i] for i in direct], wait=False)
         for on_host, in_dock in self._spans(docked):
             self._dock[in_dock].copy_(whole[on_host], non_blocking=True)
-        self._landed.update(docked)
+        self._landed.update((index, targets[index]) for index in docked)
 
     def unload(self) -> None:
-        landed, self._landed = sorted(self._landed), set()
-        copy_by_kind(self._layout.live(landed), [self._docked[i] for i in landed])
+        landed, self._landed = self._landed, {}
+        copy_by_kind(list(landed.values()), [self._docked[i] for i in landed])
 
     def land(self, spans: Sequence[slice], flat: Floats) -> None:
         whole = self._host(flat)[0]

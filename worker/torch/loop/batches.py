@@ -7,18 +7,22 @@ from collections.abc import Callable, Generator, Iterator
 from types import FrameType
 from typing import Any
 
+from pscluster.common.errors import InputError
 from pscluster.worker.script.participant import Participant
+
+_LEAVING = ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
 
 
 def _is_breaking(frame: FrameType | None) -> bool:
     """Returns whether `frame` is dropping a loop's iterator by `break` or `return`, and not by an exception.
 
-    Those two do it with an instruction of their own. Generators in between, such as a progress bar's, are
+    Those two do it with an instruction of their own, and so does the end of a `zip` or `islice` around it.
+    Generators in between, such as a progress bar's, are
     passed over.
     """
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
         frame = frame.f_back
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in _LEAVING
 
 
 class ScriptBatches:
@@ -33,10 +37,15 @@ class ScriptBatches:
     ) -> None:
         """`leave` is called whenever the loop may be over, with whether an exception has ended it."""
         self._passes, self._participant, self._leave = passes, participant, leave
-        self._left = self._closed = False
+        self._left = self._closed = self._is_replaced = False
         participant.at_failure(self.close)
 
     def __next__(self) -> Any:
+        if self._is_replaced:
+            raise InputError(
+                "job.batches was called inside a loop over job.batches(), and one loop must end before the "
+                "next begins; to go over a validation set, use job.evaluate"
+            )
         if self._closed:
             raise StopIteration
         self._left = False
@@ -55,9 +64,9 @@ class ScriptBatches:
         except StopIteration:
             return
         except GeneratorExit:
-            loop, breaking = self._participant.loop, _is_breaking(sys._getframe().f_back)
-            if breaking or (loop and loop.between_steps):
-                self._note_leaving(raised=False)
+            breaking = _is_breaking(sys._getframe().f_back)
+            if breaking or (self._participant.loop and self._participant.loop.between_steps):
+                self._note_leaving(raised=not breaking)
             if breaking and not self._closed:
                 self._participant.leave_loop(for_good=False)
             raise
@@ -67,6 +76,13 @@ class ScriptBatches:
         self.close()
         if broke_off:
             self._participant.leave_loop(for_good=True)
+
+    def finish(self) -> None:
+        """The script goes on to another loop, so this one is over, though the script still holds it."""
+        if not self._closed and inspect.getgeneratorstate(self._passes) != inspect.GEN_CREATED:
+            self._note_leaving(raised=False)
+        self._left, self._is_replaced = True, not self._closed
+        self.close()
 
     def close(self) -> None:
         """Ends the loader's processes, and takes back a pass that has not become a step."""

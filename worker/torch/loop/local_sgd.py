@@ -9,10 +9,10 @@ import torch
 from pscluster.common.optim.update import Hyper
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
-from pscluster.worker.torch.data.loader import ScriptLoader
-from pscluster.worker.torch.learner import TorchLearner
-from pscluster.worker.torch.state.layout import ModelLayout
-from pscluster.worker.torch.state.loop_state import LoopState
+from pscluster.worker.torch.checks.agreement import Agreement
+from pscluster.worker.torch.loop.learner import TorchLearner
+from pscluster.worker.torch.state.training import Training
+from pscluster.worker.torch.update.pull import Puller
 from pscluster.worker.training.batch_split import Piece
 from pscluster.worker.training.local_sgd import Periods
 from pscluster.worker.training.loop import Contribution
@@ -27,22 +27,23 @@ class LocalTorchLearner(TorchLearner):
     """Within a period, the model has this worker's own values. A script may also edit them there."""
 
     computes_skipped_steps = False
+    receiver: Puller
 
     def __init__(
         self,
         participant: Participant,
-        layout: ModelLayout,
-        state: LoopState,
-        loader: ScriptLoader,
+        training: Training,
+        agreement: Agreement,
         tables: "ModelTables | None",
         *,
         overlap: bool,
     ) -> None:
-        super().__init__(participant, layout, state, loader, tables, overlap=False)
+        super().__init__(participant, training, agreement, tables, overlap=False)
         if overlap:
             log.warning("overlap=True does nothing in local mode, which sends once in a period")
         self._model = participant.model
-        plain_sgd = type(state.optimizer.inner) is torch.optim.SGD
+        self._layout, self._state, self._gradients = training.layout, training.state, training.gradients
+        plain_sgd = all(type(inner) is torch.optim.SGD for inner in self._state.optimizer.inners)
         self._periods = Periods(self._model, participant.sync, plain_sgd=plain_sgd)
         self._period_weight = 0.0
         self._stepped: set[int] = set()
@@ -53,12 +54,12 @@ class LocalTorchLearner(TorchLearner):
     def load(self, turn: Turn) -> None:
         super().load(turn)
         if self._periods.elastic and turn.step >= turn.view.last_step(self._model):
-            self.puller.load_parameters(turn)  # The trained model is the centre.
+            self.receiver.load_parameters(turn)  # The trained model is the centre.
 
     def open(self, turn: Turn, pieces: Sequence[Piece]) -> None:
         super().open(turn, pieces)
         if not self._periods.begin(turn) and self._periods.elastic:
-            self.puller.load_parameters(turn)
+            self.receiver.load_parameters(turn)
         if self._periods.resets or turn.skipped:  # What was not finite may have reached the optimiser.
             self._state.optimizer.reset()
         self._period_weight, self._stepped = 0.0, set()
@@ -69,16 +70,18 @@ class LocalTorchLearner(TorchLearner):
 
     def step_locally(self, piece: Piece) -> None:
         self._period_weight += self._gradients.held_weight + self._pass_weight
+        self.watch.verdict()
         if not self._pass_weight:
             self._gradients.clear()
         grads = self._gradients.complete(self._layout.optimized, self._pass_weight)
         self._stepped.update(grads)
-        self._state.step_optimizer(bool(grads), self._state.clip_norm, self._closure)
+        self._state.step_optimizer(bool(grads), self._state.clip_norm, self._update)
         self._gradients.reset()
+        self._passes_done = 0
 
     def send(self, turn: Turn) -> Contribution:
         assert self._pusher is not None, "local mode always has servers"
-        periods, params, base = self._periods, self._layout.params, self.puller.version(turn)
+        periods, params, base = self._periods, self._layout.params, self.receiver.version(turn)
         self._state.advance_to(self._model.after(turn.step))
         edited = {index for index, count in enumerate(self._edit_counts) if params[index]._version != count}
         moved = [
@@ -104,3 +107,6 @@ class LocalTorchLearner(TorchLearner):
     @property
     def _sends_after_pass(self) -> bool:
         return False
+
+    def _is_partial(self, turn: Turn) -> bool:
+        return not self._pass.is_last or bool(self._passes_done)

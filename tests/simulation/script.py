@@ -1,0 +1,127 @@
+"""A fake trainer whose worker has state: it may run the optimiser, unfreeze tensors and loop again."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from pscluster.common.model.plan import GRAIN
+from pscluster.common.model.tensors import TensorSpec
+from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.download import FROZEN
+from pscluster.common.protocol.messages import COORDINATOR, Send
+from pscluster.common.stored.checkpoint_format import SCRIPT_STATE
+from pscluster.worker.protocol import events as e
+from pscluster.worker.protocol.heartbeat import BeatNow
+from pscluster.worker.runtime.local_shard import Holder, host_holder
+from pscluster.worker.runtime.own_state import Snapshot
+from tests.simulation.oracle import DAMPENING, MOMENTUM, RATE, Violation
+from tests.simulation.state import BytesFile, State, check_state, frozen_bytes
+from tests.simulation.trainer import Trainer
+
+
+class MeanHolder(Holder):
+    """For a lone worker that runs the optimiser: the "mean" is its own gradient."""
+
+    def __init__(self, member_id, model, plan):
+        super().__init__(member_id, plan)
+        self.weights = self.gradient = np.zeros(plan.size, np.float32)
+
+    def _apply(self, hyper, absent):
+        return bool(absent or np.isfinite(self.gradient).all())
+
+    def _load(self, chunk, counts, arrays):
+        raise Violation("copy", "a worker that runs the optimiser was given chunks")
+
+    def _export(self, with_state):
+        raise Violation("copy", "a worker that runs the optimiser was asked for chunks")
+
+
+class ScriptTrainer(Trainer):
+    def __init__(self, process):
+        schedule, model = process.world.schedule, process.world.oracle.model
+        self._schedule, self._averages = schedule, model.updates_on_workers
+        self._digest = {"": "", "same": "base", "other": process.id}[schedule.frozen]
+        self._frozen = BytesFile(frozen_bytes(self._digest)) if self._digest else None
+        self._state = None
+        self._has_drifted = False
+        declared = replace(model, steps=schedule.planned_steps or model.steps)
+        super().__init__(process, declared, MeanHolder if self._averages else host_holder, self)
+        if self._averages:
+            self._hyper, self._mirror = ((),), None
+
+    def joined(self, ready):
+        return e.Joined(replace(ready, frozen=self._digest), bool(self._mirror), self._frozen)
+
+    def is_in(self, view):
+        return self._turn is not None and self._turn.view.number == view.number
+
+    def snapshot(self, *, with_state):
+        return Snapshot(self._state.files(), b"")
+
+    def _report(self, message):
+        self._post(BeatNow())
+        self._post(e.Report([Send(COORDINATOR, message)]))
+
+    def _begin(self, turn):
+        """What a script does between its last step and its next pass."""
+        (how, files), oracle = turn.handover, self._oracle
+        self._world.seen[f"state {how}"] += 1
+        if FROZEN in files:
+            if files[FROZEN] != frozen_bytes(turn.view.frozen):
+                raise Violation("weights", f"{self._process.id} was given other frozen tensors")
+            self._digest = turn.view.frozen
+            self._frozen.__init__(bytes(files[FROZEN]))
+            self._post(e.Redeclared(self._digest))
+            self._world.seen["frozen fetched"] += 1
+        if self._digest != turn.view.frozen:
+            raise Violation("weights", f"{self._process.id} computes with other frozen tensors")
+        if how == "stepped":
+            self._state = self._stepped(turn)
+        if SCRIPT_STATE in files:
+            self._state = State.read(files)
+        elif how == "initial":
+            values = np.stack([oracle.initial, 0 * oracle.initial]) if self._averages else None
+            self._state = State((), values)
+        if self._world.is_newest(turn.view):
+            stamp = oracle.stamp(turn.view.number, turn.step)
+            check_state(oracle, stamp, self._state, "weights")
+        self._turns.own.lend()
+
+    def _stepped(self, turn):
+        step, (batches, values) = turn.step - 1, self._state
+        if self._averages and step not in turn.view.skipped:
+            mean = turn.weights if turn.view.solo else self.memory.read(turn.step)
+            mean, first = mean[: values.shape[1]], set(batches) <= set(turn.view.skipped)
+            momentum = mean if first else MOMENTUM * values[1] + (1 - DAMPENING) * mean
+            values = np.stack([values[0] - RATE * momentum, momentum])
+        return State((*batches, step), values)
+
+    def _read_weights(self, turn):
+        return self._state.values[0] if self._averages else super()._read_weights(turn)
+
+    def _compute(self, turn):
+        view, step, schedule = turn.view, turn.step, self._schedule
+        number, last = view.number, view.last_step(self._model)
+        if step == self._oracle.model.steps and step != last:
+            self._report(m.Quit(number, step))
+        elif step == last < self._oracle.model.steps:
+            self._report(m.Extend(number))
+            self._world.seen["extended"] += 1
+        elif schedule.thaw_step and schedule.thaw_step <= step < last and not (view.tensors or view.solo):
+            self._report(m.Thaw(number, (*self._model.tensors, TensorSpec("thawed", (GRAIN,)))))
+            self._world.seen["thawed"] += 1
+        else:
+            if (
+                step == schedule.drift_step > 0
+                and not self._has_drifted
+                and view.workers[0].member.id != self._process.id
+            ):
+                self._has_drifted = self._turns.own.drifted = True
+                self._report(m.Drifted(number))
+                self._world.seen["drifted"] += 1
+            return super()._compute(turn)
+        self._next_turn()
+
+    def _push(self, turn, gradient, weight, chunks):
+        if weight:
+            gradient = np.pad(gradient, (0, self._turns.plan.size - len(gradient)))
+        super()._push(turn, gradient, weight, chunks)

@@ -1,0 +1,172 @@
+"""Watches what happens between a script's backward and its `job.step()`.
+
+One process would have the whole batch's gradient there, and a worker has only a part. So calls that clip are
+put off until the mean is here, and any other edit of a gradient is refused.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from pscluster.common.errors import InputError
+from pscluster.worker.torch.checks.loss import kind_of
+from pscluster.worker.torch.state.layout import norms
+from pscluster.worker.torch.state.training import Training
+
+_CLIPS = ("clip_grad_norm_", "clip_grad_value_")
+
+
+class BackwardWatch:
+    """Stands between the script and a few of PyTorch's functions while a loop runs. The learner calls it."""
+
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._is_partial = False
+        """Whether a pass is open that has only a part of its batch."""
+        self._parts = 1.0
+        self._depth = 0
+        self._after_backward: tuple[list[int], Tensor] | None = None
+        self._count: tuple[Tensor, Any] | None = None
+        self._verdicts: list[tuple[list[int], Tensor]] = []
+        self.is_sum = False
+        self.clips: list[Callable[[], object]] = []
+        self.before_backward: Callable[[], None] | None = None
+        """If set, it is called once the loss has been looked at."""
+        self._holders: dict[str, list[Any]] = {}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """A script may have imported a function under its own name, so each module that has it gets ours."""
+        swaps: list[Any] = [(torch.autograd, "backward", torch.autograd.backward, self._backward)]
+        for name in _CLIPS if self._training.on_workers else ():
+            plain = getattr(torch.nn.utils, name)
+            if name not in self._holders:
+                modules = [own for own in list(sys.modules.values()) if type(own) is type(sys)]
+                self._holders[name] = [own for own in modules if vars(own).get(name) is plain]
+            swaps += [(module, name, plain, self._clip) for module in self._holders[name]]
+        swaps = [
+            (module, name, plain, functools.wraps(plain)(functools.partial(own, plain)))
+            for module, name, plain, own in swaps
+        ]
+        for module, name, _, ours in swaps:
+            setattr(module, name, ours)
+        hook = register_optimizer_step_pre_hook(self._check_optimizer)
+        try:
+            yield
+        finally:
+            self._is_partial = False
+            hook.remove()
+            for module, name, plain, ours in swaps:
+                if (
+                    getattr(module, name) is ours
+                ):  # Otherwise another has wrapped ours, which now passes all on.
+                    setattr(module, name, plain)
+
+    def open_pass(self, *, is_partial: bool, parts: float) -> None:
+        """`parts` is how many times the pass's samples go into the batch."""
+        self._is_partial, self._parts = is_partial, parts
+        self._count, self.is_sum, self.clips = None, False, []
+
+    def close(self) -> None:
+        """The step's passes are over, so PyTorch's functions do what they always do."""
+        self._is_partial, self._after_backward = False, None
+
+    def reopen(self, *, is_partial: bool) -> None:
+        """A step has ended, and another optimiser may take its turn on the same pass."""
+        self.open_pass(is_partial=is_partial, parts=self._parts)
+
+    def count(self) -> float | None:
+        """Returns what the pass's cross-entropy was the mean over, if it had one."""
+        if self._count is None:
+            return None
+        count, event = self._count
+        if event:
+            event.synchronize()
+        return float(count)
+
+    def end_pass(self) -> None:
+        """Compares the gradients with what backward left, on the device. `verdict` reads the result."""
+        if self._after_backward is None:
+            return
+        (indices, before), state = self._after_backward, self._training.state
+        params = self._training.layout.params
+        kept = [place for place, index in enumerate(indices) if params[index].grad is not None]
+        if len(kept) < len(indices):
+            indices, before = [indices[place] for place in kept], before[kept]
+        if indices:
+            now, tolerance = self._norms(indices), 0.0
+            if state.scaler and state.unscaled():
+                before, tolerance = before / state.scaler.get_scale(), 1e-3
+            self._verdicts.append((indices, (now - before).abs() > tolerance * before))
+
+    def forget_pass(self) -> None:
+        self._after_backward = None
+
+    def verdict(self) -> None:
+        verdicts, self._verdicts = self._verdicts, []
+        for indices, edited in verdicts:
+            if edited.any():
+                name = self._training.layout.specs[indices[int(edited.int().argmax())]].name
+                cure = "make other edits in a function that you give to optimizer.register_step_pre_hook"
+                if not self._training.on_workers:
+                    cure = "scale or mask a gradient with param.register_hook"
+                raise InputError(
+                    f"the gradient of {name} was edited after backward(), when it was of only a part of the "
+                    f"batch. Clip with join(..., clip_norm=...), and {cure}"
+                )
+
+    def _norms(self, indices: list[int]) -> Tensor:
+        grads: list[Any] = [self._training.layout.params[index].grad for index in indices]
+        return norms([grad._values() if grad.is_sparse else grad for grad in grads])
+
+    def _backward(self, plain: Callable[..., None], tensors: Any, *args: Any, **options: Any) -> None:
+        if not self._is_partial or self._depth:  # Reentrant checkpointing calls it from within.
+            return plain(tensors, *args, **options)
+        kind = kind_of(tensors, scaled=self._training.state.scaler is not None)
+        if kind.divisor is not None and self._count is None:
+            count = kind.divisor.to("cpu", non_blocking=True)
+            self._count = count, torch.cuda.current_stream().record_event() if kind.divisor.is_cuda else None
+        if kind.is_sum:  # The mean of the passes' gradients is then the sum over the whole batch.
+            tensors, self.is_sum = tensors * self._parts, True
+        if self.before_backward:
+            self.before_backward()
+        self._depth += 1
+        try:
+            plain(tensors, *args, **options)
+        finally:
+            self._depth -= 1
+        indices = [i for i, param in enumerate(self._training.layout.params) if param.grad is not None]
+        self._after_backward = (indices, self._norms(indices)) if indices else None
+        return None
+
+    def _clip(self, plain: Callable[..., Any], parameters: Any, *args: Any, **options: Any) -> Any:
+        """The script gets the norm of this worker's part, since the whole batch's does not exist yet."""
+        if not self._is_partial:
+            return plain(parameters, *args, **options)
+        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        exchanged = {id(param) for param in self._training.layout.params}
+        params = [param for param in params if id(param) in exchanged]
+        self.clips.append(functools.partial(plain, params, *args, **options))
+        grads = [param.grad for param in params if param.grad is not None and not param.grad.is_sparse]
+        if plain.__name__ != "clip_grad_norm_":
+            return None
+        return norms(grads).norm() if grads else torch.tensor(0.0)
+
+    def _check_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not self._is_partial or any(optimizer is own for own in self._training.state.optimizer.inners):
+            return
+        if any(
+            isinstance(param, nn.Parameter) for group in optimizer.param_groups for param in group["params"]
+        ):
+            raise InputError(
+                f"the loop steps a {type(optimizer).__name__} that the job does not know, so each worker "
+                "would train its own copy on its own samples. Pass join() every network in one "
+                "nn.ModuleDict and the optimisers as a list, and call job.step(optimizer=...) in place of "
+                "each optimizer.step()"
+            )

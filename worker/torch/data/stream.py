@@ -1,0 +1,152 @@
+"""A stream of samples. Every worker reads all of it, in one order, and keeps its share of each batch."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+
+from pscluster.common.errors import InputError
+from pscluster.common.model.tensors import ENDLESS
+from pscluster.common.spec.job import TrainSpec
+from pscluster.worker.runtime.session import Turn
+from pscluster.worker.script.participant import Participant
+from pscluster.worker.torch.checks.agreement import are_close
+from pscluster.worker.torch.data.checksums import sample_sums
+from pscluster.worker.torch.data.generators import set_aside, shared_generators
+from pscluster.worker.torch.data.loader import Pass, PassReader
+from pscluster.worker.torch.data.loops import DataLoop
+from pscluster.worker.torch.data.samples import usable
+from pscluster.worker.torch.state.plain import from_plain, to_plain
+from pscluster.worker.torch.state.script_state import has_state
+from pscluster.worker.training.batch_split import Piece
+from pscluster.worker.training.sample_order import derive
+
+
+class StreamLoop(DataLoop):
+    """Owns the stream's iterator, and the one batch that has been read from it.
+
+    It reads each batch under global generators that are seeded for that batch. To reach a later batch it uses
+    the stream's `state_dict`, if there is one and that gives the same samples; otherwise it reads up to
+    there.
+    """
+
+    def __init__(self, stream: Any, train: TrainSpec, options: dict[str, Any], *, drop_last: bool) -> None:
+        if (train.epochs or 1) > 1:
+            raise InputError("a stream has no epochs; call job.batches once for each pass over it")
+        super().__init__(train, ENDLESS if train.steps is None else train.steps, ENDLESS)
+        self._stream, self._drop_last, self._sources = stream, drop_last, shared_generators()
+        self._options = {key: own for key, own in options.items() if key not in ("collate_fn", "pin_memory")}
+        self._has_state = has_state(stream) and not options.get("num_workers")
+        self._batches: Iterator[list[Any]] | None = None
+        self._number, self.present = -1, list[Any]()
+        """The number of the batch that has been read last, and its samples."""
+        self._state_before: Any = None
+
+    def count(self, batch: int) -> int:
+        number = batch - self.first
+        if number >= self.length:
+            return 0
+        if number < self._number:
+            if isinstance(self._stream, Iterator):
+                raise InputError(
+                    "the job has gone back, and an iterator cannot be read again; make it an IterableDataset"
+                )
+            self._batches, self._number = None, -1
+        while self._number < number and (self.present or self._number < 0):
+            self._read(self._stream)
+        return len(self.present) if self._number == number else 0
+
+    def checksum(self, batch: int) -> list[Any]:
+        return [
+            *sample_sums(self.present[:1])[:4],
+            *sample_sums(self.present[-1:])[:4],
+            (len(self.present), 0),
+        ]
+
+    @property
+    def consumed(self) -> int:
+        return self._number + 1
+
+    def pass_over(self, consumed: int) -> None:
+        if isinstance(self._stream, Iterator) and consumed:  # The next loop goes on where this one has ended.
+            self.count(self.first + consumed - 1)
+
+    def position(self, batch: int, tensors: dict[str, Tensor]) -> Any:
+        if self._number != batch - self.first or not self.present:
+            return None
+        try:
+            state = to_plain(self._state_before, "pscluster.stream", tensors)
+        except InputError:
+            state = None
+        return {"state": state, "checksum": self.checksum(batch)}
+
+    def seek(self, batch: int, position: Any, tensors: dict[str, Tensor]) -> None:
+        number = batch - self.first
+        if position is None or 0 <= self._number <= number:
+            return
+        if position["state"] is not None and self._has_state and number:
+            # A stream of Hugging Face's begins at a loaded state in every later pass too, so a copy gets it.
+            is_reused = type(self._stream).__module__.startswith("datasets.")
+            stream = copy.copy(self._stream) if is_reused else self._stream
+            start = copy.deepcopy(stream.state_dict())
+            stream.load_state_dict(from_plain(position["state"], tensors))
+            self._batches, self._number = None, number - 1
+            self._read(stream)
+            if are_close(self.checksum(batch), position["checksum"]):
+                return
+            stream.load_state_dict(start)  # That state leaves something out, such as a shuffle's buffer.
+            self._batches, self._number = None, -1
+        if not (self.count(batch) and are_close(self.checksum(batch), position["checksum"])):
+            raise InputError(
+                f"batch {number} of the stream is not the one that the job has had. It must give the same "
+                "samples in the same order each time: seed its generators, and sort its lists of files"
+            )
+
+    def close(self) -> None:
+        self._batches = None
+
+    def _read(self, stream: Any) -> None:
+        self._number += 1
+        with set_aside(self._sources, derive(derive(self.train.seed, 4), self.first + self._number)):
+            self._batches = self._batches or self._open(stream)
+            self._state_before = copy.deepcopy(stream.state_dict()) if self._has_state else None
+            self.present = next(self._batches, [])
+        if self._drop_last and len(self.present) < self.train.batch:
+            self.present = []
+
+    def _open(self, stream: Any) -> Iterator[list[Any]]:
+        size = self.train.batch
+        if self._options.get("num_workers"):  # The order is then the one that those processes give.
+            return iter(DataLoader(stream, size, collate_fn=list, drop_last=self._drop_last, **self._options))
+        samples = iter(stream)
+        return iter(lambda: list(itertools.islice(samples, size)), [])
+
+
+class StreamReader(PassReader):
+    def __init__(
+        self,
+        participant: Participant,
+        loop: StreamLoop,
+        micro_batch: int | None,
+        stride: int,
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(participant, micro_batch, stride)
+        self._loop, self._collate = loop, options.get("collate_fn") or default_collate
+        self._has_row_per_sample = False if options.get("collate_fn") else None
+        self._pins = bool(options.get("pin_memory")) and torch.cuda.is_available()
+        self._sources = shared_generators()
+
+    def read(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[Pass]:
+        for piece in pieces:
+            self._loop.count(piece.batch)
+            for part in self._passes(turn, piece):
+                samples = self._loop.present[part.positions.start : part.positions.stop]
+                with set_aside(self._sources, derive(derive(self._loop.train.seed, 2), self._position(part))):
+                    batch = self._collate(samples)
+                batch = torch.utils.data._utils.pin_memory.pin_memory(batch) if self._pins else batch
+                yield self._pass(part, piece, batch, usable(samples, len(samples)))

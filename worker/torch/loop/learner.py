@@ -1,0 +1,274 @@
+"""A PyTorch model as the step loop sees it: it sums the passes of a step, and hands the result over."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pscluster.common.errors import InputError
+from pscluster.common.model.plan import Plan
+from pscluster.common.model.tensors import Model, TensorSpec
+from pscluster.common.optim.update import Hyper
+from pscluster.common.protocol.download import FROZEN
+from pscluster.worker.runtime.session import Session, Turn
+from pscluster.worker.runtime.step_stats import Loss
+from pscluster.worker.script.participant import Participant
+from pscluster.worker.torch.checks.agreement import Agreement
+from pscluster.worker.torch.checks.backward import BackwardWatch
+from pscluster.worker.torch.data.loader import Pass, PassReader
+from pscluster.worker.torch.state.layout import ModelLayout
+from pscluster.worker.torch.state.optimizer import Update
+from pscluster.worker.torch.state.training import Training
+from pscluster.worker.torch.update.local_shard import TorchShard
+from pscluster.worker.torch.update.mean import MeanPusher
+from pscluster.worker.torch.update.pull import Puller, Receiver, undone_edit
+from pscluster.worker.torch.update.push import LEAST_WEIGHT, Pusher
+from pscluster.worker.torch.update.site import UpdateSite
+from pscluster.worker.training.batch_split import Piece
+from pscluster.worker.training.loop import Contribution, Learner
+from pscluster.worker.training.sample_order import derive
+
+if TYPE_CHECKING:
+    from pscluster.worker.torch.tables import ModelTables
+
+
+class TorchLearner(Learner):
+    """Owns the gradient and the losses of the present step. `ScriptLoop` reports each pass to it."""
+
+    computes_skipped_steps = True
+    """A gradient scaler must lower its scale in step with the other workers', which needs a push."""
+
+    site: UpdateSite
+    """Where the present turn's update runs. There is none before the first turn."""
+    reader: PassReader
+    """`read_from` sets this for each of the script's loops."""
+    _pass: Pass
+
+    def __init__(
+        self,
+        participant: Participant,
+        training: Training,
+        agreement: Agreement,
+        tables: "ModelTables | None",
+        *,
+        overlap: bool,
+    ) -> None:
+        self._participant, self._training, self._agreement = participant, training, agreement
+        self._tables, self._overlap, layout = tables, overlap, training.layout
+        self.receiver = (
+            Receiver(layout.device, participant.sync)
+            if training.on_workers
+            else Puller(layout, training.state, participant.sync)
+        )
+        self.watch = BackwardWatch(training)
+        self._pusher: Pusher | None = None
+        self._pushed_layout: ModelLayout | None = None
+        self._view_tensors = participant.model.tensors
+        self._shard: TorchShard | None = None
+        self._passes: Iterator[Pass] = iter(())
+        self._samples = self._passes_done = 0
+        self._losses: list[tuple[Any, float]] = []
+        self._pass_weight, self._is_weighed = 0.0, False
+        self._update, self._has_sums = Update(), False
+
+    def make_shard(self, member_id: str, model: Model, plan: Plan) -> TorchShard:
+        """The session calls this if the worker comes to train alone."""
+        kind = self._tables.shard_type if self._tables else TorchShard
+        self._shard = kind(member_id, model, plan, self._training, bool(self._participant.spec))
+        return self._shard
+
+    def read_from(self, reader: PassReader) -> None:
+        self.reader = reader
+
+    # What the step loop calls.
+
+    def load(self, turn: Turn) -> None:
+        training, session = self._training, self._participant.session
+        if FROZEN in turn.handover.files and isinstance(session, Session):
+            training.frozen.adopt(turn.handover.files[FROZEN], turn.view.frozen)
+            session.adopt_frozen(turn.view.frozen)
+        if turn.view.tensors and turn.view.tensors != self._view_tensors:
+            self._view_tensors = turn.view.tensors
+            training.lay_out(turn.view.tensors)
+        self.choose_site(turn)
+        session.tear()
+        self.site.load(turn)
+        if turn.handover.how != "fetched":  # Otherwise the state is whole only once it has been restored.
+            session.mend()
+        training.gradients.reset()
+
+    def choose_site(self, turn: Turn) -> None:
+        """A pusher belongs to one layout, so there is a new one after a phase begins or tensors are
+        unfrozen."""
+        session, training = self._participant.session, self._training
+        if not turn.view.solo and self._pushed_layout is not training.layout:
+            assert isinstance(session, Session)
+            kind, self._pushed_layout = MeanPusher if training.on_workers else Pusher, training.layout
+            self._pusher = kind(session, training, self.receiver, self._agreement, overlap=self._overlap)
+        site = self._shard if turn.view.solo else self._pusher
+        assert site is not None
+        self.site = site
+
+    def grow(self, tensors: Sequence[TensorSpec]) -> None:
+        """A lone worker's script has unfrozen tensors.
+
+        There are no buffers to change, so no view need say so.
+        """
+        earlier = self._training.buffers
+        self._training.lay_out(tensors)
+        self._training.buffers.take_over(earlier)
+
+    def note_restore(self) -> None:
+        """The model's values have been replaced, which must not be taken for an edit by the script."""
+        self.site.note_restore()
+        self._agreement.start_anew()
+
+    def open(self, turn: Turn, pieces: Sequence[Piece]) -> None:
+        self._passes, self._samples, self._losses = self.reader.read(turn, pieces), 0, []
+        self._pass_weight, self._passes_done = 0.0, 0
+
+    def idle_options(self, turn: Turn) -> Hyper:
+        return self._training.state.optimizer.hyper()
+
+    def send(self, turn: Turn) -> Contribution:
+        weight = self._training.gradients.held_weight + self._pass_weight
+        if self._tables:
+            self._tables.push(turn, self._training.state.scaler)
+        hyper = self.site.send(self._pass_weight, self._update, self.watch.verdict)
+        return self._contribution(turn, hyper, weight)
+
+    # What `ScriptLoop` calls.
+
+    def next_pass(self, turn: Turn) -> Any:
+        """Begins the step's next micro-batch, and returns its samples."""
+        self._pass = own = next(self._passes)
+        self._training.gradients.clear()
+        model, samples = self._participant.model, len(own.piece.positions)
+        if model.pieces:
+            key = derive(derive(model.seed, 3), own.piece.batch)
+            random.seed(key)
+            torch.manual_seed(key := derive(key, own.piece.positions.start))
+            np.random.seed(key >> 32)
+        self._participant.pass_samples = 0 if model.pieces else samples
+        whole = self._participant.order.count(own.piece.batch)
+        self.watch.open_pass(is_partial=self._is_partial(turn), parts=whole / samples)
+        self.open_pass(turn)
+        return own.batch
+
+    def open_pass(self, turn: Turn) -> None:
+        """Also comes when a further optimiser takes its turn on the pass that the last step has had."""
+        self._pass_weight, self._is_weighed = float(self._pass.samples * self._pass.piece.counts), False
+        if not self._passes_done and (self.site.can_take_back or self._participant.model.pieces):
+            self._training.buffers.keep()
+        if self._sends_after_pass:
+            self.site.open_last_pass(turn, self._pass_weight)
+        self.watch.before_backward = self._weigh_by_loss if self._overlap else None
+
+    @property
+    def has_one_pass(self) -> bool:
+        return self._pass.is_last and self._passes_done <= 1
+
+    def weigh(self, weight: float) -> None:
+        self._pass_weight, self._is_weighed = weight * self._pass.piece.counts, True
+        if self._sends_after_pass:
+            self.site.weigh(self._pass_weight)
+
+    def end_pass(self, turn: Turn, loss: Any, weight: float | None, update: Update) -> bool:
+        """Returns whether this pass was the step's last. An InputError leaves the pass open."""
+        training, own, watch = self._training, self._pass, self.watch
+        weight = self._settle_weight(weight)
+        if self._sends_after_pass:
+            self.site.check_last_pass(turn, weight)
+        if not own.is_last and training.state.unscaled():
+            raise InputError("job.step() unscales the gradients; remove scaler.unscale_()")
+        if not training.on_workers and self._participant.spec and (edited := training.frozen.edited()):
+            raise undone_edit(next(iter(edited)))
+        watch.end_pass()
+        self._pass_weight, self._update = weight, update._replace(clips=watch.clips)
+        self._samples += len(own.piece.positions) * own.piece.counts
+        self._passes_done += 1
+        training.state.note_modes()
+        if weight > LEAST_WEIGHT and loss is not None:
+            loss = loss.detach() if isinstance(loss, Tensor) else float(loss)
+            whole = self._participant.order.count(own.piece.batch)
+            self._losses.append((loss * (whole / len(own.piece.positions)) if watch.is_sum else loss, weight))
+        if self._tables:
+            self._tables.end_pass(weight)
+        if self._participant.model.pieces > 1:
+            training.buffers.end_piece(weight, last=own.is_last)
+        if not own.is_last:
+            training.gradients.set_aside(weight)
+        return own.is_last
+
+    def catch_up(self, steps_done: int) -> None:
+        """Does nothing here, since each step brings a new version, and that holds the scheduler's state."""
+
+    @property
+    def _sends_after_pass(self) -> bool:
+        return self._pass.is_last
+
+    def _is_partial(self, turn: Turn) -> bool:
+        """Whether the update will see more than this pass's gradient."""
+        return not (turn.view.solo and self._pass.is_last and not self._passes_done)
+
+    def _weigh_by_loss(self) -> None:
+        """With overlap, the weight leaves with the first gradient."""
+        if not self._is_weighed:
+            self._pass_weight = self._weight_of_loss()
+            if self._sends_after_pass:
+                self.site.weigh(self._pass_weight)
+
+    def _weight_of_loss(self) -> float:
+        """Without a word from the script, the loss is the mean over its targets, or else over the samples."""
+        piece = self._pass.piece
+        count = len(piece.positions) if self.watch.is_sum else self.watch.count()
+        return float(self._pass.samples if count is None else count) * piece.counts
+
+    def _settle_weight(self, given: float | None) -> float:
+        """Returns the pass's weight.
+
+        If it had nothing to learn from, its gradient becomes what it should be.
+        """
+        piece, watch, gradients = self._pass.piece, self.watch, self._training.gradients
+        self._has_sums = self._has_sums or watch.is_sum
+        if watch.is_sum and (given or self._is_weighed):
+            raise InputError(
+                "the loss is a sum, so it needs no weight; remove weight=, or divide the loss by it"
+            )
+        if given is not None or self._is_weighed:
+            weight = self._pass_weight if given is None else given * piece.counts
+        else:
+            weight = self._weight_of_loss()
+        if weight:
+            self._check_backward()
+        elif self._has_sums and not watch.is_sum:  # It adds nothing to the sum, but is a part of the batch.
+            gradients.clear()
+            return float(len(piece.positions) * piece.counts)
+        elif piece.counts and given is None and not self._is_weighed and watch.count() == 0:
+            watch.forget_pass()  # All targets are ignored. One process would step all the same, on zeros.
+            gradients.zero()
+            return LEAST_WEIGHT
+        return weight
+
+    def _check_backward(self) -> None:
+        if all(param.grad is None for param in reversed(self._training.layout.params)):
+            raise InputError(
+                "no parameter has a gradient; call loss.backward() before job.step(), with no zero_grad() "
+                "between them. To leave a batch out, call job.step(weight=0)"
+            )
+        self._training.state.check_scaled()
+
+    def _contribution(self, turn: Turn, hyper: Hyper, weight: float) -> Contribution:
+        if turn.skipped:
+            return Contribution(self._samples, None, hyper, range(len(self._training.layout.specs)), weight)
+        if not (self._losses and self._participant.spec):
+            return Contribution(self._samples, None, hyper, (), weight)
+        weight = sum(part for _, part in self._losses)
+        mean = self._losses[0][0]
+        if len(self._losses) > 1:
+            mean = sum(value * (part / weight) for value, part in self._losses)
+        loss: Loss = self.site.read_loss(mean) if isinstance(mean, Tensor) else mean
+        return Contribution(self._samples, loss, hyper, (), weight)

@@ -1,0 +1,41 @@
+"""Notes of the script's state at one moment, by which a loop's body is taken back when it must run again."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from pscluster.worker.torch.state.loop_state import set_options
+from pscluster.worker.torch.state.training import Training
+
+
+class Mark:
+    """Has what is cheap to copy in every step: the groups' options, `job.state`, and objects without
+    tensors."""
+
+    def __init__(self, training: Training, *, with_values: bool = True) -> None:
+        self._training, script = training, training.script
+        self._groups = [(inner, list(inner.param_groups)) for inner in training.state.optimizer.inners]
+        self._options = [_options(group) for _, groups in self._groups for group in groups]
+        self._values = copy.deepcopy(script.values) if with_values else None
+        self._tensors: dict[str, Tensor] = {}
+        self._objects = script.export(self._tensors, only=script.without_tensors())
+        self._loop = b"" if training.on_workers else training.state.dump()
+        """With servers, a push steps the scheduler, and their version undoes changes between two steps."""
+
+    def restore(self) -> None:
+        training = self._training
+        for inner, groups in self._groups:
+            inner.param_groups[:] = groups
+        for group, options in zip(training.state.optimizer.groups, self._options, strict=True):
+            set_options(group, options)
+        if self._loop and self._loop != training.state.dump():
+            training.state.load(self._loop, None)
+        training.script.load(self._objects, self._tensors, training.layout.device)
+        if self._values is not None:
+            training.script.set_values(self._values)
+
+
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    rate = group.get("lr")
+    return group | {"lr": rate.clone()} if isinstance(rate, Tensor) else dict(group)

@@ -1,0 +1,186 @@
+"""The script's own state: the objects given as `state=`, others like them, and the dict `job.state`."""
+
+import copy
+import json
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+import pscluster
+from pscluster.common.errors import InputError
+from pscluster.worker.torch.state.files import digests
+from pscluster.worker.torch.state.plain import from_plain, to_plain
+
+_OWN_CODE = tuple({str(Path(pscluster.__file__).parent / "worker"), str(Path(__file__).resolve().parents[2])})
+
+
+def has_state(thing: Any) -> bool:
+    return all(callable(getattr(type(thing), name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def script_variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+    """Yields the variables of the script's functions that have led here, and the attributes of a `self`."""
+    while frame and not frame.f_code.co_filename.startswith(_OWN_CODE):
+        variables = dict(frame.f_locals)
+        if frame.f_locals is not frame.f_globals and sys.version_info < (3, 13) and not sys.gettrace():
+            frame.f_locals.clear()  # That is a copy, which would keep the last batch's tensors alive.
+        yield from variables.items()
+        attributes = getattr(variables.get("self"), "__dict__", {})
+        yield from ((f"self.{name}", value) for name, value in attributes.items())
+        frame = frame.f_back
+
+
+def script_lines(frame: FrameType | None) -> list[int]:
+    """Returns the numbers of the script's lines that have led here."""
+    lines = []
+    while frame and not frame.f_code.co_filename.startswith(_OWN_CODE):
+        lines.append(frame.f_lineno)
+        frame = frame.f_back
+    return lines
+
+
+class _Kept:
+    """One object with a `state_dict`. The tensors that it shares with the model are the model's affair."""
+
+    def __init__(self, name: str, thing: Any, of_model: Collection[int], given: bool) -> None:
+        self.name, self.thing, self._of_model, self.given = name, thing, of_model, given
+        values, tensors = self.export()
+        self._tensors = list(tensors.values())
+        self._first = digests(self._tensors) if not given else []
+        self.start = json.dumps(values)
+        self.values = sum(tensor.numel() for tensor in self._tensors)
+
+    def export(self) -> tuple[Any, dict[str, Tensor]]:
+        state = self.thing.state_dict()
+        if isinstance(self.thing, nn.Module):
+            shared = [k for k, v in state.items() if type(v) is Tensor and v.data_ptr() in self._of_model]
+            state = {key: value for key, value in state.items() if key not in shared}
+        tensors: dict[str, Tensor] = {}
+        return to_plain(state, self.name, tensors), tensors
+
+    def load(self, values: Any, tensors: Mapping[str, Tensor], device: Any) -> None:
+        if isinstance(self.thing, nn.Module):
+            state = self.thing.state_dict()
+            state.update(from_plain(values, tensors))
+            self.thing.load_state_dict(state)
+        else:
+            self.thing.load_state_dict(from_plain(values, tensors, device))
+
+    def is_constant(self, tensors: Mapping[str, Tensor]) -> bool:
+        """A module that the script never changes, such as a teacher or an encoder, need not be stored."""
+        return (
+            isinstance(self.thing, nn.Module) and not self.given and digests(tensors.values()) == self._first
+        )
+
+    def fingerprint(self) -> object:
+        """Changes whenever the object does, unless that is done through `.data`. It reads no tensor."""
+        if isinstance(self.thing, nn.Module):
+            return sum(tensor._version for tensor in self._tensors)
+        values, tensors = self.export()
+        return values, [(tensor.data_ptr(), tensor._version) for tensor in tensors.values()]
+
+
+class ScriptState:
+    """Owns all of the script's state that is not the model's or the optimiser's.
+
+    Objects that were not given are found among the script's variables, so that a running average which the
+    script has not thought of passing is not lost in silence.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.values: dict[str, Any] = {}
+        """What the script sees as `job.state`."""
+        self._model = model
+        self._kept: dict[str, _Kept] = {}
+
+    @property
+    def things(self) -> list[Any]:
+        return [own.thing for own in self._kept.values()]
+
+    def give(self, things: Mapping[str, Any]) -> None:
+        if not isinstance(things, Mapping) or not all(isinstance(name, str) for name in things):
+            raise InputError("state= takes a dict of names and objects, such as state={'ema': ema}")
+        for name, thing in things.items():
+            if not has_state(thing):
+                raise InputError(
+                    f"state[{name!r}] is a {type(thing).__name__}, which has no state_dict and "
+                    "load_state_dict; keep numbers and other plain values in job.state"
+                )
+            self._kept[name] = _Kept(name, thing, self._addresses(), given=True)
+
+    def discover(self, frame: FrameType, joined: Collection[Any]) -> None:
+        """`joined` are the objects that `join` has been given in another role."""
+        found: dict[str, Any] = {}
+        for name, thing in script_variables(frame):
+            if has_state(thing) and not issubclass(type(thing), Dataset | DataLoader | Optimizer):
+                found.setdefault(f"variable {name}", thing)
+        self._kept = {
+            name: own for name, own in self._kept.items() if own.given or found.get(name) is own.thing
+        }
+        known = {*map(id, (*joined, *self.things))}
+        for name, thing in found.items():
+            if id(thing) in known or (hasattr(type(thing), "__iter__") and not isinstance(thing, nn.Module)):
+                continue
+            known.add(id(thing))
+            try:
+                own = _Kept(name, thing, self._addresses(), given=False)
+            except Exception:  # It was only guessed to be state, and this is a kind that cannot be stored.
+                continue
+            if own.values or not isinstance(thing, nn.Module):
+                self._kept[name] = own
+
+    def export(self, tensors: dict[str, Tensor], *, only: Collection[str] | None = None) -> dict[str, Any]:
+        """Returns the objects' plain values, and adds their tensors to `tensors`, uncopied."""
+        exported = {}
+        for name, own in self._kept.items():
+            if only is None or name in only:
+                values, found = own.export()
+                if only is not None or not own.is_constant(found):
+                    exported[name] = {"values": values, "start": own.start if not own.values else ""}
+                    tensors |= found
+        return exported
+
+    def load(self, exported: Mapping[str, Any], tensors: Mapping[str, Tensor], device: Any) -> None:
+        for name, stored in exported.items():
+            if name not in self._kept and not name.startswith("variable "):
+                raise InputError(
+                    f"the job has the state {name!r}, and this script lacks it; pass it in state="
+                )
+            if name in self._kept:
+                self._kept[name].load(stored["values"], tensors, device)
+
+    def rescheduled(self, exported: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the schedulers that the script steps itself, and has built otherwise than the run had."""
+        return {
+            name: own.thing
+            for name, own in self._kept.items()
+            if hasattr(own.thing, "optimizer")
+            and exported.get(name, {}).get("start") not in (None, own.start)
+        }
+
+    def without_tensors(self) -> list[str]:
+        return [name for name, own in self._kept.items() if not own.values]
+
+    def at_most(self, values: int) -> list[str]:
+        return [name for name, own in self._kept.items() if own.values <= values]
+
+    def is_given(self, name: str) -> bool:
+        return name in self._kept and self._kept[name].given
+
+    def fingerprints(self) -> dict[str, object]:
+        return {name: own.fingerprint() for name, own in self._kept.items()}
+
+    def set_values(self, values: Mapping[str, Any]) -> None:
+        """The script may hold on to the dict, so it stays the same one."""
+        values = copy.deepcopy(values)
+        self.values.clear()
+        self.values.update(values)
+
+    def _addresses(self) -> set[int]:
+        return {own.data_ptr() for own in self._model.state_dict().values() if type(own) is Tensor}

@@ -1,0 +1,154 @@
+"""Steps in which the servers only average, and every worker runs the script's own optimiser on the mean.
+
+Behind the gradient travel some notes, which are averaged like it: for each parameter and float buffer a 1 if
+it has a gradient or has changed, then for each parameter how far the script has moved its norm, and last a 1
+if the worker knows that. One that has just loaded its state does not.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pscluster.common.errors import InputError
+from pscluster.common.model.tensors import Floats
+from pscluster.common.optim.update import Hyper
+from pscluster.worker.runtime.session import Session, Turn
+from pscluster.worker.torch.checks.agreement import Agreement
+from pscluster.worker.torch.state.files import real
+from pscluster.worker.torch.state.layout import norms
+from pscluster.worker.torch.state.optimizer import Update
+from pscluster.worker.torch.state.training import Training
+from pscluster.worker.torch.update.pull import Receiver
+from pscluster.worker.torch.update.push import LEAST_WEIGHT, Push, Pusher, Terms
+
+EDIT_TOLERANCE = 0.02
+"""How far two workers' edits of a parameter may differ, as a part of the edit."""
+
+
+class _Sent(NamedTuple):
+    """What this worker has pushed, until the mean of that step comes."""
+
+    turn: Turn
+    update: Update
+    brief: bytes
+    compares_buffers: bool
+    edits: Floats
+    norms: Floats
+
+
+class MeanPusher(Pusher):
+    """Nothing of the model changes until the whole mean is here, so a view change finds it at a version."""
+
+    def __init__(
+        self, session: Session, training: Training, receiver: Receiver, agreement: Agreement, *, overlap: bool
+    ) -> None:
+        receiver.use(training.layout)
+        super().__init__(session, training, receiver, agreement, overlap=overlap)
+        self._update = Update()
+        self._settled: Tensor | None = None
+        """The parameters' norms as the last update left them, if there was one since the state was loaded."""
+        self._measured: list[Tensor] = []
+        self._brief = b""
+        self._sent: _Sent | None = None
+
+    @property
+    def can_take_back(self) -> bool:
+        return True
+
+    def send(self, weight: float, update: Update, last_check: Callable[[], None]) -> Hyper:
+        if update.closure:
+            raise InputError(
+                "a closure would compute on this worker's samples alone; train with cluster.workers=1, or "
+                "set sync.mode to local"
+            )
+        self._update = update
+        return super().send(weight, update, last_check)
+
+    def load(self, turn: Turn) -> None:
+        sent, self._sent = self._sent, None
+        if sent and turn.handover.how == "stepped":
+            self._apply(turn, sent)
+
+    def note_restore(self) -> None:
+        self._settled = None
+
+    def _options(self) -> Hyper:
+        return ((),)
+
+    def _describe(self, push: Push, terms: Terms, kept_buffers: bool) -> None:
+        now, changed = norms(self._layout.params), self._buffers.changed()
+        edits = torch.zeros_like(now) if self._settled is None else now - self._settled
+        self._measured = [edits, now, *([] if changed is None else [changed.float()])]
+        self._brief = self._state.brief(self._agreement.record(push.turn) or {})
+        self._layout.write_state(push.turn.gradient, self._brief)
+
+    def _finish_buffers(self, push: Push, keep_old: bool) -> None:
+        layout, flat, count = self._layout, push.turn.gradient, len(self._layout.params)
+        measured = torch.cat([own.to(layout.device) for own in self._measured]).cpu().numpy()
+        edits, now = np.nan_to_num(measured[: 2 * count], posinf=0, neginf=0).reshape(2, count)
+        changed = measured[2 * count :]
+        for index, change in zip(layout.buffers, changed, strict=True):
+            if push.turn.skipped and (keep_old or not np.isfinite(change)):  # This push must be finite.
+                self._transfer.views(flat)[index].zero_()
+                changed[index - count] = 0
+        flat[layout.exact_span] = layout.staged
+        notes, flat[layout.notes_span][-1] = flat[layout.notes_span][:-1], self._settled is not None
+        notes[:count], notes[count:-count], notes[-count:] = 1, changed != 0, edits
+        notes[push.absent] = 0
+        self._buffers.restore()
+        counted = not keep_old and self._settle_terms(push).weight > LEAST_WEIGHT
+        self._sent = _Sent(push.turn, self._update, self._brief, counted, edits, now)
+
+    def _apply(self, turn: Turn, sent: _Sent) -> None:
+        layout, state, mean = self._layout, self._state, turn.weights
+        notes, knowing = mean[layout.notes_span][:-1], mean[layout.notes_span][-1]
+        count, skipped = len(layout.params), sent.turn.skipped
+        self._agreement.check(turn, state.check_agrees(sent.brief, layout.read_state(mean), sent.turn.step))
+        if self._settled is not None and knowing > 1e-6:
+            self._check_edits(sent, notes[-count:] / knowing)
+        if sent.compares_buffers and not skipped:
+            self._buffers.check_agree(sent.turn.gradient, mean, floats=True)
+        present = np.flatnonzero(notes[:-count]).tolist()
+        grads = {index: self._room_for_gradient(index) for index in present if index < count}
+        changed = [index for index in present if index >= count]
+        buffers = {index: own.data for index, own in zip(changed, layout.live(changed), strict=True)}
+        self._transfer.from_host({index: real(grad) for index, grad in grads.items()} | buffers, mean)
+        self._transfer.unload()
+        if layout.exact and (not skipped or state.scaler):
+            layout.load_exact(mean)
+        self._buffers.forget()
+        for index, param in enumerate(layout.params):
+            grad = grads.get(index)
+            param.grad = (
+                grad.to_sparse(1) if grad is not None and self._gradients.stays_sparse(index) else grad
+            )
+        if state.unscaled() and state.scaler:
+            state.scaler._per_optimizer_states.clear()
+        if skipped:
+            state.update_scaler(overflow=True)
+        else:
+            state.step_optimizer(bool(grads), state.clip_norm, sent.update, scaled=False)
+        state.advance(sent.update)
+        self._settled = norms(layout.params)
+        self._lane.follow_compute()
+
+    def _room_for_gradient(self, index: int) -> Tensor:
+        param = self._layout.params[index]
+        return param.grad if param.grad is not None and not param.grad.is_sparse else torch.empty_like(param)
+
+    def _check_edits(self, sent: _Sent, mean: Floats) -> None:
+        allowed = EDIT_TOLERANCE * np.maximum(np.abs(mean), np.abs(sent.edits)) + 1e-6 * sent.norms
+        for index in np.flatnonzero(np.abs(sent.edits - mean) > allowed):
+            if (
+                self._layout.params[index].dtype in (torch.float16, torch.bfloat16)
+                and self._agreement.devices_differ
+            ):
+                continue  # Their norms are rounded too coarsely to compare.
+            raise InputError(
+                f"{self._layout.specs[index].name} was changed outside job.step(), and not in the same way "
+                "on every worker. Make the edit on all of them, and let it not depend on the samples of a "
+                "pass"
+            )
