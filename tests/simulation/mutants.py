@@ -117,8 +117,8 @@ OF_SERVERS = {
             Edit(Checkpointing.leave_view, "saves.abandon()", "[]"),
             Edit(
                 Coordinator._restored,
-                "    if self.saving.halting or",
-                "    saves._parts = vars(self).setdefault('_parts', {})\n    if self.saving.halting or",
+                "    if (self.saving.halting or",
+                "    saves._parts = vars(self).setdefault('_parts', {})\n    if (self.saving.halting or",
             ),
             Edit(
                 Saves.part,
@@ -253,7 +253,7 @@ OF_WORKERS = {
     ),
     "a seeding worker goes on waiting for its rows": Mutant(
         STALLED,
-        [Edit(Worker._obey, "*self._ask_again(None), ", "")],
+        [Edit(Worker._obey, "*self._ask_again(None), e.MakeSeed", "e.MakeSeed")],
         tables=True,
         suits=lambda schedule: schedule.servers == 1 and not schedule.checkpoint_every,
     ),

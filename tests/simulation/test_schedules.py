@@ -67,11 +67,11 @@ def test_no_schedule_violates_an_invariant_of_tables():
 def test_workers_and_servers_follow_views_that_change_the_codec(monkeypatch):
     """No coordinator does this by itself, so here every second view is made to go without the job's codec."""
 
-    def alternating(number, *fields, sync):
+    def alternating(number, *fields, sync, **others):
         if number % 2 == 0:
             world.oracle.exact_views.add(number)
             sync = replace(sync, codec="none")
-        return View(number, *fields, sync=sync)
+        return View(number, *fields, sync=sync, **others)
 
     monkeypatch.setattr(planner, "View", alternating)
     switched = 0

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pscluster.common.model.plan import Plan, Segment
-from pscluster.common.model.tensors import Model, TensorSpec
+from pscluster.common.model.tensors import MEAN, Model, TensorSpec
 from pscluster.common.optim import kernels
 from pscluster.common.optim.rules import RULES, choose_rule
 from pscluster.common.optim.update import Updater, Version
@@ -38,8 +38,18 @@ TENSORS = (
 def test_the_cases_cover_every_rule():
     specs = [OptimizerSpec(**options) for options in OPTIMIZERS]
     assert {choose_rule(spec.type, spec.options()).name for spec in specs} == {
-        n for n in RULES if not any(word in n for word in ("outer", "caffe", "singa"))
+        n for n in RULES.keys() - {MEAN} if not any(word in n for word in ("outer", "caffe", "singa"))
     }
+
+
+def test_the_rule_for_workers_that_update_gives_them_the_mean_as_it_is():
+    plan = Plan(TENSORS, 1 << 20)
+    updater = Updater(Model(TENSORS, MEAN, 12, 1), kernels.update_kernel(MEAN, False))
+    segments = plan.segments[0]
+    old, new = (Version(np.ones(plan.size, "f4"), np.zeros((0, plan.size), "f4"), [0] * 4) for _ in "ab")
+    mean = np.random.default_rng(1).normal(size=plan.size).astype("f4")
+    updater.apply(segments, old, mean, new, ((),), ())
+    assert all(np.array_equal(*pair) for pair in zip(plan.split(new.weights), plan.split(mean), strict=True))
 
 
 @pytest.mark.parametrize("given", OPTIMIZERS, ids=lambda given: "-".join([given["type"], *list(given)[1:]]))

@@ -147,7 +147,8 @@ def test_a_step_is_done_again_rather_than_a_bucket_copied():
         change.published()
         for server, lacks in (("a", ()), ("b", lagging)):
             newest = tuple({0, first, second} - set(lacks))
-            change.holding(server, m.Holding(1, ((Stamp(4, 1), (0, first, second)), (Stamp(5, 1), newest))))
+            versions = (Stamp(4, 1), (0, first, second)), (Stamp(5, 1), newest)
+            change.holding(server, m.Holding(1, versions), halting=False)
         assert (change.stamp.step, change.copied) == (step, 0)
 
 

@@ -7,13 +7,14 @@ from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.cluster import CheckpointSpec
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.saves import BACKLOG_VERSIONS, Saves
+from pscluster.psserver.coordinator.view_change import ViewChange
 from tests.psserver.coordinator.rig import MODEL, member, sent, view_of
 
 VIEW = view_of(3, [member("w0")], [member("s0"), member("s1")], ((0, 1), (1, 0)))
 
 
 def saves_every(every):
-    return Saves(VIEW, MODEL, Plan(MODEL.tensors, GRAIN), CheckpointSpec(every=every).cadence)
+    return Saves(ViewChange(VIEW, MODEL, Plan(MODEL.tensors, GRAIN)), CheckpointSpec(every=every).cadence)
 
 
 def armed(effects):

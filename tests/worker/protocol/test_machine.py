@@ -51,7 +51,11 @@ def worker():
 
 
 def test_a_worker_maps_then_pulls_and_is_woken_once_for_a_whole_version(worker):
-    assert worker.handle(activate(1)) == [e.Connect(view(1)), e.MapMemory(view(1))]
+    assert worker.handle(activate(1)) == [
+        e.Entering(activate(1).message),
+        e.Connect(view(1)),
+        e.MapMemory(view(1)),
+    ]
     pull = m.Send(SERVER.id, m.Pull(1, 0, tuple(PLAN.chunks)))
     assert worker.handle(mapped(1)) == [pull, e.Arrived(view(1), 0, [], complete=False)]
     *first, last = (worker.handle(values(1, chunk)) for chunk in PLAN.chunks)
@@ -107,7 +111,7 @@ def test_rows_come_from_the_view_in_which_they_were_last_asked_for():
     worker = joined(replace(MODEL, tables=(TableSpec("t", 1),)))
     worker.handle(activate(1))
     (first,) = worker.handle(e.Asked([np.array([7])]))
-    _, again, _ = worker.handle(activate(2))
+    _, _, again, _ = worker.handle(activate(2))
 
     def answer(lookup, value):
         rows = m.Rows(lookup.message.view, lookup.message.ticket)
