@@ -1,12 +1,14 @@
-"""Starting a synthetic job through `ps-launch`, and reading when its steps happened."""
+"""Starts jobs through `ps-launch` and their peers, and reads when its steps happened."""
 
 import contextlib
 import functools
+import json
 import os
 import platform
 import re
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,6 +27,35 @@ HERE = Path(__file__).parent
 def hardware():
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{len(os.sched_getaffinity(0))} cores of {found[1] if found else platform.machine()}"
+
+
+def gpu_name():
+    argv = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    return subprocess.run(argv, capture_output=True, text=True).stdout.partition("\n")[0]
+
+
+def show_step(label, seconds, remark=""):
+    print(f"  {label:44} {seconds * 1e3:6.1f} ms  {remark}", flush=True)
+
+
+def measured(output):
+    """Returns the figures that a script has printed as JSON, after the word "measured"."""
+    return json.loads(output.partition("measured ")[2].splitlines()[0])
+
+
+def ddp_on_one_device(workers, module, *arguments):
+    argv = [sys.executable, "-m", "benchmarks.peers.ddp_one_device", str(workers), module, *arguments]
+    return measured(subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True).stdout)
+
+
+@contextlib.contextmanager
+def script_run(script, arguments, *launch_args, **sections):
+    """Launches one of the benchmarks' scripts on this host. `{}` in `arguments` is the folder of the job."""
+    with tempfile.TemporaryDirectory() as name:
+        job = {"script": str(HERE / script), "args": [name if word == "{}" else word for word in arguments]}
+        Path(name, "job.yaml").write_text(yaml.safe_dump(job | sections))
+        with Run(Path(name, "job.yaml"), Path(name, "run"), *launch_args, cwd=name) as run:
+            yield run
 
 
 class SyntheticRun(Run):

@@ -1,7 +1,4 @@
-"""ResNet-50's training step and its timing, for pscluster and its peers alike. It needs torchvision."""
-
-import statistics
-import time
+"""ResNet-50's training step, for pscluster and its peers alike. It needs torchvision."""
 
 import torch
 import torchvision
@@ -9,7 +6,6 @@ from torch.nn import functional as F
 
 BATCH = 64
 """For each worker."""
-WARM_UP, BLOCK, BLOCKS = 10, 15, 5
 
 
 class Step:
@@ -35,20 +31,3 @@ class Step:
         self.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-
-
-def block(step, count=BLOCK):
-    """Seconds for each of `count` steps. The host waits for the GPU only before and after them."""
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    for _ in range(count):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - began) / count
-
-
-def measure(step, blocks=BLOCKS):
-    block(step, WARM_UP)
-    torch.cuda.reset_peak_memory_stats()
-    seconds = statistics.median(block(step) for _ in range(blocks))
-    return {"seconds": seconds, "peak_bytes": torch.cuda.max_memory_allocated()}

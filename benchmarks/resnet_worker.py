@@ -4,7 +4,8 @@ import argparse
 import json
 import statistics
 
-from resnet_step import BATCH, BLOCK, BLOCKS, WARM_UP, Step, block, measure
+from resnet_step import BATCH, Step
+from timing import BLOCK, BLOCKS, WARM_UP, block, measure
 from torch.utils.data import DataLoader
 
 import pscluster.torch as ps
