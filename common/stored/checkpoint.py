@@ -149,7 +149,8 @@ class Checkpoint:
     def _as_start(self, model: Model) -> str:
         """Says how a new run starts from these weights. Only a script has a `setup`."""
         path = self.path / WEIGHTS
-        return f"a script that loads {path}" if model.setup else f"--set model.weights={path}"
+        loosely = " with strict=False" if self.manifest.frozen else ""
+        return f"a script that loads {path}{loosely}" if model.setup else f"--set model.weights={path}"
 
     def _tensor_difference(self, model: Model) -> str | None:
         """A frozen tensor is in the checkpoint only if the script has trained or edited it."""

@@ -14,7 +14,7 @@ from pscluster.common.model.tensors import Floats
 from pscluster.common.spec.load import load_job
 from pscluster.common.spec.model import ModelSpec
 from pscluster.common.stored.checkpoint import newest_sound
-from pscluster.common.stored.checkpoint_format import WEIGHTS
+from pscluster.common.stored.checkpoint_format import WEIGHTS, frozen_path
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.worker.compat.open import open_model
 from pscluster.worker.data.inspect import DataInfo, stored_data
@@ -39,22 +39,23 @@ def parse_shape(text: str | None) -> Shape | None:
     return tuple(map(int, words))
 
 
-def weights_in(folder: Path, tell: Tell) -> Path | None:
-    """Returns the newest weights of a run, or those of a checkpoint.
+def weights_in(folder: Path, tell: Tell) -> list[Path]:
+    """Returns the files with the newest weights of a run, or with those of a checkpoint. The last one wins.
 
     A run that was resumed and has not finished again still has its earlier model, beside newer checkpoints.
     """
     run = RunFolder(folder)
-    model = run.model if run.model.is_file() else None
+    model = [run.model] if run.model.is_file() else []
     if model and (run.read_result() or {}).get("state") == "finished":
         return model
     checkpoint = newest_sound(run.checkpoints, lambda path, fault: tell(f"{path} is corrupt: {fault}"))
     if checkpoint is None:
         return model
     checkpoint.close()
-    if not (model and filecmp.cmp(model, checkpoint.path / WEIGHTS)):
+    if not (model and filecmp.cmp(run.model, checkpoint.path / WEIGHTS)):
         tell(f"{folder} has not finished, so the weights are those of step {checkpoint.manifest.step}")
-    return checkpoint.path / WEIGHTS
+    frozen = frozen_path(run.checkpoints, checkpoint.manifest.frozen or "")
+    return [*([frozen] if frozen.is_file() else ()), checkpoint.path / WEIGHTS]
 
 
 def _is_trained(folder: RunFolder) -> bool:
@@ -96,21 +97,21 @@ class OpenedModel:
             tell(notice)
         folder = RunFolder(job.path.parent)
         self.run = folder if job.path == folder.job and _is_trained(folder) else None
-        self.spec, self._given = job.spec, [self._weights_file(text) for text in weights]
+        self.spec, self._given = job.spec, [file for text in weights for file in self._weights_files(text)]
         if self.run and not weights and not job.origins.override_of(KEY) and job.spec.model:
-            self._given = [str(path) for path in [weights_in(self.run.path, tell)] if path]
+            self._given = [str(path) for path in weights_in(self.run.path, tell)]
         if job.spec.model and (self._given or (self.run and not job.origins.override_of(KEY))):
             files = self._given[0] if len(self._given) == 1 else self._given or None
             model = job.spec.model.model_copy(update={"weights": files})
             self.spec = job.spec.model_copy(update={"model": model})
 
-    def _weights_file(self, text: str) -> str:
+    def _weights_files(self, text: str) -> list[str]:
         path = Path(os.path.expanduser(text))
         if not os.path.exists(path) or not text:
             raise InputError(f"--weights {text}: there is no such file")
-        if (found := weights_in(path, self.tell) if path.is_dir() else path) is None:
+        if not (found := weights_in(path, self.tell) if path.is_dir() else [path]):
             raise InputError(f"--weights {text}: this folder has no {WEIGHTS} and no checkpoint; name a file")
-        return os.path.abspath(found)
+        return [os.path.abspath(file) for file in found]
 
     @property
     def model(self) -> ModelSpec:

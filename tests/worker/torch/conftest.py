@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from pscluster.common.spec.job import JobSpec
+from pscluster.worker.runtime.offline_session import OfflineSession
+from pscluster.worker.script.participant import Participant
+
 pytest.importorskip("torch")
 
 PRELOAD = Path(__file__).with_name("preload")
@@ -28,6 +32,19 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     return request.param
+
+
+@pytest.fixture
+def job_keys(monkeypatch):
+    """After `job_keys(sync={...})`, each `join` begins a job of one worker with those keys."""
+
+    def use(**keys):
+        spec = JobSpec.model_validate({"script": "train.py", **keys})
+        monkeypatch.setattr(
+            "pscluster.worker.torch.join.participant", lambda: Participant(OfflineSession(), spec)
+        )
+
+    return use
 
 
 def preload_torch(monkeypatch):

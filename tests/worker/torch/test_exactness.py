@@ -16,13 +16,15 @@ SCRIPT = Path(__file__).with_name("train.py")
 TEAM = {"cluster__workers": 3, "cluster__servers": 2}
 PAIR = {"cluster__workers": 2, "cluster__servers": 2}
 SERVED = {"cluster__workers": 1, "cluster__servers": 2}
+PAIR_SERVED = PAIR | {"cluster__update": "servers"}
 ALONE = {"cluster__workers": 1, "cluster__servers": 0}
 PATIENCE = 500
 """With a cold cache, inductor compiles for minutes on shared cores."""
 
 
 def cases(*quick):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in RECIPES]
+    pairs = [(name, site) for name in RECIPES for site in ("servers", "workers")]
+    return [pair if pair in quick else pytest.param(*pair, marks=pytest.mark.slow) for pair in pairs]
 
 
 def check(run, name, device, tmp_path):
@@ -43,19 +45,19 @@ def check(run, name, device, tmp_path):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", cases("sgd"))
+@pytest.mark.parametrize(("name", "site"), cases(("sgd", "servers")))
 def test_a_killed_worker_a_killed_server_a_late_joiner_and_a_resume(
-    name, device, launch, script_job, tmp_path
+    name, site, device, launch, script_job, tmp_path
 ):
     recipe = RECIPES[name]
     worker, server, joiner, stop = (recipe.steps - left for left in (36, 28, 22, 12))
     faults = ["--kill-worker", worker, "--kill-server", server, "--await-all", joiner, "--stop", stop]
-    cluster = {"replicas": 2, "transport": "tcp" if name in ("adamw", "adagrad") else "auto"}
+    cluster = {"replicas": 2, "update": site, "transport": "tcp" if name in ("adamw", "adagrad") else "auto"}
     job = script_job(SCRIPT, [name, "--folder", tmp_path, *faults], device, cluster=cluster)
     first = launch(job, out=tmp_path / "run", **TEAM).wait(seconds=PATIENCE)
     assert first.result["steps"] == stop
     assert {event["member"] for event in first.events("left")} == {"worker-1", "server-0"}
-    assert {event["source"] for event in first.events("view")} == {"start", "servers"}
+    assert {event["source"] for event in first.events("view")} | {site} == {"start", "servers", site}
     began = sorted(int(path.name.split("-")[3]) for path in tmp_path.glob("worker-1-began-*"))
     assert worker <= began[-1] < stop
     run = launch(job, "--resume", out=first.out, **TEAM).wait(seconds=PATIENCE)
@@ -69,17 +71,20 @@ def test_a_killed_worker_a_killed_server_a_late_joiner_and_a_resume(
 @pytest.mark.parametrize(
     ("name", "before", "after"),
     [
-        ("adam", ALONE, PAIR),
+        ("adam", ALONE, PAIR_SERVED),
         ("adagrad", SERVED, ALONE),
         pytest.param("rmsprop", SERVED, ALONE, marks=pytest.mark.slow),
         pytest.param(
             "adadelta", ALONE, {"cluster__workers": 4, "cluster__servers": 2}, marks=pytest.mark.slow
         ),
         pytest.param("bf16", ALONE, PAIR, marks=pytest.mark.slow),
+        pytest.param("sgd", PAIR_SERVED, TEAM, marks=pytest.mark.slow),
+        pytest.param("adagrad", TEAM, PAIR_SERVED, marks=pytest.mark.slow),
+        pytest.param("adam", ALONE | {"cluster__update": "servers"}, PAIR, marks=pytest.mark.slow),
         pytest.param("adamw", TEAM, ALONE, marks=pytest.mark.slow),
     ],
 )
-def test_a_checkpoint_passes_between_the_servers_and_a_lone_optimiser(
+def test_a_checkpoint_passes_between_the_servers_and_the_workers_optimisers(
     name, before, after, device, launch, script_job, tmp_path
 ):
     stop = RECIPES[name].steps - 27

@@ -38,7 +38,8 @@ def begin(schedule="none", steps=20, frozen=False, **options):
     model = torch.nn.Linear(1, 1)
     model.bias.requires_grad_(not frozen)
     optimizer = torch.optim.SGD(model.parameters(), **{"lr": 0.1, "momentum": 0.9} | options)
-    state = LoopState(model, Optimizer(optimizer), SCHEDULES[schedule](optimizer, steps), None)
+    scheduler = SCHEDULES[schedule](optimizer, steps)
+    state = LoopState(model, Optimizer(optimizer), [scheduler] if scheduler else [], None)
     state.begin()
     return state, optimizer.param_groups[0], model
 
@@ -144,7 +145,9 @@ def test_a_run_is_extended_with_a_new_rate_and_schedule(launch, run, workers):
     assert_close(resumed.weights, plain((0.1, 10, 10), (0.5, 20, 20)))
 
 
-def test_another_split_of_the_data_or_other_groups_are_refused(tmp_path):
+def test_another_split_of_the_data_or_other_groups_are_refused(tmp_path, job_keys):
+    job_keys(cluster={"update": "servers"})
+
     def declared(split_seed, groups):
         model = torch.nn.Linear(1, 1)
         params = [{"params": [param]} for param in model.parameters()] if groups == 2 else model.parameters()

@@ -87,7 +87,7 @@ def test_workers_whose_models_differ_are_refused(launch, script_job):
     [
         pytest.param(
             loop("optimizer.param_groups[0]['lr'] = 0.2 if job.is_chief and job.steps_done == 3 else 0.1"),
-            "the workers disagree in step 3: used.0.lr is 0.1 here, and 0.2 on the chief",
+            "the workers disagree in step 3: {}.0.lr is 0.1 here, and 0.2 on the chief",
             id="rates",
         ),
         pytest.param(
@@ -100,8 +100,10 @@ def test_workers_whose_models_differ_are_refused(launch, script_job):
         ),
     ],
 )
-def test_workers_that_disagree_fail_the_job(source, words, device, launch, script_job):
-    assert words in launch(script_job(source, device=device, cluster=PAIR)).wait(1).output
+@pytest.mark.parametrize("site", [pytest.param("servers", marks=pytest.mark.slow), "workers"])
+def test_workers_that_disagree_fail_the_job(source, words, site, device, launch, script_job):
+    run = launch(script_job(source, device=device, cluster=PAIR | {"update": site})).wait(1)
+    assert words.format("used" if site == "servers" else "param_groups") in run.output
 
 
 def test_mistakes_that_only_servers_would_turn_into_a_wrong_model(device, launch, script_job):
@@ -167,14 +169,15 @@ def test_frozen_tensors_do_not_cross_the_network_in_a_step(launch, script_job):
     assert 4 * 2**20 < moved < 100 * 2**20  # It would be 16 MiB a step.
 
 
-@pytest.mark.parametrize("frozen", [0, pytest.param(2**25, marks=pytest.mark.slow)])
-def test_replies_that_come_while_backward_runs(frozen, device, launch, script_job):
-    """With the frozen values, a GPU has no room to land a whole version."""
+@pytest.mark.parametrize("unused", [0, pytest.param(2**25, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("site", ["servers", pytest.param("workers", marks=pytest.mark.slow)])
+def test_replies_that_come_while_backward_runs(unused, site, device, launch, script_job):
+    """With the unused values, a GPU has no room to land a whole version."""
     source = script(f"""
         import copy
         layers = [part for _ in range(8) for part in (torch.nn.Linear(700, 700), torch.nn.Tanh())]
         model = torch.nn.Sequential(*layers)
-        model.idle = torch.nn.Parameter(torch.ones({frozen}), requires_grad=False)
+        model.idle = torch.nn.Parameter(torch.ones({unused}))
         twin, data = copy.deepcopy(model.to(device)), torch.randn(8, 700, device=device)
         for layer in layers[:8:2]:
             layer.weight.register_hook(lambda grad: time.sleep(0.01))
@@ -188,4 +191,5 @@ def test_replies_that_come_while_backward_runs(frozen, device, launch, script_jo
             torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
         print("compared", job.steps_done)
     """)
-    assert launch(script_job(source, device=device, cluster=PAIR)).wait().output.count("compared 5") == 2
+    run = launch(script_job(source, device=device, cluster=PAIR | {"update": site})).wait()
+    assert run.output.count("compared 5") == 2

@@ -63,9 +63,9 @@ for batch in job.batches(run.data, **recipe.data):
         os.kill(os.getpid(), signal.SIGKILL)
     if job.is_chief and due("kill_server", step):
         os.kill(status()["servers"][0]["pid"], signal.SIGKILL)
-    turn = job._loop.turn
+    turn = job._participant.loop.turn
     stepped = job.step(loss, weight=None if recipe.overlap else count)
-    first_pass = job._loop.turn is not turn
+    first_pass = job._participant.loop.turn is not turn
     assert stepped == (job.steps_done > step)
     if stepped and job.is_chief and due("await_all", job.steps_done):
         while sum(worker["share"] > 0 for worker in status()["workers"]) < 3:
@@ -79,7 +79,7 @@ own = {
     for name, value in run.net.state_dict().items()
 }
 save_file(own, options.folder / f"{me}-{job.steps_done}.safetensors")
-if not job._loop.turn.view.solo:
+if not (job._participant.loop.turn.view.solo or job._participant.model.updates_on_workers):
     assert not run.optimizer.state, "the optimiser's state belongs on the servers"
 with torch.no_grad():
     run.net.gain.zero_()  # What a script does to its model after the loop must not reach the export.

@@ -103,10 +103,11 @@ def test_a_break_ends_the_job(mode, train):
     assert (16 if mode == "local" else 30) <= run.result["steps"] <= STEPS
 
 
-def test_sync_mode_refuses_another_optimiser_and_points_to_local_mode(launch, script_job, tmp_path):
-    run = launch(script_job(SCRIPT, [tmp_path, "radam"], cluster={"max_restarts": 0})).wait(1)
+def test_a_codec_refuses_another_optimiser_and_points_to_local_mode(launch, script_job, tmp_path):
+    job = script_job(SCRIPT, [tmp_path, "radam"], sync={"codec": "bf16"}, cluster={"max_restarts": 0})
+    run = launch(job).wait(1)
     assert "cannot run torch.optim.radam.RAdam" in run.output
-    assert "set sync.mode to local" in run.output
+    assert "no codec, or in local mode" in run.output
 
 
 @slow

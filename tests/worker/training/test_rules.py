@@ -53,7 +53,7 @@ def test_every_sample_of_a_period_is_used_once(shares, period, short):
     turn = Turn(replace(view, sync=model.sync), 0, None, None, 0)
     for seat in view.workers:
         work = BatchSplit(model, seat.member.id, lambda view: list(view.workers), lambda *_: count)
-        used.update((batch, at) for batch, part in [*work.of(turn), *work.after(turn)] for at in part)
+        used.update((own.batch, at) for own in [*work.of(turn), *work.after(turn)] for at in own.positions)
     assert used == Counter((batch, at) for batch in range(50) for at in range(count))
 
 

@@ -172,9 +172,10 @@ class TorchLearner(Learner):
         return self._pass.is_last and self._passes_done <= 1
 
     def weigh(self, weight: float) -> None:
-        self._pass_weight, self._is_weighed = weight * self._pass.piece.counts, True
+        weight *= self._pass.piece.counts
         if self._sends_after_pass:
-            self.site.weigh(self._pass_weight)
+            self.site.weigh(weight)
+        self._pass_weight, self._is_weighed = weight, True
 
     def end_pass(self, turn: Turn, loss: Any, weight: float | None, update: Update) -> bool:
         """Returns whether this pass was the step's last. An InputError leaves the pass open."""

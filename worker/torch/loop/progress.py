@@ -82,11 +82,18 @@ class Progress:
         whole = max(self.batches_done - self._data.first, 0) // self._data.per_epoch
         return self._first_epoch + whole + (self.left == "exhausted" and self._data.per_epoch == ENDLESS)
 
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether the job's `train.steps` or `train.epochs` leave a further loop no batch."""
+        if self._data is None or self._pending:
+            return False
+        return not self._participant.limit(1, 1, self._end, self._next_epoch())
+
     def begin(self, data: DataLoop) -> None:
         first = self._end if self._data else 0
         if earlier := self._data:
             self.past.append(PastLoop(earlier.shape, first, earlier.consumed, self._figures))
-            self._first_epoch += -(-(first - earlier.first) // earlier.per_epoch)
+            self._first_epoch = self._next_epoch()
         length = self._participant.limit(data.length, data.per_epoch, first, self._first_epoch)
         data.begin(first, self._first_epoch, length)
         self._participant.order = self._data = data
@@ -173,6 +180,10 @@ class Progress:
     def note_figures(self, figures: dict[str, float]) -> None:
         if self.left:
             self._figures.append(dict(figures))
+
+    def _next_epoch(self) -> int:
+        assert self._data is not None
+        return self._first_epoch - (self._data.first - self._end) // self._data.per_epoch
 
     def _check_shape(self, shape: list[Any]) -> None:
         assert self._data is not None

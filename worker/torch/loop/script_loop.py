@@ -31,6 +31,9 @@ from pscluster.worker.torch.update.pull import undone_edit
 if TYPE_CHECKING:
     from pscluster.worker.torch.tables import ModelTables
 
+PATIENT_STEPS = 1000
+"""After so many steps, or two epochs, a scheduler that has not been stepped seems to be forgotten."""
+
 
 class ScriptLoop:
     """Joins the job, and then turns the script's calls of `next` and `job.step` into steps.
@@ -77,7 +80,7 @@ class ScriptLoop:
         )
         self._seen: Turn | None = None
         """The last turn whose handover has been dealt with."""
-        self._has_trained = self._is_decorrelated = False
+        self._has_trained = self._is_decorrelated = self._is_past_limit = False
         self.in_pass = False
         """Whether a batch has been handed out, and has not had its `step` yet."""
         self._step_ended = self._is_void = self._is_skipped = self._is_split = False
@@ -89,6 +92,9 @@ class ScriptLoop:
     def passes(self, data: DataLoop, reader: PassReader) -> Generator[Any, None, None]:
         """Yields the samples of each pass. The script's call of `step` in between ends that pass."""
         loop, learner, training = self._loop, self.learner, self._training
+        self._is_past_limit = self.progress.is_at_limit
+        if self._is_past_limit:  # The version stays where the limit was met, so that a resume goes on there.
+            return self._participant.leave_loop(for_good=False)
         self._session.begin("computing")
         self._keeper.forget()
         self._advance()
@@ -162,7 +168,9 @@ class ScriptLoop:
         """Comes whenever the script's loop may be over, with whether an exception has ended it."""
         raised_in_pass, self.in_pass = raised and not self._loop.between_steps, False
         self.learner.watch.close()
-        if self._loop.view is None or self._participant.is_catching_up or self.progress.left == "exhausted":
+        if self._loop.view is None or self._participant.is_catching_up:
+            return
+        if self._is_past_limit or self.progress.left == "exhausted":
             return
         if self._has_state and self._participant.spec and not self._session.torn:
             if raised and 0 < self._turns_taken < self._turns_before:
@@ -270,6 +278,8 @@ class ScriptLoop:
             self._turns_before = self._turns_taken
             self._keeper.forget()
             self.learner.watch.close()
+            if self.progress.epoch >= 2 or self.progress.batches_done >= PATIENT_STEPS:
+                self._training.name_idle_schedulers()
 
     # Optimisers that take turns on one batch. Each turn is a step of the job, and a batch has all or none.
 

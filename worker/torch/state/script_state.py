@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 import pscluster
@@ -163,6 +164,14 @@ class ScriptState:
             if hasattr(own.thing, "optimizer")
             and exported.get(name, {}).get("start") not in (None, own.start)
         }
+
+    def idle_schedulers(self) -> list[str]:
+        """Returns the names of the schedulers that were not given, and that the script has never stepped."""
+        return [
+            name
+            for name, own in self._kept.items()
+            if isinstance(own.thing, LRScheduler) and not own.given and own.thing.last_epoch <= 0
+        ]
 
     def without_tensors(self) -> list[str]:
         return [name for name, own in self._kept.items() if not own.values]

@@ -70,6 +70,7 @@ class Training:
         self._waiting: list[torch.Tensor] = []
         """The optimiser's parameters that steps do not exchange."""
         self._group_count = 0
+        self._named: set[str] = set()
 
     def begin_phase(
         self,
@@ -143,6 +144,15 @@ class Training:
                     "In sync mode, one that the script steps itself goes into "
                     "state={'scheduler': scheduler}"
                 )
+
+    def name_idle_schedulers(self) -> None:
+        for name in set(self.script.idle_schedulers()) - self._named:
+            self._named.add(name)
+            log.warning(
+                "the scheduler in the script's %s has not been stepped; job.step() steps only those that "
+                "are passed as join(..., scheduler=...)",
+                name,
+            )
 
     def lay_out(self, specs: Sequence[TensorSpec]) -> None:
         """Lays out the tensors of a view; or, with none, those that the script trains now."""

@@ -1,0 +1,217 @@
+"""What lives on the workers: frozen tensors, their own optimisers, their memory and their evaluations."""
+
+import json
+import textwrap
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+HEAD = """
+import copy, os, signal, sys, time
+from pathlib import Path
+import torch
+from torch import nn
+import pscluster.torch as ps
+from pscluster.worker.script.participant import participant
+
+me = participant().session.me.name
+device = "cuda" if torch.cuda.is_available() else "cpu"
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)).to(device)
+data = torch.randn(48, 4)
+
+
+def once(name):
+    fired = Path(name).exists()
+    Path(name).touch()
+    return not fired
+
+
+def loss_of(net, x):
+    x = x.to(next(net.parameters()))
+    return (net(x) - x).square().mean()
+
+
+def compare(twin, optimizer, steps, tolerance=1e-5):
+    for step in range(steps):
+        loss_of(twin, data[step % 2 * 24 :][:24]).backward()
+        optimizer.step(), optimizer.zero_grad()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=tolerance)
+    print("as one process")
+"""
+PAIR = {"workers": 2, "servers": 1}
+slow = pytest.mark.slow
+
+
+def script(body):
+    return HEAD + textwrap.dedent(body)
+
+
+FROZEN = script("""
+    model.base = nn.Parameter(torch.rand(2**21, device=device).bfloat16(), requires_grad=False)
+    model[0].requires_grad_(False)
+    twin = copy.deepcopy(model)
+    if me == "worker-1" or Path("another base").exists():
+        model[0].weight.data += 1
+    job = ps.join(model, torch.optim.Adam(model[2].parameters(), eps=1e-5), export=sys.argv[1])
+    for x in job.batches(data, batch=24, shuffle=False):
+        loss_of(model, x).backward()
+        job.step()
+    compare(twin, torch.optim.Adam(twin[2].parameters(), eps=1e-5), job.steps_done)
+    job.save("saved.safetensors")
+""")
+
+
+@pytest.mark.parametrize("site", ["workers", pytest.param("servers", marks=slow)])
+def test_frozen_tensors_reach_a_worker_that_has_others_and_are_stored_once(
+    site, device, launch, script_job, tmp_path
+):
+    keys = {"cluster": PAIR | {"update": site}, "train": {"steps": 6}, "checkpoint": {"every": 2}}
+    run = launch(script_job(FROZEN, ["all"], device, **keys)).wait()
+    assert run.output.count("as one process") == 2
+    sizes = [path.stat().st_size for path in (run.out / "checkpoints").rglob("*.safetensors")]
+    assert len(sizes) > 3 and [size > 2**22 for size in sizes if size > 2**16] == [True]
+    assert json.loads((run.out / "status.json").read_text())["update"] == site
+    whole = load_file(run.out / "model.safetensors")
+    assert whole["base"].dtype == torch.bfloat16
+    torch.testing.assert_close(whole, load_file(tmp_path / "saved.safetensors"), rtol=0, atol=0)
+
+    (tmp_path / "another base").touch()
+    resumed = launch(run.out, "--resume", out=run.out, train__steps=9, cluster__workers=1).wait()
+    assert resumed.output.count("as one process") == 1
+
+
+@slow
+def test_an_export_of_what_was_trained_needs_the_same_base_again(device, launch, script_job, tmp_path):
+    run = launch(script_job(FROZEN, ["trained"], device, cluster=PAIR, train={"steps": 6})).wait()
+    assert sum(path.stat().st_size for path in run.out.rglob("*.safetensors")) < 2**16
+    for path in (run.out / "model.safetensors", tmp_path / "saved.safetensors"):
+        assert load_file(path).keys() == {"2.weight", "2.bias"}
+    assert launch(run.out, "--resume", out=run.out, train__steps=9).wait().output.count("as one process") == 2
+    (tmp_path / "another base").touch()
+    refused = launch(run.out, "--resume", out=run.out, train__steps=12).wait(2)
+    assert "load the same base model again" in refused.output and refused.result["steps"] == 9
+
+
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=slow), 2])
+def test_a_worker_that_runs_out_of_memory_halves_its_passes(workers, device, launch, script_job):
+    """On a GPU the memory really runs out: a sample needs 64 MiB, and the worker may have room for seven."""
+    source = script("""
+        twin = copy.deepcopy(model)
+        if device == "cuda" and me == "worker-0":
+            torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.mem_get_info()[1])
+        job = ps.join(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+        for x in job.batches(data, batch=24, steps=8, shuffle=False):
+            if job.steps_done >= 3 and device == "cuda":
+                torch.empty(len(x), 2**26, dtype=torch.uint8, device=device)
+            elif job.steps_done >= 3 and me == "worker-0" and len(x) > 7:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            loss_of(model, x).backward()
+            job.step()
+        compare(twin, torch.optim.SGD(twin.parameters(), lr=0.1, momentum=0.9), 8)
+    """)
+    cluster = {"workers": workers, "max_restarts": 0}
+    run = launch(script_job(source, device=device, cluster=cluster)).wait()
+    assert "as one process" in run.output and "Traceback" not in run.output
+    assert "with passes of 6 samples" in run.output
+
+
+@slow
+def test_a_copy_that_has_drifted_takes_the_chiefs_values(device, launch, script_job):
+    source = script("""
+        twin = copy.deepcopy(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def round_otherwise(*_):
+            if me == "worker-1" and job.steps_done <= 5:
+                model[0].bias.data *= 1 + 2e-7
+
+        optimizer.register_step_post_hook(round_otherwise)
+        job = ps.join(model, optimizer)
+        for x in job.batches(data, batch=24, steps=160, shuffle=False):
+            if job.steps_done in (100, 159):
+                print("bias", job.steps_done, model[0].bias.tolist())
+            loss_of(model, x).backward()
+            job.step()
+        compare(twin, torch.optim.SGD(twin.parameters(), lr=0.1), 160)
+    """)
+    run = launch(script_job(source, device=device, cluster=PAIR)).wait()
+    lines = {line.partition("] ")[2] for line in run.output.splitlines()}
+    assert [sum(line.startswith(f"bias {step}") for line in lines) for step in (100, 159)] == [2, 1]
+    assert run.output.count("as one process") == 2
+
+
+@slow
+def test_an_evaluation_loses_a_worker_and_early_stopping_loses_the_chief(device, launch, script_job):
+    source = script("""
+        twin = copy.deepcopy(model)
+        job = ps.join(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+        def figures(x):
+            time.sleep(0.02)
+            if job.steps_done == 4 and job.is_chief and once("killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            with open(f"evaluated-{job.steps_done}", "a") as file:
+                print(me, file=file)
+            return {"loss": loss_of(model, x)}
+
+        for epoch in range(100):
+            for x in job.batches(torch.utils.data.DataLoader(data, 24)):
+                loss_of(model, x).backward()
+                job.step()
+            loss = job.evaluate(data[:47], figures, batch=2)["loss"]
+            if job.caught_up:
+                assert abs(loss - loss_of(model, data[:47])) < 1e-6
+            job.state["patience"] = job.state.get("patience", 6) - 1
+            if not job.state["patience"]:
+                break
+        compare(twin, torch.optim.SGD(twin.parameters(), lr=0.1), 12)
+    """)
+    run = launch(job := script_job(source, device=device, cluster={"workers": 3})).wait()
+    assert "worker-0" in [event["member"] for event in run.events("left")]
+    assert run.result["steps"] == 12 and run.output.count("as one process") >= 2
+    names = (job.parent / "evaluated-2").read_text().split()
+    assert len(set(names)) > 1 and 24 <= len(names) < 48
+
+
+@slow
+@pytest.mark.parametrize(
+    ("before", "optimizer", "tolerance"),
+    [
+        ("model.bfloat16()", "torch.optim.AdamW(net.parameters(), 0.01)", 1e-2),
+        ("model.double()", "torch.optim.Adafactor(net.parameters())", 1e-5),
+        ("pass", "torch.optim.Muon([net[0].weight, net[2].weight], 0.01)", 1e-3),
+        ("pass", "ScheduleFree(net.parameters(), {'lr': 0.1})", 1e-5),
+    ],
+)
+def test_other_optimisers_and_types_through_a_kill_of_every_worker(
+    before, optimizer, tolerance, device, launch, script_job
+):
+    """bf16 rounds each part's gradient on its own, and Muon computes in bf16."""
+    source = script(f"""
+        class ScheduleFree(torch.optim.Optimizer):
+            def step(self):
+                for group in self.param_groups:
+                    group["count"] = group.get("count", 0) + 1
+                    for param in group["params"]:
+                        fast = self.state[param].setdefault("z", param.data.clone())
+                        param.data.lerp_(fast, 1 / group["count"]).sub_(param.grad, alpha=group["lr"] / 4)
+                        fast.sub_(param.grad, alpha=group["lr"])
+
+        def make(net):
+            return {optimizer}
+
+        {before}
+        twin = copy.deepcopy(model)
+        job = ps.join(model, make(model))
+        for x in job.batches(data, batch=24, steps=10, shuffle=False):
+            loss_of(model, x).backward()
+            if job.steps_done == 6 and once(me):
+                os.kill(os.getpid(), signal.SIGKILL)
+            job.step()
+        compare(twin, make(twin), 10, {tolerance})
+    """)
+    run = launch(script_job(source, device=device, cluster=PAIR, checkpoint={"every": 4})).wait()
+    assert "checkpoint" in [event["source"] for event in run.events("view")]
+    assert "as one process" in run.output
