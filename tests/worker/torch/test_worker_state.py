@@ -29,7 +29,7 @@ def once(name):
 
 
 def loss_of(net, x):
-    x = x.to(next(net.parameters()))
+    x = x.to(net[0].weight)
     return (net(x) - x).square().mean()
 
 
@@ -102,19 +102,22 @@ def test_a_worker_that_runs_out_of_memory_halves_its_passes(workers, device, lau
         if device == "cuda" and me == "worker-0":
             torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.mem_get_info()[1])
         job = ps.join(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
-        for x in job.batches(data, batch=24, steps=8, shuffle=False):
+        for x in job.batches(data, batch=24, steps=40, shuffle=False):
+            if me == "worker-0" and len(x) == 6:
+                once("back")
+            time.sleep(0.5 * (job.steps_done > 3 and not Path("back").exists()))
             if job.steps_done >= 3 and device == "cuda":
                 torch.empty(len(x), 2**26, dtype=torch.uint8, device=device)
             elif job.steps_done >= 3 and me == "worker-0" and len(x) > 7:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             loss_of(model, x).backward()
             job.step()
-        compare(twin, torch.optim.SGD(twin.parameters(), lr=0.1, momentum=0.9), 8)
+        compare(twin, torch.optim.SGD(twin.parameters(), lr=0.1, momentum=0.9), 40)
     """)
     cluster = {"workers": workers, "max_restarts": 0}
     run = launch(script_job(source, device=device, cluster=cluster)).wait()
-    assert "as one process" in run.output and "Traceback" not in run.output
-    assert "with passes of 6 samples" in run.output
+    assert run.output.count("as one process") == workers and "Traceback" not in run.output
+    assert "worker-0 ran out of memory, and goes on with passes of at most 6 samples" in run.output
 
 
 @slow
@@ -208,10 +211,13 @@ def test_other_optimisers_and_types_through_a_kill_of_every_worker(
         for x in job.batches(data, batch=24, steps=10, shuffle=False):
             loss_of(model, x).backward()
             if job.steps_done == 6 and once(me):
+                while not Path("run/checkpoints/step-00000004").exists():
+                    time.sleep(0.05)
                 os.kill(os.getpid(), signal.SIGKILL)
             job.step()
         compare(twin, make(twin), 10, {tolerance})
     """)
-    run = launch(script_job(source, device=device, cluster=PAIR, checkpoint={"every": 4})).wait()
+    job = script_job(source, device=device, cluster=PAIR, checkpoint={"every": 4})
+    run = launch(job, out=job.parent / "run").wait()
     assert "checkpoint" in [event["source"] for event in run.events("view")]
     assert "as one process" in run.output
