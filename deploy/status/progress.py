@@ -20,6 +20,8 @@ def on_terminal() -> bool:
 
 def _summary(status: dict[str, Any]) -> str:
     parts = [f"step {status['step']}/{status['steps']}"] if status["steps"] is not None else []
+    if status["step"] and not parts:  # Only the script knows when it will end.
+        parts.append(f"step {status['step']}")
     if (loss := status["metrics"].get("train_loss")) is not None:
         parts.append(f"loss {figure(loss)}")
     others = {name: value for name, value in status["metrics"].items() if name != "train_loss"}

@@ -23,6 +23,8 @@ from pscluster.worker.script.participant import Participant, set_participant
 from pscluster.worker.script.seeding import seed_script
 from pscluster.worker.script.signals import watch_sigterm
 
+log = logging.getLogger(__name__)
+
 CATCHING_UP = (
     "This worker was catching up with the job, so its loop over job.batches() had yielded nothing. "
     "Put lines that need the loop's variables under `if job.caught_up:`"
@@ -61,6 +63,9 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
             session.report(Shrink(failure.micro_batch))
             session.rescue(always=True)
             raise Ended(1, str(failure), restart=True, planned=True)
+        if failure and participant.is_catching_up and not participant.is_needed:
+            log.warning("it cannot catch up, so the job goes on without it: %s", failure)
+            raise Ended(1, "it cannot catch up")
         if failure and not participant.has_left_loop:
             participant.fail()
             raise failure

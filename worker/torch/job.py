@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -27,8 +26,8 @@ from pscluster.worker.torch.loop.script_loop import ScriptLoop
 from pscluster.worker.torch.state.files import spec_of, storable, write_tensors
 from pscluster.worker.torch.state.frozen import named_parts
 from pscluster.worker.torch.state.optimizer import Update
-from pscluster.worker.torch.state.script_state import script_lines
 from pscluster.worker.torch.state.training import Training
+from pscluster.worker.torch.state.variables import script_frames
 
 if TYPE_CHECKING:
     from pscluster.worker.torch.tables import ModelTables
@@ -119,7 +118,7 @@ class Job:
         settings |= {"pieces": pieces, "seed": seed, "shuffle": shuffle}
         data, reader = maker.make(dataset, settings, drop_last, options)
         state = training.state
-        training.script.discover(sys._getframe(1), [*self._joined, dataset])
+        training.script.discover([*self._joined, dataset])
         training.check_schedulers()
         if self._loop is None:
             model = self._declare(data, dataset)
@@ -300,7 +299,7 @@ class Job:
         moment = place, loop and loop.passes_begun
         if moment != self._evaluations[0]:
             self._evaluations = moment, Counter()
-        call = f"{script_lines(sys._getframe(2))} {size}"
+        call = f"{[frame.f_lineno for frame in script_frames()]} {size}"
         self._evaluations[1][call] += 1
         return f"{place} {call} {self._evaluations[1][call]}"
 

@@ -141,7 +141,7 @@ def fine_tune(join, fault=lambda job: None, folder=None):
     unmentioned = AveragedModel(model.down)
     job = join(model, [first, second], scheduler=[warm_up, plateau], state={"ema": ema})
     loader = DataLoader(labelled(73, 1), 18, shuffle=True, generator=torch.Generator().manual_seed(2))
-    validation, history = labelled(45, 3), []
+    validation, history, passes = labelled(45, 3), [], 0
 
     def figures_of(batch):
         return {"size": model(batch[0].to(DEVICE)).square().mean()}
@@ -158,6 +158,7 @@ def fine_tune(join, fault=lambda job: None, folder=None):
                 model.temperature.data.clamp_(max=0.15)
                 ema.update_parameters(model.head)
                 job.state["seen"] = job.state.get("seen", 0) + 1
+            passes += 1
             unmentioned.update_parameters(model.down)
         size = job.evaluate(validation, figures_of, batch=8)["size"]
         history.append(size)
@@ -171,7 +172,8 @@ def fine_tune(join, fault=lambda job: None, folder=None):
         loss.backward()
         fault(job)
         job.step(loss=loss)
-    numbers = [*history, job.state["best"], job.state["seen"], job.steps_done, second.param_groups[0]["lr"]]
+    numbers = [*history, job.state["best"], job.state["seen"], job.steps_done, passes]
+    numbers.append(second.param_groups[0]["lr"])
     averages = nn.ModuleDict({"ema": ema, "unmentioned": unmentioned}).state_dict()
     return job, model, {"numbers": torch.tensor(numbers), **averages}
 

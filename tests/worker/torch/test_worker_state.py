@@ -221,3 +221,56 @@ def test_other_optimisers_and_types_through_a_kill_of_every_worker(
     run = launch(job, out=job.parent / "run").wait()
     assert "checkpoint" in [event["source"] for event in run.events("view")]
     assert "as one process" in run.output
+
+
+COUNTING = script("""
+    twin = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    job = ps.join(model, optimizer)
+
+
+    def train(job):
+        global_step, saves, best = 0, 0, None
+        for epoch in range(8):
+            total, count = 0.0, 0
+            for x in job.batches(torch.utils.data.DataLoader(data, 24)):
+                optimizer.param_groups[0]["lr"] = 0.2 * 0.9**global_step
+                loss_of(model, x).backward()
+                if job.is_chief and job.steps_done in (5, 11) and once(f"killed at {job.steps_done}"):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                if job.steps_done < 11 and Path("killed at 5").exists():
+                    time.sleep(3 * (len(participant().loop.view.workers) < 2))
+                job.step()
+                global_step, count = global_step + 1, count + 1
+            if sys.argv[1] == "divides":
+                total /= count
+            if job.is_chief:
+                score = torch.tensor([5, 3, 4, 2, 6, 7, 8, 9][epoch])
+                if best is None or score < best:
+                    best, saves = score, saves + 1
+        print("counted", global_step, *([int(best), saves] if job.is_chief else ()))
+
+
+    train(job)
+    plain = torch.optim.SGD(twin.parameters(), lr=0.2)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(plain, 0.9)
+    plain.register_step_post_hook(lambda *_: schedule.step())
+    compare(twin, plain, 16)
+""")
+
+
+@slow
+def test_plain_variables_count_as_in_one_process_through_the_death_of_two_chiefs(launch, script_job):
+    run = launch(script_job(COUNTING, ["counts"], cluster=PAIR)).wait()
+    assert [event["member"] for event in run.events("left")] == ["worker-0", "worker-1"]
+    assert {event["source"] for event in run.events("view")[1:]} <= {"servers", "workers"}
+    assert "[worker-0] counted 16 2 3" in run.output and "[worker-0] as one process" in run.output
+
+
+@slow
+def test_the_job_goes_on_without_a_worker_that_cannot_catch_up(launch, script_job, tmp_path):
+    (tmp_path / "killed at 11").touch()
+    run = launch(script_job(COUNTING, ["divides"], cluster=PAIR)).wait()
+    assert "ZeroDivisionError" in run.output and "if job.caught_up:" in run.output
+    assert "cannot catch up, so the job goes on without it" in run.output
+    assert "[worker-1] counted 16 2 3" in run.output and "[worker-1] as one process" in run.output

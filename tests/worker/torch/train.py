@@ -46,12 +46,12 @@ job = ps.join(
     scaler=run.scaler,
     overlap=recipe.overlap,
 )
-first_pass, first_step = True, None
+first_pass, has_begun = True, False
 for batch in job.batches(run.data, **recipe.data):
     step = job.steps_done
     assert job.epoch == step // recipe.steps_per_epoch
-    if first_step is None:
-        first_step = step
+    if not has_begun:
+        has_begun = True
         (options.folder / f"{me}-began-{step}-on-{run.device}").touch()
     if first_pass:
         run.begin_step(step)

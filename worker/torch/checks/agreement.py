@@ -17,7 +17,8 @@ from pscluster.worker.torch.state.training import Training
 DIGEST_STEPS = 128
 """So often, workers compare all of their state bit for bit. One that differs takes the chief's."""
 SHARED_VALUES_BYTES = 2048
-"""Up to this size as JSON, the chief's `job.state` becomes everyone's in each step."""
+"""Up to this size as JSON, the chief's `job.state` becomes everyone's in each step. The running numbers that
+it has changed have as much room."""
 _SAME_SAMPLES = (
     "the workers have different samples in step {}. A stream or a sampler must give all of them one order: "
     "seed its generators, sort its lists of files, and do not split it by rank"
@@ -47,12 +48,19 @@ class Agreement:
         self._missed = ""
         """A variable that the chief has updated, and this worker has not."""
         self._edited: list[str] = []
+        self._chiefs_numbers: dict[str, Any] = {}
         self.devices_differ = False
 
     def start_anew(self) -> None:
         """The state has just been loaded, so what has changed before says nothing."""
         self._is_steady = False
         self._training.frozen.edited()
+
+    def inherit(self) -> None:
+        """A worker that has become the chief goes on with the running numbers of the former one."""
+        if self._chiefs_numbers and self._participant.is_chief:
+            self._training.script.numbers.inherit(self._chiefs_numbers)
+            self._chiefs_numbers = {}
 
     def record(self, turn: Turn) -> dict[str, Any] | None:
         if not self._participant.model.worker_state:
@@ -80,6 +88,9 @@ class Agreement:
         values = json.dumps(to_plain(training.script.values, "job.state", tensors))
         if len(values) <= SHARED_VALUES_BYTES and not tensors:
             mine["state"] = json.loads(values)
+        if self._participant.is_chief:
+            numbers = training.script.numbers.export(training.script.numbers.changed(), None)
+            mine["numbers"] = numbers if len(json.dumps(numbers)) <= SHARED_VALUES_BYTES else {}
         return mine
 
     def check(self, turn: Turn, chiefs: dict[str, Any] | None) -> None:
@@ -87,7 +98,7 @@ class Agreement:
         self.devices_differ = len({seat.member.device == "cpu" for seat in turn.view.workers}) > 1
         if chiefs is None:
             return
-        mine, step = self._mine, turn.step - 1
+        mine, step, self._chiefs_numbers = self._mine, turn.step - 1, chiefs.get("numbers", {})
         if mine["place"] != chiefs["place"]:
             raise InputError(
                 f"in step {step}, the workers are at different places in the script: (loop, batch, "

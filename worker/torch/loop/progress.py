@@ -8,7 +8,7 @@ from torch import Tensor
 from pscluster.common.errors import Ended, InputError
 from pscluster.common.model.tensors import ENDLESS
 from pscluster.common.stored.checkpoint import ANOTHER_ORDER
-from pscluster.common.stored.checkpoint_format import SCRIPT_STATE
+from pscluster.common.stored.checkpoint_format import MANIFEST, SCRIPT_STATE
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.data.loops import DataLoop, SamplerDraws
@@ -142,6 +142,7 @@ class Progress:
             self._draws.adopt(place.samplers, capture.script)
         self._pending = capture, place, turn.step
         self._participant.is_catching_up = self._participant.is_catching_up or turn.handover.how == "fetched"
+        self._participant.is_needed = MANIFEST in turn.handover.files
 
     def is_behind(self) -> bool:
         """Whether the job has already been through the script's present loop."""

@@ -148,6 +148,7 @@ class ScriptLoop:
         if stepped:
             self._has_trained, self._keeper.mark = True, None
             self._turns_taken += 1
+            self._agreement.inherit()
             for param, grad in others:
                 param.grad = grad
             self.learner.watch.reopen(is_partial=not following.view.solo and update.only is not None)
@@ -238,6 +239,7 @@ class ScriptLoop:
 
     def _prepare(self, turn: Turn) -> None:
         self.learner.choose_site(turn)
+        self._agreement.inherit()
         if not self._is_decorrelated:
             self._is_decorrelated = True
             self._decorrelate()

@@ -1,5 +1,6 @@
 """The model's frozen tensors. They stay on the worker, in their own type, and are in no step."""
 
+import contextlib
 import hashlib
 from collections.abc import Collection, Mapping
 
@@ -89,7 +90,10 @@ class FrozenTensors(TensorBytes):
         self._outside_loop = outside_loop
 
     def _tensor(self, name: str) -> Tensor | None:
-        tensor = self._tensors[name].to("cpu", copy=self._outside_loop)
+        live = self._tensors[name]
+        # On a stream of its own, the copy does not wait for the kernels of the script's step.
+        with torch.cuda.stream(torch.cuda.Stream(live.device)) if live.is_cuda else contextlib.nullcontext():
+            tensor = live.to("cpu", copy=self._outside_loop)
         return None if self._outside_loop and digests([tensor]) != [self._last[name]] else tensor
 
     @staticmethod

@@ -176,6 +176,7 @@ class Keeper:
             only = None if look else training.script.at_most(training.state_limit)
             values = {
                 "job": to_plain(training.script.values, "job.state", script),
+                "numbers": training.script.numbers.export(training.script.numbers.read(), script),
                 "objects": training.script.export(script, only=only),
             }
             if not training.on_workers:
@@ -213,6 +214,7 @@ class Keeper:
             group["lr"] = rate
         training.script.load(objects, capture.script, device)
         training.script.set_values(from_plain(values.get("job", {}), capture.script, device))
+        training.script.numbers.adopt(values.get("numbers", {}), capture.script, device)
         training.buffers.forget()
         self.mark = self._kept = None
 

@@ -10,14 +10,18 @@ from pscluster.worker.torch.state.training import Training
 
 
 class Mark:
-    """Has what is cheap to copy in every step: the groups' options, `job.state`, and objects without
-    tensors."""
+    """Has what is cheap to copy in every step.
+
+    That is the groups' options, the objects without tensors, and `with_values` also `job.state` and the
+    script's running numbers.
+    """
 
     def __init__(self, training: Training, *, with_values: bool = True) -> None:
         self._training, script = training, training.script
         self._groups = [(inner, list(inner.param_groups)) for inner in training.state.optimizer.inners]
         self._options = [_options(group) for _, groups in self._groups for group in groups]
         self._values = copy.deepcopy(script.values) if with_values else None
+        self._numbers = script.numbers.read() if with_values else {}
         self._tensors: dict[str, Tensor] = {}
         self._objects = script.export(self._tensors, only=script.without_tensors())
         self._loop = b"" if training.on_workers else training.state.dump()
@@ -34,6 +38,7 @@ class Mark:
         training.script.load(self._objects, self._tensors, training.layout.device)
         if self._values is not None:
             training.script.set_values(self._values)
+            training.script.numbers.write(self._numbers)
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:

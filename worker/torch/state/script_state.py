@@ -2,10 +2,7 @@
 
 import copy
 import json
-import sys
-from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
-from types import FrameType
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,37 +10,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
-import pscluster
 from pscluster.common.errors import InputError
 from pscluster.worker.torch.state.files import digests
 from pscluster.worker.torch.state.plain import from_plain, to_plain
-
-_OWN_CODE = tuple({str(Path(pscluster.__file__).parent / "worker"), str(Path(__file__).resolve().parents[2])})
+from pscluster.worker.torch.state.variables import RunningNumbers, script_frames, variables_of
 
 
 def has_state(thing: Any) -> bool:
     return all(callable(getattr(type(thing), name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def script_variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
-    """Yields the variables of the script's functions that have led here, and the attributes of a `self`."""
-    while frame and not frame.f_code.co_filename.startswith(_OWN_CODE):
-        variables = dict(frame.f_locals)
-        if frame.f_locals is not frame.f_globals and sys.version_info < (3, 13) and not sys.gettrace():
-            frame.f_locals.clear()  # That is a copy, which would keep the last batch's tensors alive.
-        yield from variables.items()
-        attributes = getattr(variables.get("self"), "__dict__", {})
-        yield from ((f"self.{name}", value) for name, value in attributes.items())
-        frame = frame.f_back
-
-
-def script_lines(frame: FrameType | None) -> list[int]:
-    """Returns the numbers of the script's lines that have led here."""
-    lines = []
-    while frame and not frame.f_code.co_filename.startswith(_OWN_CODE):
-        lines.append(frame.f_lineno)
-        frame = frame.f_back
-    return lines
 
 
 class _Kept:
@@ -97,6 +71,7 @@ class ScriptState:
     def __init__(self, model: nn.Module) -> None:
         self.values: dict[str, Any] = {}
         """What the script sees as `job.state`."""
+        self.numbers = RunningNumbers()
         self._model = model
         self._kept: dict[str, _Kept] = {}
 
@@ -115,10 +90,11 @@ class ScriptState:
                 )
             self._kept[name] = _Kept(name, thing, self._addresses(), given=True)
 
-    def discover(self, frame: FrameType, joined: Collection[Any]) -> None:
+    def discover(self, joined: Collection[Any]) -> None:
         """`joined` are the objects that `join` has been given in another role."""
+        self.numbers.discover()
         found: dict[str, Any] = {}
-        for name, thing in script_variables(frame):
+        for name, thing in (pair for frame in script_frames() for pair in variables_of(frame).items()):
             if has_state(thing) and not issubclass(type(thing), Dataset | DataLoader | Optimizer):
                 found.setdefault(f"variable {name}", thing)
         self._kept = {
