@@ -10,6 +10,10 @@ from typer import Option
 from pscluster.common.errors import InputError
 
 Ssh = Annotated[str | None, Option(metavar="COMMAND", help="What to run in place of ssh.")]
+ScriptArguments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[-- ARGS...]", help="The script's own arguments.", show_default=False),
+]
 
 
 @dataclass(frozen=True)
@@ -17,8 +21,12 @@ class LaunchOptions:
     job: Annotated[
         str | None,
         typer.Argument(
-            help="A job.yaml, a Caffe solver, a SINGA job.conf, a run's folder, or a bundled job."
+            help="A script, a job.yaml, a Caffe solver, a SINGA job.conf, a run's folder, or a bundled job."
         ),
+    ] = None
+    args: ScriptArguments = None
+    module: Annotated[
+        str | None, Option("-m", "--module", metavar="NAME", help="In place of JOB: as `python -m NAME`.")
     ] = None
     hosts: Annotated[Path | None, Option(metavar="FILE", help="Run over ssh on these hosts, one a line.")] = (
         None
@@ -62,6 +70,10 @@ class NodeOptions:
     role: Annotated[str, typer.Argument(metavar="coordinator|server|worker", show_default=False)]
     job: Annotated[
         str | None, typer.Argument(help="Coordinator: a job, in any of the forms that ps-launch takes.")
+    ] = None
+    args: ScriptArguments = None
+    module: Annotated[
+        str | None, _option("NAME", "Coordinator, in place of JOB: as `python -m NAME`.", "-m", "--module")
     ] = None
     zookeeper: Annotated[
         str | None, _option("HOST:PORT,...", "The ensemble. Default: $PSCLUSTER_ZOOKEEPER.")

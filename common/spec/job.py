@@ -18,6 +18,7 @@ from pscluster.common.spec.validate import Refusal
 
 DEFAULT_STEPS = 1000
 MAX_BATCH = 2**24
+MAX_ARGUMENTS = 4096
 REQUIRED = "this key is required, unless the job has a `script`"
 
 _NOT_FOR_SCRIPTS = {
@@ -92,7 +93,9 @@ class JobSpec(Section):
     data: DataSpec | None = None
     script: str | None = Field(None, min_length=1)
     """The user's own program, in place of `model`, `data` and `optimizer`."""
-    args: list[str] = Field(default_factory=list, max_length=4096)
+    module: str | None = Field(None, min_length=1)
+    """A module to run as `python -m` would. `script` is then the folder from which it is run."""
+    args: list[str] = Field(default_factory=list, max_length=MAX_ARGUMENTS)
     train: TrainSpec = Field(default_factory=lambda: TrainSpec.model_validate({}))
     optimizer: OptimizerSpec = Field(default_factory=lambda: OptimizerSpec.model_validate({}))
     sync: SyncSpec = Field(default_factory=lambda: SyncSpec.model_validate({}))
@@ -140,10 +143,11 @@ class JobSpec(Section):
         return plain
 
     def _check_script(self) -> None:
+        kind = "module" if self.module else "script"
         for key in ("model", "data", "optimizer"):
             if key in self.model_fields_set and getattr(self, key) is not None:
                 raise Refusal(
-                    f"a job with a `script` gets its {key} from that script; remove this section", key
+                    f"a job with a `{kind}` gets its {key} from that {kind}; remove this section", key
                 )
         for key, why in _NOT_FOR_SCRIPTS.items():
             if getattr(self.train, key) != TrainSpec.model_fields[key].default:
@@ -179,6 +183,8 @@ class JobSpec(Section):
         if self.script:
             self._check_script()
             return self
+        if self.module:
+            raise Refusal("a module needs `script`, as the folder from which it is run", "module")
         if self.model is None or (self.data is None and not self.model.inputs):
             raise Refusal(REQUIRED, "model" if self.model is None else "data")
         if self.args:

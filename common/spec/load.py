@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,15 @@ def load_job(job: str, overrides: Sequence[str] = ()) -> LoadedJob:
     return job_from(raw, path, lines, overrides, folder=folder)
 
 
+def load_module(name: str, overrides: Sequence[str] = ()) -> LoadedJob:
+    """Returns the job that runs this module from the working folder. The module is not looked for."""
+    if not name.strip():
+        raise InputError("-m is empty; name a module, as in -m pkg.train")
+    raw = {"name": name[:255], "module": name}
+    job = job_from(raw, Path(f"-m {name}"), {}, overrides, folder=Path())
+    return replace(job, path=Path("job.yaml").absolute())
+
+
 def job_from(
     raw: dict[str, Any],
     path: Path,
@@ -112,6 +121,8 @@ def job_from(
     origins = Origins(str(path), lines, apply_overrides(raw, list(overrides)), files or {})
     if raw.get("name") is None:
         raw["name"] = path.stem.encode(errors="replace").decode()
+    if raw.get("module") is not None and raw.get("script") is None:
+        raw["script"] = "."
     with origins.located():
         for key in _path_keys(raw):
             _anchor(raw, key, Path() if origins.override_of(key) else folder or path.parent)

@@ -6,12 +6,14 @@ import inspect
 import io
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from pscluster import __version__
 from pscluster.common.errors import InputError, JobFailed
@@ -51,7 +53,37 @@ def _spread(command: Callable[..., None]) -> Callable[..., None]:
     return gather
 
 
-def run(command: Callable[..., None] | Mapping[str, Callable[..., None]], summary: str = "") -> None:
+class WithScriptArguments(TyperCommand):
+    """A command whose parameter `args` gets the words after the first `--`, and no others."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        try:
+            rest = super().parse_args(ctx, args[:end])
+        except Exception as error:
+            if type(error).__name__ != "NoSuchOption":  # Its module differs among Typer's versions.
+                raise
+            unknown: Any = error
+            option = next((word for word in args if word.startswith(unknown.option_name)), "")
+            like = f" Did you mean {' or '.join(unknown.possibilities)}?" if unknown.possibilities else ""
+            raise InputError(
+                f"there is no option {option.partition('=')[0] or unknown.option_name}.{like} "
+                f"A script's own arguments go last, after `--`, as in `train.py -- {option} ...`"
+            ) from None
+        if stray := ctx.params["args"]:
+            raise InputError(
+                f"{stray[0]!r} is one argument too many. A script's own arguments go last, after `--`, "
+                f"as in `train.py -- {shlex.join(stray)}`"
+            )
+        ctx.params["args"] = args[end + 1 :] or None
+        return rest
+
+
+def run(
+    command: Callable[..., None] | Mapping[str, Callable[..., None]],
+    summary: str = "",
+    parser: type[TyperCommand] = TyperCommand,
+) -> None:
     """Runs one command; or one of several subcommands, which `summary` describes together."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class's or a file's name may not suit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -64,7 +96,7 @@ def run(command: Callable[..., None] | Mapping[str, Callable[..., None]], summar
         for name, subcommand in command.items():
             app.command(name, context_settings=settings)(_spread(subcommand))
     else:
-        app.command(context_settings=settings)(_spread(command))
+        app.command(cls=parser, context_settings=settings)(_spread(command))
     try:
         app()
     except (InputError, JobFailed) as error:

@@ -6,7 +6,7 @@ import typer
 
 from pscluster.common.errors import InputError
 from pscluster.common.imports import never_collected
-from pscluster.deploy.cli import VERSION, run
+from pscluster.deploy.cli import VERSION, WithScriptArguments, run
 from pscluster.deploy.options import LaunchOptions
 
 
@@ -21,7 +21,7 @@ def command(options: LaunchOptions, version: Annotated[bool, VERSION] = False) -
         from pscluster.deploy.launch.detach import stop
 
         raise typer.Exit(stop(options.stop))
-    if options.job is None:
+    if options.job is None and options.module is None:
         raise InputError("name a job, as in `ps-launch digits`; --help lists the options")
     with never_collected():
         from pscluster.deploy.launch.main import launch
@@ -30,7 +30,7 @@ def command(options: LaunchOptions, version: Annotated[bool, VERSION] = False) -
 
 
 def main() -> None:
-    run(command)
+    run(command, parser=WithScriptArguments)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,15 @@ from typing import Annotated
 import typer
 
 from pscluster.common.errors import InputError
-from pscluster.deploy.cli import VERSION, run
+from pscluster.deploy.cli import VERSION, WithScriptArguments, run
 from pscluster.deploy.options import NodeOptions
 from pscluster.deploy.stop_signals import exit_on_stop_signals
 
 _ONLY_FOR = {
     ("coordinator",): (
         "job",
+        "args",
+        "module",
         "out",
         "overrides",
         "resume",
@@ -27,7 +29,7 @@ _ONLY_FOR = {
     ("coordinator", "server"): ("address", "bind", "port"),
     ("worker",): ("gpu", "threads"),
 }
-_SPELLINGS = {"job": "JOB", "overrides": "--set", "ticket": "--run"}
+_SPELLINGS = {"job": "JOB", "args": "-- ARGS", "module": "-m", "overrides": "--set", "ticket": "--run"}
 _CURES = {
     "start_timeout": "use --set cluster.start_timeout=SECONDS",
     "max_restarts": "use --set cluster.max_restarts=N",
@@ -62,7 +64,7 @@ def command(options: NodeOptions, version: Annotated[bool, VERSION] = False) -> 
     exit_on_stop_signals(options.leave_status)
     _refuse_others(options)
     if options.role == "coordinator":
-        if options.job is None:
+        if options.job is None and options.module is None:
             raise InputError("a coordinator needs a job, as in `ps-node coordinator digits --zookeeper ADDR`")
         from pscluster.deploy.node.coordinator import coordinate
 
@@ -80,7 +82,7 @@ def main() -> None:
     # With one hash seed, a script's set of strings has one order on all workers.
     if "worker" in sys.argv[1:] and "PYTHONHASHSEED" not in os.environ:
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
-    run(command)
+    run(command, parser=WithScriptArguments)
 
 
 if __name__ == "__main__":

@@ -218,13 +218,17 @@ class Fleet:
         """Reads the files that the hosts get: the job's folder, or the script's if that lies elsewhere."""
         main, script = self._job.path, self._spec.script
         if script and not Path(script).is_relative_to(main.parent.resolve()):
-            main = Path(script)
+            main = Path(script, "job.yaml") if self._spec.module else Path(script)
         root = main.parent.resolve()
         if root != FOLDER:
             self._files = sending.sources(root / main.name, self._notices)
         if script:
             name = self._sent_paths["script"] = os.path.relpath(script, root)
-            self._files[name] = Path(script).read_bytes()
+            if module := self._spec.module:
+                self._files |= sending.module_sources(module, script, root, self._notices)
+                self._notices = list(dict.fromkeys(self._notices))
+            else:
+                self._files[name] = Path(script).read_bytes()
         for index, path in enumerate(_plugin_paths(self._spec)):
             name = self._sent_paths[f"model.plugins.{index}"] = sending.sent_name(
                 f"model.plugins.{index}", path

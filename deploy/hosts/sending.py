@@ -9,6 +9,7 @@ from pathlib import Path
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.supervise.orders import PIECE_BYTES, SentPiece
+from pscluster.worker.script.modules import module_file
 
 SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".conf", ".prototxt")
 MAX_SOURCE_BYTES = 1 << 20
@@ -66,6 +67,20 @@ def sources(job: Path, notices: list[str]) -> dict[str, bytes]:
                 elif entry.name.endswith(".py"):
                     notices.append(f"{entry.path} is above {MAX_SOURCE_BYTES >> 20} MiB, so it is not sent")
     return files
+
+
+def module_sources(module: str, folder: str, root: Path, notices: list[str]) -> dict[str, bytes]:
+    """Returns the files of the module's package, by their paths from `root`, if that lies in `folder`.
+
+    `sources` may have missed them, behind a link or a limit. An installed package is not sent.
+    """
+    path, package = Path(module_file(module, folder)), Path(folder, module.partition(".")[0])
+    found = {}
+    if path.is_relative_to(package):
+        found = {package / name: data for name, data in sources(package / "__init__.py", notices).items()}
+    if found or path.parent == Path(folder):
+        found[path] = path.read_bytes()
+    return {os.path.relpath(file, root): data for file, data in found.items()}
 
 
 def weights_by_key(spec: JobSpec) -> dict[str, str]:

@@ -15,7 +15,9 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Model
 from pscluster.common.node import Charter, NodeConfig
 from pscluster.common.protocol.view import Role
-from pscluster.common.spec.job import JobSpec
+from pscluster.common.spec.job import MAX_ARGUMENTS, JobSpec
+from pscluster.common.spec.load import load_module
+from pscluster.common.spec.text import NOT_UTF8, is_utf8
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.launch.resume import check_resumable
 from pscluster.deploy.membership.tickets import Ticket
@@ -25,11 +27,14 @@ from pscluster.worker.compat.open import OpenedJob, open_job
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.engine.graph.build import Graph
 from pscluster.worker.engine.train.declare import check_script, declare
+from pscluster.worker.script.modules import module_file
 
 if TYPE_CHECKING:
     from pscluster.worker.compat.snapshots import Snapshot
 
 _CLUSTER_OPTIONS = ("workers", "servers", "zookeeper", "address")
+_MAX_ARGUMENT_BYTES = 100_000
+"""With more, the run's job.yaml might be too large to read again."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,6 @@ class CheckedJob:
     @classmethod
     def open(cls, options: JobOptions, **cluster: object) -> Self:
         """Reads the job's file. `cluster` has the options, such as `--workers`, that become its keys."""
-        assert options.job is not None
         given = options.overrides or []
         overrides, snapshot = starting_point(given, options.weights or (), options.snapshot, options.resume)
         for key in (text.partition("=")[0].strip() for text in given):
@@ -61,10 +65,12 @@ class CheckedJob:
         overrides += [
             f"cluster.{key}={json.dumps(value)}" for key, value in cluster.items() if value is not None
         ]
-        source = open_job(options.job, overrides)
-        if source.spec.script:
+        source = _open_source(options, overrides)
+        if options.args:
+            source = _with_arguments(source, options.args)
+        if script := source.spec.script:
             with source.located():
-                check_script(source.spec.script)
+                check_script(module_file(source.spec.module, script) if source.spec.module else script)
         return cls(source, snapshot)
 
     @property
@@ -118,3 +124,36 @@ class CheckedJob:
             max_restarts=cluster.max_restarts,
             **fields,
         )
+
+
+def _open_source(options: JobOptions, overrides: Sequence[str]) -> OpenedJob:
+    if options.module is None:
+        assert options.job is not None
+        return open_job(options.job, overrides)
+    if options.job is not None:
+        raise InputError(
+            f"both -m {options.module} and {options.job} say what to run; drop one. A job file names a "
+            "module with `module:`, and a script's own arguments go last, after `--`"
+        )
+    job = load_module(options.module, overrides)
+    return OpenedJob(job.spec, job.path, job.origins)
+
+
+def _with_arguments(job: OpenedJob, words: list[str]) -> OpenedJob:
+    """Returns the job with these `args` in place of its file's. They are never read as YAML."""
+    if not job.spec.script:
+        raise InputError(
+            f"the words after `--` are a script's arguments, and {job.origins.file} has no script; "
+            "drop them, or change the job with --set KEY=VALUE"
+        )
+    if override := job.origins.override_of(("args",)):
+        raise InputError(f"both `--` and --set {override} give the script's arguments; drop one")
+    for word in words:
+        if not is_utf8(word):
+            raise InputError(f"the script's argument {word} {NOT_UTF8}")
+    if len(words) > MAX_ARGUMENTS or len("".join(words).encode()) > _MAX_ARGUMENT_BYTES:
+        raise InputError(
+            f"a script takes up to {MAX_ARGUMENTS:,} arguments, of {_MAX_ARGUMENT_BYTES:,} bytes in all; "
+            "let it read them from a file"
+        )
+    return replace(job, spec=job.spec.model_copy(update={"args": words}))

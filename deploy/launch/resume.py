@@ -6,6 +6,7 @@ data.json can tell.
 
 import itertools
 import os
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,7 +59,7 @@ def check_resumable(
         return data, [f"{folder.path} has no checkpoint, so the job starts from step 0"]
     checkpoint.close()
     if model is None:
-        return data, []
+        return data, _check_arguments(folder, spec)
     checkpoint.check_fits(model)
     stored, earlier = stored_data(folder), _earlier_job(folder)
     _check_classes(checkpoint, stored, spec, model)
@@ -73,6 +74,20 @@ def check_resumable(
         if same_scale and len(stored.mean) == len(data.mean):
             data = msgspec.structs.replace(data, mean=stored.mean, std=stored.std)
     return data, []
+
+
+def _check_arguments(folder: RunFolder, spec: JobSpec) -> list[str]:
+    """Returns a notice if the script's arguments change. Leaving all of them out is taken for a slip."""
+    earlier = _earlier_job(folder)
+    if earlier is None or earlier.args == spec.args:
+        return []
+    old, new = shlex.join(earlier.args), shlex.join(spec.args)
+    if "args" not in spec.model_fields_set:
+        raise InputError(
+            f"the run's script had arguments, and now has none. Add `-- {old}` to keep them, "
+            "or --set 'args=[]' to go on without"
+        )
+    return [f"the script's arguments are now: {new or 'none'}; the run had: {old or 'none'}"]
 
 
 def _earlier_job(folder: RunFolder) -> JobSpec | None:

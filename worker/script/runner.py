@@ -1,9 +1,11 @@
 """Runs the user's own program in a worker process, and sees to what its end means for the job."""
 
 import atexit
+import contextlib
 import gc
 import logging
 import os
+import runpy
 import sys
 import threading
 from pathlib import Path
@@ -19,6 +21,7 @@ from pscluster.common.node import NodeConfig
 from pscluster.common.protocol.messages import Shrink, Welcome
 from pscluster.common.spec.job import JobSpec
 from pscluster.worker.runtime.session import Session
+from pscluster.worker.script.modules import module_file
 from pscluster.worker.script.participant import Participant, set_participant
 from pscluster.worker.script.seeding import seed_script
 from pscluster.worker.script.signals import watch_sigterm
@@ -40,24 +43,19 @@ class _Shrunk(Exception):
 
 
 def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Welcome) -> None:
-    """Runs it as `python SCRIPT ARGS...` would, on the worker's own GPU and within its thread budget."""
-    assert spec.script is not None
-    path = next(
-        (p for p in (Path(spec.script), Path(Path(spec.script).name).absolute()) if p.is_file()), None
-    )
-    if path is None:
-        raise InputError(f"{config.host} has no {spec.script}; copy it there, or to the worker's folder")
+    """Runs it as `python SCRIPT` or `python -m MODULE` would, on the worker's own GPU and threads."""
+    path, folder = _locate(spec, config.host)
     _confine(config)
     _free_root_logger()
     atexit.unregister(garbage.gc._atexit)  # The script's exit handlers run while ZeroMQ is still needed.
     seed_script(spec.train.seed if "seed" in spec.train.model_fields_set else welcome.script_seed)
     participant = Participant(session, spec, welcome, watch_sigterm())
     set_participant(participant)
-    sys.argv, sys.path[:0] = [str(path), *spec.args], [str(path.parent)]
+    sys.argv, sys.path[:0] = [str(path), *spec.args], [str(folder)]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     own_main = sys.modules["__main__"]
     try:
-        failure = _run(path, participant)
+        failure = _run(path, spec.module, participant)
         if isinstance(failure, _Shrunk):
             participant.fail()
             session.report(Shrink(failure.micro_batch))
@@ -80,7 +78,23 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
         atexit._run_exitfuncs()
 
 
-def _run(path: Path, participant: Participant) -> Exception | None:
+def _locate(spec: JobSpec, host: str) -> tuple[Path, Path]:
+    """Returns the file to run, and the folder that comes first on `sys.path`. Raises InputError."""
+    assert spec.script is not None
+    if spec.module:
+        for folder in (Path(spec.script).absolute(), Path.cwd()):
+            with contextlib.suppress(InputError):
+                return Path(module_file(spec.module, str(folder))), folder
+        raise InputError(
+            f"{host} has no module {spec.module}; install it there, or copy it to the worker's folder"
+        )
+    for path in (Path(spec.script), Path(Path(spec.script).name).absolute()):
+        if path.is_file():
+            return path, path.parent
+    raise InputError(f"{host} has no {spec.script}; copy it there, or to the worker's folder")
+
+
+def _run(path: Path, module_name: str | None, participant: Participant) -> Exception | None:
     """Returns how the script has failed, if it has. Its traceback is written by then.
 
     The script stays the module `__main__` afterwards, since its threads and exit handlers may look there.
@@ -88,7 +102,10 @@ def _run(path: Path, participant: Participant) -> Exception | None:
     module = sys.modules["__main__"] = ModuleType("__main__")
     module.__file__ = str(path)
     try:
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        if module_name:  # This is what `python -m` calls. `runpy.run_module` would put `__main__` back.
+            runpy._run_module_as_main(module_name)  # type: ignore[attr-defined]
+        else:
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except (Ended, JobFailed):
         raise
     except InputError as error:

@@ -32,6 +32,7 @@ def test_bad_commands_name_the_place_and_start_nothing(nodes, tmp_path):
         "--gpu is for a worker, not a server": nodes.start("server", "--gpu", 0),
         "--port is for a coordinator or a server": nodes.start("worker", "--port", 1234),
         "JOB is for a coordinator": nodes.start("worker", "digits"),
+        "-- ARGS is for a coordinator": nodes.start("worker", "--", "--lr"),
         "a coordinator needs a job": nodes.start("coordinator"),
         "drop --zookeeper": nodes.start("worker", "--run", tmp_path),
         "--gpu 99": nodes.start("worker", "--gpu", 99),
