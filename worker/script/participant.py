@@ -62,6 +62,7 @@ class Participant:
         """The size of the pass that is under way, if a smaller one would give the same model."""
         self.loop: StepLoop | None = None
         """It is None until the script has joined."""
+        self.before_joining: Callable[[], None] = lambda: None
         self._had_sigterm, self._broke_off = had_sigterm, False
         self._close_loop: weakref.WeakMethod[Callable[[], None]] | None = None
         self._logged: set[str] = set()
@@ -114,6 +115,7 @@ class Participant:
 
         `devices` are the options of `Session.join`.
         """
+        self.before_joining()
         self.loop = StepLoop(self.session, self.model, self.split, learner)
         self.session.join(
             m.Ready(self.model, self.model.samples or 0, marks=marks, frozen=digest), initial, **devices
