@@ -33,11 +33,11 @@ def interrupt_on_stop_signals() -> None:
             signal.signal(number, signal.default_int_handler)
 
 
-def die_with(parent: int, name: str) -> None:
-    """Makes a fresh fork end when its parent does, and makes `ps` list it under `name`."""
+def die_with(parent: int, name: str, how: int = signal.SIGKILL) -> None:
+    """Makes a fresh child get a signal when its parent ends, and makes `ps` list it under `name`."""
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
-        libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        libc.prctl(_SET_PARENT_DEATH_SIGNAL, how)
         libc.prctl(_SET_NAME, name.encode())
     if os.getppid() != parent:
         os._exit(1)

@@ -5,16 +5,21 @@ from typing import TYPE_CHECKING, Any
 from pscluster.common.errors import InputError, JobFailed
 
 if TYPE_CHECKING:
+    from pscluster.launching import in_job, launch
     from pscluster.worker.script.client import Client, Step
 
 __version__ = "0.2.0"
-__all__ = ["Client", "InputError", "JobFailed", "Step"]
+__all__ = ["Client", "InputError", "JobFailed", "Step", "in_job", "launch"]
 
 
 def __getattr__(name: str) -> Any:
-    """Every command imports this package, and most of them need no client."""
+    """Every command imports this package, and most of them need none of these."""
     if name in ("Client", "Step"):
         from pscluster.worker.script import client
 
         return getattr(client, name)
+    if name in ("in_job", "launch"):
+        from pscluster import launching
+
+        return getattr(launching, name)
     raise AttributeError(f"module 'pscluster' has no attribute {name!r}")

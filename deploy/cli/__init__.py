@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import io
-import logging
 import os
 import shlex
 import sys
@@ -17,7 +15,7 @@ from typer.core import TyperCommand
 
 from pscluster import __version__
 from pscluster.common.errors import InputError, JobFailed
-from pscluster.worker.tools.terminal import plain
+from pscluster.worker.tools.terminal import plain, set_up_output
 
 
 def _print_version(asked: bool) -> None:
@@ -85,10 +83,7 @@ def run(
     parser: type[TyperCommand] = TyperCommand,
 ) -> None:
     """Runs one command; or one of several subcommands, which `summary` describes together."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's or a file's name may not suit the locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    logging.basicConfig(level=logging.WARNING, format="%(message)s")
-    logging.getLogger("pscluster").setLevel(logging.INFO)
+    set_up_output()
     settings = {"help_option_names": ["-h", "--help"]}
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     if isinstance(command, Mapping):

@@ -26,7 +26,7 @@ def command(options: LaunchOptions, version: Annotated[bool, VERSION] = False) -
     with never_collected():
         from pscluster.deploy.launch.main import launch
 
-    raise typer.Exit(launch(options))
+    raise typer.Exit(launch(options).status)
 
 
 def main() -> None:

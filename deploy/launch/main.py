@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shlex
-from typing import Any
+from typing import Any, NamedTuple
 
 from pscluster.common.errors import EXIT_STATUS, InputError, JobFailed
 from pscluster.common.stored.runfolder import RunFolder
@@ -18,12 +18,19 @@ from pscluster.deploy.status.progress import Display
 from pscluster.worker.tools.terminal import named_figures, plain, tell
 
 
-def launch(options: LaunchOptions) -> int:
-    """Returns the exit status. Raises InputError only while nothing has been started."""
+class Launched(NamedTuple):
+    status: int
+    """The exit status."""
+    result: dict[str, Any]
+    """The run's result, with its folder as `out`. It is empty after a dry run, and after `--detach`."""
+
+
+def launch(options: LaunchOptions) -> Launched:
+    """Raises InputError only while nothing has been started."""
     plan = prepare(options)
     if options.dry_run:
         print(plain("\n".join([*plan.notices, plan.describe()])))
-        return 0
+        return Launched(0, {})
     plan, lease = take_folder(plan, options)
     try:
         plan.job.install_snapshot(plan.folder)
@@ -31,13 +38,14 @@ def launch(options: LaunchOptions) -> int:
             for notice in plan.notices:
                 tell(notice)
             if (status := detach(plan.folder, plan.job.spec.cluster.start_timeout)) is not None:
-                return status
-        state, refused = _run(plan, options)
-        if lease.settle(failed=state == "failed"):
+                return Launched(status, {})
+        result, refused = _run(plan, options)
+        result["out"] = str(plan.folder.path)
+        if lease.settle(failed=result["state"] == "failed"):
             tell(f"nothing new was saved, so {plan.folder.path} is as it was before this resume")
             if refused:
-                return 2
-        return EXIT_STATUS[state]
+                return Launched(2, result)
+        return Launched(EXIT_STATUS[result["state"]], result)
     except InputError:
         lease.undo()
         raise
@@ -48,8 +56,8 @@ def launch(options: LaunchOptions) -> int:
         os.close(lease.lock)
 
 
-def _run(plan: LaunchPlan, options: LaunchOptions) -> tuple[str, bool]:
-    """Returns the job's last state, and whether a member or the checkpoint refused its input."""
+def _run(plan: LaunchPlan, options: LaunchOptions) -> tuple[dict[str, Any], bool]:
+    """Returns the run's result, and whether a member or the checkpoint refused its input."""
     spec, folder = plan.job.spec, plan.folder
     with started(plan) as (job_id, links):
         display = Display()
@@ -59,7 +67,7 @@ def _run(plan: LaunchPlan, options: LaunchOptions) -> tuple[str, bool]:
         ending = Monitor(links, follower, spec.cluster, script=bool(spec.script)).run()
         result = conclude(folder, ending, follower.status)
         _show_result(display, folder, result, options)
-        return result["state"], follower.refused or ending.refusal is not None
+        return result, follower.refused or ending.refusal is not None
 
 
 def conclude(folder: RunFolder, ending: JobEnding, status: Status) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import re
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -11,6 +12,14 @@ _UNLIMITED_COLUMNS = 1 << 20
 
 Tell = Callable[[str], None]
 """A function that shows a notice to the user."""
+
+
+def set_up_output() -> None:
+    """Prepares a command's standard output and its logging."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's or a file's name may not suit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.basicConfig(level=logging.WARNING, format="%(message)s")
+    logging.getLogger("pscluster").setLevel(logging.INFO)
 
 
 def plain(text: object) -> str:
