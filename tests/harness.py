@@ -126,14 +126,15 @@ class Process:
 class Run(Process):
     """`ps-launch JOB --out OUT`. `prefix` is a command that it runs under."""
 
-    def __init__(self, job, out, *arguments, cwd, env=None, prefix=(), **overrides):
+    def __init__(self, job, out, *arguments, cwd, env=None, prefix=(), script_args=(), **overrides):
         self.out = Path(out)
         sets = [
             word
             for key, value in overrides.items()
             for word in ("--set", f"{key.replace('__', '.')}={value}")
         ]
-        super().__init__([*prefix, *command("launch"), job, "--out", out, *arguments, *sets], cwd, env)
+        words = [job, "--out", out, *arguments, *sets, *(["--", *script_args] if script_args else [])]
+        super().__init__([*prefix, *command("launch"), *words], cwd, env)
 
     @property
     def url(self):

@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.deploy.launch.test_script_arguments import WORDS, line_for, write_package
 from tests.harness import ENDLESS, assert_close, pid_of, small_job, wait_until
 from tests.oracle import oracle
 
@@ -171,3 +172,12 @@ def test_restarts_are_bounded_and_a_dead_runs_name_can_be_used_again(nodes, tmp_
     assert len(again.events("start")) == 1
     again.process.send_signal(signal.SIGINT)
     again.wait(130)
+
+
+@pytest.mark.slow
+def test_a_coordinator_hands_out_a_module_and_its_arguments(nodes, tmp_path):
+    write_package(tmp_path)
+    own = ["--module=pkg.deep.train", "--servers", 0, "--out", "run", "--", *WORDS]
+    coordinator, worker = nodes.start("coordinator", *own), nodes.worker("w")
+    coordinator.wait()
+    assert line_for(WORDS) in worker.wait().output
