@@ -181,6 +181,14 @@ class Session(BaseSession):
             self._put_off.append(self._network.tasks.get())
         return not any(isinstance(task, e.NewView | BaseException) for task in self._put_off)
 
+    def raise_if_ended(self) -> None:
+        """Ends a wait for something outside the job in the way that the session's own waits end."""
+        while not self._network.tasks.empty():
+            self._put_off.append(self._network.tasks.get())
+        for task in self._put_off:
+            if isinstance(task, BaseException):
+                raise task
+
     def superseded(self, turn: Turn) -> bool:
         """Whether a new view has come, in which the turn's weights may be gone. It waits a little for one."""
         deadline = time.monotonic() + SUPERSEDED_SECONDS

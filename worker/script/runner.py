@@ -20,7 +20,9 @@ from pscluster.common.host import gpus
 from pscluster.common.node import NodeConfig
 from pscluster.common.protocol.messages import Shrink, Welcome
 from pscluster.common.spec.job import JobSpec
+from pscluster.launching import IN_JOB
 from pscluster.worker.runtime.session import Session
+from pscluster.worker.script.downloads import Downloads
 from pscluster.worker.script.modules import module_file
 from pscluster.worker.script.participant import Participant, set_participant
 from pscluster.worker.script.seeding import seed_script
@@ -54,8 +56,13 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
     sys.argv, sys.path[:0] = [str(path), *spec.args], [str(folder)]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     own_main = sys.modules["__main__"]
+    os.environ[IN_JOB] = "1"
+    downloads = Downloads(session, config, lambda: bool(participant.loop and participant.loop.view))
+    participant.before_joining = lambda: downloads.finish(joining=True)
     try:
-        failure = _run(path, spec.module, participant)
+        downloads.begin()
+        failure = _run(path, spec.module, participant, downloads)
+        downloads.close()
         if isinstance(failure, _Shrunk):
             participant.fail()
             session.report(Shrink(failure.micro_batch))
@@ -75,6 +82,7 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
         gc.collect()  # Closes the files that the script left open.
         participant.conclude(session, str(failure or ""))
     finally:
+        downloads.close()
         atexit._run_exitfuncs()
 
 
@@ -94,7 +102,9 @@ def _locate(spec: JobSpec, host: str) -> tuple[Path, Path]:
     raise InputError(f"{host} has no {spec.script}; copy it there, or to the worker's folder")
 
 
-def _run(path: Path, module_name: str | None, participant: Participant) -> Exception | None:
+def _run(
+    path: Path, module_name: str | None, participant: Participant, downloads: Downloads
+) -> Exception | None:
     """Returns how the script has failed, if it has. Its traceback is written by then.
 
     The script stays the module `__main__` afterwards, since its threads and exit handlers may look there.
@@ -102,10 +112,13 @@ def _run(path: Path, module_name: str | None, participant: Participant) -> Excep
     module = sys.modules["__main__"] = ModuleType("__main__")
     module.__file__ = str(path)
     try:
-        if module_name:  # This is what `python -m` calls. `runpy.run_module` would put `__main__` back.
-            runpy._run_module_as_main(module_name)  # type: ignore[attr-defined]
-        else:
-            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        try:
+            if module_name:  # This is what `python -m` calls. `runpy.run_module` would put `__main__` back.
+                runpy._run_module_as_main(module_name)  # type: ignore[attr-defined]
+            else:
+                exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        finally:
+            downloads.finish(joining=False)  # Half of another worker's download may be why it has ended.
     except (Ended, JobFailed):
         raise
     except InputError as error:
