@@ -12,7 +12,7 @@ from pscluster.common.errors import InputError
 Ssh = Annotated[str | None, Option(metavar="COMMAND", help="What to run in place of ssh.")]
 ScriptArguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[-- ARGS...]", help="The script's own arguments.", show_default=False),
+    typer.Argument(metavar="-- ARGS", help="The script's own arguments.", show_default=False),
 ]
 
 

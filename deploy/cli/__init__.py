@@ -63,7 +63,8 @@ class WithScriptArguments(TyperCommand):
                 raise
             unknown: Any = error
             option = next((word for word in args if word.startswith(unknown.option_name)), "")
-            like = f" Did you mean {' or '.join(unknown.possibilities)}?" if unknown.possibilities else ""
+            close = [name for name in unknown.possibilities or () if name[:3] == option[:3]]
+            like = f" Did you mean {' or '.join(close)}?" if close else ""
             raise InputError(
                 f"there is no option {option.partition('=')[0] or unknown.option_name}.{like} "
                 f"A script's own arguments go last, after `--`, as in `train.py -- {option} ...`"
