@@ -20,8 +20,10 @@ import yaml
 from tests.harness import ENDLESS, Process, Run, wait_until
 from tests.testbed.network import Network
 
-RESNET_VALUES = 25_557_032
+RESNET_VALUES, LORA_VALUES = 25_557_032, 11_272_192
 HERE = Path(__file__).parent
+SYNTHETIC, ADAPTERS = ("synthetic.py",), ("adapters_worker.py", "adapters.py")
+"""The scripts that a `SyntheticRun` can have, each followed by the files that it imports."""
 
 
 def hardware():
@@ -60,17 +62,27 @@ def script_run(script, arguments, *launch_args, **sections):
 
 class SyntheticRun(Run):
     def __init__(
-        self, folder, values, steps, cluster, script_args=(), launch_args=(), batch=64, every=0, **options
+        self,
+        folder,
+        values,
+        steps,
+        cluster,
+        script_args=(),
+        launch_args=(),
+        batch=64,
+        every=0,
+        script=SYNTHETIC,
+        **options,
     ):
         self.folder = Path(folder)
         job = {
-            "script": "synthetic.py",
+            "script": script[0],
             "args": ["--values", values, "--times", str(folder), *script_args],
             "train": {"steps": steps, "batch": batch},
             "cluster": {"gpus": "none", **cluster},
             "checkpoint": {"every": every, "keep": 1},
         }
-        shutil.copytree(HERE, self.folder / "job", ignore=lambda _, names: set(names) - {"synthetic.py"})
+        shutil.copytree(HERE, self.folder / "job", ignore=lambda _, names: set(names) - set(script))
         (self.folder / "job/job.yaml").write_text(yaml.safe_dump(job))
         super().__init__(
             self.folder / "job/job.yaml", self.folder / "run", *launch_args, cwd=folder, **options
@@ -120,7 +132,7 @@ def shaped(hosts, rate, round_trip, **options):
 def peers_on_hosts(hosts, rate, script, arguments, round_trip=0):
     """Runs `script FOLDER RANK ARGUMENTS...` on each host to its end, and yields the folder."""
     with shaped(hosts, rate, round_trip, sshd=False) as (folder, network):
-        environment = {"GLOO_SOCKET_IFNAME": "eth0"}
+        environment = {"GLOO_SOCKET_IFNAME": "eth0", "PYTHONPATH": str(HERE.parent)}
         ranks = [
             Process([*host.prefix, sys.executable, script, folder, rank, *arguments], folder, environment)
             for rank, host in enumerate(network.hosts)

@@ -1,6 +1,8 @@
 """Seconds from a fault to the next finished step, beside torchrun and torchft. Needs root.
 
-python -m benchmarks.recovery
+python -m benchmarks.recovery [servers] [workers[=VALUES]] [peers]
+
+`servers` and `workers` say where pscluster's optimiser runs.
 """
 
 import importlib.util
@@ -8,10 +10,12 @@ import os
 import random
 import signal
 import statistics
+import sys
 import time
 from itertools import pairwise
 
-from benchmarks.jobs import HERE, first_times, hardware, on_hosts, peer, torchrun
+from benchmarks.adapters import in_one_process
+from benchmarks.jobs import ADAPTERS, HERE, LORA_VALUES, first_times, hardware, on_hosts, peer, torchrun
 from tests.faults.audit import hit, until_whole
 from tests.harness import wait_until
 
@@ -39,7 +43,7 @@ def show(label, seconds):
     )
 
 
-def ours():
+def servers():
     with on_hosts(WORKERS, VALUES, script_args=SAMPLE, batch=BATCH) as (network, run):
 
         def trial(fault, cure=lambda _: None):
@@ -63,6 +67,38 @@ def ours():
         ]
         show("pscluster, a host is cut off", cuts)
         throughput(run)
+
+
+def workers(*sizes):
+    for values in map(int, sizes or (VALUES, LORA_VALUES)):
+        print(f"update: workers, with {values:,} values")
+        options = {"script": ADAPTERS, "script_args": SAMPLE, "batch": BATCH}
+        with on_hosts(WORKERS, values, {"update": "workers", "threads": 1}, **options) as (_, run):
+            until_whole(run, WORKERS, WORKERS)
+            run.until_steps(20)
+            print(f"an undisturbed step takes {run.median_step():.2f} s")
+            for victim in ("a worker", "the chief", "a server"):
+                pauses, returns = zip(*(kill_and_return(run, victim) for _ in range(5)), strict=True)
+                show(f"kill -9 of {victim}", pauses)
+                show("  the longest step as it returns", returns)
+            redone = max(view["redone"] for view in run.events("view"))
+            steps, weights = run.interrupt()
+        expected = in_one_process(values, BATCH, steps)
+        worst = max(abs(weights[name] - own).max() for name, own in expected.items())
+        print(f"after {steps} steps, the weights are within {worst:.1e} of one process's; ", end="")
+        print(f"no fault had more than {redone} steps done again")
+
+
+def kill_and_return(run, victim):
+    """Returns the pause after the kill, and the longest step from then until the victim is at work again."""
+    status = until_whole(run, WORKERS, WORKERS)
+    chief = run.events("view")[-1]["chief"]
+    other = next(own["id"] for own in status["workers"] if own["id"] != chief)
+    name, killed = {"a worker": other, "the chief": chief, "a server": "server-1"}[victim], []
+    pause = pause_after(run.folder, lambda: (killed.append(time.time()), hit(status, name, signal.SIGKILL)))
+    until_whole(run, WORKERS, WORKERS, status["view"])
+    times = sorted(when for when in run.step_times().values() if when > killed[0] + pause - 1e-3)
+    return pause, max(later - earlier for earlier, later in pairwise(times))
 
 
 def throughput(run):
@@ -98,12 +134,18 @@ def theirs(label, start):
         show(f"{label}, {fault} of a worker", seconds)
 
 
+def peers():
+    theirs("torchft", lambda: peer(HERE / "peers/torchft_steps.py", "{}", VALUES, STEP_SECONDS, WORKERS))
+    theirs("torchrun", lambda: torchrun(VALUES, [STEP_SECONDS] * WORKERS))
+
+
 if __name__ == "__main__":
-    if not importlib.util.find_spec("torchft"):
+    parts = sys.argv[1:] or ("servers", "workers", "peers")
+    if "peers" in parts and not importlib.util.find_spec("torchft"):
         raise SystemExit("first: pip install torchft-nightly opentelemetry-sdk==1.39.0")
     print(
         f"{hardware()}; {WORKERS} workers, {VALUES:,} values, {STEP_SECONDS * 1e3:.0f} ms of compute a step"
     )
-    ours()
-    theirs("torchft", lambda: peer(HERE / "peers/torchft_steps.py", "{}", VALUES, STEP_SECONDS, WORKERS))
-    theirs("torchrun", lambda: torchrun(VALUES, [STEP_SECONDS] * WORKERS))
+    for part in parts:
+        name, *arguments = part.split("=")
+        globals()[name](*arguments)
