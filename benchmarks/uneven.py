@@ -54,7 +54,9 @@ def adapters(*batches):
         show("the fastest worker alone", batch * min(SAMPLE_SECONDS), ideal)
         show("the summed solo speeds", ideal, ideal)
         show("the same and the wire's floor", ideal + wire, ideal)
-        show("pscluster", *our_adapters(batch, ideal))
+        for label, cluster in (("pscluster", {}), ("pscluster, replicas: 1", {"replicas": 1})):
+            seconds, remark = our_adapters(batch, cluster)
+            show(label, seconds, ideal, remark)
         by_hand = quickest({str(rank): Cost(0, own) for rank, own in enumerate(SAMPLE_SECONDS)}, batch)
         for label, shares in (
             ("DDP", apportion([1] * HOSTS, batch)),
@@ -67,10 +69,13 @@ def show(label, seconds, ideal, remark=""):
     print(f"  {label:32} {seconds:6.2f} s  {ideal / seconds:4.0%}  {remark}", flush=True)
 
 
-def our_adapters(batch, ideal):
-    """Times the steps of the first view whose shares follow the speeds and that lasts long enough."""
+def our_adapters(batch, cluster):
+    """Times the steps of the first view whose shares follow the speeds and that lasts long enough.
+
+    Workers have one thread, as DDP's have, since the hosts share their cores.
+    """
     options = {"script": ADAPTERS, "script_args": ("--sample-seconds", *SAMPLE_SECONDS), "batch": batch}
-    with on_hosts(HOSTS, LORA_VALUES, {"threads": 1}, rate=RATE, **options) as (network, run):
+    with on_hosts(HOSTS, LORA_VALUES, {"threads": 1, **cluster}, rate=RATE, **options) as (network, run):
 
         def settled():
             time.sleep(1)
@@ -87,7 +92,7 @@ def our_adapters(batch, ideal):
         remark += (
             f"after {view['time'] - run.events('view')[0]['time']:.0f} s; a card sends {sent / 1e6:.0f} MB"
         )
-    return statistics.median(later - earlier for earlier, later in pairwise(times)), ideal, remark
+    return statistics.median(later - earlier for earlier, later in pairwise(times)), remark
 
 
 def ddp_adapters(shares):
