@@ -15,6 +15,9 @@ from pscluster.psserver.coordinator.cpu_trial import CpuTrial
 from pscluster.psserver.coordinator.roster import RosterEntry
 
 WINDOW_STEPS, WINDOW_SECONDS = 5, 0.5
+STARK_STEPS, STARK_SECONDS, STARK_RATIO = 2, 5.0, 2.0
+"""So few steps fill a window if they take so long, and one worker always takes so many times another's time.
+Otherwise a job whose steps take seconds would stay uneven for minutes."""
 CLEAR_RATIO, CLEAR_SECONDS = 1.5, 0.002
 """`auto` keeps equal shares unless the slowest takes so much longer than the fastest, in both measures."""
 WORTHWHILE = 0.05
@@ -102,6 +105,16 @@ def _for_one_step(record: StepRecord, period: int) -> StepRecord:
     return replace(record, samples=samples, compute=compute, queued=queued, wait=record.wait / period)
 
 
+def _is_full(window: Sequence[Sequence[StepRecord]]) -> bool:
+    """Returns whether each worker has reported enough steps to be judged by."""
+    steps = min(map(len, window), default=WINDOW_STEPS)
+    if not STARK_STEPS <= steps < WINDOW_STEPS:
+        return steps >= WINDOW_STEPS
+    slowest = max(min(record.compute for record in records) for records in window)
+    fastest = min(max(record.compute for record in records) for records in window)
+    return steps * slowest >= STARK_SECONDS and slowest >= STARK_RATIO * fastest
+
+
 def _typical_step(steps: Mapping[str, Sequence[StepRecord]]) -> float:
     return statistics.median(record.compute + record.wait for records in steps.values() for record in records)
 
@@ -157,7 +170,7 @@ class Balancer:
         seated = [seat.member.id for seat in view.workers]
         if self._mode == "off" or now - self._window_began < WINDOW_SECONDS:
             return False
-        if any(len(self._window[worker]) < WINDOW_STEPS for worker in seated):
+        if not _is_full([self._window[worker] for worker in seated]):
             return False
         window, self._window, self._window_began = self._window, defaultdict(list), now
         self._measured_at = {w: at for w, at in self._measured_at.items() if now - at < RETRY_SECONDS}

@@ -87,6 +87,13 @@ def test_a_worker_too_slow_to_help_gets_no_share(seed):
     assert workers.excess() < 1.15
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_long_steps_are_balanced_after_a_few_and_not_for_noise(seed):
+    # With equal shares, the slowest worker's step takes 14 s.
+    assert Workers("auto", [0.16, 0.08, 0.04], seed, noise=0.02).run(120).excess() < 1.1
+    assert Workers("auto", [0.08] * 4, seed, noise=0.2).run(3600).history == [[64] * 4]
+
+
 def test_shares_follow_a_worker_that_recovers():
     workers = Workers("auto", [FAST, FAST, FAST, 4 * FAST], 0).run(20)
     workers.paces["w3"] = FAST
