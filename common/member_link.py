@@ -140,7 +140,7 @@ class MemberLink:
                 raise Ended(EXIT_STATUS[message.outcome], f"the job has ended: {message.outcome}")
             if isinstance(message, m.Dismiss):
                 raise Ended(message.status, message.reason, restart=message.status == 1)
-            if isinstance(message, m.Stored):
+            if isinstance(message, m.Stored | m.Read):
                 self.stay_for("the model to be written to disk")
             yield message, arrays
 

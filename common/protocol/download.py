@@ -12,6 +12,12 @@ WINDOW = 4
 """Blocks on their way, so that the control links' queues stay short."""
 FROZEN = "frozen.safetensors"
 """The name under which the frozen tensors are read. They belong to no step."""
+MAX_FILE_BYTES = 1 << 40
+
+
+def is_lost(block: Block) -> bool:
+    """Returns whether the owner's script has changed the frozen tensors, so that they cannot be read."""
+    return block.asked.file == FROZEN and not block.size
 
 
 class Download:
@@ -21,6 +27,7 @@ class Download:
         """Each of the `files` is its owner and its name."""
         self._unasked = deque(Read(view, owner, reader, step, name, 0) for owner, name in files)
         self._asked: set[Read] = set()
+        self._sizes: dict[str, int] = {}
 
     @property
     def done(self) -> bool:
@@ -35,8 +42,12 @@ class Download:
     def take(self, block: Block) -> None:
         """Raises `Refused`, with nothing changed, for a block that was not asked for or is not whole."""
         asked = block.asked
-        if asked not in self._asked or len(block.data) != min(BLOCK_BYTES, max(block.size - asked.offset, 0)):
+        if asked not in self._asked:
             raise Refused("a block that was not asked for")
+        size = 0 if is_lost(block) else self._sizes.get(asked.file, min(block.size, MAX_FILE_BYTES))
+        if block.size != size or len(block.data) != min(BLOCK_BYTES, max(size - asked.offset, 0)):
+            raise Refused("a block that does not fit its file")
         self._asked.remove(asked)
         if not asked.offset:  # The first block tells how many more there are.
-            self._unasked += (replace(asked, offset=at) for at in range(BLOCK_BYTES, block.size, BLOCK_BYTES))
+            self._sizes[asked.file] = size
+            self._unasked += (replace(asked, offset=at) for at in range(BLOCK_BYTES, size, BLOCK_BYTES))

@@ -512,7 +512,7 @@ class Logged(msgspec.Struct, array_like=True, frozen=True):
     figures: dict[str, float]
 
 
-BUSY = ("computing", "evaluating", "finishing")
+BUSY = ("computing", "evaluating", "saving", "finishing")
 """The states in which a worker does not listen. It is `finishing` while a script runs on after its loop."""
 DOWNLOADING, AWAITING_DOWNLOAD = "downloading", "awaiting a download"
 """The states of a script that has not joined: its download moves, or it waits for one of its host's."""

@@ -134,8 +134,8 @@ class CheckpointIO:
             write_frozen(self._folder.checkpoints, write.digest, write.block, last=write.last)
         except OSError as error:
             self._report(e.Note("error", f"the frozen tensors could not be saved: {_in_words(error)}"))
-            return self._report(e.FrozenStored(view, _in_words(error)))
-        for answer in [e.FrozenStored(view)] if write.last else write.follows:
+            return self._report(e.FrozenStored(view, write.digest, _in_words(error)))
+        for answer in [e.FrozenStored(view, write.digest)] if write.last else write.follows:
             self._report(answer)
 
     def _block(self, read: m.Read, digest: str) -> m.Block:
@@ -149,7 +149,8 @@ class CheckpointIO:
             return m.Block(read.view, read, 0, b"")
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            return m.Block(read.view, read, size, os.pread(file.fileno(), BLOCK_BYTES, read.offset))
+            data = os.pread(file.fileno(), BLOCK_BYTES, min(read.offset, size))
+            return m.Block(read.view, read, size, data)
 
     def _plan_of(self, view: View, model: Model) -> Plan:
         self._plan = self._plan or Plan(model.tensors, view.chunk_values)

@@ -1,6 +1,6 @@
 """What the coordinator has asked of the disk, through all views, and which step is safe there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.saves import Saves
@@ -31,8 +31,8 @@ class Checkpointing:
         if current:
             self.saved = step or 0
 
-    def enter_view(self, change: ViewChange) -> Saves:
-        self.saves = Saves(change, self._settings.checkpoints)
+    def enter_view(self, change: ViewChange, awaits_frozen: Callable[[], bool]) -> Saves:
+        self.saves = Saves(change, self._settings.checkpoints, awaits_frozen)
         return self.saves
 
     def start(self, step: int, now: float, *, first: bool) -> list[e.Effect]:

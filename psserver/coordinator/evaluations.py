@@ -6,6 +6,7 @@ from pscluster.common.protocol.accumulate import add_up
 from pscluster.common.protocol.messages import Assignment, Evaluate, Refused
 
 REMEMBERED = 16
+MAX_BATCHES = 1 << 24
 
 
 class Evaluations:
@@ -20,6 +21,8 @@ class Evaluations:
         self._dealt: dict[str, Counter[int]] = {}
 
     def answer(self, request: Evaluate) -> Assignment:
+        if request.batches > MAX_BATCHES:
+            raise Refused(f"an evaluation of over {MAX_BATCHES} batches")
         if any(batch >= request.batches for batch in request.sums):
             raise Refused("the sums of a batch that does not exist")
         key = request.key

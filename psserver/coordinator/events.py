@@ -97,9 +97,10 @@ class Committed:
 
 @dataclass(frozen=True)
 class FrozenStored:
-    """The answer to the last `WriteFrozen` of a view."""
+    """The answer to the last `WriteFrozen` of a view, or to one that has failed."""
 
     view: int
+    digest: str
     error: str | None = None
 
 

@@ -78,6 +78,7 @@ class Coordinator:
                 self._committed(event)
             case e.FrozenStored() if change:
                 self._advance(self._files.frozen_stored(change, event))
+                self._advance(self.saving.saves.commit_whole() if self.saving.saves else [])
             case e.Interrupt():
                 self._interrupt(event)
             case e.End():
@@ -172,7 +173,7 @@ class Coordinator:
             case m.Read():
                 self._advance([self._files.read(change, sender, message)])
             case m.Block(_, asked) if asked.reader != COORDINATOR or asked.file == FROZEN:
-                self._advance(self._files.block(change, message))
+                self._advance(self._files.block(change, sender, message))
             case m.Offered() | m.Block() if saves:
                 self._advance(saves.state(sender, message))
             case m.Fetch() | m.FetchRows() if change.source == "checkpoint":
@@ -213,7 +214,7 @@ class Coordinator:
         view, change = self.view, self.views.change
         # A lone worker answers a view change only between two steps, and has the only copy of the model.
         unanswered = change.unanswered | change.unanswered_workers if change else ()
-        awaited = self.views.active or entry.member.id in unanswered
+        awaited = self.views.active or entry.member.id in unanswered or beat.state == "saving"
         if beat.moved != entry.beat.moved or (beat.state in m.BUSY and awaited):
             self._clock.moved(self._now)
         entry.hear(beat, self._now)
@@ -242,6 +243,7 @@ class Coordinator:
         if views.change is not before:
             self._clock.moved(now)
             self._out += self.saving.leave_view()
+            self._files.leave_view()
             self._results = Results()
 
     def _model_is_lost(self, view: View) -> bool:
@@ -270,16 +272,18 @@ class Coordinator:
         views, view, step = self.views, change.view, change.stamp.step
         redone = max(self.step, change.newest_step, step) - step
         self.step = step
+        if redone:  # The next attempt at those steps may give another model.
+            self._evaluations = Evaluations()
         views.restored(change)
-        saves, last = self.saving.enter_view(change), view.last_step(change.model)
+        saves, last = self.saving.enter_view(change, self._files.awaits_frozen), view.last_step(change.model)
         if (self.saving.halting or self.winding_up) and not change.can_save_at_once:
             views.demand("the job must be saved")
         elif self.saving.halting or self.winding_up:
             self.saving.set_halting(True)
-            self._advance(saves.arm(step, at_once=True))
+            self._advance([*self._files.store_frozen(change), *saves.arm(step, at_once=True)])
         elif not view.workers:
             views.demand("the view has no worker")
-        elif change.source == "start" and self._files.frozen_are_lost(change):
+        elif not step and self._files.frozen_are_lost(change):  # Nothing has been trained with them.
             views.proposer.forget_frozen()
             views.demand("the worker whose frozen tensors were to be the job's is gone")
         elif step > last and change.model.worker_state and not view.final:
@@ -312,6 +316,8 @@ class Coordinator:
             if error:  # The servers keep the model while the user makes room.
                 self._clock.could_not_save(self._now)
             self._finish_if_done()
+        elif not error and self.views.change and self.views.active:  # The disk may have been full before.
+            self._advance(self._files.store_frozen(self.views.change))
 
     def _release_last_servers(self) -> None:
         """Lets the last holders leave. Whoever comes next starts from the checkpoint."""
@@ -367,8 +373,7 @@ class Coordinator:
                 self._end("failed", text)
         elif wait == "room" and saving.saves and now - self._clock.moved_at > 1:
             self._advance(self._files.store_frozen(change) if change else [])
-            if not self._files.awaits_frozen():
-                self._advance(saving.saves.arm(self.steps, with_state=False))
+            self._advance(saving.saves.arm(self.steps, with_state=False))
         elif views.active and self.step > saving.saved:
             self._advance(saving.arm_if_due(self.step, now))
         elif change and change.phase == "publishing" and self.winding_up and unstored:

@@ -71,8 +71,12 @@ def quorum(
 
 
 def last_keepers(roster: Roster, keepers: Sequence[str], now: float) -> list[str]:
-    """Returns the workers that have the job's state if all of them are leaving, and otherwise none."""
-    present = [keeper for keeper in keepers if not roster.absence(keeper, now)]
+    """Returns the workers that have the job's state if all of them are leaving, and otherwise none.
+
+    If all are under suspicion, those count that are still connected.
+    """
+    connected = [own for own in keepers if roster.entries[own].connected and not roster.is_dead(own)]
+    present = [keeper for keeper in connected if not roster.absence(keeper, now)] or connected
     return present if all(roster.entries[keeper].leaving for keeper in present) else []
 
 

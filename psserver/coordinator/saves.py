@@ -1,7 +1,9 @@
 """Which versions to ask the servers for, and when all parts of one have come."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import msgspec
 
 from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.rules import RULES
@@ -11,7 +13,7 @@ from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
 from pscluster.common.protocol.snapshot import check_part
 from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.cadence import Cadence
-from pscluster.common.stored.checkpoint_format import SCRIPT_STATE, STATE, WEIGHTS
+from pscluster.common.stored.checkpoint_format import SCRIPT_STATE, STATE, WEIGHTS, Summary
 from pscluster.common.tables.frames import one_array
 from pscluster.common.tables.terms import bucket_chunks, width
 from pscluster.psserver.coordinator.events import Abandon, Begin, Commit, Effect, Write, WriteBlock
@@ -23,6 +25,15 @@ WORKER_STATE = -1
 """The number under which a worker's files count among a version's chunks."""
 
 
+def _check_offer(offer: m.Offered) -> None:
+    if len({WEIGHTS, STATE, SCRIPT_STATE}.intersection(offer.files)) != len(offer.files):
+        raise Refused("a file that no checkpoint has")
+    try:
+        msgspec.json.decode(offer.summary, type=Summary)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise Refused("an offer without a summary") from None
+
+
 class Saves:
     """Owns one view's requests for snapshots, and counts their parts.
 
@@ -30,10 +41,13 @@ class Saves:
     step.
     """
 
-    def __init__(self, change: ViewChange, cadence: Cadence | None) -> None:
+    def __init__(
+        self, change: ViewChange, cadence: Cadence | None, awaits_frozen: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Nothing is committed while the run `awaits_frozen`, since no model is whole without those."""
         view, model = change.view, change.model
         self._view, self._model, self._plan, self._cadence = view, model, change.plan, cadence
-        self._start = change.stamp
+        self._start, self._saver, self._awaits_frozen = change.stamp, change.saver, awaits_frozen
         primaries = [] if model.updates_on_workers else view.primaries
         self._holders = list(dict.fromkeys([*primaries, *filter(None, [change.saver])]))
         self._downloads: dict[Stamp, Download] = {}
@@ -109,14 +123,18 @@ class Saves:
 
     def state(self, sender: str, part: m.Offered | m.Block) -> list[Effect]:
         """Takes a worker's offer of its state, or a block of that, and asks for the blocks that follow."""
+        if sender != self._saver:
+            raise Refused("a state that was not asked for")
         step, number = part.step if isinstance(part, m.Offered) else part.asked.step, self._view.number
         stamp = self._start if step == self._start.step else Stamp(step, number)
         release = Send(sender, m.Release(number, step))
         if isinstance(part, m.Offered):
-            if step not in self._armed or stamp in self._downloads or stamp in self.committing:
-                return [] if stamp in self._downloads else [release]
-            if not set(part.files) <= {WEIGHTS, STATE, SCRIPT_STATE}:
-                raise Refused("a file that no checkpoint has")
+            _check_offer(part)
+            if stamp in self._downloads:
+                return []
+            has_come = stamp in self.committing or WORKER_STATE in self._parts.get(stamp, ())
+            if step not in self._armed or has_come:
+                return [release]
             self._downloads[stamp] = Download(number, COORDINATOR, step, ((sender, n) for n in part.files))
         elif stamp in self._downloads:
             self._downloads[stamp].take(part)
@@ -136,13 +154,18 @@ class Saves:
             final = stamp.step == self._last
             effects.append(Begin(stamp, self._view, self._model, self._armed[stamp.step], final))
         self._parts[stamp].update(chunks)
-        effects.append(write)
-        if len(self._parts[stamp]) == self._part_count:
+        return [*effects, write, *self.commit_whole()]
+
+    def commit_whole(self) -> list[Effect]:
+        """Commits the versions of which every part has come."""
+        if self._awaits_frozen():
+            return []
+        whole = sorted(stamp for stamp, parts in self._parts.items() if len(parts) == self._part_count)
+        for stamp in whole:
             del self._parts[stamp]
             self._backlog = self._backlog_with(self._table_bytes.pop(stamp, 0))
             self.committing.add(stamp)
-            effects.append(Commit(stamp))
-        return effects
+        return [Commit(stamp) for stamp in whole]
 
     def _backlog_with(self, table_bytes: int) -> int:
         state_rows = 2 if self._model.updates_on_workers else self._state_rows  # Most optimisers have two.

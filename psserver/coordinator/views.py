@@ -136,6 +136,8 @@ class Views:
         """Notes that steps go on from the restored version, for which `redone` steps were given up."""
         self.active = self.has_run = True
         self._activated_at = now
+        if change.model.worker_state and not self.keepers:  # One may leave before it has reported its steps.
+            self.keepers = [seat.member.id for seat in change.view.workers]
         self._clock.activated(now)
         self.proposer.balancer.restart(now)
         return view_note(change, self._causes, now - self._paused_at, redone)

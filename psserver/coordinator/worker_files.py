@@ -3,10 +3,18 @@
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.download import FROZEN, Download
 from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
+from pscluster.common.protocol.view import View
 from pscluster.common.stored.checkpoint_format import MANIFEST, SCRIPT_STATE, STATE, WEIGHTS
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.roster import Roster
 from pscluster.psserver.coordinator.view_change import ViewChange
+
+
+def _check_ends(view: View, sender: str, source: str, target: str) -> None:
+    """Reads and blocks go from a worker of the view to another, or to the coordinator."""
+    workers = {seat.member.id for seat in view.workers}
+    if source != sender or source not in workers or target not in {*workers, COORDINATOR}:
+        raise Refused("a read or a block from outside the view")
 
 
 class WorkerFiles:
@@ -36,7 +44,6 @@ class WorkerFiles:
                     refused=True,
                 )
             ]
-        self._upload = None
         upload = self.store_frozen(change)
         names = [SCRIPT_STATE, *((WEIGHTS, STATE) if change.model.updates_on_workers else ())]
         state = [(change.keepers[0], name) for name in names] if change.keepers else []
@@ -63,13 +70,20 @@ class WorkerFiles:
     def awaits_frozen(self) -> bool:
         return self._upload is not None
 
-    def read(self, change: ViewChange, sender: str, read: m.Read) -> e.Effect:
-        if read.reader != sender or not (read.owner == COORDINATOR or change.view.seat(read.owner)):
-            raise Refused("a read from outside the view")
-        return e.LoadBlock(read, change.view.frozen) if read.owner == COORDINATOR else Send(read.owner, read)
+    def leave_view(self) -> None:
+        self._upload = None
 
-    def block(self, change: ViewChange, block: m.Block) -> list[e.Effect]:
+    def read(self, change: ViewChange, sender: str, read: m.Read) -> e.Effect:
+        _check_ends(change.view, sender, read.reader, read.owner)
+        if read.owner != COORDINATOR:
+            return Send(read.owner, read)
+        if read.file == FROZEN and change.view.frozen not in self._stored:
+            raise Refused("a read of what is not here")
+        return e.LoadBlock(read, change.view.frozen)
+
+    def block(self, change: ViewChange, sender: str, block: m.Block) -> list[e.Effect]:
         """Takes a block that is for another worker, or that is of the frozen tensors."""
+        _check_ends(change.view, sender, block.asked.owner, block.asked.reader)
         if block.asked.reader != COORDINATOR:
             return [Send(block.asked.reader, block)]
         if self._upload is None:  # The disk has failed, and this was on its way.
@@ -79,9 +93,9 @@ class WorkerFiles:
         return [e.WriteFrozen(change.view.frozen, block, follows, self._upload.done)]
 
     def frozen_stored(self, change: ViewChange, stored: e.FrozenStored) -> list[e.Effect]:
-        """Lets the scripts leave their loops, even if the disk has failed: the final save tries again."""
+        """Lets the scripts leave their loops, even if the disk has failed: later saves try again."""
         if not stored.error:
-            self._stored.add(change.view.frozen)
+            self._stored.add(stored.digest)
         if stored.view != change.view.number:
             return []
         self._upload = None

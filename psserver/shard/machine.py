@@ -112,7 +112,7 @@ class Shard:
 
                 self.keeper = keeper.TableKeeper(self._me.id, model, view, self._limits)
         elif self._since != seat.since:
-            self.store.keep_only(())
+            self.store.forget()
             if self.keeper:
                 self.keeper.store.keep_only(())
         self.store.follow(model)

@@ -113,6 +113,11 @@ class Store:
                 stamp if stamp and (stamp == to or stamp.step < to.step) else None for stamp in stamps
             ]
 
+    def forget(self) -> None:
+        """Forgets every version, but keeps its memory: a worker may still be finishing a step from that."""
+        for stamps in self._stamps.values():
+            stamps[:] = [None, None]
+
     def keep_only(self, chunks: Collection[int]) -> None:
         for chunk in [chunk for chunk in self._versions if chunk not in chunks]:
             del self._versions[chunk], self._stamps[chunk]

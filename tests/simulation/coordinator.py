@@ -70,7 +70,7 @@ class CoordinatorProcess(Process):
             if isinstance(effect.message, m.Restore):
                 change = self.machine.views.change
                 held = change._states[change.keepers[0]].held if change.source == "workers" else None
-                self.world.restoring(effect.message.view, effect.message.stamp, held)
+                self.world.restoring(effect.message.view, effect.message.stamp, held, self.machine.step)
             self.reply(*effect)
         elif isinstance(effect, e.Publish):
             self._unpublished = effect.view

@@ -86,17 +86,22 @@ class Disk:
                     put(self._writers[stamp][1].setdefault(part.asked.file, bytearray()), part)
                 return list(follows)
             case e.WriteFrozen(digest, block, follows, last):
-                if not block.size or self.world.clock.now < self.folder.full_until:
-                    return e.FrozenStored(block.view, "No space left on device")
+                if not block.asked.offset:
+                    self._frozen = bytearray()
+                if self._frozen is None or self.world.clock.now < self.folder.full_until:
+                    self._frozen = None
+                    return e.FrozenStored(block.view, digest, "No space left on device")
                 put(self._frozen, block)
                 if not last:
                     return list(follows)
                 if self._frozen != frozen_bytes(digest):
                     raise Violation("checkpoint", f"the frozen tensors that were saved are not {digest}")
                 self.folder.frozen[digest] = bytes(self._frozen)
-                return e.FrozenStored(block.view)
+                self.world.seen["frozen stored"] += 1
+                return e.FrozenStored(block.view, digest)
             case e.LoadBlock(read, digest):
-                data = self.folder.frozen[digest] if read.file == FROZEN else self._loaded.get(read.file, b"")
+                files = {FROZEN: self.folder.frozen[digest]} if read.file == FROZEN else self._loaded or {}
+                data = files.get(read.file, b"")
                 block = bytes(data[read.offset : read.offset + download.BLOCK_BYTES])
                 return m.Send(read.reader, m.Block(read.view, read, len(data), block))
             case e.Begin(stamp):
@@ -135,8 +140,11 @@ class Disk:
             raise Violation("checkpoint", f"the rows that were saved are not those of {begin.stamp}")
         if self.world.clock.now < self.folder.full_until:
             return "No space left on device"
-        if begin.final and begin.view.frozen and begin.view.frozen not in self.folder.frozen:
-            return "No such file"
+        if begin.view.frozen and begin.view.frozen not in self.folder.frozen:
+            if not self.folder.full_until:
+                raise Violation("checkpoint", f"{begin.stamp} is saved without its frozen tensors")
+            if begin.final:
+                return "No such file"
         if begin.final:
             self.folder.model = begin.stamp
         if begin.with_state:

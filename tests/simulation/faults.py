@@ -66,7 +66,8 @@ class Faults:
             )
             >= 2
         )
-        return alive and state_is_safe and min(map(len, machine.view.placement)) >= 2
+        copies = min(2, self.world.schedule.replicas)
+        return alive and state_is_safe and min(map(len, machine.view.placement)) >= copies
 
     def _triggered(self):
         """Often the trigger itself is slow, so that it arrives after the view change that follows."""

@@ -11,6 +11,7 @@ from pscluster.common.protocol.modes import shares_weights
 from pscluster.common.protocol.snapshot import SnapshotQueue
 from pscluster.common.tables.keeper import TableKeeper
 from pscluster.common.tables.table import RowTable
+from pscluster.psserver.coordinator import membership
 from pscluster.psserver.coordinator.checkpointing import Checkpointing
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.proposer import Proposer
@@ -18,6 +19,7 @@ from pscluster.psserver.coordinator.roster import Roster
 from pscluster.psserver.coordinator.saves import Saves
 from pscluster.psserver.coordinator.view_change import ViewChange
 from pscluster.psserver.coordinator.views import Views
+from pscluster.psserver.coordinator.worker_files import WorkerFiles
 from pscluster.psserver.shard.async_order import AsyncOrder
 from pscluster.psserver.shard.machine import Shard
 from pscluster.psserver.shard.replication import Replicator
@@ -26,6 +28,8 @@ from pscluster.psserver.shard.table_replication import RowReplicator
 from pscluster.worker.protocol.exchange import Exchange
 from pscluster.worker.protocol.machine import Worker
 from pscluster.worker.protocol.relay import Relay
+from pscluster.worker.protocol.shelf import Shelf
+from pscluster.worker.runtime.own_state import OwnState
 from pscluster.worker.runtime.tables import ServedTables
 from pscluster.worker.runtime.turns import Turns
 from tests.simulation.schedule import Schedule
@@ -48,6 +52,7 @@ class Mutant(NamedTuple):
     first_seed: int = 0
     """Where the search starts, for a race that few schedules hit. It only saves time."""
     tables: bool = False
+    state: bool = False
     suits: Callable[[Schedule], bool] = lambda _: True
     """The search passes over the schedules in which the rule cannot matter."""
 
@@ -70,6 +75,35 @@ def maps_some_weights(schedule):
 
 def changes_often(schedule):
     return len(schedule.faults) > 2 and schedule.servers > 1 and schedule.sync.mode != "async"
+
+
+def averages(schedule):
+    return schedule.update == "workers" and schedule.servers > 0
+
+
+def begins_with(schedule, *kinds):
+    return schedule.faults[0].kind in kinds and schedule.faults[0].step > 0
+
+
+def loses_chunks(schedule):
+    one_copy = 1 in (schedule.servers, schedule.replicas)
+    return one_copy and begins_with(schedule, "crash_server", "lose_host")
+
+
+def has_one_copy_of_state(schedule):
+    return schedule.workers == 1 and schedule.servers > 0 and not schedule.checkpoint_every
+
+
+def stops_early(schedule):
+    return bool(schedule.frozen) and schedule.faults[-1].kind == "interrupt" and schedule.faults[-1].step < 1
+
+
+def has_other_frozen(schedule):
+    return schedule.frozen == "other" and schedule.workers > 1
+
+
+def of_state(shows, edits, first_seed=0, suits=lambda _: True):
+    return Mutant(shows, edits, first_seed, state=True, suits=suits)
 
 
 OF_SERVERS = {
@@ -262,7 +296,116 @@ OF_WORKERS = {
     ),
 }
 
-MUTANTS = OF_SERVERS | OF_WORKERS
+OF_STATE = {
+    "a worker goes on in its old view after it has answered": of_state(
+        WRONG | STALLED,
+        [Edit(Worker._obey, "self._leave_view()\n            self._hear_of", "self._hear_of")],
+        first_seed=82,
+    ),
+    "a view takes a version whose state no worker has": of_state(
+        WRONG, [Edit(ViewChange._choose, " if self._keepers_of(stamp, halting)]", "]")], first_seed=33
+    ),
+    "the loss of the servers' mean takes the job back": of_state(
+        {"redone"},
+        [Edit(ViewChange._choose, "if self.model.updates_on_workers and held", "if False and held")],
+        first_seed=3,
+        suits=lambda schedule: averages(schedule) and schedule.one_at_a_time,
+    ),
+    "blank chunks get the stamp of the mean that was lost": of_state(
+        WRONG,
+        [Edit(ViewChange._choose, "Stamp(max(held).step, self.view.number)", "max(held)")],
+        first_seed=983,
+        suits=lambda schedule: averages(schedule) and loses_chunks(schedule) and len(schedule.faults) > 1,
+    ),
+    "a worker that was left out keeps its state": of_state(
+        WRONG,
+        [Edit(OwnState.tell, "if seat.since != self._since:", "if False:")],
+        first_seed=5340,
+        suits=lambda schedule: (
+            averages(schedule) and maps_weights(schedule) and begins_with(schedule, "freeze", "suspect")
+        ),
+    ),
+    "a turn begins before the state has come": of_state(
+        WRONG, [Edit(OwnState.enter, "None if order.fetch else {}", "{}")], first_seed=3
+    ),
+    "a read that comes before its version is dropped": of_state(
+        STALLED, [Edit(Shelf.read, "self._early.append(read)", "pass")], first_seed=1
+    ),
+    "a worker puts its state away before all have had it": of_state(
+        STALLED, [Edit(Shelf.passed, "step > max", "step >= max")], first_seed=1
+    ),
+    "a checkpoint is served before the view's first turn": of_state(
+        {"checkpoint"},
+        [Edit(OwnState.arm, "self._in_view or arm.at_once", "True")],
+        first_seed=178,
+        suits=lambda schedule: not averages(schedule) and loses_chunks(schedule),
+    ),
+    "a checkpoint does not wait for the worker's state": of_state(
+        {"checkpoint"},
+        [Edit(Saves.commit_whole, "len(parts) == self._part_count", "len(parts) >= self._part_count - 1")],
+    ),
+    "a stopping job saves a version that no worker has reached": of_state(
+        {"result", *STALLED},
+        [Edit(ViewChange._keepers_of, " and not halting", "")],
+        first_seed=566,
+        suits=lambda schedule: schedule.faults[-1].kind == "interrupt",
+    ),
+    "the last worker with the state leaves at once": of_state(
+        {"redone"},
+        [Edit(membership.last_keepers, "return present if", "return [] if")],
+        first_seed=8596,
+        suits=lambda schedule: has_one_copy_of_state(schedule) and begins_with(schedule, "leave"),
+    ),
+    "the last worker with the state is not waited for": of_state(
+        {"redone"},
+        [Edit(membership.quorum, "[*holders, keepers]", "holders")],
+        first_seed=17136,
+        suits=lambda schedule: has_one_copy_of_state(schedule) and begins_with(schedule, "suspect"),
+    ),
+    "new shares leave out every worker that has the state": of_state(
+        {"redone"},
+        [Edit(Proposer._plan, "if found.keepers and", "if False and")],
+        first_seed=122109,
+        suits=lambda schedule: (
+            schedule.uneven and has_one_copy_of_state(schedule) and begins_with(schedule, "join")
+        ),
+    ),
+    "a worker that has drifted keeps its copy": of_state(
+        WRONG, [Edit(ViewChange.lacks_state, " or self._states[worker].drifted", "")], first_seed=1
+    ),
+    "a worker keeps its own frozen tensors": of_state(
+        WRONG,
+        [Edit(WorkerFiles.activations, "if worker in unlike", "if False")],
+        first_seed=3,
+        suits=has_other_frozen,
+    ),
+    "a checkpoint does not wait for the frozen tensors": of_state(
+        {"checkpoint"},
+        [Edit(Saves.commit_whole, "if self._awaits_frozen():", "if False:")],
+        first_seed=13661,
+        suits=stops_early,
+    ),
+    "a stopping job does not store its frozen tensors": of_state(
+        {"checkpoint"},
+        [Edit(Coordinator._restored, "*self._files.store_frozen(change), ", "")],
+        first_seed=850,
+        suits=stops_early,
+    ),
+    "frozen tensors that are lost before the first step stay the job's": of_state(
+        {"failure"},
+        [Edit(Proposer.forget_frozen, 'self._frozen = ""', "pass")],
+        first_seed=58,
+        suits=has_other_frozen,
+    ),
+    "views forget the tensors that were unfrozen": of_state(
+        STUCK, [Edit(Proposer._plan, ", thawed=self._tensors", "")], first_seed=3
+    ),
+    "the job ends where the script's first loop does": of_state(
+        STUCK, [Edit(Proposer.end_at, "(self._final or self._early_end == ENDLESS)", "True")]
+    ),
+}
+
+MUTANTS = OF_SERVERS | OF_WORKERS | OF_STATE
 
 
 @contextlib.contextmanager

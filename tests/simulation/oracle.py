@@ -68,7 +68,7 @@ class Oracle:
         self.starts = {}
         self.exact_views = set()
         """The numbers of the views in which a job with a codec has gone without it."""
-        self._versions = {}
+        self._versions, self._drifts = {}, {}
         self.computing, self._arrivals, self._clocks, self._published = {}, {}, Counter(), {}
         self.row_pushes = defaultdict(list)
         """By view and batch. They are taken from the run too, once the rows behind them have been checked."""
@@ -118,6 +118,10 @@ class Oracle:
         if self._published.setdefault(key, values.tobytes()) != values.tobytes():
             raise Violation("weights", f"the published weights of {stamp} differ")
 
+    def check_drift(self, view, drift):
+        if self._drifts.setdefault(view, drift) != drift:
+            raise Violation("weights", f"the workers begin view {view} with copies that have drifted apart")
+
     def gradient(self, weights, step, samples, view):
         """The mean over `samples`. Reversing the weights makes each chunk depend on another."""
         own = _SAMPLES[step][samples.start : samples.stop]
@@ -160,8 +164,8 @@ class Oracle:
         momentum = MOMENTUM * old.momentum + (1 - DAMPENING) * gradient if old.updates else gradient
         return Truth(old.weights - rate * momentum, momentum, old.updates + 1, tables=rows)
 
-    def has_weights(self, stamp, weights):
-        return self._close(weights, self.version(stamp).weights)
+    def has_weights(self, stamp, weights, span=slice(None)):
+        return self._close(weights, self.version(stamp).weights[span])
 
     def has_chunk(self, stamp, span, counts, arrays):
         """`arrays` are the weights and, unless it was left out, the momentum."""

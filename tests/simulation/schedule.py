@@ -144,6 +144,8 @@ def add_state(rng, schedule):
         faults.append(Fault(kind, step, rng.choice((trigger, rng.choice(own)))))
     if schedule.one_at_a_time:  # A single failure must not take every worker.
         schedule = schedule._replace(workers=max(schedule.workers, 2), hosts=max(schedule.hosts, 3))
+        if update == "workers":  # The servers then need no second copy.
+            schedule = schedule._replace(replicas=rng.choice((1, schedule.replicas)))
     sync = Sync() if update == "workers" else Sync(codec=schedule.sync.codec)
     return schedule._replace(
         faults=tuple(faults),
@@ -155,3 +157,8 @@ def add_state(rng, schedule):
         thaw_step=rng.choice((0, 0, rng.randrange(1, steps))) if update == "workers" else 0,
         drift_step=rng.choice((0, 0, rng.randrange(1, steps))),
     )
+
+
+def schedule_of(rng, *, tables, state):
+    schedule = add_tables(rng, draw(rng)) if tables else draw(rng)
+    return add_state(rng, schedule) if state else schedule

@@ -8,13 +8,13 @@ from pscluster.common.model.tensors import TensorSpec
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.download import FROZEN
 from pscluster.common.protocol.messages import COORDINATOR, Send
-from pscluster.common.stored.checkpoint_format import SCRIPT_STATE
+from pscluster.common.stored.checkpoint_format import MANIFEST, SCRIPT_STATE
 from pscluster.worker.protocol import events as e
 from pscluster.worker.protocol.heartbeat import BeatNow
 from pscluster.worker.runtime.local_shard import Holder, host_holder
 from pscluster.worker.runtime.own_state import Snapshot
 from tests.simulation.oracle import DAMPENING, MOMENTUM, RATE, Violation
-from tests.simulation.state import BytesFile, State, check_state, frozen_bytes
+from tests.simulation.state import GLIMPSED, SUMMARY, BytesFile, State, check_state, frozen_bytes
 from tests.simulation.trainer import Trainer
 
 
@@ -42,7 +42,7 @@ class ScriptTrainer(Trainer):
         self._digest = {"": "", "same": "base", "other": process.id}[schedule.frozen]
         self._frozen = BytesFile(frozen_bytes(self._digest)) if self._digest else None
         self._state = None
-        self._has_drifted = False
+        self._has_drifted, self._view = False, 0
         declared = replace(model, steps=schedule.planned_steps or model.steps)
         super().__init__(process, declared, MeanHolder if self._averages else host_holder, self)
         if self._averages:
@@ -55,7 +55,7 @@ class ScriptTrainer(Trainer):
         return self._turn is not None and self._turn.view.number == view.number
 
     def snapshot(self, *, with_state):
-        return Snapshot(self._state.files(), b"")
+        return Snapshot(self._state.files(), SUMMARY)
 
     def _report(self, message):
         self._post(BeatNow())
@@ -78,22 +78,28 @@ class ScriptTrainer(Trainer):
             self._state = self._stepped(turn)
         if SCRIPT_STATE in files:
             self._state = State.read(files)
+            self._world.seen["state from the disk" if MANIFEST in files else "state from a peer"] += 1
         elif how == "initial":
             values = np.stack([oracle.initial, 0 * oracle.initial]) if self._averages else None
             self._state = State((), values)
         if self._world.is_newest(turn.view):
             stamp = oracle.stamp(turn.view.number, turn.step)
             check_state(oracle, stamp, self._state, "weights")
+            if turn.view.number != self._view:
+                oracle.check_drift(turn.view.number, self._state.drift)
+        self._view = turn.view.number
         self._turns.own.lend()
 
     def _stepped(self, turn):
-        step, (batches, values) = turn.step - 1, self._state
-        if self._averages and step not in turn.view.skipped:
-            mean = turn.weights if turn.view.solo else self.memory.read(turn.step)
-            mean, first = mean[: values.shape[1]], set(batches) <= set(turn.view.skipped)
+        step, (batches, values, glimpse, drift) = turn.step - 1, self._state
+        arrived = turn.weights if turn.view.solo else self.memory.read(turn.step)
+        if not self._averages:
+            glimpse = tuple(arrived[: len(self._oracle.initial)][GLIMPSED].tolist())
+        elif step not in turn.view.skipped:
+            mean, first = arrived[: values.shape[1]], set(batches) <= set(turn.view.skipped)
             momentum = mean if first else MOMENTUM * values[1] + (1 - DAMPENING) * mean
             values = np.stack([values[0] - RATE * momentum, momentum])
-        return State((*batches, step), values)
+        return State((*batches, step), values, glimpse, drift)
 
     def _read_weights(self, turn):
         return self._state.values[0] if self._averages else super()._read_weights(turn)
@@ -116,6 +122,7 @@ class ScriptTrainer(Trainer):
                 and view.workers[0].member.id != self._process.id
             ):
                 self._has_drifted = self._turns.own.drifted = True
+                self._state = self._state._replace(drift=self._process.id)
                 self._report(m.Drifted(number))
                 self._world.seen["drifted"] += 1
             return super()._compute(turn)

@@ -9,11 +9,11 @@ from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator import planner
 from tests.simulation.mutants import MUTANTS, mutated
 from tests.simulation.oracle import Violation
-from tests.simulation.schedule import KINDS, LAST_KINDS, draw
+from tests.simulation.schedule import KINDS, LAST_KINDS, schedule_of
 from tests.simulation.world import World
 
 SCHEDULES, SEEDS_FOR_A_MUTANT = 400, 4000
-SEEDS_WITH_TABLES = range(200, 310)
+SEEDS_WITH_TABLES, SEEDS_WITH_STATE = range(200, 310), range(150)
 CONSEQUENCES = (
     "view from checkpoint",
     "step redone",
@@ -40,28 +40,52 @@ OF_TABLES = (
     "step waits for the disk",
     "failed",
 )
+OF_STATE = (
+    "view from workers",
+    "view from checkpoint",
+    "state from a peer",
+    "state from the disk",
+    "checkpoint",
+    "frozen fetched",
+    "frozen stored",
+    "drifted",
+    "thawed",
+    "extended",
+    "step redone",
+    "eviction",
+    "non_finite",
+    "team",
+    "codec bf16",
+    "interrupted",
+)
+
+
+def seen_in(seeds, **kind):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += World(seed, **kind).run().seen
+        except Exception as error:
+            error.add_note(
+                " ".join(["python -m tests.simulation", *map("--{}".format, kind), f"--trace {seed}"])
+            )
+            raise
+    return seen
 
 
 def test_no_schedule_violates_an_invariant():
-    seen = Counter()
-    for seed in range(SCHEDULES):
-        try:
-            seen += World(seed).run().seen
-        except Exception as error:
-            error.add_note(f"python -m tests.simulation --trace {seed}")
-            raise
+    seen = seen_in(range(SCHEDULES))
     assert [name for name in (*KINDS, *LAST_KINDS, *CONSEQUENCES) if seen[name] < 5] == []
 
 
 def test_no_schedule_violates_an_invariant_of_tables():
-    seen = Counter()
-    for seed in SEEDS_WITH_TABLES:
-        try:
-            seen += World(seed, tables=True).run().seen
-        except Exception as error:
-            error.add_note(f"python -m tests.simulation --tables --trace {seed}")
-            raise
+    seen = seen_in(SEEDS_WITH_TABLES, tables=True)
     assert [name for name in (*KINDS, *OF_TABLES) if not seen[name]] == []
+
+
+def test_no_schedule_violates_an_invariant_of_workers_with_state():
+    seen = seen_in(SEEDS_WITH_STATE, state=True)
+    assert [name for name in (*KINDS, *LAST_KINDS, *OF_STATE) if seen[name] < 3] == []
 
 
 def test_workers_and_servers_follow_views_that_change_the_codec(monkeypatch):
@@ -92,9 +116,9 @@ def test_a_seed_gives_the_same_run_each_time(seed, capsys):
     assert traces[0] == traces[1]
 
 
-def violation_of(seed, tables):
+def violation_of(seed, kind):
     try:
-        World(seed, tables=tables).run()
+        World(seed, **kind).run()
     except Violation as violation:
         return violation.kind
     except Exception:
@@ -104,10 +128,11 @@ def violation_of(seed, tables):
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_each_rule_is_needed(name):
-    shows, edits, first, tables, suits = MUTANTS[name]
-    suitable = (seed for seed in itertools.count(first) if suits(draw(random.Random(seed))))
+    shows, edits, first, tables, state, suits = MUTANTS[name]
+    kind = {"tables": tables, "state": state}
+    suitable = (seed for seed in itertools.count(first) if suits(schedule_of(random.Random(seed), **kind)))
     with mutated(edits):
         seeds = itertools.islice(suitable, SEEDS_FOR_A_MUTANT)
-        seed = next((seed for seed in seeds if violation_of(seed, tables) in shows), None)
+        seed = next((seed for seed in seeds if violation_of(seed, kind) in shows), None)
     assert seed is not None, "no schedule misses this rule"
-    assert violation_of(seed, tables) is None
+    assert violation_of(seed, kind) is None

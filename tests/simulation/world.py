@@ -19,10 +19,13 @@ from tests.simulation.members import ServerProcess
 from tests.simulation.network import SESSION_TIMEOUT, Clock, Network
 from tests.simulation.oracle import Oracle, Violation, model_of
 from tests.simulation.registry import Registry
-from tests.simulation.schedule import add_state, add_tables, draw
+from tests.simulation.schedule import schedule_of
+from tests.simulation.state import small_blocks
 from tests.simulation.worker import WorkerProcess
 
 HANG_SECONDS = 90.0
+HARMLESS = {"join", "leave", "suspect"}
+"""These faults destroy no copy, however many of them come together."""
 ROLES = {"c": CoordinatorProcess, "s": ServerProcess, "w": WorkerProcess}
 TIMEOUTS = {"session_timeout": SESSION_TIMEOUT, "stall_timeout": 4, "recovery_timeout": 30}
 
@@ -30,8 +33,7 @@ TIMEOUTS = {"session_timeout": SESSION_TIMEOUT, "stall_timeout": 4, "recovery_ti
 class World:
     def __init__(self, seed, tracing=False, tables=False, state=False):
         self.rng, self.clock, self.tracing = random.Random(seed), Clock(), tracing
-        schedule = add_tables(self.rng, draw(self.rng)) if tables else draw(self.rng)
-        self.schedule = schedule = add_state(self.rng, schedule) if state else schedule
+        self.schedule = schedule = schedule_of(self.rng, tables=tables, state=state)
         self.memory_is_full = False
         self.limits = Limits(lambda _: "it is full" if self.memory_is_full else None, 150, 0, 0.1)
         self.settings = CoordinatorSettings(
@@ -56,6 +58,10 @@ class World:
 
     def run(self):
         """Raises `Violation`."""
+        with small_blocks():
+            return self._run()
+
+    def _run(self):
         schedule, clock, queue = self.schedule, self.clock, self.clock.queue
         self.log(schedule)
         for role, count in (("c", 1 + schedule.standby), ("s", schedule.servers), ("w", schedule.workers)):
@@ -93,8 +99,13 @@ class World:
             self.progress = self.count(step)
             self.faults.consider()
 
-    def restoring(self, view, stamp, held):
-        """`held` is the workers' stamp for the version, if the view goes on from that."""
+    def restoring(self, view, stamp, held, known):
+        """`held` is the workers' stamp for the version, if the view goes on from that.
+
+        `known` is the newest step of which the coordinator has heard.
+        """
+        if self.schedule.update and HARMLESS.issuperset(self.faults.fired) and stamp.step < known - 1:
+            raise Violation("redone", f"view {view} goes back from step {known} to {stamp.step}")
         self.oracle.starts[view] = stamp
         if held:
             self.oracle.loaded(view, held)
@@ -135,8 +146,8 @@ class World:
             self._check_copies(machine.view)
             if model.frozen and self.folder.frozen.keys() != {machine.view.frozen}:
                 raise Violation("result", "the job finished without its frozen tensors on the disk")
-        elif "frozen tensors are not those" in end.reason and not schedule.one_at_a_time:
-            self.seen["frozen lost"] += 1  # Every worker that had them has died before they were stored.
+        elif "frozen tensors are not those" in end.reason and self.folder.full_until:
+            self.seen["frozen lost"] += 1  # Every worker that had them has died while the disk was full.
         elif not (
             "it is full" in end.reason if end.outcome == "failed" else "interrupt" in self.faults.fired
         ):

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.download import Download
+from pscluster.common.protocol.download import Download, is_lost
 from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
 from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.view import Member, View
@@ -98,7 +98,8 @@ class Worker:
             case e.Replied():
                 return self._from_peer(*event)
             case e.Computed():
-                self._shelf.passed(event.step)
+                if event.view == self._newest:
+                    self._shelf.passed(event.step)
                 return [*self._exchange.push(*event)] if self._exchange else []
             case e.ComputedRows():
                 return [*self._exchange.push_rows(*event)] if self._exchange else []
@@ -152,6 +153,7 @@ class Worker:
             case m.Assignment():
                 return [message]
             case m.Read() | m.Block() | m.Release():
+                self._hear_of(message.view)  # A view that only saves the job may begin with a `Read`.
                 return self._move_files(message) if message.view == self._newest else []
             case m.Arm() if self._ready.model and self._ready.model.worker_state:
                 return [message]
@@ -184,6 +186,8 @@ class Worker:
         try:
             if self._download is None:
                 raise Refused("a block that was not asked for")
+            if is_lost(message):  # A later view finds the owner in a loop again, or leaves this worker out.
+                return [Send(COORDINATOR, m.Broken(message.view, message.asked.owner))]
             self._download.take(message)
         except Refused as why:
             return [e.Refusal(message, str(why))]

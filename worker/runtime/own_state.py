@@ -86,6 +86,9 @@ class OwnState:
         order, files, held, following = self._order, self._files or {}, self.held, self._following
         self.held, self._following = order.stamp if order else Stamp(step, view.number), None
         self._order, self._files, self._in_view = None, {}, True
+        for passed in [armed for armed in self._armed if armed < step]:  # The loop has sat out that step.
+            del self._armed[passed]
+            self._report(m.Missed(view.number, passed, step))
         if order is None:
             return Handover("stepped", files)
         self.drifted = False

@@ -283,7 +283,10 @@ class Session(BaseSession):
     def _do_next_task(self) -> None:
         if self._state != "waiting":
             self._show("waiting")
-        self._turns.do(self._next_task())
+        task = self._next_task()
+        if isinstance(task, m.Arm):  # Copying a large state takes longer than a stopping job would wait.
+            self._show("saving")
+        self._turns.do(task)
 
     def _next_task(self) -> e.Task:
         """Waits for a task. The network thread keeps the deadlines, and sends an error when one passes."""

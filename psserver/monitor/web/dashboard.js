@@ -9,7 +9,7 @@ const ENDED = ["finished", "failed", "interrupted"];
 const ROUTINE = ["test", "checkpoint"];
 // Of job states, member states and kinds of event.
 const TONES = {
-  good: ["running", "finished", "computing", "waiting", "evaluating", "finishing", "serving", "joined", "restarted"],
+  good: ["running", "finished", "computing", "waiting", "evaluating", "saving", "finishing", "serving", "joined", "restarted"],
   warn: ["starting", "recovering", "stopping", "interrupted", "restoring", "leaving", "warning", "skipped", "coordinator"],
   bad: ["failed", "lost", "left", "error", "refused", "abandoned"],
 };

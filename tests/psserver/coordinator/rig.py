@@ -29,7 +29,9 @@ def sent(effects, kind):
 class Job:
     """Starts a job, whose registry stores every view at once. `effects` has all that the coordinator did."""
 
-    def __init__(self, *names, every=0, **cluster):
+    def __init__(self, *names, every=0, model=MODEL, frozen=None, **cluster):
+        """`frozen` has the digest of each worker whose frozen tensors are not "base"."""
+        self.model, self._frozen = model, frozen or {}
         workers = sum(name[0] == "w" for name in names)
         settings = e.CoordinatorSettings(
             ClusterSpec(**cluster),
@@ -43,6 +45,7 @@ class Job:
         for name in names:
             self.join(name)
         self.all_servers_say(lambda number: m.Holding(number, ()))
+        self.all_workers_hold(None)
         self.feed(e.Found(self.view.number, None))
         self.all_servers_say(m.Restored)
         assert self.machine.views.active
@@ -69,14 +72,24 @@ class Job:
     def join(self, name):
         self.register(self.registered | {name})
         self.hear(name, m.Hello(member(name)))
-        self.hear(name, m.Ready(MODEL if name[0] == "w" else None))
+        digest = self._frozen.get(name, "base") if self.model.frozen else ""
+        self.hear(name, m.Ready(self.model, frozen=digest) if name[0] == "w" else m.Ready())
+
+    def kill(self, name):
+        self.feed(e.Disconnected(name))
+        self.register(self.registered - {name})
 
     def all_servers_say(self, message):
         for seat in self.view.servers:
             self.hear(seat.member.id, message(self.view.number))
 
+    def all_workers_hold(self, stamp):
+        for seat in self.view.workers if self.model.worker_state else ():
+            self.hear(seat.member.id, m.HoldsState(self.view.number, stamp, None))
+
     def restore(self, stamp):
-        """Ends a view change in which every server has all of `stamp`."""
+        """Ends a view change in which every member has all of `stamp`, unless it has answered otherwise."""
+        self.all_workers_hold(stamp)
         chunks = tuple(Plan(MODEL.tensors, self.view.chunk_values).chunks)
         self.all_servers_say(lambda number: m.Holding(number, ((stamp, chunks),)))
         self.all_servers_say(m.Restored)

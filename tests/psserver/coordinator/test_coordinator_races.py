@@ -128,6 +128,30 @@ def test_a_slow_commit_does_not_use_up_an_interrupts_patience():
     assert job.machine.ended is None
 
 
+def test_after_the_last_step_no_restarted_worker_comes_in_while_an_old_one_is_left():
+    """Each old worker that becomes the chief starts again. That ends, since a new chief need not."""
+    job = Job("w0", "w1", "s0")
+    job.kill("w0")
+    job.restore(FINAL)
+    job.join("w2")
+    job.wait(1)
+    assert list(job.view.members) == ["w1", "s0"]
+    job.break_link("w1", "s0")
+    assert list(job.view.members) == ["w1", "s0"]
+    job.kill("w1")
+    job.restore(FINAL)
+    job.join("w00")
+    job.wait(1)
+    assert list(job.view.members) == ["w2", "s0"]
+
+
+def test_the_chief_is_the_worker_that_has_been_there_longest():
+    job = Job("w1", "s0")
+    job.join("w0")
+    job.wait(1)
+    assert list(job.view.members) == ["w1", "w0", "s0"]
+
+
 def test_five_non_finite_steps_in_a_row_fail_the_job():
     job = Job("w0", "s0")
     for step in range(5):

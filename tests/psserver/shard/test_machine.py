@@ -101,6 +101,18 @@ def test_the_weights_move_to_shared_memory_when_the_codec_is_dropped():
     np.testing.assert_array_equal(mapped[0], cluster.expected)
 
 
+def test_a_server_that_was_left_out_forgets_its_versions_but_not_the_memory_that_workers_read():
+    segment = shm.SharedSegment("s0")
+    cluster = Cluster(segment)
+    cluster.enter(Sync())
+    cluster.step()
+    view = replace(cluster.view(Sync()), number=3)
+    view = replace(view, servers=tuple(replace(seat, since=3) for seat in view.servers))
+    assert cluster.send(COORDINATOR, "s0", m.Prepare(view, MODEL)) == [(m.Holding(3, ()), [])]
+    mapped = shm.map_segment(replace(member("s0"), segment=segment.path)).reshape(2, SIZE)
+    np.testing.assert_array_equal(mapped[1], cluster.expected)
+
+
 def test_a_view_cannot_change_the_period():
     cluster = Cluster()
     with pytest.raises(Refused, match="another period"):
