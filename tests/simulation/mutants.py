@@ -221,7 +221,7 @@ OF_SERVERS = {
 }
 
 # A guard whose loss no schedule can show, because another rule covers for it, has an event list
-# in tests/worker/protocol instead.
+# instead. docs/design.md says where.
 OF_WORKERS = {
     "workers take other views' replies": Mutant(
         WRONG, [Edit(Exchange.handle, " or message.view != self.view.number", "")], first_seed=201
