@@ -217,6 +217,9 @@ class Coordinator:
         awaited = self.views.active or entry.member.id in unanswered or beat.state == "saving"
         if beat.moved != entry.beat.moved or (beat.state in m.BUSY and awaited):
             self._clock.moved(self._now)
+        downloads = beat.state in (m.DOWNLOADING, m.AWAITING_DOWNLOAD) and not self.stopping
+        if downloads and not (view and self.roster.present("worker", self._now)):
+            self._clock.blocked(self._now)  # The wait for workers counts from a download's last progress.
         entry.hear(beat, self._now)
         if view and self.views.active and (own := [r for r in beat.records if r.view == view.number]):
             self.step = max(self.step, own[-1].step)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pscluster.common.protocol.messages import DOWNLOADING
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.event_text import count, listing
 from pscluster.psserver.coordinator.events import CoordinatorSettings
@@ -111,6 +112,10 @@ def _missing_at_start(
     if max(short.values()) <= 0:
         return None
     unready = [e.member for e in roster.entries.values() if e.connected and not e.ready]
+    if fetching := sorted(
+        e.member.name for e in roster.entries.values() if e.connected and e.beat.state == DOWNLOADING
+    ):
+        return f"the script of {listing(fetching)} to finish a download"
     if settings.script and (scripts := sorted(own.name for own in unready if own.role == "worker")):
         return f"the script of {listing(scripts)} to join the job, with job.batches() or Client.register()"
     here = {entry.member.name for entry in (*workers, *servers)}

@@ -7,6 +7,7 @@ from typing import Any
 from pscluster import __version__
 from pscluster.common.model.tensors import Sync
 from pscluster.common.node import NodeConfig
+from pscluster.common.protocol.messages import AWAITING_DOWNLOAD, DOWNLOADING
 from pscluster.common.stored.runfolder import json_safe
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.roster import RosterEntry
@@ -32,7 +33,7 @@ def _member(machine: Coordinator, entry: RosterEntry, now: float) -> Status:
     if machine.ended and entry.connected:
         state = "stopped"
     elif entry.ready is None and entry.connected:
-        state = "starting"
+        state = entry.beat.state if entry.beat.state in (DOWNLOADING, AWAITING_DOWNLOAD) else "starting"
     elif machine.roster.absence(member.id, now):
         state = "left" if entry.leaving else "lost"
     elif entry.leaving:

@@ -34,6 +34,7 @@ if not os.path.exists(path):
     time.sleep(0.3)  # All workers have looked by now.
     urllib.request.urlretrieve(url, path)
 """
+IN_MEMORY = "data = urllib.request.urlopen(url).read(); open(path, 'wb').write(data)"
 FETCHES = {
     "a late reader": """
 try:
@@ -189,3 +190,14 @@ def test_a_download_that_stands_still_fails_the_job(fetching, server):
     server.stalls = 9
     run = fetching(LOOK_THEN_FETCH, 2, cluster__start_timeout=6).wait(1)
     assert "cluster.start_timeout" in run.result["reason"] and "] read " not in run.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["urllib", "in memory", "the hub"])
+def test_a_download_that_moves_may_take_longer_than_the_start_timeout(way, fetching, server):
+    in_memory = LOOK_THEN_FETCH.replace("urllib.request.urlretrieve(url, path)", IN_MEMORY)
+    fetch, server.seconds = {"urllib": LOOK_THEN_FETCH, "in memory": in_memory, **FETCHES}[way], 20
+    run = fetching(fetch, 2, cluster__start_timeout=12)
+    status = run.until(lambda status: "to finish a download" in (status["waiting_for"] or ""))
+    assert "downloading" in [worker["state"] for worker in status["workers"]]
+    assert (whole_reads(run.wait(), server), server.gets) == (2, 1)
