@@ -465,6 +465,8 @@ class Welcome(Message, frozen=True):
     """The step at which the run's last job finished, if it did. A `break` there does not bind this job."""
     micro_batch: Natural = 0
     """The most samples that this worker may take in a pass, if an earlier start ran out of memory."""
+    leads: bool = False
+    """Whether this worker is expected to be the chief of its first view."""
 
 
 Marks = tuple[tuple[str, float, Amount], ...]
@@ -562,6 +564,12 @@ class Shrink(Message, frozen=True):
     """The sender has run out of memory. When it starts again, its passes must have at most this size."""
 
     micro_batch: Natural
+
+
+class Failed(Message, frozen=True):
+    """The sender's script would give a wrong model, so the job must not go on without it either."""
+
+    reason: str
 
 
 class Leave(Message, frozen=True):

@@ -28,15 +28,26 @@ class Admission:
         self._reported: set[str] = set()
         self._micro_batches: dict[str, int] = {}
 
-    def hello(self, hello: m.Hello, now: float) -> list[Effect]:
+    def hello(self, hello: m.Hello, view: View | None, now: float) -> list[Effect]:
         member = hello.member
         effects: list[Effect] = []
         if hello.note and member.id not in self._roster.entries:
             text = f"{member.name} was restarted after {hello.note}"
             effects.append(Note("restarted", text, {"member": member.name}))
         self._roster.greet(member, now)
-        welcome = replace(self._settings.welcome, micro_batch=self._micro_batches.get(member.name, 0))
-        return [*effects, Send(member.id, welcome)]
+        micro_batch, leads = self._micro_batches.get(member.name, 0), self._will_lead(member, view)
+        return [
+            *effects,
+            Send(member.id, replace(self._settings.welcome, micro_batch=micro_batch, leads=leads)),
+        ]
+
+    def _will_lead(self, member: Member, view: View | None) -> bool:
+        """The first view's chief is the first by name. Without the names, the first to come is the guess."""
+        if view:
+            return all(seat.member.name == member.name for seat in view.workers)
+        expected = (name for name in self._settings.expected if name.startswith("worker"))
+        greeted = (own.member.name for own in self._roster.entries.values() if own.member.role == "worker")
+        return member.name == next(expected, next(greeted, None))
 
     def shrink(self, member: Member, micro_batch: int) -> list[Effect]:
         """Remembers the size of pass with which a worker that has run out of memory starts again."""

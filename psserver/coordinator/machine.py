@@ -148,7 +148,7 @@ class Coordinator:
         if isinstance(message, m.Hello) and message.member.id == sender:
             if entry and entry.ready and self.view and self.view.seat(sender):
                 self.views.demand(f"{message.member.name} connected again")  # It may have missed messages.
-            return self._emit(self._admission.hello(message, self._now))
+            return self._emit(self._admission.hello(message, self.view, self._now))
         if entry is None:
             raise Refused("a message from a stranger")
         entry.hear(message, self._now)
@@ -156,6 +156,8 @@ class Coordinator:
             self._emit(self._admission.ready(entry, message, self.view))
         elif isinstance(message, m.Evaluate):
             self._out.append(Send(sender, self._evaluations.answer(message)))
+        elif isinstance(message, m.Failed):
+            self._interrupt(e.Interrupt(f"{entry.member.name} cannot run: {message.reason}"))
         elif isinstance(message, m.Shrink):
             self._emit(self._admission.shrink(entry.member, message.micro_batch))
         elif not isinstance(message, m.InView | m.Leave):

@@ -33,7 +33,8 @@ def test_a_stored_run_is_shown_and_resumed(name, tmp_path, launch, started):
 
     fresh = launch(stored, train__steps=20).wait()
     resumed = launch(stored, "--resume", out=stored, train__steps=20).wait()
-    assert resumed.events("view")[-1]["source"] == "checkpoint"
+    assert [view["step"] for view in resumed.events("view") if view["source"] == "checkpoint"] == [10]
+    assert resumed.result["steps"] == 20
     # Batch norm cancels the bias before it, so Adam moves that by rounding alone, and the mean with it.
     sound = fresh.weights.keys() - {"fc1.bias", "bn.running_mean"}
     assert_close(*({name: run.weights[name] for name in sound} for run in (resumed, fresh)))

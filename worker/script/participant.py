@@ -129,7 +129,7 @@ class Participant:
     @property
     def is_chief(self) -> bool:
         if not (self.loop and self.loop.view):
-            raise InputError("there is no chief before the first step; ask inside the loop, or after it")
+            return self.welcome.leads or self.welcome.alone
         return self._leads(self.loop.view) and not self.is_catching_up
 
     @property

@@ -18,7 +18,7 @@ from pscluster.common.crash import report
 from pscluster.common.errors import Ended, InputError, JobFailed
 from pscluster.common.host import gpus
 from pscluster.common.node import NodeConfig
-from pscluster.common.protocol.messages import Shrink, Welcome
+from pscluster.common.protocol.messages import Failed, Shrink, Welcome
 from pscluster.common.spec.job import JobSpec
 from pscluster.launching import IN_JOB
 from pscluster.worker.runtime.session import Session
@@ -73,6 +73,8 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
             raise Ended(1, "it cannot catch up")
         if failure and not participant.has_left_loop:
             participant.fail()
+            if isinstance(failure, InputError) and participant.has_peers and participant.steps_done:
+                session.report(Failed(str(failure)))  # The others could finish before this process has ended.
             raise failure
         session.begin("finishing" if participant.loop else "starting")
         if not failure:

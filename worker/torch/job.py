@@ -102,11 +102,13 @@ class Job:
         seed: int | None = None,
         shuffle: bool | None = None,
         drop_last: bool = False,
+        batched: bool = False,
         **options: Any,
     ) -> Iterator[Any]:
         """This worker's part of each batch of a DataLoader, a Dataset or a stream. It may be called again.
 
-        The job's `train` keys win over the arguments of the same name. `options` are a DataLoader's.
+        The job's `train` keys win over the arguments of the same name. A `batched` stream gives whole
+        batches, and any other gives samples. `options` are a DataLoader's.
         """
         participant, training = self._participant, self._training
         if earlier := self._batches():
@@ -116,7 +118,7 @@ class Job:
         self._maker = maker = self._maker or LoopMaker(participant)
         settings = {"batch": batch, "steps": steps, "epochs": epochs, "micro_batch": micro_batch}
         settings |= {"pieces": pieces, "seed": seed, "shuffle": shuffle}
-        data, reader = maker.make(dataset, settings, drop_last, options)
+        data, reader = maker.make(dataset, settings, options, drop_last=drop_last, batched=batched)
         state = training.state
         training.script.discover([*self._joined, dataset])
         training.check_schedulers()

@@ -117,12 +117,17 @@ class Stream(IterableDataset):
 
 
 class Signum(optim.SGD):
-    """No server can run this: it is a subclass, and keeps state of another type than its parameters'."""
+    """No server can run this: it is a subclass, and keeps state of another type, and in its group."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.param_groups[0]["counts"] = torch.zeros(2)
 
     def step(self):
+        count = float(self.param_groups[0]["counts"].add_(1)[0])
         for param in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
             trace = self.state[param].setdefault("trace", torch.zeros_like(param, dtype=torch.float64))
-            param.grad.add_(trace.lerp_(param.grad.double(), 0.3).tanh().float())
+            param.grad.add_(trace.lerp_(param.grad.double(), 1 / count).tanh().float())
         super().step()
 
 
@@ -219,7 +224,7 @@ def sums(join, fault=lambda job: None, folder=None):
     torch.manual_seed(0)
     model = nn.ModuleDict({"student": nn.Linear(8, 8), "late": nn.Linear(8, 8)}).to(DEVICE)
     model["teacher"] = copy.deepcopy(model.student).requires_grad_(False)
-    optimizer = optim.Adagrad(model.student.parameters(), 0.02, eps=1e-4)
+    optimizer = optim.RMSprop(model.student.parameters(), 0.002, eps=1e-2)
     job = join(model, optimizer)
     samples = [None if number % 7 == 3 else x for number, (x, _) in enumerate(labelled(72, 1))]
     loader = DataLoader(
@@ -228,7 +233,7 @@ def sums(join, fault=lambda job: None, folder=None):
     for _ in range(4):
         for x in job.batches(loader):
             if job.steps_done == 9:
-                optimizer.add_param_group({"params": model.late.parameters(), "lr": 0.01})
+                optimizer.add_param_group({"params": model.late.parameters(), "lr": 0.001})
             x = x.to(DEVICE)
             loss = F.mse_loss(model.late(model.student(x)), model.teacher(x.flip(1)), reduction="sum")
             loss.backward()

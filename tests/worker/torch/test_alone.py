@@ -112,8 +112,11 @@ REFUSALS = {
     "has a scheduler; pass it": lambda m: with_scheduler(m, lambda o: schedulers.StepLR(o, 1), passed=False),
     "of the optimiser that join": lambda m: with_scheduler(m, lambda _: schedulers.StepLR(sgd(m), 1)),
     "scheduler.table is a range": lambda m: with_scheduler(m, holding(range(1))),
-    "shuffle does not apply": lambda m: ps.join(m, sgd(m)).batches(Stream(), shuffle=True),
-    "a stream has no epochs": lambda m: ps.join(m, sgd(m)).batches(Stream(), epochs=2),
+    "shuffle does not apply": lambda m: ps.join(m, sgd(m)).batches(Stream(), batch=2, shuffle=True),
+    "a stream has no epochs": lambda m: ps.join(m, sgd(m)).batches(Stream(), batch=2, epochs=2),
+    "batch=.*batched=True": lambda m: ps.join(m, sgd(m)).batches(Stream()),
+    "is for a stream": lambda m: ps.join(m, sgd(m)).batches(DATA, batched=True),
+    "one row for each": lambda m: next(ps.join(m, sgd(m)).batches(iter([(DATA, 1)]), batched=True)),
     "no batch with a DataLoader": lambda m: ps.join(m, sgd(m)).batches(DataLoader(DATA), batch=2),
     "batch_size=None": lambda m: ps.join(m, sgd(m)).batches(DataLoader(DATA, None)),
     "remove the DistributedSampler": lambda m: ps.join(m, sgd(m)).batches(
@@ -152,7 +155,7 @@ def test_refusals_name_the_thing_and_the_cure(words, model):
         ("there is room for 9220", SERVERS, lambda m: with_scheduler(m, holding([0.123456] * 2000))),
         ("ReduceLROnPlateau.*sync.mode", ASYNC, lambda m: with_scheduler(m, schedulers.ReduceLROnPlateau)),
         ("job.state needs.*sync.mode", ASYNC, lambda m: ps.join(m, sgd(m)).state),
-        ("no stream; set sync.mode", ASYNC, lambda m: ps.join(m, sgd(m)).batches(Stream())),
+        ("no stream; set sync.mode", ASYNC, lambda m: ps.join(m, sgd(m)).batches(Stream(), batch=2)),
         ("does not go with sync.codec", WORKERS | {"sync": {"codec": "bf16"}}, lambda m: ps.join(m, sgd(m))),
     ],
 )
@@ -193,10 +196,30 @@ def test_a_scheduler_that_nobody_steps_is_named_once(model, caplog):
     forgotten, stepped = schedulers.StepLR(optimizer, 1), schedulers.ExponentialLR(optimizer, 0.9)
     job = ps.join(model, optimizer)
     for _ in range(3):
-        train(job, model)
+        train(job, model, 1)
         stepped.step()
     assert forgotten.last_epoch == 0
     assert caplog.text.count("has not been stepped") == 1 and "variable forgotten" in caplog.text
+
+
+@pytest.mark.parametrize("in_loader", [False, True])
+def test_a_stream_of_whole_batches_is_split_by_rows(model, in_loader):
+    class Batches(IterableDataset):
+        def __iter__(self):
+            return ({"x": x} for x in DATA.split([7, 3]))
+
+    twin, job, sizes = copy.deepcopy(model), ps.join(model, sgd(model)), []
+    stream = DataLoader(Batches(), None) if in_loader else iter(Batches())
+    assert job.is_chief
+    for batch in job.batches(stream, batched=not in_loader, micro_batch=4):
+        sizes.append(len(batch["x"]))
+        model(batch["x"]).square().mean().backward()
+        job.step()
+    for batch in Batches():
+        twin(batch["x"]).square().mean().backward()
+        sgd(twin).step(), twin.zero_grad()
+    assert sizes == [4, 3, 3]
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
 
 
 def test_a_scaler_that_join_was_not_given_is_refused(model):

@@ -55,6 +55,7 @@ FROZEN = script("""
     if me == "worker-1" or Path("another base").exists():
         model[0].weight.data += 1
     job = ps.join(model, torch.optim.Adam(model[2].parameters(), eps=1e-5), export=sys.argv[1])
+    assert job.is_chief == (me == "worker-0")
     for x in job.batches(data, batch=24, shuffle=False):
         loss_of(model, x).backward()
         job.step()
@@ -96,18 +97,18 @@ def test_an_export_of_what_was_trained_needs_the_same_base_again(device, launch,
 
 @pytest.mark.parametrize("workers", [pytest.param(1, marks=slow), 2])
 def test_a_worker_that_runs_out_of_memory_halves_its_passes(workers, device, launch, script_job):
-    """On a GPU the memory really runs out: a sample needs 64 MiB, and the worker may have room for seven."""
+    """On a GPU the memory really runs out: a sample needs 256 MiB, and the worker has room for seven."""
     source = script("""
         twin = copy.deepcopy(model)
         if device == "cuda" and me == "worker-0":
-            torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.mem_get_info()[1])
+            torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
         job = ps.join(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
         for x in job.batches(data, batch=24, steps=40, shuffle=False):
-            if me == "worker-0" and len(x) == 6:
-                once("back")
-            time.sleep(0.5 * (job.steps_done > 3 and not Path("back").exists()))
+            view = participant().loop.view
+            time.sleep(len(view.workers) == 1 and not view.solo)
             if job.steps_done >= 3 and device == "cuda":
-                torch.empty(len(x), 2**26, dtype=torch.uint8, device=device)
+                torch.empty(len(x), 2**28, dtype=torch.uint8, device=device)
+                torch.cuda.empty_cache()
             elif job.steps_done >= 3 and me == "worker-0" and len(x) > 7:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             loss_of(model, x).backward()

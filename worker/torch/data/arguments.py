@@ -49,6 +49,21 @@ def loader_options(loader: DataLoader[Any]) -> dict[str, Any]:
     return options | ({} if loader.collate_fn is default_collate else {"collate_fn": loader.collate_fn})
 
 
+def _check_items(train: TrainSpec, *, streams: bool, batched: bool, has_options: bool) -> None:
+    """Nothing in a stream's items shows whether they are samples or batches, so the script must say."""
+    has_size = "batch" in train.model_fields_set
+    if batched and (has_size or has_options or not streams):
+        raise InputError(
+            "batched=True is for a stream that gives finished batches; remove batch, drop_last and a "
+            "DataLoader's options, or let the data give single samples"
+        )
+    if streams and not (batched or has_size):
+        raise InputError(
+            "if the stream gives single samples, pass job.batches(..., batch=...); if it gives whole "
+            "batches, pass batched=True"
+        )
+
+
 class LoopMaker:
     """Owns what outlasts one loop: the samplers' generators, and what is known of the last dataset's."""
 
@@ -59,7 +74,7 @@ class LoopMaker:
         self._first_batch: int | None = None
 
     def make(
-        self, data: Any, settings: dict[str, Any], drop_last: bool, options: dict[str, Any]
+        self, data: Any, settings: dict[str, Any], options: dict[str, Any], *, drop_last: bool, batched: bool
     ) -> tuple[DataLoop, PassReader]:
         """`settings` are keys of the job's `train` section, and `options` are a DataLoader's."""
         for name in options.keys() & _REFUSED.keys():
@@ -73,10 +88,15 @@ class LoopMaker:
                 *(["batch"] if settings["batch"] else ()),
             ]:
                 raise InputError(f"job.batches takes no {name} with a DataLoader; give it to the DataLoader")
+            if loader.batch_sampler is None and isinstance(loader.dataset, IterableDataset):
+                batched, loader = True, None  # The DataLoader is itself the stream.
+        if loader is not None:
             data, options, drop_last = loader.dataset, loader_options(loader), loader.drop_last
             settings = settings | {"batch": getattr(loader.batch_sampler, "batch_size", None)}
         train = participant.train(**settings)
         streams = is_stream(data) and (loader is None or isinstance(data, IterableDataset))
+        if not streams or isinstance(data, Iterable):
+            _check_items(train, streams=streams, batched=batched, has_options=bool(options or drop_last))
         if loader is not None or streams:
             train = self._with_own_order(train, settings, "stream" if streams else "DataLoader")
         loop: DataLoop
@@ -85,7 +105,7 @@ class LoopMaker:
                 raise InputError(
                     f"job.batches takes a DataLoader, a Dataset or a stream, not a {type(data).__name__}"
                 )
-            loop = StreamLoop(data, train, options, drop_last=drop_last)
+            loop = StreamLoop(data, train, options, drop_last=drop_last, batched=batched)
         elif loader is not None:
             loop = SamplerLoop(loader, train, self.draws, repeats=repeats)
         elif not len(data):

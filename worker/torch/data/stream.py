@@ -5,8 +5,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.data import DataLoader, default_collate
 
 from pscluster.common.errors import InputError
@@ -26,6 +28,17 @@ from pscluster.worker.training.batch_split import Piece
 from pscluster.worker.training.sample_order import derive
 
 
+def _samples_of(batch: Any) -> list[Any]:
+    tensors, shape = tree_flatten(batch)
+    lengths = {len(own) if isinstance(own, Tensor | np.ndarray) and own.ndim else None for own in tensors}
+    if len(lengths) != 1 or None in lengths:
+        raise InputError(
+            "a finished batch can be split among workers only if it holds nothing but tensors with one row "
+            "for each sample; let the stream give single samples, and pass batch= and a collate_fn"
+        )
+    return [tree_unflatten(rows, shape) for rows in zip(*tensors, strict=True)]
+
+
 class StreamLoop(DataLoop):
     """Owns the stream's iterator, and the one batch that has been read from it.
 
@@ -34,11 +47,15 @@ class StreamLoop(DataLoop):
     there.
     """
 
-    def __init__(self, stream: Any, train: TrainSpec, options: dict[str, Any], *, drop_last: bool) -> None:
+    def __init__(
+        self, stream: Any, train: TrainSpec, options: dict[str, Any], *, drop_last: bool, batched: bool
+    ) -> None:
+        """A `batched` stream gives whole batches, whose rows are the samples."""
         if (train.epochs or 1) > 1:
             raise InputError("a stream has no epochs; call job.batches once for each pass over it")
         super().__init__(train, ENDLESS if train.steps is None else train.steps, ENDLESS)
         self._stream, self._drop_last, self._sources = stream, drop_last, shared_generators()
+        self._is_batched = batched
         self._options = {key: own for key, own in options.items() if key not in ("collate_fn", "pin_memory")}
         self._has_state = has_state(stream) and not options.get("num_workers")
         self._batches: Iterator[list[Any]] | None = None
@@ -120,6 +137,8 @@ class StreamLoop(DataLoop):
 
     def _open(self, stream: Any) -> Iterator[list[Any]]:
         size = self.train.batch
+        if self._is_batched:
+            return filter(None, map(_samples_of, stream))
         if self._options.get("num_workers"):  # The order is then the one that those processes give.
             return iter(DataLoader(stream, size, collate_fn=list, drop_last=self._drop_last, **self._options))
         samples = iter(stream)

@@ -106,6 +106,8 @@ class TorchLearner(Learner):
         session, training = self._participant.session, self._training
         if not turn.view.solo and self._pushed_layout is not training.layout:
             assert isinstance(session, Session)
+            if self._pusher:
+                self._pusher.remove_hooks()
             kind, self._pushed_layout = MeanPusher if training.on_workers else Pusher, training.layout
             self._pusher = kind(session, training, self.receiver, self._agreement, overlap=self._overlap)
         site = self._shard if turn.view.solo else self._pusher
@@ -217,6 +219,7 @@ class TorchLearner(Learner):
 
     def _weigh_by_loss(self) -> None:
         """With overlap, the weight leaves with the first gradient."""
+        self.watch.before_backward = None
         if not self._is_weighed:
             self._pass_weight = self._weight_of_loss()
             if self._sends_after_pass:

@@ -56,10 +56,7 @@ class ScriptLoop:
         self._session, self._has_state = participant.session, model.worker_state
         participant.declare(model, first[0])
         self.progress = Progress(participant, draws)
-        self._keeper, self._body = (
-            Keeper(training, self.progress.export),
-            BodyCheck(training, model.worker_state),
-        )
+        self._keeper, self._body = Keeper(training, self._place), BodyCheck(training, model.worker_state)
         self._agreement = Agreement(participant, training, self._whereabouts)
         kind = LocalTorchLearner if MODES[participant.sync.mode].has_periods else TorchLearner
         self.learner = learner = kind(participant, training, self._agreement, tables, overlap=overlap)
@@ -271,7 +268,10 @@ class ScriptLoop:
 
     def _end_body(self) -> None:
         if self.in_pass:
-            raise InputError("every batch needs its job.step(); to leave one out, call job.step(weight=0)")
+            raise InputError(
+                "every batch needs its job.step(). To accumulate gradients, make the batch that much larger "
+                "and pass job.batches(..., micro_batch=...); to leave one out, call job.step(weight=0)"
+            )
         self._body.before_next()
         if self._is_void:
             self._keeper.take_back()
@@ -330,6 +330,12 @@ class ScriptLoop:
         self.learner.open_pass(turn)
         self.in_pass = True
         return None
+
+    def _place(self, tensors: dict[str, Tensor]) -> tuple[Any, bool]:
+        """Comes whenever the state is about to be saved, or given to another worker."""
+        if self._is_decorrelated:
+            self.learner.site.check_finite()
+        return self.progress.export(tensors)
 
     def _whereabouts(self) -> dict[str, Any]:
         inners = self._training.state.optimizer.inners

@@ -48,8 +48,9 @@ class FrozenTensors(TensorBytes):
         self._left_out = {name for own in travelling for name in (own.name, *own.aliases)}
         super().__init__(named_parts(model, self._left_out))
         self.specs = tuple(spec_of(*pair) for pair in self._tensors.items())
-        self._first = self._last = self._hash(self._tensors)
-        self.digest = hashlib.sha256(repr(self._first).encode()).hexdigest()[:16] if self.specs else ""
+        self._last = self._hash(self._tensors)
+        self._first: Mapping[str, int | None] = self._last
+        self.digest = hashlib.sha256(repr(self._last).encode()).hexdigest()[:16] if self.specs else ""
         self._outside_loop = False
         self._versions = [own._version for own in self._tensors.values()]
 
@@ -76,14 +77,18 @@ class FrozenTensors(TensorBytes):
         return {name: now[name] for name, digest in self._last.items() if digest != self._first[name]}
 
     def adopt(self, file: bytearray, digest: str) -> None:
-        """Takes the job's values in place of the script's own."""
-        load_parts(
-            self._model, {name: own for name, own in read_tensors(file).items() if name in self._first}
-        )
-        self._tensors = named_parts(self._model, self._left_out)
-        self._first = self._last = self._hash(self._tensors)
-        self.digest = digest
-        self.edited()
+        """Takes the job's values in place of the script's own.
+
+        Servers hold some frozen tensors themselves, so the file of a run that began with them lacks those.
+        They count as changed from now on, and so stay in the checkpoints.
+        """
+        stored = read_tensors(file)
+        load_parts(self._model, {name: own for name, own in stored.items() if name in self._first})
+        now = named_parts(self._model, self._left_out)
+        super().__init__({name: own for name, own in now.items() if name in stored})
+        self._last = self._hash(now)
+        self._first = {name: own if name in stored else None for name, own in self._last.items()}
+        self.digest, self._versions = digest, [own._version for own in self._tensors.values()]
 
     def note_place(self, *, outside_loop: bool) -> None:
         """What a script does to its model outside a loop, such as merging an adapter, must not be stored."""

@@ -8,7 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from pscluster.common.errors import Ended
+from pscluster.common.errors import Ended, InputError
 from pscluster.common.model.tensors import LOOP_STATE, MEAN
 from pscluster.common.optim.rules import RULES
 from pscluster.common.stored.checkpoint_format import (
@@ -187,6 +187,7 @@ class Keeper:
             optimizer: dict[str, Tensor] = {}
             names = {id(own.tensor): own.name for own in training.tensors}
             values["optimizers"] = export_states(training.state.optimizer.inners, names, optimizer)
+            values["groups"] = to_plain(training.state.group_arrays(), "pscluster", script)
             return Capture(weights, optimizer, training.state.dump(for_servers=False), script, values)
         finally:
             if now:
@@ -244,5 +245,13 @@ class Keeper:
                     if all(f"{name}/{row}" in capture.optimizer for row in rows) and name in params
                 }
             )
+        arrays = training.state.group_arrays()
         with torch.no_grad():
             training.state.load(capture.loop, step)
+            for name, own in from_plain(capture.values.get("groups", {}), capture.script).items():
+                if name not in arrays or arrays[name].shape != own.shape:
+                    raise InputError(
+                        f"the optimiser has put a tensor into a parameter group since it was made ({name}), "
+                        "which a worker that joins or resumes lacks; keep that in optimizer.state"
+                    )
+                arrays[name].copy_(own)

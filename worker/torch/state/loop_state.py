@@ -43,6 +43,12 @@ def _listed(schedules: Any) -> list[Any]:
     return schedules if isinstance(schedules, list) else [] if schedules is None else [schedules]
 
 
+def _is_array(value: Any) -> bool:
+    """Whether it is a tensor of several values, or a list of those."""
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return isinstance(first, torch.Tensor) and first.dim() > 0
+
+
 def set_options(group: dict[str, Any], options: dict[str, Any]) -> None:
     """An option that is a tensor stays that tensor, since a compiled step may have captured it."""
     for key, value in options.items():
@@ -139,6 +145,16 @@ class LoopState:
         }
         return _encode(brief)
 
+    def group_arrays(self) -> dict[str, torch.Tensor]:
+        """Returns the tensors that some optimisers keep in their groups. `dump` leaves those out."""
+        return {
+            f"pscluster.groups/{number}/{key}/{place}": tensor
+            for number, group in enumerate(self.optimizer.groups)
+            for key, own in group.items()
+            if key not in _OWN_TO_A_WORKER and _is_array(own)
+            for place, tensor in enumerate([own] if isinstance(own, torch.Tensor) else own)
+        }
+
     def _trained(self) -> str:
         return "".join(["01"[param.requires_grad] for param in self.optimizer.params()])
 
@@ -147,7 +163,10 @@ class LoopState:
         state = {
             "used": [],
             **more,
-            "param_groups": [{k: v for k, v in g.items() if k not in _OWN_TO_A_WORKER} for g in groups],
+            "param_groups": [
+                {key: own for key, own in group.items() if key not in _OWN_TO_A_WORKER and not _is_array(own)}
+                for group in groups
+            ],
             "scheduler": schedules if len(schedules) > 1 else next(iter(schedules), None),
             "scaler": self.scaler.state_dict() if self.scaler else None,
             "requires_grad": self._trained(),

@@ -82,7 +82,7 @@ def import_states(
             packed | {"state": {numbers.get(name, name[1:]): own for name, own in state.items()}}
         )
         for old, new in zip(groups, inner.param_groups, strict=True):  # A script may hold on to a group.
-            old.update(new)
+            old.update(new | old)
         inner.param_groups[:] = groups
         for name, own in state.items():  # PyTorch gives each tensor its parameter's type, whatever it had.
             loaded = inner.state.get(params[name], {}) if name in params else {}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from pscluster.common.codec.gpu import GpuCodec
 from pscluster.common.errors import InputError
@@ -106,7 +107,7 @@ class Pusher(UpdateSite):
         self._puller, self._lane, self._overlap = puller, Lane(layout.device), overlap
         self._outlets: dict[bool, _Outlet] = {}
         self._all_values = sum(param.numel() for param in layout.params)
-        self._hooked: set[int] = set()
+        self._hooks: dict[int, RemovableHandle] = {}
         self._push: Push | None = None
 
     def load(self, turn: Turn) -> None:
@@ -117,9 +118,13 @@ class Pusher(UpdateSite):
         if not self._push.listening:
             return
         for index in self._layout.optimized:
-            if index not in self._hooked and (param := self._layout.params[index]).requires_grad:
-                self._hooked.add(index)
-                param.register_post_accumulate_grad_hook(functools.partial(self._hook, index))
+            if index not in self._hooks and (param := self._layout.params[index]).requires_grad:
+                hook = functools.partial(self._hook, index)
+                self._hooks[index] = param.register_post_accumulate_grad_hook(hook)
+
+    def remove_hooks(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()
 
     def weigh(self, weight: float) -> None:
         assert self._push is not None

@@ -49,8 +49,9 @@ class Transfer:
         self._places: dict[int, int] = {}
         tensors, end = [real(tensor) for tensor in layout.live(range(layout.exact.start))], 0
         self.roomy = self.roomy and all(tensor.is_cuda for tensor in tensors)
+        docks_all = layout.on_workers and self._offsets[-1] <= SMALL_MODEL_VALUES  # As of an adapter.
         for index, tensor in enumerate(tensors):
-            if tensor.is_cuda and (tensor.numel() < SMALL_VALUES or not tensor.is_contiguous()):
+            if tensor.is_cuda and (docks_all or tensor.numel() < SMALL_VALUES or not tensor.is_contiguous()):
                 self._places[index] = self._offsets[index] if self.roomy else end
                 end += self._offsets[index + 1] - self._offsets[index]
         size = layout.flat.size if self.roomy else end
