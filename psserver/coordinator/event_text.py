@@ -28,7 +28,8 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
     if max(shares) - min(shares) > 1:
         members += f", shares {'/'.join(map(str, shares))}"
     origin = {"checkpoint": f"the checkpoint of step {step}", "start": "the start"}
-    text = f"training from {origin.get(change.source, f'step {step}')} with {members}"
+    doing = "ending at" if step == view.end and change.source not in origin else "training from"
+    text = f"{doing} {origin.get(change.source, f'step {step}')} with {members}"
     if change.model.setup and not (causes or view.solo or MODES[view.sync.mode].has_periods):
         text += f"; the {'workers' if change.model.updates_on_workers else 'servers'} run the optimiser"
     if causes:
@@ -42,13 +43,14 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
 
 def busy_with(entries: Sequence[RosterEntry]) -> str:
     """Returns in words what these workers are too busy with to listen, or nothing if they all listen."""
+    busy = {state: [own.member.name for own in entries if own.beat.state == state] for state in sorted(BUSY)}
     return listing(
         [
-            f"the script of {entry.member.name} to end"
-            if entry.beat.state == "finishing"
-            else f"{entry.member.name} to finish {entry.beat.state}"
-            for entry in entries
-            if entry.beat.state in BUSY
+            f"the script of {listing(names)} to end"
+            if state == "finishing"
+            else f"{listing(names)} to finish {state}"
+            for state, names in busy.items()
+            if names
         ]
     )
 

@@ -197,10 +197,10 @@ class Coordinator:
             case m.Broken(view, peer) if peer in change.view.members:
                 views.link_broke(entry, self.roster.entries[peer], view, self._now)
             case m.Quit(_, step, final):
-                how = f"ended at step {step}, so the job does" if final else f"left its loop at step {step}"
+                how = "has ended" if final else "has left its loop"
                 views.end_at(step, f"the script of {entry.member.name} {how}", final=final)
             case m.Extend() if change.model.worker_state:
-                views.end_at(ENDLESS, "the script goes on, so the job ends when the script does", final=False)
+                views.end_at(ENDLESS, "the script has begun another loop", final=False)
             case m.Thaw(_, tensors) if change.model.updates_on_workers:
                 views.thaw(change.view, sender, tensors)
             case m.Drifted():
@@ -292,7 +292,7 @@ class Coordinator:
             views.proposer.forget_frozen()
             views.demand("the worker whose frozen tensors were to be the job's is gone")
         elif step > last and change.model.worker_state and not view.final:
-            views.end_at(ENDLESS, "the run has gone beyond the script's first loop", final=False)
+            views.end_at(ENDLESS, "the run was in a later loop of the script", final=False)
         elif step > last:  # In async mode, other groups went on meanwhile.
             views.end_at(step, f"the job ends at step {step}")
         else:

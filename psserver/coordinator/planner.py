@@ -114,7 +114,8 @@ def next_view(
     if repair_only and last and all(hosts.keys() & set(row) for row in table):
         table = placement.repair(table, hosts)
     else:
-        replicas = settings.cluster.replicas or (2 if len(set(hosts.values())) > 1 else 1)
+        is_precious = len(set(hosts.values())) > 1 and not model.updates_on_workers  # A mean can be redone.
+        replicas = settings.cluster.replicas or (2 if is_precious else 1)
         table = placement.arrange(table, hosts, replicas)
     index = {entry.member.id: position for position, entry in enumerate(servers)}
     rows = tuple(tuple(index[owner] for owner in row) for row in table)
