@@ -61,22 +61,23 @@ def check_checkpoint(folder):
     np.testing.assert_allclose(uses, due, rtol=0, atol=0.01, err_msg="a sample was not applied exactly once")
 
 
-def whole(status, workers, servers):
-    """Whether all members are at work, with two copies of every chunk."""
+def whole(status, workers, servers, copies=2):
+    """Whether all members are at work, with so many copies of every chunk."""
     working = [w for w in status["workers"] if w["share"] and w["state"] in ("computing", "waiting")]
     serving = [s for s in status["servers"] if s["state"] == "serving" and s["bytes_held"]]
     return (status["state"], len(working), len(serving), status["replicas"]) == (
         "running",
         workers,
         servers,
-        2,
+        copies,
     )
 
 
-def until_whole(run, workers, servers, after_view=0):
-    run.until(lambda status: status["view"] > after_view and whole(status, workers, servers), "a whole team")
+def until_whole(run, workers, servers, after_view=0, copies=2):
+    team = workers, servers, copies
+    run.until(lambda status: status["view"] > after_view and whole(status, *team), "a whole team")
     run.until_steps(3)
-    return run.until(lambda status: whole(status, workers, servers), "a whole team")
+    return run.until(lambda status: whole(status, *team), "a whole team")
 
 
 def hit(status, name, number):
@@ -91,8 +92,8 @@ def goes_on_after(run, status):
     return run.until_steps(3)
 
 
-def assert_nothing_was_lost(run):
+def assert_nothing_was_lost(run, sources=("servers",)):
     first, *later = run.events("view")
     assert later, "no fault fired"
     assert first["source"] == "start"
-    assert [view for view in later if view["source"] != "servers" or view["redone"] > 1] == []
+    assert [view for view in later if view["source"] not in sources or view["redone"] > 1] == []

@@ -124,6 +124,54 @@ def test_the_coordinator_is_killed_frozen_and_cut_off(network, start, tmp_path):
     network.assert_clean()
 
 
+OWN_OPTIMISER = """
+import copy, time, torch
+import pscluster.torch as ps
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 300).requires_grad_(False), torch.nn.Linear(300, 4))
+twin, data = copy.deepcopy(model), torch.randn(8, 4)
+own, plain = (torch.optim.Adamax(net[1].parameters(), 1e-5, eps=1e-3) for net in (model, twin))
+average = torch.optim.swa_utils.AveragedModel(model[1])
+job = ps.join(model, own, state={"average": average})
+for x in job.batches(data, batch=8, steps=10**6):
+    (model(x) - x).square().mean().backward()
+    time.sleep(0.03)
+    if job.step():
+        average.update_parameters(model[1])
+        assert average.n_averaged == job.steps_done
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(500)
+def test_workers_that_run_the_optimiser_lose_a_host_a_server_and_the_coordinator(network, start, tmp_path):
+    torch = pytest.importorskip("torch")
+    (tmp_path / "train.py").write_text(OWN_OPTIMISER)
+    (tmp_path / "job.yaml").write_text("script: train.py\ncluster: {balance: 'off', gpus: none}\n")
+    run = start(tmp_path / "job.yaml", *APART)
+    status = until_whole(run, 2, 2, copies=1)
+    for host in (network.hosts[0], network.hosts[2], network.hosts[1]):
+        network.isolate(host)
+        status = goes_on_after(run, status)
+        network.heal()
+        status = until_whole(run, 2, 2, status["view"], copies=1)
+    hit(status, "coordinator", signal.SIGKILL)
+    until_whole(run, 2, 2, status["view"], copies=1)
+    step, weights = run.interrupt()
+    assert [member for member, _ in left(run)][:3] == ["worker-0", "server-0", "worker-1"]
+    assert_nothing_was_lost(run, sources=("servers", "workers"))
+
+    names = {}
+    exec(OWN_OPTIMISER.partition("job = ")[0], names)
+    twin, data = names["twin"], names["data"]
+    for _ in range(step):
+        (twin(data) - data).square().mean().backward()
+        names["plain"].step(), twin.zero_grad()
+    expected = {name: own.detach() for name, own in twin.named_parameters() if own.requires_grad}
+    torch.testing.assert_close({k: torch.tensor(v) for k, v in weights.items()}, expected, rtol=0, atol=1e-5)
+
+
 def test_a_whole_host_is_lost_under_the_layer_engine(network, start, tmp_path):
     optimizer = {"type": "adam", "lr": 1e-5, "eps": 1e-3, "clip_norm": 1.0}
     cluster = {"workers": None, "servers": None, "session_timeout": SESSION, "balance": "off"}
