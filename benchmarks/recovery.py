@@ -74,7 +74,7 @@ def workers(*sizes):
         print(f"update: workers, with {values:,} values")
         options = {"script": ADAPTERS, "script_args": SAMPLE, "batch": BATCH}
         with on_hosts(WORKERS, values, {"update": "workers", "threads": 1}, **options) as (_, run):
-            until_whole(run, WORKERS, WORKERS)
+            until_whole(run, WORKERS, WORKERS, copies=1)
             run.until_steps(20)
             print(f"an undisturbed step takes {run.median_step():.2f} s")
             for victim in ("a worker", "the chief", "a server"):
@@ -91,12 +91,12 @@ def workers(*sizes):
 
 def kill_and_return(run, victim):
     """Returns the pause after the kill, and the longest step from then until the victim is at work again."""
-    status = until_whole(run, WORKERS, WORKERS)
+    status = until_whole(run, WORKERS, WORKERS, copies=1)
     chief = run.events("view")[-1]["chief"]
     other = next(own["id"] for own in status["workers"] if own["id"] != chief)
     name, killed = {"a worker": other, "the chief": chief, "a server": "server-1"}[victim], []
     pause = pause_after(run.folder, lambda: (killed.append(time.time()), hit(status, name, signal.SIGKILL)))
-    until_whole(run, WORKERS, WORKERS, status["view"])
+    until_whole(run, WORKERS, WORKERS, status["view"], copies=1)
     times = sorted(when for when in run.step_times().values() if when > killed[0] + pause - 1e-3)
     return pause, max(later - earlier for earlier, later in pairwise(times))
 

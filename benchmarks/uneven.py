@@ -54,9 +54,8 @@ def adapters(*batches):
         show("the fastest worker alone", batch * min(SAMPLE_SECONDS), ideal)
         show("the summed solo speeds", ideal, ideal)
         show("the same and the wire's floor", ideal + wire, ideal)
-        for label, cluster in (("pscluster", {}), ("pscluster, replicas: 1", {"replicas": 1})):
-            seconds, remark = our_adapters(batch, cluster)
-            show(label, seconds, ideal, remark)
+        seconds, remark = our_adapters(batch)
+        show("pscluster", seconds, ideal, remark)
         by_hand = quickest({str(rank): Cost(0, own) for rank, own in enumerate(SAMPLE_SECONDS)}, batch)
         for label, shares in (
             ("DDP", apportion([1] * HOSTS, batch)),
@@ -69,13 +68,13 @@ def show(label, seconds, ideal, remark=""):
     print(f"  {label:32} {seconds:6.2f} s  {ideal / seconds:4.0%}  {remark}", flush=True)
 
 
-def our_adapters(batch, cluster):
+def our_adapters(batch):
     """Times the steps of the first view whose shares follow the speeds and that lasts long enough.
 
     Workers have one thread, as DDP's have, since the hosts share their cores.
     """
     options = {"script": ADAPTERS, "script_args": ("--sample-seconds", *SAMPLE_SECONDS), "batch": batch}
-    with on_hosts(HOSTS, LORA_VALUES, {"threads": 1, **cluster}, rate=RATE, **options) as (network, run):
+    with on_hosts(HOSTS, LORA_VALUES, {"threads": 1}, rate=RATE, **options) as (network, run):
 
         def settled():
             time.sleep(1)
