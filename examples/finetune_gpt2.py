@@ -1,7 +1,7 @@
 """Fine-tunes a language model from Hugging Face on the paragraphs of a text file. It needs `transformers`.
 
 Alone:        python examples/finetune_gpt2.py input.txt
-On a cluster: ps-launch examples/finetune_gpt2.py --set args=/path/to/input.txt --set cluster.workers=2
+On a cluster: ps-launch examples/finetune_gpt2.py --set cluster.workers=2 -- /path/to/input.txt
 """
 
 import argparse

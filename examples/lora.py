@@ -3,7 +3,7 @@
 Each line of FILE is JSON with a "prompt" and a "completion". `PeftModel.from_pretrained` loads the result.
 
 Alone:        python examples/lora.py FILE
-On a cluster: ps-launch examples/lora.py --set args=/path/to/FILE --set cluster.workers=2
+On a cluster: ps-launch examples/lora.py --set cluster.workers=2 -- /path/to/FILE
 """
 
 import argparse

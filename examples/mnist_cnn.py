@@ -1,7 +1,7 @@
 """A small CNN on MNIST. FOLDER has the four `*-ubyte.gz` files.
 
 Alone:        python examples/mnist_cnn.py FOLDER
-On a cluster: ps-launch examples/mnist_cnn.py --set args=/path/to/FOLDER --set cluster.workers=2
+On a cluster: ps-launch examples/mnist_cnn.py --set cluster.workers=2 -- /path/to/FOLDER
 """
 
 import gzip

@@ -1,7 +1,7 @@
 """Matrix factorisation of MovieLens ratings. FILE is a `ratings.csv`, gzipped or not.
 
 Alone:        python examples/movielens.py FILE
-On a cluster: ps-launch examples/movielens.py --set args=/path/to/FILE --set cluster.workers=2
+On a cluster: ps-launch examples/movielens.py --set cluster.workers=2 -- /path/to/FILE
 """
 
 import sys

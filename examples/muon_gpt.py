@@ -3,7 +3,7 @@
 The files are streamed, so they may be larger than memory.
 
 Alone:        python examples/muon_gpt.py input.txt
-On a cluster: ps-launch examples/muon_gpt.py --set args=/path/to/input.txt --set cluster.workers=2
+On a cluster: ps-launch examples/muon_gpt.py --set cluster.workers=2 -- /path/to/input.txt
 """
 
 import argparse

@@ -3,7 +3,7 @@
 FOLDER has `train` and `val`, each with a folder of images for every class.
 
 Alone:        python examples/timm_finetune.py FOLDER
-On a cluster: ps-launch examples/timm_finetune.py --set args=/path/to/FOLDER --set cluster.workers=2
+On a cluster: ps-launch examples/timm_finetune.py --set cluster.workers=2 -- /path/to/FOLDER
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Wide and deep on the Adult census data. FOLDER has `adult.data` and `adult.test`, gzipped or not.
 
 Alone:        python examples/wide_and_deep.py FOLDER
-On a cluster: ps-launch examples/wide_and_deep.py --set args=/path/to/FOLDER --set cluster.workers=2
+On a cluster: ps-launch examples/wide_and_deep.py --set cluster.workers=2 -- /path/to/FOLDER
 """
 
 import functools

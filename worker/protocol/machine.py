@@ -216,11 +216,8 @@ class Worker:
         if order.fetch:
             self._download = Download(view.number, self._me.id, order.stamp.step, order.fetch)
             effects += [Send(COORDINATOR, read) for read in self._download.ask()]
-        if view.solo:
-            return [
-                *effects,
-                e.TrainAlone(view, order.stamp.step),
-            ]  # `Prepare` has made it leave its old view.
+        if view.solo:  # `Prepare` has made it leave its old view.
+            return [*effects, e.TrainAlone(view, order.stamp.step)]
         self._leave_view()
         self._entering, self.holds_model, self._saving = order, False, None
         return [*effects, e.Connect(view), *self._ask_again(view), e.MapMemory(view)]

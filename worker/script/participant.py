@@ -79,8 +79,7 @@ class Participant:
             raise InputError(f"{'.'.join(map(str, error.key))}: {error}") from None
 
     def limit(self, length: int, per_epoch: int, first: int, first_epoch: int) -> int:
-        """Returns a loop's length, where the job's `train.steps` and `train.epochs` limit all loops
-        together."""
+        """Returns a loop's length. The job's `train.steps` and `train.epochs` limit all loops together."""
         train = self.spec and self.spec.train
         if train and train.steps is not None:
             return min(length, max(train.steps - first, 0))

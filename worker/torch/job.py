@@ -234,8 +234,7 @@ class Job:
         state: Mapping[str, Any] | None,
         averaged: Collection[str],
     ) -> None:
-        """Takes the arguments of `join`, which calls this again when a script goes on with another
-        optimiser."""
+        """Takes the arguments of `join`, which calls it again when a script takes another optimiser."""
         training = self._training
         if clip_norm is not None and not 0 < clip_norm < math.inf:
             raise InputError(f"clip_norm must be a number above 0, or None, not {clip_norm}")

@@ -117,8 +117,7 @@ class Order(Protocol):
 
 
 class Epochs:
-    """An `Order` of `length` batches, which begins with the job's batch `first` and with epoch
-    `first_epoch`."""
+    """An `Order` of `length` batches. It begins at the job's batch `first`, and in epoch `first_epoch`."""
 
     def __init__(
         self, order: BatchOrder, length: int, *, drop_last: bool = False, first: int = 0, first_epoch: int = 0

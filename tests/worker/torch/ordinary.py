@@ -219,8 +219,7 @@ def noisy(join, fault=lambda job: None, folder=None):
 
 
 def sums(join, fault=lambda job: None, folder=None):
-    """A loss that is a sum, unreadable samples, a teacher within the model, and a group that is added
-    later."""
+    """A loss that is a sum, unreadable samples, a teacher within the model, and a later group."""
     torch.manual_seed(0)
     model = nn.ModuleDict({"student": nn.Linear(8, 8), "late": nn.Linear(8, 8)}).to(DEVICE)
     model["teacher"] = copy.deepcopy(model.student).requires_grad_(False)

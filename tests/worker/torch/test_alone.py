@@ -222,6 +222,12 @@ def test_a_stream_of_whole_batches_is_split_by_rows(model, in_loader):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
 
 
+def test_an_optimiser_that_join_was_not_given_is_refused(model):
+    job, critic = ps.join(model, sgd(model)), nn.Linear(1, 1)
+    with pytest.raises(InputError, match=r"a SGD that the job does not know.*job.step\(optimizer="):
+        train(job, model, before=sgd(critic).step, micro_batch=5)
+
+
 def test_a_scaler_that_join_was_not_given_is_refused(model):
     job, scaler = ps.join(model, sgd(model)), torch.amp.GradScaler("cpu")
     with pytest.raises(InputError, match="scaler=scaler"):

@@ -98,6 +98,21 @@ def test_workers_whose_models_differ_are_refused(launch, script_job):
             id="counter",
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            loop(
+                "model.sums.lerp_(x.sum(0).to(device), 0.1)",
+                "model.register_buffer('sums', torch.zeros(4, device=device))",
+            ),
+            "the buffer sums follows the samples of a pass",
+            id="codebook",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            loop("model.weight.data.mul_(0.5 if job.is_chief and job.steps_done == 5 else 1)"),
+            "weight was changed outside job.step()",
+            id="edit",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 @pytest.mark.parametrize("site", [pytest.param("servers", marks=pytest.mark.slow), "workers"])

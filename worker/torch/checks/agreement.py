@@ -74,8 +74,7 @@ class Agreement:
         self._fingerprints = now = training.script.fingerprints()
         mine = self._mine = self._place()
         edited = training.frozen.edited()
-        # A worker that has just joined, or that does a step again, cannot tell what has changed since the
-        # last.
+        # A worker that has just joined, or that does a step again, cannot tell what has changed.
         if self._is_steady and turn.handover.how == "stepped":
             mine["updated"] = sorted(name for name in now if now[name] != before.get(name, now[name]))[:16]
             self._edited = list(edited)

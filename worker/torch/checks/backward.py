@@ -63,9 +63,8 @@ class BackwardWatch:
             self._is_partial = False
             hook.remove()
             for module, name, plain, ours in swaps:
-                if (
-                    getattr(module, name) is ours
-                ):  # Otherwise another has wrapped ours, which now passes all on.
+                # If another has wrapped ours, that stays, and now passes everything on.
+                if getattr(module, name) is ours:
                     setattr(module, name, plain)
 
     def open_pass(self, *, is_partial: bool, parts: float) -> None:

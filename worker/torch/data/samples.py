@@ -59,8 +59,7 @@ class SeededSamples(Dataset[Any]):
         """Whether the dataset's `__getitems__`, if it has one, returns a list of samples."""
 
     def reads(self, dataset: Any, seed: int, options: dict[str, Any]) -> bool:
-        """Whether it would be made anew from these, so that its search for generators need not be
-        repeated."""
+        """Whether it was made from these, so that it can be used again without a search for generators."""
         functions = options.get("collate_fn"), options.get("worker_init_fn")
         return dataset is self.dataset and (seed, *functions) == (
             self._seed,

@@ -17,8 +17,7 @@ def _is_breaking(frame: FrameType | None) -> bool:
     """Returns whether `frame` is dropping a loop's iterator by `break` or `return`, and not by an exception.
 
     Those two do it with an instruction of their own, and so does the end of a `zip` or `islice` around it.
-    Generators in between, such as a progress bar's, are
-    passed over.
+    Generators in between, such as a progress bar's, are passed over.
     """
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
         frame = frame.f_back

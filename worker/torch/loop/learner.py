@@ -101,8 +101,7 @@ class TorchLearner(Learner):
         training.gradients.reset()
 
     def choose_site(self, turn: Turn) -> None:
-        """A pusher belongs to one layout, so there is a new one after a phase begins or tensors are
-        unfrozen."""
+        """A pusher belongs to one layout, so a new phase or an unfrozen tensor brings a new one."""
         session, training = self._participant.session, self._training
         if not turn.view.solo and self._pushed_layout is not training.layout:
             assert isinstance(session, Session)

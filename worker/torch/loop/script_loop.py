@@ -310,9 +310,7 @@ class ScriptLoop:
             )
         loop, turn = self._loop, self._loop.advance()
         self.progress.repeat_batch()
-        if (
-            loop.done and not self._participant.spec
-        ):  # No other worker has to hear of it, and nothing is lost.
+        if loop.done and not self._participant.spec:  # Under plain `python`, the job simply goes on.
             grads = [(param, param.grad) for param in self._training.layout.params]
             self._session.report(m.Extend(turn.view.number))
             loop.drop_turn()
