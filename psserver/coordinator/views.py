@@ -14,6 +14,9 @@ from pscluster.psserver.coordinator.watchdog import MAX_FRUITLESS_VIEWS, Watchdo
 
 SETTLE_SECONDS = 0.5
 """A view change that can wait, for a joiner, new shares or new copies, comes this long after the last."""
+FIRST_STEP_SECONDS = 2.0
+"""Where workers run the optimiser, it waits up to this long for the view's first step. No copies are missing
+there, and a server that is restarted at once would otherwise cost that step a second time."""
 STUCK_VIEWS = 3
 """After so many view changes without a finished step, a bad link is cured even at a checkpoint's cost."""
 
@@ -37,6 +40,8 @@ class Views:
         self.active = False
         """Whether workers have been told to take steps in `view`."""
         self.has_run = last is not None
+        self._has_stepped = False
+        """Whether a step has finished since the last view became active."""
         self.obstacle: str | None = None
         """In words, what the next view has to wait for."""
         self.proposed_at = self._paused_at = self._activated_at = now
@@ -69,6 +74,7 @@ class Views:
 
     def stepped(self) -> None:
         """Notes that a step of the active view has finished, so each of its workers has had the state."""
+        self._has_stepped = True
         if self.view and self.change and self.change.model.worker_state:
             self.keepers = [seat.member.id for seat in self.view.workers]
 
@@ -119,9 +125,8 @@ class Views:
             left.append(f"{listing(leaving)} asked to leave")
         if left or self._demands:
             return self._replace(found, model, left or self._demands, now, stopping)
-        settled = (
-            self.active and now - self._activated_at > SETTLE_SECONDS and step < self.view.last_step(model)
-        )
+        calm = FIRST_STEP_SECONDS if model.updates_on_workers and not self._has_stepped else SETTLE_SECONDS
+        settled = self.active and now - self._activated_at > calm and step < self.view.last_step(model)
         if settled and (proposal := self.proposer.better(self.view, found, model, now)):
             view, cause = proposal
             return self._publish(view, model, [cause], now, paused_at=now)
@@ -135,7 +140,7 @@ class Views:
     def activate(self, change: ViewChange, redone: int, now: float) -> e.Note:
         """Notes that steps go on from the restored version, for which `redone` steps were given up."""
         self.active = self.has_run = True
-        self._activated_at = now
+        self._activated_at, self._has_stepped = now, False
         if change.model.worker_state and not self.keepers:  # One may leave before it has reported its steps.
             self.keepers = [seat.member.id for seat in change.view.workers]
         self._clock.activated(now)

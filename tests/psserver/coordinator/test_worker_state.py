@@ -54,6 +54,20 @@ def test_a_worker_that_has_pushed_finishes_its_step_and_fetches_nothing():
     assert activations(job)["w1"] == m.Activate(job.view, AT_5)
 
 
+@pytest.mark.parametrize("step_finishes", [True, False])
+def test_a_returning_server_waits_a_while_for_the_step_that_its_death_has_cost(step_finishes):
+    job = Job("w0", "s0", "s1", model=AVERAGED)
+    job.kill("s1")
+    job.restore(AT_5)
+    job.join("s2")
+    job.wait(1)
+    assert not job.view.seat("s2")
+    if step_finishes:
+        job.hear("w0", m.Beat("computing", 6, (m.StepRecord(job.view.number, 6, 8, None, 1.0, 0.0, 0.0),)))
+    job.wait(0.1 if step_finishes else 1.1)
+    assert job.view.seat("s2")
+
+
 def test_a_copy_that_has_drifted_is_not_passed_on_even_by_a_new_chief():
     job = Job("w0", "w1", "w2", "s0", model=AVERAGED)
     job.kill("w0")
