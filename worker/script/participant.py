@@ -56,6 +56,8 @@ class Participant:
         self.has_peers = not self.welcome.alone
         self.is_catching_up = False
         """Whether the script is passing through loops that the job has already been through."""
+        self.had_no_batch = False
+        """Whether the script's last loop has yielded nothing."""
         self.is_needed = True
         """It is False while other workers have the state that this one has yet to load."""
         self.pass_samples = 0

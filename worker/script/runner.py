@@ -30,9 +30,9 @@ from pscluster.worker.script.signals import watch_sigterm
 
 log = logging.getLogger(__name__)
 
-CATCHING_UP = (
-    "This worker was catching up with the job, so its loop over job.batches() had yielded nothing. "
-    "Put lines that need the loop's variables under `if job.caught_up:`"
+EMPTY_LOOP = (
+    "The last loop over job.batches() has yielded nothing, since the job is past it. Give the variables "
+    "that the loop sets a value before it, and divide by max(count, 1)"
 )
 
 
@@ -128,8 +128,8 @@ def _run(
     except BaseException as error:
         if type(error).__name__ == "OutOfMemoryError" and participant.pass_samples > 1:
             return _Shrunk(participant.pass_samples // 2)
-        if participant.is_catching_up and not isinstance(error, SystemExit):
-            error.add_note(CATCHING_UP)
+        if participant.had_no_batch and isinstance(error, NameError | ArithmeticError | LookupError):
+            error.add_note(EMPTY_LOOP)
         if not isinstance(error, SystemExit) or error.code:
             return report(error, repeatable=not (participant.loop and participant.loop.between_steps))
     return None

@@ -66,8 +66,9 @@ class Evaluation:
                     self._share(session, key) if session else add_up(self._sums(range(len(self._batches))))
                 )
         finally:
-            for module, mode in modes:
-                module.training = mode
+            for module, mode in modes:  # A layer's own `train` may do more than set the flag.
+                if module.training != mode:
+                    module.train(mode)
         names = [name for name in totals if not name.startswith(" ")]
         return {
             name: totals[name] / totals[f" {name}"] if totals[f" {name}"] else float("nan") for name in names

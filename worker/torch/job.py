@@ -16,15 +16,15 @@ from pscluster.common.model.tensors import MAX_SKIPPED_IN_A_ROW, MEAN, Model
 from pscluster.common.protocol.modes import MODES
 from pscluster.worker.runtime.session import Session
 from pscluster.worker.script.participant import Participant
+from pscluster.worker.torch.checks import catching_up
 from pscluster.worker.torch.data.arguments import LoopMaker
-from pscluster.worker.torch.data.loader import subset_checksum
 from pscluster.worker.torch.data.loops import DataLoop, DatasetLoop
 from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.evaluate import Evaluation
 from pscluster.worker.torch.loop.batches import ScriptBatches
 from pscluster.worker.torch.loop.script_loop import ScriptLoop
-from pscluster.worker.torch.state.files import spec_of, storable, write_tensors
-from pscluster.worker.torch.state.frozen import named_parts
+from pscluster.worker.torch.state.exports import Exports
+from pscluster.worker.torch.state.files import spec_of, storable
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
 from pscluster.worker.torch.state.variables import script_frames
@@ -56,6 +56,7 @@ class Job:
 
             self._tables = tables.ModelTables(modules, participant)
         self._training = Training(participant, model, self._tables)
+        self._exports = Exports(self._training, only_trained=export == "trained")
         self._joined: list[Any] = []
         """The schedulers and scalers of all phases, which are not to be taken for the script's own state."""
         self._maker: LoopMaker | None = None
@@ -111,6 +112,7 @@ class Job:
         batches, and any other gives samples. `options` are a DataLoader's.
         """
         participant, training = self._participant, self._training
+        catching_up.release()
         if earlier := self._batches():
             earlier.finish()
         if self._loop:
@@ -120,12 +122,12 @@ class Job:
         settings |= {"pieces": pieces, "seed": seed, "shuffle": shuffle}
         data, reader = maker.make(dataset, settings, options, drop_last=drop_last, batched=batched)
         state = training.state
-        training.script.discover([*self._joined, dataset])
+        training.script.discover([*self._joined, dataset], is_first=self._loop is None)
         training.check_schedulers()
         if self._loop is None:
-            model = self._declare(data, dataset)
+            model = self._declare(data)
             arguments = participant, training, model, (data, reader), maker.draws, self._tables
-            self._loop = ScriptLoop(*arguments, overlap=self._overlap)
+            self._loop = ScriptLoop(*arguments, exports=self._exports, overlap=self._overlap)
         elif (data.train.pieces or 0) != participant.model.pieces:
             raise InputError("give every loop over job.batches() the same pieces")
         elif self._is_new_phase:
@@ -171,6 +173,10 @@ class Job:
             raise _outside_loop("step")
         if closure and training.state.optimizer is training.served:
             raise InputError("the servers' optimisers take no closure; remove it")
+        if closure and not self._loop.learner.is_only_pass:
+            raise InputError(
+                "a closure would compute on one micro-batch alone; remove micro_batch and pieces"
+            )
         if isinstance(loss, Tensor) and loss.numel() != 1:
             raise InputError(f"loss= takes one number, not a tensor of shape {list(loss.shape)}")
         return self._loop.step(loss, None if weight is None else _weight(weight), update)
@@ -206,24 +212,26 @@ class Job:
         """Records numbers about the model as it is now. Several workers' values for a step are averaged."""
         self._participant.log(figures)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """On the chief, writes the model's `state_dict` as a safetensors file, whole or not at all.
+    def save(self, path: str | os.PathLike[str], module: nn.Module | None = None) -> None:
+        """Has the chief write the `state_dict` of the model, or of `module`, as a safetensors file.
 
-        Embedding tables go to the folder of the same name, with `.tables` in place of any `.safetensors`.
+        It is written whole or not at all. Embedding tables go to the folder of the same name, with `.tables`
+        in place of any `.safetensors`.
         """
-        if not (self.is_chief and self._loop):
+        if module is not None and not isinstance(module, nn.Module):
+            raise InputError(f"job.save takes a torch.nn.Module second, not a {type(module).__name__}")
+        if not (self._loop and self.caught_up):
+            return
+        target, module = Path(path), self._training.model if module is None else module
+        if not self.is_chief:
+            if MODES[self._participant.sync.mode].is_lockstep and not self._tables:
+                self._exports.remember(target, module)
             return
         self._loop.learner.site.check_finite()
-        tensors, target = named_parts(self._training.model), Path(path)
-        if self._export == "trained":
-            left_out = {
-                spec.name for spec in self._training.frozen.specs
-            } - self._training.frozen.changed().keys()
-            tensors = {name: own for name, own in tensors.items() if name not in left_out}
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if self._tables:
+        if self._tables and module is self._training.model:
+            target.parent.mkdir(parents=True, exist_ok=True)
             self._tables.save(target.with_name(f"{target.name.removesuffix('.safetensors')}.tables"))
-        write_tensors(tensors, target)
+        self._exports.write(target, module)
 
     def begin_phase(
         self,
@@ -236,6 +244,7 @@ class Job:
     ) -> None:
         """Takes the arguments of `join`, which calls it again when a script takes another optimiser."""
         training = self._training
+        catching_up.release()
         if clip_norm is not None and not 0 < clip_norm < math.inf:
             raise InputError(f"clip_norm must be a number above 0, or None, not {clip_norm}")
         if self._loop and not training.on_workers:
@@ -304,7 +313,7 @@ class Job:
         self._evaluations[1][call] += 1
         return f"{place} {call} {self._evaluations[1][call]}"
 
-    def _declare(self, data: DataLoop, dataset: Any) -> Model:
+    def _declare(self, data: DataLoop) -> Model:
         training, tables, train, participant = self._training, self._tables, data.train, self._participant
         training.declare(in_pieces=bool(train.pieces))
         state, on_workers = training.state, training.on_workers
@@ -324,7 +333,7 @@ class Job:
             tables=tables.specs if tables else (),
             shuffle=train.shuffle,
             last_batch="dropped" if isinstance(data, DatasetLoop) and data.drops_last else "short",
-            subset=subset_checksum(getattr(dataset, "dataset", None) if not is_dataset else dataset),
+            subset=data.subset,
             worker_state=on_workers or bool(wants_state and MODES[participant.sync.mode].is_lockstep),
             contents=tuple(contents) if on_workers else (),
             frozen=training.frozen.specs,

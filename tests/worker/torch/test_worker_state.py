@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.harness import assert_close
+
 HEAD = """
 import copy, os, signal, sys, time
 from pathlib import Path
@@ -233,7 +235,7 @@ COUNTING = script("""
     def train(job):
         global_step, saves, best = 0, 0, None
         for epoch in range(8):
-            total, count = 0.0, 0
+            sizes, count = [], 0
             for x in job.batches(torch.utils.data.DataLoader(data, 24)):
                 optimizer.param_groups[0]["lr"] = 0.2 * 0.9**global_step
                 loss_of(model, x).backward()
@@ -243,8 +245,8 @@ COUNTING = script("""
                     time.sleep(3 * (len(participant().loop.view.workers) < 2))
                 job.step()
                 global_step, count = global_step + 1, count + 1
-            if sys.argv[1] == "divides":
-                total /= count
+                sizes.append(len(x))
+            sum(sizes) / (len(sizes) if sys.argv[1] == "divides" else count)
             if job.is_chief:
                 score = torch.tensor([5, 3, 4, 2, 6, 7, 8, 9][epoch])
                 if best is None or score < best:
@@ -272,6 +274,74 @@ def test_plain_variables_count_as_in_one_process_through_the_death_of_two_chiefs
 def test_the_job_goes_on_without_a_worker_that_cannot_catch_up(launch, script_job, tmp_path):
     (tmp_path / "killed at 11").touch()
     run = launch(script_job(COUNTING, ["divides"], cluster=PAIR)).wait()
-    assert "ZeroDivisionError" in run.output and "if job.caught_up:" in run.output
+    assert "ZeroDivisionError" in run.output and "max(count, 1)" in run.output
     assert "cannot catch up, so the job goes on without it" in run.output
     assert "[worker-1] counted 16 2 3" in run.output and "[worker-1] as one process" in run.output
+
+
+PHASES = script("""
+    import random
+
+
+    class Shuffled(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.random = random.Random(0)
+
+        def __iter__(self):
+            return iter(self.random.sample(list(data), 48))
+
+
+    def train(source, epochs, aim):
+        global global_step
+        for _ in range(epochs):
+            for x in job.batches(torch.utils.data.DataLoader(source, 24)):
+                x = x.to(device)
+                (model(x) - aim(x)).square().mean().backward()
+                job.step()
+                global_step += 1
+
+
+    job = ps.join(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    global_step, stream = 0, Shuffled()
+    while global_step < 4:
+        train(stream, 1, torch.sin)
+    teacher = copy.deepcopy(model).requires_grad_(False)
+    model[2].reset_parameters()
+    train(torch.utils.data.Subset(data, torch.randperm(48)[:24]), 1, teacher)
+    if sys.argv[2] == "saves":
+        torch.save(model.state_dict(), "model.pt")
+    train(stream, int(sys.argv[1]), teacher)
+    print("ended at", global_step)
+""")
+
+
+@slow
+def test_phases_that_copy_draw_and_count_between_their_loops(launch, script_job, tmp_path):
+    job = script_job(PHASES, [5, "no"])
+    whole, first = launch(job), launch(job, args="[2, saves]", cluster__workers=2).wait()
+    saved = (tmp_path / "model.pt").read_bytes()
+    refused = launch(job, "--resume", out=first.out, args="[5, saves]").wait(2)
+    assert "would save or copy untrained weights" in refused.output
+    assert (tmp_path / "model.pt").read_bytes() == saved
+    resumed = launch(job, "--resume", out=first.out).wait()
+    assert "ended at 15" in resumed.output
+    assert_close(resumed.weights, whole.wait().weights)
+
+
+@slow
+def test_a_save_is_made_up_for_when_the_chief_dies_before_it(launch, script_job, tmp_path):
+    source = script("""
+        job = ps.join(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for epoch in range(3):
+            for x in job.batches(data, batch=24, epochs=1, shuffle=False):
+                loss_of(model, x).backward()
+                job.step()
+            if epoch == 1 and job.is_chief and once("killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            job.save(f"epoch-{epoch}.safetensors", model[0])
+    """)
+    job = script_job(source, cluster=PAIR)
+    assert "worker-0" in [event["member"] for event in launch(job).wait().events("left")]
+    found = load_file(tmp_path / "epoch-1.safetensors")
+    launch(job).wait()
+    torch.testing.assert_close(found, load_file(tmp_path / "epoch-1.safetensors"), rtol=0, atol=1e-6)

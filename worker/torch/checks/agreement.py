@@ -57,9 +57,9 @@ class Agreement:
         self._training.frozen.edited()
 
     def inherit(self) -> None:
-        """A worker that has become the chief goes on with the running numbers of the former one."""
+        """A new chief takes the running numbers that only the former one has changed."""
         if self._chiefs_numbers and self._participant.is_chief:
-            self._training.script.numbers.inherit(self._chiefs_numbers)
+            self._training.script.numbers.adopt(self._chiefs_numbers)
             self._chiefs_numbers = {}
 
     def record(self, turn: Turn) -> dict[str, Any] | None:
@@ -88,7 +88,7 @@ class Agreement:
         if len(values) <= SHARED_VALUES_BYTES and not tensors:
             mine["state"] = json.loads(values)
         if self._participant.is_chief:
-            numbers = training.script.numbers.export(training.script.numbers.changed(), None)
+            numbers = training.script.numbers.export("first")
             mine["numbers"] = numbers if len(json.dumps(numbers)) <= SHARED_VALUES_BYTES else {}
         return mine
 
@@ -107,6 +107,11 @@ class Agreement:
             )
         if not are_close(mine["samples"], chiefs["samples"]):
             raise InputError(_SAME_SAMPLES.format(step))
+        if mine["clips"] != chiefs["clips"]:
+            raise InputError(
+                f"in step {step}, only some workers have clipped the gradient; clip in every pass, or with "
+                "join(..., clip_norm=...)"
+            )
         if "updated" in mine and "updated" in chiefs:
             self._compare_changes(mine, chiefs)
         if mine.get("digest") != chiefs.get("digest"):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from pscluster.common.errors import InputError
 from pscluster.worker.torch.checks.loss import kind_of
@@ -36,6 +37,12 @@ class BackwardWatch:
         self._verdicts: list[tuple[list[int], Tensor]] = []
         self.is_sum = False
         self.clips: list[Callable[[], object]] = []
+        """The calls that have been put off. They are those of the last pass that had a backward."""
+        self._clipped: list[Tensor] = []
+        self._is_fresh = True
+        """Whether there has been no backward since the pass was opened, or since the last turn."""
+        self._left_over: list[tuple[Tensor, Tensor, int]] = []
+        """The gradients that the last turn has left to other optimisers, with their counts of edits."""
         self.before_backward: Callable[[], None] | None = None
         """If set, it is called once the loss has been looked at."""
         self._holders: dict[str, list[Any]] = {}
@@ -70,15 +77,34 @@ class BackwardWatch:
     def open_pass(self, *, is_partial: bool, parts: float) -> None:
         """`parts` is how many times the pass's samples go into the batch."""
         self._is_partial, self._parts = is_partial, parts
-        self._count, self.is_sum, self.clips = None, False, []
+        self._count, self.is_sum, self._is_fresh, self._left_over = None, False, True, []
+        if not is_partial:
+            self.clips, self._clipped = [], []
 
     def close(self) -> None:
         """The step's passes are over, so PyTorch's functions do what they always do."""
-        self._is_partial, self._after_backward = False, None
+        self._is_partial, self._after_backward, self._left_over = False, None, []
 
-    def reopen(self, *, is_partial: bool) -> None:
-        """A step has ended, and another optimiser may take its turn on the same pass."""
-        self.open_pass(is_partial=is_partial, parts=self._parts)
+    def reopen(self, others: list[tuple[Tensor, Tensor]], *, is_partial: bool) -> None:
+        """A step has ended, and another optimiser may take its turn. `others` are the gradients left for it.
+
+        If it has no backward of its own, the last one's loss still says what its gradient is the mean over.
+        """
+        self._is_partial, self._is_fresh = is_partial, True
+        self._left_over = [(param, grad, grad._version) for param, grad in others]
+        if others:
+            self.clips, self._clipped = [], []
+
+    def check_clips(self, only: torch.optim.Optimizer | None) -> None:
+        """Raises InputError if a clip that was put off needs the gradients of another optimiser's turn."""
+        if only is None or not self._clipped:
+            return
+        own = {id(param) for param in self._training.state.optimizer.params(only)}
+        if any(id(param) not in own and param.grad is not None for param in self._clipped):
+            raise InputError(
+                "the gradients of another optimiser were clipped along with this one's; call job.step() once "
+                "for all of them, or clip each optimiser's parameters just before its own job.step()"
+            )
 
     def count(self) -> float | None:
         """Returns what the pass's cross-entropy was the mean over, if it had one."""
@@ -114,7 +140,7 @@ class BackwardWatch:
                 name = self._training.layout.specs[indices[int(edited.int().argmax())]].name
                 cure = "make other edits in a function that you give to optimizer.register_step_pre_hook"
                 if not self._training.on_workers:
-                    cure = "scale or mask a gradient with param.register_hook"
+                    cure = "mask a gradient with param.register_hook, or set cluster.update to workers"
                 raise InputError(
                     f"the gradient of {name} was edited after backward(), when it was of only a part of the "
                     f"batch. Clip with join(..., clip_norm=...), and {cure}"
@@ -125,24 +151,41 @@ class BackwardWatch:
         return norms([grad._values() if grad.is_sparse else grad for grad in grads])
 
     def _backward(self, plain: Callable[..., None], tensors: Any, *args: Any, **options: Any) -> None:
-        if not self._is_partial or self._depth:  # Reentrant checkpointing calls it from within.
+        if self._depth or not (self._is_partial or self._left_over):  # Reentrant checkpointing calls it too.
             return plain(tensors, *args, **options)
-        kind = kind_of(tensors, scaled=self._training.state.scaler is not None)
-        if kind.divisor is not None and self._count is None:
-            count = kind.divisor.to("cpu", non_blocking=True)
-            self._count = count, torch.cuda.current_stream().record_event() if kind.divisor.is_cuda else None
-        if kind.is_sum:  # The mean of the passes' gradients is then the sum over the whole batch.
-            tensors, self.is_sum = tensors * self._parts, True
-        if self.before_backward:
-            self.before_backward()
+        kept = [own for own in self._left_over if own[0].grad is own[1] and own[1]._version == own[2]]
+        hooks, self._left_over = self._look_at(tensors) if self._is_partial else [], []
         self._depth += 1
         try:
             plain(tensors, *args, **options)
         finally:
             self._depth -= 1
+            for hook in hooks:
+                hook.remove()
+        if any(param.grad is not grad or grad._version != edits for param, grad, edits in kept):
+            raise InputError(
+                "this backward() adds to gradients from before the last optimiser's turn; keep the script's "
+                "zero_grad() before it, or make both calls of backward() before the first job.step()"
+            )
+        if not self._is_partial:
+            return None
         indices = [i for i, param in enumerate(self._training.layout.params) if param.grad is not None]
         self._after_backward = (indices, self._norms(indices)) if indices else None
         return None
+
+    def _look_at(self, loss: Any) -> list[RemovableHandle]:
+        """Notes what the loss is the mean over. Returns the hooks that make a mean of a sum."""
+        if self._is_fresh:
+            self._is_fresh, self._count, self.is_sum, self.clips, self._clipped = False, None, False, [], []
+        kind = kind_of(loss, scaled=self._training.state.scaler is not None)
+        if kind.divisor is not None and self._count is None:
+            count = kind.divisor.to("cpu", non_blocking=True)
+            self._count = count, torch.cuda.current_stream().record_event() if kind.divisor.is_cuda else None
+        self.is_sum = self.is_sum or bool(kind.sums)
+        if self.before_backward:
+            self.before_backward()
+        # The mean of the passes' gradients is then the sum over the whole batch.
+        return [node.register_prehook(lambda grads: (grads[0] * self._parts,)) for node in kind.sums]
 
     def _clip(self, plain: Callable[..., Any], parameters: Any, *args: Any, **options: Any) -> Any:
         """The script gets the norm of this worker's part, since the whole batch's does not exist yet."""
@@ -151,6 +194,9 @@ class BackwardWatch:
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         exchanged = {id(param) for param in self._training.layout.params}
         params = [param for param in params if id(param) in exchanged]
+        if self._is_fresh:  # This pass has had no backward, and the calls of an earlier one are still here.
+            self._is_fresh, self.clips, self._clipped = False, [], []
+        self._clipped += params
         self.clips.append(functools.partial(plain, params, *args, **options))
         grads = [param.grad for param in params if param.grad is not None and not param.grad.is_sparse]
         if plain.__name__ != "clip_grad_norm_":

@@ -1,14 +1,29 @@
 """Checks the lines of a loop's body that follow `job.step()`, and takes them back after a mere pass."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pscluster.common.errors import InputError
+from pscluster.worker.torch.state.files import digests
 from pscluster.worker.torch.state.keeper import copies
 from pscluster.worker.torch.state.marks import Mark
 from pscluster.worker.torch.state.training import Training
+
+
+class _Before(NamedTuple):
+    """The script's state when `job.step()` returned False. A write through `.data` shows only in digests."""
+
+    mark: Mark
+    fingerprints: dict[str, object]
+    digests: dict[str, list[int]]
+    objects: dict[str, Any]
+    tensors: dict[str, Tensor]
+    live: dict[str, Tensor]
+    """Some of the model's parameters. The next two fields are their digests and their copies."""
+    weight_digests: list[int]
+    weights: dict[str, Tensor]
 
 
 class BodyCheck:
@@ -20,7 +35,7 @@ class BodyCheck:
     def __init__(self, training: Training, has_state: bool) -> None:
         self._training, self._has_state = training, has_state
         self._settled: object = None
-        self._before: tuple[Mark, dict[str, object], dict[str, Any], dict[str, Tensor]] | None = None
+        self._before: _Before | None = None
         self._must_copy = True
         """A copy costs time. So after the first, one is only made for a script that has needed it."""
 
@@ -33,21 +48,26 @@ class BodyCheck:
                 "the loss is scaled, and nothing would unscale it; pass join(..., scaler=scaler)"
             )
 
-    def after_step(self, *, stepped: bool, void: bool, settled: bool = False) -> bool:
-        """Returns `stepped`. A step has `settled` if it has brought a new version."""
+    def after_step(self, *, stepped: bool, void: bool, settled: bool, edits_weights: bool) -> None:
+        """A step has `settled` if it has brought a new version."""
         training, script = self._training, self._training.script
         self._settled, self._before = self._glance() if settled else None, None
-        if self._has_state and not stepped:
-            tensors: dict[str, Tensor] = {}
-            names = script.at_most(training.state_limit) if void or self._must_copy else ()
-            objects = script.export(tensors, only=names)
-            self._before = (
-                Mark(training, with_values=False),
-                script.fingerprints(),
-                objects,
-                copies(tensors, "cpu"),
-            )
-        return stepped
+        if not self._has_state or stepped:
+            return
+        tensors: dict[str, Tensor] = {}
+        names = script.at_most(training.state_limit) if void or self._must_copy else ()
+        objects = script.export(tensors, only=names)
+        live = self._weights(trained=edits_weights or not void) if void or self._must_copy else {}
+        self._before = _Before(
+            Mark(training, with_values=False),
+            script.fingerprints(),
+            {name: script.digests(name) for name in objects},
+            objects,
+            copies(tensors, "cpu"),
+            live,
+            digests(live.values()),
+            copies(live, "cpu"),
+        )
 
     def before_next(self) -> None:
         if self._settled is not None and self._glance() != self._settled:
@@ -61,18 +81,34 @@ class BodyCheck:
             )
         if self._before is None:
             return
-        (mark, fingerprints, objects, tensors), script = self._before, self._training.script
-        self._before = None
-        mark.restore()
-        changed = [name for name, own in script.fingerprints().items() if own != fingerprints.get(name, own)]
-        for name in set(changed) - objects.keys():
+        before, self._before, script = self._before, None, self._training.script
+        before.mark.restore()
+        then = before.fingerprints
+        changed = {name for name, own in script.fingerprints().items() if own != then.get(name, own)}
+        changed |= {name for name, own in before.digests.items() if own != script.digests(name)}
+        for name in changed - before.objects.keys():
             raise InputError(
                 f"the script's {name} was updated after a job.step() that returned False, and so too often; "
                 "update it under `if job.step(...):`"
             )
-        if objects:
-            self._must_copy = bool(changed)
-            script.load({name: objects[name] for name in changed}, tensors, self._training.layout.device)
+        objects = {name: before.objects[name] for name in changed}
+        script.load(objects, before.tensors, self._training.layout.device)
+        is_edited = digests(before.live.values()) != before.weight_digests
+        for name, live in before.live.items() if is_edited else ():
+            live.data.copy_(before.weights[name])
+        if before.objects or before.live:
+            self._must_copy = bool(changed) or is_edited
+
+    def _weights(self, *, trained: bool) -> dict[str, Tensor]:
+        """Returns the parameters that the script may edit. A base that is too large for a teacher is not."""
+        training = self._training
+        if not training.on_workers:
+            return {}
+        params = {own.name: own.tensor for own in training.tensors if type(own.tensor) is nn.Parameter}
+        frozen = {name: own for name, own in params.items() if not own.requires_grad}
+        values = sum(own.numel() for own in frozen.values())
+        is_small = values <= 2 * sum(own.numel() for own in training.layout.params) + 4096
+        return {name: own.data for name, own in params.items() if (is_small if name in frozen else trained)}
 
     def _glance(self) -> object:
         state = self._training.state

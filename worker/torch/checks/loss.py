@@ -1,21 +1,34 @@
 """Reads from a loss's autograd graph what it is the mean over, so that a script need not say."""
 
+import math
+from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-_SUM = 2
-"""PyTorch's number for `reduction="sum"`."""
+_MEAN, _SUM = 1, 2
+"""PyTorch's numbers for `reduction`."""
 _LINEAR = ("AddBackward", "SubBackward", "NegBackward", "ToCopyBackward", "CloneBackward", "AliasBackward")
-_SCALING = ("MulBackward", "DivBackward")
-MAX_NODES = 64
+_ELEMENTWISE = (*_LINEAR, "MulBackward", "PowBackward", "AbsBackward", "ViewBackward", "SumBackward")
+_OF_WEIGHTS = (*_ELEMENTWISE, "LinalgVectorNormBackward", "SqrtBackward", "torch::autograd::AccumulateGrad")
+_NORMALISING = ("MeanBackward", "DivBackward", "StackBackward")
+MAX_NODES, MAX_NODES_IN_A_TERM = 4096, 16
 
 
 class LossKind(NamedTuple):
     divisor: Tensor | None = None
-    """What its cross-entropy is divided by: the targets that are not ignored, or their classes' weights."""
-    is_sum: bool = False
-    """Whether it is a sum over the samples, as with `reduction="sum"` and no division."""
+    """What it is divided by: a cross-entropy's targets that are not ignored, say, or the sum of a mask."""
+    sums: tuple[Any, ...] = ()
+    """If it is a sum over the samples, the nodes that add them up. A penalty on the weights is not one."""
+
+
+class _Term(NamedTuple):
+    node: Any
+    divisors: tuple[Any, ...] = ()
+    may_be_mean: bool = False
+    """Whether it is multiplied by something that may be one over a count."""
 
 
 def kind_of(loss: Any, *, scaled: bool) -> LossKind:
@@ -28,20 +41,70 @@ def kind_of(loss: Any, *, scaled: bool) -> LossKind:
     root: Any = loss.grad_fn
     if scaled and root.name().startswith("MulBackward"):
         root = root.next_functions[0][0]
-    waiting, sums, means = [(root, False)], 0, 0
+    sums, has_mean = [], False
+    for term in _terms(root):
+        node = term.node
+        if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN:
+            return LossKind(node._saved_total_weight)
+        if all(own.name().startswith(_OF_WEIGHTS) for own in _below(node, _OF_WEIGHTS)):
+            continue
+        if _adds_up_samples(node):
+            sums.append(term)
+        else:
+            has_mean = True
+    if has_mean:
+        return LossKind()
+    if divisors := next((term.divisors for term in sums if term.divisors), None):
+        return LossKind(torch.as_tensor(math.prod(divisors)).abs())
+    is_sum = not all(term.may_be_mean for term in sums)
+    return LossKind(sums=tuple({id(term.node): term.node for term in sums}.values()) if is_sum else ())
+
+
+def _terms(root: Any) -> Iterator[_Term]:
+    """Yields the nodes whose results are scaled and added to make the loss."""
+    waiting = deque([_Term(root)])
     for _ in range(MAX_NODES):
         if not waiting:
-            return LossKind(is_sum=bool(sums and not means))
-        node, is_scaled = waiting.pop(0)
-        name, reduction = node.name(), getattr(node, "_saved_reduction", None)
-        if name.startswith(_LINEAR + _SCALING):
-            means += name.startswith("DivBackward")
-            below = (own for own, _ in node.next_functions if own is not None)
-            waiting += [(own, is_scaled or name.startswith(_SCALING)) for own in below]
-        elif name.startswith("NllLoss") and reduction != _SUM:
-            return LossKind(node._saved_total_weight)
-        elif reduction == _SUM:
-            sums += not is_scaled
-        else:
-            means += not name.startswith("SumBackward")
-    return LossKind()
+            return
+        term = waiting.popleft()
+        node, name = term.node, term.node.name()
+        if name.startswith(("MulBackward", "DivBackward")):
+            first, *others = (own for own, _ in node.next_functions)
+            number = None if first is None or any(others) else node._saved_other
+            if number is not None and name.startswith("Div"):
+                term = term._replace(divisors=(*term.divisors, number))
+            elif number is None or _may_be_reciprocal(number):
+                term = term._replace(may_be_mean=True)
+        elif not (name.startswith(_LINEAR) or (name == "SumBackward0" and not node._saved_self_sym_sizes)):
+            yield term
+            continue
+        waiting += (term._replace(node=own) for own, _ in node.next_functions if own is not None)
+    yield from waiting
+
+
+def _may_be_reciprocal(factor: Any) -> bool:
+    if isinstance(factor, Tensor) and factor.is_cuda:  # Reading it would wait for the device.
+        return True
+    count = 1 / abs(float(factor) or 1)
+    return count > 2.5 and abs(count - round(count, 0)) < 1e-4 * count
+
+
+def _below(top: Any, through: tuple[str, ...]) -> Iterator[Any]:
+    """Yields a node, and those that feed it by way of nodes with such names."""
+    waiting = deque([top])
+    for _ in range(MAX_NODES_IN_A_TERM):
+        if not waiting:
+            return
+        yield (node := waiting.popleft())
+        if node.name().startswith(through):
+            waiting += (own for own, _ in node.next_functions if own is not None)
+
+
+def _adds_up_samples(node: Any) -> bool:
+    """A sum of values that are means themselves, or that have been divided, does not."""
+    if node.name().startswith("SumBackward"):
+        return not any(
+            own.name().startswith(_NORMALISING) or getattr(own, "_saved_reduction", None) == _MEAN
+            for own in _below(node, _ELEMENTWISE)
+        )
+    return getattr(node, "_saved_reduction", None) == _SUM

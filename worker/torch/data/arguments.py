@@ -10,7 +10,7 @@ from pscluster.common.model.tensors import ENDLESS
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import MAX_BATCH, TrainSpec
 from pscluster.worker.script.participant import Participant
-from pscluster.worker.torch.data.loader import PassReader, ScriptLoader
+from pscluster.worker.torch.data.loader import PassReader, ScriptLoader, subset_checksum
 from pscluster.worker.torch.data.loops import DataLoop, DatasetLoop, SamplerDraws, SamplerLoop
 from pscluster.worker.torch.data.samples import SeededSamples
 from pscluster.worker.torch.data.stream import StreamLoop, StreamReader
@@ -112,6 +112,7 @@ class LoopMaker:
             raise InputError("the dataset is empty")
         else:
             loop = DatasetLoop(len(data), train, drop_last=drop_last)
+        loop.subset = subset_checksum(data)
         self._check_mode(loop, streams)
         self._first_batch = self._first_batch or train.batch
         stride = (

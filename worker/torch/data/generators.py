@@ -54,9 +54,9 @@ def _source(thing: Any) -> RandomSource:
     return RandomSource(lambda: bits.state, restore, lambda key: restore(type(bits)(key).state))
 
 
-def shared_generators() -> list[RandomSource]:
-    """Returns the global generators of Python, NumPy and PyTorch."""
-    shared = (random, np.random, torch.default_generator)
+def shared_generators(*, on_gpu: bool = False) -> list[RandomSource]:
+    """Returns the global generators of Python, NumPy and PyTorch; with `on_gpu`, also a used GPU's."""
+    shared = (random, np.random, torch.default_generator, *(torch.cuda.default_generators if on_gpu else ()))
     return [_source(thing)._replace(salt=derive(0, number)) for number, thing in enumerate(shared)]
 
 

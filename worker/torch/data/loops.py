@@ -24,6 +24,8 @@ class DataLoop:
 
     samples: int | None = None
     """The dataset's length, if it has one."""
+    subset = ""
+    """A checksum of the indices that the dataset picks from another, if it does."""
 
     def __init__(self, train: TrainSpec, length: int, per_epoch: int) -> None:
         self.train, self.length, self.per_epoch = train, length, per_epoch
@@ -60,8 +62,8 @@ class DataLoop:
     def position(self, batch: int, tensors: dict[str, Tensor]) -> Any:
         """Returns plain values from which another worker finds this batch quickly."""
 
-    def seek(self, batch: int, position: Any, tensors: dict[str, Tensor]) -> None:
-        """Takes what `position` has returned."""
+    def seek(self, batch: int | None, position: Any, tensors: dict[str, Tensor]) -> None:
+        """Takes what `position` has returned. There is no `batch` if the loop has ended there."""
 
     def close(self) -> None:
         """Ends any processes that read for it."""
@@ -102,6 +104,11 @@ class SamplerDraws:
     def __init__(self) -> None:
         self._sources = shared_generators()
         self._start = self._states = [source.state() for source in self._sources]
+
+    @property
+    def seed(self) -> int:
+        """A number that all of the run's workers have alike, and that follows the script's own seeds."""
+        return zlib.crc32(self._start[-1].numpy().tobytes())
 
     def export(self, tensors: dict[str, Tensor]) -> Any:
         return to_plain(self._start, "pscluster.samplers", tensors)

@@ -54,7 +54,7 @@ class StreamLoop(DataLoop):
         if (train.epochs or 1) > 1:
             raise InputError("a stream has no epochs; call job.batches once for each pass over it")
         super().__init__(train, ENDLESS if train.steps is None else train.steps, ENDLESS)
-        self._stream, self._drop_last, self._sources = stream, drop_last, shared_generators()
+        self._stream, self._drop_last, self._sources = stream, drop_last, shared_generators(on_gpu=True)
         self._is_batched = batched
         self._options = {key: own for key, own in options.items() if key not in ("collate_fn", "pin_memory")}
         self._has_state = has_state(stream) and not options.get("num_workers")
@@ -89,25 +89,30 @@ class StreamLoop(DataLoop):
         return self._number + 1
 
     def pass_over(self, consumed: int) -> None:
-        if isinstance(self._stream, Iterator) and consumed:  # The next loop goes on where this one has ended.
+        """The next loop's order may depend on this one, unless loader processes have read from copies."""
+        if consumed and not (self._has_state or self._options.get("num_workers")):
             self.count(self.first + consumed - 1)
 
     def position(self, batch: int, tensors: dict[str, Tensor]) -> Any:
-        if self._number != batch - self.first or not self.present:
-            return None
+        is_open = self._number == batch - self.first and bool(self.present)
+        state = self._state_before if is_open else self._stream.state_dict() if self._has_state else None
         try:
-            state = to_plain(self._state_before, "pscluster.stream", tensors)
+            state = to_plain(state, "pscluster.stream", tensors)
         except InputError:
             state = None
-        return {"state": state, "checksum": self.checksum(batch)}
+        return {"state": state, "checksum": self.checksum(batch) if is_open else None}
 
-    def seek(self, batch: int, position: Any, tensors: dict[str, Tensor]) -> None:
+    def seek(self, batch: int | None, position: Any, tensors: dict[str, Tensor]) -> None:
+        # A stream of Hugging Face's begins at a loaded state in every later pass too, so a copy gets it.
+        is_reused = type(self._stream).__module__.startswith("datasets.")
+        if batch is None:
+            if position and position["state"] is not None and self._has_state and not is_reused:
+                self._stream.load_state_dict(from_plain(position["state"], tensors))
+            return
         number = batch - self.first
-        if position is None or 0 <= self._number <= number:
+        if position is None or position["checksum"] is None or 0 <= self._number <= number:
             return
         if position["state"] is not None and self._has_state and number:
-            # A stream of Hugging Face's begins at a loaded state in every later pass too, so a copy gets it.
-            is_reused = type(self._stream).__module__.startswith("datasets.")
             stream = copy.copy(self._stream) if is_reused else self._stream
             start = copy.deepcopy(stream.state_dict())
             stream.load_state_dict(from_plain(position["state"], tensors))

@@ -172,6 +172,11 @@ class TorchLearner(Learner):
     def has_one_pass(self) -> bool:
         return self._pass.is_last and self._passes_done <= 1
 
+    @property
+    def is_only_pass(self) -> bool:
+        """Whether the open pass is its step's first and last."""
+        return self._pass.is_last and not self._passes_done
+
     def weigh(self, weight: float) -> None:
         weight *= self._pass.piece.counts
         if self._sends_after_pass:
@@ -214,7 +219,10 @@ class TorchLearner(Learner):
 
     def _is_partial(self, turn: Turn) -> bool:
         """Whether the update will see more than this pass's gradient."""
-        return not (turn.view.solo and self._pass.is_last and not self._passes_done)
+        has_whole_batch = turn.view.solo or (
+            not self._training.on_workers and len(turn.view.group(self._participant.session.me.id)) == 1
+        )
+        return not (has_whole_batch and self.is_only_pass)
 
     def _weigh_by_loss(self) -> None:
         """With overlap, the weight leaves with the first gradient."""

@@ -1,5 +1,6 @@
 """Follows a script through its loops, and lets a worker that joins or resumes catch up with the job."""
 
+import zlib
 from typing import Any, Literal
 
 import msgspec
@@ -13,6 +14,8 @@ from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.data.loops import DataLoop, SamplerDraws
 from pscluster.worker.torch.state.keeper import Capture
+from pscluster.worker.torch.state.variables import RunningNumbers
+from pscluster.worker.training.sample_order import derive
 
 Left = Literal["", "exhausted", "broke"]
 
@@ -25,6 +28,8 @@ class PastLoop(msgspec.Struct):
     consumed: int
     figures: list[dict[str, float]] = []
     """What the calls of `job.evaluate` have returned between this loop and the next."""
+    numbers: dict[str, Any] = {}
+    """The running numbers that the loop has changed."""
 
 
 class Place(msgspec.Struct):
@@ -45,14 +50,15 @@ class Place(msgspec.Struct):
 class Progress:
     """Owns the record of the script's loops, and a fetched state until the script has reached its place."""
 
-    def __init__(self, participant: Participant, draws: SamplerDraws) -> None:
-        self._participant, self._draws = participant, draws
+    def __init__(self, participant: Participant, draws: SamplerDraws, running: RunningNumbers) -> None:
+        self._participant, self._draws, self._running = participant, draws, running
         self.past: list[PastLoop] = []
         self._data: DataLoop | None = None
         self.left: Left = ""
         """How the present loop has ended, if it has."""
         self._first_epoch = self._end = 0
         self._figures: list[dict[str, float]] = []
+        self._numbers: dict[str, Any] = {}
         self._pending: tuple[Capture, Place, int] | None = None
         self._ended_elsewhere = False
         """The state that was loaded is of the present loop's end."""
@@ -92,7 +98,7 @@ class Progress:
     def begin(self, data: DataLoop) -> None:
         first = self._end if self._data else 0
         if earlier := self._data:
-            self.past.append(PastLoop(earlier.shape, first, earlier.consumed, self._figures))
+            self.past.append(PastLoop(earlier.shape, first, earlier.consumed, self._figures, self._numbers))
             self._first_epoch = self._next_epoch()
         length = self._participant.limit(data.length, data.per_epoch, first, self._first_epoch)
         data.begin(first, self._first_epoch, length)
@@ -105,6 +111,12 @@ class Progress:
 
     def end(self, left: Left) -> None:
         self.left, self._end = left, self.batches_done
+        self._numbers = self._running.export("start") if left and self._participant.spec else {}
+
+    @property
+    def shared_seed(self) -> int:
+        """A seed for what the script draws after its present loop. It is the same on all workers."""
+        return derive(self._draws.seed, len(self.past))
 
     def repeat_batch(self) -> None:
         """The next step is on the last one's batch."""
@@ -113,7 +125,8 @@ class Progress:
     def whereabouts(self, optimizer: int | None) -> dict[str, Any]:
         assert self._data is not None
         batch = self.batches_done
-        return {"place": [len(self.past), batch, optimizer], "samples": self._data.checksum(batch)}
+        samples = [*self._data.checksum(batch), [zlib.crc32(self._data.subset.encode()), 0]]
+        return {"place": [len(self.past), batch, optimizer], "samples": samples}
 
     def export(self, tensors: dict[str, Tensor]) -> tuple[Any, bool]:
         """Returns the place as plain values, and whether the job is open-ended."""
@@ -153,6 +166,7 @@ class Progress:
         past = self._pending[1].past[len(self.past)]
         self._check_shape(past.shape)
         self._data.pass_over(past.consumed)
+        self._running.adopt(past.numbers)
         self._participant.is_catching_up, self._end, self.left = True, past.end, "exhausted"
 
     def take_state(self) -> Capture | None:
@@ -166,8 +180,7 @@ class Progress:
         self._participant.is_catching_up, self._participant.split.extra_steps = False, place.extra_steps
         goes_on = place.left == "broke" and self._participant.welcome.finished == step
         self._ended_elsewhere = bool(place.left) and place.length == data.length and not goes_on
-        if not self._ended_elsewhere:
-            data.seek(self.batches_done, place.position, capture.script)
+        data.seek(None if self._ended_elsewhere else self.batches_done, place.position, capture.script)
         data.pass_over(place.consumed)
         return capture
 

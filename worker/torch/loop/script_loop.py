@@ -15,6 +15,7 @@ from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.modes import MODES
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
+from pscluster.worker.torch.checks import catching_up
 from pscluster.worker.torch.checks.agreement import Agreement
 from pscluster.worker.torch.checks.body import BodyCheck
 from pscluster.worker.torch.data.checksums import tensor_marks
@@ -23,6 +24,7 @@ from pscluster.worker.torch.data.loops import DataLoop, SamplerDraws
 from pscluster.worker.torch.loop.learner import TorchLearner
 from pscluster.worker.torch.loop.local_sgd import LocalTorchLearner
 from pscluster.worker.torch.loop.progress import Progress
+from pscluster.worker.torch.state.exports import Exports
 from pscluster.worker.torch.state.keeper import Keeper
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
@@ -50,12 +52,14 @@ class ScriptLoop:
         draws: SamplerDraws,
         tables: "ModelTables | None",
         *,
+        exports: Exports,
         overlap: bool,
     ) -> None:
         self._participant, self._training, self._tables = participant, training, tables
+        self._exports = exports
         self._session, self._has_state = participant.session, model.worker_state
         participant.declare(model, first[0])
-        self.progress = Progress(participant, draws)
+        self.progress = Progress(participant, draws, training.script.numbers)
         self._keeper, self._body = Keeper(training, self._place), BodyCheck(training, model.worker_state)
         self._agreement = Agreement(participant, training, self._whereabouts)
         kind = LocalTorchLearner if MODES[participant.sync.mode].has_periods else TorchLearner
@@ -77,7 +81,7 @@ class ScriptLoop:
         )
         self._seen: Turn | None = None
         """The last turn whose handover has been dealt with."""
-        self._has_trained = self._is_decorrelated = self._is_past_limit = False
+        self._has_trained = self._is_prepared = self._is_decorrelated = self._is_past_limit = False
         self.in_pass = False
         """Whether a batch has been handed out, and has not had its `step` yet."""
         self._step_ended = self._is_void = self._is_skipped = self._is_split = False
@@ -89,7 +93,7 @@ class ScriptLoop:
     def passes(self, data: DataLoop, reader: PassReader) -> Generator[Any, None, None]:
         """Yields the samples of each pass. The script's call of `step` in between ends that pass."""
         loop, learner, training = self._loop, self.learner, self._training
-        self._is_past_limit = self.progress.is_at_limit
+        self._is_past_limit, self._participant.had_no_batch = self.progress.is_at_limit, True
         if self._is_past_limit:  # The version stays where the limit was met, so that a resume goes on there.
             return self._participant.leave_loop(for_good=False)
         self._session.begin("computing")
@@ -109,6 +113,7 @@ class ScriptLoop:
                     while not self._step_ended:
                         batch, self.in_pass = learner.next_pass(loop.advance()), True
                         self.passes_begun += 1
+                        self._participant.had_no_batch = False
                         yield batch
                         self._end_body()
         finally:
@@ -124,12 +129,13 @@ class ScriptLoop:
         self._body.before_step()
         if self._thaw(turn):
             self.in_pass, self._step_ended, self._is_void = False, True, True
-            return self._body.after_step(stepped=False, void=True)
+            return self._after_step(stepped=False, void=True)
+        self.learner.watch.check_clips(update.only)
         others = self._set_others_aside(update)
         self._step_ended = self.learner.end_pass(turn, loss, weight, update)
         self.in_pass, participant.pass_samples = False, 0
         if not self._step_ended:
-            return self._body.after_step(stepped=False, void=False)
+            return self._after_step(stepped=False, void=False)
         self.learner.watch.close()
         loop.end()
         following = self._advance()
@@ -145,12 +151,13 @@ class ScriptLoop:
         if stepped:
             self._has_trained, self._keeper.mark = True, None
             self._turns_taken += 1
+            self._exports.forget()
             self._agreement.inherit()
             for param, grad in others:
                 param.grad = grad
-            self.learner.watch.reopen(is_partial=not following.view.solo and update.only is not None)
+            self.learner.watch.reopen(others, is_partial=not following.view.solo and update.only is not None)
         loop.pause()
-        return self._body.after_step(stepped=stepped, void=self._is_void, settled=following is not turn)
+        return self._after_step(stepped=stepped, void=self._is_void, settled=following is not turn)
 
     def may_step(self, update: Update) -> bool:
         """Whether `step` may be called now: in a pass, or for a further optimiser's turn."""
@@ -207,6 +214,8 @@ class ScriptLoop:
             progress.end("")
             if progress.is_behind():
                 progress.pass_over()
+                self._share_draws()
+                catching_up.guard(self._training.model, self._training.script.numbers)
                 return False
             if capture := progress.take_state():
                 self._session.tear()
@@ -236,12 +245,14 @@ class ScriptLoop:
 
     def _prepare(self, turn: Turn) -> None:
         self.learner.choose_site(turn)
+        if self._participant.is_chief:
+            self._exports.make_up()
         self._agreement.inherit()
         if not self._is_decorrelated:
-            self._is_decorrelated = True
             self._decorrelate()
-            if self._tables:
-                self._tables.connect()
+        if self._tables and not self._is_prepared:
+            self._tables.connect()
+        self._is_prepared = True
 
     def _close_loop(self) -> bool:
         """Keeps the version from what the script does next. Returns False if the view has changed."""
@@ -253,6 +264,7 @@ class ScriptLoop:
         if not self._session.check(leaving=True):
             return False
         training.frozen.note_place(outside_loop=True)
+        self._share_draws()
         self._participant.leave_loop(for_good=False)
         return True
 
@@ -265,6 +277,11 @@ class ScriptLoop:
             self._session.report(m.Thaw(turn.view.number, tensors))
             self._loop.drop_turn()
         return bool(tensors) and not turn.view.solo
+
+    def _after_step(self, *, stepped: bool, void: bool, settled: bool = False) -> bool:
+        edits = self.learner.site.has_seen_edits
+        self._body.after_step(stepped=stepped, void=void, settled=settled, edits_weights=edits)
+        return stepped
 
     def _end_body(self) -> None:
         if self.in_pass:
@@ -323,7 +340,7 @@ class ScriptLoop:
                 loop.drop_turn()
                 if turn.step >= turn.view.last_step(self._participant.model):
                     self._session.report(m.Extend(turn.view.number))
-            return self._body.after_step(stepped=False, void=True)
+            return self._after_step(stepped=False, void=True)
         loop.begin()
         self.learner.open_pass(turn)
         self.in_pass = True
@@ -331,22 +348,31 @@ class ScriptLoop:
 
     def _place(self, tensors: dict[str, Tensor]) -> tuple[Any, bool]:
         """Comes whenever the state is about to be saved, or given to another worker."""
-        if self._is_decorrelated:
+        if self._is_prepared:
             self.learner.site.check_finite()
         return self.progress.export(tensors)
 
     def _whereabouts(self) -> dict[str, Any]:
         inners = self._training.state.optimizer.inners
         only = next((number for number, own in enumerate(inners) if own is self._update.only), None)
-        return self.progress.whereabouts(only)
+        return self.progress.whereabouts(only) | {"clips": len(self.learner.watch.clips)}
 
     def _decorrelate(self) -> None:
         """Gives this worker its own random numbers, or all workers and restarts would drop the same units.
 
         Python's `random` stays in step on all workers, since a loop draws from it once for a whole batch.
         """
+        self._is_decorrelated = True
         if (key := self._participant.own_seed(torch.initial_seed())) is not None:
             torch.manual_seed(key)
             np.random.seed(key >> 24)
         if steps := self._participant.steps_done:
             random.seed(f"{random.random()} {steps}")
+
+    def _share_draws(self) -> None:
+        """Between two loops a script may split its data or initialise a layer, so all must draw alike."""
+        if self._participant.spec and self._has_state:
+            self._is_decorrelated, key = False, self.progress.shared_seed
+            random.seed(key)
+            torch.manual_seed(key)
+            np.random.seed(key >> 32)

@@ -83,6 +83,8 @@ class Keeper:
         self._kept: Capture | None = None
         """The version's state, while the script's own is another: after a loop, or between two turns."""
         self._has_turns = False
+        self._numbers: dict[str, Any] = {}
+        """The running numbers before the first turn."""
 
     def begin_step(self) -> None:
         self.mark, self._kept, self._has_turns = Mark(self._training), None, False
@@ -96,6 +98,7 @@ class Keeper:
     def keep_for_turns(self) -> None:
         """Optimisers are about to take turns on one batch. If that is cut short, all of it is taken back."""
         own, self._has_turns = self._capture(look=False), True
+        self._numbers = self.mark.numbers if self.mark else {}
         self._kept = own._replace(
             weights=copies(own.weights), optimizer=copies(own.optimizer), script=copies(own.script)
         )
@@ -109,6 +112,7 @@ class Keeper:
         self._training.buffers.restore()
         if self._kept and self._has_turns:
             self.restore(self._kept, own=True)
+            self._training.script.numbers.write(self._numbers)
         elif self.mark:
             self.mark.restore()
         self._kept, self._has_turns = None, False
@@ -176,7 +180,7 @@ class Keeper:
             only = None if look else training.script.at_most(training.state_limit)
             values = {
                 "job": to_plain(training.script.values, "job.state", script),
-                "numbers": training.script.numbers.export(training.script.numbers.read(), script),
+                "numbers": training.script.numbers.export(),
                 "objects": training.script.export(script, only=only),
             }
             if not training.on_workers:
@@ -215,7 +219,8 @@ class Keeper:
             group["lr"] = rate
         training.script.load(objects, capture.script, device)
         training.script.set_values(from_plain(values.get("job", {}), capture.script, device))
-        training.script.numbers.adopt(values.get("numbers", {}), capture.script, device)
+        training.script.numbers.adopt(values.get("numbers", {}))
+        training.script.numbers.are_doubtful = False
         training.buffers.forget()
         self.mark = self._kept = None
 

@@ -80,7 +80,8 @@ class LoopState:
         for scheduler in schedulers:
             if not any(getattr(scheduler, "optimizer", None) is inner for inner in optimizer.inners):
                 raise InputError(
-                    "scheduler= must be a torch.optim.lr_scheduler of the optimiser that join() gets"
+                    "scheduler= must be a torch.optim.lr_scheduler of the optimiser that join() gets; "
+                    "pass both without a wrapper, such as that of accelerate's prepare()"
                 )
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise InputError(f"scaler= must be a torch.amp.GradScaler, not a {type(scaler).__name__}")

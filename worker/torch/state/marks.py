@@ -1,11 +1,11 @@
 """Notes of the script's state at one moment, by which a loop's body is taken back when it must run again."""
 
-import copy
 from typing import Any
 
 from torch import Tensor
 
 from pscluster.worker.torch.state.loop_state import set_options
+from pscluster.worker.torch.state.script_state import copy_of
 from pscluster.worker.torch.state.training import Training
 
 
@@ -20,8 +20,8 @@ class Mark:
         self._training, script = training, training.script
         self._groups = [(inner, list(inner.param_groups)) for inner in training.state.optimizer.inners]
         self._options = [_options(group) for _, groups in self._groups for group in groups]
-        self._values = copy.deepcopy(script.values) if with_values else None
-        self._numbers = script.numbers.read() if with_values else {}
+        self._values = copy_of(script.values) if with_values else None
+        self.numbers = script.numbers.read() if with_values else {}
         self._tensors: dict[str, Tensor] = {}
         self._objects = script.export(self._tensors, only=script.without_tensors())
         self._loop = b"" if training.on_workers else training.state.dump()
@@ -38,7 +38,7 @@ class Mark:
         training.script.load(self._objects, self._tensors, training.layout.device)
         if self._values is not None:
             training.script.set_values(self._values)
-            training.script.numbers.write(self._numbers)
+            training.script.numbers.write(self.numbers)
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:

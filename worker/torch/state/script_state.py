@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
 from pscluster.common.errors import InputError
@@ -15,19 +16,30 @@ from pscluster.worker.torch.state.files import digests
 from pscluster.worker.torch.state.plain import from_plain, to_plain
 from pscluster.worker.torch.state.variables import RunningNumbers, script_frames, variables_of
 
+SMALL_VALUES = 256
+
 
 def has_state(thing: Any) -> bool:
     return all(callable(getattr(type(thing), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
+def copy_of(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns a deep copy that shares large tensors, such as those of a best model."""
+    large = (own for own in tree_leaves(values) if isinstance(own, Tensor) and own.numel() > SMALL_VALUES)
+    return copy.deepcopy(values, {id(own): own for own in large})
+
+
 class _Kept:
     """One object with a `state_dict`. The tensors that it shares with the model are the model's affair."""
 
-    def __init__(self, name: str, thing: Any, of_model: Collection[int], given: bool) -> None:
+    def __init__(
+        self, name: str, thing: Any, of_model: Collection[int], *, given: bool, is_own: bool
+    ) -> None:
+        """It `is_own` if any worker makes it alike, which it may not once the model has been trained."""
         self.name, self.thing, self._of_model, self.given = name, thing, of_model, given
         values, tensors = self.export()
         self._tensors = list(tensors.values())
-        self._first = digests(self._tensors) if not given else []
+        self._first = digests(self._tensors) if is_own and isinstance(thing, nn.Module) else None
         self.start = json.dumps(values)
         self.values = sum(tensor.numel() for tensor in self._tensors)
 
@@ -49,9 +61,7 @@ class _Kept:
 
     def is_constant(self, tensors: Mapping[str, Tensor]) -> bool:
         """A module that the script never changes, such as a teacher or an encoder, need not be stored."""
-        return (
-            isinstance(self.thing, nn.Module) and not self.given and digests(tensors.values()) == self._first
-        )
+        return self._first is not None and digests(tensors.values()) == self._first
 
     def fingerprint(self) -> object:
         """Changes whenever the object does, unless that is done through `.data`. It reads no tensor."""
@@ -88,9 +98,9 @@ class ScriptState:
                     f"state[{name!r}] is a {type(thing).__name__}, which has no state_dict and "
                     "load_state_dict; keep numbers and other plain values in job.state"
                 )
-            self._kept[name] = _Kept(name, thing, self._addresses(), given=True)
+            self._kept[name] = _Kept(name, thing, self._addresses(), given=True, is_own=False)
 
-    def discover(self, joined: Collection[Any]) -> None:
+    def discover(self, joined: Collection[Any], *, is_first: bool) -> None:
         """`joined` are the objects that `join` has been given in another role."""
         self.numbers.discover()
         found: dict[str, Any] = {}
@@ -106,7 +116,7 @@ class ScriptState:
                 continue
             known.add(id(thing))
             try:
-                own = _Kept(name, thing, self._addresses(), given=False)
+                own = _Kept(name, thing, self._addresses(), given=False, is_own=is_first)
             except Exception:  # It was only guessed to be state, and this is a kind that cannot be stored.
                 continue
             if own.values or not isinstance(thing, nn.Module):
@@ -161,9 +171,12 @@ class ScriptState:
     def fingerprints(self) -> dict[str, object]:
         return {name: own.fingerprint() for name, own in self._kept.items()}
 
+    def digests(self, name: str) -> list[int]:
+        return digests(self._kept[name].export()[1].values())
+
     def set_values(self, values: Mapping[str, Any]) -> None:
         """The script may hold on to the dict, so it stays the same one."""
-        values = copy.deepcopy(values)
+        values = copy_of(values)
         self.values.clear()
         self.values.update(values)
 

@@ -136,9 +136,10 @@ class Training:
             for own in (*self.state.schedulers, *(self.script.things if is_kept else ()))
         ]
         for inner in self.state.optimizer.inners:
-            if any("initial_lr" in group for group in inner.param_groups) and not any(
-                inner is own for own in known
-            ):
+            # A script may set `initial_lr` by hand. Only in sync mode is a rate that it computes then kept.
+            has_initial = any("initial_lr" in group for group in inner.param_groups)
+            is_scheduled = hasattr(inner.step, "_wrapped_by_lr_sched") or (has_initial and not is_kept)
+            if is_scheduled and not any(inner is own for own in known):
                 raise InputError(
                     "the optimiser has a scheduler; pass it as join(..., scheduler=...), which steps it. "
                     "In sync mode, one that the script steps itself goes into "

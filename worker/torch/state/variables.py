@@ -5,13 +5,14 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
 import pscluster
-from pscluster.worker.torch.state.plain import from_plain, to_plain
+from pscluster.worker.torch.state.plain import to_plain
 
 _OWN_CODE = tuple({str(Path(pscluster.__file__).parent / "worker"), str(Path(__file__).resolve().parents[2])})
 _LOCALS_ARE_COPIES = sys.version_info < (3, 13)
@@ -38,9 +39,14 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
 
 
 def _drop_copy(frame: FrameType) -> None:
-    """A copy of a function's variables would keep the last batch's tensors alive. A debugger needs it."""
+    """A copy of a function's variables would keep the last batch's tensors alive.
+
+    But a debugger needs it, and so does a script that holds the result of `locals()`.
+    """
     if _LOCALS_ARE_COPIES and frame.f_locals is not frame.f_globals and not sys.gettrace():
-        frame.f_locals.clear()
+        copy = frame.f_locals
+        if sys.getrefcount(copy) <= 3:  # The frame's reference, `copy`, and the argument.
+            copy.clear()
 
 
 def _assign(frame: FrameType, name: str, value: Any) -> None:
@@ -51,6 +57,7 @@ def _assign(frame: FrameType, name: str, value: Any) -> None:
         variables[name] = value
         if _LOCALS_ARE_COPIES:
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    del variables
     _drop_copy(frame)
 
 
@@ -64,8 +71,14 @@ def _may_run(value: Any) -> bool:
     return value is None or _is_number(value)
 
 
+def _is_same(value: Any, other: Any) -> bool:
+    """It never reads a tensor, which would wait for the device."""
+    has_tensor = isinstance(value, Tensor) or isinstance(other, Tensor)
+    return value is other or (not has_tensor and bool(value == other))
+
+
 class RunningNumbers:
-    """Owns the first values of the variables that held a number or None when a loop began.
+    """Owns the earlier values of the variables that held a number or None when a loop began.
 
     A worker that joins or resumes has not run the lines that changed them, so it takes the job's values. It
     does so only where its own first value is the job's: that leaves out a clock's reading, a number that
@@ -76,11 +89,17 @@ class RunningNumbers:
     def __init__(self) -> None:
         self._names: dict[CodeType, dict[str, str]] = {}
         """For each of the script's functions, its variables' names by their keys."""
+        self._arguments: set[str] = set()
         self._first: dict[str, Any] = {}
+        self._at_start: dict[str, Any] = {}
+        """Their values when the present loop began."""
         self._taken: dict[str, Any] = {}
         """The values that have come from the job."""
+        self.are_doubtful = False
+        """Whether the script has run the untrained model while it caught up, as in a validation."""
 
     def discover(self) -> None:
+        """Comes when a loop begins."""
         for frame in script_frames():
             code = frame.f_code
             for name, value in variables_of(frame).items():
@@ -88,6 +107,9 @@ class RunningNumbers:
                     key = f"{Path(code.co_filename).name}:{code.co_qualname}:{name}"
                     self._names.setdefault(code, {})[key] = name
                     self._first.setdefault(key, value)
+                    if name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+                        self._arguments.add(key)
+        self._at_start = self.read()
 
     def read(self) -> dict[str, Any]:
         """Returns the present values of those whose function is running."""
@@ -106,23 +128,26 @@ class RunningNumbers:
                 if key in changes:
                     _assign(frame, name, changes[key])
 
-    def export(self, values: Mapping[str, Any], tensors: dict[str, Tensor] | None) -> dict[str, Any]:
-        """Returns each one's first and present value as plain values."""
-        return {key: to_plain([self._first[key], value], key, tensors) for key, value in values.items()}
+    def export(self, changed_since: Literal["first", "start"] | None = None) -> dict[str, Any]:
+        """Returns, for each, its first value, that at the loop's start, the present one, and its kind."""
+        earlier = {"first": self._first, "start": self._at_start, None: {}}[changed_since]
+        return {
+            key: to_plain([self._first[key], self._at_start.get(key), now, isinstance(now, Tensor)], key)
+            for key, now in self.read().items()
+            if not _is_same(now, earlier.get(key, _MISSING))
+        }
 
-    def changed(self) -> dict[str, Any]:
-        return {key: value for key, value in self.read().items() if not self._is_first(key, value)}
+    def adopt(self, exported: Mapping[str, Any]) -> None:
+        """Takes the job's values, except where the script has set another on its way here.
 
-    def adopt(self, exported: Mapping[str, Any], tensors: Mapping[str, Tensor], device: Any) -> None:
-        pairs = {key: from_plain(pair, tensors, device) for key, pair in exported.items()}
-        taken = {key: now for key, (first, now) in pairs.items() if self._is_first(key, first)}
+        That may be a new setting for a later phase. But it may not, if it comes from the untrained model.
+        """
+        own, taken = self.read(), {}
+        for key, (first, start, now, is_tensor) in exported.items():
+            if key not in own or not _is_same(first, self._first[key]):
+                continue
+            is_stale = self.are_doubtful or _is_same(own[key], self._taken.get(key, first))
+            if _is_same(own[key], start) or (is_stale and key not in self._arguments):
+                taken[key], self._at_start[key] = torch.tensor(now) if is_tensor else now, start
         self._taken |= taken
         self.write(taken)
-
-    def inherit(self, exported: Mapping[str, Any]) -> None:
-        """A new chief takes those that it has not changed, since only the former chief may have done so."""
-        own = {key for key, now in self.changed().items() if now is not self._taken.get(key, _MISSING)}
-        self.adopt({key: pair for key, pair in exported.items() if key not in own}, {}, "cpu")
-
-    def _is_first(self, key: str, value: Any) -> bool:
-        return key in self._first and not isinstance(value, Tensor) and bool(self._first[key] == value)

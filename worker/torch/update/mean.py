@@ -89,7 +89,7 @@ class MeanPusher(Pusher):
         layout, flat, count = self._layout, push.turn.gradient, len(self._layout.params)
         measured = torch.cat([own.to(layout.device) for own in self._measured]).cpu().numpy()
         edits, now = np.nan_to_num(measured[: 2 * count], posinf=0, neginf=0).reshape(2, count)
-        changed = measured[2 * count :]
+        changed, self.has_seen_edits = measured[2 * count :], self.has_seen_edits or bool(edits.any())
         for index, change in zip(layout.buffers, changed, strict=True):
             if push.turn.skipped and (keep_old or not np.isfinite(change)):  # This push must be finite.
                 self._transfer.views(flat)[index].zero_()

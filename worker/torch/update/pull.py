@@ -72,6 +72,7 @@ class Receiver:
         self._pushed = pushed
 
     def release(self) -> None:
+        self._lane.follow_compute()  # A mean is copied in on the computing stream.
         self._lane.drain()
         self._pins.release()
 

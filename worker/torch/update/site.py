@@ -19,6 +19,8 @@ class UpdateSite:
 
     restores_skipped_steps: bool
     """Whether a step that was not finite is rolled back, so that the loop's body has to run for it again."""
+    has_seen_edits = False
+    """Whether the script has changed a trained parameter between two steps."""
 
     @property
     def can_take_back(self) -> bool:
