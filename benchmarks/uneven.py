@@ -47,7 +47,7 @@ def straggler():
 
 
 def adapters(*batches):
-    for batch in map(int, batches or (128, 14)):
+    for batch in map(int, batches or (14, 128, 256)):
         ideal = batch / sum(1 / seconds for seconds in SAMPLE_SECONDS)
         wire = 4 * LORA_VALUES * 2 * (HOSTS - 1) / HOSTS * 8 / BITS
         print(f"{LORA_VALUES:,} values, batch {batch}")
