@@ -12,7 +12,6 @@ from pathlib import Path
 
 import timm
 import torch
-from safetensors.torch import save_model
 from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 from timm.utils import ModelEmaV3
@@ -75,5 +74,4 @@ for _ in range(options.epochs):
     job.log(**figures)
     if figures["val_loss"] < job.state.get("best", math.inf):
         job.state["best"] = figures["val_loss"]
-        if job.is_chief:
-            save_model(ema.module, options.out)
+        job.save(options.out, ema.module)

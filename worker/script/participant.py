@@ -222,9 +222,8 @@ class Participant:
         if self.is_catching_up:
             raise InputError(
                 "the script ended before it reached the job's present step. A worker that joins or resumes "
-                "passes through the earlier loops without training, so let the script decide when to stop "
-                "only by job.steps_done, job.state and the figures of job.evaluate; on a resume, do not "
-                "shorten it"
+                "passes through the earlier loops without training, so validate with job.evaluate, or put "
+                "`if not job.caught_up: continue` after the loop; on a resume, do not shorten the script"
             )
         turn = reached = self.loop.turn or session.next_turn()
         while True:

@@ -1,5 +1,6 @@
 """The user's side of a PyTorch job: the loops over batches, `step`, and what goes with them."""
 
+import logging
 import math
 import os
 import weakref
@@ -23,6 +24,7 @@ from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.evaluate import Evaluation
 from pscluster.worker.torch.loop.batches import ScriptBatches
 from pscluster.worker.torch.loop.script_loop import ScriptLoop
+from pscluster.worker.torch.state.buffers import has_observers
 from pscluster.worker.torch.state.exports import Exports
 from pscluster.worker.torch.state.files import spec_of, storable
 from pscluster.worker.torch.state.optimizer import Update
@@ -31,6 +33,8 @@ from pscluster.worker.torch.state.variables import script_frames
 
 if TYPE_CHECKING:
     from pscluster.worker.torch.tables import ModelTables
+
+log = logging.getLogger(__name__)
 
 MAX_OVERFLOWS_IN_A_ROW = 60
 """So many steps in a row may overflow under a scaler. That halves any scale in use down to nothing."""
@@ -120,6 +124,8 @@ class Job:
         self._maker = maker = self._maker or LoopMaker(participant)
         settings = {"batch": batch, "steps": steps, "epochs": epochs, "micro_batch": micro_batch}
         settings |= {"pieces": pieces, "seed": seed, "shuffle": shuffle}
+        if self._needs_whole_batches(settings):
+            settings["pieces"] = 1
         data, reader = maker.make(dataset, settings, options, drop_last=drop_last, batched=batched)
         state = training.state
         training.script.discover([*self._joined, dataset], is_first=self._loop is None)
@@ -288,6 +294,20 @@ class Job:
             return self._loop is not None
         offline = not (participant.spec or self._participant.spec)
         return offline and same and self._training.on_workers and self._participant.has_left_loop
+
+    def _needs_whole_batches(self, settings: dict[str, Any]) -> bool:
+        """Whether a split would change the model, and neither the script nor the job has asked for one."""
+        participant = self._participant
+        train = participant.train(micro_batch=settings["micro_batch"], pieces=settings["pieces"])
+        splits = participant.has_peers and MODES[participant.sync.mode].is_lockstep
+        if not splits or train.pieces or train.micro_batch or not has_observers(self._training.model):
+            return False
+        if self._loop is None and self.is_chief:
+            log.warning(
+                "the model's quantisation needs whole batches, so one worker computes each. For speed, and "
+                "ranges that are of a part, pass job.batches(..., pieces=) with the number of workers"
+            )
+        return True
 
     def _require_state(self, what: str, otherwise: str = "") -> None:
         """Notes that the script needs state on the workers. Raises InputError if this job can have none."""

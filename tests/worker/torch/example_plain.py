@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save_file, save_model
 
 
 def listed(things):
@@ -57,6 +57,9 @@ class PlainJob:
             for batch in loader:
                 sums.update({name: float(mean) * len(batch[0]) for name, mean in function(batch).items()})
         return {name: total / len(loader.dataset) for name, total in sums.items()}
+
+    def save(self, path, module):
+        save_model(module, path)
 
     def log(self, **figures):
         self.logged.append(figures)

@@ -345,3 +345,21 @@ def test_a_save_is_made_up_for_when_the_chief_dies_before_it(launch, script_job,
     found = load_file(tmp_path / "epoch-1.safetensors")
     launch(job).wait()
     torch.testing.assert_close(found, load_file(tmp_path / "epoch-1.safetensors"), rtol=0, atol=1e-6)
+
+
+@slow
+def test_quantisation_aware_training_gets_whole_batches(launch, script_job):
+    source = script("""
+        from torch.ao import quantization
+
+        model.qconfig = quantization.get_default_qat_qconfig("qnnpack")
+        model = quantization.prepare_qat(model)
+        twin = copy.deepcopy(model)
+        job = ps.join(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for x in job.batches(data, batch=24, steps=8, shuffle=False):
+            loss_of(model, x).backward()
+            job.step()
+        compare(twin, torch.optim.SGD(twin.parameters(), lr=0.1), 8)
+    """)
+    run = launch(script_job(source, cluster=PAIR)).wait()
+    assert run.output.count("as one process") == 2 and run.output.count("needs whole batches") == 1

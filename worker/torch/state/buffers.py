@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats
@@ -12,6 +12,11 @@ from pscluster.worker.torch.state.layout import ModelLayout, copy_all
 
 _STATISTICS = {"_NormBase", "ObserverBase", "FakeQuantizeBase"}
 """The classes of PyTorch whose buffers are statistics of the batch. They become the workers' mean."""
+
+
+def has_observers(model: nn.Module) -> bool:
+    """Whether it trains with quantisation. Those ranges are of the whole batch, and shape the same pass."""
+    return any(kind.__name__ == "FakeQuantizeBase" for own in model.modules() for kind in type(own).__mro__)
 
 
 class Buffers:
