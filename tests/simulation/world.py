@@ -113,7 +113,9 @@ class World:
             # No server gets further than one step beyond the workers, so this bounds what is redone.
             if stamp.view == view and not self.oracle.model.updates_on_workers:
                 raise Violation("fallback", f"a single failure lost every copy in view {view}")
-            if self.count(stamp.step) < self.progress:
+            # A host may take both the only copy of a mean, and the only worker that has had all of it.
+            unshared = self.schedule.replicas == 1 and "lose_host" in self.faults.fired
+            if self.count(stamp.step) < self.progress - unshared:
                 raise Violation("redone", f"view {view} goes back from step {self.progress} to {stamp.step}")
 
     def refused(self, process, message, why):
