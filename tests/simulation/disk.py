@@ -50,7 +50,7 @@ class Disk:
         final = isinstance(effect, e.Commit) and self._writers[effect.stamp][0].final
         final = final and effect.stamp.step == self.world.oracle.model.steps
         if final and self.world.faults.pending:  # The job cannot end before every fault has had its turn.
-            self.world.reached(effect.stamp.step)
+            self.world.reached(effect.stamp.step, on_worker=False)
             return self.process.after(0.1, self._work)
         outcome = self._do(self._queue.popleft())
         if self._queue:

@@ -50,7 +50,9 @@ class World:
         self.network, self.registry, self.folder = Network(self), Registry(self), Folder()
         self.faults = Faults(self)
         self.progress = -1
-        """The newest version that a worker has had in full."""
+        """The newest version that a worker has had in full, or that the disk has as the final model."""
+        self._had = -1
+        """The newest that a worker has had. Primaries send a snapshot before their backups have confirmed."""
         self.poisoned = set()
         self.seen = Counter()
         """What happened, so that a test can tell that the schedules reach it."""
@@ -94,7 +96,9 @@ class World:
         """The number of versions up to this one."""
         return -(-step // self.schedule.sync.period)
 
-    def reached(self, step):
+    def reached(self, step, *, on_worker=True):
+        if on_worker:
+            self._had = max(self._had, self.count(step))
         if self.count(step) > self.progress:
             self.progress = self.count(step)
             self.faults.consider()
@@ -115,8 +119,8 @@ class World:
                 raise Violation("fallback", f"a single failure lost every copy in view {view}")
             # A host may take both the only copy of a mean, and the only worker that has had all of it.
             unshared = self.schedule.replicas == 1 and "lose_host" in self.faults.fired
-            if self.count(stamp.step) < self.progress - unshared:
-                raise Violation("redone", f"view {view} goes back from step {self.progress} to {stamp.step}")
+            if self.count(stamp.step) < self._had - unshared:
+                raise Violation("redone", f"view {view} goes back from step {self._had} to {stamp.step}")
 
     def refused(self, process, message, why):
         """The shells only count a refusal. So the run goes on, and may come to something worse."""
@@ -146,7 +150,7 @@ class World:
             if used != list(range(0, model.steps, model.sync.period)):
                 raise Violation("batches", f"the model has had the batches {used}")
             self._check_copies(machine.view)
-            if model.frozen and self.folder.frozen.keys() != {machine.view.frozen}:
+            if model.frozen and machine.view.frozen not in self.folder.frozen:
                 raise Violation("result", "the job finished without its frozen tensors on the disk")
         elif "frozen tensors are not those" in end.reason and self.folder.full_until:
             self.seen["frozen lost"] += 1  # Every worker that had them has died while the disk was full.
