@@ -39,6 +39,9 @@ LOSSES = {
     "a sum of means": lambda m, x: (m(x) ** 2).mean(0).sum(),
     "a stack of means": lambda m, x: torch.stack([m(x).mean(), (m(x) ** 2).mean()]).sum(),
     "ignored targets": lambda m, x: F.cross_entropy(m(x), labels(x).masked_fill(masked(x), -100)) / 4,
+    "a cosine head with a class for each sample": lambda m, x: F.cross_entropy(
+        F.normalize(m[0](x)) @ F.normalize(m[2].weight).T, labels(x)
+    ),
     "a mask": lambda m, x: (
         (F.cross_entropy(m(x), labels(x), reduction="none") * masked(x)).sum() / masked(x).sum()
     ),
@@ -73,6 +76,24 @@ def test_a_loss_needs_no_weight(name, model):
     for _ in range(3):
         LOSSES[name](twin, DATA).backward()
         sgd(twin).step(), twin.zero_grad()
+    assert_same(model, twin)
+
+
+def test_in_batch_negatives_are_refused_and_one_piece_cures_that(model):
+    def loss(net, x):
+        scores = F.normalize(net(x)) @ F.normalize(net(x.cos())).T * 20
+        return F.cross_entropy(scores, torch.arange(len(x)))
+
+    twin = copy.deepcopy(model)
+    with pytest.raises(InputError, match="pieces=1"):
+        for x in passes(ps.join(model, sgd(model)), 4):
+            loss(model, x).backward()
+    job = ps.join(model := copy.deepcopy(twin), sgd(model))
+    for x in job.batches(DATA, batch=11, steps=1, pieces=1):
+        loss(model, x).backward()
+        job.step()
+    loss(twin, DATA).backward()
+    sgd(twin).step()
     assert_same(model, twin)
 
 

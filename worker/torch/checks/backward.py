@@ -178,6 +178,12 @@ class BackwardWatch:
         if self._is_fresh:
             self._is_fresh, self._count, self.is_sum, self.clips, self._clipped = False, None, False, [], []
         kind = kind_of(loss, scaled=self._training.state.scaler is not None)
+        if kind.is_contrastive and not self._training.in_pieces:
+            raise InputError(
+                "the loss compares the samples of a batch with each other, and a pass has only some of them. "
+                "Pass job.batches(..., pieces=1), which gives each batch to one worker whole; or more "
+                "pieces, to compare within each"
+            )
         if kind.divisor is not None and self._count is None:
             count = kind.divisor.to("cpu", non_blocking=True)
             self._count = count, torch.cuda.current_stream().record_event() if kind.divisor.is_cuda else None

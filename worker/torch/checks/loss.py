@@ -12,9 +12,12 @@ _MEAN, _SUM = 1, 2
 """PyTorch's numbers for `reduction`."""
 _LINEAR = ("AddBackward", "SubBackward", "NegBackward", "ToCopyBackward", "CloneBackward", "AliasBackward")
 _ELEMENTWISE = (*_LINEAR, "MulBackward", "PowBackward", "AbsBackward", "ViewBackward", "SumBackward")
+_REARRANGING = ("TBackward", "PermuteBackward", "TransposeBackward", "ExpandBackward", "CatBackward")
 _OF_WEIGHTS = (*_ELEMENTWISE, "LinalgVectorNormBackward", "SqrtBackward", "torch::autograd::AccumulateGrad")
+_OF_A_HEAD = (*_OF_WEIGHTS, *_REARRANGING, "DivBackward", "ClampMinBackward")
+_OF_SCORES = (*_ELEMENTWISE, *_REARRANGING, "NllLoss", "LogSoftmaxBackward", "DivBackward", "MaskedFill")
 _NORMALISING = ("MeanBackward", "DivBackward", "StackBackward")
-MAX_NODES, MAX_NODES_IN_A_TERM = 4096, 16
+MAX_NODES, MAX_NODES_IN_A_TERM, MAX_CANDIDATES = 4096, 16, 16
 
 
 class LossKind(NamedTuple):
@@ -22,6 +25,8 @@ class LossKind(NamedTuple):
     """What it is divided by: a cross-entropy's targets that are not ignored, say, or the sum of a mask."""
     sums: tuple[Any, ...] = ()
     """If it is a sum over the samples, the nodes that add them up. A penalty on the weights is not one."""
+    is_contrastive: bool = False
+    """Whether it is a cross-entropy whose classes are the pass's own samples."""
 
 
 class _Term(NamedTuple):
@@ -45,8 +50,8 @@ def kind_of(loss: Any, *, scaled: bool) -> LossKind:
     for term in _terms(root):
         node = term.node
         if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN:
-            return LossKind(node._saved_total_weight)
-        if all(own.name().startswith(_OF_WEIGHTS) for own in _below(node, _OF_WEIGHTS)):
+            return LossKind(node._saved_total_weight, is_contrastive=_compares_samples(node))
+        if _is_made_of(node, _OF_WEIGHTS):
             continue
         if _adds_up_samples(node):
             sums.append(term)
@@ -98,6 +103,22 @@ def _below(top: Any, through: tuple[str, ...]) -> Iterator[Any]:
         yield (node := waiting.popleft())
         if node.name().startswith(through):
             waiting += (own for own, _ in node.next_functions if own is not None)
+
+
+def _is_made_of(top: Any, names: tuple[str, ...]) -> bool:
+    return all(own.name().startswith(names) for own in _below(top, names))
+
+
+def _compares_samples(entropy: Any) -> bool:
+    """Whether it has a few classes for each sample, whose scores are products of two activations."""
+    *rows, classes = entropy._saved_self.shape
+    if len(rows) != 1 or not rows[0] or classes % rows[0] or classes > MAX_CANDIDATES * rows[0]:
+        return False
+    return any(
+        all(factor and not _is_made_of(factor, _OF_A_HEAD) for factor, _ in node.next_functions)
+        for node in _below(entropy, _OF_SCORES)
+        if node.name().startswith("MmBackward")
+    )
 
 
 def _adds_up_samples(node: Any) -> bool:

@@ -286,8 +286,9 @@ class ScriptLoop:
     def _end_body(self) -> None:
         if self.in_pass:
             raise InputError(
-                "every batch needs its job.step(). To accumulate gradients, make the batch that much larger "
-                "and pass job.batches(..., micro_batch=...); to leave one out, call job.step(weight=0)"
+                "every batch needs its job.step(). To accumulate gradients, make the batch that much larger, "
+                "do not divide the loss, and pass job.batches(..., micro_batch=...). "
+                "To leave one out, call job.step(weight=0)"
             )
         self._body.before_next()
         if self._is_void:

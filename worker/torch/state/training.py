@@ -66,7 +66,7 @@ class Training:
         """The optimiser as the servers would run it, if they could."""
         self.on_workers = False
         self._averaged: Collection[str] = ()
-        self._in_pieces = self._is_declared = False
+        self.in_pieces = self._is_declared = False
         self._waiting: list[torch.Tensor] = []
         """The optimiser's parameters that steps do not exchange."""
         self._group_count = 0
@@ -117,7 +117,7 @@ class Training:
 
     def declare(self, *, in_pieces: bool) -> None:
         """Settles which tensors are frozen, as the script's first loop begins."""
-        self.tensors, self._in_pieces = model_tensors(self.model), in_pieces
+        self.tensors, self.in_pieces = model_tensors(self.model), in_pieces
         self.lay_out(())
         self.frozen, self._is_declared = FrozenTensors(self.model, self.layout.tensors), True
 
@@ -166,7 +166,7 @@ class Training:
             len(optimizer.groups),
         )
         self.gradients = Gradients(self.layout, optimizer, [own for own in staying if own.requires_grad])
-        self.buffers = Buffers(self.layout, self._averaged, in_pieces=self._in_pieces)
+        self.buffers = Buffers(self.layout, self._averaged, in_pieces=self.in_pieces)
 
     def thawed(self) -> tuple[TensorSpec, ...] | None:
         """Returns what steps must exchange from now on, if the script has begun to train a frozen tensor."""
