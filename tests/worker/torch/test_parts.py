@@ -49,9 +49,10 @@ LOSSES = {
 
 
 @pytest.fixture
-def model():
+def model(device, monkeypatch):
+    monkeypatch.setitem(globals(), "DATA", DATA.to(device))
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
+    return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)).to(device)
 
 
 def sgd(module):
@@ -82,7 +83,7 @@ def test_a_loss_needs_no_weight(name, model):
 def test_in_batch_negatives_are_refused_and_one_piece_cures_that(model):
     def loss(net, x):
         scores = F.normalize(net(x)) @ F.normalize(net(x.cos())).T * 20
-        return F.cross_entropy(scores, torch.arange(len(x)))
+        return F.cross_entropy(scores, torch.arange(len(x), device=x.device))
 
     twin = copy.deepcopy(model)
     with pytest.raises(InputError, match="pieces=1"):

@@ -316,8 +316,8 @@ PHASES = script("""
 
 
 @slow
-def test_phases_that_copy_draw_and_count_between_their_loops(launch, script_job, tmp_path):
-    job = script_job(PHASES, [5, "no"])
+def test_phases_that_copy_draw_and_count_between_their_loops(device, launch, script_job, tmp_path):
+    job = script_job(PHASES, [5, "no"], device)
     whole, first = launch(job), launch(job, args="[2, saves]", cluster__workers=2).wait()
     saved = (tmp_path / "model.pt").read_bytes()
     refused = launch(job, "--resume", out=first.out, args="[5, saves]").wait(2)
