@@ -86,7 +86,7 @@ def workers(*sizes):
         expected = in_one_process(values, BATCH, steps)
         worst = max(abs(weights[name] - own).max() for name, own in expected.items())
         print(f"after {steps} steps, the weights are within {worst:.1e} of one process's; ", end="")
-        print(f"no fault had more than {redone} steps done again")
+        print(f"the most steps that one view change gave up: {redone}")
 
 
 def kill_and_return(run, victim):
