@@ -103,7 +103,8 @@ class Proposer:
             shares = {**shares, **dict.fromkeys(found.keepers, 1)}  # They stay until others have the state.
         if last is None and (earlier := self._settings.broke_off) and earlier[1] == model.steps:
             self._early_end = earlier[0]  # Only the code after the script's loop is left to run.
-        self._frozen = self._frozen or next((entry.ready.frozen for entry in workers if entry.ready), "")
+        sharing = (entry.ready for entry in workers if shares.get(entry.member.id))
+        self._frozen = self._frozen or next((ready.frozen for ready in sharing if ready), "")
         arguments = (self._settings, model, last, workers, found.servers, shares, self.skipped)
         return replace(
             next_view(*arguments, repair_only=repair_only, thawed=self._tensors),

@@ -365,7 +365,7 @@ OF_STATE = {
     "new shares leave out every worker that has the state": of_state(
         {"redone"},
         [Edit(Proposer._plan, "if found.keepers and", "if False and")],
-        first_seed=122109,
+        first_seed=627015,
         suits=lambda schedule: (
             schedule.uneven and has_one_copy_of_state(schedule) and begins_with(schedule, "join")
         ),

@@ -13,7 +13,8 @@ from tests.simulation.schedule import KINDS, LAST_KINDS, schedule_of
 from tests.simulation.world import World
 
 SCHEDULES, SEEDS_FOR_A_MUTANT = 400, 4000
-SEEDS_WITH_TABLES, SEEDS_WITH_STATE = range(200, 310), range(150)
+SEEDS_WITH_TABLES, SEEDS_WITH_STATE = range(200, 310), [*range(150), 16518]
+"""In the last one, the first worker gets no share, and has frozen tensors of its own."""
 CONSEQUENCES = (
     "view from checkpoint",
     "step redone",

@@ -117,8 +117,10 @@ class World:
             # No server gets further than one step beyond the workers, so this bounds what is redone.
             if stamp.view == view and not self.oracle.model.updates_on_workers:
                 raise Violation("fallback", f"a single failure lost every copy in view {view}")
-            # A host may take both the only copy of a mean, and the only worker that has had all of it.
+            # The only worker that has had a whole mean may go when the servers have lost it too: with the
+            # same host, or since tensors were unfrozen. That costs one step.
             unshared = self.schedule.replicas == 1 and "lose_host" in self.faults.fired
+            unshared |= self.schedule.thaw_step == self._had > 0
             if self.count(stamp.step) < self._had - unshared:
                 raise Violation("redone", f"view {view} goes back from step {self._had} to {stamp.step}")
 
