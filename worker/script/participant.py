@@ -230,7 +230,7 @@ class Participant:
             if turn.step < reached.step:
                 raise Ended(1, "the job went back to a checkpoint after the script's end", restart=True)
             if self._leads(turn.view) and not self._leads(reached.view):
-                session.rescue()
+                session.rescue(always=self.model.worker_state)
                 raise Ended(1, "the chief was lost, so the code after the loop runs again", restart=True)
             session.lend()
             if turn.step == turn.view.last_step(self.model):
