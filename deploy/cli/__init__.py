@@ -74,7 +74,10 @@ class WithScriptArguments(TyperCommand):
                 f"{stray[0]!r} is one argument too many. A script's own arguments go last, after `--`, "
                 f"as in `train.py -- {shlex.join(stray)}`"
             )
-        ctx.params["args"] = args[end + 1 :] or None
+        words = args[end + 1 :]
+        if words and ctx.params.get("job", "") is None and not ctx.params.get("module"):
+            ctx.params["job"], *words = words  # As usual, `--` lets a job's name begin with a hyphen.
+        ctx.params["args"] = words or None
         return rest
 
 
