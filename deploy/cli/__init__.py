@@ -75,7 +75,8 @@ class WithScriptArguments(TyperCommand):
                 f"as in `train.py -- {shlex.join(stray)}`"
             )
         words = args[end + 1 :]
-        if words and ctx.params.get("job", "") is None and not ctx.params.get("module"):
+        needs_job = ctx.params.get("role", "coordinator") == "coordinator" and not ctx.params["module"]
+        if words and needs_job and ctx.params["job"] is None:
             ctx.params["job"], *words = words  # As usual, `--` lets a job's name begin with a hyphen.
         ctx.params["args"] = words or None
         return rest
