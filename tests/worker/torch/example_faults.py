@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+from pscluster.common.member_link import BEAT_SECONDS
 from pscluster.deploy.status.client import fetch_status
 from pscluster.worker.torch.job import Job
 
@@ -35,6 +36,7 @@ def add_faults(folder, kill, interrupt):
         with (folder / f"passes-{os.getpid()}").open("a") as file:
             print(job.steps_done, file=file)
         if is_due(job, "kill", kill):
+            time.sleep(4 * BEAT_SECONDS)  # Its last losses must reach the curve, which the tests compare.
             os.kill(os.getpid(), signal.SIGKILL)
         if is_due(job, "wait", (kill + interrupt) // 2):
             while not all_are_back():
