@@ -179,11 +179,14 @@ def test_the_lora_example_gives_the_plain_adapter_through_faults(
 
     # A checkpoint has the adapter and AdamW's two moments of it, and nothing else in the run is large.
     size, checkpoints = adapter.stat().st_size, list((run.out / "checkpoints").glob("step-*"))
-    assert len(checkpoints) == 2
+    assert len(checkpoints) >= 2  # The end of the first loop is saved too, unless the second begins sooner.
     for folder in checkpoints:
         assert (folder / "model.safetensors").stat().st_size == pytest.approx(size, rel=0.05)
         assert sum(path.stat().st_size for path in folder.iterdir()) < 3.2 * size + 1e5
-    assert sum(path.stat().st_size for path in run.out.rglob("*") if path.is_file()) < 8 * size + 5e5
+    assert (
+        sum(path.stat().st_size for path in run.out.rglob("*") if path.is_file())
+        < (3.2 * len(checkpoints) + 1.6) * size + 5e5
+    )
 
 
 @pytest.mark.slow
