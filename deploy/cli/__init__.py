@@ -78,7 +78,8 @@ class WithScriptArguments(TyperCommand):
         needs_job = ctx.params.get("role", "coordinator") == "coordinator" and not ctx.params["module"]
         if words and needs_job and ctx.params["job"] is None:
             ctx.params["job"], *words = words  # As usual, `--` lets a job's name begin with a hyphen.
-        ctx.params["args"] = tuple(words)
+        if words:  # Typer's versions differ in what stands for no words, so that is left as it is.
+            ctx.params["args"] = tuple(words)
         return rest
 
 
