@@ -95,16 +95,15 @@ class LoopMaker:
             settings = settings | {"batch": getattr(loader.batch_sampler, "batch_size", None)}
         train = participant.train(**settings)
         streams = is_stream(data) and (loader is None or isinstance(data, IterableDataset))
-        if not streams or isinstance(data, Iterable):
-            _check_items(train, streams=streams, batched=batched, has_options=bool(options or drop_last))
+        if streams and not isinstance(data, Iterable):
+            raise InputError(
+                f"job.batches takes a DataLoader, a Dataset or a stream, not a {type(data).__name__}"
+            )
+        _check_items(train, streams=streams, batched=batched, has_options=bool(options or drop_last))
         if loader is not None or streams:
             train = self._with_own_order(train, settings, "stream" if streams else "DataLoader")
         loop: DataLoop
         if streams:
-            if not isinstance(data, Iterable):
-                raise InputError(
-                    f"job.batches takes a DataLoader, a Dataset or a stream, not a {type(data).__name__}"
-                )
             loop = StreamLoop(data, train, options, drop_last=drop_last, batched=batched)
         elif loader is not None:
             loop = SamplerLoop(loader, train, self.draws, repeats=repeats)

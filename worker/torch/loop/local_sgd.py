@@ -109,4 +109,4 @@ class LocalTorchLearner(TorchLearner):
         return False
 
     def _is_partial(self, turn: Turn) -> bool:
-        return not self._pass.is_last or bool(self._passes_done)
+        return not self.is_only_pass

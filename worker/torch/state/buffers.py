@@ -14,9 +14,13 @@ _STATISTICS = {"_NormBase", "ObserverBase", "FakeQuantizeBase"}
 """The classes of PyTorch whose buffers are statistics of the batch. They become the workers' mean."""
 
 
+def _class_names(module: nn.Module) -> set[str]:
+    return {kind.__name__ for kind in type(module).__mro__}
+
+
 def has_observers(model: nn.Module) -> bool:
     """Whether it trains with quantisation. Those ranges are of the whole batch, and shape the same pass."""
-    return any(kind.__name__ == "FakeQuantizeBase" for own in model.modules() for kind in type(own).__mro__)
+    return any("FakeQuantizeBase" in _class_names(own) for own in model.modules())
 
 
 class Buffers:
@@ -31,7 +35,7 @@ class Buffers:
             for index in self._indices
             if not in_pieces
             and layout.specs[index].name not in averaged
-            and not _STATISTICS & {kind.__name__ for kind in type(layout.tensors[index].module).__mro__}
+            and not _STATISTICS & _class_names(layout.tensors[index].module)
         }
         """The buffers on which all workers must agree."""
         self._old: list[Tensor] = []
