@@ -1,5 +1,6 @@
 """Distributed training on parameter servers, with the result of one process."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from pscluster.common.errors import InputError, JobFailed
@@ -22,4 +23,6 @@ def __getattr__(name: str) -> Any:
         from pscluster import launching
 
         return getattr(launching, name)
+    if name in ("torch", "transformers", "lightning", "accelerate"):
+        return importlib.import_module(f"pscluster.{name}")
     raise AttributeError(f"module 'pscluster' has no attribute {name!r}")
