@@ -424,6 +424,8 @@ class Evaluate(Message, frozen=True):
     batches: Natural
     wanted: Natural
     sums: dict[Natural, dict[str, float]]
+    text: str = ""
+    """A result that is not made of sums. The first that comes becomes everyone's."""
 
 
 class Assignment(Message, frozen=True):
@@ -432,6 +434,7 @@ class Assignment(Message, frozen=True):
     key: str
     batches: tuple[Natural, ...]
     totals: dict[str, float]
+    text: str = ""
 
 
 # Joining, reporting and leaving.

@@ -19,6 +19,7 @@ class Evaluations:
     def __init__(self) -> None:
         self._sums: dict[str, dict[int, dict[str, float]]] = {}
         self._dealt: dict[str, Counter[int]] = {}
+        self._texts: dict[str, str] = {}
 
     def answer(self, request: Evaluate) -> Assignment:
         if request.batches > MAX_BATCHES:
@@ -27,8 +28,9 @@ class Evaluations:
             raise Refused("the sums of a batch that does not exist")
         key = request.key
         sums, dealt = self._sums.setdefault(key, {}), self._dealt.setdefault(key, Counter())
+        self._texts[key] = self._texts.get(key) or request.text
         for old in list(self._sums)[:-REMEMBERED]:
-            del self._sums[old], self._dealt[old]
+            del self._sums[old], self._dealt[old], self._texts[old]
         for batch, own in request.sums.items():
             sums.setdefault(batch, own)
         if missing := [batch for batch in range(request.batches) if batch not in sums]:
@@ -37,4 +39,4 @@ class Evaluations:
             batches = fresh[: request.wanted] or [min(reversed(missing), key=dealt.__getitem__)]
             dealt.update(batches)
             return Assignment(key, tuple(batches), {})
-        return Assignment(key, (), add_up(sums))
+        return Assignment(key, (), add_up(sums), self._texts[key])

@@ -27,7 +27,7 @@ from pscluster.worker.training.loop import Learner, StepLoop
 from pscluster.worker.training.sample_order import BatchOrder, Epochs, Order
 
 MAX_LOGGED_NAMES = 64
-_RESERVED = ("step", "time", "loss", "train_loss", "samples_per_second")
+RESERVED_NAMES = ("step", "time", "loss", "train_loss", "samples_per_second")
 
 
 class Participant:
@@ -60,6 +60,8 @@ class Participant:
         """Whether the script's last loop has yielded nothing."""
         self.is_needed = True
         """It is False while other workers have the state that this one has yet to load."""
+        self.has_framework = False
+        """Whether a framework's adapter runs the loop."""
         self.pass_samples = 0
         """The size of the pass that is under way, if a smaller one would give the same model."""
         self.loop: StepLoop | None = None
@@ -156,7 +158,7 @@ class Participant:
     def log(self, figures: Mapping[str, Any]) -> None:
         numbers = {}
         for name, value in figures.items():
-            if name in _RESERVED:
+            if name in RESERVED_NAMES:
                 raise InputError(
                     f"the job records {name!r} itself; log yours under another name, like test_{name}"
                 )
@@ -173,6 +175,10 @@ class Participant:
             raise InputError(f"a script may log {MAX_LOGGED_NAMES} names; keep the step out of a name")
         if numbers and not self.is_catching_up:
             self.session.log(self.steps_done, numbers)
+
+    def has_room_for(self, name: str) -> bool:
+        """Whether `log` would take a figure of this name, if the name is well formed."""
+        return name in self._logged or len(self._logged) < MAX_LOGGED_NAMES
 
     def enter_loop(self) -> None:
         self._broke_off = False

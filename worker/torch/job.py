@@ -19,6 +19,7 @@ from pscluster.worker.runtime.session import Session
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.checks import catching_up
 from pscluster.worker.torch.data.arguments import LoopMaker
+from pscluster.worker.torch.data.grouping import Grouping
 from pscluster.worker.torch.data.loops import DataLoop, DatasetLoop
 from pscluster.worker.torch.embedding import tables_in
 from pscluster.worker.torch.evaluate import Evaluation
@@ -48,7 +49,10 @@ def _weight(value: Any) -> float:
 
 
 class Job:
-    """Equivalent to one process that runs the same loops on whole batches. Made by `join`."""
+    """Equivalent to one process that runs the same loops on whole batches. Made by `join`.
+
+    Its names with an underscore are kept from scripts. The frameworks' `Driver` uses some of them.
+    """
 
     def __init__(self, participant: Participant, model: nn.Module, *, overlap: bool, export: str) -> None:
         if export not in ("all", "trained"):
@@ -115,6 +119,18 @@ class Job:
         The job's `train` keys win over the arguments of the same name. A `batched` stream gives whole
         batches, and any other gives samples. `options` are a DataLoader's.
         """
+        settings = {"batch": batch, "steps": steps, "epochs": epochs, "micro_batch": micro_batch}
+        settings |= {"pieces": pieces, "seed": seed, "shuffle": shuffle}
+        return self._open_loop(dataset, settings, options, Grouping(), drop_last=drop_last, batched=batched)
+
+    def _open_loop(
+        self,
+        dataset: Any,
+        settings: dict[str, Any],
+        options: dict[str, Any],
+        grouping: Grouping,
+        **kinds: bool,
+    ) -> ScriptBatches:
         participant, training = self._participant, self._training
         catching_up.release()
         if earlier := self._batches():
@@ -122,11 +138,9 @@ class Job:
         if self._loop:
             self._require_state("a second loop over job.batches()", ", or give the first one epochs=")
         self._maker = maker = self._maker or LoopMaker(participant)
-        settings = {"batch": batch, "steps": steps, "epochs": epochs, "micro_batch": micro_batch}
-        settings |= {"pieces": pieces, "seed": seed, "shuffle": shuffle}
         if self._needs_whole_batches(settings):
             settings["pieces"] = 1
-        data, reader = maker.make(dataset, settings, options, drop_last=drop_last, batched=batched)
+        data, reader = maker.make(dataset, settings, options, grouping, **kinds)
         state = training.state
         training.script.discover([*self._joined, dataset], is_first=self._loop is None)
         training.check_schedulers()
@@ -164,7 +178,10 @@ class Job:
         that one steps, and another may then take its turn on the same batch. `closure` is passed to an
         optimiser that this worker runs on its own, such as L-BFGS.
         """
-        training = self._training
+        return self._step(loss, weight, Update(closure, optimizer))
+
+    def _step(self, loss: Any, weight: Any, update: Update) -> bool:
+        training, closure, optimizer = self._training, update.closure, update.only
         if optimizer is not None:
             if not any(optimizer is own for own in training.state.optimizer.inners):
                 raise InputError(
@@ -174,7 +191,6 @@ class Job:
                 raise InputError(
                     "optimisers take turns only in sync mode, with cluster.update: workers and no codec"
                 )
-        update = Update(closure, optimizer)
         if not (self._loop and self._loop.may_step(update)):
             raise _outside_loop("step")
         if closure and training.state.optimizer is training.served:

@@ -49,17 +49,21 @@ class BatchSplit:
         self._model, self._id, self._group, self._count = model, member_id, group, count
         self.extra_steps = 0
         """How many of the steps so far had no batch of their own, since optimisers took turns on one."""
+        self.parts: Callable[[int], list[range]] | None = None
+        """Where a step accumulates several of a loader's batches, this gives their positions in it."""
 
     def of(self, turn: Turn) -> list[Piece]:
         """Returns this worker's pieces in the turn, none of them empty. Only local mode has several."""
         return self._pieces(turn.view, turn.batch - self.extra_steps)
 
     def passes(self, view: View, piece: Piece, micro_batch: int | None) -> list[Piece]:
-        """Returns the passes in which this worker computes on a piece."""
-        if not self._model.pieces:
-            return piece.passes(micro_batch)
-        fixed = self._fixed_pieces(self._count(view, piece.batch))
-        return [piece._replace(positions=own) for own in fixed if own.start in piece.positions]
+        """Returns the passes in which this worker computes on a piece. None spans two accumulated batches."""
+        spans, own = self.parts(piece.batch) if self.parts else None, piece.positions
+        if self._model.pieces:
+            spans, micro_batch = spans or self._fixed_pieces(view, piece.batch), None
+        cuts = [range(max(span.start, own.start), min(span.stop, own.stop)) for span in spans or [own]]
+        passes = [each for cut in cuts if cut for each in piece._replace(positions=cut).passes(micro_batch)]
+        return passes if piece.counts else passes[:1]
 
     def after(self, turn: Turn) -> Iterator[Piece]:
         """Yields the pieces that are known to follow the turn, unless the view changes."""
@@ -70,9 +74,12 @@ class BatchSplit:
         while (batch := self._model.after(batch)) < self._model.step_limit and self._count(turn.view, batch):
             yield from self._pieces(turn.view, batch)
 
-    def _fixed_pieces(self, count: int) -> list[range]:
-        pieces = min(self._model.pieces, count)
-        return [range(count * number // pieces, count * (number + 1) // pieces) for number in range(pieces)]
+    def _fixed_pieces(self, view: View, batch: int) -> list[range]:
+        """With accumulation, a piece is made of whole batches."""
+        count = self._count(view, batch)
+        ends = [0, *(span.stop for span in self.parts(batch))] if self.parts else range(count + 1)
+        units, pieces = len(ends) - 1, min(self._model.pieces, len(ends) - 1)
+        return [range(ends[units * at // pieces], ends[units * (at + 1) // pieces]) for at in range(pieces)]
 
     def _pieces(self, view: View, first: int) -> list[Piece]:
         group = self._group(view)
@@ -81,7 +88,7 @@ class BatchSplit:
             return [piece for piece in pieces if piece.positions]
         count = self._count(view, first)
         if self._model.pieces:
-            fixed = self._fixed_pieces(count)
+            fixed = self._fixed_pieces(view, first)
             own = [fixed[number] for number in _part(group, self._id, len(fixed))]
             positions, stand_in = range(own[0].start, own[-1].stop) if own else range(0), fixed[0]
         else:  # Batch norm needs two samples.

@@ -47,7 +47,7 @@ def add_faults(folder, kill, interrupt):
                 time.sleep(0.05)
         return real_step(job, *args, **kwargs)
 
-    real_step, Job.step = Job.step, step
+    real_step, Job._step = Job._step, step
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from pscluster.common.errors import InputError
-from pscluster.worker.torch.checks.loss import kind_of
+from pscluster.worker.torch.checks.loss import LossKind, kind_of
 from pscluster.worker.torch.state.layout import norms
 from pscluster.worker.torch.state.training import Training
 
@@ -34,6 +34,8 @@ class BackwardWatch:
         self._depth = 0
         self._after_backward: tuple[list[int], Tensor] | None = None
         self._count: tuple[Tensor, Any] | None = None
+        self.kind = LossKind()
+        """That of the loss which `count` is about."""
         self._verdicts: list[tuple[list[int], Tensor]] = []
         self.is_sum = False
         self.clips: list[Callable[[], object]] = []
@@ -185,7 +187,7 @@ class BackwardWatch:
                 "pieces, to compare within each"
             )
         if kind.divisor is not None and self._count is None:
-            count = kind.divisor.to("cpu", non_blocking=True)
+            count, self.kind = kind.divisor.to("cpu", non_blocking=True), kind
             self._count = count, torch.cuda.current_stream().record_event() if kind.divisor.is_cuda else None
         self.is_sum = self.is_sum or bool(kind.sums)
         if self.before_backward:

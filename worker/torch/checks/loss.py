@@ -1,5 +1,6 @@
 """Reads from a loss's autograd graph what it is the mean over, so that a script need not say."""
 
+import ctypes
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -27,6 +28,9 @@ class LossKind(NamedTuple):
     """If it is a sum over the samples, the nodes that add them up. A penalty on the weights is not one."""
     is_contrastive: bool = False
     """Whether it is a cross-entropy whose classes are the pass's own samples."""
+    ignored: int = -100
+    class_weights: Tensor | None = None
+    """These two are a cross-entropy's options."""
 
 
 class _Term(NamedTuple):
@@ -50,7 +54,10 @@ def kind_of(loss: Any, *, scaled: bool) -> LossKind:
     for term in _terms(root):
         node = term.node
         if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN:
-            return LossKind(node._saved_total_weight, is_contrastive=_compares_samples(node))
+            ignored = ctypes.c_int64(node._saved_ignore_index).value  # PyTorch gives it without its sign.
+            return LossKind(
+                node._saved_total_weight, (), _compares_samples(node), ignored, node._saved_weight
+            )
         if _is_made_of(node, _OF_WEIGHTS):
             continue
         if _adds_up_samples(node):

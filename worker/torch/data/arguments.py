@@ -10,6 +10,7 @@ from pscluster.common.model.tensors import ENDLESS
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import MAX_BATCH, TrainSpec
 from pscluster.worker.script.participant import Participant
+from pscluster.worker.torch.data.grouping import Grouping
 from pscluster.worker.torch.data.loader import PassReader, ScriptLoader, subset_checksum
 from pscluster.worker.torch.data.loops import DataLoop, DatasetLoop, SamplerDraws, SamplerLoop
 from pscluster.worker.torch.data.samples import SeededSamples
@@ -74,7 +75,14 @@ class LoopMaker:
         self._first_batch: int | None = None
 
     def make(
-        self, data: Any, settings: dict[str, Any], options: dict[str, Any], *, drop_last: bool, batched: bool
+        self,
+        data: Any,
+        settings: dict[str, Any],
+        options: dict[str, Any],
+        grouping: Grouping,
+        *,
+        drop_last: bool,
+        batched: bool,
     ) -> tuple[DataLoop, PassReader]:
         """`settings` are keys of the job's `train` section, and `options` are a DataLoader's."""
         for name in options.keys() & _REFUSED.keys():
@@ -104,9 +112,9 @@ class LoopMaker:
             train = self._with_own_order(train, settings, "stream" if streams else "DataLoader")
         loop: DataLoop
         if streams:
-            loop = StreamLoop(data, train, options, drop_last=drop_last, batched=batched)
+            loop = StreamLoop(data, train, options, grouping, drop_last=drop_last, batched=batched)
         elif loader is not None:
-            loop = SamplerLoop(loader, train, self.draws, repeats=repeats)
+            loop = SamplerLoop(loader, train, self.draws, grouping, repeats=repeats)
         elif not len(data):
             raise InputError("the dataset is empty")
         else:

@@ -51,6 +51,10 @@ class PassReader:
     def read(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[Pass]:
         raise NotImplementedError
 
+    def read_again(self, piece: Piece) -> Any:
+        """Returns any of the present step's samples as a batch, without moving on."""
+        raise NotImplementedError
+
     def marks(self) -> Marks:
         """Returns checksums of some samples, which all workers must have alike."""
         return ()
@@ -71,7 +75,7 @@ class PassReader:
                 self._has_row_per_sample = True
             elif count < samples and self._has_row_per_sample:
                 samples = count
-        return Pass(part, part.positions.stop == piece.positions.stop, batch, samples)
+        return Pass(part, part.positions.stop == piece.positions.stop or not piece.counts, batch, samples)
 
 
 def subset_checksum(dataset: Any) -> str:
@@ -145,6 +149,12 @@ class ScriptLoader(PassReader):
             self._asked -= 1
             yield self._pass(part, piece, batch, samples)
 
+    def read_again(self, piece: Piece) -> Any:
+        return self._samples[self._key(piece)][0]
+
+    def _key(self, piece: Piece) -> PassKey:
+        return PassKey(self._position(piece), self._participant.indices(piece).tolist())
+
     def _restart(self) -> None:
         self._asked, self._batches = 0, iter(())
         if self._watch and self._watch.changed:
@@ -167,7 +177,7 @@ class ScriptLoader(PassReader):
         if piece is None:
             raise StopIteration
         self._asked += 1
-        return PassKey(self._position(piece), self._participant.indices(piece).tolist())
+        return self._key(piece)
 
     def _peek(self, index: int) -> Piece | None:
         self._planned.extend(itertools.islice(self._later, max(0, index + 1 - len(self._planned))))

@@ -15,6 +15,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import ENDLESS
 from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.torch.data.generators import set_aside, shared_generators
+from pscluster.worker.torch.data.grouping import Grouping, accumulated, spans
 from pscluster.worker.torch.state.plain import from_plain, to_plain
 from pscluster.worker.training.sample_order import BatchOrder, Epochs
 
@@ -26,6 +27,7 @@ class DataLoop:
     """The dataset's length, if it has one."""
     subset = ""
     """A checksum of the indices that the dataset picks from another, if it does."""
+    grouping = Grouping()
 
     def __init__(self, train: TrainSpec, length: int, per_epoch: int) -> None:
         self.train, self.length, self.per_epoch = train, length, per_epoch
@@ -46,6 +48,10 @@ class DataLoop:
 
     def indices(self, batch: int) -> NDArray[np.int64]:
         raise NotImplementedError
+
+    def parts(self, batch: int) -> list[range]:
+        """Returns the positions of each of the loader's batches that the step accumulates."""
+        return [range(self.count(batch))]
 
     def checksum(self, batch: int) -> list[Any]:
         """Returns sums by which workers notice that they have different samples."""
@@ -136,7 +142,13 @@ class SamplerLoop(DataLoop):
     """A sampler without a length is asked for so many batches at once."""
 
     def __init__(
-        self, loader: DataLoader[Any], train: TrainSpec, draws: SamplerDraws, *, repeats: bool
+        self,
+        loader: DataLoader[Any],
+        train: TrainSpec,
+        draws: SamplerDraws,
+        grouping: Grouping,
+        *,
+        repeats: bool,
     ) -> None:
         """If it `repeats`, it begins further passes until it has `train.steps` batches."""
         sampler: Any = loader.batch_sampler
@@ -147,23 +159,27 @@ class SamplerLoop(DataLoop):
                 raise InputError("train.batch cannot overrule a DataLoader's own batch_sampler; remove it")
             sampler = BatchSampler(sampler.sampler, train.batch, sampler.drop_last)
         inner = sampler.sampler if type(sampler) is BatchSampler else sampler
-        per_epoch = len(sampler) if isinstance(inner, Sized) else ENDLESS
+        per_epoch = ENDLESS
+        if isinstance(inner, Sized):
+            per_epoch = -(-min(len(sampler), grouping.most_batches or ENDLESS) // grouping.accumulate)
         self._passes = ENDLESS if repeats else 1 if train.epochs is None else train.epochs
         length = min(per_epoch * self._passes, ENDLESS if train.steps is None else train.steps)
-        super().__init__(train, length, max(per_epoch, 1))
+        super().__init__(accumulated(train, grouping), length, max(per_epoch, 1))
         self.samples = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
         self._loader, self._sampler, self._draws = loader, sampler, draws
-        self._drawn: list[NDArray[np.int64]] = []
+        self.grouping, self._epoch = grouping, 0
+        self._drawn: list[list[NDArray[np.int64]]] = []
+        """For each step, the indices of its batches."""
         self._open: Iterator[Any] | None = None
 
     def count(self, batch: int) -> int:
-        number = batch - self.first
-        while len(self._drawn) <= number < self.length and (self._open or self._passes):
-            self._draw()
-        return len(self._drawn[number]) if number < min(self.length, len(self._drawn)) else 0
+        return sum(map(len, self._batches_of(batch)))
 
     def indices(self, batch: int) -> NDArray[np.int64]:
-        return self._drawn[batch - self.first]
+        return np.concatenate(self._batches_of(batch))
+
+    def parts(self, batch: int) -> list[range]:
+        return spans(map(len, self._batches_of(batch)))
 
     def checksum(self, batch: int) -> list[Any]:
         return [[zlib.crc32(self.indices(batch).tobytes()), 0]]
@@ -176,15 +192,30 @@ class SamplerLoop(DataLoop):
         while len(self._drawn) < consumed and (self._open or self._passes):
             self._draw()
 
+    def position(self, batch: int, tensors: dict[str, Tensor]) -> Any:
+        return {"skip": self.grouping.skip}
+
+    def seek(self, batch: int | None, position: Any, tensors: dict[str, Tensor]) -> None:
+        self.grouping.skip = position["skip"] if position else 0
+
+    def _batches_of(self, batch: int) -> list[NDArray[np.int64]]:
+        number = batch - self.first + self.grouping.skip
+        while len(self._drawn) <= number < self.length and (self._open or self._passes):
+            self._draw()
+        return self._drawn[number] if number < min(self.length, len(self._drawn)) else []
+
     def _one_pass(self) -> Iterator[Any]:
+        self.grouping.on_epoch(self._epoch)
+        self._epoch += 1
         torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)  # As a DataLoader does.
-        yield from filter(len, self._sampler)
+        yield from itertools.islice(filter(len, self._sampler), self.grouping.most_batches)
 
     def _draw(self) -> None:
-        fresh, count = self._open is None, self.BLOCK if self.per_epoch == ENDLESS else None
+        size = self.grouping.accumulate
+        fresh, count = self._open is None, self.BLOCK * size if self.per_epoch == ENDLESS else None
         if self._open is None:
             self._open, self._passes = self._one_pass(), self._passes - 1
         taken = self._draws.take(self._open, count)
-        self._drawn += taken
+        self._drawn += (taken[at : at + size] for at in range(0, len(taken), size))
         if count is None or len(taken) < count:
             self._open, self._passes = None, 0 if fresh and not taken else self._passes

@@ -19,6 +19,7 @@ from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.checks.agreement import are_close
 from pscluster.worker.torch.data.checksums import sample_sums
 from pscluster.worker.torch.data.generators import set_aside, shared_generators
+from pscluster.worker.torch.data.grouping import Grouping, accumulated, spans
 from pscluster.worker.torch.data.loader import Pass, PassReader
 from pscluster.worker.torch.data.loops import DataLoop
 from pscluster.worker.torch.data.samples import usable
@@ -48,14 +49,24 @@ class StreamLoop(DataLoop):
     """
 
     def __init__(
-        self, stream: Any, train: TrainSpec, options: dict[str, Any], *, drop_last: bool, batched: bool
+        self,
+        stream: Any,
+        train: TrainSpec,
+        options: dict[str, Any],
+        grouping: Grouping,
+        *,
+        drop_last: bool,
+        batched: bool,
     ) -> None:
         """A `batched` stream gives whole batches, whose rows are the samples."""
         if (train.epochs or 1) > 1:
             raise InputError("a stream has no epochs; call job.batches once for each pass over it")
-        super().__init__(train, ENDLESS if train.steps is None else train.steps, ENDLESS)
+        super().__init__(
+            accumulated(train, grouping), ENDLESS if train.steps is None else train.steps, ENDLESS
+        )
         self._stream, self._drop_last, self._sources = stream, drop_last, shared_generators(on_gpu=True)
-        self._is_batched = batched
+        self.grouping, self._is_batched, self._size = grouping, batched, train.batch
+        self._parts: list[range] = []
         self._options = {key: own for key, own in options.items() if key not in ("collate_fn", "pin_memory")}
         self._has_state = has_state(stream) and not options.get("num_workers")
         self._batches: Iterator[list[Any]] | None = None
@@ -64,7 +75,7 @@ class StreamLoop(DataLoop):
         self._state_before: Any = None
 
     def count(self, batch: int) -> int:
-        number = batch - self.first
+        number = self._number_of(batch)
         if number >= self.length:
             return 0
         if number < self._number:
@@ -76,6 +87,9 @@ class StreamLoop(DataLoop):
         while self._number < number and (self.present or self._number < 0):
             self._read(self._stream)
         return len(self.present) if self._number == number else 0
+
+    def parts(self, batch: int) -> list[range]:
+        return self._parts if self.count(batch) else []
 
     def checksum(self, batch: int) -> list[Any]:
         return [
@@ -91,16 +105,20 @@ class StreamLoop(DataLoop):
     def pass_over(self, consumed: int) -> None:
         """The next loop's order may depend on this one, unless loader processes have read from copies."""
         if consumed and not (self._has_state or self._options.get("num_workers")):
-            self.count(self.first + consumed - 1)
+            self.count(self.first + consumed - 1 - self.grouping.skip)
 
     def position(self, batch: int, tensors: dict[str, Tensor]) -> Any:
-        is_open = self._number == batch - self.first and bool(self.present)
+        is_open = self._number == self._number_of(batch) and bool(self.present)
         state = self._state_before if is_open else self._stream.state_dict() if self._has_state else None
         try:
             state = to_plain(state, "pscluster.stream", tensors)
         except InputError:
             state = None
-        return {"state": state, "checksum": self.checksum(batch) if is_open else None}
+        return {
+            "state": state,
+            "checksum": self.checksum(batch) if is_open else None,
+            "skip": self.grouping.skip,
+        }
 
     def seek(self, batch: int | None, position: Any, tensors: dict[str, Tensor]) -> None:
         # A stream of Hugging Face's begins at a loaded state in every later pass too, so a copy gets it.
@@ -109,7 +127,8 @@ class StreamLoop(DataLoop):
             if position and position["state"] is not None and self._has_state and not is_reused:
                 self._stream.load_state_dict(from_plain(position["state"], tensors))
             return
-        number = batch - self.first
+        self.grouping.skip = position.get("skip", 0) if position else 0
+        number = self._number_of(batch)
         if position is None or position["checksum"] is None or 0 <= self._number <= number:
             return
         if position["state"] is not None and self._has_state and number:
@@ -131,17 +150,21 @@ class StreamLoop(DataLoop):
     def close(self) -> None:
         self._batches = None
 
+    def _number_of(self, batch: int) -> int:
+        return batch - self.first + self.grouping.skip
+
     def _read(self, stream: Any) -> None:
         self._number += 1
         with set_aside(self._sources, derive(derive(self.train.seed, 4), self.first + self._number)):
             self._batches = self._batches or self._open(stream)
             self._state_before = copy.deepcopy(stream.state_dict()) if self._has_state else None
-            self.present = next(self._batches, [])
-        if self._drop_last and len(self.present) < self.train.batch:
-            self.present = []
+            size, most = self.grouping.accumulate, self.grouping.most_batches or ENDLESS
+            batches = list(itertools.islice(self._batches, max(0, min(size, most - self._number * size))))
+        batches = [own for own in batches if len(own) >= self._size or not self._drop_last]
+        self.present, self._parts = [sample for own in batches for sample in own], spans(map(len, batches))
 
     def _open(self, stream: Any) -> Iterator[list[Any]]:
-        size = self.train.batch
+        size = self._size
         if self._is_batched:
             return filter(None, map(_samples_of, stream))
         if self._options.get("num_workers"):  # The order is then the one that those processes give.
@@ -169,8 +192,13 @@ class StreamReader(PassReader):
         for piece in pieces:
             self._loop.count(piece.batch)
             for part in self._passes(turn, piece):
-                samples = self._loop.present[part.positions.start : part.positions.stop]
-                with set_aside(self._sources, derive(derive(self._loop.train.seed, 2), self._position(part))):
-                    batch = self._collate(samples)
+                samples, batch = self._samples_of(part), self.read_again(part)
                 batch = torch.utils.data._utils.pin_memory.pin_memory(batch) if self._pins else batch
                 yield self._pass(part, piece, batch, usable(samples, len(samples)))
+
+    def read_again(self, piece: Piece) -> Any:
+        with set_aside(self._sources, derive(derive(self._loop.train.seed, 2), self._position(piece))):
+            return self._collate(self._samples_of(piece))
+
+    def _samples_of(self, piece: Piece) -> list[Any]:
+        return self._loop.present[piece.positions.start : piece.positions.stop]

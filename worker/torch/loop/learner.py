@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,10 @@ from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.checks.agreement import Agreement
 from pscluster.worker.torch.checks.backward import BackwardWatch
+from pscluster.worker.torch.checks.targets import TargetCounter
 from pscluster.worker.torch.data.loader import Pass, PassReader
+from pscluster.worker.torch.data.loops import DataLoop
+from pscluster.worker.torch.state.figures import LOSS, LOSS_WEIGHT
 from pscluster.worker.torch.state.layout import ModelLayout
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
@@ -35,6 +38,23 @@ if TYPE_CHECKING:
     from pscluster.worker.torch.tables import ModelTables
 
 
+class PassPlace(NamedTuple):
+    """Says where the open pass lies in its step."""
+
+    piece: Piece
+    parts: list[range]
+    """The positions of each of the loader's batches that the step accumulates."""
+    part: int
+    """Which of those the pass is in."""
+    is_first: bool
+    is_last: bool
+    """These two are about this worker's passes."""
+
+    @property
+    def batch(self) -> range:
+        return self.parts[self.part]
+
+
 class TorchLearner(Learner):
     """Owns the gradient and the losses of the present step. `ScriptLoop` reports each pass to it."""
 
@@ -43,9 +63,11 @@ class TorchLearner(Learner):
 
     site: UpdateSite
     """Where the present turn's update runs. There is none before the first turn."""
+    data: DataLoop
     reader: PassReader
-    """`read_from` sets this for each of the script's loops."""
+    """`read_from` sets these two for each of the script's loops."""
     _pass: Pass
+    place: PassPlace
 
     def __init__(
         self,
@@ -72,7 +94,8 @@ class TorchLearner(Learner):
         self._samples = self._passes_done = 0
         self._losses: list[tuple[Any, float]] = []
         self._pass_weight, self._is_weighed = 0.0, False
-        self._update, self._has_sums = Update(), False
+        self._share: float | None = None
+        self._update, self._has_sums, self._targets = Update(), False, TargetCounter()
 
     def make_shard(self, member_id: str, model: Model, plan: Plan) -> TorchShard:
         """The session calls this if the worker comes to train alone."""
@@ -80,8 +103,8 @@ class TorchLearner(Learner):
         self._shard = kind(member_id, model, plan, self._training, bool(self._participant.spec))
         return self._shard
 
-    def read_from(self, reader: PassReader) -> None:
-        self.reader = reader
+    def read_from(self, data: DataLoop, reader: PassReader) -> None:
+        self.data, self.reader = data, reader
 
     # What the step loop calls.
 
@@ -154,14 +177,18 @@ class TorchLearner(Learner):
             torch.manual_seed(key := derive(key, own.piece.positions.start))
             np.random.seed(key >> 32)
         self._participant.pass_samples = 0 if model.pieces else samples
-        whole = self._participant.order.count(own.piece.batch)
-        self.watch.open_pass(is_partial=self._is_partial(turn), parts=whole / samples)
+        parts = self.data.parts(own.piece.batch)
+        part = next(number for number, span in enumerate(parts) if own.piece.positions.start in span)
+        self.place = PassPlace(own.piece, parts, part, not self._passes_done, own.is_last)
+        self.watch.open_pass(is_partial=self._is_partial(turn), parts=len(parts[part]) / samples)
         self.open_pass(turn)
         return own.batch
 
     def open_pass(self, turn: Turn) -> None:
         """Also comes when a further optimiser takes its turn on the pass that the last step has had."""
         self._pass_weight, self._is_weighed = float(self._pass.samples * self._pass.piece.counts), False
+        self._share = None
+        self._training.gradients.gain = len(self.place.parts) * self.data.grouping.scale
         if not self._passes_done and (self.site.can_take_back or self._participant.model.pieces):
             self._training.buffers.keep()
         if self._sends_after_pass:
@@ -177,11 +204,17 @@ class TorchLearner(Learner):
         """Whether the open pass is its step's first and last."""
         return self._pass.is_last and not self._passes_done
 
+    @property
+    def loss_factor(self) -> float:
+        """The step's loss is the weighted mean of each pass's loss times this. It is known after backward."""
+        parts = len(self.place.batch) / len(self._pass.piece.positions) if self.watch.is_sum else 1
+        return parts * self._training.gradients.gain
+
     def weigh(self, weight: float) -> None:
         weight *= self._pass.piece.counts
         if self._sends_after_pass:
             self.site.weigh(weight)
-        self._pass_weight, self._is_weighed = weight, True
+        self._pass_weight, self._is_weighed, self._training.gradients.gain = weight, True, 1.0
 
     def end_pass(self, turn: Turn, loss: Any, weight: float | None, update: Update) -> bool:
         """Returns whether this pass was the step's last. An InputError leaves the pass open."""
@@ -194,14 +227,16 @@ class TorchLearner(Learner):
         if not training.on_workers and self._participant.spec and (edited := training.frozen.edited()):
             raise undone_edit(next(iter(edited)))
         watch.end_pass()
-        self._pass_weight, self._update = weight, update._replace(clips=watch.clips)
+        self._pass_weight, self._update = weight, update._replace(clips=[*watch.clips, *update.clips])
         self._samples += len(own.piece.positions) * own.piece.counts
         self._passes_done += 1
         training.state.note_modes()
-        if weight > LEAST_WEIGHT and loss is not None:
+        if has_loss := weight > LEAST_WEIGHT and loss is not None:
             loss = loss.detach() if isinstance(loss, Tensor) else float(loss)
-            whole = self._participant.order.count(own.piece.batch)
-            self._losses.append((loss * (whole / len(own.piece.positions)) if watch.is_sum else loss, weight))
+            self._losses.append((loss if (factor := self.loss_factor) == 1 else loss * factor, weight))
+        if self._participant.has_framework:
+            last, part = self._losses[-1] if has_loss else (0.0, 0.0)
+            training.figures.add({LOSS: last * part, LOSS_WEIGHT: part})
         if self._tables:
             self._tables.end_pass(weight)
         if self._participant.model.pieces > 1:
@@ -233,10 +268,29 @@ class TorchLearner(Learner):
                 self.site.weigh(self._pass_weight)
 
     def _weight_of_loss(self) -> float:
+        return self.share_of_loss() if len(self.place.parts) > 1 else self._count_of_loss()
+
+    def _count_of_loss(self) -> float:
         """Without a word from the script, the loss is the mean over its targets, or else over the samples."""
         piece = self._pass.piece
         count = len(piece.positions) if self.watch.is_sum else self.watch.count()
         return float(self._pass.samples if count is None else count) * piece.counts
+
+    def share_of_loss(self) -> float:
+        """Returns how much the pass's loss counts in that of its batch. It is known after backward."""
+        piece, batch = self._pass.piece, self.place.batch
+        if piece.positions == batch or not piece.counts:
+            return float(piece.counts)
+        by_samples = len(piece.positions) / len(batch)
+        if (count := self._count_of_loss()) == self._pass.samples or self.watch.is_sum:
+            return by_samples
+        if self._share is None:
+            pieces = piece, piece._replace(positions=batch)
+            share = self._targets.share(
+                count, self.watch.kind, lambda whole: self.reader.read_again(pieces[whole])
+            )
+            self._share = by_samples if share is None else share
+        return self._share
 
     def _settle_weight(self, given: float | None) -> float:
         """Returns the pass's weight.
@@ -250,14 +304,21 @@ class TorchLearner(Learner):
                 "the loss is a sum, so it needs no weight; remove weight=, or divide the loss by it"
             )
         if given is not None or self._is_weighed:
-            weight = self._pass_weight if given is None else given * piece.counts
+            weight, gradients.gain = self._pass_weight if given is None else given * piece.counts, 1.0
         else:
             weight = self._weight_of_loss()
+            if weight and len(self.place.parts) > 1 and watch.count() == 0:  # The batch adds zeros.
+                watch.forget_pass()
+                gradients.zero()
         if weight:
             self._check_backward()
         elif self._has_sums and not watch.is_sum:  # It adds nothing to the sum, but is a part of the batch.
             gradients.clear()
-            return float(len(piece.positions) * piece.counts)
+            return (
+                len(piece.positions)
+                * piece.counts
+                / (len(self.place.batch) if len(self.place.parts) > 1 else 1)
+            )
         elif piece.counts and given is None and not self._is_weighed and watch.count() == 0:
             watch.forget_pass()  # All targets are ignored. One process would step all the same, on zeros.
             gradients.zero()

@@ -77,6 +77,7 @@ class LocalTorchLearner(TorchLearner):
         self._stepped.update(grads)
         self._state.step_optimizer(bool(grads), self._state.clip_norm, self._update)
         self._gradients.reset()
+        self._gradients.gain = 1.0  # It is not for the period's change.
         self._passes_done = 0
 
     def send(self, turn: Turn) -> Contribution:

@@ -103,6 +103,7 @@ class Progress:
         length = self._participant.limit(data.length, data.per_epoch, first, self._first_epoch)
         data.begin(first, self._first_epoch, length)
         self._participant.order = self._data = data
+        self._participant.split.parts = data.parts if data.grouping.accumulate > 1 else None
         self._end, self._figures, self.left, self._ended_elsewhere = first, [], "", False
 
     def has_batch(self) -> bool:

@@ -100,7 +100,7 @@ class ScriptLoop:
         self._keeper.forget()
         self._advance()
         self.progress.begin(data)
-        learner.read_from(reader)
+        learner.read_from(data, reader)
         try:
             with learner.watch.installed():
                 while self._reach(data):
@@ -110,6 +110,7 @@ class ScriptLoop:
                     learner.catch_up(loop.steps_done)
                     self._step_ended = self._is_void = False
                     self._turns_taken = 0
+                    training.figures.begin_step()
                     while not self._step_ended:
                         batch, self.in_pass = learner.next_pass(loop.advance()), True
                         self.passes_begun += 1

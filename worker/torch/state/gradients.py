@@ -23,6 +23,8 @@ class Gradients:
         self._narrow = [i for i in layout.optimized if layout.specs[i].dtype != "F32"]
         self._held: dict[int, Tensor] = {}
         self.held_weight = 0.0
+        self.gain = 1.0
+        """What the mean is multiplied by, in a step that adds up several of a loader's batches."""
 
     def clear(self) -> None:
         for param in itertools.chain(self._params, self._others):
@@ -52,7 +54,7 @@ class Gradients:
 
     def complete(self, indices: Sequence[int], weight: float, factor: float = 1.0) -> dict[int, Tensor]:
         """Leaves the mean over all passes, times `factor`, in `.grad`. Returns those that have one."""
-        found = self._present(indices)
+        found, factor = self._present(indices), factor * self.gain
         if self.held_weight:
             self._scale(list(found.values()), weight)
             self._add_held(found)

@@ -3,6 +3,7 @@
 The order is: frozen parameters, trained parameters, float buffers, exact tensors, the loop's state.
 So the frozen ones have chunks to themselves, and what is known only at `step()` is in the last chunks.
 Where workers run the optimiser, a tensor of notes follows, which `update/mean.py` explains.
+It ends with the step's figures.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import LOOP_STATE, Floats, TensorSpec
+from pscluster.worker.torch.state import figures
 from pscluster.worker.torch.state.files import DTYPES, FLOATS, real
 from pscluster.worker.torch.state.tensors import ModelTensor
 
@@ -88,7 +90,8 @@ class ModelLayout:
         self.exact = range(self.buffers.stop, len(ranks))
         self.params: list[Tensor] = self.live(range(self.buffers.start))
         loop_state = TensorSpec(LOOP_STATE, (state_bytes,), "bytes", dtype="U8", hidden=True)
-        notes = TensorSpec(NOTES, (len(self.params) + self.exact.start + 1,), "buffer", hidden=True)
+        note_count = len(self.params) + self.exact.start + 1
+        notes = TensorSpec(NOTES, (note_count + figures.ROOM,), "buffer", hidden=True)
         self.specs = (*(spec for spec, _ in self._entries), loop_state, *([notes] if on_workers else ()))
         self.flat = Layout(self.specs)
         self.optimized = [index for index, spec in enumerate(self.specs) if spec.kind == "param"]
@@ -105,7 +108,8 @@ class ModelLayout:
         offsets, end = self.flat.offsets, self.flat.offsets[self.exact.stop]
         self.exact_span = slice(offsets[self.exact.start], end)
         self.state_span = slice(end, end + state_bytes)
-        self.notes_span = slice(offsets[-1], offsets[-1] + notes.size)
+        self.notes_span = slice(offsets[-1], offsets[-1] + note_count)
+        self.figures_span = slice(self.notes_span.stop, offsets[-1] + notes.size)
         staging = torch.zeros(end - offsets[self.exact.start], dtype=torch.uint8)
         staging = staging.pin_memory() if self.device.type == "cuda" else staging
         self.staged = staging.numpy()

@@ -94,6 +94,8 @@ class LoopState:
         self.steps = 0
         """The step that the schedulers are at."""
         self.tables = tables
+        self.waits_for_update = self.was_skipped = False
+        """Whether a step that the scaler skips holds the schedulers back, and whether the last one has."""
         self.clip_norm = None if clip_norm is None else float(clip_norm)
 
     def begin(self) -> str:
@@ -246,7 +248,9 @@ class LoopState:
 
     def advance(self, update: Update) -> None:
         """Steps the schedulers of the optimisers whose turn it was."""
-        for scheduler in self.schedulers:
+        self.was_skipped = self.waits_for_update and not self.optimizer.has_stepped
+        self.optimizer.has_stepped = False
+        for scheduler in () if self.was_skipped else self.schedulers:
             if update.only in (None, scheduler.optimizer):
                 scheduler.step()
         self.steps += 1

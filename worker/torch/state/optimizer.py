@@ -56,6 +56,8 @@ class Optimizer:
         self._sizes = [len(group["params"]) for group in self.groups]
         self._first_state: dict[Tensor, Any] = {}
         self._stepping = False
+        self.has_stepped = False
+        """It becomes true when an optimiser's `step` is called, which a scaler skips after an overflow."""
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -137,6 +139,7 @@ def _refuse_step(inner: optim.Optimizer, *_: object) -> None:
             "optimizer.step() would change only this worker's copy; "
             "job.step() takes its place, and that of scheduler.step(), scaler.step() and zero_grad()"
         )
+    wrapper.has_stepped = True
 
 
 def updates_of(state: Mapping[str, Any]) -> int:

@@ -29,6 +29,13 @@ def copy_of(values: Mapping[str, Any]) -> Mapping[str, Any]:
     return copy.deepcopy(values, {id(own): own for own in large})
 
 
+class Settled:
+    """A base for state that its owner keeps at the job's version by itself, as a framework's adapter does.
+
+    No step looks at it or copies it, so it may be large.
+    """
+
+
 class _Kept:
     """One object with a `state_dict`. The tensors that it shares with the model are the model's affair."""
 
@@ -160,16 +167,16 @@ class ScriptState:
         ]
 
     def without_tensors(self) -> list[str]:
-        return [name for name, own in self._kept.items() if not own.values]
+        return [name for name, own in self._watched() if not own.values]
 
     def at_most(self, values: int) -> list[str]:
-        return [name for name, own in self._kept.items() if own.values <= values]
+        return [name for name, own in self._watched() if own.values <= values]
 
     def is_given(self, name: str) -> bool:
         return name in self._kept and self._kept[name].given
 
     def fingerprints(self) -> dict[str, object]:
-        return {name: own.fingerprint() for name, own in self._kept.items()}
+        return {name: own.fingerprint() for name, own in self._watched()}
 
     def digests(self, name: str) -> list[int]:
         return digests(self._kept[name].export()[1].values())
@@ -179,6 +186,9 @@ class ScriptState:
         values = copy_of(values)
         self.values.clear()
         self.values.update(values)
+
+    def _watched(self) -> list[tuple[str, _Kept]]:
+        return [(name, own) for name, own in self._kept.items() if not isinstance(own.thing, Settled)]
 
     def _addresses(self) -> set[int]:
         return {own.data_ptr() for own in self._model.state_dict().values() if type(own) is Tensor}

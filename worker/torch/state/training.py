@@ -13,6 +13,7 @@ from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.validate import suggest
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.state.buffers import Buffers
+from pscluster.worker.torch.state.figures import StepFigures
 from pscluster.worker.torch.state.frozen import FrozenTensors
 from pscluster.worker.torch.state.gradients import Gradients
 from pscluster.worker.torch.state.layout import ModelLayout
@@ -24,11 +25,11 @@ from pscluster.worker.torch.state.tensors import check_owned, for_servers, for_w
 log = logging.getLogger(__name__)
 
 
-def _updates_on_workers(participant: Participant, servable: bool, has_tables: bool) -> bool:
+def updates_on_workers(participant: Participant, servable: bool, has_tables: bool) -> bool:
     """Only there is every script right: one that edits its weights, or that changes its optimiser later.
 
     So `auto` takes the workers wherever it can. The exception is a single worker with servers, whose death
-    would otherwise cost all steps since the last checkpoint.
+    would otherwise cost all steps since the last checkpoint. A framework's hooks always need the workers.
     """
     sync, wanted = participant.sync, participant.spec.cluster.update if participant.spec else "auto"
     obstacles = {
@@ -41,7 +42,8 @@ def _updates_on_workers(participant: Participant, servable: bool, has_tables: bo
         raise InputError(f"cluster.update: workers does not go with {obstacle}; remove one of the two")
     if wanted != "auto" or obstacle:
         return wanted == "workers"
-    return not (servable and participant.has_peers and participant.welcome.workers == 1)
+    is_single = participant.has_peers and participant.welcome.workers == 1
+    return participant.has_framework or not (servable and is_single)
 
 
 class Training:
@@ -60,7 +62,7 @@ class Training:
     def __init__(self, participant: Participant, model: nn.Module, tables: TableSettings | None) -> None:
         self._participant, self.model, self._tables = participant, model, tables
         self.tensors = model_tensors(model)
-        self.script = ScriptState(model)
+        self.script, self.figures = ScriptState(model), StepFigures()
         self.state: LoopState
         self.served: ServedOptimizer | None = None
         """The optimiser as the servers would run it, if they could."""
@@ -88,7 +90,7 @@ class Training:
         except InputError as error:
             self.served, refusal = None, error
         if not self._is_declared:
-            self.on_workers = _updates_on_workers(participant, refusal is None, bool(self._tables))
+            self.on_workers = updates_on_workers(participant, refusal is None, bool(self._tables))
         if MODES[participant.sync.mode].has_periods:
             if any(param.requires_grad and param.dtype != torch.float32 for param in optimizer.params()):
                 raise InputError(

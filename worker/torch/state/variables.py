@@ -1,10 +1,11 @@
 """The script's variables, and the running numbers among them: a step counter, say, or a best score."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +19,12 @@ _OWN_CODE = tuple({str(Path(pscluster.__file__).parent / "worker"), str(Path(__f
 _LOCALS_ARE_COPIES = sys.version_info < (3, 13)
 _SELF = "self."
 _MISSING = object()
+
+
+def pass_over_package(module: ModuleType) -> None:
+    """From now on, this package's functions are not taken for the script's."""
+    global _OWN_CODE
+    _OWN_CODE = tuple({*_OWN_CODE, *(f"{folder}{os.sep}" for folder in module.__path__)})
 
 
 def script_frames() -> Iterator[FrameType]:

@@ -47,7 +47,7 @@ class MeanPusher(Pusher):
     ) -> None:
         receiver.use(training.layout)
         super().__init__(session, training, receiver, agreement, overlap=overlap)
-        self._update = Update()
+        self._update, self._figures = Update(), training.figures
         self._settled: Tensor | None = None
         """The parameters' norms as the last update left them, if there was one since the state was loaded."""
         self._measured: list[Tensor] = []
@@ -98,8 +98,10 @@ class MeanPusher(Pusher):
         notes, flat[layout.notes_span][-1] = flat[layout.notes_span][:-1], self._settled is not None
         notes[:count], notes[count:-count], notes[-count:] = 1, changed != 0, edits
         notes[push.absent] = 0
+        weight, chief = self._settle_terms(push).weight, push.turn.view.workers[0].member
+        self._figures.write(flat[layout.figures_span], weight, is_chief=chief.id == self._session.me.id)
         self._buffers.restore()
-        counted = not keep_old and self._settle_terms(push).weight > LEAST_WEIGHT
+        counted = not keep_old and weight > LEAST_WEIGHT
         self._sent = _Sent(push.turn, self._update, self._brief, counted, edits, now)
 
     def _apply(self, turn: Turn, sent: _Sent) -> None:
@@ -111,6 +113,7 @@ class MeanPusher(Pusher):
             self._check_edits(sent, notes[-count:] / knowing)
         if sent.compares_buffers and not skipped:
             self._buffers.check_agree(sent.turn.gradient, mean, floats=True)
+        self._figures.read(mean[layout.figures_span])
         present = np.flatnonzero(notes[:-count]).tolist()
         grads = {index: self._room_for_gradient(index) for index in present if index < count}
         changed = [index for index in present if index >= count]

@@ -3,6 +3,7 @@
 Otherwise each of them spends over three seconds on that. `script_job` puts this folder on PYTHONPATH.
 """
 
+import importlib
 import os
 import sys
 
@@ -13,3 +14,6 @@ if sys.orig_argv[-1] == "pscluster.deploy.supervise.agent":
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     with never_collected():
         import torch._dynamo  # noqa: F401  # Every optimiser loads it.
+
+        for name in os.environ.get("PSCLUSTER_TEST_PRELOAD", "").split():
+            importlib.import_module(name)

@@ -1,0 +1,35 @@
+"""How a framework's adapter wants a DataLoader's batches made into steps."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from pscluster.common.spec.job import TrainSpec
+
+
+@dataclass
+class Grouping:
+    """A step has `accumulate` of the loader's batches, and the last step of an epoch may have fewer.
+
+    Its gradient is the sum of those batches' gradients, times `scale`. That is what one process gets from as
+    many calls of `backward`. But if the passes are given a weight, it is their weighted mean as ever.
+    """
+
+    accumulate: int = 1
+    scale: float = 1.0
+    most_batches: int | None = None
+    """An epoch ends after so many of the loader's batches."""
+    skip: int = 0
+    """So many steps at the start are left out. A worker that joins takes the job's number."""
+    on_epoch: Callable[[int], object] = lambda _: None
+    """It is called with the number of each pass over the loader, before that pass's order is drawn."""
+
+
+def accumulated(train: TrainSpec, grouping: Grouping) -> TrainSpec:
+    """Returns the settings with the size of a whole step as their `batch`."""
+    return train.model_copy(update={"batch": train.batch * grouping.accumulate})
+
+
+def spans(sizes: Iterable[int]) -> list[range]:
+    """Returns the positions that batches of these sizes have when they are laid end to end."""
+    return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

@@ -1,0 +1,244 @@
+"""What the adapters of all frameworks share: their way into the job, and their view of its steps."""
+
+import json
+import numbers
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from pscluster.common.errors import InputError
+from pscluster.common.protocol.messages import Evaluate
+from pscluster.common.protocol.modes import MODES
+from pscluster.worker.runtime.session import Session
+from pscluster.worker.script.participant import RESERVED_NAMES, participant
+from pscluster.worker.torch.data.grouping import Grouping
+from pscluster.worker.torch.job import Job
+from pscluster.worker.torch.join import join
+from pscluster.worker.torch.loop.batches import ScriptBatches
+from pscluster.worker.torch.loop.learner import PassPlace
+from pscluster.worker.torch.loop.script_loop import ScriptLoop
+from pscluster.worker.torch.state.figures import LOSS, LOSS_WEIGHT
+from pscluster.worker.torch.state.optimizer import Update
+from pscluster.worker.torch.state.training import updates_on_workers
+from pscluster.worker.torch.state.variables import pass_over_package
+
+POLL_SECONDS = 0.25
+"""So often, a worker that evaluates asks whether another has finished."""
+
+
+class Overtaken(BaseException):
+    """Ends an evaluation whose result another worker has already given. `Driver.agree` catches it."""
+
+
+class Driver:
+    """Owns a framework's `Job`. The adapter calls it in place of `join`, `job.batches` and `job.step`.
+
+    A framework counts its own steps, but a step may be done again and a joiner begins in the middle. So the
+    adapter moves the framework's counters only when `step` returns true, and gives them to joiners as
+    `state`. Outside sync mode there is no such state, and the counters follow `job.steps_done`.
+    """
+
+    job: Job
+    """`join` sets this."""
+
+    def __init__(self, *packages: ModuleType) -> None:
+        """The variables in these packages' functions are the adapter's affair, and not the script's."""
+        self._participant = own = participant()
+        own.has_framework, mode = True, MODES[own.sync.mode]
+        self.is_lockstep = mode.is_lockstep
+        self.on_workers = updates_on_workers(own, servable=False, has_tables=False)
+        self.sees_gradient = self.on_workers or mode.has_periods
+        """Whether this worker runs the optimiser, so that `step` can call its `before_update`."""
+        self.on_lead: Callable[[], None] = lambda: None
+        """It is called between two passes when this worker has become the chief, and so also at the start."""
+        self._has_led = False
+        self._batches: ScriptBatches | None = None
+        self._race: tuple[str, float] | None = None
+        for package in packages:
+            pass_over_package(package)
+        if own.spec and "batch" in own.spec.train.model_fields_set:
+            raise InputError(
+                "train.batch does not apply to a framework's script, which plans its steps from its own "
+                "batch size; remove the key, and set the size in the script"
+            )
+
+    @property
+    def is_chief(self) -> bool:
+        return self._participant.is_chief
+
+    @property
+    def has_peers(self) -> bool:
+        """False in a job without servers, which can never have a second worker."""
+        return self._participant.has_peers
+
+    def join(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        schedulers: Sequence[Any],
+        *,
+        scaler: torch.amp.GradScaler | None,
+        clip_norm: float | None,
+        state: Mapping[str, Any],
+        export: str,
+        overflow_holds_schedule: bool,
+    ) -> None:
+        """`clip_norm` is for servers that run the optimiser. Elsewhere, `before_update` must clip."""
+        self.job = join(
+            model,
+            list(optimizers),
+            scheduler=list(schedulers),
+            scaler=scaler,
+            clip_norm=None if self.sees_gradient else clip_norm,
+            state=state if self.is_lockstep else None,
+            export=export,
+        )
+        loop_state = self.job._training.state
+        loop_state.waits_for_update = bool(overflow_holds_schedule and self.on_workers and loop_state.scaler)
+
+    # The loop.
+
+    def open_loop(
+        self,
+        loader: DataLoader[Any],
+        grouping: Grouping,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+    ) -> None:
+        """Begins one pass over the loader, or so many epochs or steps. Only sync mode has further loops."""
+        settings = dict.fromkeys(("batch", "micro_batch", "pieces", "seed", "shuffle"))
+        settings |= {"epochs": epochs, "steps": steps}
+        self._batches = self.job._open_loop(loader, settings, {}, grouping, drop_last=False, batched=False)
+
+    def next_pass(self) -> tuple[Any] | None:
+        """Returns the next pass's samples in a tuple, or None at the loop's end. It may load the state."""
+        assert self._batches is not None
+        try:
+            found = (next(self._batches),)
+        except StopIteration:
+            found, self._batches = None, None
+        self._note_lead()
+        return found
+
+    def close_loop(self, *, raised: bool = False) -> None:
+        """Ends the loop before its last step, as `break` or an exception would."""
+        batches, self._batches = self._batches, None
+        if batches and raised:
+            batches.close()
+        elif batches:
+            batches.finish()
+            self._participant.leave_loop(for_good=True)
+
+    @property
+    def place(self) -> PassPlace:
+        return self._loop.learner.place
+
+    @property
+    def share_of_batch(self) -> float:
+        """How much the open pass's loss counts in that of its loader's batch. It is known after backward.
+
+        The shares of a batch's passes add up to 1 over all workers.
+        """
+        return self._loop.learner.share_of_loss()
+
+    def add(self, sums: Mapping[str, Any]) -> None:
+        """Adds the open pass's figures to the step's `totals`. All workers must give the same names."""
+        counts = self.place.piece.counts
+        self.job._training.figures.add(sums if counts else dict.fromkeys(sums, 0.0))
+
+    def step(
+        self,
+        loss: Tensor | None,
+        *,
+        weight: float | None = None,
+        before_update: Callable[[], object] | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+    ) -> bool:
+        """Ends a pass, and returns whether the model has moved on, as `job.step` does.
+
+        If this worker `sees_gradient`, `before_update` runs when `.grad` is the whole step's, and unscaled.
+        """
+        clips = [before_update] if before_update and self.sees_gradient else []
+        stepped = self.job._step(loss, weight, Update(None, optimizer, clips))
+        self._note_lead()
+        return stepped
+
+    @property
+    def totals(self) -> dict[str, Any]:
+        """The sums of the last step: of all workers if they run the optimiser, and otherwise of this one."""
+        return self.job._training.figures.totals
+
+    @property
+    def loss(self) -> Any:
+        """The last step's loss, from the same workers as `totals`. It is None if no pass has given one."""
+        totals = self.totals
+        return totals[LOSS] / totals[LOSS_WEIGHT] if totals.get(LOSS_WEIGHT) else None
+
+    @property
+    def was_skipped(self) -> bool:
+        """Whether an overflow has held the last step's schedule back."""
+        return self.job._training.state.was_skipped
+
+    # Between steps.
+
+    def agree(self, evaluate: Callable[[], Any], name: str = "") -> Any:
+        """Every worker evaluates, and all get the plain values of the one that is first to finish.
+
+        So unlike devices never disagree on an early stop, and with `check_race` a slow one holds up nobody.
+        """
+        job = getattr(self, "job", None)
+        if not (job and job._loop and job.caught_up and self.is_lockstep and self.has_peers) or self._race:
+            return evaluate()
+        key = f"{name} {job._evaluation_key(0)}"
+        self._race = key, time.monotonic() + POLL_SECONDS
+        try:
+            text = self._ask(key, json.dumps(evaluate(), default=_plain))
+        except Overtaken as overtaken:
+            (text,) = overtaken.args
+        finally:
+            self._race = None
+        self._loop.resume()
+        return json.loads(text)
+
+    def check_race(self) -> None:
+        """Comes before each batch of an evaluation. Raises Overtaken if another worker has finished it."""
+        if self._race and time.monotonic() >= self._race[1]:
+            key = self._race[0]
+            if text := self._ask(key, ""):
+                raise Overtaken(text)
+            self._race = key, time.monotonic() + POLL_SECONDS
+
+    def log(self, figures: Mapping[str, Any]) -> None:
+        """Shows a framework's figures on the dashboard, as far as they are numbers and there is room."""
+        for name, value in figures.items() if self._participant.loop else ():
+            name = re.sub(r"[^\w./@-]+", "_", str(name)).lstrip("./@-")[:64]
+            name = f"logged_{name}" if name in RESERVED_NAMES else name
+            is_number = isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
+            if name and is_number and self._participant.has_room_for(name):
+                self._participant.log({name: value})
+
+    @property
+    def _loop(self) -> ScriptLoop:
+        assert self.job._loop is not None
+        return self.job._loop
+
+    def _ask(self, key: str, text: str) -> str:
+        session = self._participant.session
+        assert isinstance(session, Session)
+        return session.assignment(Evaluate(key, 1, 1, {0: {}} if text else {}, text)).text
+
+    def _note_lead(self) -> None:
+        if self.is_chief and not self._has_led:
+            self._has_led = True
+            self.on_lead()
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
