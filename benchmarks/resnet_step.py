@@ -18,12 +18,13 @@ class Step:
             self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9, fused=True)
         else:
             self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
-        self.x = torch.randn(BATCH, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
-        self.y = torch.randint(1000, (BATCH,), device="cuda")
+        # A worker may come to have more than an equal share of the batch.
+        self.x = torch.randn(2 * BATCH, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
+        self.y = torch.randint(1000, (2 * BATCH,), device="cuda")
 
-    def backward(self):
+    def backward(self, images=BATCH):
         with torch.autocast("cuda", torch.bfloat16):
-            loss = F.cross_entropy(self.model(self.x), self.y)
+            loss = F.cross_entropy(self.model(self.x[:images]), self.y[:images])
         loss.backward()
         return loss
 

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import torch
 
 WARM_UP, BLOCK, BLOCKS = 5, 10, 5
@@ -29,12 +30,22 @@ def block(step, count=BLOCK):
 
 
 def measure(step, blocks=BLOCKS):
+    """Returns the median step and the memory. `other_bytes` is GPU memory that PyTorch's allocator lacks.
+
+    That figure is for one of two like processes, which must have the GPU to themselves.
+    """
     block(step, WARM_UP)
     on_gpu = torch.cuda.is_initialized()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     seconds = statistics.median(block(step) for _ in range(blocks))
-    return {"seconds": seconds, "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0}
+    free, total = torch.cuda.mem_get_info() if on_gpu else (0, 0)
+    return {
+        "seconds": seconds,
+        "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0,
+        "other_bytes": (total - free) // 2 - torch.cuda.memory_reserved() if on_gpu else 0,
+        "host_bytes": psutil.Process().memory_full_info().pss,
+    }
 
 
 def profile(step, count=3 * BLOCK):
