@@ -11,6 +11,7 @@ from pscluster.worker.script.participant import Participant
 pytest.importorskip("torch")
 
 PRELOAD = Path(__file__).with_name("preload")
+FAULTS = Path(__file__).with_name("example_faults.py")
 
 
 def write_script_job(folder, script, args=(), device="cpu", **sections):
@@ -65,3 +66,41 @@ def script_job(tmp_path, monkeypatch):
         return write_script_job(tmp_path, script, args, device, **sections)
 
     return write
+
+
+@pytest.fixture
+def disturbed(device, tmp_path, launch, script_job):
+    """`disturbed(script, args, kill, interrupt)` runs a script through faults, and returns the last run.
+
+    The chief of three uneven workers is killed and comes back. The run is then interrupted, and resumed on two.
+    """
+
+    from tests.worker.torch.compare import PATIENCE
+
+    def first_steps(earlier=()):
+        files = set(tmp_path.glob("passes-*")) - set(earlier)
+        return sorted(int(path.read_text().split()[0]) for path in files)
+
+    def run(script, args, kill, interrupt, **sections):
+        arguments = [tmp_path, kill, interrupt, script, *args]
+        job = script_job(
+            FAULTS,
+            arguments,
+            device,
+            cluster={"start_timeout": PATIENCE} | sections.pop("cluster", {}),
+            **sections,
+        )
+        first = launch(job, out=tmp_path / "run", cluster__workers=3).wait(130, PATIENCE)
+        assert [event["member"] for event in first.events("left")] == ["worker-0"]
+        assert first.events("view")[-1]["chief"] == "worker-1"
+        assert "checkpoint" not in [event["source"] for event in first.events("view")]
+        *_, third, restarted = began = first_steps()
+        assert len(began) == 4 and third <= 1 and kill <= restarted < interrupt
+        stopped, earlier = first.result["steps"], list(tmp_path.glob("passes-*"))
+        assert interrupt <= stopped <= interrupt + 1
+
+        last = launch(job, "--resume", out=first.out, cluster__workers=2).wait(seconds=PATIENCE)
+        assert first_steps(earlier) == [stopped, stopped]
+        return last
+
+    return run

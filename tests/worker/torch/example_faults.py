@@ -2,7 +2,8 @@
 
 After its backward pass of step KILL, the chief kills itself. Halfway from there to step INTERRUPT, the next
 chief waits for it to be back, and at that step it interrupts the run in `FOLDER/run`. Each of these happens
-once in all of the job's runs. Every worker lists the steps that it computes in `FOLDER/passes-PID`.
+once in all of the job's runs. Every worker lists the steps that it computes in `FOLDER/passes-PID`. The
+workers' shares are as 1 : 2 : 4.
 """
 
 import os
@@ -12,7 +13,10 @@ import sys
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from pscluster.common.member_link import BEAT_SECONDS
+from pscluster.common.protocol.view import View
 from pscluster.deploy.status.client import fetch_status
 from pscluster.worker.torch.job import Job
 
@@ -47,6 +51,11 @@ def add_faults(folder, kill, interrupt):
                 time.sleep(0.05)
         return real_step(job, *args, **kwargs)
 
+    def group(view, member_id):
+        seats = real_group(view, member_id)
+        return [replace(seat, share=2 ** int(seat.member.name[-1])) for seat in seats]
+
+    real_group, View.group = View.group, group
     real_step, Job._step = Job._step, step
 
 

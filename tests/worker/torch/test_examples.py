@@ -12,11 +12,10 @@ from safetensors.torch import load_file
 
 from pscluster.worker.training.sample_order import BatchOrder
 from tests.harness import Process
+from tests.worker.torch.compare import PATIENCE, gap, losses_of, random_llama
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-PLAIN, FAULTS = (Path(__file__).with_name(f"example_{name}.py") for name in ("plain", "faults"))
-PATIENCE = 900
-"""Seconds. Every worker, and every restart of one, imports a large library and loads a model."""
+PLAIN = Path(__file__).with_name("example_plain.py")
 
 
 def test_the_mnist_example_learns(device, launch, script_job, shared_data):
@@ -91,63 +90,6 @@ def plain(device, tmp_path, started):
     return run
 
 
-@pytest.fixture
-def disturbed(device, tmp_path, launch, script_job):
-    """`disturbed(script, args, kill, interrupt)` runs an example through faults, and returns the last run.
-
-    The chief of three workers is killed and comes back. The run is then interrupted, and resumed on two.
-    """
-
-    def first_steps(earlier=()):
-        files = set(tmp_path.glob("passes-*")) - set(earlier)
-        return sorted(int(path.read_text().split()[0]) for path in files)
-
-    def run(script, args, kill, interrupt):
-        arguments = [tmp_path, kill, interrupt, EXAMPLES / script, *args]
-        job = script_job(FAULTS, arguments, device, cluster={"start_timeout": PATIENCE})
-        first = launch(job, out=tmp_path / "run", cluster__workers=3).wait(130, PATIENCE)
-        assert [event["member"] for event in first.events("left")] == ["worker-0"]
-        assert first.events("view")[-1]["chief"] == "worker-1"
-        assert "checkpoint" not in [event["source"] for event in first.events("view")]
-        *_, third, restarted = began = first_steps()
-        assert len(began) == 4 and third <= 1 and kill <= restarted < interrupt
-        stopped, earlier = first.result["steps"], list(tmp_path.glob("passes-*"))
-        assert interrupt <= stopped <= interrupt + 1
-
-        last = launch(job, "--resume", out=first.out, cluster__workers=2).wait(seconds=PATIENCE)
-        assert first_steps(earlier) == [stopped, stopped]
-        return last
-
-    return run
-
-
-def gap(found, expected):
-    """Returns the largest difference between two dicts of tensors, which must have the same names."""
-    assert found.keys() == expected.keys()
-    return (
-        torch.stack([(found[name] - own).abs().max().float() for name, own in expected.items()]).max().item()
-    )
-
-
-def losses_of(run):
-    """Returns each step's loss. Of a step that was done again, the later record counts."""
-    records = map(json.loads, (run.out / "metrics.jsonl").read_text().splitlines())
-    return list({record["step"]: record["loss"] for record in records if "loss" in record}.values())
-
-
-def random_llama(folder):
-    """Writes a tiny model with a tokenizer of bytes, for a machine that cannot download one."""
-    import transformers
-
-    tokenizer = transformers.ByT5Tokenizer()
-    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
-    torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(3 * PATIENCE)
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "random"])
@@ -166,7 +108,7 @@ def test_the_lora_example_gives_the_plain_adapter_through_faults(
     # An epoch has 8 steps, and its last batch is short.
     args = [tmp_path / "speeches.jsonl", "--model", name, "--batch", 7, "--tokens", 16, "--no-dropout"]
     expected = plain("lora.py", args)
-    run = disturbed("lora.py", args, kill=3, interrupt=11)
+    run = disturbed(EXAMPLES / "lora.py", args, kill=3, interrupt=11)
 
     adapter = expected.folder / "adapter" / "adapter_model.safetensors"
     loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter", torch_device="cpu")
@@ -204,7 +146,7 @@ def test_the_muon_example_follows_one_process_through_faults(plain, disturbed, s
     args = [text, "--steps", 24, "--batch", 7, "--context", 32, "--width", 64, "--layers", 2]
     expected = plain("muon_gpt.py", args)
     reordered = plain("muon_gpt.py", args, reverse=True)
-    run = disturbed("muon_gpt.py", args, kill=5, interrupt=15)
+    run = disturbed(EXAMPLES / "muon_gpt.py", args, kill=5, interrupt=15)
 
     for name, weights, losses in [
         ("a reordered plain run", reordered.weights, reordered.losses),
@@ -251,7 +193,7 @@ def test_the_timm_example_keeps_the_plain_best_average_through_faults(
     expected = plain("timm_finetune.py", args)
     scores = [figures["val_loss"] for figures in expected.logged]
     assert min(scores[:3]) < min(scores[3:]), "a resume that forgets the best score would go unnoticed"
-    run = disturbed("timm_finetune.py", args, kill=5, interrupt=13)
+    run = disturbed(EXAMPLES / "timm_finetune.py", args, kill=5, interrupt=13)
 
     best = load_file(tmp_path / "best.safetensors")
     average = gap(best, load_file(expected.folder / "best.safetensors"))
