@@ -72,7 +72,7 @@ def script_job(tmp_path, monkeypatch):
 def disturbed(device, tmp_path, launch, script_job):
     """`disturbed(script, args, kill, interrupt)` runs a script through faults, and returns the last run.
 
-    The chief of three uneven workers is killed and comes back. The run is then interrupted, and resumed on two.
+    The chief of three uneven workers is killed and comes back. The run is then interrupted, and resumed on 2.
     """
 
     from tests.worker.torch.compare import PATIENCE
