@@ -140,6 +140,14 @@ class Participant:
         """Whether the script has taken the job's last step, or has left its loop with `break` or `return`."""
         return not self.is_catching_up and (self._broke_off or bool(self.loop and self.loop.done))
 
+    @property
+    def is_spare(self) -> bool:
+        """Whether the script's last lines may fail here without harm.
+
+        A framework's script was written for one process, and may read what only the chief has saved.
+        """
+        return self.has_framework and self.has_left_loop and not self.is_chief
+
     def indices(self, piece: Piece) -> npt.NDArray[np.int64]:
         """Returns the dataset's indices of the piece's samples."""
         return self.order.indices(piece.batch)[piece.positions.start : piece.positions.stop]
@@ -211,11 +219,11 @@ class Participant:
             with contextlib.suppress(Exception):  # The device may be past use.
                 close()
 
-    def conclude(self, session: Session, failure: str = "") -> None:
+    def conclude(self, session: Session, failure: str = "", *, is_cut_short: bool = False) -> None:
         """Stays in the job after the script's end, until the model is saved. It ends by raising `Ended`.
 
         A script that stopped before the last step ends the job there. `failure` is what the script raised
-        after its loop.
+        after its loop. A script that `is_cut_short` leaves the end, or any further loop, to the others.
         """
         if self.loop is None:
             raise InputError(
@@ -241,6 +249,9 @@ class Participant:
             session.lend()
             if turn.step == turn.view.last_step(self.model):
                 session.evaluated(turn, {}, failure)
+            elif is_cut_short:
+                session.rescue(always=True)
+                raise Ended(0, "the chief runs the rest of the script")
             else:
                 session.report(m.Quit(turn.view.number, turn.step))
             turn = session.next_turn()

@@ -44,6 +44,10 @@ class _Shrunk(Exception):
         self.micro_batch = micro_batch
 
 
+class _CutShort(Exception):
+    """The script has failed after its training, on a worker that `is_spare`."""
+
+
 def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Welcome) -> None:
     """Runs it as `python SCRIPT` or `python -m MODULE` would, on the worker's own GPU and threads."""
     path, folder = _locate(spec, config.host)
@@ -82,7 +86,7 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
         atexit._run_exitfuncs()
         sys.modules["__main__"] = own_main
         gc.collect()  # Closes the files that the script left open.
-        participant.conclude(session, str(failure or ""))
+        participant.conclude(session, str(failure or ""), is_cut_short=isinstance(failure, _CutShort))
     finally:
         downloads.close()
         atexit._run_exitfuncs()
@@ -128,6 +132,9 @@ def _run(
     except BaseException as error:
         if type(error).__name__ == "OutOfMemoryError" and participant.pass_samples > 1:
             return _Shrunk(participant.pass_samples // 2)
+        if isinstance(error, Exception) and participant.is_spare:
+            log.info("the chief runs the rest of the script, which here has raised %r", error)
+            return _CutShort()
         if participant.had_no_batch and isinstance(error, NameError | ArithmeticError | LookupError):
             error.add_note(EMPTY_LOOP)
         if not isinstance(error, SystemExit) or error.code:

@@ -12,7 +12,7 @@ class Grouping:
     """A step has `accumulate` of the loader's batches, and the last step of an epoch may have fewer.
 
     Its gradient is the sum of those batches' gradients, times `scale`. That is what one process gets from as
-    many calls of `backward`. But if the passes are given a weight, it is their weighted mean as ever.
+    many calls of `backward`. But if the passes are given a weight, it is their weighted mean times `scale`.
     """
 
     accumulate: int = 1

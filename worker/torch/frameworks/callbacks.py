@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from pscluster.common.errors import InputError
-from pscluster.worker.torch.state.plain import to_plain
+from pscluster.worker.torch.state.files import digests
+from pscluster.worker.torch.state.plain import from_plain, to_plain
 
 
 class _Nowhere(io.TextIOWrapper):
@@ -63,28 +64,50 @@ class Attributes:
 
     def __init__(self, thing: object, model: nn.Module, leave_out: Collection[str] = ()) -> None:
         self._thing, self._model, self._leave_out = thing, model, leave_out
-        self._first = {name: text for name, (_, text) in self._plain().items()}
+        self._held: dict[str, tuple[Any, int | None]] | None = None
+        """The attributes as `hold` has found them, each list with its length."""
+        self._first = {name: mark for name, (_, mark) in self._plain().items()}
+
+    def hold(self) -> None:
+        """Until `release`, the state is the present one. Called again before that, it goes back to it.
+
+        That covers attributes which are set, and lists which grow. It copies nothing.
+        """
+        attributes = vars(self._thing)
+        if self._held is None:
+            self._held = {
+                name: (own, len(own) if type(own) is list else None) for name, own in attributes.items()
+            }
+        attributes.clear()
+        for name, (own, length) in self._held.items():
+            attributes[name] = own
+            if length is not None:
+                del own[length:]
+
+    def release(self) -> None:
+        self._held = None
 
     def state_dict(self) -> dict[str, Any]:
-        pairs = self._plain().items()
-        return {name: value for name, (value, text) in pairs if not text or text != self._first.get(name)}
+        return {name: value for name, (value, mark) in self._plain().items() if mark != self._first.get(name)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        attributes = vars(self._thing)
-        for name, value in state.items():
-            own = attributes.get(name)
-            if isinstance(own, nn.Module):
-                own.load_state_dict(value)
-            elif isinstance(own, list | dict | set) and isinstance(own, type(value)):
-                own.clear()  # The script may hold it too, and a defaultdict must stay one.
-                own.extend(value) if isinstance(own, list) else own.update(value)
-            else:
-                attributes[name] = value
+        self._held, now = None, self._plain()
+        earlier = {
+            name: from_plain(json.loads(text))
+            for name, (text, sums) in self._first.items()
+            if not sums and name in now and now[name][1] != (text, sums)
+        }
+        for name, value in (earlier | dict(state)).items():
+            vars(self._thing)[name] = _filled(vars(self._thing).get(name), value)
 
-    def _plain(self) -> dict[str, tuple[Any, str]]:
-        """Returns each attribute's value; and that as text, unless it has tensors."""
-        found, of_model = {}, None
-        for name, value in vars(self._thing).items():
+    def _plain(self) -> dict[str, tuple[Any, tuple[str, list[int]]]]:
+        """Returns each attribute's value, with its text and its tensors' digests, which show a change."""
+        found, of_model, attributes = {}, None, vars(self._thing)
+        if self._held is not None:
+            attributes = {
+                name: own if size is None else own[:size] for name, (own, size) in self._held.items()
+            }
+        for name, value in attributes.items():
             if name in self._leave_out:
                 continue
             value, tensors = (
@@ -101,5 +124,20 @@ class Attributes:
                 }
             is_shared = any(own.data_ptr() in (of_model or ()) for own in tensors.values())
             if not (is_shared or any(map(callable, tree_leaves(value)))):
-                found[name] = value, "" if tensors else text
+                found[name] = value, (text, digests(tensors.values()))
         return found
+
+
+def _filled(own: Any, value: Any) -> Any:
+    """Returns `value` in the object's own container, since the script may hold that too."""
+    if isinstance(own, nn.Module):
+        own.load_state_dict(value)
+    elif isinstance(own, dict) and isinstance(value, dict):
+        items = {key: _filled(own.get(key), item) for key, item in value.items()}
+        own.clear()
+        own.update(items)
+    elif isinstance(own, list) and isinstance(value, list):
+        own[:] = value
+    else:
+        return value
+    return own

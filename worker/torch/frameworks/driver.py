@@ -56,7 +56,8 @@ class Driver:
         self.sees_gradient = self.on_workers or mode.has_periods
         """Whether this worker runs the optimiser, so that `step` can call its `before_update`."""
         self.on_lead: Callable[[], None] = lambda: None
-        """It is called between two passes when this worker has become the chief, and so also at the start."""
+        """It is called when this worker has become the chief, and so also at the start. That may be within
+        `step`, when the model has moved on and the adapter's counters have not."""
         self._has_led = False
         self._batches: ScriptBatches | None = None
         self._race: tuple[str, float] | None = None
@@ -136,6 +137,22 @@ class Driver:
             batches.finish()
             self._participant.leave_loop(for_good=True)
 
+    def decided(self, choice: bool) -> bool:
+        """After a loop, returns `choice`; or, on a worker that catches up, what the job has chosen there."""
+        progress = self._loop.progress
+        figures = progress.recorded_figures() or {"choice": float(choice)}
+        progress.note_figures(figures)
+        return bool(figures["choice"])
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether the job's `train.steps` or `train.epochs` leave a further loop no batch."""
+        return self._loop.progress.is_at_limit
+
+    def scale(self, factor: float) -> None:
+        """Changes the loop's `Grouping.scale` from the open pass on. It must come before backward."""
+        self._loop.learner.rescale(factor)
+
     @property
     def place(self) -> PassPlace:
         return self._loop.learner.place
@@ -214,6 +231,10 @@ class Driver:
             if text := self._ask(key, ""):
                 raise Overtaken(text)
             self._race = key, time.monotonic() + POLL_SECONDS
+
+    def weights(self) -> dict[str, Tensor]:
+        """Returns the model's live tensors by name, without those that `export` leaves out."""
+        return self.job._exports.tensors(self.job._training.model)
 
     def log(self, figures: Mapping[str, Any]) -> None:
         """Shows a framework's figures on the dashboard, as far as they are numbers and there is room."""

@@ -188,7 +188,7 @@ class TorchLearner(Learner):
         """Also comes when a further optimiser takes its turn on the pass that the last step has had."""
         self._pass_weight, self._is_weighed = float(self._pass.samples * self._pass.piece.counts), False
         self._share = None
-        self._training.gradients.gain = len(self.place.parts) * self.data.grouping.scale
+        self._set_gain()
         if not self._passes_done and (self.site.can_take_back or self._participant.model.pieces):
             self._training.buffers.keep()
         if self._sends_after_pass:
@@ -214,7 +214,17 @@ class TorchLearner(Learner):
         weight *= self._pass.piece.counts
         if self._sends_after_pass:
             self.site.weigh(weight)
-        self._pass_weight, self._is_weighed, self._training.gradients.gain = weight, True, 1.0
+        self._pass_weight, self._is_weighed = weight, True
+        self._set_gain()
+
+    def rescale(self, factor: float) -> None:
+        self.data.grouping.scale = factor
+        self._set_gain()
+
+    def _set_gain(self) -> None:
+        """The step's mean is of its accumulated batches, unless the script's weights span them all."""
+        batches = 1 if self._is_weighed else len(self.place.parts)
+        self._training.gradients.gain = batches * self.data.grouping.scale
 
     def end_pass(self, turn: Turn, loss: Any, weight: float | None, update: Update) -> bool:
         """Returns whether this pass was the step's last. An InputError leaves the pass open."""
@@ -304,7 +314,8 @@ class TorchLearner(Learner):
                 "the loss is a sum, so it needs no weight; remove weight=, or divide the loss by it"
             )
         if given is not None or self._is_weighed:
-            weight, gradients.gain = self._pass_weight if given is None else given * piece.counts, 1.0
+            weight, self._is_weighed = self._pass_weight if given is None else given * piece.counts, True
+            self._set_gain()
         else:
             weight = self._weight_of_loss()
             if weight and len(self.place.parts) > 1 and watch.count() == 0:  # The batch adds zeros.

@@ -21,10 +21,10 @@ class Exports:
 
     def write(self, target: Path, module: nn.Module) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        write_tensors(self._tensors(module), target)
+        write_tensors(self.tensors(module), target)
 
     def remember(self, target: Path, module: nn.Module) -> None:
-        self._open[target] = module, digests(self._tensors(module).values())
+        self._open[target] = module, digests(self.tensors(module).values())
 
     def forget(self) -> None:
         self._open = {}
@@ -33,12 +33,12 @@ class Exports:
         """Comes on a worker that has become the chief."""
         asked, self._open = self._open, {}
         for target, (module, then) in asked.items():
-            if digests(self._tensors(module).values()) == then:
+            if digests(self.tensors(module).values()) == then:
                 self.write(target, module)
             else:
                 log.warning("the chief was lost, perhaps before it had saved %s", target)
 
-    def _tensors(self, module: nn.Module) -> dict[str, Tensor]:
+    def tensors(self, module: nn.Module) -> dict[str, Tensor]:
         tensors, frozen = named_parts(module), self._training.frozen
         if not (self._only_trained and module is self._training.model):
             return tensors

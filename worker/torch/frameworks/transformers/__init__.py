@@ -1,0 +1,1 @@
+"""The adapter for Hugging Face's `Trainer` and its subclasses."""

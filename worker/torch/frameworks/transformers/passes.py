@@ -1,0 +1,137 @@
+"""Runs the Trainer's `training_step` on one pass, and makes its figures those of the whole step."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor
+
+from pscluster.worker.torch.frameworks.driver import Driver
+
+MAX_PARTS = 32
+"""TRL's figures are means over the accumulated batches. Beyond so many, some batches share a mean."""
+_DIVISIONS = ("div", "__truediv__", "true_divide")
+
+
+class _Noted(Tensor):
+    """A number that the Trainer gives to the loss, and that tells whether the loss has used it."""
+
+    uses: list[Any]
+    """The results of what has been done with it."""
+    is_neutral: bool
+    """Whether it is 1, and a division by it is left out of the loss's graph."""
+
+    @classmethod
+    def of(cls, number: Tensor, *, is_neutral: bool = False) -> "_Noted":
+        own = number.as_subclass(cls)
+        own.uses, own.is_neutral = [], is_neutral
+        return own
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own = next((arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, cls)), None)
+        with torch._C.DisableTorchFunctionSubclass():
+            is_skipped = own is not None and own.is_neutral and func.__name__ in _DIVISIONS
+            result = args[0] if is_skipped and own is args[1] else func(*args, **(kwargs or {}))
+        if own is not None and func.__name__ != "__get__" and result is not own:
+            own.uses.append(result)
+        return result
+
+
+class Passes:
+    """Owns what is known of the script's loss. `Epochs` calls it for each pass.
+
+    In one process, a loss that divides by `num_items_in_batch` is the mean over all of a step's tokens. Any
+    other is a mean for each accumulated batch, and the Trainer may or may not divide by their number. Models
+    and subclasses differ in both, so this watches what the loss does.
+    """
+
+    def __init__(self, trainer: Any, driver: Driver, model: Any) -> None:
+        self._trainer, self._driver, self._model = trainer, driver, model
+        self._counts_items: bool | None = None
+        self._batches = _Noted.of(torch.tensor(1), is_neutral=True)
+        self._items: Any = None
+        self._count, self._is_weighed = 0.0, False
+        self._is_trl = hasattr(trainer, "_metrics") and isinstance(trainer._metrics.get("train"), dict)
+        trainer.accelerator.backward = self._backward
+
+    def compute(self, inputs: Any, before_update: Callable[[], None]) -> bool:
+        """Returns whether the model has moved on by this pass."""
+        trainer, driver = self._trainer, self._driver
+        (inputs,), items = trainer.get_batch_samples(iter([inputs]), 1, torch.device("cpu"))
+        self._count = float(len(driver.place.piece.positions) if items is None else items)
+        if items is not None:
+            items = torch.as_tensor(items).clamp(min=1).to(trainer.args.device, non_blocking=True)
+        self._items = _Noted.of(items) if items is not None and self._counts_items is None else items
+        trainer.current_gradient_accumulation_steps, self._is_weighed = self._batches, False
+        trainer.accelerator.gradient_state._set_sync_gradients(driver.place.is_last)
+        inputs = send_to_device(inputs, trainer.args.device, non_blocking=trainer.accelerator.non_blocking)
+        with self._figures_of(inputs):
+            loss = trainer.training_step(self._model, inputs, self._items)
+        self._weigh(loss)
+        self._batches.uses.clear()
+        return driver.step(loss, before_update=before_update)
+
+    def count_step(self) -> None:
+        """Adds the last step's figures to the Trainer's."""
+        trainer, totals = self._trainer, self._driver.totals
+        trainer.current_flos += totals.get("flos", 0.0)
+        trainer.state.num_input_tokens_seen += round(totals.get("tokens", 0))
+        if not self._is_trl:
+            return
+        figures = trainer._metrics["train"]
+        for key, total in totals.items():
+            part, _, name = key.partition(":")
+            if name and totals[f"{part}:"]:
+                figures[name].append(total / totals[f"{part}:"])
+        if hasattr(trainer, "_total_train_tokens"):
+            trainer._total_train_tokens += round(totals.get("all tokens", 0))
+            figures["num_tokens"] = [trainer._total_train_tokens]
+
+    def _backward(self, loss: Tensor, **options: Any) -> None:
+        self._weigh(loss)
+        scaler = self._trainer.accelerator.scaler
+        (scaler.scale(loss) if scaler else loss).backward(**options)
+
+    def _weigh(self, loss: Tensor) -> None:
+        if self._is_weighed:
+            return
+        self._is_weighed = True
+        if isinstance(self._items, _Noted):
+            self._counts_items = bool(self._items.uses)
+        is_divided = any(result is loss for result in self._batches.uses)
+        self._driver.scale(1 / len(self._driver.place.parts) if is_divided else 1.0)
+        if self._counts_items and self._items is not None:
+            self._driver.job.weigh(self._count)
+
+    @contextlib.contextmanager
+    def _figures_of(self, inputs: Any) -> Iterator[None]:
+        """Takes what the pass adds to the Trainer's counts, which must wait until the step has counted."""
+        trainer, state = self._trainer, self._trainer.state
+        seen = state.num_input_tokens_seen
+        trainer._track_num_input_tokens(inputs)
+        sums = {
+            "flos": float(trainer.floating_point_ops(inputs)),
+            "tokens": state.num_input_tokens_seen - seen,
+        }
+        state.num_input_tokens_seen, tokens = seen, getattr(trainer, "_total_train_tokens", 0)
+        own: dict[str, list[float]] = defaultdict(list)
+        if self._is_trl:
+            earlier, trainer._metrics["train"] = trainer._metrics["train"], own
+        try:
+            yield
+        finally:
+            if self._is_trl:
+                trainer._metrics["train"] = earlier
+            if hasattr(trainer, "_total_train_tokens"):
+                sums["all tokens"], trainer._total_train_tokens = trainer._total_train_tokens - tokens, tokens
+        place = self._driver.place
+        means = {name: values[-1] for name, values in own.items() if values and name != "num_tokens"}
+        for part in range(min(len(place.parts), MAX_PARTS)) if means else ():
+            count = self._count * (part == place.part % MAX_PARTS)
+            sums |= {f"{part}:{name}": value * count if count else 0.0 for name, value in means.items()}
+            sums[f"{part}:"] = count
+        self._driver.add(sums)
