@@ -14,6 +14,8 @@ from pscluster.common.errors import InputError
 from pscluster.worker.torch.checks.loss import LossKind
 
 USUALLY_IGNORED = -100
+PLAIN_SAMPLES = 1024
+"""After batches with so many samples have had a target for each, it is taken to stay so."""
 
 
 def _tensors(batch: Any, path: str = "") -> dict[str, Tensor]:
@@ -48,14 +50,25 @@ class TargetCounter:
 
     def __init__(self) -> None:
         self._ways: set[str] | None = None
+        self._plain = 0.0
 
-    def share(self, count: float, kind: LossKind, read: Callable[[bool], Any]) -> float | None:
-        """Returns the part's share of the whole batch's targets, or None if that has none.
+    def share(self, count: float, kind: LossKind, samples: int, read: Callable[[bool], Any]) -> float | None:
+        """Returns the part's share of the whole batch's targets, or None if that is its share of the samples.
 
         `count` is what the part's loss was divided by. `read` gives the whole batch, or else the part.
         """
-        own, whole = _counts(read(False), kind), _counts(read(True), kind)
+        seems_plain = count == samples and self._ways is None  # The batch's other parts may not be.
+        if seems_plain and self._plain >= PLAIN_SAMPLES:
+            return None
+        batch = read(True)
+        own, whole = _counts(read(False), kind), _counts(batch, kind)
         ways = {way for way in own.keys() & whole.keys() if math.isclose(own[way], count, rel_tol=1e-4)}
+        if seems_plain:  # Labels that happen to be all ones are no mask.
+            total = min((whole[way] for way in ways if not way.endswith("as a mask")), default=0)
+            if total and all(len(tensor) != total for tensor in _tensors(batch).values()):
+                self._plain = -math.inf
+            self._plain += total or PLAIN_SAMPLES
+            return count / total if total else None
         self._ways = ways = (ways & self._ways or ways) if self._ways else ways
         if not ways:
             raise InputError(

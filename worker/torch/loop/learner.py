@@ -292,12 +292,15 @@ class TorchLearner(Learner):
         if piece.positions == batch or not piece.counts:
             return float(piece.counts)
         by_samples = len(piece.positions) / len(batch)
-        if (count := self._count_of_loss()) == self._pass.samples or self.watch.is_sum:
+        if self.watch.is_sum or self.watch.count() is None:
             return by_samples
         if self._share is None:
             pieces = piece, piece._replace(positions=batch)
             share = self._targets.share(
-                count, self.watch.kind, lambda whole: self.reader.read_again(pieces[whole])
+                self._count_of_loss(),
+                self.watch.kind,
+                self._pass.samples,
+                lambda whole: self.reader.read_again(pieces[whole]),
             )
             self._share = by_samples if share is None else share
         return self._share
