@@ -98,6 +98,16 @@ class Downloads:
         os.register_at_fork(after_in_child=self._unhook)
         sys.addaudithook(self._hook)
 
+    def take_turn(self) -> bool:
+        """Takes the host's turn, as a download would. Returns False if another has had it and has joined."""
+        thread = threading.get_ident()
+        self._exempt.add(thread)
+        try:
+            self._wait(take="first")
+        finally:
+            self._exempt.discard(thread)
+        return self._turn.is_mine or not self._watching
+
     def finish(self, *, joining: bool) -> None:
         """Stops watching, since the script joins or has ended, and lets the host's other workers go on.
 

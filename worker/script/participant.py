@@ -67,6 +67,9 @@ class Participant:
         self.loop: StepLoop | None = None
         """It is None until the script has joined."""
         self.before_joining: Callable[[], None] = lambda: None
+        self.before_rerun: Callable[[], None] = lambda: None
+        """It is called when this worker, whose script has ended, must take the chief's place."""
+        self.take_host_turn: Callable[[], bool] = lambda: True
         self._had_sigterm, self._broke_off = had_sigterm, False
         self._close_loop: weakref.WeakMethod[Callable[[], None]] | None = None
         self._logged: set[str] = set()
@@ -244,6 +247,7 @@ class Participant:
             if turn.step < reached.step:
                 raise Ended(1, "the job went back to a checkpoint after the script's end", restart=True)
             if self._leads(turn.view) and not self._leads(reached.view):
+                self.before_rerun()
                 session.rescue(always=self.model.worker_state)
                 raise Ended(1, "the chief was lost, so the code after the loop runs again", restart=True)
             session.lend()

@@ -63,6 +63,7 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
     os.environ[IN_JOB] = "1"
     downloads = Downloads(session, config, lambda: bool(participant.loop and participant.loop.view))
     participant.before_joining = lambda: downloads.finish(joining=True)
+    participant.take_host_turn = downloads.take_turn
     try:
         downloads.begin()
         failure = _run(path, spec.module, participant, downloads)

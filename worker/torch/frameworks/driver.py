@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from pscluster.common.errors import InputError
 from pscluster.common.protocol.messages import Evaluate
 from pscluster.common.protocol.modes import MODES
-from pscluster.worker.runtime.session import Session
+from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.script.participant import RESERVED_NAMES, participant
 from pscluster.worker.torch.data.grouping import Grouping
 from pscluster.worker.torch.job import Job
@@ -30,6 +30,8 @@ from pscluster.worker.torch.state.variables import pass_over_package
 
 POLL_SECONDS = 0.25
 """So often, a worker that evaluates asks whether another has finished."""
+SUM_SECONDS, SUM_SECONDS_IN_A_CHANGE = 30.0, 2.0
+"""So long, `sum_up` waits for another worker's figures; and so long once a new view has come."""
 
 
 class Overtaken(BaseException):
@@ -61,6 +63,8 @@ class Driver:
         self._has_led = False
         self._batches: ScriptBatches | None = None
         self._race: tuple[str, float] | None = None
+        self._turn: Turn | None = None
+        """That of the last call of `step`."""
         for package in packages:
             pass_over_package(package)
         if own.spec and "batch" in own.spec.train.model_fields_set:
@@ -77,6 +81,29 @@ class Driver:
     def has_peers(self) -> bool:
         """False in a job without servers, which can never have a second worker."""
         return self._participant.has_peers
+
+    @property
+    def has_joined(self) -> bool:
+        """Whether the first loop has been opened."""
+        return self._participant.loop is not None
+
+    @property
+    def is_new_run(self) -> bool:
+        """False if the run has a checkpoint. It is known before the worker joins."""
+        return not self._participant.welcome.stored
+
+    @property
+    def run_number(self) -> int:
+        """A random number that all workers of a run have alike, also on a resume."""
+        return self._participant.welcome.script_seed
+
+    def is_first_on_host(self) -> bool:
+        """True on one worker of each host. The others wait until that one has joined."""
+        return self._participant.take_host_turn()
+
+    def at_late_lead(self, make_up: Callable[[], None]) -> None:
+        """`make_up` is called if the chief is lost after this worker's script has ended."""
+        self._participant.before_rerun = make_up
 
     def join(
         self,
@@ -165,6 +192,21 @@ class Driver:
         """
         return self._loop.learner.share_of_loss()
 
+    @property
+    def count_of_loss(self) -> float:
+        """What the open pass's loss is the mean over: its targets, or else its samples."""
+        return self._loop.learner._count_of_loss()
+
+    @property
+    def loss_is_sum(self) -> bool:
+        """Whether the open pass's loss is a sum over its samples. It is known after backward."""
+        return self._loop.learner.watch.is_sum
+
+    @property
+    def has_next_step(self) -> bool:
+        """Whether the loop goes on after the step that has just ended. A stream is read to find that out."""
+        return self._loop.progress.has_batch()
+
     def add(self, sums: Mapping[str, Any]) -> None:
         """Adds the open pass's figures to the step's `totals`. All workers must give the same names."""
         counts = self.place.piece.counts
@@ -183,6 +225,7 @@ class Driver:
         If this worker `sees_gradient`, `before_update` runs when `.grad` is the whole step's, and unscaled.
         """
         clips = [before_update] if before_update and self.sees_gradient else []
+        self._turn = self._participant.loop.turn if self._participant.loop else None
         stepped = self.job._step(loss, weight, Update(None, optimizer, clips))
         self._note_lead()
         return stepped
@@ -191,6 +234,30 @@ class Driver:
     def totals(self) -> dict[str, Any]:
         """The sums of the last step: of all workers if they run the optimiser, and otherwise of this one."""
         return self.job._training.figures.totals
+
+    def sum_up(self, own: Mapping[str, Any], *, were_added: bool) -> Mapping[str, Any]:
+        """Returns the sums of all workers for the last step, whatever names they give. All must call it.
+
+        Figures that `were_added` have come with the gradient, unless there was no room or the names differ.
+        Otherwise the coordinator adds them up, without those of a worker that is lost just then.
+        """
+        turn, session, loop = self._turn, self._participant.session, self._participant.loop
+        if not (turn and loop and self.is_lockstep and len(turn.view.workers) > 1):
+            return own
+        if self.job._training.figures.are_of_all and were_added:
+            return {name: self.totals[name] for name in own}
+        assert isinstance(session, Session)
+        members = [seat.member.id for seat in turn.view.workers]
+        present = {seat.member.id for seat in (loop.view or turn.view).workers}
+        sums: dict[int, dict[str, float]] = {at: {} for at, one in enumerate(members) if one not in present}
+        sums[members.index(session.me.id)] = {name: float(value) for name, value in own.items()}
+        key, began = f"sums {turn.view.number} {turn.step}", time.monotonic()
+        while (answer := session.assignment(Evaluate(key, len(members), 0, sums))).batches:
+            waited, goes_on = time.monotonic() - began, session.goes_on(turn, self._participant.steps_done)
+            is_late = waited > (SUM_SECONDS if goes_on else SUM_SECONDS_IN_A_CHANGE)
+            sums = {at: {} for at in range(len(members)) if is_late}
+            time.sleep(min(waited / 4, POLL_SECONDS))
+        return answer.totals
 
     @property
     def loss(self) -> Any:

@@ -28,6 +28,11 @@ class StepFigures:
         self.totals: dict[str, Any] = {}
         """The last step's sums. They are this worker's alone, unless the workers run the optimiser."""
 
+    @property
+    def are_of_all(self) -> bool:
+        """Whether `totals` has the sums of all workers, for every name."""
+        return self.totals is not self._own and len(self._own) <= MAX_FIGURES
+
     def begin_step(self) -> None:
         self._own = self.totals = {}
 
