@@ -377,6 +377,10 @@ class Drifted(InView, frozen=True):
     """The sender's weights differ from the chief's, as happens when unlike devices round differently."""
 
 
+class Resend(InView, frozen=True):
+    """Some of the sender's pushes left during backward and are out of date, so it will not push the rest."""
+
+
 class Thaw(InView, frozen=True):
     """The sender's script has begun to train frozen tensors, so steps must exchange these from now on."""
 

@@ -79,6 +79,8 @@ class View(msgspec.Struct, frozen=True):
     """What steps exchange in place of the model's tensors, once a script has unfrozen more of them."""
     frozen: str = ""
     """The digest of the frozen tensors that every worker must have."""
+    resends: bool = False
+    """Whether the view is the last one over again, so that a worker may push the gradient that it has."""
 
     def __post_init__(self) -> None:
         check_names(self.sync)

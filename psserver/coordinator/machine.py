@@ -205,6 +205,8 @@ class Coordinator:
                 views.thaw(change.view, sender, tensors)
             case m.Drifted():
                 views.demand(f"the weights of {entry.member.name} have drifted, so it takes the chief's")
+            case m.Resend():
+                views.resend(entry.member.name)
             case m.NonFinite(_, step):
                 if step not in views.proposer.skipped:
                     views.demand(f"step {step} is skipped")

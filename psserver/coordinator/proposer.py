@@ -80,7 +80,7 @@ class Proposer:
             return None
         self._considered = here
         better = self._plan(view, found, model, repair_only=False)
-        if replace(better, number=view.number) == view:
+        if replace(better, number=view.number, resends=view.resends) == view:
             return None
         if joined := [member.name for i, member in better.members.items() if not view.seat(i)]:
             return better, f"{listing(joined)} joined"

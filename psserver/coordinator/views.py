@@ -1,7 +1,10 @@
 """When the view has to change, and when it is worth changing."""
 
+from msgspec.structs import replace
+
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Model, TensorSpec
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.event_text import listing, view_note
@@ -53,12 +56,17 @@ class Views:
         self._thawing: set[str] = set()
         # The last coordinator may have died half-way through a rollback. A new view makes that harmless.
         self._demands = ["a new coordinator took over"] if last else []
+        self._resend = ""
         self._causes: list[str] = []
         """Why steps have been paused, for the note that is written when they go on."""
 
     def demand(self, cause: str) -> None:
         """Makes `reconsider` replace the view, even if all of its members are still there."""
         self._demands.append(cause)
+
+    def resend(self, worker: str) -> None:
+        """Demands a view, which makes the servers forget the step's pushes."""
+        self._resend = f"{worker} changed a gradient that had left during backward"
 
     def end_at(self, step: int, cause: str, *, final: bool = True) -> None:
         """Demands a view that ends the job at this step, in place of the model's last."""
@@ -125,6 +133,10 @@ class Views:
             left.append(f"{listing(leaving)} asked to leave")
         if left or self._demands:
             return self._replace(found, model, left or self._demands, now, stopping)
+        if self._resend:  # Rows of tables are not kept, and async mode hands out its batches anew.
+            resends = MODES[self.view.sync.mode].is_lockstep and not model.tables
+            same = replace(self.view, number=self.view.number + 1, resends=resends)
+            return self._publish(same, model, [self._resend], now, paused_at=now)
         calm = FIRST_STEP_SECONDS if model.updates_on_workers and not self._has_stepped else SETTLE_SECONDS
         settled = self.active and now - self._activated_at > calm and step < self.view.last_step(model)
         if settled and (proposal := self.proposer.better(self.view, found, model, now)):
@@ -174,7 +186,7 @@ class Views:
         if self._plan is None or self._plan.tensors != tensors:
             self._plan = Plan(tensors, view.chunk_values)
         self.view, self.change, self.proposed_at = view, ViewChange(view, model, self._plan), now
-        self.active, self._demands, self._thawing = False, [], set()
+        self.active, self._demands, self._resend, self._thawing = False, [], "", set()
         members = set(view.members)
         self._holders = [[holder for holder in row if holder in members] for row in self._holders]
         self.keepers = [keeper for keeper in self.keepers if keeper in members]

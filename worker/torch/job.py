@@ -54,7 +54,9 @@ class Job:
     Its names with an underscore are kept from scripts. The frameworks' `Driver` uses some of them.
     """
 
-    def __init__(self, participant: Participant, model: nn.Module, *, overlap: bool, export: str) -> None:
+    def __init__(
+        self, participant: Participant, model: nn.Module, *, overlap: bool | None, export: str
+    ) -> None:
         if export not in ("all", "trained"):
             raise InputError(f"export must be 'all' or 'trained', not {export!r}")
         self._participant, self._overlap, self._export = participant, overlap, export
@@ -158,7 +160,7 @@ class Job:
         return batches
 
     def weigh(self, weight: Any) -> None:
-        """Gives `step`'s weight ahead of `backward()`, as `overlap=True` needs."""
+        """Gives `step`'s weight ahead of `backward()`, so that gradients can leave while that runs."""
         if not (self._loop and self._loop.in_pass):
             raise _outside_loop("weigh")
         self._loop.learner.weigh(_weight(weight))
@@ -294,7 +296,7 @@ class Job:
         self._is_new_phase = True
 
     def can_go_on_with(
-        self, participant: Participant, model: nn.Module, *, overlap: bool, export: str
+        self, participant: Participant, model: nn.Module, *, overlap: bool | None, export: str
     ) -> bool:
         """Whether a further `join` begins a phase of this job. Raises InputError if it must, and cannot."""
         same = isinstance(model, nn.Module) and [*map(id, model.parameters())] == [

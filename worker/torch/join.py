@@ -38,17 +38,18 @@ def join(
     scheduler: Any = None,
     clip_norm: float | None = None,
     scaler: torch.amp.GradScaler | None = None,
-    overlap: bool = False,
+    overlap: bool | None = None,
     state: Mapping[str, Any] | None = None,
     export: str = "all",
     averaged: Collection[str] = (),
 ) -> Job:
     """Hands the work of one optimiser or several to the job. Raises InputError for what it would get wrong.
 
-    `clip_norm` applies to the whole batch's gradient. `overlap` sends gradients while backward runs. `state`
-    names objects with a `state_dict` that checkpoints and joining workers get. `export="trained"` leaves
-    frozen tensors out of all that is stored. `averaged` names buffers whose mean over the workers is right.
-    A model that trains nothing but embedding tables needs no `optimizer`.
+    `clip_norm` applies to the whole batch's gradient. `overlap` overrules the job's choice of whether to send
+    gradients while backward runs. `state` names objects with a `state_dict` that checkpoints and joining
+    workers get. `export="trained"` leaves frozen tensors out of all that is stored. `averaged` names buffers
+    whose mean over the workers is right. A model that trains nothing but embedding tables needs no
+    `optimizer`.
 
     Called again with the same model, it returns the same job, which goes on with the new optimiser.
     """

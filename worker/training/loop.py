@@ -61,6 +61,10 @@ class Learner:
         """Pushes what is still unsent of the gradient, or in local mode of the period's change."""
         raise NotImplementedError
 
+    def send_again(self, turn: Turn) -> Contribution | None:
+        """Comes before `load`. If the turn only asks for the last push once more, this makes that push."""
+        return None
+
 
 class StepLoop:
     """Owns a worker's progress through the job. Only the thread that computes may call it."""
@@ -115,7 +119,9 @@ class StepLoop:
         `begin` does this too. Call it earlier if code between two steps must see the updated model.
         """
         if self.turn is None:
-            turn = self.turn = self._session.next_turn()
+            while again := self._learner.send_again(turn := self._session.next_turn()):
+                self._session.finish(turn, *again)
+            self.turn = turn
             self.view, self.steps_done = turn.view, turn.step
             self.done = turn.step >= turn.view.last_step(self._model)
             if self.done:

@@ -121,43 +121,11 @@ def test_workers_that_disagree_fail_the_job(source, words, site, device, launch,
     assert words.format("used" if site == "servers" else "param_groups") in run.output
 
 
-def test_mistakes_that_only_servers_would_turn_into_a_wrong_model(device, launch, script_job):
-    """None of these steps is applied, so one script can go through them all."""
-    source = script("""
-        from pscluster import InputError
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        job = ps.join(model, optimizer, overlap=True)
-        x = next(batches := job.batches(data, batch=8, steps=9)).to(device)
-
-        def attempt(action):
-            try:
-                action()
-            except InputError as error:
-                print(error)
-
-        model(x).sum().backward()
-        attempt(lambda: job.weigh(3))
-        attempt(lambda: job.step(weight=3))
-        optimizer.param_groups[0]["lr"] = 0.2
-        attempt(job.step)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-        attempt(job.step)
-        attempt(lambda: model(x).sum().backward())
-        with torch.no_grad():
-            model.weight.clamp_(0, 0.01)
-        attempt(job.step)
-    """)
-    run = launch(script_job(source, device=device, cluster={"workers": 1, "servers": 1})).wait()
+def test_an_edit_that_the_servers_would_undo_is_refused_before_its_step(device, launch, script_job):
+    source = loop("model.weight.data.clamp_(0, 0.01)")
+    run = launch(script_job(source, device=device, cluster={"workers": 1, "servers": 1})).wait(1)
     assert run.result["steps"] == 0
-    for words in (
-        "call job.weigh() before backward()",
-        "with the weight 8, not 3",
-        "a rate or requires_grad changed after backward() began",
-        "was edited after backward() had sent it",
-        "got a second gradient in one pass",
-        "weight was changed outside job.step()",
-    ):
-        assert words in run.output
+    assert "weight was changed outside job.step()" in run.output
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """A PyTorch model as the step loop sees it: it sums the passes of a step, and hands the result over."""
 
+import contextlib
 import random
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +14,7 @@ from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Model, TensorSpec
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.download import FROZEN
+from pscluster.common.protocol.modes import MODES
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.script.participant import Participant
@@ -27,6 +29,7 @@ from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
 from pscluster.worker.torch.update.local_shard import TorchShard
 from pscluster.worker.torch.update.mean import MeanPusher
+from pscluster.worker.torch.update.overlap import Overlap
 from pscluster.worker.torch.update.pull import Puller, Receiver, undone_edit
 from pscluster.worker.torch.update.push import LEAST_WEIGHT, Pusher
 from pscluster.worker.torch.update.site import UpdateSite
@@ -76,10 +79,15 @@ class TorchLearner(Learner):
         agreement: Agreement,
         tables: "ModelTables | None",
         *,
-        overlap: bool,
+        overlap: bool | None,
     ) -> None:
         self._participant, self._training, self._agreement = participant, training, agreement
-        self._tables, self._overlap, layout = tables, overlap, training.layout
+        self._tables, layout = tables, training.layout
+        sends_again = MODES[participant.sync.mode].is_lockstep and not tables
+        self._overlap = Overlap(overlap if sends_again else bool(overlap))
+        self._sent: tuple[Turn, Contribution] | None = None
+        self.pushed_in = 0
+        """The number of the view in which the last step was pushed."""
         self.receiver = (
             Receiver(layout.device, participant.sync)
             if training.on_workers
@@ -95,6 +103,7 @@ class TorchLearner(Learner):
         self._losses: list[tuple[Any, float]] = []
         self._pass_weight, self._is_weighed = 0.0, False
         self._share: float | None = None
+        self._likely_share = 0.0
         self._update, self._has_sums, self._targets = Update(), False, TargetCounter()
 
     def make_shard(self, member_id: str, model: Model, plan: Plan) -> TorchShard:
@@ -128,8 +137,6 @@ class TorchLearner(Learner):
         session, training = self._participant.session, self._training
         if not turn.view.solo and self._pushed_layout is not training.layout:
             assert isinstance(session, Session)
-            if self._pusher:
-                self._pusher.remove_hooks()
             kind, self._pushed_layout = MeanPusher if training.on_workers else Pusher, training.layout
             self._pusher = kind(session, training, self.receiver, self._agreement, overlap=self._overlap)
         site = self._shard if turn.view.solo else self._pusher
@@ -162,7 +169,19 @@ class TorchLearner(Learner):
         if self._tables:
             self._tables.push(turn, self._training.state.scaler)
         hyper = self.site.send(self._pass_weight, self._update, self.watch.verdict)
-        return self._contribution(turn, hyper, weight)
+        self._sent, self.pushed_in = (turn, self._contribution(turn, hyper, weight)), turn.view.number
+        return self._sent[1]
+
+    def send_again(self, turn: Turn) -> Contribution | None:
+        sent, self._sent = self._sent, None
+        if not (sent and self._pusher and turn.view.resends) or turn.handover.files:
+            return None
+        if (turn.view.number, turn.step) != (sent[0].view.number + 1, sent[0].step):
+            return None
+        self._participant.session.lend()
+        self._pusher.send_again(turn)
+        self.pushed_in = turn.view.number
+        return sent[1]
 
     # What `ScriptLoop` calls.
 
@@ -192,8 +211,9 @@ class TorchLearner(Learner):
         if not self._passes_done and (self.site.can_take_back or self._participant.model.pieces):
             self._training.buffers.keep()
         if self._sends_after_pass:
-            self.site.open_last_pass(turn, self._pass_weight)
-        self.watch.before_backward = self._weigh_by_loss if self._overlap else None
+            self.site.open_last_pass(turn, self._likely_weight)
+        foresees = self._sends_after_pass and len(self.place.parts) > 1 and self._overlap.is_listening
+        self._likely_share, self.watch.before_backward = 0.0, self._foresee_share if foresees else None
 
     @property
     def has_one_pass(self) -> bool:
@@ -212,8 +232,6 @@ class TorchLearner(Learner):
 
     def weigh(self, weight: float) -> None:
         weight *= self._pass.piece.counts
-        if self._sends_after_pass:
-            self.site.weigh(weight)
         self._pass_weight, self._is_weighed = weight, True
         self._set_gain()
 
@@ -231,7 +249,7 @@ class TorchLearner(Learner):
         training, own, watch = self._training, self._pass, self.watch
         weight = self._settle_weight(weight)
         if self._sends_after_pass:
-            self.site.check_last_pass(turn, weight)
+            self.site.check_last_pass(turn)
         if not own.is_last and training.state.unscaled():
             raise InputError("job.step() unscales the gradients; remove scaler.unscale_()")
         if not training.on_workers and self._participant.spec and (edited := training.frozen.edited()):
@@ -269,13 +287,17 @@ class TorchLearner(Learner):
         )
         return not (has_whole_batch and self.is_only_pass)
 
-    def _weigh_by_loss(self) -> None:
-        """With overlap, the weight leaves with the first gradient."""
+    def _foresee_share(self) -> None:
+        """Finding the share may read the batch again, which must not happen within backward."""
         self.watch.before_backward = None
         if not self._is_weighed:
-            self._pass_weight = self._weight_of_loss()
-            if self._sends_after_pass:
-                self.site.weigh(self._pass_weight)
+            with contextlib.suppress(InputError):  # The script may yet give `job.step` a weight.
+                self._likely_share = self.share_of_loss()
+
+    def _likely_weight(self) -> float:
+        if self._is_weighed:
+            return self._pass_weight
+        return self._likely_share if len(self.place.parts) > 1 else self._count_of_loss()
 
     def _weight_of_loss(self) -> float:
         return self.share_of_loss() if len(self.place.parts) > 1 else self._count_of_loss()

@@ -36,7 +36,7 @@ class LocalTorchLearner(TorchLearner):
         agreement: Agreement,
         tables: "ModelTables | None",
         *,
-        overlap: bool,
+        overlap: bool | None,
     ) -> None:
         super().__init__(participant, training, agreement, tables, overlap=False)
         if overlap:

@@ -53,7 +53,7 @@ class ScriptLoop:
         tables: "ModelTables | None",
         *,
         exports: Exports,
-        overlap: bool,
+        overlap: bool | None,
     ) -> None:
         self._participant, self._training, self._tables = participant, training, tables
         self._exports = exports
@@ -148,7 +148,7 @@ class ScriptLoop:
         self.learner.catch_up(loop.steps_done)
         stepped = following.handover.how == "stepped" if self._has_state else participant.steps_done > before
         self._is_void, self._is_skipped = self._has_state and not stepped, turn.skipped
-        self._is_split = following.view.number != turn.view.number
+        self._is_split = following.view.number != self.learner.pushed_in
         if stepped:
             self._has_trained, self._keeper.mark = True, None
             self._turns_taken += 1

@@ -10,6 +10,9 @@ from pscluster.common.errors import InputError
 from pscluster.worker.torch.state.layout import ModelLayout
 from pscluster.worker.torch.state.optimizer import Optimizer
 
+Grads = dict[int, Tensor]
+"""Gradients, by the index of their parameter."""
+
 
 class Gradients:
     """A pass's weight is known only after its backward, so earlier passes are summed apart from `.grad`."""
@@ -52,9 +55,9 @@ class Gradients:
         self.held_weight += weight
         self.clear()
 
-    def complete(self, indices: Sequence[int], weight: float, factor: float = 1.0) -> dict[int, Tensor]:
-        """Leaves the mean over all passes, times `factor`, in `.grad`. Returns those that have one."""
-        found, factor = self._present(indices), factor * self.gain
+    def complete(self, indices: Sequence[int], weight: float, factor: float | None = None) -> Grads:
+        """Leaves the passes' mean in `.grad`, times `factor` or else `gain`. Returns those that have one."""
+        found, factor = self._present(indices), self.gain if factor is None else factor
         if self.held_weight:
             self._scale(list(found.values()), weight)
             self._add_held(found)
@@ -64,6 +67,19 @@ class Gradients:
             factor /= self.held_weight + weight
         self._scale(list(found.values()), factor)
         return found
+
+    def preview(self, grads: Grads, weight: float, factor: float) -> Grads:
+        """Returns the very values that `complete` would leave, and changes nothing."""
+        if not self.held_weight and factor == 1:
+            return grads
+        with torch.no_grad():
+            scaled = torch._foreach_mul(list(grads.values()), weight if self.held_weight else factor)
+            means = dict(zip(grads, scaled, strict=True))
+            if both := [index for index in means if index in self._held]:
+                torch._foreach_add_([means[i] for i in both], [self._held[i] for i in both])
+        if self.held_weight:
+            self._scale(list(scaled), factor / (self.held_weight + weight))
+        return means
 
     def _present(self, indices: Sequence[int]) -> dict[int, Tensor]:
         found = {}

@@ -21,6 +21,7 @@ from pscluster.worker.torch.state.files import real
 from pscluster.worker.torch.state.layout import norms
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
+from pscluster.worker.torch.update.overlap import Overlap
 from pscluster.worker.torch.update.pull import Receiver
 from pscluster.worker.torch.update.push import LEAST_WEIGHT, Push, Pusher, Terms
 
@@ -43,7 +44,13 @@ class MeanPusher(Pusher):
     """Nothing of the model changes until the whole mean is here, so a view change finds it at a version."""
 
     def __init__(
-        self, session: Session, training: Training, receiver: Receiver, agreement: Agreement, *, overlap: bool
+        self,
+        session: Session,
+        training: Training,
+        receiver: Receiver,
+        agreement: Agreement,
+        *,
+        overlap: Overlap,
     ) -> None:
         receiver.use(training.layout)
         super().__init__(session, training, receiver, agreement, overlap=overlap)
@@ -84,6 +91,9 @@ class MeanPusher(Pusher):
         self._measured = [edits, now, *([] if changed is None else [changed.float()])]
         self._brief = self._state.brief(self._agreement.record(push.turn) or {})
         self._layout.write_state(push.turn.gradient, self._brief)
+
+    def _expect_again(self, turn: Turn) -> None:
+        """Does nothing, since no reply has touched the model."""
 
     def _finish_buffers(self, push: Push, keep_old: bool) -> None:
         layout, flat, count = self._layout, push.turn.gradient, len(self._layout.params)

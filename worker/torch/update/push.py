@@ -1,26 +1,27 @@
 """Pushes a step: copies each `.grad` to where it travels from, and names chunks as they fill."""
 
 import functools
-from collections import deque
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from pscluster.common.codec.gpu import GpuCodec
-from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Readiness
 from pscluster.common.optim.update import Hyper
+from pscluster.common.protocol.messages import Resend
 from pscluster.common.protocol.view import Stamp
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.torch.checks.agreement import Agreement
 from pscluster.worker.torch.state.files import real
+from pscluster.worker.torch.state.gradients import Grads
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
+from pscluster.worker.torch.update.overlap import MOST_CHUNKS, Overlap, Run
 from pscluster.worker.torch.update.pull import Pushed, Receiver
 from pscluster.worker.torch.update.site import UpdateSite
 from pscluster.worker.torch.update.streams import Lane
@@ -28,14 +29,6 @@ from pscluster.worker.torch.update.transfer import Transfer, copy_by_kind
 
 LEAST_WEIGHT = 1e-30
 """A worker that ran the loop's body always has a weight, for the scheduler's state to go by."""
-FEWEST_CHUNKS, MOST_CHUNKS = 4, 32
-"""Hooks send in few runs, since each costs backward half a millisecond. Runs grow, so that the link is soon
-busy, and shrink again, so that little is left for the end."""
-_NO_OVERLAP = "remove overlap=True"
-
-
-def _clamp(values: int, chunk: int) -> int:
-    return max(FEWEST_CHUNKS * chunk, min(MOST_CHUNKS * chunk, values))
 
 
 class _Outlet(NamedTuple):
@@ -52,9 +45,8 @@ class Terms(NamedTuple):
     hyper: Hyper
     frozen: list[int]
     factor: float
-    """What undoes the scaler's scale."""
+    """What the mean over the passes is multiplied by. It undoes the scaler's scale."""
     weight: float
-    trained_values: int
 
 
 @dataclass
@@ -62,32 +54,28 @@ class Push:
     """One step's gradient on its way out."""
 
     turn: Turn
-    weight: float
-    """That of the step's last pass."""
-    listening: bool
-    """Whether hooks send gradients while backward runs."""
     outer: Hyper | None
     """In local mode, the servers' options. `.grad` then holds a period's change in place of a gradient."""
     codec: GpuCodec | None
     outlet: _Outlet
     readiness: Readiness
-    enough: int
-    """Hooks send once so many values are waiting."""
+    weight: float = 0.0
+    """That of the step's last pass."""
     terms: Terms | None = None
-    waiting: list[int] = field(default_factory=list)
-    waiting_values: int = 0
-    sent_values: int = 0
-    seen: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
-    """The gradients that hooks have taken, each with PyTorch's count of its in-place edits."""
-    copying: deque[tuple[Any, list[int]]] = field(default_factory=deque)
-    """Chunks that are on their way to the host, each run with the CUDA event that follows its copy."""
+    early: list[int] = field(default_factory=list)
+    """The parameters whose gradients have left while backward ran."""
+    held: list[int] | None = None
+    """Once this is a list, chunks gather in it and are not pushed."""
+    is_spoilt: bool = False
+    """Whether the servers have chunks that are out of date. The step is then sent in the next view."""
     absent: list[int] = field(default_factory=list)
 
 
 class Pusher(UpdateSite):
-    """Sends the gradient to the servers: `open_last_pass`, then any number of hooks, then `send`.
+    """Sends the gradient to the servers: `open_last_pass`, then any number of early runs, then `send`.
 
-    The last chunk goes only in `send`, so a step that raises on the way is never applied.
+    The last chunk goes only in `send`, so a step that raises on the way is never applied. Nor is one whose
+    early runs were out of date: it asks for a new view, in which all workers push their outboxes again.
     """
 
     restores_skipped_steps = True
@@ -99,81 +87,76 @@ class Pusher(UpdateSite):
         puller: Receiver,
         agreement: Agreement,
         *,
-        overlap: bool,
+        overlap: Overlap,
     ) -> None:
         layout = training.layout
         self._session, self._layout, self._state = session, layout, training.state
         self._gradients, self._buffers, self._agreement = training.gradients, training.buffers, agreement
         self._puller, self._lane, self._overlap = puller, Lane(layout.device), overlap
         self._outlets: dict[bool, _Outlet] = {}
-        self._all_values = sum(param.numel() for param in layout.params)
-        self._hooks: dict[int, RemovableHandle] = {}
         self._push: Push | None = None
+        self._guess: Terms | None = None
+        """The terms as they were when backward formed its first run."""
+        self._closed: Push | None = None
+        self._expected: Pushed | None = None
+        """These two are of the last push, in case it must be sent again."""
+        overlap.use(layout)
 
     def load(self, turn: Turn) -> None:
         self._puller.settle(turn, self._buffers, self._agreement)
 
-    def open_last_pass(self, turn: Turn, weight: float) -> None:
-        self._push = self._open(turn, weight, listening=self._overlap and not turn.skipped)
-        if not self._push.listening:
-            return
-        for index in self._layout.optimized:
-            if index not in self._hooks and (param := self._layout.params[index]).requires_grad:
-                hook = functools.partial(self._hook, index)
-                self._hooks[index] = param.register_post_accumulate_grad_hook(hook)
+    def open_last_pass(self, turn: Turn, weight: Callable[[], float]) -> None:
+        self._push, self._guess = self._open(turn), None
+        if not (turn.skipped or self._push.is_spoilt) and self._overlap.suits(turn.view, self._session.me):
+            on_run = functools.partial(self._send_run, self._push, weight)
+            self._overlap.listen(turn, self._session.plan.values, on_run)
 
-    def remove_hooks(self) -> None:
-        for hook in self._hooks.values():
-            hook.remove()
-
-    def weigh(self, weight: float) -> None:
-        assert self._push is not None
-        if self._push.seen:
-            raise InputError("with overlap=True, call job.weigh() before backward()")
-        self._push.weight = weight
-
-    def check_last_pass(self, turn: Turn, weight: float) -> None:
+    def check_last_pass(self, turn: Turn) -> None:
         self._puller.audit(turn, self._session)
-        push = self._push
-        if not (push and push.terms):  # No hook has sent anything that could be out of date.
-            return
-        self._check_unedited(push, list(push.seen))
-        if self._state.unscaled():
-            raise InputError(f"job.step() unscales the gradients; remove scaler.unscale_(), or {_NO_OVERLAP}")
-        if weight != push.weight:
-            raise InputError(
-                f"backward() sent the gradient with the weight {push.weight:g}, not {weight:g}; "
-                f"call job.weigh(count) before backward(), or {_NO_OVERLAP}"
-            )
-        if (push.terms.hyper, push.terms.frozen) != (self._options(), self._layout.frozen()):
-            raise InputError(
-                f"a rate or requires_grad changed after backward() began; change it before, or {_NO_OVERLAP}"
-            )
 
     def send(self, weight: float, update: Update, last_check: Callable[[], None]) -> Hyper:
         push, self._push = self._push, None
         assert push is not None
+        surprise = self._overlap.stop()
+        if self._guess and self._guess != self._terms_now(push, weight):
+            surprise = surprise or "the weight, a rate, requires_grad or the scale changed after backward()"
+        if surprise and push.early:
+            push.held = []
+            self._lane.precede_compute()
+            push = self._open(push.turn)
         push.weight = weight
-        return self._close(push, last_check)
+        return self._close(push, last_check, surprise)
 
     def send_change(self, turn: Turn, weight: float, outer: Hyper) -> None:
         """In local mode, pushes the period's change, which the caller has put in `.grad`."""
-        self._close(self._open(turn, weight, listening=False, outer=outer), lambda: None)
+        push = self._open(turn, outer)
+        push.weight = weight
+        self._close(push, lambda: None, "")
+
+    def send_again(self, turn: Turn) -> None:
+        """Pushes the last step's whole outbox once more, in a view that has asked for that."""
+        push = self._closed
+        assert push is not None
+        push.turn, push.held, push.is_spoilt = turn, None, False
+        self._expect_again(turn)
+        self._push_whole(push, list(self._session.plan.chunks))
 
     def leave_loop(self, *, raised_in_pass: bool) -> None:
-        self._push = None  # A later backward, as in an evaluation, must send nothing.
+        self._push = None
+        self._overlap.forget_pass()  # A later backward, as in an evaluation, must send nothing.
+        self._lane.finish()
 
-    def _open(self, turn: Turn, weight: float, *, listening: bool, outer: Hyper | None = None) -> Push:
-        puller, plan = self._puller, self._session.plan
+    def _open(self, turn: Turn, outer: Hyper | None = None) -> Push:
+        puller = self._puller
         if not self._outlets:
             self._outlets[False] = _Outlet(self._transfer.views(turn.gradient), set())
             if puller.codec:
                 self._outlets[True] = _Outlet(self._layout.views(puller.flat_gradient), set())
         codec = puller.codec if puller.memory.payloads.packer(turn.step) else None
-        outlet = self._outlets[bool(codec)]
-        return Push(
-            turn, weight, listening, outer, codec, outlet, Readiness(plan), FEWEST_CHUNKS * plan.values
-        )
+        push = Push(turn, outer, codec, self._outlets[bool(codec)], Readiness(self._session.plan))
+        if self._overlap.spoilt == (turn.view.number, turn.step, turn.batch):
+            push.held, push.is_spoilt = [], True
+        return push
 
     @property
     def _transfer(self) -> Transfer:
@@ -183,7 +166,7 @@ class Pusher(UpdateSite):
     def _options(self) -> Hyper:
         return self._state.optimizer.hyper()
 
-    def _close(self, push: Push, last_check: Callable[[], None]) -> Hyper:
+    def _close(self, push: Push, last_check: Callable[[], None], surprise: str) -> Hyper:
         """Pushes the rest. Returns the step's options."""
         layout, state, turn = self._layout, self._state, push.turn
         if turn.skipped:
@@ -191,32 +174,50 @@ class Pusher(UpdateSite):
         elif not push.weight:
             self._gradients.clear()
         terms = self._settle_terms(push)
-        idle = set(terms.frozen)
-        push.waiting += [i for i in layout.optimized if i not in push.seen and i not in idle]
-        self._send_waiting(push)
+        done = {*terms.frozen, *push.early}
+        self._send_late(push, [index for index in layout.optimized if index not in done])
         with self._lane.copying():
             buffers = zip(layout.buffers, layout.live(layout.buffers), strict=True)
             self._transfer.to_host(dict(buffers), turn.gradient)
             layout.stage_exact(wait=False)
         kept_buffers = turn.skipped and not state.scaler  # A scaler's overflow is routine; the pass is sound.
         self._describe(push, terms, kept_buffers)
-        self._push_copied(push, wait=True)
-        self._lane.drain()
+        self._lane.finish(self._take_replies)
         last_check()
+        if edit := self._overlap.edited():
+            push.held, push.is_spoilt, push.readiness = [], True, Readiness(self._session.plan)
+            self._send_late(push, push.early)
+            self._lane.finish()
+        self._overlap.conclude(surprise or edit)
         self._finish_buffers(push, kept_buffers)
         rest = range(layout.buffers.start, len(layout.specs))
-        chunks = [chunk for index in rest for chunk in push.readiness.finish(index)]
         if push.codec:
             tail = slice(layout.flat.offsets[rest.start], layout.flat.size)
             with self._lane.copying():
                 self._puller.flat_gradient[tail].copy_(
                     torch.from_numpy(turn.gradient[tail]), non_blocking=True
                 )
-                self._stage(push, chunks)
-            self._push_copied(push, wait=True)
-        else:
-            self._push_chunks(push, chunks)
+        self._closed = push
+        if push.is_spoilt:
+            self._session.report(Resend(turn.view.number))
+            return terms.hyper
+        held, push.held = push.held or [], None
+        self._push_chunks(push, held)
+        self._push_whole(push, [chunk for index in rest for chunk in push.readiness.finish(index)])
         return terms.hyper
+
+    def _push_whole(self, push: Push, chunks: list[int]) -> None:
+        """Pushes chunks whose values are all in the outlet."""
+        if not push.codec:
+            return self._push_chunks(push, chunks)
+        with self._lane.copying():
+            self._stage(push, chunks)
+        self._lane.finish(self._take_replies)
+
+    def _take_replies(self) -> None:
+        """The first replies are on their way while later chunks are still being copied."""
+        self._session.absorb()
+        self._puller.land()
 
     def _describe(self, push: Push, terms: Terms, kept_buffers: bool) -> None:
         """Writes the loop's state as it is after this step. In sync mode that advances the scheduler."""
@@ -230,83 +231,92 @@ class Pusher(UpdateSite):
         if mode.is_lockstep:  # With a codec, a parameter that has been frozen may still be catching up.
             still = () if self._puller.memory.payloads.codec else set(terms.frozen)
             compares = not (kept_buffers or terms.weight == LEAST_WEIGHT)
-            self._puller.expect(Pushed(Stamp(turn.step + 1, turn.view.number), still, dump, compares))
+            self._expected = Pushed(Stamp(turn.step + 1, turn.view.number), still, dump, compares)
+            self._puller.expect(self._expected)
+
+    def _expect_again(self, turn: Turn) -> None:
+        """Early replies may have reached the model. So it takes the turn's version, and the push's state."""
+        assert self._expected is not None
+        self.load(turn)
+        self._state.load(self._expected.state, turn.step + 1)
+        self._puller.expect(self._expected._replace(stamp=Stamp(turn.step + 1, turn.view.number)))
+
+    def _terms_now(self, push: Push, weight: float) -> Terms:
+        layout, state, frozen = self._layout, self._state, self._layout.frozen()
+        if push.outer:  # One that was frozen within the period has a change all the same.
+            frozen = [index for index in frozen if layout.params[index].grad is None]
+        scaler = None if push.outer or state.unscaled() else state.scaler
+        return Terms(
+            hyper=push.outer or self._options(),
+            frozen=frozen,
+            factor=self._gradients.gain / (scaler.get_scale() if scaler else 1),
+            weight=max(self._gradients.held_weight + weight, LEAST_WEIGHT),
+        )
 
     def _settle_terms(self, push: Push) -> Terms:
         """The first call also pushes the chunks of frozen parameters, which go with no values."""
         if push.terms:
             return push.terms
-        layout, state, turn, frozen = self._layout, self._state, push.turn, self._layout.frozen()
-        if push.outer:  # One that was frozen within the period has a change all the same.
-            frozen = [index for index in frozen if layout.params[index].grad is None]
-        scaler = None if push.outer or state.unscaled() else state.scaler
-        push.terms = Terms(
-            hyper=push.outer or self._options(),
-            frozen=frozen,
-            factor=1 / scaler.get_scale() if scaler else 1.0,
-            weight=max(self._gradients.held_weight + push.weight, LEAST_WEIGHT),
-            trained_values=self._all_values - sum(layout.specs[index].size for index in frozen),
-        )
+        turn, terms = push.turn, self._terms_now(push, push.weight)
+        push.terms, chunks = terms, self._leave_out(push, terms.frozen)
         if self._puller.lands_early:  # `_close` completes this.
             self._puller.expect(
-                Pushed(Stamp(turn.step + 1, turn.view.number), frozen, b"", compares_buffers=False)
+                Pushed(Stamp(turn.step + 1, turn.view.number), terms.frozen, b"", compares_buffers=False)
             )
-        self._session.push(turn, self._leave_out(push, frozen), 0, push.terms.hyper)
-        return push.terms
+        if not push.is_spoilt:
+            self._session.push(turn, chunks, 0, terms.hyper)
+        return terms
 
-    def _hook(self, index: int, param: Tensor) -> None:
-        push = self._push
-        if push is None or not push.listening or not push.weight or param.grad is None:
-            return
-        if index in push.seen:
-            raise InputError(
-                f"{self._layout.specs[index].name} got a second gradient in one pass, after the first was "
-                f"sent; add the losses and call backward() once, or {_NO_OVERLAP}"
-            )
-        terms = self._settle_terms(push)
-        push.seen[index] = param.grad, param.grad._version
-        push.waiting.append(index)
-        push.waiting_values += param.numel()
-        if push.waiting_values >= push.enough:
-            self._check_unedited(push, push.waiting)
-            push.sent_values += push.waiting_values
-            wanted = min(3 * push.sent_values, (terms.trained_values - push.sent_values) // 2)
-            push.enough = _clamp(wanted, self._session.plan.values)
-            self._send_waiting(push)
-            if self._puller.lands_early:
-                self._session.absorb()
-                self._puller.land()
-        if push.copying:
-            self._push_copied(push, wait=False)
-
-    def _check_unedited(self, push: Push, indices: Sequence[int]) -> None:
-        for index in indices:
-            grad, edits = push.seen[index]
-            if self._layout.params[index].grad is not grad or grad._version != edits:
-                raise InputError(
-                    f"the gradient of {self._layout.specs[index].name} was edited after backward() had "
-                    f"sent it; clip with join(..., clip_norm=...), or {_NO_OVERLAP}"
-                )
-
-    def _send_waiting(self, push: Push) -> None:
-        indices, push.waiting, push.waiting_values = push.waiting, [], 0
-        grads = self._gradients.complete(indices, push.weight, self._settle_terms(push).factor)
-        push.seen.update((index, (grad, grad._version)) for index, grad in grads.items())
-        push.outlet.written.update(grads)
+    def _send_run(self, push: Push, weight: Callable[[], float], run: Run) -> bool:
+        """Backward calls this. It leaves `.grad` as it is, since the script may yet read or add to that."""
+        if self._guess is None:
+            push.weight = weight()
+            self._guess = self._terms_now(push, push.weight) if push.weight else None
+        if self._guess is None or run.fingerprint is None:
+            return self._guess is not None
+        turn, factor = push.turn, self._settle_terms(push).factor
+        self._overlap.spoilt = turn.view.number, turn.step, turn.batch
+        push.early += run.grads
         self._lane.follow_compute()
         with self._lane.copying():
-            chunks, batch = self._leave_out(push, [index for index in indices if index not in grads]), []
-            for left, index in zip(range(len(grads) - 1, -1, -1), grads, strict=True):
-                batch.append(index)
-                chunks += push.readiness.finish(index)
-                if len(chunks) >= MOST_CHUNKS or not left:
-                    self._copy_out(push, {i: grads[i] for i in batch})
-                    self._stage(push, chunks)
-                    chunks, batch = [], []
-            if chunks:
-                self._stage(push, chunks)
+            size = run.fingerprint.sum().to("cpu", non_blocking=True)
+            self._lane.then(functools.partial(self._hold_unless_finite, push, size), at_leisure=True)
+            means = functools.partial(self._gradients.preview, weight=push.weight, factor=factor)
+            self._send_all(push, run.grads, means, at_leisure=True)
+        if self._puller.lands_early:
+            self._take_replies()
+        return True
 
-    def _copy_out(self, push: Push, grads: dict[int, Tensor]) -> None:
+    @staticmethod
+    def _hold_unless_finite(push: Push, size: Tensor) -> None:
+        """The servers would skip the whole step, but the script may yet leave its pass out."""
+        if push.held is None and not math.isfinite(size):
+            push.held = []
+
+    def _send_late(self, push: Push, indices: Sequence[int]) -> None:
+        """Completes these gradients in `.grad`, and sends them."""
+        grads = self._gradients.complete(indices, push.weight, self._settle_terms(push).factor)
+        self._lane.follow_compute()
+        with self._lane.copying():
+            if chunks := self._leave_out(push, [index for index in indices if index not in grads]):
+                self._stage(push, chunks)
+            self._send_all(push, grads, lambda own: own, at_leisure=False)
+
+    def _send_all(
+        self, push: Push, grads: Grads, means: Callable[[Grads], Grads], *, at_leisure: bool
+    ) -> None:
+        """Copies in batches, so that the first chunks are pushed while the others cross."""
+        push.outlet.written.update(grads)
+        chunks, batch = [], {}
+        for left, (index, grad) in zip(range(len(grads) - 1, -1, -1), grads.items(), strict=True):
+            batch[index] = grad
+            chunks += push.readiness.finish(index)
+            if len(chunks) >= MOST_CHUNKS or not left:
+                self._copy_out(push, means(batch))
+                self._stage(push, chunks, at_leisure=at_leisure)
+                chunks, batch = [], {}
+
+    def _copy_out(self, push: Push, grads: Grads) -> None:
         if push.codec:
             copy_by_kind([push.outlet.views[index] for index in grads], list(grads.values()))
         else:
@@ -314,13 +324,14 @@ class Pusher(UpdateSite):
                 {index: real(grad.to_dense()) for index, grad in grads.items()}, push.turn.gradient
             )
 
-    def _stage(self, push: Push, chunks: list[int]) -> None:
+    def _stage(self, push: Push, chunks: list[int], *, at_leisure: bool = False) -> None:
         """Has the chunks pushed once the copies that are queued on the lane are done."""
+        if push.is_spoilt or not chunks:
+            return
         if push.codec:
             puller, view = self._puller, push.turn.view.number
             push.codec.encode(view, chunks, puller.flat_gradient, push.absent, puller.memory.packed)
-        push.copying.append((self._lane.mark(), chunks))
-        self._push_copied(push, wait=False)
+        self._lane.then(functools.partial(self._push_chunks, push, chunks), at_leisure=at_leisure)
 
     def _leave_out(self, push: Push, indices: Sequence[int]) -> list[int]:
         """Marks parameters as having no gradient. Returns the chunks that this completes."""
@@ -344,18 +355,8 @@ class Pusher(UpdateSite):
         changed = np.logical_or.reduceat(new[span] != old[span], starts - starts[0])
         push.absent = [*push.absent, *np.array(filled)[~changed].tolist()]
 
-    def _push_copied(self, push: Push, *, wait: bool) -> None:
-        while push.copying:
-            event, chunks = push.copying[0]
-            if event and not event.query():
-                if not wait:
-                    return
-                self._session.absorb()  # Early replies are on their way while backward still runs.
-                self._puller.land()
-                event.synchronize()
-            push.copying.popleft()
-            self._push_chunks(push, chunks)
-
     def _push_chunks(self, push: Push, chunks: Sequence[int]) -> None:
+        if push.held is not None:
+            return push.held.extend(chunks)
         terms = self._settle_terms(push)
         self._session.push(push.turn, chunks, terms.weight, terms.hyper, push.absent, packed=bool(push.codec))

@@ -33,13 +33,13 @@ class UpdateSite:
     def note_restore(self) -> None:
         """Comes when the model has been given other values than the last update's."""
 
-    def open_last_pass(self, turn: Turn, weight: float) -> None:
-        """Comes before the forward pass of a step's last micro-batch."""
+    def open_last_pass(self, turn: Turn, weight: Callable[[], float]) -> None:
+        """Comes before the forward pass of a step's last micro-batch.
 
-    def weigh(self, weight: float) -> None:
-        """Gives that pass another weight, ahead of its backward."""
+        During backward, `weight` says what that pass's weight seems to be, or 0 if it cannot tell.
+        """
 
-    def check_last_pass(self, turn: Turn, weight: float) -> None:
+    def check_last_pass(self, turn: Turn) -> None:
         """Raises InputError if the script has done something in this step that the update would get wrong."""
 
     def send(self, weight: float, update: Update, last_check: Callable[[], None]) -> Hyper:
