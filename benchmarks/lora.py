@@ -66,8 +66,6 @@ def store_frozen(run, patience):
 
 def ours(export, options, theirs):
     arguments = ["--figures", "{}", "--device", options.device, "--size", options.size, "--export", export]
-    if options.overlap:
-        arguments.append("--overlap")
     cluster = {"workers": WORKERS, "gpus": "none" if options.device == "cpu" else "only"}
     sets = [word for setting in options.set for word in ("--set", setting)]
     with script_run(
@@ -114,7 +112,6 @@ def main():
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--size", choices=["full", "small"], default="full")
     parser.add_argument("--profile", action="store_true", help="show where the chief's time goes, once")
-    parser.add_argument("--overlap", action="store_true")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for ps-launch")
     parser.add_argument("--patience", type=float, default=15, help="seconds to wait for the frozen file")
     options, theirs, failed = parser.parse_args(), {}, []

@@ -19,7 +19,6 @@ parser.add_argument("--figures", type=Path, required=True)
 parser.add_argument("--device")
 parser.add_argument("--size")
 parser.add_argument("--export")
-parser.add_argument("--overlap", action="store_true")
 options = parser.parse_args()
 
 
@@ -34,7 +33,7 @@ def step():
 
 own = Step(options.device, options.size)
 began = now()
-job = ps.join(own.model, own.optimizer, clip_norm=CLIP_NORM, export=options.export, overlap=options.overlap)
+job = ps.join(own.model, own.optimizer, clip_norm=CLIP_NORM, export=options.export)
 batches = job.batches(range(10**7), epochs=1, collate_fn=len)
 step()
 trained = sum(param.numel() for param in own.trained)

@@ -14,12 +14,11 @@ PAIRS = 40
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--optimizer", default="sgd")
-parser.add_argument("--overlap", action="store_true")
 parser.add_argument("--beside-plain", action="store_true", help="take turns with the plain loop")
 options = parser.parse_args()
 
 own = Step(options.optimizer)
-job = ps.join(own.model, own.optimizer, overlap=options.overlap)
+job = ps.join(own.model, own.optimizer)
 steps = WARM_UP + BLOCK * (PAIRS if options.beside_plain else BLOCKS) + 1  # The last one exports the model.
 batches = job.batches(range(10**7), steps=steps, collate_fn=len)
 

@@ -29,6 +29,8 @@ class Charter(msgspec.Struct, frozen=True):
     """A path that leads to `out` even after that has been renamed."""
     script_seed: int = 0
     """This is drawn anew for each run. A resumed run takes its checkpoint's instead."""
+    reserve: tuple[tuple[str, ...], ...] = ()
+    """The servers that are started only if the model needs them."""
 
 
 class NodeConfig(msgspec.Struct, frozen=True, kw_only=True):

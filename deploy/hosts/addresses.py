@@ -1,5 +1,6 @@
 """This machine's addresses: which it has, whether it can listen on one, and whether it reaches ZooKeeper."""
 
+import contextlib
 import ipaddress
 import socket
 from urllib.parse import urlsplit
@@ -16,6 +17,17 @@ def resolve(name: str) -> list[str]:
     except (OSError, ValueError):
         return []
     return [str(route[4][0]) for route in sorted(found, key=lambda route: route[0])]
+
+
+def card_megabits(address: str | None) -> int:
+    """Returns the speed of the card that has this address, or 0 if it is not known."""
+    import psutil
+
+    with contextlib.suppress(OSError, KeyError):
+        for card, found in psutil.net_if_addrs().items():
+            if any(own.address == address for own in found):
+                return int(psutil.net_if_stats()[card].speed)
+    return 0
 
 
 def is_loopback(address: str) -> bool:

@@ -139,7 +139,7 @@ class Fleet:
 
     def _completed(self, deployment: Deployment, here: str) -> Deployment:
         slots = [Slot("coordinator", "coordinator", here), *deployment.slots]
-        return Deployment(slots, self._notices + deployment.notices)
+        return Deployment(slots, self._notices + deployment.notices, deployment.reserve)
 
     def _check_data(self, surveys: Sequence[Survey]) -> None:
         """Reports these hosts' problems with their data, along with all others found so far."""

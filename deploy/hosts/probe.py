@@ -13,7 +13,14 @@ import msgspec
 
 from pscluster.common.errors import InputError, Key
 from pscluster.deploy.framing import frame, listen, write_all
-from pscluster.deploy.hosts.addresses import is_loopback, is_own, own_address, resolve, zookeeper_problem
+from pscluster.deploy.hosts.addresses import (
+    card_megabits,
+    is_loopback,
+    is_own,
+    own_address,
+    resolve,
+    zookeeper_problem,
+)
 from pscluster.deploy.hosts.wheel import code_digest
 from pscluster.deploy.placement.devices import Devices, look
 
@@ -103,9 +110,8 @@ def _facts(question: Question) -> Facts:
             problems.append(f"addr={error}")
     if question.zookeeper and (problem := zookeeper_problem(question.zookeeper)):
         problems.append(problem)
-    return Facts(
-        machine_id(), sys.executable, code_digest(), look(gpus=question.gpus), address, launcher, problems
-    )
+    devices = msgspec.structs.replace(look(gpus=question.gpus), link_megabits=card_megabits(address))
+    return Facts(machine_id(), sys.executable, code_digest(), devices, address, launcher, problems)
 
 
 def _find(path: str, key: Key, question: Question, *, in_data: bool) -> str:

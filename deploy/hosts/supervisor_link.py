@@ -60,6 +60,21 @@ class SupervisorLink:
         """The members that the next supervisor gets. It is started at `_due_at`."""
         self._due_at = self._began_at = 0.0
         self._losses = 0
+        self._reserve: Sequence[NodeConfig] = ()
+
+    def hold_back(self, names: Container[str]) -> None:
+        """Keeps these members in reserve. Call it before the supervisor starts."""
+        self._reserve = [config for config in self.members if config.name in names]
+        self._waiting = self.members = tuple(config for config in self.members if config.name not in names)
+
+    def call_up(self, names: Container[str]) -> list[NodeConfig]:
+        """Starts those of these members that are in its reserve, and returns them."""
+        called = [config for config in self._reserve if config.name in names]
+        self._reserve = [config for config in self._reserve if config.name not in names]
+        self.members, self._waiting = (*self.members, *called), [*self._waiting, *called]
+        if called and self._connected:
+            self.order(StartMembers(called))
+        return called
 
     def start_if_due(self, deliver: Deliver) -> None:
         """`deliver` is called from another thread."""

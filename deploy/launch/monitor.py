@@ -129,6 +129,7 @@ class Monitor:
             case dict():
                 self._answered = time.monotonic()
                 self._follower.show_status(news)
+                self._add_servers(news["planned_servers"])
                 if self._stop_by and news["state"] == "stopping":  # The coordinator keeps the deadlines.
                     self._stop_by = self._answered + STOP_SECONDS
             case (_, Output(name, line)):
@@ -184,6 +185,13 @@ class Monitor:
 
     def _on_output(self, name: str, line: str) -> None:
         self._transcript.from_member(name, line, is_worker=self._roles.get(name) == "worker")
+
+    def _add_servers(self, planned: int) -> None:
+        """Starts the further servers that the coordinator wants, now that it knows the model."""
+        names = {f"server-{number}" for number in range(planned)}
+        for config in [config for link in self._links for config in link.call_up(names)]:
+            self._roles[config.name] = config.role
+            self._living.add(config.name)
 
     def _count_living(self, role: str) -> int:
         return sum(self._roles[name] == role for name in self._living)

@@ -62,7 +62,9 @@ class LaunchPlan:
         """Returns a dry run's table. It has no threads for other hosts, whose cores are not known."""
         rows = [("PROCESS", "HOST", "DEVICE", "THREADS")]
         rows += [(slot.name, slot.host, slot.device, str(slot.threads)) for slot in self.deployment.slots]
-        return table([row[:-1] if self.fleet else row for row in rows])
+        text = table([row[:-1] if self.fleet else row for row in rows])
+        further = sum(map(len, self.deployment.reserve))
+        return f"{text}\nA large model gets further servers, {further} at most." if further else text
 
 
 def prepare(options: LaunchOptions) -> LaunchPlan:

@@ -35,7 +35,8 @@ def started(plan: LaunchPlan) -> Iterator[tuple[str, list[SupervisorLink]]]:
 
     Yields the job's id, and a link for each supervisor. The first one runs the coordinator.
     """
-    spec, slots = plan.job.spec, plan.deployment.slots
+    spec, reserve = plan.job.spec, [slot for tier in plan.deployment.reserve for slot in tier]
+    slots = [*plan.deployment.slots, *reserve]
     with contextlib.ExitStack() as stack:
         stack.enter_context(findable(plan.folder))
         job_id, secret = f"{spec.slug}-{secrets.token_hex(4)}", new_secret()
@@ -56,9 +57,12 @@ def started(plan: LaunchPlan) -> Iterator[tuple[str, list[SupervisorLink]]]:
             for slot in slots
         ]
         if plan.fleet:
-            yield job_id, plan.fleet.links([*zip(slots, members, strict=True)])
+            links = plan.fleet.links([*zip(slots, members, strict=True)])
         else:
-            yield job_id, [SupervisorLink(members[0].host, members)]
+            links = [SupervisorLink(members[0].host, members)]
+        for link in links:
+            link.hold_back({slot.name for slot in reserve})
+        yield job_id, links
 
 
 def _own_registry(stack: contextlib.ExitStack, plan: LaunchPlan, keys: Keys) -> str:
@@ -87,5 +91,6 @@ def _charter(plan: LaunchPlan) -> Charter:
         encrypt=exposed if cluster.encrypt is None else cluster.encrypt,
         alone_if_faster=mixed and cluster.servers is None and not keeps_servers,
         trial=cluster.balance == "on" or (mixed and cluster.balance == "auto"),
+        reserve=tuple(tuple(slot.name for slot in tier) for tier in plan.deployment.reserve),
         script_seed=secrets.randbits(32),
     )

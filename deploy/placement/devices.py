@@ -26,6 +26,8 @@ class Devices(msgspec.Struct, frozen=True):
     """The GPUs that the layer engine can use in spite of `gpu_problem`."""
     faults: tuple[str, ...] = ()
     """Why cards of this host are missing from `gpus`."""
+    link_megabits: int = 0
+    """In a job across hosts, the speed of the network card that its servers listen on, if that tells."""
 
     @property
     def usable(self) -> list[int]:

@@ -14,11 +14,14 @@ from pscluster.deploy.placement.one_host import (
     Slot,
     check_counts,
     check_gpus,
+    room_for_servers,
     thread_budget,
     worker_devices,
 )
 
 UNKNOWN_DEVICE = "auto"
+SERVER_MEGABITS = 10_000
+"""About what one server moves through its sockets in a second."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,7 +205,29 @@ def across_hosts(
                 entry.label,
             )
         )
-    return Deployment(slots, notices)
+    return Deployment(slots, notices, _reserve(servers, [site for site, _ in workers]))
+
+
+def _reserve(servers: Sequence[Site], workers: Sequence[Site]) -> list[list[Slot]]:
+    """Returns the further servers that all hosts have the cores and the link for.
+
+    Every server gets as many chunks, so unequal numbers would load the links unequally. A number on any
+    host's line is therefore a choice for all.
+    """
+    if not servers or any(entry.servers is not None for entry, _ in servers):
+        return []
+    most = MAX_MEMBERS // len(servers)
+    for _, devices in servers:
+        beside = sum(other.host == devices.host for _, other in workers)
+        room = min(room_for_servers(devices.cores, beside), -(-devices.link_megabits // SERVER_MEGABITS))
+        most = min(most, room // sum(other.host == devices.host for _, other in servers))
+    return [
+        [
+            Slot("server", f"server-{number}", devices.host, entry=entry.label)
+            for number, (entry, devices) in enumerate(servers, tier * len(servers))
+        ]
+        for tier in range(1, most)
+    ]
 
 
 def _check(cluster: ClusterSpec, source: str, workers: int, servers: int) -> None:

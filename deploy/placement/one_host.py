@@ -10,7 +10,8 @@ from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.deploy.placement.devices import Devices
 
-MAX_DEFAULT_SERVERS = 4
+MAX_FIRST_SERVERS, MAX_SERVERS_ON_A_HOST = 4, 16
+"""By default a job begins with few servers, and gets more once its model is known to need them."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Deployment:
 
     slots: list[Slot]
     notices: list[str] = field(default_factory=list)
+    reserve: list[list[Slot]] = field(default_factory=list)
+    """Servers that are started only if the model needs them, in tiers that have one for each host."""
 
     def of(self, role: Role) -> list[Slot]:
         return [slot for slot in self.slots if slot.role == role]
@@ -65,6 +68,11 @@ def thread_budget(cluster: ClusterSpec, cores: int, workers: Sequence[str], serv
     cpu_workers = workers.count("cpu")
     reserved = min(servers + len(workers) - cpu_workers, cores // 2)
     return cluster.threads or max(1, (cores - (reserved if cores > 2 else 0)) // max(cpu_workers, 1))
+
+
+def room_for_servers(cores: int, workers: int) -> int:
+    """Each worker keeps two cores. A CPU worker's further threads are idle while the servers sum."""
+    return min(MAX_SERVERS_ON_A_HOST, cores - 2 * workers)
 
 
 def _in_words(gpus: Sequence[int]) -> str:
@@ -137,7 +145,7 @@ def on_this_host(cluster: ClusterSpec, devices: Devices, *, needs_servers: bool)
     if servers is None:
         alone = len(workers) == 1 and not cluster.zookeeper and (cluster.replicas or 1) == 1
         alone = alone and cluster.transport == "auto" and not needs_servers
-        servers = 0 if alone else max(cluster.replicas or 1, min(len(workers), MAX_DEFAULT_SERVERS))
+        servers = 0 if alone else max(cluster.replicas or 1, min(len(workers), MAX_FIRST_SERVERS))
     check_counts(cluster, len(workers), servers)
     threads, host = thread_budget(cluster, devices.cores, workers, servers), devices.host
     slots = [Slot("coordinator", "coordinator", host)]
@@ -145,4 +153,5 @@ def on_this_host(cluster: ClusterSpec, devices: Devices, *, needs_servers: bool)
     slots += [
         Slot("worker", f"worker-{i}", host, d, threads if d == "cpu" else 1) for i, d in enumerate(workers)
     ]
-    return Deployment(slots, notices)
+    most = room_for_servers(devices.cores, len(workers)) if servers and cluster.servers is None else 0
+    return Deployment(slots, notices, [[Slot("server", f"server-{i}", host)] for i in range(servers, most)])

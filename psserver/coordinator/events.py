@@ -50,6 +50,8 @@ class CoordinatorSettings:
     """The digest of the frozen tensors with which the run's newest checkpoint was taken."""
     stored_frozen: frozenset[str] = frozenset()
     """The digests of the frozen tensors that the run's folder has."""
+    reserve: Sequence[Sequence[str]] = ()
+    """Further servers that the launcher can start, in tiers that have one for each host."""
 
 
 # Events, which happen to the coordinator.

@@ -9,6 +9,7 @@ from pscluster.common.model.tensors import Sync
 from pscluster.common.node import NodeConfig
 from pscluster.common.protocol.messages import AWAITING_DOWNLOAD, DOWNLOADING
 from pscluster.common.stored.runfolder import json_safe
+from pscluster.psserver.coordinator import sizing
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.roster import RosterEntry
 from pscluster.psserver.monitor.bottleneck import limit
@@ -117,6 +118,9 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
         "mode": sync.mode,
         "codec": sync.codec,
         "update": "workers" if (view and view.solo) or (model and model.updates_on_workers) else "servers",
+        "planned_servers": machine.views.planned_servers,
+        "chunk_bytes": 4 * view.chunk_values if view else None,
+        "sizing": sizing.in_words(model, view) if model and view else None,
         "checkpoint_step": machine.saving.saved or None,
         "waiting_for": waiting_for,
         "limit": cause if stepping else f"The job is waiting for {waiting_for}." if waiting_for else None,

@@ -1,5 +1,7 @@
 """When the view has to change, and when it is worth changing."""
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from pscluster.common.model.plan import Plan
@@ -12,6 +14,7 @@ from pscluster.psserver.coordinator.membership import Quorum, quorum, to_leave_o
 from pscluster.psserver.coordinator.planner import held_by, table_of
 from pscluster.psserver.coordinator.proposer import Proposer
 from pscluster.psserver.coordinator.roster import Roster, RosterEntry
+from pscluster.psserver.coordinator.sizing import further_servers
 from pscluster.psserver.coordinator.view_change import ViewChange
 from pscluster.psserver.coordinator.watchdog import MAX_FRUITLESS_VIEWS, Watchdog
 
@@ -60,6 +63,10 @@ class Views:
         self._causes: list[str] = []
         """Why steps have been paused, for the note that is written when they go on."""
 
+    @property
+    def planned_servers(self) -> int:
+        return self._settings.servers
+
     def demand(self, cause: str) -> None:
         """Makes `reconsider` replace the view, even if all of its members are still there."""
         self._demands.append(cause)
@@ -103,6 +110,8 @@ class Views:
         waited = now - self._clock.blocked_at if self.obstacle else 0.0
         if model and not model.worker_state:
             self.keepers = []
+        if model and self._settings.reserve:
+            self._size_for(model)
         averaging = bool(model and model.updates_on_workers)
         found = quorum(
             self._settings,
@@ -158,6 +167,13 @@ class Views:
         self._clock.activated(now)
         self.proposer.balancer.restart(now)
         return view_note(change, self._causes, now - self._paused_at, redone)
+
+    def _size_for(self, model: Model) -> None:
+        """The first view waits for the further servers, which the launcher finds in the job's status."""
+        old, names = self._settings, further_servers(self._settings, model)
+        self._settings = dataclasses.replace(
+            old, servers=old.servers + len(names), expected=(*old.expected, *names), reserve=()
+        )
 
     def _replace(
         self, found: Quorum, model: Model, causes: list[str], now: float, stopping: bool

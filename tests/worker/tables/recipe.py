@@ -34,7 +34,7 @@ class Recipe(NamedTuple):
     micro_batch: int | None = None
     scaler: bool = False
     bad_step: int | None = None
-    overlap: bool = False
+    overlap: bool | None = None
 
 
 RECIPES = {

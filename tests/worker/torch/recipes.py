@@ -71,7 +71,7 @@ class Recipe:
     data: dict = field(default_factory=lambda: {"batch": 32, "epochs": 12})
     clip_norm: float | None = None
     tokens: bool = False
-    overlap: bool = False
+    overlap: bool | None = None
     scaler: bool = False
     autocast: bool = False
     compiled: str = ""

@@ -48,7 +48,7 @@ if __name__ == "__main__":
     optimizer = OPTIMIZERS[name](net.parameters())
     scheduler = optim.lr_scheduler.LambdaLR(optimizer, rate)
     scaler = torch.amp.GradScaler(device, 2.0**10, enabled="scaler" in flags)
-    job = ps.join(net, optimizer, scheduler=scheduler, scaler=scaler, overlap="overlap" in flags)
+    job = ps.join(net, optimizer, scheduler=scheduler, scaler=scaler, overlap="overlap" in flags or None)
     for rows in job.batches(data, batch=BATCH, steps=STEPS, num_workers=int("loader" in flags)):
         assert optimizer.param_groups[0]["lr"] == optimizer.defaults["lr"] * rate(job.steps_done)
 

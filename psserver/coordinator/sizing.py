@@ -1,0 +1,32 @@
+"""How many servers a job needs. Only the launcher knows the hosts, and only a worker knows the model."""
+
+from collections.abc import Sequence
+
+from pscluster.common.model.plan import Layout
+from pscluster.common.model.tensors import Model
+from pscluster.common.protocol.view import View
+from pscluster.psserver.coordinator.event_text import count
+from pscluster.psserver.coordinator.events import CoordinatorSettings
+
+SERVER_BYTES = 16 << 20
+"""A server sums on one thread, and so many bytes of pushes take it about two milliseconds."""
+
+
+def further_servers(settings: CoordinatorSettings, model: Model) -> Sequence[str]:
+    """Returns the names of those in the launcher's reserve that this model keeps busy."""
+    pushed, names = 4 * Layout(model.tensors).size * settings.workers, list[str]()
+    for tier in settings.reserve:
+        if pushed > SERVER_BYTES * (settings.servers + len(names)):
+            names += tier
+    return names
+
+
+def in_words(model: Model, view: View) -> str:
+    """Says what has been chosen for the job."""
+    if view.solo:
+        return "The worker runs the optimiser on its own, with no servers."
+    pushed = 4e-6 * Layout(view.tensors or model.tensors).size * len(view.workers)
+    servers = f"{count(len(view.servers), 'server')} for {pushed:,.1f} MB of gradients a step"
+    chunks = f"chunks of {view.chunk_values // 256:,} KiB"
+    site = "workers" if model.updates_on_workers else "servers"
+    return f"The job has {servers}, in {chunks}. The {site} run the optimiser."
