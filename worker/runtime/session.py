@@ -100,7 +100,8 @@ class Session(BaseSession):
         )
         self._turns = Turns(self.me, model, equipment, self._post)
         self._show("waiting")
-        self._post(e.Joined(ready, mirror is not None and not model.updates_on_workers, frozen))
+        wants_chunks = self.me.device != "cpu" or not model.updates_on_workers
+        self._post(e.Joined(ready, mirror is not None and wants_chunks, frozen))
 
     def _make_memory(self, payloads: Payloads) -> HostMemory:
         if payloads.plan.tensors != self._model.tensors:  # The script has unfrozen some.

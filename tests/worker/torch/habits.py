@@ -13,12 +13,14 @@ from torch.utils.checkpoint import checkpoint
 
 import pscluster.torch as ps
 from pscluster.worker.script.participant import participant
-from pscluster.worker.torch.update import overlap, push
+from pscluster.worker.torch.update import landing, overlap, push, transfer
 
 SAMPLES, WIDTH, APART = 8, 128, 5
 micro_batch, scaled, *surprises = int(sys.argv[1]) or None, sys.argv[2] == "scaled", *sys.argv[3:]
 me, device = participant().session.me.name, "cuda" if torch.cuda.is_available() else "cpu"
 overlap.PATIENCE_GROWTH, overlap.MEMORY_STEPS = 1, 1  # Every surprise must find gradients that have left.
+if not micro_batch:  # A GPU then treats the matrices as it would a large model's.
+    transfer.SMALL_VALUES, transfer.SMALL_MODEL_VALUES, landing.LANDING_VALUES = WIDTH**2, 0, 1
 early_steps, send_run = set(), push.Pusher._send_run
 
 

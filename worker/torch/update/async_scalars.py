@@ -36,6 +36,19 @@ class AsyncScalar(NamedTuple):
         return float(self.batch.on_host[self.place])
 
 
+class AsyncFlag:
+    """One truth value. Reading it waits for the work that made it, and not for what was queued since."""
+
+    def __init__(self, value: Tensor) -> None:
+        self._value = value.to("cpu", non_blocking=True)
+        self._event = torch.cuda.current_stream(value.device).record_event() if value.is_cuda else None
+
+    def result(self) -> bool:
+        if self._event:
+            self._event.synchronize()
+        return bool(self._value)
+
+
 class AsyncScalars:
     def __init__(self, device: torch.device) -> None:
         self._device = device

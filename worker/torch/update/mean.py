@@ -15,6 +15,7 @@ from torch import Tensor
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.update import Hyper
+from pscluster.common.protocol.view import Stamp
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.torch.checks.agreement import Agreement
 from pscluster.worker.torch.state.files import real
@@ -76,8 +77,9 @@ class MeanPusher(Pusher):
 
     def load(self, turn: Turn) -> None:
         sent, self._sent = self._sent, None
+        landed = self._puller.close_landing(Stamp(turn.step, turn.view.number))
         if sent and turn.handover.how == "stepped":
-            self._apply(turn, sent)
+            self._apply(turn, sent, landed)
 
     def note_restore(self) -> None:
         self._settled = None
@@ -114,7 +116,7 @@ class MeanPusher(Pusher):
         counted = not keep_old and weight > LEAST_WEIGHT
         self._sent = _Sent(push.turn, self._update, self._brief, counted, edits, now)
 
-    def _apply(self, turn: Turn, sent: _Sent) -> None:
+    def _apply(self, turn: Turn, sent: _Sent, landed: set[int]) -> None:
         layout, state, mean = self._layout, self._state, turn.weights
         notes, knowing = mean[layout.notes_span][:-1], mean[layout.notes_span][-1]
         count, skipped = len(layout.params), sent.turn.skipped
@@ -128,7 +130,8 @@ class MeanPusher(Pusher):
         grads = {index: self._room_for_gradient(index) for index in present if index < count}
         changed = [index for index in present if index >= count]
         buffers = {index: own.data for index, own in zip(changed, layout.live(changed), strict=True)}
-        self._transfer.from_host({index: real(grad) for index, grad in grads.items()} | buffers, mean)
+        lacking = {index: real(grad) for index, grad in grads.items() if index not in landed}
+        self._transfer.from_host(lacking | buffers, mean)
         self._transfer.unload()
         if layout.exact and (not skipped or state.scaler):
             layout.load_exact(mean)

@@ -21,6 +21,7 @@ from pscluster.worker.runtime.session import Turn
 from pscluster.worker.torch.state.files import real
 from pscluster.worker.torch.state.gradients import Grads
 from pscluster.worker.torch.state.layout import ModelLayout
+from pscluster.worker.torch.update.async_scalars import AsyncFlag
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ class Overlap:
         self._has_told = False
         self._pass: _Pass | None = None
         self._runs: list[Run] = []
-        self._changed: Tensor | None = None
+        self._changed: AsyncFlag | None = None
 
     def use(self, layout: ModelLayout) -> None:
         """Starts to learn anew, for these parameters."""
@@ -144,12 +145,12 @@ class Overlap:
                     return f"the gradient of {self._names[index]} changed after it had seemed final"
         if before := [run.fingerprint for run in own.runs if run.fingerprint is not None]:
             now = torch.cat([_fingerprint(list(run.grads.values())) for run in own.runs])
-            self._changed = (torch.cat(before).view(torch.int32) != now.view(torch.int32)).any()
+            self._changed = AsyncFlag((torch.cat(before).view(torch.int32) != now.view(torch.int32)).any())
         return ""
 
     def edited(self) -> str:
         """Waits for the device, and returns in words the edit that `stop` has gone on to find, if any."""
-        return "a gradient was edited through .data" if self._changed is not None and self._changed else ""
+        return "a gradient was edited through .data" if self._changed and self._changed.result() else ""
 
     def conclude(self, surprise: str) -> None:
         """Learns from a step. `surprise` says why its early runs were, or would have been, out of date."""

@@ -24,6 +24,7 @@ from pscluster.worker.torch.state.buffers import Buffers
 from pscluster.worker.torch.state.layout import ModelLayout, copy_all, norms
 from pscluster.worker.torch.state.loop_state import LoopState
 from pscluster.worker.torch.update.codec_gpu import TorchGpu
+from pscluster.worker.torch.update.landing import Landing
 from pscluster.worker.torch.update.streams import Lane, Pins
 from pscluster.worker.torch.update.transfer import Transfer, copy_by_kind
 
@@ -53,7 +54,7 @@ def _open_gpu(device: torch.device) -> TorchGpu | None:
 class Receiver:
     """The session's `Mirror` for a PyTorch model: it pins the host's buffers, and owns the way to the device.
 
-    By itself it copies nothing, which suits a mean that is applied only once all of it is there.
+    By itself it never touches the model, which suits a mean that is applied only once all of it is there.
     """
 
     memory: HostMemory
@@ -67,6 +68,15 @@ class Receiver:
         self.transfer: Transfer | None = None
         self.codec: GpuCodec | None = None
         self._pushed: Pushed | None = None
+        self.landing: Landing | None = None
+
+    def open_landing(self, stamp: Stamp) -> None:
+        if self.transfer and self.transfer.undocked:
+            self.landing = Landing(stamp, self.memory.payloads.plan, self.transfer, self._lane)
+
+    def close_landing(self, stamp: Stamp) -> set[int]:
+        landing, self.landing = self.landing, None
+        return landing.close(stamp) if landing else set()
 
     def expect(self, pushed: Pushed) -> None:
         self._pushed = pushed
@@ -90,10 +100,13 @@ class Receiver:
         return self.transfer is not None and self.transfer.roomy
 
     def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: Form) -> None:
-        """Does nothing here."""
+        if self.landing:
+            self.landing.arrived(stamp, chunks, weights)
 
     def land(self) -> None:
         """Begins to copy the chunks that have arrived."""
+        if self.landing:
+            self.landing.land()
 
     def settle(self, turn: Turn, buffers: Buffers, agreement: Agreement) -> None:
         """Completes the turn's version in the model. Raises InputError if workers pushed different states."""

@@ -125,6 +125,8 @@ class Pusher(UpdateSite):
             self._lane.precede_compute()
             push = self._open(push.turn)
         push.weight = weight
+        if self._layout.on_workers:
+            self._puller.open_landing(Stamp(push.turn.step + 1, push.turn.view.number))
         return self._close(push, last_check, surprise)
 
     def send_change(self, turn: Turn, weight: float, outer: Hyper) -> None:
@@ -182,12 +184,14 @@ class Pusher(UpdateSite):
             layout.stage_exact(wait=False)
         kept_buffers = turn.skipped and not state.scaler  # A scaler's overflow is routine; the pass is sound.
         self._describe(push, terms, kept_buffers)
-        self._lane.finish(self._take_replies)
-        last_check()
         if edit := self._overlap.edited():
+            self._lane.finish()
             push.held, push.is_spoilt, push.readiness = [], True, Readiness(self._session.plan)
             self._send_late(push, push.early)
-            self._lane.finish()
+        if self._puller.landing and not push.is_spoilt:
+            self._puller.landing.allow(layout.params)
+        self._lane.finish(self._take_replies)
+        last_check()
         self._overlap.conclude(surprise or edit)
         self._finish_buffers(push, kept_buffers)
         rest = range(layout.buffers.start, len(layout.specs))

@@ -54,6 +54,8 @@ class Transfer:
             if tensor.is_cuda and (docks_all or tensor.numel() < SMALL_VALUES or not tensor.is_contiguous()):
                 self._places[index] = self._offsets[index] if self.roomy else end
                 end += self._offsets[index + 1] - self._offsets[index]
+        self.undocked = [i for i, own in enumerate(tensors) if own.is_cuda and i not in self._places]
+        """The tensors that cross the bus directly."""
         size = layout.flat.size if self.roomy else end
         self._dock = torch.zeros(size, dtype=torch.float32, device=layout.device)
         self._docked = {
