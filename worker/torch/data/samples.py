@@ -84,7 +84,8 @@ class SeededSamples(Dataset[Any]):
 
     def __getitem__(self, own: PassKey) -> Any:
         collate = own.collate or self.collate_fn
-        if _only_looks_up(self.dataset) and not collate:
+        may_draw = not _only_looks_up(self.dataset)
+        if not (may_draw or collate):
             return default_collate(self._fetch(own.indices)), len(own.indices)
         self.find_generators()
         first, self._learned = not self._learned, True
@@ -92,7 +93,7 @@ class SeededSamples(Dataset[Any]):
         before = [generator.state() for generator in self._generators]
         try:
             samples = self._read(own, learn=first)
-            unseeded = generators.keys() - self._drawn if not first else ()
+            unseeded = generators.keys() - self._drawn if may_draw and not first else ()
             if also := {n for n in unseeded if generators[n].has_moved(before[n])}:
                 self._drawn |= also
                 samples = self._read(own, learn=False)
