@@ -34,7 +34,7 @@ def add_faults(folder, kill, interrupt):
 
     def all_are_back():
         latest = {worker["id"]: worker for worker in status()["workers"]}
-        return all(worker["state"] != "starting" and worker["share"] for worker in latest.values())
+        return all(own["state"] not in ("starting", "lost") and own["share"] for own in latest.values())
 
     def step(job, *args, **kwargs):
         with (folder / f"passes-{os.getpid()}").open("a") as file:

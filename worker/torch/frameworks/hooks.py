@@ -1,15 +1,32 @@
 """Refuses a start or a version of a framework with which an adapter could not give one process's model."""
 
+import functools
 import inspect
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from pscluster.common.errors import InputError
 
 
+@functools.cache
+def _end_plainly() -> None:
+    """Where no job runs the script, a refusal must still end it with its message and status 2."""
+    earlier = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        if not isinstance(error, InputError):
+            return earlier(kind, error, traceback)
+        print(f"pscluster: {error}", file=sys.stderr)
+        raise SystemExit(2)
+
+    sys.excepthook = excepthook
+
+
 def refuse_other_launchers() -> None:
-    """torchrun, `accelerate launch` and `deepspeed` all set these variables."""
+    """Comes first in every adapter. torchrun, `accelerate launch` and `deepspeed` all set these variables."""
+    _end_plainly()
     if "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("LOCAL_RANK", -1)) >= 0:
         raise InputError(
             "this script was started by torchrun, accelerate launch or deepspeed (LOCAL_RANK is set), and "

@@ -5,6 +5,7 @@ It leaves `events.txt`, `final/` and `figures.json` in its working folder.
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -53,6 +54,13 @@ class Witness(tf.TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         self.note("step", state.global_step, self.begun)
+        if (
+            state.global_step == options.get("die")
+            and state.is_world_process_zero
+            and not Path("died").exists()
+        ):
+            Path("died").touch()
+            os.kill(os.getpid(), signal.SIGKILL) if "PLAIN" not in os.environ else None
         control.should_epoch_stop = state.global_step == options.get("cut")
 
     def on_log(self, args, state, control, logs, **_):
@@ -127,6 +135,8 @@ trainer = kind(
     callbacks=callbacks,
     **more,
 )
+if "scale" in options:
+    trainer.accelerator.scaler._init_scale = options["scale"]
 if not os.environ.get("PLAIN"):
     import pscluster
 
