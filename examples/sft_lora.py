@@ -27,7 +27,7 @@ config = SFTConfig(
     max_steps=options.steps,
     per_device_train_batch_size=4,  # With the accumulation, a step has 8 samples, on any number of workers.
     gradient_accumulation_steps=2,
-    learning_rate=5e-4,
+    learning_rate=1e-3,
     logging_steps=5,
     bf16=torch.cuda.is_available(),
     model_init_kwargs={"dtype": "float32"},
@@ -36,7 +36,7 @@ trainer = SFTTrainer(
     options.model,
     config,
     train_dataset=load_dataset("json", data_files=options.file, split="train"),
-    peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"]),
+    peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"),
 )
 pscluster.transformers.distribute(trainer).train()
 trainer.save_model("adapter")

@@ -39,13 +39,14 @@ def launch(options: LaunchOptions) -> Launched:
                 tell(notice)
             if (status := detach(plan.folder, plan.job.spec.cluster.start_timeout)) is not None:
                 return Launched(status, {})
-        result, refused = _run(plan, options)
+        result, refused, has_begun = _run(plan, options)
         result["out"] = str(plan.folder.path)
         if lease.settle(failed=result["state"] == "failed"):
             tell(f"nothing new was saved, so {plan.folder.path} is as it was before this resume")
             if refused:
                 return Launched(2, result)
-        return Launched(EXIT_STATUS[result["state"]], result)
+        is_bad_input = refused and result["state"] == "failed" and not has_begun
+        return Launched(2 if is_bad_input else EXIT_STATUS[result["state"]], result)
     except InputError:
         lease.undo()
         raise
@@ -56,8 +57,8 @@ def launch(options: LaunchOptions) -> Launched:
         os.close(lease.lock)
 
 
-def _run(plan: LaunchPlan, options: LaunchOptions) -> tuple[dict[str, Any], bool]:
-    """Returns the run's result, and whether a member or the checkpoint refused its input."""
+def _run(plan: LaunchPlan, options: LaunchOptions) -> tuple[dict[str, Any], bool, bool]:
+    """Returns the run's result, whether its input was refused, and whether its training had begun."""
     spec, folder = plan.job.spec, plan.folder
     with started(plan) as (job_id, links):
         display = Display()
@@ -67,7 +68,7 @@ def _run(plan: LaunchPlan, options: LaunchOptions) -> tuple[dict[str, Any], bool
         ending = Monitor(links, follower, spec.cluster, script=bool(spec.script)).run()
         result = conclude(folder, ending, follower.status)
         _show_result(display, folder, result, options)
-        return result, follower.refused or ending.refusal is not None
+        return result, follower.refused or ending.refusal is not None, bool(follower.status.get("view"))
 
 
 def conclude(folder: RunFolder, ending: JobEnding, status: Status) -> dict[str, Any]:

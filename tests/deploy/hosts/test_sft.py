@@ -45,12 +45,15 @@ def test_the_adapter_of_one_process_comes_back_though_the_chiefs_host_was_cut_of
     (plain := tmp_path / "plain").mkdir()
     source = EXAMPLE.read_text().replace("pscluster.transformers.distribute(trainer)", "trainer")
     (plain / "train.py").write_text(source.replace("import pscluster.transformers", ""))
-    offline = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    offline = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     started.append(Process([sys.executable, "train.py", *arguments], plain, offline))
     started[-1].wait(seconds=PATIENCE)
 
     network.shape("100mbit")
-    keys = {"cluster__env": "[HF_HUB_OFFLINE, CUDA_VISIBLE_DEVICES]", "cluster__start_timeout": PATIENCE}
+    keys = {
+        "cluster__env": "[HF_HUB_OFFLINE, CUDA_VISIBLE_DEVICES, OMP_NUM_THREADS]",
+        "cluster__start_timeout": PATIENCE,
+    }
     run = launch_on(["host1", "host2"], EXAMPLE, script_args=arguments, env=offline, **keys)
 
     def until(step, workers):

@@ -235,7 +235,8 @@ def test_kills_at_ever_later_steps_do_not(script):
 def test_a_script_that_never_joins_ends_the_job(launch, tmp_path, source, words):
     (tmp_path / "idle.py").write_text(source)
     patience = 6 if "sleep" in source else 60
-    assert words in launch(tmp_path / "idle.py", cluster__start_timeout=patience).wait(1).result["reason"]
+    run = launch(tmp_path / "idle.py", cluster__start_timeout=patience).wait(2 if "hello" in source else 1)
+    assert words in run.result["reason"]
 
 
 @pytest.mark.slow

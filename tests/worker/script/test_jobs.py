@@ -69,5 +69,5 @@ def test_an_exception_is_shown_once_with_its_traceback(launch, tmp_path):
 
 def test_a_script_that_never_trains_fails_the_job(launch, tmp_path):
     (tmp_path / "idle.py").write_text("print('nothing to do')")
-    run = launch("idle.py", cluster__gpus="none").wait(1)
+    run = launch("idle.py", cluster__gpus="none").wait(2)
     assert "[worker-0] nothing to do" in run.output and "the script ended without training" in run.output

@@ -34,7 +34,8 @@ def add_faults(folder, kill, interrupt):
 
     def all_are_back():
         latest = {worker["id"]: worker for worker in status()["workers"]}
-        return all(own["state"] not in ("starting", "lost") and own["share"] for own in latest.values())
+        working = [own for own in latest.values() if own["state"] not in ("starting", "lost", "left")]
+        return len(working) == 3 and all(own["share"] for own in working)
 
     def step(job, *args, **kwargs):
         with (folder / f"passes-{os.getpid()}").open("a") as file:

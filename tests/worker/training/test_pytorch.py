@@ -105,7 +105,7 @@ def test_a_break_ends_the_job(mode, train):
 
 def test_a_codec_refuses_another_optimiser_and_points_to_local_mode(launch, script_job, tmp_path):
     job = script_job(SCRIPT, [tmp_path, "radam"], sync={"codec": "bf16"}, cluster={"max_restarts": 0})
-    run = launch(job).wait(1)
+    run = launch(job).wait(2)
     assert "cannot run torch.optim.radam.RAdam" in run.output
     assert "no codec, or in local mode" in run.output
 

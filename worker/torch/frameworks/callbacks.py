@@ -119,9 +119,7 @@ class Attributes:
             except InputError:
                 continue
             if tensors and of_model is None:
-                of_model = {
-                    own.data_ptr() for own in self._model.state_dict().values() if type(own) is Tensor
-                }
+                of_model = {own.data_ptr() for own in (*self._model.parameters(), *self._model.buffers())}
             is_shared = any(own.data_ptr() in (of_model or ()) for own in tensors.values())
             if not (is_shared or any(map(callable, tree_leaves(value)))):
                 found[name] = value, (text, digests(tensors.values()))

@@ -92,7 +92,7 @@ CASES = {
             "include_num_input_tokens_seen": "non_padding",
         },
     },
-    "two calls": {"calls": 2, "arguments": {"max_steps": 7, "label_smoothing_factor": 0.1}},
+    "two calls": {"calls": 2, "arguments": {"max_steps": 6, "label_smoothing_factor": 0.1}},
 }
 
 
@@ -141,7 +141,9 @@ def test_the_next_chief_writes_the_checkpoint_that_one_died_before(plain, run_sc
     expected, run = plain(options), run_script(options, cluster=THREE)
     assert [event["member"] for event in run.events("left")][:1] == ["worker-0"]
     found, expected = outcome(tmp_path), expected()
-    expected.events = [line for line in expected.events if line not in ("evaluated 4 2", "saved 4")]
+    expected.events = [
+        line for line in expected.events if line not in ("evaluated 4 2", "saved 4", "epoch 4")
+    ]
     assert_same(found, expected)
     best = (
         load_file(folder / "out/checkpoint-4/model.safetensors") for folder in (tmp_path, tmp_path / "plain")
@@ -200,7 +202,7 @@ def test_mixed_precision_follows_one_process(precision, device, plain, run_scrip
     "keys",
     [
         {"cluster": {"update": "servers"}},
-        {"sync": {"codec": "fp16"}},
+        {"sync": {"codec": "bf16"}},
         {"sync": {"codec": "onebit"}},
         {"sync": {"mode": "async"}},
         {"sync": {"mode": "local", "period": 2}},

@@ -63,6 +63,7 @@ class Epochs:
                     f"{type(scheduler).__name__} needs workers that evaluate together; set sync.mode to sync"
                 )
             state["scheduler"] = scheduler
+        plan.model.train()  # Workers compare their layers' modes, and a joiner has not evaluated.
         driver.join(
             trainer.model,
             [trainer.optimizer],
@@ -89,6 +90,8 @@ class Epochs:
             self._refusal = (
                 f"resume_from_checkpoint finds no whole checkpoint in {folder}; correct it, or remove it"
             )
+        if self._refusal and driver.is_chief and driver.is_new_run and not driver.has_joined:
+            raise InputError(self._refusal)
         try:
             for number in itertools.count():
                 self._open_loop(number)
@@ -135,6 +138,7 @@ class Epochs:
                 self._end_step()
         driver.close_loop()
         if not driver.job.caught_up:
+            self._events.follow_role()
             return
         self._catch_up()
         self._count_to(self._job_step())

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import accelerate
+import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -52,7 +53,9 @@ class InJob(transformers.Trainer):
         """Runs all epochs, since a worker that joins begins in any of them."""
         plan = Plan(**{name: arguments[name] for name in Plan._fields})
         self._epochs = Epochs(self, self._driver, self._events, plan, self._export)
+        seed = torch.initial_seed()
         self._epochs.run(self._loads, self._lacks_checkpoint)
+        torch.manual_seed(seed)  # The job has changed it, and a further `train` takes its order from it.
         self.control.should_training_stop = True
 
     # Evaluation.
