@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from pscluster.common.imports import never_collected
+from pscluster.common.process.imports import never_collected
 from tests.harness import Run
 from tests.testbed import zookeeper as testbed_zookeeper
 

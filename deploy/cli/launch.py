@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from pscluster.common.errors import InputError
-from pscluster.common.imports import never_collected
+from pscluster.common.process.imports import never_collected
 from pscluster.deploy.cli import VERSION, WithScriptArguments, run
 from pscluster.deploy.options import LaunchOptions
 

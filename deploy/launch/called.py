@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pscluster.common.errors import InputError, JobFailed
-from pscluster.common.imports import never_collected
+from pscluster.common.process.imports import never_collected
 from pscluster.deploy.options import LaunchOptions
 from pscluster.deploy.stop_signals import die_with
 from pscluster.worker.tools.terminal import plain, set_up_output

@@ -3,7 +3,7 @@
 import contextlib
 import time
 
-from pscluster.common.crash import TRACEBACK_FOLLOWS, signature
+from pscluster.common.process.crash import TRACEBACK_FOLLOWS, signature
 from pscluster.common.stored.runfolder import RunFolder, append_line
 from pscluster.deploy.status.client import EventTail, Status, fetch_status
 from pscluster.deploy.status.progress import Display

@@ -10,10 +10,10 @@ import signal
 import sys
 from typing import Any, NoReturn
 
-from pscluster.common.crash import Crashed, report
 from pscluster.common.errors import Ended, InputError, JobFailed
-from pscluster.common.imports import never_collected
 from pscluster.common.node import NodeConfig, OnProgress
+from pscluster.common.process.crash import Crashed, report
+from pscluster.common.process.imports import never_collected
 from pscluster.common.protocol.view import Role
 from pscluster.deploy.stop_signals import STOP_SIGNALS, die_with
 

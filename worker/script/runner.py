@@ -14,10 +14,10 @@ from types import ModuleType
 from threadpoolctl import threadpool_limits
 from zmq.utils import garbage
 
-from pscluster.common.crash import report
 from pscluster.common.errors import Ended, InputError, JobFailed
 from pscluster.common.host import gpus
 from pscluster.common.node import NodeConfig
+from pscluster.common.process.crash import report
 from pscluster.common.protocol.messages import Failed, Shrink, Welcome
 from pscluster.common.spec.job import JobSpec
 from pscluster.launching import IN_JOB

@@ -8,7 +8,7 @@ import os
 import sys
 
 if sys.orig_argv[-1] == "pscluster.deploy.supervise.agent":
-    from pscluster.common.imports import never_collected
+    from pscluster.common.process.imports import never_collected
 
     # A CPU worker sets these for its script, which is too late once PyTorch has read them.
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
