@@ -84,3 +84,22 @@ def test_a_pass_that_a_break_has_abandoned_leaves_no_trace(device, launch, scrip
     """
     run = launch(script_job(script(source), device=device, cluster=LINKED)).wait()
     assert run.output.count("compared 8 with True") == 2
+
+
+@slow
+def test_async_mode_computes_a_step_again_that_has_left_too_early(device, launch, script_job):
+    source = WIDE.replace("ps.join(model, own)", "ps.join(model, own, overlap=True)")
+    source += """
+    for count, x in enumerate(job.batches(data, batch=8, steps=8)):
+        model(x).square().mean().backward()
+        if count == 4:
+            model.zero_grad()
+            model(x).abs().mean().backward()
+        if job.step():
+            step_twin()
+    print("compared", job.steps_done, "steps in", count + 1, "passes")
+    """
+    cluster, sync = {"workers": 1, "servers": 1}, {"mode": "async", "scale_rate": False}
+    run = launch(script_job(script(source), device=device, cluster=cluster, sync=sync)).wait()
+    assert "compared 8 steps in 9 passes" in run.output
+    assert len(resends(run)) == 1
