@@ -97,7 +97,10 @@ class Agreement:
         self.devices_differ = len({seat.member.device == "cpu" for seat in turn.view.workers}) > 1
         if chiefs is None:
             return
-        mine, step, self._chiefs_numbers = self._mine, turn.step - 1, chiefs.get("numbers", {})
+        mine, step, numbers = self._mine, turn.step - 1, chiefs.get("numbers", {})
+        # A sum that this worker keeps too may be set back to 0 before it becomes the chief.
+        own = self._training.script.numbers.export("start") if numbers else {}
+        self._chiefs_numbers = {key: value for key, value in numbers.items() if key not in own}
         if mine["place"] != chiefs["place"]:
             raise InputError(
                 f"in step {step}, the workers are at different places in the script: (loop, batch, "

@@ -22,6 +22,8 @@ class Mark:
         self._options = [_options(group) for _, groups in self._groups for group in groups]
         self._values = copy_of(script.values) if with_values else None
         self.numbers = script.numbers.read() if with_values else {}
+        self._sums = [(own, own.detach().clone()) for own in self.numbers.values() if isinstance(own, Tensor)]
+        """`total += loss` changes a tensor in place."""
         self._tensors: dict[str, Tensor] = {}
         self._objects = script.export(self._tensors, only=script.without_tensors())
         self._loop = b"" if training.on_workers else training.state.dump()
@@ -39,6 +41,8 @@ class Mark:
         if self._values is not None:
             training.script.set_values(self._values)
             training.script.numbers.write(self.numbers)
+            for own, value in self._sums:
+                own.data.copy_(value)
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:
