@@ -23,6 +23,7 @@ from pscluster.common.spec.job import JobSpec
 from pscluster.launching import IN_JOB
 from pscluster.worker.runtime.session import Session
 from pscluster.worker.script.downloads import Downloads
+from pscluster.worker.script.missing_line import MissingLine
 from pscluster.worker.script.modules import module_file
 from pscluster.worker.script.participant import Participant, set_participant
 from pscluster.worker.script.seeding import seed_script
@@ -62,10 +63,17 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
     own_main = sys.modules["__main__"]
     os.environ[IN_JOB] = "1"
     downloads = Downloads(session, config, lambda: bool(participant.loop and participant.loop.view))
-    participant.before_joining = lambda: downloads.finish(joining=True)
     participant.take_host_turn = downloads.take_turn
+    missing_line = MissingLine(path, lambda: participant.has_framework)
+
+    def before_joining() -> None:
+        missing_line.close()
+        downloads.finish(joining=True)
+
+    participant.before_joining = before_joining
     try:
         downloads.begin()
+        missing_line.watch()
         failure = _run(path, spec.module, participant, downloads)
         downloads.close()
         if isinstance(failure, _Shrunk):
