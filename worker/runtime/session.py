@@ -192,7 +192,11 @@ class Session(BaseSession):
 
     def superseded(self, turn: Turn) -> bool:
         """Whether a new view has come, in which the turn's weights may be gone. It waits a little for one."""
-        deadline = time.monotonic() + SUPERSEDED_SECONDS
+        return self.sees_new_view(SUPERSEDED_SECONDS)
+
+    def sees_new_view(self, seconds: float) -> bool:
+        """Waits so long for a new view. All tasks are left for `next_turn`."""
+        deadline = time.monotonic() + seconds
         while not any(isinstance(task, e.NewView) for task in self._put_off):
             try:
                 self._put_off.append(self._network.tasks.get(timeout=max(0, deadline - time.monotonic())))

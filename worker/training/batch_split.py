@@ -51,6 +51,8 @@ class BatchSplit:
         """How many of the steps so far had no batch of their own, since optimisers took turns on one."""
         self.parts: Callable[[int], list[range]] | None = None
         """Where a step accumulates several of a loader's batches, this gives their positions in it."""
+        self.has_pass_per_part = False
+        """Whether a worker has exactly one pass for each of those batches, and not a run of the samples."""
 
     def of(self, turn: Turn) -> list[Piece]:
         """Returns this worker's pieces in the turn, none of them empty. Only local mode has several."""
@@ -59,6 +61,8 @@ class BatchSplit:
     def passes(self, view: View, piece: Piece, micro_batch: int | None) -> list[Piece]:
         """Returns the passes in which this worker computes on a piece. None spans two accumulated batches."""
         spans, own = self.parts(piece.batch) if self.parts else None, piece.positions
+        if spans and self.has_pass_per_part:
+            return [self._pass_in(span, view, piece) for span in spans]
         if self._model.pieces:
             spans, micro_batch = spans or self._fixed_pieces(view, piece.batch), None
         cuts = [range(max(span.start, own.start), min(span.stop, own.stop)) for span in spans or [own]]
@@ -73,6 +77,14 @@ class BatchSplit:
         batch = turn.step - self.extra_steps
         while (batch := self._model.after(batch)) < self._model.step_limit and self._count(turn.view, batch):
             yield from self._pieces(turn.view, batch)
+
+    def _pass_in(self, span: range, view: View, piece: Piece) -> Piece:
+        """Returns this worker's share of one of the accumulated batches, or else a stand-in for it."""
+        share = _part(self._group(view), self._id, len(span))
+        own = span[share.start : share.stop]
+        if self._model.pieces:
+            own = span if piece.counts and span.start in piece.positions else range(0)
+        return Piece(piece.batch, own or span[:2], counts=bool(own))
 
     def _fixed_pieces(self, view: View, batch: int) -> list[range]:
         """With accumulation, a piece is made of whole batches."""

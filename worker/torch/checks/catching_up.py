@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -12,7 +12,20 @@ from pscluster.worker.torch.state.variables import RunningNumbers
 _undo = contextlib.ExitStack()
 
 
-def guard(model: nn.Module, numbers: RunningNumbers) -> None:
+class _Untrained:
+    """Stands for a `state_dict`, which a framework's script may hand to a save that does nothing here."""
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise InputError(
+            "the script uses the model's state_dict after an epoch that lies in the past, so this worker "
+            "would save or copy untrained weights. Save with the framework's own functions, or only on its "
+            "main process"
+        )
+
+    __getattr__ = __getitem__ = __iter__ = __len__ = __contains__ = __reduce_ex__ = refuse
+
+
+def guard(model: nn.Module, numbers: RunningNumbers, *, has_framework: bool) -> None:
     """Until `release`, the model's `state_dict` raises InputError, and a forward pass is noted."""
     parts, plain = {id(module) for module in model.modules()}, nn.Module.state_dict
 
@@ -21,6 +34,8 @@ def guard(model: nn.Module, numbers: RunningNumbers) -> None:
 
     @functools.wraps(plain)
     def state_dict(module: nn.Module, *args: Any, **options: Any) -> Any:
+        if id(module) in parts and has_framework and not (args or options):
+            return _Untrained()
         if id(module) in parts:
             raise InputError(
                 "the script takes the model's state_dict after a loop that lies in the past, so this worker "

@@ -23,6 +23,10 @@ class Grouping:
     """So many steps at the start are left out. A worker that joins takes the job's number."""
     on_epoch: Callable[[int], object] = lambda _: None
     """It is called with the number of each pass over the loader, before that pass's order is drawn."""
+    has_pass_per_batch: bool = False
+    """Every worker has exactly one pass for each of the loader's batches, as a script's own loop expects."""
+    has_carry: Callable[[], bool] = lambda: False
+    """It says whether the coming update will also take gradients that earlier steps have held back."""
 
 
 def accumulated(train: TrainSpec, grouping: Grouping) -> TrainSpec:

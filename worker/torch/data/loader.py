@@ -68,14 +68,19 @@ class PassReader:
     def _position(self, piece: Piece) -> int:
         return piece.batch * self._stride + piece.positions.start
 
-    def _pass(self, part: Piece, piece: Piece, batch: Any, samples: int) -> Pass:
+    def _due(self, turn: Turn, pieces: Sequence[Piece]) -> list[tuple[Piece, bool]]:
+        """Returns the turn's passes, each with whether it is the last of its piece."""
+        passes = (self._passes(turn, piece) for piece in pieces)
+        return [(part, part is own[-1]) for own in passes for part in own]
+
+    def _pass(self, part: Piece, is_last: bool, batch: Any, samples: int) -> Pass:
         if self._has_row_per_sample is not None and len(rows := _rows(batch)) == 1:
             (count,) = rows
             if count == samples > 1:
                 self._has_row_per_sample = True
             elif count < samples and self._has_row_per_sample:
                 samples = count
-        return Pass(part, part.positions.stop == piece.positions.stop or not piece.counts, batch, samples)
+        return Pass(part, is_last, batch, samples)
 
 
 def subset_checksum(dataset: Any) -> str:
@@ -133,21 +138,21 @@ class ScriptLoader(PassReader):
         return sample_marks({index: sums[at :: len(indices)] for at, index in enumerate(indices)})
 
     def read(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[Pass]:
-        due = [(part, piece) for piece in pieces for part in self._passes(turn, piece)]
+        due = self._due(turn, pieces)
         later = (part for piece in self._participant.split.after(turn) for part in self._passes(turn, piece))
         as_planned = all(self._peek(index) == part for index, (part, _) in enumerate(due))
         if not as_planned:
             self._planned, self._later = deque(part for part, _ in due), later
         if MODES[turn.view.sync.mode].hands_out_batches:  # Only now is the next batch known.
             self._planned.extend(later)
-        for part, piece in due:
+        for part, is_last in due:
             if not as_planned or (self._watch and self._watch.changed):
                 as_planned = True
                 self._restart()
             batch, samples = next(self._batches)
             self._planned.popleft()
             self._asked -= 1
-            yield self._pass(part, piece, batch, samples)
+            yield self._pass(part, is_last, batch, samples)
 
     def read_again(self, piece: Piece) -> Any:
         return self._samples[self._key(piece)][0]

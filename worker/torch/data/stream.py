@@ -191,10 +191,10 @@ class StreamReader(PassReader):
     def read(self, turn: Turn, pieces: Sequence[Piece]) -> Iterator[Pass]:
         for piece in pieces:
             self._loop.count(piece.batch)
-            for part in self._passes(turn, piece):
+            for part, is_last in self._due(turn, [piece]):
                 samples, batch = self._samples_of(part), self.read_again(part)
                 batch = torch.utils.data._utils.pin_memory.pin_memory(batch) if self._pins else batch
-                yield self._pass(part, piece, batch, usable(samples, len(samples)))
+                yield self._pass(part, is_last, batch, usable(samples, len(samples)))
 
     def read_again(self, piece: Piece) -> Any:
         with set_aside(self._sources, derive(derive(self._loop.train.seed, 2), self._position(piece))):

@@ -6,15 +6,16 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from pscluster.common.errors import InputError
+from pscluster.common.errors import Ended, InputError
 from pscluster.common.protocol.messages import Evaluate
 from pscluster.common.protocol.modes import MODES
+from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.script.participant import RESERVED_NAMES, participant
 from pscluster.worker.torch.data.grouping import Grouping
@@ -25,13 +26,15 @@ from pscluster.worker.torch.loop.learner import PassPlace
 from pscluster.worker.torch.loop.script_loop import ScriptLoop
 from pscluster.worker.torch.state.figures import LOSS, LOSS_WEIGHT
 from pscluster.worker.torch.state.optimizer import Update
-from pscluster.worker.torch.state.training import updates_on_workers
+from pscluster.worker.torch.state.training import Training, updates_on_workers
 from pscluster.worker.torch.state.variables import pass_over_package
 
 POLL_SECONDS = 0.25
 """So often, a worker that evaluates asks whether another has finished."""
 SUM_SECONDS, SUM_SECONDS_IN_A_CHANGE = 30.0, 2.0
 """So long, `sum_up` waits for another worker's figures; and so long once a new view has come."""
+BARRIER_SECONDS = 0.05
+"""So often, one that waits for the chief asks whether that has come."""
 
 
 class Overtaken(BaseException):
@@ -53,7 +56,7 @@ class Driver:
         """The variables in these packages' functions are the adapter's affair, and not the script's."""
         self._participant = own = participant()
         own.has_framework, mode = True, MODES[own.sync.mode]
-        self.is_lockstep = mode.is_lockstep
+        self.mode, self.is_lockstep = mode.name, mode.is_lockstep
         self.on_workers = updates_on_workers(own, servable=False, has_tables=False)
         self.sees_gradient = self.on_workers or mode.has_periods
         """Whether this worker runs the optimiser, so that `step` can call its `before_update`."""
@@ -104,6 +107,19 @@ class Driver:
     def at_late_lead(self, make_up: Callable[[], None]) -> None:
         """`make_up` is called if the chief is lost after this worker's script has ended."""
         self._participant.before_rerun = make_up
+
+    @property
+    def caught_up(self) -> bool:
+        return not self._participant.is_catching_up
+
+    @property
+    def train(self) -> TrainSpec:
+        """The job's own `train` section."""
+        return self._participant.train()
+
+    @property
+    def training(self) -> Training:
+        return self.job._training
 
     def join(
         self,
@@ -225,8 +241,12 @@ class Driver:
         If this worker `sees_gradient`, `before_update` runs when `.grad` is the whole step's, and unscaled.
         """
         clips = [before_update] if before_update and self.sees_gradient else []
+        return self.update(loss, weight, Update(None, optimizer, clips))
+
+    def update(self, loss: Tensor | None, weight: float | None, update: Update) -> bool:
+        """Is `step` for an adapter that says more about the update."""
         self._turn = self._participant.loop.turn if self._participant.loop else None
-        stepped = self.job._step(loss, weight, Update(None, optimizer, clips))
+        stepped = self.job._step(loss, weight, update)
         self._note_lead()
         return stepped
 
@@ -298,6 +318,27 @@ class Driver:
             if text := self._ask(key, ""):
                 raise Overtaken(text)
             self._race = key, time.monotonic() + POLL_SECONDS
+
+    def wait_for_chief(self) -> None:
+        """Between two loops, waits until the chief has come to the same line, or the view has changed."""
+        own = self._participant
+        if not (own.loop and own.spec and self.caught_up and self.is_lockstep and self.has_peers):
+            return
+        assert isinstance(own.session, Session)
+        key = f"barrier {self.job._evaluation_key(0)}"
+        deadline = time.monotonic() + own.spec.cluster.step_timeout
+        while not (self.is_chief or self._ask(key, "") or time.monotonic() > deadline):
+            if own.session.sees_new_view(BARRIER_SECONDS):
+                break
+        self._ask(key, "passed")  # This worker may be the next chief.
+        self._loop.resume()
+
+    def restart(self, reason: str) -> NoReturn:
+        """Starts this worker's script again. No step is lost, even if all workers do so."""
+        self._participant.fail()
+        assert isinstance(self._participant.session, Session)
+        self._participant.session.rescue(always=True)
+        raise Ended(1, reason, restart=True, planned=True)
 
     def weights(self) -> dict[str, Tensor]:
         """Returns the model's live tensors by name, without those that `export` leaves out."""

@@ -13,7 +13,7 @@ from pscluster.worker.script.participant import Participant
 _LEAVING = ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
 
 
-def _is_breaking(frame: FrameType | None) -> bool:
+def is_breaking(frame: FrameType | None) -> bool:
     """Returns whether `frame` is dropping a loop's iterator by `break` or `return`, and not by an exception.
 
     Those two do it with an instruction of their own, and so does the end of a `zip` or `islice` around it.
@@ -63,7 +63,7 @@ class ScriptBatches:
         except StopIteration:
             return
         except GeneratorExit:
-            breaking = _is_breaking(sys._getframe().f_back)
+            breaking = is_breaking(sys._getframe().f_back)
             if breaking or (self._participant.loop and self._participant.loop.between_steps):
                 self._note_leaving(raised=not breaking)
             if breaking and not self._closed:

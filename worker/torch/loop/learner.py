@@ -195,7 +195,8 @@ class TorchLearner(Learner):
             random.seed(key)
             torch.manual_seed(key := derive(key, own.piece.positions.start))
             np.random.seed(key >> 32)
-        self._participant.pass_samples = 0 if model.pieces else samples
+        is_fixed = model.pieces or self.data.grouping.has_pass_per_batch
+        self._participant.pass_samples = 0 if is_fixed else samples
         parts = self.data.parts(own.piece.batch)
         part = next(number for number, span in enumerate(parts) if own.piece.positions.start in span)
         self.place = PassPlace(own.piece, parts, part, not self._passes_done, own.is_last)
@@ -285,7 +286,13 @@ class TorchLearner(Learner):
         has_whole_batch = turn.view.solo or (
             not self._training.on_workers and len(turn.view.group(self._participant.session.me.id)) == 1
         )
-        return not (has_whole_batch and self.is_only_pass)
+        return not (has_whole_batch and self._is_whole_gradient)
+
+    @property
+    def _is_whole_gradient(self) -> bool:
+        """Whether this worker's gradient for the step is `.grad`, just as the open pass leaves it."""
+        grouping = self.data.grouping
+        return self.is_only_pass and grouping.scale == 1 and not grouping.has_carry()
 
     def _foresee_share(self) -> None:
         """Finding the share may read the batch again, which must not happen within backward."""

@@ -110,4 +110,4 @@ class LocalTorchLearner(TorchLearner):
         return False
 
     def _is_partial(self, turn: Turn) -> bool:
-        return not self.is_only_pass
+        return not self._is_whole_gradient

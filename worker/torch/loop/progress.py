@@ -104,6 +104,7 @@ class Progress:
         data.begin(first, self._first_epoch, length)
         self._participant.order = self._data = data
         self._participant.split.parts = data.parts if data.grouping.accumulate > 1 else None
+        self._participant.split.has_pass_per_part = data.grouping.has_pass_per_batch
         self._end, self._figures, self.left, self._ended_elsewhere = first, [], "", False
 
     def has_batch(self) -> bool:

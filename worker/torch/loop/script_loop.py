@@ -216,7 +216,8 @@ class ScriptLoop:
             if progress.is_behind():
                 progress.pass_over()
                 self._share_draws()
-                catching_up.guard(self._training.model, self._training.script.numbers)
+                model, numbers = self._training.model, self._training.script.numbers
+                catching_up.guard(model, numbers, has_framework=self._participant.has_framework)
                 return False
             if capture := progress.take_state():
                 self._session.tear()
@@ -357,6 +358,7 @@ class ScriptLoop:
     def _whereabouts(self) -> dict[str, Any]:
         inners = self._training.state.optimizer.inners
         only = next((number for number, own in enumerate(inners) if own is self._update.only), None)
+        only = -1 if self._update.holds else only
         return self.progress.whereabouts(only) | {"clips": len(self.learner.watch.clips)}
 
     def _decorrelate(self) -> None:

@@ -81,7 +81,8 @@ class LoopState:
             if not any(getattr(scheduler, "optimizer", None) is inner for inner in optimizer.inners):
                 raise InputError(
                     "scheduler= must be a torch.optim.lr_scheduler of the optimiser that join() gets; "
-                    "pass both without a wrapper, such as that of accelerate's prepare()"
+                    "pass both without a wrapper. With accelerate's prepare(), leave out join(), and use "
+                    "`from pscluster.accelerate import Accelerator`"
                 )
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise InputError(f"scaler= must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
@@ -268,8 +269,11 @@ class LoopState:
         if scaler and (update.clips or clip_norm is not None) and not self.unscaled():
             for inner in self.optimizer.stepped_by(update):
                 scaler.unscale_(inner)
+        update.add_carry()
         for clip in update.clips:
             clip()
+        if update.holds:
+            return None
         if clip_norm is not None:
             _clip_grad_norm(self.optimizer.params(update.only), clip_norm)
         self.optimizer.step(scaler, update)

@@ -37,6 +37,10 @@ class Update(NamedTuple):
     """The one optimiser that steps, if not all of them do."""
     clips: Sequence[Callable[[], object]] = ()
     """The script's own calls that clip, put off until `.grad` is the whole batch's gradient."""
+    add_carry: Callable[[], object] = lambda: None
+    """It comes before those calls, and adds the gradients that earlier steps have held back."""
+    holds: bool = False
+    """No optimiser steps, since the script accumulates by hand. The last of `clips` takes the gradient."""
 
 
 class Optimizer:

@@ -178,6 +178,10 @@ class ScriptState:
     def fingerprints(self) -> dict[str, object]:
         return {name: own.fingerprint() for name, own in self._watched()}
 
+    def large_fingerprints(self) -> dict[str, object]:
+        """Returns those of the objects with tensors, which a `Mark` leaves out."""
+        return {name: own.fingerprint() for name, own in self._watched() if own.values}
+
     def digests(self, name: str) -> list[int]:
         return digests(self._kept[name].export()[1].values())
 
