@@ -69,6 +69,8 @@ class Participant:
         self.before_joining: Callable[[], None] = lambda: None
         self.before_rerun: Callable[[], None] = lambda: None
         """It is called when this worker, whose script has ended, must take the chief's place."""
+        self.reword: Callable[[str], str] = str
+        """It puts a message's cure into the terms of the script's framework."""
         self.take_host_turn: Callable[[], bool] = lambda: True
         self._had_sigterm, self._broke_off = had_sigterm, False
         self._close_loop: weakref.WeakMethod[Callable[[], None]] | None = None
@@ -237,10 +239,13 @@ class Participant:
             session.rescue()
             raise Ended(0, "it was asked to leave")
         if self.is_catching_up:
+            cure = "validate with job.evaluate, or put `if not job.caught_up: continue`"
+            if self.has_framework:
+                cure = "with Accelerate put `if not accelerator.caught_up: continue`"
             raise InputError(
                 "the script ended before it reached the job's present step. A worker that joins or resumes "
-                "passes through the earlier loops without training, so validate with job.evaluate, or put "
-                "`if not job.caught_up: continue` after the loop; on a resume, do not shorten the script"
+                f"passes through the earlier loops without training, so {cure} after the loop; on a resume, "
+                "do not shorten the script"
             )
         turn = reached = self.loop.turn or session.next_turn()
         while True:

@@ -32,7 +32,7 @@ from pscluster.worker.script.signals import watch_sigterm
 log = logging.getLogger(__name__)
 
 EMPTY_LOOP = (
-    "The last loop over job.batches() has yielded nothing, since the job is past it. Give the variables "
+    "The last training loop has yielded nothing, since the job is past it. Give the variables "
     "that the loop sets a value before it, and divide by max(count, 1)"
 )
 
@@ -137,7 +137,7 @@ def _run(
     except (Ended, JobFailed):
         raise
     except InputError as error:
-        return error
+        return error if (text := participant.reword(str(error))) == str(error) else InputError(text)
     except BaseException as error:
         if type(error).__name__ == "OutOfMemoryError" and participant.pass_samples > 1:
             return _Shrunk(participant.pass_samples // 2)

@@ -76,6 +76,11 @@ class BackwardWatch:
                 if getattr(module, name) is ours:
                     setattr(module, name, plain)
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether the coming update will see another gradient than the one in `.grad`."""
+        return self._is_partial
+
     def open_pass(self, *, is_partial: bool, parts: float) -> None:
         """`parts` is how many times the pass's samples go into the batch."""
         self._is_partial, self._parts = is_partial, parts

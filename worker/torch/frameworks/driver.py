@@ -104,9 +104,18 @@ class Driver:
         """True on one worker of each host. The others wait until that one has joined."""
         return self._participant.take_host_turn()
 
+    def reword_errors(self, reword: Callable[[str], str]) -> None:
+        """`reword` gets the message of an InputError that ends the script."""
+        self._participant.reword = reword
+
     def at_late_lead(self, make_up: Callable[[], None]) -> None:
         """`make_up` is called if the chief is lost after this worker's script has ended."""
         self._participant.before_rerun = make_up
+
+    @property
+    def workers(self) -> int:
+        """How many workers the job starts with."""
+        return self._participant.welcome.workers
 
     @property
     def caught_up(self) -> bool:
@@ -182,10 +191,17 @@ class Driver:
 
     def decided(self, choice: bool) -> bool:
         """After a loop, returns `choice`; or, on a worker that catches up, what the job has chosen there."""
-        progress = self._loop.progress
-        figures = progress.recorded_figures() or {"choice": float(choice)}
-        progress.note_figures(figures)
-        return bool(figures["choice"])
+        return bool(self._recorded(choice))
+
+    def pass_over_seeds(self, count: int) -> None:
+        """Between two loops, moves the samplers on by the seeds that other loaders have drawn meanwhile.
+
+        The next order is then the plain script's. All workers take one count, since only some may evaluate.
+        """
+        assert self.job._maker is not None
+        count = int(self._recorded(self.agree(lambda: count, "seeds")))
+        seeds = ([int(torch.empty((), dtype=torch.int64).random_())] for _ in range(count))
+        self.job._maker.draws.take(seeds, None)
 
     @property
     def is_at_limit(self) -> bool:
@@ -217,6 +233,11 @@ class Driver:
     def loss_is_sum(self) -> bool:
         """Whether the open pass's loss is a sum over its samples. It is known after backward."""
         return self._loop.learner.watch.is_sum
+
+    @property
+    def has_whole_gradient(self) -> bool:
+        """Whether the open pass's `.grad` is all that the update will see, as on a lone worker."""
+        return not self._loop.learner.watch.is_partial
 
     @property
     def has_next_step(self) -> bool:
@@ -357,6 +378,12 @@ class Driver:
     def _loop(self) -> ScriptLoop:
         assert self.job._loop is not None
         return self.job._loop
+
+    def _recorded(self, choice: float) -> float:
+        progress = self._loop.progress
+        figures = progress.recorded_figures() or {"choice": float(choice)}
+        progress.note_figures(figures)
+        return figures["choice"]
 
     def _ask(self, key: str, text: str) -> str:
         session = self._participant.session

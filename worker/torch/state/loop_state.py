@@ -81,7 +81,7 @@ class LoopState:
             if not any(getattr(scheduler, "optimizer", None) is inner for inner in optimizer.inners):
                 raise InputError(
                     "scheduler= must be a torch.optim.lr_scheduler of the optimiser that join() gets; "
-                    "pass both without a wrapper. With accelerate's prepare(), leave out join(), and use "
+                    "pass both without a wrapper. A script for Accelerate needs no join(), only "
                     "`from pscluster.accelerate import Accelerator`"
                 )
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):

@@ -56,6 +56,11 @@ class Optimizer:
                     "join() takes a torch.optim.Optimizer second, or a list of them, not a "
                     f"{type(optimizer).__name__}"
                 )
+            if type(optimizer).__name__ == "AcceleratedOptimizer":
+                raise InputError(
+                    "join() takes no optimiser from accelerate's prepare(); leave out join() and its loop, "
+                    "and use `from pscluster.accelerate import Accelerator`"
+                )
         self.inners, self.name = optimizers, " and ".join(type(own).__name__ for own in optimizers)
         self._sizes = [len(group["params"]) for group in self.groups]
         self._first_state: dict[Tensor, Any] = {}

@@ -90,11 +90,15 @@ def main(args):
         project_config=ProjectConfiguration(folder, automatic_checkpoint_naming=not args.resume),
         kwargs_handlers=[GradScalerKwargs(init_scale=args.scale, backoff_factor=args.backoff)],
     )
-    accelerator.init_trackers("test")
+    if args.precision == "fp16" and accelerator.scaler is None:  # Accelerate makes one only for a GPU.
+        accelerator.scaler = torch.amp.GradScaler("cpu", **accelerator.scaler_handler.to_kwargs())
+        accelerator.native_amp = True
+    if accelerator.is_main_process:
+        accelerator.init_trackers("test")
     torch.manual_seed(0)
-    data, order = samples(83), {"shuffle": True, "generator": torch.Generator().manual_seed(1)}
+    data = samples(83)
     held_out = accelerator.prepare(DataLoader(samples(13), 5))
-    loader = DataLoader(Stream(data), args.batch) if args.stream else DataLoader(data, args.batch, **order)
+    loader = DataLoader(Stream(data), args.batch) if args.stream else DataLoader(data, args.batch, True)
     model = nn.Sequential(nn.Embedding(WORDS, 8), nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, WORDS))
     optimizers = [torch.optim.SGD(model[args.optimizers - 1 :].parameters(), lr=0.5, momentum=0.8)]
     optimizers += [torch.optim.SGD(model[0].parameters(), lr=0.3)][: args.optimizers - 1]

@@ -11,12 +11,14 @@ from safetensors.torch import load_file
 
 from tests.harness import Process
 from tests.worker.torch.compare import PATIENCE, gap
+from tests.worker.torch.conftest import FAULTS
 
 pytest.importorskip("accelerate")
 pytestmark = pytest.mark.timeout(PATIENCE)
 slow = pytest.mark.slow
 
 SCRIPT = Path(__file__).with_name("accelerate_script.py")
+LOOPS = SCRIPT.with_name("accelerate_loops.py")
 THREE = {"workers": 3, "servers": 1, "start_timeout": PATIENCE}
 
 
@@ -126,8 +128,6 @@ def test_a_checkpoint_of_one_process_goes_on_in_a_job(device, plain, arguments, 
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision(device, plain, arguments, script_job, launch, tmp_path, precision, workers):
-    if (device, precision) == ("cpu", "fp16"):
-        pytest.skip("Accelerate scales fp16 only on a GPU")
     options = {"precision": precision, "scale": 2.0**40, "backoff": 2.0**-30}
     expected, cluster = plain(options), THREE if workers > 1 else {}
     launch(script_job(SCRIPT, arguments(options), device, cluster=cluster)).wait(seconds=PATIENCE)
@@ -168,3 +168,52 @@ def test_modes(device, plain, arguments, script_job, launch, sync, workers, tole
     found, expected = load_file(run.out / "model.safetensors"), expected().saved
     assert gap(found, expected["final/model.safetensors"]) < tolerance
     assert gap(found, expected["checkpoints/checkpoint_0/model.safetensors"]) > 0.05
+
+
+def gap_of_loop(name, folder, device):
+    (folder / "plain").mkdir()
+    environment = {"PLAIN": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    with Process([sys.executable, LOOPS, name, folder / "plain"], folder, environment) as process:
+        process.wait(seconds=PATIENCE)
+    return gap(tensors_of(folder / "weights.pt"), tensors_of(folder / "plain" / "weights.pt"))
+
+
+@slow
+@pytest.mark.parametrize("name", ["endless", "pretrained"])
+def test_other_loops_through_faults(device, disturbed, tmp_path, monkeypatch, name):
+    if name == "pretrained":
+        pytest.importorskip("peft")
+        monkeypatch.setenv("PSCLUSTER_TEST_PRELOAD", "accelerate peft")
+    run = disturbed(LOOPS, [name, tmp_path], 7, 19)
+    assert gap_of_loop(name, tmp_path, device) < 1e-5
+    for epoch in range(4) if name == "pretrained" else ():
+        files = (
+            folder / f"epoch_{epoch}/adapter_model.safetensors" for folder in (tmp_path, tmp_path / "plain")
+        )
+        assert gap(*map(load_file, files)) < 1e-5
+        assert all("lora" in key for key in load_file(run.out / "model.safetensors"))
+
+
+@slow
+def test_optimisers_take_turns_through_a_kill_and_a_late_joiner(device, script_job, launch, tmp_path):
+    job = script_job(FAULTS, [tmp_path, 7, 25, LOOPS, "gan", tmp_path], device, cluster=THREE)
+    run = launch(job, out=tmp_path / "run").wait(seconds=PATIENCE)
+    assert [event["member"] for event in run.events("left")] == ["worker-0"]
+    assert (tmp_path / "wait.fired").exists() and run.result["steps"] == 36
+    assert gap_of_loop("gan", tmp_path, device) < 1e-5
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "steps", "restart"),
+    [
+        ("void_at_the_end", 4, "a step that must be done again"),
+        ("lost_save", 24, "SIGKILL"),
+        ("own_folders", 24, "takes the chief's state"),
+    ],
+)
+def test_faults_at_the_worst_moment(device, script_job, launch, tmp_path, name, steps, restart):
+    run = launch(script_job(LOOPS, [name, tmp_path], device, cluster=THREE)).wait(seconds=PATIENCE)
+    assert restart in run.output + json.dumps(run.events())
+    assert run.result["steps"] == steps
+    assert gap_of_loop(name, tmp_path, device) < 1e-5

@@ -59,7 +59,7 @@ assert not hasattr(Accelerator.backward, "__wrapped__")
 )
 def test_the_line_is_named_before_any_training(script_job, launch, package, lines, cure):
     pytest.importorskip(package)
-    run = launch(script_job(HEAD + lines + TAIL)).wait(1, PATIENCE)
+    run = launch(script_job(HEAD + lines + TAIL)).wait(2, PATIENCE)
     assert cure in run.result["reason"]
     assert "it has trained alone" not in run.output and "Traceback" not in run.output
 

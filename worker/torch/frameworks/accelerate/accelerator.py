@@ -20,6 +20,7 @@ from pscluster.worker.torch.frameworks.accelerate.prepared import (
 )
 from pscluster.worker.torch.frameworks.accelerate.run import Run
 from pscluster.worker.torch.frameworks.hooks import check_hooks, refuse_other_launchers
+from pscluster.worker.torch.state.layout import norms
 
 TESTED = "accelerate>=1.10,<1.17"
 _SHARDING = {
@@ -115,24 +116,28 @@ class Accelerator(MainProcess):
             self._run.backward(loss, **options)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        """In a job, the tensor that it returns gets the whole gradient's norm in `optimizer.step()`."""
-        if self._run is None:
+        """The tensor that it returns has the norm of this pass's gradient, and after the step the whole's."""
+        if self._run is None or self._run.has_whole_gradient:
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
-        params, norm = _listed(parameters), torch.zeros((), device=self.device)
+        params = _listed(parameters)
+        grads = [param.grad for param in params if param.grad is not None and not param.grad.is_sparse]
+        norm = norms(grads).norm() if grads else torch.zeros((), device=self.device)
+        if self.scaler and self.scaler._scale is not None:
+            norm /= self.scaler._scale
         limit = float(max_norm) if norm_type == 2 else None
         self._run.clip(params, lambda: norm.copy_(_clip_norm(params, max_norm, norm_type)), limit)
         return norm
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        if self._run is None:
+        if self._run is None or self._run.has_whole_gradient:
             super().clip_grad_value_(parameters, clip_value)
         else:
             params = _listed(parameters)
             self._run.clip(params, lambda: _clip_value(params, clip_value), None)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """In a job the step does this, before it clips."""
-        if self._run is None:
+        """Where clipping is put off until the step, so is this."""
+        if self._run is None or self._run.has_whole_gradient:
             super().unscale_gradients(optimizer)
 
     def check_trigger(self) -> bool:

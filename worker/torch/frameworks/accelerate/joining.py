@@ -10,6 +10,7 @@ from pscluster.common.errors import InputError
 from pscluster.worker.torch.frameworks.accelerate.carry import Carry
 from pscluster.worker.torch.frameworks.accelerate.steps import Steps, params_of
 from pscluster.worker.torch.frameworks.driver import Driver
+from pscluster.worker.torch.state.script_state import Settled
 
 
 class _Counts:
@@ -25,6 +26,22 @@ class _Counts:
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         own = self._accelerator
         own.step, own.project_configuration.iteration = state["step"], state["saved"]
+
+
+class Notes(Settled):
+    """What a script may do on the first chief alone, and what joiners and the next chief must know of."""
+
+    def __init__(self) -> None:
+        self.project: str | None = None
+        """The name that the trackers have been given."""
+        self.seeds = 0
+        """How many seeds other loaders have drawn from PyTorch since the last training loop began."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.project, self.seeds = self.project or state["project"], state["seeds"]
 
 
 def present_optimizers(accelerator: Any) -> list[Optimizer]:
@@ -61,7 +78,7 @@ def _is_peft(model: nn.Module) -> bool:
     return any(getattr(own, "peft_config", None) for own in model.modules())
 
 
-def join(driver: Driver, accelerator: Any, export: str | None) -> Steps:
+def join(driver: Driver, accelerator: Any, notes: Notes, export: str | None) -> Steps:
     """It is called again when the script has prepared another optimiser."""
     networks = networks_of(accelerator)
     model = _whole_model(accelerator, networks)
@@ -74,7 +91,7 @@ def join(driver: Driver, accelerator: Any, export: str | None) -> Steps:
         if any(own.optimizer is prepared for prepared in accelerator._optimizers):
             own.optimizer = own.optimizer.optimizer
     carry = Carry(model)
-    state = {"accelerator": _Counts(accelerator), "accumulated gradients": carry}
+    state = {"accelerator": _Counts(accelerator), "notes": notes, "gradients": carry}
     state |= {f"scheduler {number}": own for number, own in enumerate(schedulers)}
     state |= {f"registered object {number}": own for number, own in enumerate(accelerator._custom_objects)}
     driver.join(

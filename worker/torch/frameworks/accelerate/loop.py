@@ -1,5 +1,6 @@
 """One `for` of the script's over its training loader, and how its batches come from the job's loop."""
 
+import logging
 import math
 from collections.abc import Sized
 from typing import Any
@@ -14,6 +15,8 @@ from pscluster.worker.torch.frameworks.accelerate.prepared import JobLoader
 from pscluster.worker.torch.frameworks.accelerate.statement import Counters, ForStatement
 from pscluster.worker.torch.frameworks.accelerate.steps import Steps
 from pscluster.worker.torch.frameworks.driver import Driver
+
+log = logging.getLogger(__name__)
 
 
 def placed(loader: JobLoader, batch: Any, accelerator: Any) -> Any:
@@ -53,6 +56,14 @@ class TrainingLoop:
 
     def open(self) -> None:
         driver, loader = self._driver, self.loader
+        size = getattr(loader.plain.batch_sampler, "batch_size", math.inf)
+        if size < driver.workers and driver.is_chief and not driver.has_joined:
+            log.warning(
+                "a batch of %s keeps only as many of the %s workers busy; raise the batch size, and lower "
+                "gradient_accumulation_steps by the same factor",
+                size,
+                driver.workers,
+            )
         loader.set_epoch(loader.iteration)
         self._first = driver.job.steps_done
         driver.open_loop(loader.plain, self._grouping())

@@ -23,11 +23,11 @@ class MainProcess(accelerate.Accelerator):
 
     def _enter_job(self, run: Run) -> None:
         self._run, run.driver.on_lead = run, self._take_over
-        self._start_trackers: Callable[[], None] | None = None
+        self._tracker_arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
         self._owed: tuple[int, list[Callable[[], object]]] = 0, []
         """The saves that the chief may not have made, and the step after which the script asked for them."""
         self._is_heir = not run.driver.is_chief
-        self._is_saving = self._has_warned = False
+        self._is_saving = self._has_warned = self._has_trackers = False
 
     @property
     def is_main_process(self) -> bool:
@@ -78,12 +78,13 @@ class MainProcess(accelerate.Accelerator):
 
     # Trackers.
 
-    def init_trackers(self, *args: Any, **options: Any) -> None:
-        start = functools.partial(super().init_trackers, *args, **options)
+    def init_trackers(self, project_name: str, *args: Any, **options: Any) -> None:
+        """Another worker starts them when it becomes the chief."""
+        if self._run:
+            self._run.notes.project, self._tracker_arguments = project_name, (args, options)
         if self._run is None or self._run.driver.is_chief:
-            start()
-        else:
-            self._start_trackers = start
+            self._has_trackers = True
+            super().init_trackers(project_name, *args, **options)
 
     def log(self, values: dict[str, Any], *args: Any, **options: Any) -> None:
         if self._run is None:
@@ -165,10 +166,10 @@ class MainProcess(accelerate.Accelerator):
 
     def _take_over(self) -> None:
         assert self._run is not None
-        start, (step, owed) = self._start_trackers, self._owed
-        self._start_trackers, self._owed = None, (0, [])
-        if start:
-            start()
+        (step, owed), (args, options) = self._owed, self._tracker_arguments
+        self._owed = 0, []
+        if self._run.notes.project is not None and not self._has_trackers:
+            self.init_trackers(self._run.notes.project, *args, **options)
         for save in owed if owed and step == self._run.driver.job.steps_done else ():
             self._saving(save)
 

@@ -34,6 +34,8 @@ class Run:
 
     def __init__(self, accelerator: Any, export: str | None) -> None:
         self._accelerator, self._export, self.driver = accelerator, export, Driver(accelerate)
+        self.driver.reword_errors(in_own_terms)
+        self.notes = joining.Notes()
         self._steps: Steps | None = None
         self._optimizers: list[Optimizer] = []
         self._loop: TrainingLoop | None = None
@@ -41,6 +43,8 @@ class Run:
         self._in_body = self._is_rehearsing = self._has_mixed_in = self._has_lost_gradient = False
         self._trained: set[tuple[object, ...]] = set()
         """The loaders that have trained, each with its statement."""
+        self._passed: set[tuple[object, ...]] = set()
+        """The same for all that were taken for training, also in an epoch that lay in the past."""
         self._limit: float | None = None
         self._scheduled: set[int] = set()
         self.must_restart = ""
@@ -63,26 +67,33 @@ class Run:
         self.notice_break()
         return self._loop is not None
 
+    @property
+    def has_whole_gradient(self) -> bool:
+        """Whether the script may unscale and clip at once, as in one process."""
+        steps, driver = self._steps if self._in_body else None, self.driver
+        is_open = steps and not (steps.is_void or steps.has_stepped)
+        return bool(is_open and driver.sees_gradient and driver.has_whole_gradient)
+
     def batches(self, loader: JobLoader) -> Iterator[Any]:
         """A pass that is not for training gives every worker all batches, whole."""
         statement = ForStatement.asking()
         self.notice_break(statement)
         if self._loop or not (statement and self._is_for_training(loader, statement)):
+            self.notes.seeds += 0 if self.is_echo else loader.seeds_of_a_pass
             for batch in loader.stock:
                 self._has_mixed_in = self._in_body and torch.is_grad_enabled() and self._is_in_train_mode()
                 yield batch
             return
         key = id(loader.plain), statement.code, statement.lines
-        with in_own_terms():
-            is_first, loop = self._steps is None, self._make_loop(loader, statement)
+        is_first, loop = self._steps is None, self._make_loop(loader, statement)
         try:
-            if not any(own[1:] == key[1:] for own in self._trained):
+            if not any(own[1:] == key[1:] for own in self._passed):
                 loop.counters.check()
+            self._passed.add(key)
             if is_first and not self.driver.sees_gradient:
                 yield from self._rehearse(loop)
-            with in_own_terms():
-                loop.open()
-                joining.check_schedulers(self.driver)
+            loop.open()
+            joining.check_schedulers(self.driver)
             while found := self._next_batch(loop):
                 yield found[0]
                 if self._loop is not loop:
@@ -113,8 +124,7 @@ class Run:
                 "when a step is done again; put both kinds of sample into one dataset. If it is for an "
                 "evaluation, read it under torch.no_grad()"
             )
-        with in_own_terms():
-            return self._open_steps("accelerator.backward()").backward(loss, **options)
+        return self._open_steps("accelerator.backward()").backward(loss, **options)
 
     def clip(self, params: list[Tensor], clip: Callable[[], object], limit: float | None) -> None:
         """`limit` is that of the gradient's Euclidean norm, if that is how `clip` clips."""
@@ -137,8 +147,7 @@ class Run:
         if closure:
             raise InputError("a closure would compute on one worker's part of a batch; step without one")
         if not self._is_rehearsing:
-            with in_own_terms():
-                self._open_steps("optimizer.step()").step(optimizer)
+            self._open_steps("optimizer.step()").step(optimizer)
         if self.is_void:
             self._accelerator.sync_gradients = False
         return self.driver.was_skipped
@@ -167,10 +176,10 @@ class Run:
         names = statement.names
         if not (self._accelerator._optimizers and torch.is_grad_enabled()):
             return False
-        if (id(loader.plain), statement.code, statement.lines) in self._trained:
+        if (id(loader.plain), statement.code, statement.lines) in self._passed:
             return self._is_in_train_mode() or not names & {"no_grad", "set_grad_enabled"} or "train" in names
         if "backward" in names:
-            may_evaluate = names & {"set_grad_enabled"} or (self._steps and "train" not in names)
+            may_evaluate = "set_grad_enabled" in names or (self._steps and "train" not in names)
             return self._is_in_train_mode() or not may_evaluate
         return self._is_in_train_mode() and not names & {"no_grad", "inference_mode"}
 
@@ -184,8 +193,12 @@ class Run:
                 "the script has left its last training loop between backward() and optimizer.step(), so a "
                 "gradient would be missing now; break under `if accelerator.sync_gradients:`, after the step"
             )
+        if driver.has_joined and driver.is_lockstep:
+            driver.pass_over_seeds(self.notes.seeds)
+        self.notes.seeds = 0
         if self._steps is None or optimizers != self._optimizers:
-            self._steps, self._optimizers = joining.join(driver, self._accelerator, self._export), optimizers
+            self._optimizers = optimizers
+            self._steps = joining.join(driver, self._accelerator, self.notes, self._export)
         arguments = driver, self._steps, self._accelerator, loader, statement
         self._dealt = None if driver.is_lockstep else DealtLoop(*arguments, earlier=self._dealt)
         self._loop = self._dealt or TrainingLoop(*arguments)
@@ -202,8 +215,7 @@ class Run:
         self.driver.training.state.clip_norm = self._limit
 
     def _next_batch(self, loop: TrainingLoop) -> tuple[Any] | None:
-        with in_own_terms():
-            found = loop.next_batch()
+        found = loop.next_batch()
         self._in_body, self._has_mixed_in = found is not None, False
         return found
 
@@ -222,8 +234,7 @@ class Run:
                 f"in {self.driver.mode} mode the job steps a scheduler after every step; step it after every "
                 "optimizer.step() too, or set sync.mode to sync"
             )
-        with in_own_terms():
-            steps.end()
+        steps.end()
         self._in_body = False
 
     def _open_steps(self, call: str) -> Steps:

@@ -104,6 +104,12 @@ class Steps:
 
     def step(self, optimizer: Optimizer) -> None:
         """Afterwards either `has_stepped` or `is_void` is true, unless there was no gradient to use."""
+        if optimizer not in self._networks:
+            raise InputError(
+                "the script steps an optimiser whose parameters a later one has too, or that it has prepared "
+                "within the loop. Give each parameter to one optimiser, and prepare one for a further phase "
+                "just before that phase's loop"
+            )
         if self.is_void:
             return
         if self.has_stepped and not self._takes_turns:

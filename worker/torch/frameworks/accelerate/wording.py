@@ -1,10 +1,6 @@
 """The core's messages give cures in terms of `join` and `job.step`. These are the cures for Accelerate."""
 
-import contextlib
 import re
-from collections.abc import Iterator
-
-from pscluster.common.errors import InputError
 
 _CURES = {
     r"(was edited after backward\(\), when it was of only a part of the batch\.).*": (
@@ -40,14 +36,7 @@ _CURES = {
 }
 
 
-@contextlib.contextmanager
-def in_own_terms() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        text = str(error)
-        for pattern, cure in _CURES.items():
-            text = re.sub(pattern, cure, text)
-        if text == str(error):
-            raise
-        raise InputError(text) from None
+def in_own_terms(text: str) -> str:
+    for pattern, cure in _CURES.items():
+        text = re.sub(pattern, cure, text)
+    return text
