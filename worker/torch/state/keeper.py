@@ -119,6 +119,10 @@ class Keeper:
 
     def snapshot(self, *, with_state: bool) -> Snapshot:
         training, own = self._training, self._kept or self._capture(look=True)
+        if self._has_turns:  # The copy for turns is made for every batch, so it leaves these out.
+            tensors = dict(own.script)
+            objects = own.values["objects"] | training.script.export(tensors, only=training.script.settled())
+            own = own._replace(script=tensors, values=own.values | {"objects": objects})
         script = copies(own.script, "cpu")
         place, open_ended = self._place(script)
         script[_VALUES] = text_tensor(json.dumps(own.values | {"place": place}).encode())

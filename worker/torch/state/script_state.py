@@ -172,6 +172,9 @@ class ScriptState:
     def at_most(self, values: int) -> list[str]:
         return [name for name, own in self._watched() if own.values <= values]
 
+    def settled(self) -> list[str]:
+        return [name for name, own in self._kept.items() if isinstance(own.thing, Settled)]
+
     def is_given(self, name: str) -> bool:
         return name in self._kept and self._kept[name].given
 
