@@ -474,6 +474,8 @@ class Welcome(Message, frozen=True):
     """The most samples that this worker may take in a pass, if an earlier start ran out of memory."""
     leads: bool = False
     """Whether this worker is expected to be the chief of its first view."""
+    is_late: bool = False
+    """Whether the job has had a view already."""
 
 
 Marks = tuple[tuple[str, float, Amount], ...]

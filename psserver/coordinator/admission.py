@@ -36,10 +36,8 @@ class Admission:
             effects.append(Note("restarted", text, {"member": member.name}))
         self._roster.greet(member, now)
         micro_batch, leads = self._micro_batches.get(member.name, 0), self._will_lead(member, view)
-        return [
-            *effects,
-            Send(member.id, replace(self._settings.welcome, micro_batch=micro_batch, leads=leads)),
-        ]
+        welcome = replace(self._settings.welcome, micro_batch=micro_batch, leads=leads, is_late=bool(view))
+        return [*effects, Send(member.id, welcome)]
 
     def _will_lead(self, member: Member, view: View | None) -> bool:
         """The first view's chief is the first by name. Without the names, the first to come is the guess."""

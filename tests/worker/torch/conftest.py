@@ -81,7 +81,8 @@ def disturbed(device, tmp_path, launch, script_job):
         files = set(tmp_path.glob("passes-*")) - set(earlier)
         return sorted(int(path.read_text().split()[0]) for path in files)
 
-    def run(script, args, kill, interrupt, **sections):
+    def run(script, args, kill, interrupt, has_turns=False, **sections):
+        """If optimisers take turns, the run's steps are not its batches, and a batch may be cut short."""
         arguments = [tmp_path, kill, interrupt, script, *args]
         job = script_job(
             FAULTS,
@@ -97,10 +98,11 @@ def disturbed(device, tmp_path, launch, script_job):
         *_, third, restarted = began = first_steps()
         assert len(began) == 4 and third <= 1 and kill <= restarted < interrupt
         stopped, earlier = first.result["steps"], list(tmp_path.glob("passes-*"))
-        assert interrupt <= stopped <= interrupt + 1
+        assert has_turns or interrupt <= stopped <= interrupt + 1
 
         last = launch(job, "--resume", out=first.out, cluster__workers=2).wait(seconds=PATIENCE)
-        assert first_steps(earlier) == [stopped, stopped]
+        expected = range(interrupt - 1, interrupt + 2) if has_turns else [stopped]
+        assert first_steps(earlier) in [[step, step] for step in expected]
         return last
 
     return run

@@ -92,8 +92,8 @@ class Driver:
 
     @property
     def is_new_run(self) -> bool:
-        """False if the run has a checkpoint. It is known before the worker joins."""
-        return not self._participant.welcome.stored
+        """False if the run has a checkpoint, or has begun without this worker. It is known before `join`."""
+        return not (self._participant.welcome.stored or self._participant.welcome.is_late)
 
     @property
     def run_number(self) -> int:
@@ -154,6 +154,10 @@ class Driver:
         )
         loop_state = self.job._training.state
         loop_state.waits_for_update = bool(overflow_holds_schedule and self.on_workers and loop_state.scaler)
+
+    def keep_apart(self, things: Sequence[Any]) -> None:
+        """The adapter has these objects' state in its own, so the job must not find them in the script."""
+        self.job._joined += things
 
     # The loop.
 

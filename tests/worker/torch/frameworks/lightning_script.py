@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -106,6 +107,10 @@ class Classifier(pl.LightningModule):
         return loss * 1e30 if self.global_step == options.get("overflow") else loss
 
     def validation_step(self, batch, batch_idx):
+        if options.get("slow_chief") and self.trainer.is_global_zero and not options.get("plain"):
+            time.sleep(1)
+            with (folder / "validated").open("a") as file:
+                file.write("x")
         self.log("val_loss", F.cross_entropy(self(batch[0]), batch[1]))
 
     def test_step(self, batch, batch_idx):
@@ -202,7 +207,9 @@ class Witness(pl.Callback):
 
     def on_validation_end(self, trainer, module):
         self.count("validation")
-        if trainer.global_step == options.get("die_before_saving") and trainer.is_global_zero and once("die"):
+        is_due = trainer.global_step == options.get("die_before_saving")
+        is_due = is_due or self.calls["validation"] - 1 == options.get("die_at_validation")
+        if is_due and trainer.is_global_zero and once("die"):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def on_train_epoch_end(self, trainer, module):
@@ -225,6 +232,9 @@ class Unfreezing(pl.callbacks.BaseFinetuning):
 
 
 def main():
+    if options.get("own_disks"):
+        (disk := folder / f"disk-{os.getpid()}").mkdir()
+        os.chdir(disk)
     torch.manual_seed(0)
     model = globals()[options.get("module", "Classifier")]()
     saver = pl.callbacks.ModelCheckpoint(
@@ -232,6 +242,7 @@ def main():
     )
     further = {
         "norms": Norms,
+        "average": lambda: pl.callbacks.WeightAveraging(),
         "unfreezing": Unfreezing,
         "stop": lambda: pl.callbacks.EarlyStopping("val_loss", min_delta=0.02, patience=2),
         "accumulation": lambda: pl.callbacks.GradientAccumulationScheduler({0: 3, 2: 2}),
@@ -247,7 +258,7 @@ def main():
         import pscluster.lightning
 
         settings["strategy"] = pscluster.lightning.Strategy()
-    loggers = [pl.loggers.CSVLogger(folder, "csv")]
+    loggers = [pl.loggers.CSVLogger("." if options.get("own_disks") else folder, "csv")]
     if options.get("board"):
         loggers.append(pl.loggers.TensorBoardLogger(folder, "board"))
     trainer = pl.Trainer(

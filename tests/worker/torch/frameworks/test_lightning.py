@@ -115,6 +115,11 @@ CASES = {
     "hooks of the optimiser": {"module": "WarmedUp", "schedulers": []},
     "clipping by value": {"trainer": {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}},
     "manual optimisation": {"module": "Adversaries"},
+    "a slow chief": {"slow_chief": True},
+    "a slow chief that must finish": {
+        "slow_chief": True,
+        "callbacks": ["average"],
+    },
 }
 
 
@@ -127,6 +132,8 @@ def test_two_workers_are_one_process(case, in_job, here):
     assert run.output.count("the end of epoch 0") == 1
     if "stop" in case:
         assert json.loads((plain / "result.json").read_text())["place"][0] < 30
+    if "slow" in case:  # A sanity check has 2 batches, and each of the 3 validations has 3.
+        assert ((folder / "validated").stat().st_size < 11) == ("callbacks" not in CASES[case])
     if "prepares" in CASES[case]:
         assert len((folder / "prepared").read_text().split()) == 3  # For fit, test and predict.
 
@@ -136,14 +143,14 @@ def test_two_workers_are_one_process(case, in_job, here):
     "options",
     [
         {"callbacks": ["unfreezing", "accumulation"], "schedulers": [], "trainer": {"max_epochs": 6}},
-        {"stream": True, "trainer": {"max_epochs": 3}},
+        {"stream": True, "callbacks": ["average"], "trainer": {"max_epochs": 3}},
         {"module": "Adversaries", "trainer": {"max_epochs": 3}},
     ],
     ids=["fine-tuning", "a stream", "manual optimisation"],
 )
 def test_other_scripts_through_faults(options, disturbed, here, tmp_path):
     (folder := tmp_path / "job").mkdir()
-    disturbed(SCRIPT, [folder, json.dumps(options)], 5, 15)
+    disturbed(SCRIPT, [folder, json.dumps(options)], 5, 15, has_turns="module" in options)
     assert_same(folder, here(options | {"plain": True}))
 
 
@@ -154,6 +161,38 @@ def test_the_chief_dies_before_it_saves_the_best_checkpoint(step, in_job, here):
     folder, run = in_job(options | {"die_before_saving": step}, 2)
     assert (folder / "die.fired").exists() and run.events("left")[0]["member"] == "worker-0"
     assert_same(folder, here(options | {"plain": True}))
+
+
+@pytest.mark.slow
+def test_the_best_checkpoint_outlives_the_chiefs_disk(in_job, here):
+    options = {"saver": {"mode": "max"}}  # The first is then the best.
+    folder, _ = in_job(options | {"die_before_saving": 14, "own_disks": True}, 2)
+    assert (folder / "die.fired").exists()
+    found, expected = (
+        json.loads((own / "result.json").read_text()) for own in (folder, here(options | {"plain": True}))
+    )
+    assert found["best"] == expected["best"] == "epoch=0-step=7.ckpt"
+    assert found["test"] == pytest.approx(expected["test"], abs=1e-5)
+    assert len(list(folder.glob(f"disk-*/csv/version_0/checkpoints/{found['best']}"))) == 2
+
+
+@pytest.mark.slow
+def test_in_async_mode_a_new_chief_goes_on_in_the_folder(in_job):
+    options = {"saver": {"mode": "max"}, "trainer": {"max_epochs": 30}, "die_at_validation": 3}
+    folder, run = in_job(options, 2, sync={"mode": "async"})
+    assert (folder / "die.fired").exists() and run.result["steps"] == 210
+    validated = [row for row in rows_of(folder) if "val_loss" in row]
+    best = max(validated, key=lambda row: row["val_loss"])
+    assert json.loads((folder / "result.json").read_text())["best"].startswith(f"epoch={best['epoch']:.0f}-")
+    assert validated[-1]["step"] == 209
+
+
+@pytest.mark.slow
+def test_the_jobs_limit_ends_the_training_and_a_resume_goes_on(in_job, here, launch, tmp_path):
+    folder, run = in_job({}, 2, train={"steps": 10})
+    assert json.loads((folder / "result.json").read_text())["place"][1] == run.result["steps"] == 10
+    launch(tmp_path / "job.yaml", "--resume", out=run.out, train__steps=100).wait(seconds=PATIENCE)
+    assert gap(*(torch.load(own / "weights.pt") for own in (folder, here({"plain": True})))) < 1e-5
 
 
 @pytest.mark.slow
@@ -258,5 +297,5 @@ def test_a_version_with_other_hooks_is_refused(monkeypatch):
     ],
 )
 def test_what_cannot_work_is_refused(options, sections, words, in_job):
-    _, run = in_job(options, 2, status=2, **sections)
+    _, run = in_job(options, 2, status=2 if "sync" in sections else 1, **sections)
     assert words in " ".join(run.output.split()) and "Traceback" not in run.output

@@ -174,10 +174,16 @@ class Checkpoints:
             if self._start is None:
                 connector._loaded_checkpoint, connector._ckpt_path = {}, None
             else:
-                found |= tree_map(lambda own: own, self._start)
+                start = tree_map(lambda own: own, self._start)
+                for own, now in zip(start["optimizer_states"], found["optimizer_states"], strict=True):
+                    # The job replaces the moments, but workers compare whether there are any.
+                    params = {number for group in own["param_groups"] for number in group["params"]}
+                    own["state"] = {number: now["state"][number] for number in params & now["state"].keys()}
+                found |= start
         elif "optimizer_states" in found:
             names = "loops", "lr_schedulers", "callbacks", type(self.trainer.precision_plugin).__qualname__
             start = {name: found[name] for name in names if name in found}
             start["optimizer_states"] = [own | {"state": {}} for own in found["optimizer_states"]]
-            start["callbacks"] = {key: own for key, own in found["callbacks"].items() if "Checkpoint" in key}
+            callbacks = found.get("callbacks", {})
+            start["callbacks"] = {key: own for key, own in callbacks.items() if "Checkpoint" in key}
             self._start = tree_map(lambda own: own, start)

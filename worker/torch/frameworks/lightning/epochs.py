@@ -65,14 +65,14 @@ class Epochs:
         first_step = driver.job.steps_done
         while (found := self._next_pass()) is not None:
             if driver.place.is_first and (epoch.done or self._validate_ahead(fetcher)):
-                return driver.close_loop()
+                return self._close()
             if self._steps.run_pass(found[0], len(driver.place.parts)):
                 self._steps.end_step(
                     ends_stream=math.isinf(self._fit.max_batches) and not driver.has_next_step
                 )
                 epoch.on_advance_end(fetcher)
                 if epoch.done and not progress.is_last_batch:
-                    return driver.close_loop()
+                    return self._close()
         self._state.take_back()
         if not driver.job.caught_up:
             self._is_past = True
@@ -91,6 +91,10 @@ class Epochs:
         if self._driver.job.caught_up:
             self._on_pass()
         return found
+
+    def _close(self) -> None:
+        self._driver.close_loop()
+        self._on_pass()  # This worker may have become the chief in the last step.
 
     def _finish_restart(self, fetcher: Any) -> None:
         """A checkpoint of Lightning's may lack the validation after its batch. Its own loop knows when."""

@@ -91,14 +91,17 @@ class Fit:
             export=self._export or ("trained" if has_adapters else "all"),
             overflow_holds_schedule=False,
         )
+        self._driver.keep_apart(trainer.callbacks)
         if self._outputs.is_heard:
             self._tell_folders()
 
     def _on_pass(self) -> None:
-        """Comes whenever the job has answered a request for a pass, once this worker has caught up."""
-        if not (self._has_met or self._state.was_loaded):
+        """Comes whenever the job has answered a request for a pass, or a loop has been closed."""
+        if self._state.was_loaded:  # What this worker has logged on its way here is not the job's.
+            self._outputs.forget()
+        elif not self._has_met:
             self._checkpoints.check_start()
-        self._has_met = True
+        self._has_met, self._state.was_loaded = True, False
         self._adopt_folders()
         if self._driver.is_chief and not self._outputs.is_heard:
             self._lead()

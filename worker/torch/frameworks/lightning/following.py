@@ -140,5 +140,5 @@ class FollowingEpochs(Epochs):
         else:
             stock()
         if self._fit.done or (self._has_ended and self._trainer.global_step >= self._driver.job.steps_done):
-            self._driver.close_loop()
+            self._close()
             raise StopIteration

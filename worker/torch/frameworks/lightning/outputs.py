@@ -62,7 +62,7 @@ class Outputs:
         return [max(own._get_next_version() - 1, 0) for own in self._in_folders()]
 
     def forget(self) -> None:
-        """A step has ended, so the chief has written all that came before it."""
+        """Drops the rows that were kept, as when a step shows that the chief has written them."""
         self._held.clear()
 
     def fall_silent(self) -> None:

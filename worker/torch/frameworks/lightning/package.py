@@ -31,17 +31,22 @@ def package_of(thing: object) -> Any:
 
 
 def is_built_in(thing: object) -> bool:
-    """Whether this class or function is Lightning's own."""
+    """Whether this class is Lightning's own."""
     return str(getattr(thing, "__module__", "")).startswith(("lightning", "pytorch_lightning"))
 
 
 def with_hook(trainer: Any, *hooks: str) -> list[Any]:
-    """Returns those of the module and the callbacks for which the script has written one of these hooks."""
-    things = (trainer.lightning_module, *trainer.callbacks)
+    """Returns those of the module and the callbacks that override one of these hooks, but no progress bar."""
+    pl = package_of(trainer)
+    bases = [(trainer.lightning_module, pl.LightningModule)]
+    bases += [
+        (own, pl.Callback) for own in trainer.callbacks if not isinstance(own, pl.callbacks.ProgressBar)
+    ]
     return [
         own
-        for own in things
-        if any(not is_built_in(getattr(own, hook)) for hook in hooks if hasattr(own, hook))
+        for own, base in bases
+        for hook in hooks
+        if hasattr(base, hook) and getattr(getattr(own, hook), "__func__", None) is not getattr(base, hook)
     ]
 
 
