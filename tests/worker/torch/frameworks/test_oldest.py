@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT, PATIENCE = Path(__file__).parents[4], 1500
-COMPANIONS = {"transformers": ["trl", "peft", "datasets"]}
+COMPANIONS = {"transformers": ["trl", "peft", "datasets", "transformers[kernels]"]}
 """These are used beside a framework, so they must be of a release that fits it."""
 
 
@@ -51,5 +51,7 @@ def test_the_oldest_release_passes(extra, tmp_path):
 
     tests = Path(__file__).with_name(f"test_{extra}.py")
     chosen = ["-m", "not gpu", "-k", "faults or refused or lone", "--basetemp", tmp_path / "inner"]
-    print(changed, output := run("-m", "pytest", "-q", "-p", "no:cacheprovider", tests, *chosen, **path))
+    plugins = ["-p", "no:cacheprovider", "-p", "pytest_timeout"]  # Others may be of a package that is hidden.
+    output = run("-m", "pytest", "-qx", *plugins, tests, *chosen, **path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    print(changed, output)
     assert " passed" in output

@@ -93,7 +93,11 @@ class Passes:
 
     def _backward(self, loss: Tensor, **options: Any) -> None:
         self._weigh(loss)
-        scaler = self._trainer.accelerator.scaler
+        scaler, divisor = (
+            self._trainer.accelerator.scaler,
+            self._trainer.accelerator.gradient_accumulation_steps,
+        )
+        loss = loss if divisor == 1 else loss / divisor  # As Accelerate does. Newer Trainers leave it at 1.
         (scaler.scale(loss) if scaler else loss).backward(**options)
 
     def _weigh(self, loss: Tensor) -> None:
