@@ -117,7 +117,7 @@ def _missing_at_start(
     ):
         return f"the script of {listing(fetching)} to finish a download"
     if settings.script and (scripts := sorted(own.name for own in unready if own.role == "worker")):
-        return f"the script of {listing(scripts)} to join the job, with job.batches() or Client.register()"
+        return f"the script of {listing(scripts)} to join the job, which it does when its training begins"
     here = {entry.member.name for entry in (*workers, *servers)}
     names = [name for name in settings.expected if name not in here]
     return listing(names or [count(n, f"more {role}") for role, n in short.items() if n > 0]) + " to start"

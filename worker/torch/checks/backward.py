@@ -36,6 +36,8 @@ class BackwardWatch:
         self._count: tuple[Tensor, Any] | None = None
         self.kind = LossKind()
         """That of the loss which `count` is about."""
+        self._weights: Tensor | None = None
+        """The parameters' norms at a pass's further backward, if it has had one."""
         self._verdicts: list[tuple[list[int], Tensor]] = []
         self.is_sum = False
         self.clips: list[Callable[[], object]] = []
@@ -83,7 +85,7 @@ class BackwardWatch:
 
     def open_pass(self, *, is_partial: bool, parts: float) -> None:
         """`parts` is how many times the pass's samples go into the batch."""
-        self._is_partial, self._parts = is_partial, parts
+        self._is_partial, self._parts, self._weights = is_partial, parts, None
         self._count, self.is_sum, self._is_fresh, self._left_over = None, False, True, []
         if not is_partial:
             self.clips, self._clipped = [], []
@@ -126,6 +128,7 @@ class BackwardWatch:
         """Compares the gradients with what backward left, on the device. `verdict` reads the result."""
         if self._after_backward is None:
             return
+        self._check_weights_unmoved()
         (indices, before), state = self._after_backward, self._training.state
         params = self._training.layout.params
         kept = [place for place, index in enumerate(indices) if params[index].grad is not None]
@@ -153,6 +156,16 @@ class BackwardWatch:
                     f"batch. Clip with join(..., clip_norm=...), and {cure}"
                 )
 
+    def _check_weights_unmoved(self) -> None:
+        """Adversarial training moves weights along one gradient, computes another, and moves them back."""
+        before, self._weights = self._weights, None
+        if before is not None and not torch.equal(before, norms(self._training.layout.params)):
+            raise InputError(
+                "weights were moved for a second backward(), as in FGM or SAM, and a pass has only a part of "
+                "the batch's gradient to move them by. Pass job.batches(..., pieces=1), which gives each "
+                "batch to one worker whole; or more pieces, to move them for each"
+            )
+
     def _norms(self, indices: list[int]) -> Tensor:
         grads: list[Any] = [self._training.layout.params[index].grad for index in indices]
         return norms([grad._values() if grad.is_sparse else grad for grad in grads])
@@ -161,6 +174,8 @@ class BackwardWatch:
         if self._depth or not (self._is_partial or self._left_over):  # Reentrant checkpointing calls it too.
             return plain(tensors, *args, **options)
         kept = [own for own in self._left_over if own[0].grad is own[1] and own[1]._version == own[2]]
+        if self._is_partial and not (self._is_fresh or self._training.in_pieces):
+            self._weights = norms(self._training.layout.params)
         hooks, self._left_over = self._look_at(tensors) if self._is_partial else [], []
         self._depth += 1
         try:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from pscluster.common.spec.job import TrainSpec
+from pscluster.worker.torch.data.plain_draws import PlainDraws
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Grouping:
     """So many steps at the start are left out. A worker that joins takes the job's number."""
     on_epoch: Callable[[int], object] = lambda _: None
     """It is called with the number of each pass over the loader, before that pass's order is drawn."""
+    draws: PlainDraws | None = None
+    """If it is given, the first pass's order is drawn from this."""
     has_pass_per_batch: bool = False
     """Every worker has exactly one pass for each of the loader's batches, as a script's own loop expects."""
     has_carry: Callable[[], bool] = lambda: False

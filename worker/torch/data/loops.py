@@ -1,6 +1,7 @@
 """One call of `job.batches`: which batches it has, for a Dataset, a DataLoader or a stream."""
 
 import itertools
+import weakref
 import zlib
 from collections.abc import Iterator, Sized
 from typing import Any
@@ -110,6 +111,7 @@ class SamplerDraws:
     def __init__(self) -> None:
         self._sources = shared_generators()
         self._start = self._states = [source.state() for source in self._sources]
+        self.started: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
     @property
     def seed(self) -> int:
@@ -122,6 +124,15 @@ class SamplerDraws:
     def adopt(self, start: Any, tensors: dict[str, Tensor]) -> None:
         """Takes the states from which the job's first loop has drawn."""
         self._start = self._states = from_plain(start, tensors)
+
+    @property
+    def of_torch(self) -> Tensor:
+        state: Tensor = self._states[-1]
+        return state
+
+    @of_torch.setter
+    def of_torch(self, state: Tensor) -> None:
+        self._states = [*self._states[:-1], state]
 
     def take(self, batches: Iterator[Any], count: int | None) -> list[NDArray[np.int64]]:
         with set_aside(self._sources):
@@ -193,10 +204,13 @@ class SamplerLoop(DataLoop):
             self._draw()
 
     def position(self, batch: int, tensors: dict[str, Tensor]) -> Any:
-        return {"skip": self.grouping.skip}
+        plain = self.grouping.draws
+        return {"skip": self.grouping.skip, "draws": plain and plain.export(tensors)}
 
     def seek(self, batch: int | None, position: Any, tensors: dict[str, Tensor]) -> None:
         self.grouping.skip = position["skip"] if position else 0
+        if self.grouping.draws and position and position.get("draws"):
+            self.grouping.draws.adopt(position["draws"], tensors)
 
     def _batches_of(self, batch: int) -> list[NDArray[np.int64]]:
         number = batch - self.first + self.grouping.skip
@@ -207,7 +221,10 @@ class SamplerLoop(DataLoop):
     def _one_pass(self) -> Iterator[Any]:
         self.grouping.on_epoch(self._epoch)
         self._epoch += 1
-        torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)  # As a DataLoader does.
+        loader, started = self._loader, self._draws.started
+        if not (loader.persistent_workers and loader in started):  # A DataLoader draws for its processes.
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+        started.add(loader)
         yield from itertools.islice(filter(len, self._sampler), self.grouping.most_batches)
 
     def _draw(self) -> None:
@@ -215,7 +232,11 @@ class SamplerLoop(DataLoop):
         fresh, count = self._open is None, self.BLOCK * size if self.per_epoch == ENDLESS else None
         if self._open is None:
             self._open, self._passes = self._one_pass(), self._passes - 1
+        if plain := None if self._drawn else self.grouping.draws:
+            self._draws.of_torch = plain.at_start
         taken = self._draws.take(self._open, count)
+        if plain:
+            plain.note_order(self._draws.of_torch)
         self._drawn += (taken[at : at + size] for at in range(0, len(taken), size))
         if count is None or len(taken) < count:
             self._open, self._passes = None, 0 if fresh and not taken else self._passes

@@ -2,9 +2,11 @@
 
 import builtins
 import contextlib
+import inspect
 import io
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,7 +26,7 @@ class _Nowhere(io.TextIOWrapper):
 
 
 class Voice:
-    """Keeps what callbacks print, and what they append to files, from being repeated by every worker."""
+    """Keeps what callbacks print, and what they write to text files, from being repeated by every worker."""
 
     def __init__(self, is_heard: Callable[[], bool]) -> None:
         self._is_heard, self._nowhere = is_heard, _Nowhere()
@@ -36,7 +38,13 @@ class Voice:
             yield
             return
         plain = builtins.open
-        builtins.open = io.open = lambda *args, **options: self.gate(plain(*args, **options))
+
+        def gated(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+            """A text file may be the chief's log, so it is not emptied."""
+            is_text = "b" not in mode and "+" not in mode and not isinstance(file, int)
+            return self.gate(plain(file, mode.replace("w", "a") if is_text else mode, *args, **options))
+
+        builtins.open = io.open = gated
         try:
             with contextlib.redirect_stdout(self._nowhere):
                 yield
@@ -60,12 +68,14 @@ class Attributes:
 
     It has the attributes that hold plain values, tensors or modules, and that have changed since it was made.
     So a resumed script's new settings stay. Those that refer to the model's own tensors are left alone.
+    The script's lists and dicts that its methods name count as attributes.
     """
 
     def __init__(self, thing: object, model: nn.Module, leave_out: Collection[str] = ()) -> None:
         self._thing, self._model, self._leave_out = thing, model, leave_out
         self._held: dict[str, tuple[Any, int | None]] | None = None
         """The attributes as `hold` has found them, each list with its length."""
+        self._outer = _containers_named_by(type(thing))
         self._first = {name: mark for name, (_, mark) in self._plain().items()}
 
     def hold(self) -> None:
@@ -98,7 +108,8 @@ class Attributes:
             if not sums and name in now and now[name][1] != (text, sums)
         }
         for name, value in (earlier | dict(state)).items():
-            vars(self._thing)[name] = _filled(vars(self._thing).get(name), value)
+            holder = self._outer if name in self._outer else vars(self._thing)
+            holder[name] = _filled(holder.get(name), value)
 
     def _plain(self) -> dict[str, tuple[Any, tuple[str, list[int]]]]:
         """Returns each attribute's value, with its text and its tensors' digests, which show a change."""
@@ -107,7 +118,7 @@ class Attributes:
             attributes = {
                 name: own if size is None else own[:size] for name, (own, size) in self._held.items()
             }
-        for name, value in attributes.items():
+        for name, value in (attributes | self._outer).items():
             if name in self._leave_out:
                 continue
             value, tensors = (
@@ -124,6 +135,17 @@ class Attributes:
             if not (is_shared or any(map(callable, tree_leaves(value)))):
                 found[name] = value, (text, digests(tensors.values()))
         return found
+
+
+def _containers_named_by(kind: type) -> dict[str, Any]:
+    """Returns the script's own lists and dicts that a class's methods use, as one that collects losses."""
+    found: dict[str, Any] = {}
+    for method in (own for base in kind.__mro__ for own in vars(base).values()):
+        if isinstance(method, FunctionType) and "site-packages" not in method.__code__.co_filename:
+            with contextlib.suppress(ValueError):  # A variable that it shares has no value yet.
+                named = inspect.getclosurevars(method)
+                found |= {**named.globals, **named.nonlocals}
+    return {f"the script's {name}": own for name, own in found.items() if isinstance(own, list | dict)}
 
 
 def _filled(own: Any, value: Any) -> Any:

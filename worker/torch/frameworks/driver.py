@@ -1,10 +1,11 @@
 """What the adapters of all frameworks share: their way into the job, and their view of its steps."""
 
+import contextlib
 import json
 import numbers
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.script.participant import RESERVED_NAMES, participant
 from pscluster.worker.torch.data.grouping import Grouping
+from pscluster.worker.torch.data.plain_draws import PlainDraws
 from pscluster.worker.torch.job import Job
 from pscluster.worker.torch.join import join
 from pscluster.worker.torch.loop.batches import ScriptBatches
@@ -63,7 +65,7 @@ class Driver:
         self.on_lead: Callable[[], None] = lambda: None
         """It is called when this worker has become the chief, and so also at the start. That may be within
         `step`, when the model has moved on and the adapter's counters have not."""
-        self._has_led = False
+        self._has_led, self._draws = False, PlainDraws()
         self._batches: ScriptBatches | None = None
         self._race: tuple[str, float] | None = None
         self._turn: Turn | None = None
@@ -172,17 +174,32 @@ class Driver:
         """Begins one pass over the loader, or so many epochs or steps. Only sync mode has further loops."""
         settings = dict.fromkeys(("batch", "micro_batch", "pieces", "seed", "shuffle"))
         settings |= {"epochs": epochs, "steps": steps}
+        if self.is_lockstep:
+            state = self.wait_for_chief(torch.get_rng_state().numpy().tobytes().hex())
+            self._draws.begin_loop(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+            grouping.draws = self._draws
         self._batches = self.job._open_loop(loader, settings, {}, grouping, drop_last=False, batched=False)
 
     def next_pass(self) -> tuple[Any] | None:
         """Returns the next pass's samples in a tuple, or None at the loop's end. It may load the state."""
         assert self._batches is not None
+        self._draws.set_aside()
         try:
             found = (next(self._batches),)
         except StopIteration:
             found, self._batches = None, None
+        if not found or not (self.has_peers or self._participant.model.pieces):
+            self._draws.take_up()  # A lone worker's passes draw what one process's would.
         self._note_lead()
         return found
+
+    @contextlib.contextmanager
+    def outside_pass(self) -> Iterator[None]:
+        """Surrounds code that one process would run between two batches, and here in an open pass."""
+        self._draws.take_up()
+        yield
+        if self.has_peers:
+            self._draws.set_aside()
 
     def close_loop(self, *, raised: bool = False) -> None:
         """Ends the loop before its last step, as `break` or an exception would."""
@@ -190,22 +207,17 @@ class Driver:
         if batches and raised:
             batches.close()
         elif batches:
+            self._draws.set_aside()
             batches.finish()
             self._participant.leave_loop(for_good=True)
+        self._draws.take_up()
 
-    def decided(self, choice: bool) -> bool:
+    def decided(self, choice: int) -> int:
         """After a loop, returns `choice`; or, on a worker that catches up, what the job has chosen there."""
-        return bool(self._recorded(choice))
-
-    def pass_over_seeds(self, count: int) -> None:
-        """Between two loops, moves the samplers on by the seeds that other loaders have drawn meanwhile.
-
-        The next order is then the plain script's. All workers take one count, since only some may evaluate.
-        """
-        assert self.job._maker is not None
-        count = int(self._recorded(self.agree(lambda: count, "seeds")))
-        seeds = ([int(torch.empty((), dtype=torch.int64).random_())] for _ in range(count))
-        self.job._maker.draws.take(seeds, None)
+        progress = self._loop.progress
+        figures = progress.recorded_figures() or {"choice": float(choice)}
+        progress.note_figures(figures)
+        return int(figures["choice"])
 
     @property
     def is_at_limit(self) -> bool:
@@ -271,7 +283,10 @@ class Driver:
     def update(self, loss: Tensor | None, weight: float | None, update: Update) -> bool:
         """Is `step` for an adapter that says more about the update."""
         self._turn = self._participant.loop.turn if self._participant.loop else None
+        self._draws.set_aside()
         stepped = self.job._step(loss, weight, update)
+        if stepped or not (self.is_lockstep and self.place.is_last):  # What follows a void step runs again.
+            self._draws.take_up()
         self._note_lead()
         return stepped
 
@@ -344,19 +359,23 @@ class Driver:
                 raise Overtaken(text)
             self._race = key, time.monotonic() + POLL_SECONDS
 
-    def wait_for_chief(self) -> None:
-        """Between two loops, waits until the chief has come to the same line, or the view has changed."""
+    def wait_for_chief(self, text: str = "passed") -> str:
+        """Between two loops, waits until the chief has come to the same line, and returns its `text`.
+
+        If the view changes meanwhile, all workers get the text of the first that notices.
+        """
         own = self._participant
         if not (own.loop and own.spec and self.caught_up and self.is_lockstep and self.has_peers):
-            return
+            return text
         assert isinstance(own.session, Session)
         key = f"barrier {self.job._evaluation_key(0)}"
         deadline = time.monotonic() + own.spec.cluster.step_timeout
         while not (self.is_chief or self._ask(key, "") or time.monotonic() > deadline):
             if own.session.sees_new_view(BARRIER_SECONDS):
                 break
-        self._ask(key, "passed")  # This worker may be the next chief.
+        text = self._ask(key, text)
         self._loop.resume()
+        return text
 
     def restart(self, reason: str) -> NoReturn:
         """Starts this worker's script again. No step is lost, even if all workers do so."""
@@ -382,12 +401,6 @@ class Driver:
     def _loop(self) -> ScriptLoop:
         assert self.job._loop is not None
         return self.job._loop
-
-    def _recorded(self, choice: float) -> float:
-        progress = self._loop.progress
-        figures = progress.recorded_figures() or {"choice": float(choice)}
-        progress.note_figures(figures)
-        return figures["choice"]
 
     def _ask(self, key: str, text: str) -> str:
         session = self._participant.session

@@ -53,7 +53,7 @@ class Data(pl.LightningDataModule):
     def train_dataloader(self):
         if options.get("stream"):
             return DataLoader(Stream(self.train_set), 16)
-        return DataLoader(self.train_set, 16, shuffle=True, generator=torch.Generator().manual_seed(1))
+        return DataLoader(self.train_set, 16, shuffle=True)
 
     def val_dataloader(self):
         return DataLoader(TensorDataset(*samples(40, 2)), 16)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT, PATIENCE = Path(__file__).parents[4], 1500
-COMPANIONS = {"transformers": ["trl", "peft", "datasets", "transformers[kernels]"]}
+COMPANIONS = {"transformers": ["trl<1.1", "peft", "datasets", "transformers[kernels]"]}
 """These are used beside a framework, so they must be of a release that fits it."""
 
 

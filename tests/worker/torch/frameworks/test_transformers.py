@@ -92,6 +92,7 @@ CASES = {
             "include_num_input_tokens_seen": "non_padding",
         },
     },
+    "grouped by length": {"arguments": {"train_sampling_strategy": "group_by_length"}},
     "two calls": {"calls": 2, "arguments": {"max_steps": 6, "label_smoothing_factor": 0.1}},
 }
 
@@ -137,7 +138,12 @@ def test_a_lone_worker_follows_one_process(case, plain, run_script, tmp_path):
 def test_the_next_chief_writes_the_checkpoint_that_one_died_before(plain, run_script, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    options = {"die": 4, "best": 4, "arguments": BEST | {"report_to": "tensorboard", "disable_tqdm": False}}
+    options = {
+        "die": 4,
+        "header": True,
+        "best": 4,
+        "arguments": BEST | {"report_to": "tensorboard", "disable_tqdm": False},
+    }
     expected, run = plain(options), run_script(options, cluster=THREE)
     assert [event["member"] for event in run.events("left")][:1] == ["worker-0"]
     found, expected = outcome(tmp_path), expected()

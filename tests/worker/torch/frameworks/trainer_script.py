@@ -16,7 +16,7 @@ options = json.loads(sys.argv[1])
 task = options.get("task", "lm")
 torch.manual_seed(0)
 tokenizer = tf.ByT5Tokenizer()
-WORDS = 64
+WORDS, losses = 64, []
 
 
 def sample(number):
@@ -40,11 +40,15 @@ class Witness(tf.TrainerCallback):
     """It is written for one process, so it does not ask whether it is the first."""
 
     def __init__(self):
-        self.begun, self.losses = 0, []
+        self.begun = 0
 
     def note(self, *words):
         with open("events.txt", "a") as file:
             print(*words, file=file)
+
+    def on_train_begin(self, args, state, control, **_):
+        if options.get("header"):
+            Path("events.txt").write_text("begun\n")
 
     def on_epoch_begin(self, args, state, control, **_):
         self.note("epoch", state.global_step)
@@ -64,10 +68,10 @@ class Witness(tf.TrainerCallback):
         control.should_epoch_stop = state.global_step == options.get("cut")
 
     def on_log(self, args, state, control, logs, **_):
-        self.losses += [logs["loss"]] if "loss" in logs else []
+        losses.extend([logs["loss"]] if "loss" in logs else [])
 
     def on_evaluate(self, args, state, control, metrics, **_):
-        self.note("evaluated", state.global_step, len(self.losses))
+        self.note("evaluated", state.global_step, len(losses))
         metrics["eval_score"] = -abs(state.global_step - options.get("best", 0))
 
     def on_save(self, args, state, control, **_):
@@ -113,7 +117,7 @@ if options.get("peft"):
         model, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
     )
 train = Stream() if options.get("stream") else [sample(number) for number in range(58)]
-test = [sample(number) for number in range(1000, 1021)]
+test = Stream() if options.get("stream") else [sample(number) for number in range(1000, 1021)]
 if options.get("sft"):
     import datasets
     import trl

@@ -34,14 +34,12 @@ class Notes(Settled):
     def __init__(self) -> None:
         self.project: str | None = None
         """The name that the trackers have been given."""
-        self.seeds = 0
-        """How many seeds other loaders have drawn from PyTorch since the last training loop began."""
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.project, self.seeds = self.project or state["project"], state["seeds"]
+        self.project = self.project or state["project"]
 
 
 def present_optimizers(accelerator: Any) -> list[Optimizer]:

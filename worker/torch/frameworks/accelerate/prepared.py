@@ -8,7 +8,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader
 
 from pscluster.worker.torch.frameworks.accelerate.steps import params_of
 
@@ -39,13 +39,6 @@ class JobLoader:
         skipped: int
     else:
         __class__ = property(lambda self: self.stock.__class__)  # So `isinstance` takes it for a DataLoader.
-
-    @property
-    def seeds_of_a_pass(self) -> int:
-        """How many a pass draws from PyTorch's global generator: the loader's own, and a shuffle's."""
-        sampler = getattr(self.plain.batch_sampler, "sampler", None)
-        is_shuffled = type(sampler) is RandomSampler and sampler.generator is None
-        return int(self.plain.generator is None) + int(is_shuffled)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("stock"), name)

@@ -79,7 +79,6 @@ class Run:
         statement = ForStatement.asking()
         self.notice_break(statement)
         if self._loop or not (statement and self._is_for_training(loader, statement)):
-            self.notes.seeds += 0 if self.is_echo else loader.seeds_of_a_pass
             for batch in loader.stock:
                 self._has_mixed_in = self._in_body and torch.is_grad_enabled() and self._is_in_train_mode()
                 yield batch
@@ -193,9 +192,6 @@ class Run:
                 "the script has left its last training loop between backward() and optimizer.step(), so a "
                 "gradient would be missing now; break under `if accelerator.sync_gradients:`, after the step"
             )
-        if driver.has_joined and driver.is_lockstep:
-            driver.pass_over_seeds(self.notes.seeds)
-        self.notes.seeds = 0
         if self._steps is None or optimizers != self._optimizers:
             self._optimizers = optimizers
             self._steps = joining.join(driver, self._accelerator, self.notes, self._export)

@@ -119,7 +119,8 @@ class Epochs:
                 number = self._epoch.total_batch_idx
                 if number > self._state.validated_ahead and self._epoch._should_check_val_fx(fetcher):
                     self._state.validated_ahead = number
-                    self._epoch.on_advance_end(fetcher)
+                    with self._driver.outside_pass():
+                        self._epoch.on_advance_end(fetcher)
             if self._epoch.done:
                 return True
         return False

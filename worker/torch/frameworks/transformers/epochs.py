@@ -1,13 +1,12 @@
 """A Trainer's epochs on the job's loop. Its counters and callbacks move only with the steps that count."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, SequentialSampler
 
 from pscluster.common.errors import InputError
 from pscluster.worker.torch.data.grouping import Grouping
@@ -15,6 +14,8 @@ from pscluster.worker.torch.frameworks.driver import Driver
 from pscluster.worker.torch.frameworks.transformers.events import Events
 from pscluster.worker.torch.frameworks.transformers.passes import Passes
 from pscluster.worker.torch.frameworks.transformers.record import Position, Record
+
+NO_EPOCH = -1
 
 
 class Plan(NamedTuple):
@@ -34,13 +35,17 @@ class Plan(NamedTuple):
 class Epochs:
     """Owns one call of `trainer.train()`.
 
-    A dataset with a length is one loop of the job, whatever its epochs. A stream has one for each epoch.
+    All epochs are one loop of the job if their order depends only on their number. Otherwise each has its
+    own, and so have those after one that a callback has cut short.
     """
 
     def __init__(self, trainer: Any, driver: Driver, events: Events, plan: Plan, export: str | None) -> None:
         self._trainer, self._driver, self._events, self._plan = trainer, driver, events, plan
         self._loader = getattr(plan.train_dataloader, "base_dataloader", plan.train_dataloader)
         self._is_stream = isinstance(self._loader.dataset, IterableDataset)
+        sampler = getattr(self._loader.batch_sampler, "sampler", self._loader.batch_sampler)
+        follows_epoch = hasattr(sampler, "set_epoch") or isinstance(sampler, SequentialSampler)
+        self._is_one_loop = not self._is_stream and (follows_epoch or not driver.is_lockstep)
         self._accumulate = trainer.args.gradient_accumulation_steps
         self._at = Position(plan.epochs_trained, plan.steps_trained_in_current_epoch)
         self._passes = Passes(trainer, driver, plan.model)
@@ -93,39 +98,38 @@ class Epochs:
         if self._refusal and driver.is_chief and driver.is_new_run and not driver.has_joined:
             raise InputError(self._refusal)
         try:
-            for number in itertools.count():
-                self._open_loop(number)
-                for load in () if number else loads:
-                    load()
-                self._run_loop()
-                if not driver.decided(
-                    (self._is_stream or at.is_cut) and not (self._is_over() or driver.is_at_limit)
-                ):
-                    break
+            self._open_loop(at.epoch)
+            for load in loads:
+                load()
+            while (epoch := self._run_loop()) != NO_EPOCH:
+                self._is_one_loop = False
+                self._open_loop(epoch)
         except BaseException:
             driver.close_loop(raised=True)
             raise
 
-    def _open_loop(self, number: int) -> None:
+    def _open_loop(self, epoch: int) -> None:
         plan, at, state = self._plan, self._at, self._trainer.state
         grouping = Grouping(
             self._accumulate, most_batches=plan.steps_in_epoch, skip=at.batches // self._accumulate
         )
-        at.is_cut = False
+        at.is_cut = at.has_steps = False
         if self._is_stream:
-            self._set_epoch(plan.epochs_trained + number)
+            self._set_epoch(epoch)
             return self._driver.open_loop(self._loader, grouping, steps=state.max_steps)
-        grouping.skip += at.epoch * plan.num_update_steps_per_epoch
-        grouping.on_epoch = self._set_epoch
-        if number:  # A callback has cut an epoch short.
-            return self._driver.open_loop(self._loader, grouping, epochs=state.num_train_epochs)
-        return self._driver.open_loop(self._loader, grouping, steps=state.max_steps)
+        if self._is_one_loop:
+            grouping.skip += at.epoch * plan.num_update_steps_per_epoch
+            grouping.on_epoch = self._set_epoch
+            return self._driver.open_loop(self._loader, grouping, steps=state.max_steps)
+        grouping.on_epoch = lambda _: self._set_epoch(epoch)
+        return self._driver.open_loop(self._loader, grouping)
 
     def _set_epoch(self, epoch: int) -> None:
         if hasattr(self._plan.train_dataloader, "set_epoch"):
             self._plan.train_dataloader.set_epoch(epoch)
 
-    def _run_loop(self) -> None:
+    def _run_loop(self) -> int:
+        """Returns the epoch with which another loop must begin, or `NO_EPOCH`."""
         driver, at = self._driver, self._at
         while not at.is_cut and (found := driver.next_pass()):
             if driver.place.is_first:
@@ -139,13 +143,15 @@ class Epochs:
         driver.close_loop()
         if not driver.job.caught_up:
             self._events.follow_role()
-            return
+            return driver.decided(NO_EPOCH)
         self._catch_up()
         self._count_to(self._job_step())
         if at.in_epoch:
             self._end_epoch(goes_on=True)
-        elif self._is_stream and not at.is_cut:
-            at.is_stopped = True  # The stream is empty.
+        has_more = at.is_cut or (at.has_steps and not self._is_one_loop)
+        return driver.decided(
+            at.epoch if has_more and not (self._is_over() or driver.is_at_limit) else NO_EPOCH
+        )
 
     def _is_over(self) -> bool:
         state = self._trainer.state
@@ -213,6 +219,7 @@ class Epochs:
         self._fire("on_optimizer_step")
         at.in_epoch, at.learning_rate, at.grad_norm = True, self._rate, self._norm
         self._loss = self._loss if driver.loss is None else driver.loss
+        at.has_steps = True
         self._passes.count_step()
         self._count_to(self._job_step() + driver.is_lockstep)
 
@@ -239,7 +246,7 @@ class Epochs:
                 raise InputError("a callback can cut an epoch short only in sync mode; set sync.mode to sync")
             if is_whole or control.should_epoch_stop or (control.should_training_stop and may_stop):
                 self._end_epoch(goes_on=is_whole or control.should_epoch_stop)
-                at.is_cut = self._is_stream or not is_whole or at.is_stopped
+                at.is_cut = not is_whole or at.is_stopped
 
     def _add_loss(self) -> None:
         trainer = self._trainer

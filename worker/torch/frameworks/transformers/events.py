@@ -66,7 +66,9 @@ class Events:
             for own in late
             if not only_reports(own)
         ]
-        self._fire(late, "on_train_begin", trainer.args, trainer.state, trainer.control)
+        for own in late:
+            with self.repeating(not only_reports(own)):
+                self._fire([own], "on_train_begin", trainer.args, trainer.state, trainer.control)
         for own, attributes in kept:  # It must not begin its counts again.
             vars(own).update(attributes)
         return True

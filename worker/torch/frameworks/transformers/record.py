@@ -28,6 +28,8 @@ class Position:
     """How many of the loader's batches this epoch has had."""
     in_epoch: bool = False
     """Whether the callbacks have heard of this epoch's beginning."""
+    has_steps: bool = False
+    """Whether the job's present loop has had a step. One over an empty stream has none."""
     is_cut: bool = False
     """Whether the Trainer has left the job's present loop, which would have gone on."""
     is_stopped: bool = False
@@ -65,12 +67,16 @@ class Record(Settled):
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: own.state_dict() for name, own in self._parts.items()}
-        return {"parts": parts, "position": vars(self.position), "best": self._best}
+        first = getattr(self._trainer, "_initial_global_step", 0)
+        return {"parts": parts, "position": vars(self.position), "best": self._best, "first step": first}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, own in self._parts.items():
             own.load_state_dict(state["parts"].get(name, {}))
         vars(self.position).update(state["position"])
+        self._trainer._initial_global_step = state[
+            "first step"
+        ]  # A joiner may have found a later checkpoint.
         self._best, self.was_loaded = state["best"], True
 
     def begin_step(self) -> None:

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import accelerate
-import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -15,6 +15,13 @@ from pscluster.worker.torch.frameworks.driver import Driver
 from pscluster.worker.torch.frameworks.transformers.epochs import Epochs, Plan
 from pscluster.worker.torch.frameworks.transformers.events import Events
 from pscluster.worker.torch.frameworks.transformers.record import STATE_FILE
+
+
+def _read_here(loader: Any) -> Any:
+    """Accelerate's loader for a stream reads it only in the first process, and here every worker must."""
+    if "state" in vars(loader):
+        loader.state = SimpleNamespace(**vars(loader.state) | {"process_index": 0})
+    return loader
 
 
 class InJob(transformers.Trainer):
@@ -27,9 +34,11 @@ class InJob(transformers.Trainer):
         self._lacks_checkpoint: object = None
         self._loads: list[Callable[[], None]] = []
         """What the Trainer would have loaded from its own checkpoint, which must wait until it has joined."""
-        # The job steps the optimiser, so it needs no wrapper. Every worker reads a stream for itself.
-        self.accelerator.prepare_optimizer = lambda optimizer, **_: optimizer
-        self.accelerator.dataloader_config.dispatch_batches = False
+        self.accelerator.prepare_optimizer = lambda optimizer, **_: optimizer  # The job steps it.
+        prepare = self.accelerator.prepare_data_loader
+        self.accelerator.prepare_data_loader = lambda *args, **options: _read_here(prepare(*args, **options))
+        if self.pop_callback(transformers.ProgressCallback):  # The launcher has a progress bar.
+            self.add_callback(transformers.PrinterCallback)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         """A checkpoint that is on another host only is no fault, if the job's state comes from there."""
@@ -53,9 +62,7 @@ class InJob(transformers.Trainer):
         """Runs all epochs, since a worker that joins begins in any of them."""
         plan = Plan(**{name: arguments[name] for name in Plan._fields})
         self._epochs = Epochs(self, self._driver, self._events, plan, self._export)
-        seed = torch.initial_seed()
         self._epochs.run(self._loads, self._lacks_checkpoint)
-        torch.manual_seed(seed)  # The job has changed it, and a further `train` takes its order from it.
         self.control.should_training_stop = True
 
     # Evaluation.
