@@ -5,6 +5,7 @@ import json
 import numbers
 import re
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NoReturn
@@ -35,6 +36,8 @@ POLL_SECONDS = 0.25
 """So often, a worker that evaluates asks whether another has finished."""
 SUM_SECONDS, SUM_SECONDS_IN_A_CHANGE = 30.0, 2.0
 """So long, `sum_up` waits for another worker's figures; and so long once a new view has come."""
+_NAMES = "  checksum of the names"
+"""This figure sorts before all others, so it has one place on all workers, whatever else they give."""
 BARRIER_SECONDS = 0.05
 """So often, one that waits for the chief asks whether that has come."""
 
@@ -295,16 +298,22 @@ class Driver:
         """The sums of the last step: of all workers if they run the optimiser, and otherwise of this one."""
         return self.job._training.figures.totals
 
-    def sum_up(self, own: Mapping[str, Any], *, were_added: bool) -> Mapping[str, Any]:
+    def offer(self, own: Mapping[str, Any]) -> None:
+        """Comes before the step's last `step`, and lets the sums for `sum_up` travel with the gradient."""
+        self.job._training.figures.add({**own, _NAMES: _checksum(own)})
+
+    def sum_up(self, own: Mapping[str, Any]) -> Mapping[str, Any]:
         """Returns the sums of all workers for the last step, whatever names they give. All must call it.
 
-        Figures that `were_added` have come with the gradient, unless there was no room or the names differ.
+        Those that were offered have come with the gradient, unless there was no room or the names differ.
         Otherwise the coordinator adds them up, without those of a worker that is lost just then.
         """
         turn, session, loop = self._turn, self._participant.session, self._participant.loop
         if not (turn and loop and self.is_lockstep and len(turn.view.workers) > 1):
             return own
-        if self.job._training.figures.are_of_all and were_added:
+        # A worker without samples may have other names, and weighs too little to spoil the figures' checksum.
+        names = self.totals.get(_NAMES, -1) / len(turn.view.workers)
+        if self.job._training.figures.are_of_all and abs(names - _checksum(own)) < 2e-6:
             return {name: self.totals[name] for name in own}
         assert isinstance(session, Session)
         members = [seat.member.id for seat in turn.view.workers]
@@ -411,6 +420,10 @@ class Driver:
         if self.is_chief and not self._has_led:
             self._has_led = True
             self.on_lead()
+
+
+def _checksum(sums: Mapping[str, Any]) -> float:
+    return zlib.crc32("\n".join(sorted(sums)).encode()) / 2**32
 
 
 def _plain(value: Any) -> Any:

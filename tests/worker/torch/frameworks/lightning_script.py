@@ -248,7 +248,8 @@ def main():
         "accumulation": lambda: pl.callbacks.GradientAccumulationScheduler({0: 3, 2: 2}),
     }
     witness = Witness()
-    settings = {"max_epochs": 3, "log_every_n_steps": 1, "devices": 1} | options.get("trainer", {})
+    settings = {"max_epochs": 3, "log_every_n_steps": 1, "devices": 1, "accelerator": "cpu"}
+    settings |= options.get("trainer", {})
     if settings.get("precision") == "16-mixed":
         scaler = torch.amp.GradScaler(settings["accelerator"], init_scale=1024.0, growth_interval=5)
         settings["plugins"] = pl.plugins.MixedPrecision(

@@ -1,9 +1,8 @@
 """Lightning scripts in a job, against the same script without the strategy in one process."""
 
 import csv
-import importlib
+import importlib.util
 import json
-import os
 import runpy
 import shutil
 import sys
@@ -32,7 +31,6 @@ def here(tmp_path, monkeypatch):
     def run(options, name="plain"):
         (folder := tmp_path / name).mkdir(exist_ok=True)
         monkeypatch.setattr(sys, "argv", [str(SCRIPT), str(folder), json.dumps(options)])
-        monkeypatch.setattr(os, "environ", os.environ.copy())
         runpy.run_path(str(SCRIPT), run_name="__main__")
         return folder
 
@@ -79,12 +77,12 @@ def test_through_faults_it_is_one_process(disturbed, device, here, tmp_path):
         "trainer": trainer | {"val_check_interval": 3},
         "schedulers": ["step", "epoch", "plateau"],
         "callbacks": ["norms"],
-        "board": True,
+        "board": any(map(importlib.util.find_spec, ("tensorboard", "tensorboardX"))),
     }
     (folder := tmp_path / "job").mkdir()
     run = disturbed(SCRIPT, [folder, json.dumps(options)], 5, 14)
     assert_same(folder, here(options | {"plain": True}))
-    assert [path.name for path in (folder / "board").iterdir()] == ["version_0"]
+    assert [path.name for path in folder.glob("board/*")] == ["version_0"] * options["board"]
     assert "val_loss" in (run.out / "metrics.jsonl").read_text()
 
 
@@ -115,6 +113,13 @@ CASES = {
     "hooks of the optimiser": {"module": "WarmedUp", "schedulers": []},
     "clipping by value": {"trainer": {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}},
     "manual optimisation": {"module": "Adversaries"},
+    "new loaders, and a clock": {
+        "trainer": {
+            "reload_dataloaders_every_n_epochs": 1,
+            "max_time": {"hours": 1},
+            "accumulate_grad_batches": 2,
+        }
+    },
     "a slow chief": {"slow_chief": True},
     "a slow chief that must finish": {
         "slow_chief": True,
@@ -197,7 +202,9 @@ def test_the_jobs_limit_ends_the_training_and_a_resume_goes_on(in_job, here, lau
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "sections", [{"train": {"micro_batch": 3}}, {"cluster": {"update": "servers"}}], ids=["passes", "servers"]
+    "sections",
+    [{"train": {"micro_batch": 3}}, {"train": {"pieces": 1}}, {"cluster": {"update": "servers"}}],
+    ids=["passes", "one piece", "servers"],
 )
 def test_the_jobs_keys_change_nothing(sections, in_job, here):
     options = {

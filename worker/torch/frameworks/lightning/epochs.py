@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from pscluster.worker.torch.data.grouping import Grouping
 from pscluster.worker.torch.frameworks.driver import Driver
 from pscluster.worker.torch.frameworks.lightning.outputs import Outputs
@@ -61,7 +63,12 @@ class Epochs:
         if epoch.done:
             return
         done_before = progress.current.ready
-        driver.open_loop(training_loader(self._trainer), self._grouping(done_before))
+        loader, grouping = training_loader(self._trainer), self._grouping(done_before)
+        if driver.has_joined and self._fit._last_train_dl_reload_epoch == self._trainer.current_epoch:
+            # Lightning starts a reloaded DataLoader twice, and each start draws a seed before the order.
+            seed = torch.empty((), dtype=torch.int64)
+            grouping.on_epoch = lambda _: seed.random_(generator=loader.generator)
+        driver.open_loop(loader, grouping)
         first_step = driver.job.steps_done
         while (found := self._next_pass()) is not None:
             if driver.place.is_first and (epoch.done or self._validate_ahead(fetcher)):

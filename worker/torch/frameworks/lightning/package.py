@@ -85,7 +85,7 @@ def check_version(trainer: Any) -> None:
         (trainer.precision_plugin, "_after_closure:model, optimizer"),
         (figures, "on_batch_start:batch;on_batch_end;update_train_step_metrics;log_metrics:metrics, step"),
         (figures, "_first_loop_iter;_current_fx;_callback_metrics;_logged_metrics;_progress_bar_metrics"),
-        (fit, "run;setup_data;on_advance_end;_combined_loader;_data_fetcher;epoch_progress"),
+        (fit, "run;setup_data;on_advance_end;_last_train_dl_reload_epoch;epoch_progress"),
         (epoch, "run:data_fetcher;advance:data_fetcher;on_advance_end:data_fetcher;on_iteration_done"),
         (epoch, "_should_check_val_fx:data_fetcher;_build_kwargs:kwargs, batch, batch_idx"),
         (epoch, "update_lr_schedulers:interval, update_plateau_schedulers;_batches_that_stepped"),

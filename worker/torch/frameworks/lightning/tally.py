@@ -75,7 +75,6 @@ class Tally:
         self._whole: dict[int, tuple[list[_Call], Tensor | None]] = {}
         self._sums: dict[str, Any] = {}
         self._totals: dict[int, list[tuple[Key, Any]]] = {}
-        self._were_added = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -113,12 +112,12 @@ class Tally:
         if self._is_shared:
             keys = {name.partition(" ")[2] for name in self._sums}
             names = (f"{part} {key}" for part in range(len(self._driver.place.parts)) for key in keys)
-            self._sums, self._were_added = dict.fromkeys(names, 0.0) | self._sums, True
-            self._driver.add(self._sums)
+            self._sums = dict.fromkeys(names, 0.0) | self._sums
+            self._driver.offer(self._sums)
 
     def receive(self) -> None:
         """Comes once the step is certain."""
-        totals = self._driver.sum_up(self._sums, were_added=self._were_added)
+        totals = self._driver.sum_up(self._sums)
         for name, value in sorted(totals.items()):
             part, _, key = name.partition(" ")
             self._totals.setdefault(int(part), []).append((json.loads(key), float(value)))

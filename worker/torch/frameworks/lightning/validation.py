@@ -41,6 +41,8 @@ class Validation:
         loop._logged_outputs = outputs
         for own, values in zip(FIGURES, [*figures, agreed[-1]], strict=True):
             getattr(connector, own).update(values)
+        if bar := self._trainer.progress_bar_callback:  # It has missed this, if the loop was cut short.
+            bar.on_validation_epoch_end(self._trainer, self._trainer.lightning_module)
         with torch.no_grad(), replaced(loop, _on_evaluation_epoch_end=lambda: None):
             return loop.on_run_end()
 
