@@ -98,6 +98,28 @@ def test_in_batch_negatives_are_refused_and_one_piece_cures_that(model):
     assert_same(model, twin)
 
 
+def test_adversarial_weights_are_refused_and_one_piece_cures_that(model):
+    def both_gradients(net, x):
+        net(x).square().mean().backward()
+        weight, kept = net[0].weight, net[0].weight.data.clone()
+        weight.data.add_(weight.grad / weight.grad.norm())
+        net(x).square().mean().backward()
+        weight.data.copy_(kept)
+
+    twin, job = copy.deepcopy(model), ps.join(model, sgd(model))
+    with pytest.raises(InputError, match=r"FGM.*pieces=1"):
+        for x in passes(job, 4):
+            both_gradients(model, x)
+            job.step()
+    job = ps.join(model := copy.deepcopy(twin), sgd(model))
+    for x in job.batches(DATA, batch=11, steps=1, pieces=1):
+        both_gradients(model, x)
+        job.step()
+    both_gradients(twin, DATA)
+    sgd(twin).step()
+    assert_same(model, twin)
+
+
 def test_a_clip_holds_when_the_last_pass_is_left_out(model):
     twin = copy.deepcopy(model)
     job = ps.join(model, sgd(model))
