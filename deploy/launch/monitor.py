@@ -248,15 +248,17 @@ class Monitor:
         """Decides whether the job can do without a member that will not be restarted.
 
         It can only if a signal killed the member, which may be its machine's doing. An error of the job's own
-        would strike the other members too.
+        would strike the other members too, unless it is in the start of a script, which those have passed.
         """
         role = self._roles[name]
         verb = "cannot run" if exited.status == 2 else "kept failing" if exited.repeated else "failed"
         text = f"{name} {verb}: {exited.how}"
+        is_late_start = role == "worker" and exited.status == 1 and not exited.had_turn
+        is_jobs_fault = exited.status >= 0 and not is_late_start
         if role == "coordinator" and not self._count_living(role):
             self._failure = self._failure or text
             self._done.set()
-        elif exited.status >= 0 or not self._count_living(role) or not self._follower.status.get("view"):
+        elif is_jobs_fault or not self._count_living(role) or not self._follower.status.get("view"):
             self._stop(text)
         else:
             append_event(self._folder, "abandoned", f"{text}; the job goes on without it", member=name)

@@ -208,6 +208,23 @@ def test_the_chiefs_code_after_the_loop_outlives_the_chief(script, tmp_path):
     assert np.all(run.wait().weights["w"] == 20) and (tmp_path / "done").exists()
 
 
+def test_the_job_goes_on_without_a_restarted_worker_whose_script_no_longer_starts(launch, tmp_path):
+    (tmp_path / "picky.py").write_text(
+        "import os, time, numpy as np, pscluster\n"
+        "assert not os.path.exists('used'), 'the folder is not empty'\n"
+        "client, sgd = pscluster.Client(), {'type': 'sgd'}\n"
+        "client.register({'w': np.zeros(3, np.float32)}, samples=8, batch=8, steps=6, optimizer=sgd)\n"
+        "while step := client.pull():\n"
+        "    if step.number == 2 and client.is_chief and not os.path.exists('used'):\n"
+        "        os.mkdir('used'), os.kill(os.getpid(), 9)\n"
+        "    while step.number == 4 and 'abandoned' not in open('run/events.jsonl').read():\n"
+        "        time.sleep(0.05)\n"
+        "    client.push({'w': np.ones(3, np.float32)})\n"
+    )
+    run = launch(tmp_path / "picky.py", out=tmp_path / "run", cluster__workers=2, cluster__gpus="none").wait()
+    assert run.result["steps"] == 6 and "the folder is not empty" in run.events("abandoned")[0]["text"]
+
+
 def test_a_kill_at_the_same_step_again_and_again_ends_the_job(script):
     run = script(before="step.number == 10 and os.kill(os.getpid(), 9)", cluster__max_restarts=2).wait(1)
     assert "SIGKILL, without ever passing step 10" in run.result["reason"]

@@ -133,13 +133,21 @@ class Events:
             self._driver.log(
                 {k: v for k, v in logs.items() if k not in _NOT_SHOWN and not k.endswith(_TIMINGS)}
             )
+        if event == "on_save" and not self._is_chief:
+            return control
         waits = self._trainer.is_in_train and not self._has_begun_as_chief
         reports = self._is_chief and not (waits or self._is_repeating)
         callbacks = [own for own in self._handler.callbacks if reports or not only_reports(own)]
         return self._fire(callbacks, event, args, state, control, **details)
 
-    def _fire(self, callbacks: list[Any], event: str, *args: Any, **details: Any) -> Any:
-        some = copy.copy(self._handler)
-        some.callbacks = callbacks
+    def _fire(
+        self, callbacks: list[Any], event: str, args: Any, state: Any, control: Any, **details: Any
+    ) -> Any:
+        """On a worker that is not the chief, a callback may miss a file that only the chief has written."""
+        one, misses = copy.copy(self._handler), () if self._is_chief else (FileNotFoundError,)
         with self._voice.speaking():
-            return type(some).call_event(some, event, *args, **details)
+            for callback in callbacks:
+                one.callbacks = [callback]
+                with contextlib.suppress(*misses):
+                    control = type(one).call_event(one, event, args, state, control, **details)
+        return control
