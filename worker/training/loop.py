@@ -141,6 +141,10 @@ class StepLoop:
             self._paused = True
             self._session.begin("evaluating")
 
+    def restart_turn(self) -> None:
+        """Forgets the pieces of a turn that has not been pushed, so that `begin` deals them out anew."""
+        self._pieces.clear()
+
     def drop_turn(self) -> None:
         """Forgets the present turn. It is for a caller that has finished the turn with the session itself."""
         self.turn, self.done = None, False

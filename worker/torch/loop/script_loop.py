@@ -99,6 +99,8 @@ class ScriptLoop:
         self._session.begin("computing")
         self._keeper.forget()
         self._advance()
+        loop.restart_turn()  # The script may have left its last loop in the middle of a step.
+        training.gradients.reset()
         self.progress.begin(data)
         learner.read_from(data, reader)
         try:
