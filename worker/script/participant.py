@@ -233,7 +233,9 @@ class Participant:
         if self.loop is None:
             raise InputError(
                 "the script ended without training, since it never joined the job; "
-                "loop over job.batches() of pscluster.torch, or use pscluster.Client"
+                "loop over job.batches() of pscluster.torch, or use pscluster.Client. With a framework, use "
+                "pscluster.transformers.distribute, pscluster.lightning.Strategy or the Accelerator of "
+                "pscluster.accelerate"
             )
         if self._had_sigterm() and not self.loop.done:  # The script's own handler has cut it short.
             session.rescue()

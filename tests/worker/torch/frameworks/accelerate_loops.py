@@ -78,6 +78,29 @@ def endless(accelerator, _):
     return model
 
 
+def picky(accelerator, folder):
+    """It leaves out batches, evaluates within the loop, and saves numbered checkpoints on the chief alone."""
+    model, optimizer, loader, other = accelerator.prepare(*parts(), data(), data())
+    accelerator.project_configuration.automatic_checkpoint_naming = True
+    accelerator.project_configuration.set_directories(folder)
+    for _ in range(5):
+        for step, (x, y) in enumerate(loader):
+            if step == 5:
+                break
+            if step == 1:
+                continue
+            model.train()
+            optimizer.zero_grad()
+            accelerator.backward(functional.mse_loss(model(x), y))
+            optimizer.step()
+            if step == 3:
+                model.eval()
+                assert sum(len(model(own)) for own, _ in other) == 45
+                if accelerator.is_main_process:
+                    accelerator.save_state()
+    return model
+
+
 def pretrained(accelerator, folder):
     """A language model with LoRA is never put into training mode, and is saved after every epoch."""
     import peft

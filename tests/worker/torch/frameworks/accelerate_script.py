@@ -17,6 +17,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
+from pscluster.worker.torch.update.overlap import Overlap
+
 if os.environ.get("PLAIN"):
     from accelerate import Accelerator
 else:
@@ -24,7 +26,7 @@ else:
 
 DEFAULTS = {"folder": ".", "style": "accumulate", "accumulate": 3, "epochs": 4, "most_steps": 14, "batch": 8}
 DEFAULTS |= {"precision": "no", "stream": False, "resume": "", "optimizers": 1, "span_epochs": False}
-DEFAULTS |= {"average": True, "scale": 65536.0, "backoff": 0.5, "reload": False}
+DEFAULTS |= {"average": True, "scale": 65536.0, "backoff": 0.5, "reload": False, "overlap": False}
 WORDS = 11
 
 
@@ -81,6 +83,8 @@ def evaluate(accelerator, model, loader):
 
 def main(args):
     folder, by_hand = Path(args.folder), args.style == "by_hand"
+    if args.overlap:  # A job would choose that only for a larger model.
+        Overlap.suits = lambda *_: True
     accelerator = Accelerator(
         mixed_precision=args.precision,
         gradient_accumulation_plugin=GradientAccumulationPlugin(

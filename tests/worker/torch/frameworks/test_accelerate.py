@@ -78,8 +78,8 @@ def assert_same(found, expected, tolerance=1e-5):
     ("options", "kill", "interrupt"),
     [
         pytest.param({}, 2, 10, id="accumulate"),
-        pytest.param({"style": "by_hand"}, 14, 30, id="by_hand", marks=slow),
-        pytest.param({"stream": True, "optimizers": 2}, 5, 11, id="stream", marks=slow),
+        pytest.param({"style": "by_hand", "overlap": True}, 14, 30, id="by_hand", marks=slow),
+        pytest.param({"stream": True, "optimizers": 2, "overlap": True}, 5, 11, id="stream", marks=slow),
         pytest.param({"accumulate": 1, "most_steps": 40}, 11, 26, id="single", marks=slow),
     ],
 )
@@ -101,7 +101,7 @@ def test_one_process_through_faults(disturbed, plain, arguments, tmp_path, optio
         pytest.param({}, {}, id="lone"),
         pytest.param({"style": "by_hand"}, {}, id="lone_by_hand"),
         pytest.param({"span_epochs": True, "reload": True}, THREE, id="steps_span_epochs"),
-        pytest.param({"batch": 2, "epochs": 1}, THREE, id="fewer_samples_than_workers"),
+        pytest.param({"batch": 2, "epochs": 1, "overlap": True}, THREE, id="fewer_samples_than_workers"),
     ],
 )
 def test_one_process(device, plain, arguments, script_job, launch, tmp_path, options, cluster):
@@ -179,18 +179,18 @@ def gap_of_loop(name, folder, device):
 
 
 @slow
-@pytest.mark.parametrize("name", ["endless", "pretrained"])
+@pytest.mark.parametrize("name", ["endless", "picky", "pretrained"])
 def test_other_loops_through_faults(device, disturbed, tmp_path, monkeypatch, name):
     if name == "pretrained":
         pytest.importorskip("peft")
         monkeypatch.setenv("PSCLUSTER_TEST_PRELOAD", "accelerate peft")
     run = disturbed(LOOPS, [name, tmp_path], 7, 19)
     assert gap_of_loop(name, tmp_path, device) < 1e-5
-    for epoch in range(4) if name == "pretrained" else ():
-        files = (
-            folder / f"epoch_{epoch}/adapter_model.safetensors" for folder in (tmp_path, tmp_path / "plain")
-        )
-        assert gap(*map(load_file, files)) < 1e-5
+    saved = [path.relative_to(tmp_path / "plain") for path in tmp_path.glob("plain/**/*.safetensors")]
+    assert len(saved) == {"endless": 0, "picky": 5, "pretrained": 4}[name]
+    for path in saved:
+        assert gap(load_file(tmp_path / path), load_file(tmp_path / "plain" / path)) < 1e-5
+    if name == "pretrained":
         assert all("lora" in key for key in load_file(run.out / "model.safetensors"))
 
 
@@ -199,7 +199,7 @@ def test_optimisers_take_turns_through_a_kill_and_a_late_joiner(device, script_j
     job = script_job(FAULTS, [tmp_path, 7, 25, LOOPS, "gan", tmp_path], device, cluster=THREE)
     run = launch(job, out=tmp_path / "run").wait(seconds=PATIENCE)
     assert [event["member"] for event in run.events("left")] == ["worker-0"]
-    assert (tmp_path / "wait.fired").exists() and run.result["steps"] == 36
+    assert (tmp_path / "wait.fired").exists() and run.result["steps"] >= 36  # A turn may be taken back.
     assert gap_of_loop("gan", tmp_path, device) < 1e-5
 
 

@@ -13,33 +13,34 @@ from pscluster.worker.torch.frameworks.driver import Driver
 from pscluster.worker.torch.state.script_state import Settled
 
 
-class _Counts:
-    """What Accelerate itself counts: the batches of a step, the passes over a loader, the checkpoints."""
+class _Batches:
+    """Accelerate's count of the batches that it has accumulated."""
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
 
     def state_dict(self) -> dict[str, int]:
-        own = self._accelerator
-        return {"step": own.step, "saved": own.project_configuration.iteration}
+        return {"step": self._accelerator.step}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        own = self._accelerator
-        own.step, own.project_configuration.iteration = state["step"], state["saved"]
+        self._accelerator.step = state["step"]
 
 
 class Notes(Settled):
     """What a script may do on the first chief alone, and what joiners and the next chief must know of."""
 
-    def __init__(self) -> None:
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
         self.project: str | None = None
         """The name that the trackers have been given."""
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        saved = self._accelerator.project_configuration.iteration
+        return {"project": self.project, "saved": saved}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.project = self.project or state["project"]
+        self._accelerator.project_configuration.iteration = state["saved"]
 
 
 def present_optimizers(accelerator: Any) -> list[Optimizer]:
@@ -89,7 +90,7 @@ def join(driver: Driver, accelerator: Any, notes: Notes, export: str | None) -> 
         if any(own.optimizer is prepared for prepared in accelerator._optimizers):
             own.optimizer = own.optimizer.optimizer
     carry = Carry(model)
-    state = {"accelerator": _Counts(accelerator), "notes": notes, "gradients": carry}
+    state = {"accelerator": _Batches(accelerator), "notes": notes, "gradients": carry}
     state |= {f"scheduler {number}": own for number, own in enumerate(schedulers)}
     state |= {f"registered object {number}": own for number, own in enumerate(accelerator._custom_objects)}
     driver.join(

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import accelerate
@@ -27,6 +28,8 @@ class MainProcess(accelerate.Accelerator):
         self._owed: tuple[int, list[Callable[[], object]]] = 0, []
         """The saves that the chief may not have made, and the step after which the script asked for them."""
         self._is_heir = not run.driver.is_chief
+        self._follows_saves = False
+        """Whether the script calls `save_state` on the other workers too."""
         self._is_saving = self._has_warned = self._has_trackers = False
 
     @property
@@ -107,21 +110,28 @@ class MainProcess(accelerate.Accelerator):
         if self._run is None:
             return save(output_dir, *args, **options)
         driver, number, folder = self._run.driver, project.iteration, output_dir
+        self._follows_saves |= not driver.is_chief
+        is_heir = project.automatic_checkpoint_naming and (self._is_heir or not driver.is_new_run)
         if project.automatic_checkpoint_naming:
-            folder = os.path.join(self.project_dir, "checkpoints", f"checkpoint_{number}")
+            folders = Path(self.project_dir, "checkpoints")
+            if is_heir and not self._follows_saves:  # It cannot know how many the earlier chief has written.
+                ends = [own.name.rpartition("_")[2] for own in folders.glob("checkpoint_*")]
+                number = max([number, *(int(own) + 1 for own in ends if own.isdigit())])
+            folder = str(folders / f"checkpoint_{number}")
 
         def write() -> None:
             if not (driver.sees_gradient or self._has_warned):
                 self._has_warned = True
                 log.warning("save_state lacks the optimiser's state, which the servers hold; use --resume")
-            if project.automatic_checkpoint_naming and (self._is_heir or not driver.is_new_run):
-                shutil.rmtree(str(folder), ignore_errors=True)  # An earlier chief may have got further.
+            if is_heir:
+                shutil.rmtree(str(folder), ignore_errors=True)  # The earlier chief may have begun this one.
             later, project.iteration = project.iteration, number
             save(output_dir, *args, **options)
             project.iteration = later
 
-        project.iteration = number + 1
-        self._once(write)
+        if not self._run.is_echo:
+            project.iteration = number + 1
+            self._once(write)
         return folder
 
     def load_state(self, input_dir: str | None = None, *args: Any, **options: Any) -> None:

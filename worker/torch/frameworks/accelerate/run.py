@@ -35,7 +35,7 @@ class Run:
     def __init__(self, accelerator: Any, export: str | None) -> None:
         self._accelerator, self._export, self.driver = accelerator, export, Driver(accelerate)
         self.driver.reword_errors(in_own_terms)
-        self.notes = joining.Notes()
+        self.notes = joining.Notes(accelerator)
         self._steps: Steps | None = None
         self._optimizers: list[Optimizer] = []
         self._loop: TrainingLoop | None = None
@@ -155,7 +155,7 @@ class Run:
         if self._steps and self._in_body:
             self._steps.zero_grad(params)
         elif self._steps:
-            self._has_lost_gradient = False
+            self._has_lost_gradient &= self._steps.scale != 1  # Then Accelerate is still accumulating.
             self._steps.carry.zero(params)
             self._steps.carry.settle()
 
