@@ -1,8 +1,9 @@
 """GPT-2 of 124M values with AdamW and clipping: two workers on one GPU, with pscluster's defaults.
 
-python -m benchmarks.gpt2 [plain] [ddp] [ours] [--model resnet] [--profile] [--device cpu --size small]
+python -m benchmarks.gpt2 [plain] [ddp] [ours] [host] [--model resnet] [--profile] [--device cpu --size small]
 
 `plain` is two processes with no communication. `ddp` is that, and DDP with gloo at its best bucket size.
+`host` is pscluster with the gradients going through host memory, as they do between hosts.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from tests.harness import wait_until
 
 WORKERS = 2
 BATCHES = {"gpt2": 8, "resnet": 64}
-OURS = {"ours": ("pscluster", {})}
+OURS = {"ours": ("pscluster", {}), "host": ("pscluster, sum_on_gpus: false", {"sum_on_gpus": False})}
 """The parts that launch a job, each with its label and its keys of `cluster`."""
 PARTS = ("plain", "ddp", *OURS)
 
@@ -64,7 +65,8 @@ def ours(part, options, theirs):
         show_memory(found, sum(member.memory_full_info().pss for member in members) / WORKERS)
         shares, size = [worker["share"] for worker in status["workers"]], 4 * found["values"] / 1e6
         print(f"    that counts the {len(status['servers'])} servers in; the gradient has {size:,.0f} MB")
-        print(f"    shares {shares} in view {status['view']}\n{found['profile']}".rstrip())
+        place = "the GPU" if all(worker["sums_on_gpu"] for worker in status["workers"]) else "the host"
+        print(f"    summed on {place}; shares {shares} in view {status['view']}\n{found['profile']}".rstrip())
 
 
 def main():

@@ -57,6 +57,12 @@ class Layout:
             end += _round_up(tensor.size, LINE)
         self.size = max(end, LINE)
 
+    @property
+    def gradient_values(self) -> int:
+        """The length of the parameters with which the flat vector begins."""
+        pairs = zip(self.tensors, self.offsets, strict=True)
+        return next((offset for tensor, offset in pairs if tensor.kind != "param"), self.size)
+
     def split(self, flat: Any) -> list[Any]:
         """Returns each tensor's part of a flat host or device array, without copying."""
         pairs = zip(self.tensors, self.offsets, strict=True)
@@ -76,11 +82,12 @@ class Layout:
 class Plan(Layout):
     """A layout, cut at every multiple of `values`: small tensors share a chunk, and big ones are cut."""
 
-    def __init__(self, tensors: Sequence[TensorSpec], values: int) -> None:
+    def __init__(self, tensors: Sequence[TensorSpec], values: int, *, is_tail: bool = False) -> None:
+        """If the plan `is_tail`, the gradient stays on the GPUs, so its whole chunks are left out."""
         super().__init__(tensors)
-        self.values = values
-        self.chunks = range(-(-self.size // values))
-        self.segments: list[list[Segment]] = [[] for _ in self.chunks]
+        self.values, self.is_tail = values, is_tail
+        self.chunks = range(self.gradient_values // values if is_tail else 0, -(-self.size // values))
+        self.segments: list[list[Segment]] = [[] for _ in range(self.chunks.stop)]
         self.chunks_of: list[range] = []
         for index, (tensor, begin) in enumerate(zip(self.tensors, self.offsets, strict=True)):
             end = begin + tensor.size

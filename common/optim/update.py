@@ -57,6 +57,9 @@ class Updater:
 
         Tensors in `absent` had no gradient: they get no decay and no momentum.
         """
+        if self.rule.name == MEAN and not absent:  # A chunk may have hundreds of small tensors.
+            new.weights[:], new.counts = gradient, old.counts
+            return
         if hyper != self._hyper or len(self._coefficients) > 4096:
             self._hyper, self._coefficients = hyper, {}
         counts = list(old.counts)

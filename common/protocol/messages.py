@@ -355,6 +355,12 @@ class NonFinite(InView, frozen=True):
     workers: tuple[str, ...]
 
 
+class CannotPool(InView, frozen=True):
+    """The sender cannot sum on the GPU with the other workers of its host, so they must use its memory."""
+
+    reason: str
+
+
 # What lives on the workers: their state, and the frozen tensors. Both travel as the files of a checkpoint.
 
 
@@ -495,6 +501,8 @@ class Ready(Message, frozen=True):
     marks: Marks = ()
     frozen: str = ""
     """The digest of the sender's frozen tensors, if it has any."""
+    pools: bool = False
+    """Whether the sender can sum its gradient on the GPU."""
 
     def __post_init__(self) -> None:
         if self.model:

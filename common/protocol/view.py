@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
+from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Model, Sync, TensorSpec
 from pscluster.common.protocol.modes import check_names
 
@@ -81,6 +82,8 @@ class View(msgspec.Struct, frozen=True):
     """The digest of the frozen tensors that every worker must have."""
     resends: bool = False
     """Whether the view is the last one over again, so that a worker may push the gradient that it has."""
+    pooled: tuple[str, ...] = ()
+    """The workers that sum their gradients on the GPU, each with those of its own host."""
 
     def __post_init__(self) -> None:
         check_names(self.sync)
@@ -88,6 +91,13 @@ class View(msgspec.Struct, frozen=True):
     def applied_to(self, model: Model) -> Model:
         """Returns the model with this view's mode, codec and tensors in place of the declared ones."""
         return msgspec.structs.replace(model, sync=self.sync, tensors=self.tensors or model.tensors)
+
+    def plan(self, model: Model, last: Plan | None) -> Plan:
+        """Returns how this view's steps are cut into chunks. That is `last` itself, if it still fits."""
+        tensors, is_tail = self.tensors or model.tensors, self.is_one_pool
+        if last and (last.tensors, last.is_tail) == (tensors, is_tail):
+            return last
+        return Plan(tensors, self.chunk_values, is_tail=is_tail)
 
     def last_step(self, model: Model) -> int:
         return model.steps if self.end is None else self.end
@@ -111,6 +121,16 @@ class View(msgspec.Struct, frozen=True):
         if not member.domain or all(member.shares_memory(seat.member) for seat in self.servers):
             return [member]
         return [seat.member for seat in self.group(member.id) if member.shares_memory(seat.member)]
+
+    def pool(self, member: Member) -> list[Member]:
+        """Returns the workers in whose GPU memory this one sums its gradient, itself included; or none."""
+        pooled = [seat.member for seat in self.workers if seat.member.id in self.pooled]
+        return [own for own in pooled if member.shares_memory(own)] if member.id in self.pooled else []
+
+    @property
+    def is_one_pool(self) -> bool:
+        """Whether all workers are in one pool, so that no gradient has to leave the GPUs."""
+        return bool(self.pooled) and len(self.pool(self.workers[0].member)) == len(self.workers)
 
     @property
     def primaries(self) -> list[str]:

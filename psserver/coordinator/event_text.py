@@ -32,13 +32,17 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
     text = f"{doing} {origin.get(change.source, f'step {step}')} with {members}"
     if change.model.setup and not (causes or view.solo or MODES[view.sync.mode].has_periods):
         text += f"; the {'workers' if change.model.updates_on_workers else 'servers'} run the optimiser"
+    if view.pooled and not causes:
+        text += ", and sum the gradients on their GPUs"
     if causes:
         text = f"{'; '.join(causes[:4])}: {text}, after a pause of {paused:.2f} s"
         text += f"; {count(redone, 'step')} done again" if redone else ""
         text += f"; {count(change.copied, 'chunk')} copied" if change.copied else ""
     facts = {"view": view.number, "step": step, "source": change.source, "copied": change.copied}
+    pooled = {"sum_on_gpu": [view.members[worker].name for worker in view.pooled]} if view.pooled else {}
     costs = {"seconds": round(paused, 3), "redone": redone}
-    return Note("view", text, {**facts, **costs, "shares": shares, "chief": view.workers[0].member.name})
+    workers = {"shares": shares, "chief": view.workers[0].member.name, **pooled}
+    return Note("view", text, {**facts, **costs, **workers})
 
 
 def busy_with(entries: Sequence[RosterEntry]) -> str:

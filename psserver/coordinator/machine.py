@@ -207,6 +207,9 @@ class Coordinator:
                 views.demand(f"the weights of {entry.member.name} have drifted, so it takes the chief's")
             case m.Resend():
                 views.resend(entry.member.name)
+            case m.CannotPool(_, reason):
+                views.demand(f"{entry.member.name} cannot sum on the GPU")
+                self._emit(views.proposer.end_pool(entry.member, reason))
             case m.NonFinite(_, step):
                 if step not in views.proposer.skipped:
                     views.demand(f"step {step} is skipped")

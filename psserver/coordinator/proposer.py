@@ -1,5 +1,6 @@
 """What the next view should be: at once when one is needed, and at leisure when a better one is possible."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 from pscluster.common.model.tensors import ENDLESS, Model, TensorSpec
 from pscluster.common.protocol.messages import NonFinite, StepRecord
 from pscluster.common.protocol.modes import MODES
-from pscluster.common.protocol.view import View
+from pscluster.common.protocol.view import Member, View
 from pscluster.psserver.coordinator.balance import Balancer
 from pscluster.psserver.coordinator.event_text import listing
 from pscluster.psserver.coordinator.events import CoordinatorSettings, Effect, End, Note
@@ -30,6 +31,8 @@ class Proposer:
         self._final = bool(last and last.final)
         self._tensors = last.tensors if last else ()
         self._frozen = last.frozen if last else settings.frozen
+        self._unpooled: set[str] = set()
+        """The memory domains whose workers have failed to sum on their GPUs."""
         self._considered: set[str] = set()
         """The members that were there when `better` last planned a view."""
 
@@ -66,6 +69,14 @@ class Proposer:
             return [note]
         reason = f"{text}, as in the {limit - 1} before. Lower optimizer.lr"
         return [note, End("failed", reason)]
+
+    def end_pool(self, worker: Member, reason: str) -> list[Effect]:
+        """Makes this worker's host sum in its own memory in all later views."""
+        if worker.domain in self._unpooled:
+            return []
+        self._unpooled.add(worker.domain)
+        text = f"{worker.name} cannot sum on the GPU ({reason}), so gradients on {worker.host} go through"
+        return [Note("warning", f"{text} host memory, which is slower", {"member": worker.name})]
 
     def needed(self, last: View | None, found: Quorum, model: Model) -> View:
         """Returns a view that repairs `last`. It copies nothing, unless a server hands over its chunks."""
@@ -106,9 +117,15 @@ class Proposer:
         sharing = (entry.ready for entry in workers if shares.get(entry.member.id))
         self._frozen = self._frozen or next((ready.frozen for ready in sharing if ready), "")
         arguments = (self._settings, model, last, workers, found.servers, shares, self.skipped)
-        return replace(
-            next_view(*arguments, repair_only=repair_only, thawed=self._tensors),
-            end=self._early_end,
-            final=self._final,
-            frozen=self._frozen if model.frozen else "",
-        )
+        view = next_view(*arguments, repair_only=repair_only, thawed=self._tensors)
+        frozen, pooled = self._frozen if model.frozen else "", self._pooled(view, found)
+        return replace(view, end=self._early_end, final=self._final, frozen=frozen, pooled=pooled)
+
+    def _pooled(self, view: View, found: Quorum) -> tuple[str, ...]:
+        """A host's only GPU worker has nobody to sum with, unless that keeps the gradient on its GPU."""
+        if view.solo or not self._settings.cluster.sum_on_gpus:
+            return ()
+        able = {entry.member.id for entry in found.workers if entry.ready and entry.ready.pools}
+        members = [seat.member for seat in view.workers if seat.member.id in able and seat.member.domain]
+        sizes = Counter(member.domain for member in members if member.domain not in self._unpooled)
+        return tuple(member.id for member in members if sizes[member.domain] >= min(2, len(view.workers)))

@@ -87,6 +87,7 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
         if entry.member.role == "worker":
             share = shares.get(entry.member.id, 0)
             row |= {"device": entry.member.device, "step": beat.step, "share": share}
+            row |= {"sums_on_gpu": view is not None and entry.member.id in view.pooled}
             row |= {"samples_per_second": round(pace.samples_per_second if share else 0, 1)}
             row |= {"compute_seconds": pace.compute, "wait_seconds": pace.wait}
             workers.append(row | {"queued_seconds": pace.queued})

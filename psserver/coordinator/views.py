@@ -198,9 +198,7 @@ class Views:
             for member in view.members.values()
             if self.view and not self.view.seat(member.id)
         ]
-        tensors = view.tensors or model.tensors
-        if self._plan is None or self._plan.tensors != tensors:
-            self._plan = Plan(tensors, view.chunk_values)
+        self._plan = view.plan(model, self._plan)
         self.view, self.change, self.proposed_at = view, ViewChange(view, model, self._plan), now
         self.active, self._demands, self._resend, self._thawing = False, [], "", set()
         members = set(view.members)

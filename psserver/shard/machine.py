@@ -7,7 +7,6 @@ This file has the server's half of a view change, and its snapshots; `sync_step`
 from collections import deque
 from typing import TYPE_CHECKING
 
-from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.net.shm import SharedSegment
 from pscluster.common.protocol import messages as m
@@ -105,8 +104,9 @@ class Shard:
         if view.sync.period != model.sync.period:
             raise Refused("a view with another period than the model's")
         model = view.applied_to(model)
-        if self.store is None or self.store.plan.tensors != model.tensors:  # A script may unfreeze some.
-            self.store = Store(model, Plan(model.tensors, view.chunk_values), self._segment)
+        plan = view.plan(model, self.store.plan if self.store else None)
+        if self.store is None or self.store.plan is not plan:
+            self.store = Store(model, plan, self._segment)
             if model.tables:
                 from pscluster.common.tables import keeper
 

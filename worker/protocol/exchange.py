@@ -39,13 +39,13 @@ class Route(NamedTuple):
     """Whether the worker reads the chunk's weights in the peer's memory."""
 
 
-def routes(view: View, me: Member, chunks: range) -> list[Route]:
+def routes(view: View, me: Member, chunks: range) -> dict[int, Route]:
     """Routes each chunk to its primary; or, where that would cross the network, to the team's lead."""
-    members, lead, found = view.members, view.team(me)[0], []
+    members, lead, found = view.members, view.team(me)[0], {}
     for chunk in chunks:
         primary = members[view.owners(chunk)[0]]
         direct = shares_weights(view.sync) and me.shares_memory(primary)
-        found.append(Route(primary, direct) if direct or lead.id == me.id else Route(lead, True))
+        found[chunk] = Route(primary, direct) if direct or lead.id == me.id else Route(lead, True)
     return found
 
 
@@ -89,7 +89,7 @@ class Exchange:
         self._copies: list[dict[int, Stamp]] = [{}, {}]
         """For each of the two buffers, the version of each chunk that has been copied into it."""
         self._entered = -1
-        self._routes: list[Route] = []
+        self._routes: dict[int, Route] = {}
         self._row_sources: dict[int, str] = {}
         """Maps the first bucket of each primary of tables to it. In `missing` it stands for all of them."""
         self._relay: Relay | None = None
@@ -117,7 +117,7 @@ class Exchange:
         for gone in self._windows.keys() - view.members.keys():
             del self._windows[gone]
         lacking, copies = defaultdict(list), self._copies[self._model.slot(stamp.step)]
-        for chunk, (peer, mapped) in enumerate(fresh):
+        for chunk, (peer, mapped) in fresh.items():
             if copies.get(chunk) != stamp and not (mapped and peer.role == "server"):
                 lacking[peer.id].append(chunk)
         self.missing = {chunk for chunks in lacking.values() for chunk in chunks}
@@ -196,7 +196,7 @@ class Exchange:
         if len(team) > 1 and team[0].id == self._me.id:
             from pscluster.worker.protocol import relay
 
-            chunks = {chunk for chunk, route in enumerate(self._routes) if not route.mapped}
+            chunks = {chunk for chunk, route in self._routes.items() if not route.mapped}
             self._relay = relay.Relay(self.payloads, team, chunks, self._to_primary)
             for chunk in chunks - self.missing:
                 self._relay.arrived(m.Values(view.number, step, (chunk,)), [])

@@ -38,10 +38,16 @@ class HostMemory:
         changes = self.changes if len(self.changes) else None
         self.buffers = Buffers(payloads.model, own[: 2 * stride], self.weights, changes)
         self._mapped: dict[int, Member] = {}
+        plan = payloads.plan
+        self._start = plan.chunks.start * plan.values
+        if plan.is_tail:  # The first chunk that travels begins with the gradient's end, which nobody writes.
+            self.gradient[self._start : plan.gradient_values] = 0
 
     @property
     def crossing(self) -> list[Floats]:
         """The arrays that a GPU reads or writes, and so should pin."""
+        if self._start:  # The pages before that are never touched, so they take no memory.
+            return [array[self._start :] for array in (self.gradient, *self.weights)]
         arrays = self.gradient, self.both_versions, self.packed, self.changes
         return [array for array in arrays if len(array)]
 
@@ -49,7 +55,7 @@ class HostMemory:
         """Returns the chunks whose mapping does not suit the view, each with the member to map it from."""
         if not self._me.domain:
             return {}
-        wanted = enumerate(routes(view, self._me, self.payloads.plan.chunks))
+        wanted = routes(view, self._me, self.payloads.plan.chunks).items()
         sources = {chunk: route.peer if route.mapped else self._me for chunk, route in wanted}
         return {chunk: source for chunk, source in sources.items() if source != self._mapped.get(chunk)}
 

@@ -12,6 +12,7 @@ from pscluster.common.protocol.view import Member
 from pscluster.worker.protocol.shelf import File
 from pscluster.worker.runtime.local_shard import MakeHolder, host_holder
 from pscluster.worker.runtime.own_state import StateSource
+from pscluster.worker.runtime.pool.device import Pooling
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.runtime.turns import Mirror, Turn
 
@@ -55,10 +56,12 @@ class BaseSession(ABC):
         holder: MakeHolder = host_holder,
         state: StateSource | None = None,
         frozen: File | None = None,
+        pooling: Pooling | None = None,
     ) -> None:
         """Declares the model. `initial` gives version 0 as a flat array, and only one worker calls it.
 
-        `state` and `frozen` give what lives on the workers to checkpoints and to workers that lack it.
+        `state` and `frozen` give what lives on the workers to checkpoints and to workers that lack it. With
+        `pooling`, a turn may have a block of GPU memory for the gradient.
         """
 
     @abstractmethod

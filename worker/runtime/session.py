@@ -1,6 +1,7 @@
 """A worker's part in a job, as its computing thread sees it: wait for a turn, compute, push."""
 
 import contextlib
+import functools
 import importlib
 import math
 import queue
@@ -10,6 +11,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.errors import Ended
@@ -22,6 +25,7 @@ from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import COORDINATOR, Send
 from pscluster.common.protocol.payload import Payloads
+from pscluster.common.protocol.view import View
 from pscluster.common.tables.memory import Allowance
 from pscluster.common.tables.terms import Limits
 from pscluster.worker.protocol import events as e
@@ -32,6 +36,8 @@ from pscluster.worker.runtime.interface import BaseSession
 from pscluster.worker.runtime.local_shard import MakeHolder, host_holder
 from pscluster.worker.runtime.network import NetworkThread
 from pscluster.worker.runtime.own_state import StateSource
+from pscluster.worker.runtime.pool.device import Pooling
+from pscluster.worker.runtime.pool.pool import Pool
 from pscluster.worker.runtime.step_stats import Loss, StepStats
 from pscluster.worker.runtime.turns import Equipment, Mirror, Turn, Turns
 
@@ -84,6 +90,7 @@ class Session(BaseSession):
         holder: MakeHolder = host_holder,
         state: StateSource | None = None,
         frozen: File | None = None,
+        pooling: Pooling | None = None,
     ) -> None:
         assert ready.model is not None
         self._model = model = ready.model
@@ -95,11 +102,11 @@ class Session(BaseSession):
             from pscluster.worker.runtime import tables
 
             served = tables.ServedTables(model, self._post, self._ask)
-        equipment = Equipment(
-            initial, self._make_memory, holder, Limits(self._allowance), mirror, served, state
-        )
+        limits, form_pool = Limits(self._allowance), pooling and functools.partial(self._form_pool, pooling)
+        equipment = Equipment(initial, self._make_memory, holder, limits, mirror, served, state, form_pool)
         self._turns = Turns(self.me, model, equipment, self._post)
         self._show("waiting")
+        ready = replace(ready, pools=pooling is not None)
         wants_chunks = self.me.device != "cpu" or not model.updates_on_workers
         self._post(e.Joined(ready, mirror is not None and wants_chunks, frozen))
 
@@ -108,6 +115,10 @@ class Session(BaseSession):
             self._reserved = reserve(payloads.plan.size, self._member_link.segment)
             self._reserved[: payloads.stride] = 0
         return HostMemory(self.me, payloads, self._reserved, for_gpu=self.me.device != "cpu")
+
+    def _form_pool(self, pooling: Pooling, view: View, plan: Plan) -> Pool | None:
+        pool = Pool(self.me, view, plan, pooling, self._post)
+        return pool if pool.form(self._stays_in_view) else None
 
     @property
     def plan(self) -> Plan:
@@ -178,6 +189,9 @@ class Session(BaseSession):
     def goes_on(self, turn: Turn, step: int) -> bool:
         self._step = step
         self._show(self._state)
+        return self._stays_in_view()
+
+    def _stays_in_view(self) -> bool:
         while not self._network.tasks.empty():
             self._put_off.append(self._network.tasks.get())
         return not any(isinstance(task, e.NewView | BaseException) for task in self._put_off)

@@ -22,9 +22,11 @@ from pscluster.worker.protocol.heartbeat import BeatNow, TableSizes
 from pscluster.worker.runtime.buffers import HostMemory
 from pscluster.worker.runtime.local_shard import Holder, MakeHolder
 from pscluster.worker.runtime.own_state import Handover, OwnState, StateSource
+from pscluster.worker.runtime.pool.device import Block
 
 if TYPE_CHECKING:
     from pscluster.common.codec.host import Encoder
+    from pscluster.worker.runtime.pool.pool import Pool
     from pscluster.worker.runtime.tables import ServedTables, Tables
 
 ENCODED_AT_ONCE = 4
@@ -45,6 +47,9 @@ class Turn(NamedTuple):
     upcoming: int | None = None
     """In async mode, the batch that will most likely follow."""
     handover: Handover = Handover("stepped", {})
+    block: Block | None = None
+    """In a pool, the parameters' gradients go here, in place of `gradient`. If that is the job's only pool,
+    their mean is here too when the next turn begins, unless the block has been vacated."""
 
     @property
     def skipped(self) -> bool:
@@ -80,6 +85,8 @@ class Equipment(NamedTuple):
     mirror: Mirror | None
     served: "ServedTables | None"
     state: StateSource | None = None
+    form_pool: "Callable[[View, Plan], Pool | None] | None" = None
+    """It waits for the pool's other workers, and returns None if the view can take no step."""
 
 
 class Turns:
@@ -95,6 +102,7 @@ class Turns:
         """It exists while the worker trains alone, or prepares to."""
         self._memory: HostMemory | None = None
         self._encoder: Encoder | None = None
+        self._pool: Pool | None = None
         self._due: Turn | None = None
         self.own = OwnState(me.id, equipment.state, post)
 
@@ -164,7 +172,12 @@ class Turns:
             return
         codec = memory.payloads.packer(turn.step)
         if not codec or not weight or packed:
-            return self._post(e.Computed(view, turn.step, chunks, weight, hyper, absent))
+            pool, computed = self._pool, e.Computed(view, turn.step, chunks, weight, hyper, absent)
+            if not turn.block:
+                self._post(computed)
+            elif pool and pool.view == view:
+                pool.push(computed)
+            return None
         self._encoder = self._encoder or codec.encoder()
         for start in range(0, len(chunks), ENCODED_AT_ONCE):
             some = chunks[start : start + ENCODED_AT_ONCE]
@@ -190,9 +203,7 @@ class Turns:
         self._due = None if halted else self._lone_turn(turn.view, turn.step + steps)
 
     def _plan_for(self, view: View) -> Plan:
-        tensors = view.tensors or self._model.tensors
-        if self.plan is None or self.plan.tensors != tensors:
-            self.plan = Plan(tensors, view.chunk_values)
+        self.plan = view.plan(self._model, self.plan)
         return self.plan
 
     def _seed(self, view: View) -> None:
@@ -213,6 +224,8 @@ class Turns:
             # The relay's kernels take time to load, and the network thread must not stand still for that.
             importlib.import_module("pscluster.worker.protocol.relay")
         memory, plan = self._memory, self._plan_for(view)
+        if not self._change_pool(view, plan):
+            return None
         if memory is None or memory.payloads.model.sync != view.sync or memory.payloads.plan is not plan:
             memory = self._equipment.make_memory(Payloads(view.applied_to(self._model), plan))
             self._encoder = None
@@ -224,7 +237,23 @@ class Turns:
                 mirror.attach(memory)
             if unreachable:
                 return self._post(e.Unmappable(view.number, unreachable))
+        if self._pool:
+            self._pool.start(memory.gradient)
         self._post(e.Mapped(view.number, memory.payloads, memory.buffers))
+
+    def _change_pool(self, view: View, plan: Plan) -> bool:
+        """Returns False if this worker has a pool in the view, and that has not come about."""
+        pool, self._pool = self._pool, None
+        again = self._memory.gradient if pool and self._memory and view.resends else None
+        if pool:
+            pool.close(again)
+        if self._me.id not in view.pooled:
+            return True
+        assert self._equipment.form_pool is not None
+        self._pool = self._equipment.form_pool(view, plan)
+        if self._pool and again is not None:
+            self._pool.take_gradient(again)
+        return self._pool is not None
 
     def _arrive(self, arrived: e.Arrived) -> None:
         assert self._memory is not None
@@ -237,7 +266,8 @@ class Turns:
         elif handout and handout.batch is not None:
             self._due = Turn(view, step, weights, self._memory.gradient, handout.batch, handout.upcoming)
         else:
-            self._due = Turn(view, step, weights, self._memory.gradient, step)
+            block = self._pool.block if self._pool else None
+            self._due = Turn(view, step, weights, self._memory.gradient, step, block=block)
 
     # Without servers.
 

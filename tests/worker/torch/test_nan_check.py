@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pscluster import JobFailed
+from pscluster.worker.torch.state.async_scalars import AsyncScalars
 from pscluster.worker.torch.state.optimizer import _CLASSES
-from pscluster.worker.torch.update.async_scalars import AsyncScalars
 from pscluster.worker.torch.update.nan_check import NanCheck
 
 

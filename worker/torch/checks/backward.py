@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from pscluster.common.errors import InputError
 from pscluster.worker.torch.checks.loss import LossKind, kind_of
+from pscluster.worker.torch.state.async_scalars import AsyncFlag
 from pscluster.worker.torch.state.layout import norms
 from pscluster.worker.torch.state.training import Training
 
@@ -38,7 +39,7 @@ class BackwardWatch:
         """That of the loss which `count` is about."""
         self._weights: Tensor | None = None
         """The parameters' norms at a pass's further backward, if it has had one."""
-        self._verdicts: list[tuple[list[int], Tensor]] = []
+        self._verdicts: list[tuple[list[int], Tensor, AsyncFlag]] = []
         self.is_sum = False
         self.clips: list[Callable[[], object]] = []
         """The calls that have been put off. They are those of the last pass that had a backward."""
@@ -122,6 +123,7 @@ class BackwardWatch:
         count, event = self._count
         if event:
             event.synchronize()
+            self._count = count.clone(), None  # Freeing pinned memory takes time, and now the GPU has work.
         return float(count)
 
     def end_pass(self) -> None:
@@ -138,15 +140,16 @@ class BackwardWatch:
             now, tolerance = self._norms(indices), 0.0
             if state.scaler and state.unscaled():
                 before, tolerance = before / state.scaler.get_scale(), 1e-3
-            self._verdicts.append((indices, (now - before).abs() > tolerance * before))
+            edited = (now - before).abs() > tolerance * before
+            self._verdicts.append((indices, edited, AsyncFlag(edited.any())))
 
     def forget_pass(self) -> None:
         self._after_backward = None
 
     def verdict(self) -> None:
         verdicts, self._verdicts = self._verdicts, []
-        for indices, edited in verdicts:
-            if edited.any():
+        for indices, edited, is_any_edited in verdicts:
+            if is_any_edited.result():
                 name = self._training.layout.specs[indices[int(edited.int().argmax())]].name
                 cure = "make other edits in a function that you give to optimizer.register_step_pre_hook"
                 if not self._training.on_workers:

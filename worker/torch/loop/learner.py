@@ -15,6 +15,7 @@ from pscluster.common.model.tensors import Model, TensorSpec
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.download import FROZEN
 from pscluster.common.protocol.modes import MODES
+from pscluster.worker.runtime.pool.device import Pooling
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.script.participant import Participant
@@ -27,6 +28,7 @@ from pscluster.worker.torch.state.figures import LOSS, LOSS_WEIGHT
 from pscluster.worker.torch.state.layout import ModelLayout
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
+from pscluster.worker.torch.update import pooled
 from pscluster.worker.torch.update.local_shard import TorchShard
 from pscluster.worker.torch.update.mean import MeanPusher
 from pscluster.worker.torch.update.overlap import Overlap
@@ -93,6 +95,9 @@ class TorchLearner(Learner):
             if training.on_workers
             else Puller(layout, training.state, participant.sync)
         )
+        is_wanted = participant.has_peers and participant.spec and participant.spec.cluster.sum_on_gpus
+        self._device = pooled.open_device(layout.device) if is_wanted and training.on_workers else None
+        self.pooling = Pooling(self._device, self._vacate) if self._device else None
         self.watch = BackwardWatch(training)
         self._pusher: Pusher | None = None
         self._pushed_layout: ModelLayout | None = None
@@ -137,8 +142,11 @@ class TorchLearner(Learner):
         session, training = self._participant.session, self._training
         if not turn.view.solo and self._pushed_layout is not training.layout:
             assert isinstance(session, Session)
-            kind, self._pushed_layout = MeanPusher if training.on_workers else Pusher, training.layout
-            self._pusher = kind(session, training, self.receiver, self._agreement, overlap=self._overlap)
+            parts, self._pushed_layout = (session, training, self.receiver, self._agreement), training.layout
+            if self._device:
+                self._pusher = pooled.PooledPusher(*parts, self._device, overlap=self._overlap)
+            else:
+                self._pusher = (MeanPusher if training.on_workers else Pusher)(*parts, overlap=self._overlap)
         site = self._shard if turn.view.solo else self._pusher
         assert site is not None
         self.site = site
@@ -280,6 +288,12 @@ class TorchLearner(Learner):
     @property
     def _sends_after_pass(self) -> bool:
         return self._pass.is_last
+
+    def _vacate(self) -> None:
+        assert self._device is not None
+        if isinstance(self._pusher, pooled.PooledPusher):
+            self._pusher.vacate()
+        self._device.synchronize()
 
     def _is_partial(self, turn: Turn) -> bool:
         """Whether the update will see more than this pass's gradient."""

@@ -78,6 +78,7 @@ class ScriptLoop:
             holder=learner.make_shard,
             state=self._keeper if model.worker_state else None,
             frozen=training.frozen,
+            pooling=learner.pooling,
         )
         self._seen: Turn | None = None
         """The last turn whose handover has been dealt with."""

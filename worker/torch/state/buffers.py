@@ -46,7 +46,7 @@ class Buffers:
     def keep(self) -> None:
         if self._indices:
             self._old = self._old or [torch.empty_like(tensor) for tensor in self._live()]
-            copy_all(self._old, self._live())
+            self._copy(self._old, self._layout.live(self._indices))
             self._is_kept, self._change, self._weight = True, [], 0.0
 
     def take_over(self, earlier: "Buffers") -> None:
@@ -58,7 +58,7 @@ class Buffers:
 
     def restore(self) -> None:
         if self._is_kept:
-            copy_all(self._live(), self._old)
+            self._copy(self._live(), self._old)
 
     def before_passes(self) -> dict[str, Tensor]:
         """Returns the copy by name, if it is of the present step."""
@@ -112,6 +112,12 @@ class Buffers:
                     f"values. If it is a mean over the samples, pass join(..., averaged=[{spec.name!r}]). "
                     "If not, pass job.batches(..., pieces=1), which gives each batch to one worker whole"
                 )
+
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        """PyTorch copies a list with one kernel only if it has one type, so the floats go by themselves."""
+        count = len(self._layout.buffers)
+        copy_all(targets[:count], sources[:count])
+        copy_all(targets[count:], sources[count:])
 
     def _live(self) -> list[Tensor]:
         """Writing through `.data` keeps a graph valid that a later backward of the same batch needs."""

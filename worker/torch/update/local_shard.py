@@ -14,11 +14,11 @@ from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.view import Stamp
 from pscluster.worker.runtime.local_shard import Holder
 from pscluster.worker.runtime.step_stats import Loss
+from pscluster.worker.torch.state.async_scalars import AsyncScalars
 from pscluster.worker.torch.state.files import real
 from pscluster.worker.torch.state.layout import ModelLayout
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
-from pscluster.worker.torch.update.async_scalars import AsyncScalars
 from pscluster.worker.torch.update.nan_check import NanCheck
 from pscluster.worker.torch.update.site import UpdateSite
 

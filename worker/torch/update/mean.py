@@ -5,7 +5,7 @@ it has a gradient or has changed, then for each parameter how far the script has
 if the worker knows that. One that has just loaded its state does not.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,11 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.view import Stamp
+from pscluster.worker.runtime.buffers import HostMemory
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.torch.checks.agreement import Agreement
 from pscluster.worker.torch.state.files import real
+from pscluster.worker.torch.state.gradients import Grads
 from pscluster.worker.torch.state.layout import norms
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
@@ -53,12 +55,13 @@ class MeanPusher(Pusher):
         *,
         overlap: Overlap,
     ) -> None:
-        receiver.use(training.layout)
         super().__init__(session, training, receiver, agreement, overlap=overlap)
         self._update, self._figures = Update(), training.figures
-        self._settled: Tensor | None = None
+        self._settled: Sequence[Tensor] | None = None
         """The parameters' norms as the last update left them, if there was one since the state was loaded."""
-        self._measured: list[Tensor] = []
+        self._measured = torch.empty(0)
+        """What the notes are made of. It is on the host once the lane has finished."""
+        self._memory: HostMemory | None = None
         self._brief = b""
         self._sent: _Sent | None = None
 
@@ -84,35 +87,47 @@ class MeanPusher(Pusher):
     def note_restore(self) -> None:
         self._settled = None
 
+    def _open(self, turn: Turn, outer: Hyper | None = None) -> Push:
+        if self._memory is not self._puller.memory:
+            self._memory, self._outlets = self._puller.memory, {}
+            self._puller.use(self._layout)
+        return super()._open(turn, outer)
+
     def _options(self) -> Hyper:
         return ((),)
 
     def _describe(self, push: Push, terms: Terms, kept_buffers: bool) -> None:
+        """It queues all work for the device, which stands idle from the lane's end until the update."""
         now, changed = norms(self._layout.params), self._buffers.changed()
-        edits = torch.zeros_like(now) if self._settled is None else now - self._settled
-        self._measured = [edits, now, *([] if changed is None else [changed.float()])]
+        edits = (
+            torch.zeros_like(now) if self._settled is None else now - torch.stack(list(self._settled)).float()
+        )
+        measured = [edits, now, *([] if changed is None else [changed.to(now)])]
+        self._measured = torch.cat(measured).to("cpu", non_blocking=True)
         self._brief = self._state.brief(self._agreement.record(push.turn) or {})
         self._layout.write_state(push.turn.gradient, self._brief)
+        self._lane.precede_compute()
+        self._buffers.restore()
+        self._lane.follow_compute()
 
     def _expect_again(self, turn: Turn) -> None:
         """Does nothing, since no reply has touched the model."""
 
     def _finish_buffers(self, push: Push, keep_old: bool) -> None:
         layout, flat, count = self._layout, push.turn.gradient, len(self._layout.params)
-        measured = torch.cat([own.to(layout.device) for own in self._measured]).cpu().numpy()
+        measured = self._measured.numpy()
         edits, now = np.nan_to_num(measured[: 2 * count], posinf=0, neginf=0).reshape(2, count)
         changed, self.has_seen_edits = measured[2 * count :], self.has_seen_edits or bool(edits.any())
-        for index, change in zip(layout.buffers, changed, strict=True):
-            if push.turn.skipped and (keep_old or not np.isfinite(change)):  # This push must be finite.
-                self._transfer.views(flat)[index].zero_()
-                changed[index - count] = 0
+        if push.turn.skipped:  # This push must be finite.
+            for number in np.flatnonzero(keep_old | ~np.isfinite(changed)):
+                self._transfer.views(flat)[count + number].zero_()
+                changed[number] = 0
         flat[layout.exact_span] = layout.staged
         notes, flat[layout.notes_span][-1] = flat[layout.notes_span][:-1], self._settled is not None
         notes[:count], notes[count:-count], notes[-count:] = 1, changed != 0, edits
         notes[push.absent] = 0
         weight, chief = self._settle_terms(push).weight, push.turn.view.workers[0].member
         self._figures.write(flat[layout.figures_span], weight, is_chief=chief.id == self._session.me.id)
-        self._buffers.restore()
         counted = not keep_old and weight > LEAST_WEIGHT
         self._sent = _Sent(push.turn, self._update, self._brief, counted, edits, now)
 
@@ -126,34 +141,44 @@ class MeanPusher(Pusher):
         if sent.compares_buffers and not skipped:
             self._buffers.check_agree(sent.turn.gradient, mean, floats=True)
         self._figures.read(mean[layout.figures_span])
-        present = np.flatnonzero(notes[:-count]).tolist()
-        grads = {index: self._room_for_gradient(index) for index in present if index < count}
-        changed = [index for index in present if index >= count]
-        buffers = {index: own.data for index, own in zip(changed, layout.live(changed), strict=True)}
-        lacking = {index: real(grad) for index, grad in grads.items() if index not in landed}
-        self._transfer.from_host(lacking | buffers, mean)
-        self._transfer.unload()
         if layout.exact and (not skipped or state.scaler):
             layout.load_exact(mean)
+        self._take_mean(mean, np.flatnonzero(notes[:-count]).tolist(), landed)
         self._buffers.forget()
-        for index, param in enumerate(layout.params):
-            grad = grads.get(index)
-            param.grad = (
-                grad.to_sparse(1) if grad is not None and self._gradients.stays_sparse(index) else grad
-            )
         if state.unscaled() and state.scaler:
             state.scaler._per_optimizer_states.clear()
         if skipped:
             state.update_scaler(overflow=True)
         else:
-            state.step_optimizer(bool(grads), state.clip_norm, sent.update, scaled=False)
+            state.step_optimizer(bool(notes[:count].any()), state.clip_norm, sent.update, scaled=False)
         state.advance(sent.update)
-        self._settled = norms(layout.params)
+        with torch.no_grad():  # They are stacked later, when the device has work.
+            self._settled = torch._foreach_norm(layout.params)
         self._lane.follow_compute()
+
+    def _take_mean(self, mean: Floats, present: list[int], landed: Collection[int]) -> None:
+        """Makes the mean the `.grad` of the parameters that are `present`, and the value of such buffers."""
+        grads, buffers = self._rooms(present)
+        lacking = {index: real(grad) for index, grad in grads.items() if index not in landed}
+        self._transfer.from_host(lacking | buffers, mean)
+        self._transfer.unload()
+        self._give(grads)
+
+    def _rooms(self, present: list[int]) -> tuple[Grads, dict[int, Tensor]]:
+        count = len(self._layout.params)
+        grads = {index: self._room_for_gradient(index) for index in present if index < count}
+        changed = present[len(grads) :]
+        return grads, {i: own.data for i, own in zip(changed, self._layout.live(changed), strict=True)}
+
+    def _give(self, grads: Grads) -> None:
+        for index, param in enumerate(self._layout.params):
+            grad = grads.get(index)
+            is_sparse = grad is not None and self._gradients.stays_sparse(index)
+            param.grad = grad.to_sparse(1) if grad is not None and is_sparse else grad
 
     def _room_for_gradient(self, index: int) -> Tensor:
         param = self._layout.params[index]
-        return param.grad if param.grad is not None and not param.grad.is_sparse else torch.empty_like(param)
+        return grad if (grad := param.grad) is not None and not grad.is_sparse else torch.empty_like(param)
 
     def _check_edits(self, sent: _Sent, mean: Floats) -> None:
         allowed = EDIT_TOLERANCE * np.maximum(np.abs(mean), np.abs(sent.edits)) + 1e-6 * sent.norms

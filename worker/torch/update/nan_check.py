@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pscluster.common.errors import JobFailed
-from pscluster.worker.torch.update.async_scalars import AsyncScalar, AsyncScalars
+from pscluster.worker.torch.state.async_scalars import AsyncScalar, AsyncScalars
 
 STEPS_APART = 16
 

@@ -18,10 +18,10 @@ from torch.utils.hooks import RemovableHandle
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.protocol.view import Member, View
 from pscluster.worker.runtime.session import Turn
+from pscluster.worker.torch.state.async_scalars import AsyncFlag
 from pscluster.worker.torch.state.files import real
 from pscluster.worker.torch.state.gradients import Grads
 from pscluster.worker.torch.state.layout import ModelLayout
-from pscluster.worker.torch.update.async_scalars import AsyncFlag
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +110,8 @@ class Overlap:
 
         Sending a step again takes a view change, at which a codec forgets what its earlier pushes missed.
         """
+        if view.is_one_pool:  # No gradient is sent anywhere.
+            return False
         if self.wanted is not None:
             return self.wanted
         crosses = me.device != "cpu" or not all(me.shares_memory(seat.member) for seat in view.servers)

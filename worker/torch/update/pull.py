@@ -92,7 +92,8 @@ class Receiver:
             self._pins.pin(array)
 
     def use(self, layout: ModelLayout) -> None:
-        self.transfer = Transfer(layout, may_be_roomy=False)
+        first = layout.buffers.start if self.memory.payloads.plan.is_tail else 0
+        self.transfer = Transfer(layout, may_be_roomy=False, first=first)
 
     @property
     def lands_early(self) -> bool:

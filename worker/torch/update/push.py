@@ -31,8 +31,8 @@ LEAST_WEIGHT = 1e-30
 """A worker that ran the loop's body always has a weight, for the scheduler's state to go by."""
 
 
-class _Outlet(NamedTuple):
-    """Where gradients are copied to: the host, or the flat array on the GPU that a codec reads."""
+class Outlet(NamedTuple):
+    """Where gradients are copied to: the host, or a flat array on the GPU that a codec or a pool reads."""
 
     views: list[Tensor]
     written: set[int]
@@ -57,7 +57,7 @@ class Push:
     outer: Hyper | None
     """In local mode, the servers' options. `.grad` then holds a period's change in place of a gradient."""
     codec: GpuCodec | None
-    outlet: _Outlet
+    outlet: Outlet
     readiness: Readiness
     weight: float = 0.0
     """That of the step's last pass."""
@@ -93,7 +93,7 @@ class Pusher(UpdateSite):
         self._session, self._layout, self._state = session, layout, training.state
         self._gradients, self._buffers, self._agreement = training.gradients, training.buffers, agreement
         self._puller, self._lane, self._overlap = puller, Lane(layout.device), overlap
-        self._outlets: dict[bool, _Outlet] = {}
+        self._outlets: dict[bool, Outlet] = {}
         self._push: Push | None = None
         self._guess: Terms | None = None
         """The terms as they were when backward formed its first run."""
@@ -151,9 +151,11 @@ class Pusher(UpdateSite):
     def _open(self, turn: Turn, outer: Hyper | None = None) -> Push:
         puller = self._puller
         if not self._outlets:
-            self._outlets[False] = _Outlet(self._transfer.views(turn.gradient), set())
+            # Where workers run the optimiser, an earlier pusher may have used the same outbox.
+            used = set(self._layout.optimized if self._layout.on_workers else ())
+            self._outlets[False] = Outlet(self._transfer.views(turn.gradient), used)
             if puller.codec:
-                self._outlets[True] = _Outlet(self._layout.views(puller.flat_gradient), set())
+                self._outlets[True] = Outlet(self._layout.views(puller.flat_gradient), set())
         codec = puller.codec if puller.memory.payloads.packer(turn.step) else None
         push = Push(turn, outer, codec, self._outlets[bool(codec)], Readiness(self._session.plan))
         if self._overlap.spoilt == (turn.view.number, turn.step, turn.batch):
@@ -190,8 +192,8 @@ class Pusher(UpdateSite):
             self._send_late(push, push.early)
         if self._puller.landing and not push.is_spoilt:
             self._puller.landing.allow(layout.params)
-        self._lane.finish(self._take_replies)
         last_check()
+        self._lane.finish(self._take_replies)
         self._overlap.conclude(surprise or edit)
         self._finish_buffers(push, kept_buffers)
         rest = range(layout.buffers.start, len(layout.specs))

@@ -17,7 +17,7 @@ SMALL_MODEL_VALUES = 1 << 25
 Pairs = tuple[list[Tensor], list[Tensor]]
 
 
-def _by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Pairs]:
+def by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Pairs]:
     """PyTorch copies a list with one kernel only if all its pairs are alike."""
     kinds: dict[object, Pairs] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
@@ -30,7 +30,7 @@ def _by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Pairs
 
 
 def copy_by_kind(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for pairs in _by_kind(targets, sources):
+    for pairs in by_kind(targets, sources):
         copy_all(*pairs, wait=False)
 
 
@@ -43,18 +43,21 @@ class Transfer:
     there while backward still reads the old one, since a chunk's reply follows its gradient's leaving.
     """
 
-    def __init__(self, layout: ModelLayout, *, may_be_roomy: bool) -> None:
+    def __init__(self, layout: ModelLayout, *, may_be_roomy: bool, first: int = 0) -> None:
+        """The tensors before the one numbered `first` never cross, so they get no place in the dock."""
         self._layout, self._offsets = layout, layout.flat.offsets
         self.roomy = may_be_roomy and layout.device.type == "cuda" and self._offsets[-1] <= SMALL_MODEL_VALUES
         self._places: dict[int, int] = {}
         tensors, end = [real(tensor) for tensor in layout.live(range(layout.exact.start))], 0
         self.roomy = self.roomy and all(tensor.is_cuda for tensor in tensors)
         docks_all = layout.on_workers and self._offsets[-1] <= SMALL_MODEL_VALUES  # As of an adapter.
-        for index, tensor in enumerate(tensors):
+        for index, tensor in enumerate(tensors[first:], first):
             if tensor.is_cuda and (docks_all or tensor.numel() < SMALL_VALUES or not tensor.is_contiguous()):
                 self._places[index] = self._offsets[index] if self.roomy else end
                 end += self._offsets[index + 1] - self._offsets[index]
-        self.undocked = [i for i, own in enumerate(tensors) if own.is_cuda and i not in self._places]
+        self.undocked = [
+            i for i, own in enumerate(tensors[first:], first) if own.is_cuda and i not in self._places
+        ]
         """The tensors that cross the bus directly."""
         size = layout.flat.size if self.roomy else end
         self._dock = torch.zeros(size, dtype=torch.float32, device=layout.device)
@@ -95,6 +98,14 @@ class Transfer:
         landed, self._landed = self._landed, {}
         copy_by_kind(list(landed.values()), [self._docked[i] for i in landed])
 
+    def route(self, targets: Mapping[int, Tensor], flat: Floats) -> list[Pairs]:
+        """Returns the copies that `from_host` and `unload` would make, in their order, and makes none."""
+        whole, views = self._host(flat)
+        direct, docked = self._split(list(targets))
+        spans = [([self._dock[in_dock]], [whole[on_host]]) for on_host, in_dock in self._spans(docked)]
+        unloading = by_kind([targets[i] for i in docked], [self._docked[i] for i in docked])
+        return [([targets[i] for i in direct], [views[i] for i in direct]), *spans, *unloading]
+
     def land(self, spans: Sequence[slice], flat: Floats) -> None:
         whole = self._host(flat)[0]
         for span in spans:
@@ -105,7 +116,7 @@ class Transfer:
         layout = self._layout
         if self._parameters is None or self._parameters[0] != left:
             own = [index for index in range(layout.buffers.start) if index not in left]
-            self._parameters = left, _by_kind(layout.live(own), [self._docked[index] for index in own])
+            self._parameters = left, by_kind(layout.live(own), [self._docked[index] for index in own])
         for pairs in self._parameters[1]:
             copy_all(*pairs, wait=False)
         copy_by_kind(layout.live(layout.buffers), [self._docked[index] for index in layout.buffers])

@@ -1,0 +1,123 @@
+"""The script of test_pools.py. Each worker ends by comparing its model with one that it trains by itself.
+
+Without a GPU, shared memory of the host stands in for one. A fault is given as `NAME=WORKER@STEP`.
+"""
+
+import copy
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import pscluster.torch as ps
+from pscluster.common.protocol import messages as m
+from pscluster.worker.protocol.machine import Worker
+from pscluster.worker.script.participant import participant
+from pscluster.worker.torch.update import pooled
+
+sys.path.insert(0, str(Path(__file__).parents[3]))
+from tests.worker.runtime import host_device
+
+STEPS, BATCH, WIDTH = 16, 12, 96
+options = dict(word.split("=") for word in sys.argv[1:])
+me, device = participant().session.me.name, "cuda" if torch.cuda.is_available() else "cpu"
+step = -1
+
+
+def is_due(fault):
+    """A fault strikes once in a job, and leaves a file to say so."""
+    if options.get(fault) != f"{me}@{step}" or Path(f"{fault}.fired").exists():
+        return False
+    Path(f"{fault}.fired").touch()
+    return True
+
+
+class Faulty(pooled.TorchDevice if device == "cuda" else host_device.HostDevice):
+    def average(self, parts, scales, targets):
+        if is_due("dies_in_sum"):
+            super().average(parts, scales, targets[:1])
+            signal.raise_signal(signal.SIGKILL)
+        if options.get("dies_in_sum", "").endswith(f"@{step}"):
+            time.sleep(0.2)  # The others read and write the block of a worker that is dead by now.
+        if is_due("freezes_in_sum"):
+            Path("frozen").write_text(str(os.getpid()))
+            signal.raise_signal(signal.SIGSTOP)
+            super().average(parts, [1e6] * len(parts), targets)
+            Path("woke").touch()
+        if is_due("fails_in_sum"):
+            raise OSError("the bus is on fire")
+        return super().average(parts, scales, targets[:1] if options.get("writes_nothing") == me else targets)
+
+
+def losing_a_reply(machine, sender, message, arrays, handle=Worker._from_peer):
+    is_lost = isinstance(message, m.Values) and is_due("misses_reply")
+    return [] if is_lost else handle(machine, sender, message, arrays)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rare = nn.Linear(WIDTH, WIDTH)
+        self.body = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(24)))
+        self.filter = nn.Conv2d(4, 4, 3, padding=1).to(memory_format=torch.channels_last)
+        self.ballast = nn.Parameter(torch.zeros(int(options.get("ballast", 1))))
+        self.register_buffer("passes", torch.zeros(3))
+
+    def forward(self, x):
+        """Only samples that begin with a large value use `rare`, so some workers have no gradient for it."""
+        self.passes += 1
+        if (chosen := x[:, :1] > 1).any():
+            x = x + chosen * self.rare(x)
+        for layer in self.body:
+            x = x + 0.2 * layer(x)
+        return self.filter(x.view(-1, 4, 4, 6)).square().mean() + self.ballast[-1]
+
+
+def blocks_in_use():
+    """Returns the number of blocks that this process keeps alive, or the bytes in use on the whole GPU."""
+    if device == "cpu":
+        return Path("/proc/self/maps").read_text().count(host_device.NAME)
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+pooled.open_device = lambda own: (
+    None if options.get("unable") == me else Faulty(own) if device == "cuda" else Faulty()
+)
+Worker._from_peer = losing_a_reply
+torch.backends.cudnn.allow_tf32 = False
+torch.manual_seed(0)
+model, data = Net().to(device), torch.randn(STEPS * BATCH, WIDTH)
+twin, first_workers = copy.deepcopy(model), participant().welcome.workers
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+job = ps.join(model, optimizer, clip_norm=0.5, overlap=True if "overlap" in options else None)
+for x in job.batches(data, batch=BATCH, steps=STEPS, shuffle=False):
+    step, view = job.steps_done, participant().loop.view
+    with open(f"{me}.passes", "a") as file:
+        record = {"step": step, "pooled": len(view.pooled), "workers": len(view.workers)}
+        print(json.dumps(record | {"memory": blocks_in_use()}), file=file)
+    if job.is_chief and step >= 8 and Path("frozen").exists() and not Path("woke").exists():
+        os.kill(int(Path("frozen").read_text()), signal.SIGCONT)
+    while step == 12 and len(view.workers) < first_workers and not participant().session.has_news:
+        time.sleep(0.05)  # The worker that was lost is on its way back.
+    loss = model(x.to(device))
+    (loss * (torch.nan if options.get("poisoned") == f"{me}@{step}" else 1)).backward()
+    if is_due("adds_gradient"):
+        (0 * model.filter.bias.sum()).backward()
+    if is_due("dies"):
+        signal.raise_signal(signal.SIGKILL)
+    job.step(loss)
+
+optimizer = torch.optim.SGD(twin.parameters(), lr=0.05, momentum=0.9)
+for number, x in enumerate(data.split(BATCH)):
+    if not options.get("poisoned", "").endswith(f"@{number}"):
+        twin(x.to(device)).backward()
+        nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+        optimizer.step(), optimizer.zero_grad()
+torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-5)
+print("as one process, with the bits", sum(int(own.view(torch.int32).sum()) for own in model.parameters()))

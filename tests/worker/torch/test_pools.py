@@ -1,0 +1,105 @@
+"""Workers that sum their gradients on the GPU, through faults. pool_train.py has the oracle."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).with_name("pool_train.py")
+STEPS = 16
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def train(device, launch, script_job, tmp_path):
+    """Runs a job to its end, and checks that every fault has fired and every worker has the same model."""
+
+    def run(*words, workers=3, **cluster):
+        cluster = {"workers": workers, "servers": 2, "update": "workers", **cluster}
+        done = launch(script_job(SCRIPT, words, device, cluster=cluster)).wait(seconds=90)
+        for fault in (word.partition("=")[0] for word in words if "@" in word and "poisoned" not in word):
+            assert (tmp_path / f"{fault}.fired").exists()
+        bits = re.findall(r"as one process, with the bits (\S+)", done.output)
+        assert len(bits) == workers and len(set(bits)) == 1, done.output
+        return done
+
+    return run
+
+
+def passes(folder, worker="worker-0"):
+    return [json.loads(line) for line in (folder / f"{worker}.passes").read_text().splitlines()]
+
+
+def repeated_steps(folder):
+    return [step for step, count in Counter(own["step"] for own in passes(folder)).items() if count > 1]
+
+
+def pools(folder):
+    """Returns the sizes of the pool and of the job that the chief has seen, in their order."""
+    seen = [(own["pooled"], own["workers"]) for own in passes(folder)]
+    return [own for before, own in zip([None, *seen], seen, strict=False) if own != before]
+
+
+def test_a_death_in_mid_sum_costs_one_step_and_no_memory(train, device, tmp_path):
+    """On a GPU this counts the memory of the whole card, so no other test may run beside it."""
+    ballast = 2**26 if device == "cuda" else 2**16
+    run = train("dies_in_sum=worker-1@4", "poisoned=worker-2@2", f"ballast={ballast}")
+    assert pools(tmp_path) == [(3, 3), (2, 2), (3, 3)]
+    assert [step for step in repeated_steps(tmp_path) if step <= 4] == [2, 4]
+    assert {event["redone"] for event in run.events("view")} == {0}
+    assert [(event["step"], event["workers"]) for event in run.events("skipped")] == [(2, ["worker-2"])]
+    before, after = passes(tmp_path)[4]["memory"], passes(tmp_path)[-1]["memory"]
+    assert after - before < 2 * ballast if device == "cuda" else before == after == 3
+    status = json.loads((run.out / "status.json").read_text())
+    assert [worker["sums_on_gpu"] for worker in status["workers"]] == [True] * 3
+    assert "sum the gradients on their GPUs" in run.output
+    assert sum(server["bytes_held"] for server in status["servers"]) <= 2**21
+
+
+@slow
+def test_a_step_counts_for_a_worker_whose_block_has_gone_before_the_reply_came(train, tmp_path):
+    train("misses_reply=worker-0@4", "dies=worker-1@5")
+    assert 4 not in repeated_steps(tmp_path) and pools(tmp_path) == [(3, 3), (2, 2), (3, 3)]
+
+
+@slow
+def test_a_worker_that_wakes_in_mid_sum_harms_nobody(train, tmp_path):
+    train("freezes_in_sum=worker-1@4", session_timeout=4)
+    assert (tmp_path / "woke").exists() and (2, 2) in pools(tmp_path)
+
+
+@slow
+def test_the_last_worker_keeps_its_gradient_on_the_gpu(train, tmp_path):
+    train("dies=worker-1@4", workers=2)
+    assert pools(tmp_path) == [(2, 2), (1, 1), (2, 2)]
+
+
+@slow
+def test_a_wrong_sum_of_known_values_falls_back_before_any_pass(train, tmp_path):
+    run = train("writes_nothing=worker-1", workers=2)
+    assert pools(tmp_path) == [(0, 2)] and not repeated_steps(tmp_path)
+    assert len(run.events("warning")) == 1
+    assert "(a sum of known values came out wrong), so gradients on" in run.output
+
+
+@slow
+def test_a_failure_of_the_device_falls_back_in_mid_run(train, tmp_path):
+    run = train("fails_in_sum=worker-1@4", workers=2)
+    assert pools(tmp_path) == [(2, 2), (0, 2)] and "the bus is on fire" in run.output
+
+
+@slow
+def test_the_key_switches_it_off(train, tmp_path):
+    run = train(workers=2, sum_on_gpus=False)
+    assert pools(tmp_path) == [(0, 2)] and "on their GPUs" not in run.output
+
+
+@slow
+@pytest.mark.parametrize("more", [(), ("overlap=on", "adds_gradient=worker-1@2")])
+def test_a_pool_beside_another_worker_that_dies_and_comes_back(more, train, tmp_path):
+    run = train("unable=worker-2", "dies=worker-2@6", "poisoned=worker-1@3", *more)
+    assert pools(tmp_path) == [(2, 3), (2, 2), (2, 3)] and 2 not in repeated_steps(tmp_path)
+    assert [event["workers"] for event in run.events("skipped")] == [["worker-1"]]
+    assert ("changed a gradient that had left" in run.output) == bool(more)
