@@ -1,12 +1,13 @@
 """How many servers a job needs. Only the launcher knows the hosts, and only a worker knows the model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Model
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.event_text import count
 from pscluster.psserver.coordinator.events import CoordinatorSettings
+from pscluster.psserver.coordinator.roster import RosterEntry
 
 SERVER_BYTES = 16 << 20
 """A server sums on one thread, and so many bytes of pushes take it about two milliseconds."""
@@ -21,12 +22,24 @@ def further_servers(settings: CoordinatorSettings, model: Model) -> Sequence[str
     return names
 
 
+def spares_servers(view: View | None, entries: Iterable[RosterEntry]) -> bool:
+    """Returns whether the gradients stay on the GPUs; or, before the first view, whether they look set to."""
+    if view:
+        return view.is_one_pool or not view.workers
+    workers = [entry for entry in entries if entry.member.role == "worker"]
+    able = all(entry.ready.pools if entry.ready else entry.member.device != "cpu" for entry in workers)
+    return able and all(entry.member.shares_memory(workers[0].member) for entry in workers)
+
+
 def in_words(model: Model, view: View) -> str:
     """Says what has been chosen for the job."""
     if view.solo:
         return "The worker runs the optimiser on its own, with no servers."
     pushed = 4e-6 * Layout(view.tensors or model.tensors).size * len(view.workers)
+    if view.is_one_pool:
+        return f"The workers sum {pushed:,.1f} MB of gradients a step on the GPU, and run the optimiser."
     servers = f"{count(len(view.servers), 'server')} for {pushed:,.1f} MB of gradients a step"
     chunks = f"chunks of {view.chunk_values // 256:,} KiB"
     site = "workers" if model.updates_on_workers else "servers"
-    return f"The job has {servers}, in {chunks}. The {site} run the optimiser."
+    pooled = f" {len(view.pooled)} of them sum on the GPU within their host." if view.pooled else ""
+    return f"The job has {servers}, in {chunks}. The {site} run the optimiser.{pooled}"

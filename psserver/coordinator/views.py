@@ -14,7 +14,7 @@ from pscluster.psserver.coordinator.membership import Quorum, quorum, to_leave_o
 from pscluster.psserver.coordinator.planner import held_by, table_of
 from pscluster.psserver.coordinator.proposer import Proposer
 from pscluster.psserver.coordinator.roster import Roster, RosterEntry
-from pscluster.psserver.coordinator.sizing import further_servers
+from pscluster.psserver.coordinator.sizing import further_servers, spares_servers
 from pscluster.psserver.coordinator.view_change import ViewChange
 from pscluster.psserver.coordinator.watchdog import MAX_FRUITLESS_VIEWS, Watchdog
 
@@ -110,7 +110,7 @@ class Views:
         waited = now - self._clock.blocked_at if self.obstacle else 0.0
         if model and not model.worker_state:
             self.keepers = []
-        if model and self._settings.reserve:
+        if model and self._settings.reserve and not spares_servers(self.view, self._roster.entries.values()):
             self._size_for(model)
         averaging = bool(model and model.updates_on_workers)
         found = quorum(

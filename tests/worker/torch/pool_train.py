@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import host_device
 import torch
 from torch import nn
 
@@ -19,9 +20,6 @@ from pscluster.common.protocol import messages as m
 from pscluster.worker.protocol.machine import Worker
 from pscluster.worker.script.participant import participant
 from pscluster.worker.torch.update import pooled
-
-sys.path.insert(0, str(Path(__file__).parents[3]))
-from tests.worker.runtime import host_device
 
 STEPS, BATCH, WIDTH = 16, 12, 96
 options = dict(word.split("=") for word in sys.argv[1:])

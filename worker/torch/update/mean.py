@@ -99,9 +99,8 @@ class MeanPusher(Pusher):
     def _describe(self, push: Push, terms: Terms, kept_buffers: bool) -> None:
         """It queues all work for the device, which stands idle from the lane's end until the update."""
         now, changed = norms(self._layout.params), self._buffers.changed()
-        edits = (
-            torch.zeros_like(now) if self._settled is None else now - torch.stack(list(self._settled)).float()
-        )
+        settled = None if self._settled is None else torch.stack(list(self._settled)).float()
+        edits = torch.zeros_like(now) if settled is None else now - settled
         measured = [edits, now, *([] if changed is None else [changed.to(now)])]
         self._measured = torch.cat(measured).to("cpu", non_blocking=True)
         self._brief = self._state.brief(self._agreement.record(push.turn) or {})
