@@ -7,6 +7,7 @@ from pscluster.common.model.tensors import MEAN, TensorSpec
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import Stamp
 from pscluster.psserver.coordinator import events as e
+from pscluster.psserver.coordinator.sizing import spares_servers
 from tests.psserver.coordinator.rig import MODEL, Job, member
 
 NOTES = TensorSpec("notes", (4,), "buffer")
@@ -46,6 +47,16 @@ def test_a_host_that_cannot_pool_is_named_once_and_leaves_the_others_pools():
     assert job.view.pooled == ("wa0", "wa1")
     (warning,) = [own for own in job.effects if isinstance(own, e.Note) and own.kind == "warning"]
     assert "wb0 cannot sum on the GPU (no peer access)" in warning.text
+
+
+def test_further_servers_are_wanted_only_once_gradients_leave_the_gpus():
+    job = GpuJob("wa0", "wa1")
+    entries = job.machine.roster.entries.values()
+    assert spares_servers(None, entries) and spares_servers(job.view, entries)
+    job.hear("wa0", m.CannotPool(job.view.number, "no peer access"))
+    assert not spares_servers(job.view, entries)
+    for other in ("wacpu", "wb0"):
+        assert not spares_servers(None, GpuJob("wa0", other).machine.roster.entries.values())
 
 
 def test_the_key_switches_pools_off():

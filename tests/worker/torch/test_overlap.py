@@ -30,7 +30,8 @@ def resends(run):
 def test_a_script_that_breaks_its_habits(
     cluster, micro_batch, scaling, surprises, device, launch, script_job
 ):
-    arguments, cluster = [micro_batch, scaling, *surprises], {"workers": 2, "servers": 2, **cluster}
+    arguments = [micro_batch, scaling, *surprises]
+    cluster = {"workers": 2, "servers": 2, "sum_on_gpus": False, **cluster}
     run = launch(script_job(HABITS, arguments, device, cluster=cluster)).wait()
     steps = 5 * len(surprises) + 3
     assert run.output.count(f"compared {steps} steps in {steps * (2 if micro_batch else 1)} passes") == 2

@@ -174,5 +174,6 @@ def test_replies_that_come_while_backward_runs(unused, site, device, launch, scr
             torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
         print("compared", job.steps_done)
     """)
-    run = launch(script_job(source, device=device, cluster=PAIR | {"update": site})).wait()
+    cluster = PAIR | {"update": site, "sum_on_gpus": False}
+    run = launch(script_job(source, device=device, cluster=cluster)).wait()
     assert run.output.count("compared 5") == 2
