@@ -1,11 +1,15 @@
 """Workers that sum their gradients on the GPU, through faults. pool_train.py has the oracle."""
 
 import json
+import os
 import re
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
+
+from pscluster.worker.torch.update.pooled import TorchDevice
 
 SCRIPT = Path(__file__).with_name("pool_train.py")
 STEPS = 16
@@ -103,3 +107,28 @@ def test_a_pool_beside_another_worker_that_dies_and_comes_back(more, train, tmp_
     assert pools(tmp_path) == [(2, 3), (2, 2), (2, 3)] and 2 not in repeated_steps(tmp_path)
     assert [event["workers"] for event in run.events("skipped")] == [["worker-1"]]
     assert ("changed a gradient that had left" in run.output) == bool(more)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 3, 64])
+def test_the_kernel_sums_within_its_span_and_names_what_is_not_finite(count):
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    device, span = TorchDevice(torch.device("cuda", 0)), slice(16, 4160)
+    blocks, descriptors = zip(*(device.allocate(5000) for _ in range(count)), strict=True)
+    mapped = [device.open(descriptor, 5000) for descriptor in descriptors]
+    tensors, values, scales = [*map(device.tensor, blocks)], torch.randn(count, 5000), torch.rand(count)
+    for tensor, own in zip(tensors, values, strict=True):
+        tensor.copy_(own)
+    device.synchronize()
+    parts = [block.part(span) for block in mapped]
+    assert device.average(parts, scales.tolist(), parts) is None
+    values[:, span] = scales @ values[:, span]
+    torch.testing.assert_close(torch.stack(tensors).cpu(), values)
+    tensors[-1][span.stop - 1] = torch.inf
+    device.synchronize()
+    assert device.average(parts, scales.tolist(), parts[:1]) == [count - 1]
+    for block in (*blocks, *mapped):
+        device.free(block)
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -92,9 +92,12 @@ class Pool:
         if self._mesh:
             self._mesh.close()
         self._waker.close()
-        while self._blocks:
+        self._free(list(self._blocks))
+
+    def _free(self, ranks: list[int]) -> None:
+        for rank in ranks:
             with contextlib.suppress(OSError):  # The device may be past use.
-                self._device.free(self._blocks.popitem()[1])
+                self._device.free(self._blocks.pop(rank))
 
     def _map_blocks(self, mesh: Mesh) -> None:
         """Behind the gradient, a block has room for `_check`, and for a sum on its way to the outbox."""
@@ -145,6 +148,8 @@ class Pool:
                     self._do(self._tally.push(computed), mesh, outbox)
         except Exception as error:
             self._report_failure(error)
+            # A worker that the next view leaves out is not told so, and must not keep the others' memory.
+            self._free(list(mesh.links))
 
     def _do(self, effects: list[PoolEffect], mesh: Mesh, outbox: Floats) -> None:
         for effect in effects:

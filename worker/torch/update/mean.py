@@ -57,7 +57,7 @@ class MeanPusher(Pusher):
     ) -> None:
         super().__init__(session, training, receiver, agreement, overlap=overlap)
         self._update, self._figures = Update(), training.figures
-        self._settled: Sequence[Tensor] | None = None
+        self._settled: Tensor | Sequence[Tensor] | None = None
         """The parameters' norms as the last update left them, if there was one since the state was loaded."""
         self._measured = torch.empty(0)
         """What the notes are made of. It is on the host once the lane has finished."""
@@ -99,8 +99,9 @@ class MeanPusher(Pusher):
     def _describe(self, push: Push, terms: Terms, kept_buffers: bool) -> None:
         """It queues all work for the device, which stands idle from the lane's end until the update."""
         now, changed = norms(self._layout.params), self._buffers.changed()
-        settled = None if self._settled is None else torch.stack(list(self._settled)).float()
-        edits = torch.zeros_like(now) if settled is None else now - settled
+        if isinstance(self._settled, Sequence):
+            self._settled = torch.stack(list(self._settled)).float()
+        edits = torch.zeros_like(now) if self._settled is None else now - self._settled
         measured = [edits, now, *([] if changed is None else [changed.to(now)])]
         self._measured = torch.cat(measured).to("cpu", non_blocking=True)
         self._brief = self._state.brief(self._agreement.record(push.turn) or {})
