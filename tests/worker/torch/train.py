@@ -46,7 +46,7 @@ job = ps.join(
     scaler=run.scaler,
     overlap=recipe.overlap,
 )
-first_pass, has_begun = True, False
+first_pass, has_begun, awaits_all = True, False, False
 for batch in job.batches(run.data, **recipe.data):
     step = job.steps_done
     assert job.epoch == step // recipe.steps_per_epoch
@@ -67,9 +67,11 @@ for batch in job.batches(run.data, **recipe.data):
     stepped = job.step(loss, weight=None if recipe.overlap else count)
     first_pass = job._participant.loop.turn is not turn
     assert stepped == (job.steps_done > step)
-    if stepped and job.is_chief and due("await_all", job.steps_done):
-        while sum(worker["share"] > 0 for worker in status()["workers"]) < 3:
-            time.sleep(0.1)
+    awaits_all = awaits_all or (stepped and job.is_chief and due("await_all", job.steps_done))
+    # A view for the returning server may come first. No worker can join until the chief has entered that.
+    while awaits_all and not participant().session.has_news:
+        time.sleep(0.1)
+        awaits_all = sum(worker["share"] > 0 for worker in status()["workers"]) < 3
     if stepped and job.is_chief and due("stop", job.steps_done):
         break
 
