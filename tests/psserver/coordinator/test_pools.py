@@ -18,7 +18,7 @@ class GpuJob(Job):
     """A name's second letter is its host, and a worker whose name ends with "cpu" cannot be in a pool."""
 
     def __init__(self, *names, **cluster):
-        super().__init__(*names, "sa", model=AVERAGED, **cluster)
+        super().__init__(*names, "sa", model=AVERAGED, **{"sum_on_gpus": True, **cluster})
 
     def join(self, name):
         self.register(self.registered | {name})

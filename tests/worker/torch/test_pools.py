@@ -21,7 +21,7 @@ def train(device, launch, script_job, tmp_path):
     """Runs a job to its end, and checks that every fault has fired and every worker has the same model."""
 
     def run(*words, workers=3, **cluster):
-        cluster = {"workers": workers, "servers": 2, "update": "workers", **cluster}
+        cluster = {"workers": workers, "servers": 2, "update": "workers", "sum_on_gpus": True, **cluster}
         done = launch(script_job(SCRIPT, words, device, cluster=cluster)).wait(seconds=90)
         for fault in (word.partition("=")[0] for word in words if "@" in word and "poisoned" not in word):
             assert (tmp_path / f"{fault}.fired").exists()
