@@ -26,7 +26,14 @@ else:
 
 DEFAULTS = {"folder": ".", "style": "accumulate", "accumulate": 3, "epochs": 4, "most_steps": 14, "batch": 8}
 DEFAULTS |= {"precision": "no", "stream": False, "resume": "", "optimizers": 1, "span_epochs": False}
-DEFAULTS |= {"average": True, "scale": 65536.0, "backoff": 0.5, "reload": False, "overlap": False}
+DEFAULTS |= {
+    "average": True,
+    "scale": 65536.0,
+    "backoff": 0.5,
+    "reload": False,
+    "overlap": False,
+    "own_order": False,
+}
 WORDS = 11
 
 
@@ -100,9 +107,9 @@ def main(args):
     if accelerator.is_main_process:
         accelerator.init_trackers("test")
     torch.manual_seed(0)
-    data = samples(83)
+    data, order = samples(83), torch.Generator().manual_seed(1) if args.own_order else None
     held_out = accelerator.prepare(DataLoader(samples(13), 5))
-    loader = DataLoader(Stream(data), args.batch) if args.stream else DataLoader(data, args.batch, True)
+    loader = DataLoader(Stream(data) if args.stream else data, args.batch, not args.stream, generator=order)
     model = nn.Sequential(nn.Embedding(WORDS, 8), nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, WORDS))
     optimizers = [torch.optim.SGD(model[args.optimizers - 1 :].parameters(), lr=0.5, momentum=0.8)]
     optimizers += [torch.optim.SGD(model[0].parameters(), lr=0.3)][: args.optimizers - 1]

@@ -161,8 +161,10 @@ def test_servers_clip_and_schedule(device, plain, arguments, script_job, launch,
     ],
 )
 def test_modes(device, plain, arguments, script_job, launch, sync, workers, tolerance):
-    expected, cluster = plain({}), THREE | {"workers": workers}
-    job = script_job(SCRIPT, arguments({}), device, cluster=cluster, sync=sync, train={"steps": 14})
+    options = {"own_order": True}  # These modes draw the orders ahead, so no evaluation can move them.
+    expected, cluster = plain(options), THREE | {"workers": workers}
+    options |= {"epochs": 5} if workers > 1 and "mode" in sync else {}  # The fifth has no batch for anybody.
+    job = script_job(SCRIPT, arguments(options), device, cluster=cluster, sync=sync, train={"steps": 14})
     run = launch(job).wait(seconds=PATIENCE)
     assert run.result["steps"] == 14
     found, expected = load_file(run.out / "model.safetensors"), expected().saved

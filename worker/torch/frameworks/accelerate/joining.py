@@ -1,5 +1,6 @@
 """Makes the job's model and state from what a script has prepared, and joins with them."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -89,6 +90,7 @@ def join(driver: Driver, accelerator: Any, notes: Notes, export: str | None) -> 
     for own in () if driver.is_lockstep else schedulers:  # One that was made after `prepare` has a wrapper.
         if any(own.optimizer is prepared for prepared in accelerator._optimizers):
             own.optimizer = own.optimizer.optimizer
+            warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been overridden")
     carry = Carry(model)
     state = {"accelerator": _Batches(accelerator), "notes": notes, "gradients": carry}
     state |= {f"scheduler {number}": own for number, own in enumerate(schedulers)}

@@ -128,7 +128,7 @@ class DealtLoop(TrainingLoop):
         self._ahead: tuple[Any] | None = earlier._ahead if earlier else None
         """A batch that has been dealt, and that belongs to a later epoch."""
         self._is_over: bool = earlier._is_over if earlier else False
-        self._is_empty, mode, train = True, self._driver.mode, self._driver.train
+        self.is_empty, mode, train = True, self._driver.mode, self._driver.train
         if earlier and earlier.loader.plain is not self.loader.plain:
             raise InputError(f"{mode} mode trains on one loader; prepare it once, or set sync.mode to sync")
         if train.steps is None and train.epochs is None:
@@ -156,11 +156,11 @@ class DealtLoop(TrainingLoop):
         place, window = self._driver.place, self._window
         assert self._length is not None, "the job has refused a loader without a length"
         epoch, step = divmod(place.piece.batch + self._skip, -(-self._length // window))
-        if epoch > self._epoch and not self._is_empty:  # A joiner's script gets a batch in each past epoch.
+        if epoch > self._epoch and not self.is_empty:  # A joiner's script gets a batch in each past epoch.
             self._ahead = found
             self._exit()
             return None
-        self._is_empty = False
+        self.is_empty = False
         self._accelerator.step = window - 1 if place.is_last else 0
         part = len(place.parts) - 1 if place.is_last else place.part
         return self._hand_out(found[0], step * window + part - self.loader.skipped)

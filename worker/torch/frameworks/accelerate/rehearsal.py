@@ -1,7 +1,7 @@
 """Servers that run the optimiser must know the limit for clipping before the first step.
 
 A script names it only in its loop's body. So there the body first runs once on two samples, as a step that
-must be done again.
+must be done again. It also runs so in an epoch whose batches have all been dealt to other workers.
 """
 
 import itertools
@@ -18,12 +18,13 @@ from pscluster.worker.torch.state.marks import Mark
 class Rehearsal:
     """Owns the script's state from before that run of the body."""
 
-    def __init__(self, driver: Driver, loader: Any) -> None:
+    def __init__(self, driver: Driver, loader: Any, *, keeps_numbers: bool) -> None:
         self._training = training = driver.training
         self._loader, self._sources = loader, shared_generators(on_gpu=True)
         self._draws = [source.state() for source in self._sources]
         training.script.discover(driver.job._joined, is_first=True)
-        self._mark, self._body = Mark(training), BodyCheck(training, has_state=True)
+        self._mark = Mark(training, with_values=not keeps_numbers)
+        self._body = BodyCheck(training, has_state=True)
         self._body.after_step(stepped=False, void=True, settled=False, edits_weights=False)
         self._buffers = [(own, own.clone()) for own in training.model.buffers()]
 

@@ -90,7 +90,8 @@ class Run:
                 loop.counters.check()
             self._passed.add(key)
             if is_first and not self.driver.sees_gradient:
-                yield from self._rehearse(loop)
+                yield from self._rehearse(loop, keeps_numbers=False)
+                self.driver.training.state.clip_norm = self._limit
             loop.open()
             joining.check_schedulers(self.driver)
             while found := self._next_batch(loop):
@@ -98,6 +99,8 @@ class Run:
                 if self._loop is not loop:
                     raise InputError("the script goes on with a training loop that it had left")
                 self._end_body(loop, key)
+            if self._dealt and self._dealt.is_empty:  # The lines after the loop may need what its body sets.
+                yield from self._rehearse(loop, keeps_numbers=True)
         except GeneratorExit:
             if self._loop is loop and (frame := statement.frame()):
                 self._leave(frame, raised=not is_breaking(frame))
@@ -200,15 +203,15 @@ class Run:
         self._loop = self._dealt or TrainingLoop(*arguments)
         return self._loop
 
-    def _rehearse(self, loop: TrainingLoop) -> Iterator[Any]:
-        accelerator, rehearsal = self._accelerator, Rehearsal(self.driver, loop.loader.plain)
+    def _rehearse(self, loop: TrainingLoop, *, keeps_numbers: bool) -> Iterator[Any]:
+        accelerator = self._accelerator
+        rehearsal = Rehearsal(self.driver, loop.loader.plain, keeps_numbers=keeps_numbers)
         before, window = accelerator.step, accelerator.gradient_accumulation_steps
         accelerator.step, self._is_rehearsing = window - 1, True
         loop.counters.move_to(window - 1)
         yield placed(loop.loader, rehearsal.batch(), accelerator)
         rehearsal.take_back()
-        accelerator.step, self._is_rehearsing = before, False
-        self.driver.training.state.clip_norm = self._limit
+        accelerator.step, accelerator.sync_gradients, self._is_rehearsing = before, True, False
 
     def _next_batch(self, loop: TrainingLoop) -> tuple[Any] | None:
         found = loop.next_batch()
@@ -243,8 +246,7 @@ class Run:
     def _leave(self, frame: FrameType | None, *, raised: bool) -> None:
         """A script that breaks off after a void step has counted that step, and so must start again."""
         assert self._loop and self._steps
-        if self._is_rehearsing:
-            return
+        self._is_rehearsing = False
         loop, is_early = self._loop, self.is_void and not raised
         self._has_lost_gradient = self._steps.has_loose_gradient
         self._in_body, self._loop = False, None
