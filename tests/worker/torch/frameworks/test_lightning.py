@@ -233,7 +233,9 @@ def test_it_goes_on_from_lightnings_checkpoint(saver, disturbed, here, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "sync", [{"mode": "async"}, {"mode": "local", "period": 2}, {"codec": "onebit"}], ids=lambda own: str(own)
+    "sync",
+    [{"mode": "async"}, {"mode": "local", "period": 2, "reset_momentum": False}, {"codec": "onebit"}],
+    ids=["async", "local", "onebit"],
 )
 def test_the_modes_and_codecs_need_no_change(sync, in_job, here):
     options = {"trainer": {"max_epochs": 6, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}}
