@@ -48,7 +48,7 @@ def note_step():
             time.sleep(0.05)
     if len(ends) == WARM + STEPS - 1:
         seconds = statistics.median(later - earlier for earlier, later in pairwise(ends[WARM + 5 :]))
-        (folder / f"seconds-{os.getpid()}").write_text(f"{seconds}\n")
+        (folder / f"seconds-{os.getpid()}").write_bytes(b"%f\n" % seconds)  # Only the chief may write text.
 
 
 def with_trainer():
