@@ -10,7 +10,7 @@ from pscluster.common.protocol import messages as m
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.state.files import digests, real
-from pscluster.worker.torch.state.layout import norms
+from pscluster.worker.torch.state.measures import norms
 from pscluster.worker.torch.state.plain import from_plain, to_plain
 from pscluster.worker.torch.state.training import Training
 

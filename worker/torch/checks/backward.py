@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from pscluster.common.errors import InputError
 from pscluster.worker.torch.checks.loss import LossKind, kind_of
 from pscluster.worker.torch.state.async_scalars import AsyncFlag
-from pscluster.worker.torch.state.layout import norms
+from pscluster.worker.torch.state.measures import norms
 from pscluster.worker.torch.state.training import Training
 
 _CLIPS = ("clip_grad_norm_", "clip_grad_value_")

@@ -29,12 +29,6 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], *, wait: bool
             torch._foreach_copy_(list(targets), list(sources), non_blocking=not wait)
 
 
-def norms(tensors: Sequence[Tensor]) -> Tensor:
-    """Returns each tensor's norm, on the device and without waiting for it."""
-    with torch.no_grad():
-        return torch.stack(torch._foreach_norm(list(tensors))).float()
-
-
 def _spec(own: ModelTensor, group: int | None, on_workers: bool) -> TensorSpec:
     name, tensor, optimized = own.name, own.tensor, group is not None
     if not own.is_plain:

@@ -9,8 +9,7 @@ from torch import Tensor
 from pscluster.common.codec.gpu import THREADS, cuda_source
 from pscluster.common.model.tensors import Floats
 from pscluster.worker.runtime.cuda_driver import Driver
-
-CUDA_MAJOR = str(torch.version.cuda).partition(".")[0]
+from pscluster.worker.torch.state.measures import CUDA_MAJOR
 
 
 class TorchGpu:

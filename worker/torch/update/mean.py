@@ -5,7 +5,7 @@ it has a gradient or has changed, then for each parameter how far the script has
 if the worker knows that. One that has just loaded its state does not.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.torch.checks.agreement import Agreement
 from pscluster.worker.torch.state.files import real
 from pscluster.worker.torch.state.gradients import Grads
-from pscluster.worker.torch.state.layout import norms
+from pscluster.worker.torch.state.measures import norms
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
 from pscluster.worker.torch.update.overlap import Overlap
@@ -57,7 +57,7 @@ class MeanPusher(Pusher):
     ) -> None:
         super().__init__(session, training, receiver, agreement, overlap=overlap)
         self._update, self._figures = Update(), training.figures
-        self._settled: Tensor | Sequence[Tensor] | None = None
+        self._settled: Tensor | None = None
         """The parameters' norms as the last update left them, if there was one since the state was loaded."""
         self._measured = torch.empty(0)
         """What the notes are made of. It is on the host once the lane has finished."""
@@ -99,8 +99,6 @@ class MeanPusher(Pusher):
     def _describe(self, push: Push, terms: Terms, kept_buffers: bool) -> None:
         """It queues all work for the device, which stands idle from the lane's end until the update."""
         now, changed = norms(self._layout.params), self._buffers.changed()
-        if isinstance(self._settled, Sequence):
-            self._settled = torch.stack(list(self._settled)).float()
         edits = torch.zeros_like(now) if self._settled is None else now - self._settled
         measured = [edits, now, *([] if changed is None else [changed.to(now)])]
         self._measured = torch.cat(measured).to("cpu", non_blocking=True)
@@ -152,8 +150,7 @@ class MeanPusher(Pusher):
         else:
             state.step_optimizer(bool(notes[:count].any()), state.clip_norm, sent.update, scaled=False)
         state.advance(sent.update)
-        with torch.no_grad():  # They are stacked later, when the device has work.
-            self._settled = torch._foreach_norm(layout.params)
+        self._settled = norms(layout.params)
         self._lane.follow_compute()
 
     def _take_mean(self, mean: Floats, present: list[int], landed: Collection[int]) -> None:

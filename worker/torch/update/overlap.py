@@ -22,6 +22,7 @@ from pscluster.worker.torch.state.async_scalars import AsyncFlag
 from pscluster.worker.torch.state.files import real
 from pscluster.worker.torch.state.gradients import Grads
 from pscluster.worker.torch.state.layout import ModelLayout
+from pscluster.worker.torch.state.measures import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,9 @@ MEMORY_STEPS = 32
 """A parameter waits for as many gradients as it has had in any of at least so many recent steps."""
 
 
-def _fingerprint(grads: list[Tensor]) -> Tensor:
-    """Returns numbers on the device that an edit changes, even one through `.data`, or of the sign alone."""
-    with torch.no_grad():
-        own = [real(grad) for grad in grads]
-        return torch.stack([*torch._foreach_norm(own), *torch._foreach_max(own)]).float()
+def _fingerprint(grads: Grads) -> Tensor:
+    """It shows an edit through `.data`, which PyTorch does not count."""
+    return fingerprint([real(grad) for grad in grads.values()])
 
 
 class Run(NamedTuple):
@@ -146,7 +145,7 @@ class Overlap:
                 if self._params[index].grad is not grad or grad._version != edits:
                     return f"the gradient of {self._names[index]} changed after it had seemed final"
         if before := [run.fingerprint for run in own.runs if run.fingerprint is not None]:
-            now = torch.cat([_fingerprint(list(run.grads.values())) for run in own.runs])
+            now = torch.cat([_fingerprint(run.grads) for run in own.runs])
             self._changed = AsyncFlag((torch.cat(before).view(torch.int32) != now.view(torch.int32)).any())
         return ""
 
@@ -202,6 +201,6 @@ class Overlap:
         if not grads:
             return
         edits = [grad._version for grad in grads.values()]
-        run = Run(grads, edits, None if own.is_rehearsal else _fingerprint(list(grads.values())))
+        run = Run(grads, edits, None if own.is_rehearsal else _fingerprint(grads))
         if own.on_run(run):
             own.runs.append(run)

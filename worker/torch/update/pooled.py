@@ -17,8 +17,8 @@ from pscluster.worker.torch.checks.agreement import Agreement
 from pscluster.worker.torch.state.files import real
 from pscluster.worker.torch.state.gradients import Grads
 from pscluster.worker.torch.state.layout import copy_all
+from pscluster.worker.torch.state.measures import CUDA_MAJOR
 from pscluster.worker.torch.state.training import Training
-from pscluster.worker.torch.update.codec_gpu import CUDA_MAJOR
 from pscluster.worker.torch.update.mean import MeanPusher
 from pscluster.worker.torch.update.overlap import Overlap
 from pscluster.worker.torch.update.pull import Receiver

@@ -21,8 +21,9 @@ from pscluster.worker.runtime.buffers import HostMemory
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.torch.checks.agreement import Agreement
 from pscluster.worker.torch.state.buffers import Buffers
-from pscluster.worker.torch.state.layout import ModelLayout, copy_all, norms
+from pscluster.worker.torch.state.layout import ModelLayout, copy_all
 from pscluster.worker.torch.state.loop_state import LoopState
+from pscluster.worker.torch.state.measures import norms
 from pscluster.worker.torch.update.codec_gpu import TorchGpu
 from pscluster.worker.torch.update.landing import Landing
 from pscluster.worker.torch.update.streams import Lane, Pins
