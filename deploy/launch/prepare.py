@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from pscluster.common.codec.registry import CODECS
 from pscluster.common.errors import InputError
 from pscluster.common.spec.bundled import local_path
 from pscluster.common.spec.cluster import ClusterSpec
@@ -56,6 +57,9 @@ class LaunchPlan:
                 notices.append(
                     f"train.precision: {precision} applies to GPUs; this job's workers compute in float32"
                 )
+        cluster, codec = self.job.spec.cluster, self.job.spec.sync.codec
+        if CODECS[codec].packs and not (self.fleet or cluster.zookeeper) and cluster.transport == "auto":
+            notices.append(f"sync.codec: {codec} only costs time on one host; remove it for faster steps")
         return [*notices, *self.job.start_notices]
 
     def describe(self) -> str:

@@ -9,6 +9,8 @@ import yaml
 from safetensors.numpy import load_file
 
 from pscluster.common.spec.cluster import ClusterSpec
+from pscluster.deploy.launch.prepare import prepare
+from pscluster.deploy.options import LaunchOptions
 from pscluster.deploy.placement.devices import Devices
 from pscluster.deploy.placement.multi_host import HostEntry, Site, across_hosts
 from pscluster.deploy.placement.one_host import on_this_host
@@ -78,3 +80,10 @@ def test_the_weakest_host_bounds_the_servers_of_each(cores, megabits, servers, t
     assert [[(slot.name, slot.entry) for slot in tier] for tier in reserve] == [
         [(f"server-{2 * tier + 2}", "a"), (f"server-{2 * tier + 3}", "b")] for tier in range(tiers)
     ]
+
+
+@pytest.mark.parametrize(("transport", "told"), [("auto", True), ("tcp", False)])
+def test_a_codec_is_said_to_be_of_no_use_without_a_link(transport, told, tmp_path):
+    settings = ["sync.codec=onebit", f"cluster.transport={transport}"]
+    plan = prepare(LaunchOptions(job="digits", overrides=settings, out=tmp_path / "run", dry_run=True))
+    assert any("only costs time on one host" in notice for notice in plan.notices) == told
