@@ -26,8 +26,8 @@ from pscluster.worker.torch.state.measures import fingerprint
 
 log = logging.getLogger(__name__)
 
-LEAST_VALUES = 1 << 20
-"""A smaller gradient crosses in less time than its hooks and checks would take."""
+LEAST_VALUES, LEAST_VALUES_ON_ONE_HOST = 1 << 20, 1 << 25
+"""A smaller gradient crosses a network, or a GPU's bus, in less time than its hooks and checks would take."""
 FEWEST_CHUNKS, MOST_CHUNKS = 4, 32
 """Gradients leave in few runs, since each costs backward half a millisecond. Runs grow, so that the link is
 soon busy, and shrink again, so that little is left for the end."""
@@ -113,8 +113,12 @@ class Overlap:
             return False
         if self.wanted is not None:
             return self.wanted
-        crosses = me.device != "cpu" or not all(me.shares_memory(seat.member) for seat in view.servers)
-        return crosses and sum(self._sizes) >= LEAST_VALUES and not CODECS[view.sync.codec].packs
+        values = sum(self._sizes)
+        if all(me.shares_memory(seat.member) for seat in view.servers):
+            saves_time = me.device != "cpu" and values >= LEAST_VALUES_ON_ONE_HOST
+        else:
+            saves_time = values >= LEAST_VALUES
+        return saves_time and not CODECS[view.sync.codec].packs
 
     def listen(self, turn: Turn, chunk_values: int, on_run: Callable[[Run], bool]) -> None:
         """From now on, backward calls `on_run`, which returns whether it has taken the run.
