@@ -20,7 +20,7 @@ from pscluster.worker.torch.frameworks.accelerate.prepared import (
 )
 from pscluster.worker.torch.frameworks.accelerate.run import Run
 from pscluster.worker.torch.frameworks.hooks import check_hooks, refuse_other_launchers
-from pscluster.worker.torch.state.layout import norms
+from pscluster.worker.torch.state.measures import norms
 
 TESTED = "accelerate>=1.10,<1.17"
 _SHARDING = {
