@@ -60,6 +60,8 @@ class Participant:
         """Whether the script's last loop has yielded nothing."""
         self.is_needed = True
         """It is False while other workers have the state that this one has yet to load."""
+        self.sets_up_as_chief = False
+        """Whether the script has been started again so as to run the lines that only a chief runs first."""
         self.has_framework = False
         """Whether a framework's adapter runs the loop."""
         self.pass_samples = 0
@@ -137,7 +139,7 @@ class Participant:
     @property
     def is_chief(self) -> bool:
         if not (self.loop and self.loop.view):
-            return self.welcome.leads or self.welcome.alone
+            return self.welcome.leads or self.welcome.alone or self.sets_up_as_chief
         return self._leads(self.loop.view) and not self.is_catching_up
 
     @property
@@ -152,6 +154,11 @@ class Participant:
         A framework's script was written for one process, and may read what only the chief has saved.
         """
         return self.has_framework and self.has_left_loop and not self.is_chief
+
+    @property
+    def lacks_set_up(self) -> bool:
+        """Whether this is a framework's chief that began as another worker, and so may lack a logger, say."""
+        return self.has_framework and self.is_chief and not (self.welcome.leads or self.sets_up_as_chief)
 
     def indices(self, piece: Piece) -> npt.NDArray[np.int64]:
         """Returns the dataset's indices of the piece's samples."""

@@ -37,12 +37,15 @@ EMPTY_LOOP = (
 )
 
 
-class _Shrunk(Exception):
-    """The script ran out of memory in a pass. An exception cannot be resumed, so the script starts again."""
+SET_UP_AGAIN = "it became the chief without what a script sets up only on the main process"
 
-    def __init__(self, micro_batch: int) -> None:
-        super().__init__(f"it ran out of memory, and starts again with passes of {micro_batch} samples")
-        self.micro_batch = micro_batch
+
+class _Again(Exception):
+    """The script must start again, since an exception cannot be resumed. That is not counted as a crash."""
+
+    def __init__(self, reason: str, report: Shrink | None = None) -> None:
+        super().__init__(reason)
+        self.report = report
 
 
 class _CutShort(Exception):
@@ -57,6 +60,7 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
     atexit.unregister(garbage.gc._atexit)  # The script's exit handlers run while ZeroMQ is still needed.
     seed_script(spec.train.seed if "seed" in spec.train.model_fields_set else welcome.script_seed)
     participant = Participant(session, spec, welcome, watch_sigterm())
+    participant.sets_up_as_chief = SET_UP_AGAIN in config.note
     set_participant(participant)
     sys.argv, sys.path[:0] = [str(path), *spec.args], [str(folder)]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
@@ -76,9 +80,10 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
         missing_line.watch()
         failure = _run(path, spec.module, participant, downloads)
         downloads.close()
-        if isinstance(failure, _Shrunk):
+        if isinstance(failure, _Again):
             participant.fail()
-            session.report(Shrink(failure.micro_batch))
+            if failure.report:
+                session.report(failure.report)
             session.rescue(always=True)
             raise Ended(1, str(failure), restart=True, planned=True)
         if failure and participant.is_catching_up and not participant.is_needed:
@@ -140,7 +145,12 @@ def _run(
         return error if (text := participant.reword(str(error))) == str(error) else InputError(text)
     except BaseException as error:
         if type(error).__name__ == "OutOfMemoryError" and participant.pass_samples > 1:
-            return _Shrunk(participant.pass_samples // 2)
+            size = participant.pass_samples // 2
+            return _Again(
+                f"it ran out of memory, and starts again with passes of {size} samples", Shrink(size)
+            )
+        if isinstance(error, NameError | AttributeError) and participant.lacks_set_up:
+            return _Again(f"{SET_UP_AGAIN} ({error})")
         if isinstance(error, Exception) and participant.is_spare:
             log.info("the chief runs the rest of the script, which here has raised %r", error)
             return _CutShort()

@@ -73,35 +73,14 @@ class Attributes:
 
     def __init__(self, thing: object, model: nn.Module, leave_out: Collection[str] = ()) -> None:
         self._thing, self._model, self._leave_out = thing, model, leave_out
-        self._held: dict[str, tuple[Any, int | None]] | None = None
-        """The attributes as `hold` has found them, each list with its length."""
         self._outer = _containers_named_by(type(thing))
         self._first = {name: mark for name, (_, mark) in self._plain().items()}
-
-    def hold(self) -> None:
-        """Until `release`, the state is the present one. Called again before that, it goes back to it.
-
-        That covers attributes which are set, and lists which grow. It copies nothing.
-        """
-        attributes = vars(self._thing)
-        if self._held is None:
-            self._held = {
-                name: (own, len(own) if type(own) is list else None) for name, own in attributes.items()
-            }
-        attributes.clear()
-        for name, (own, length) in self._held.items():
-            attributes[name] = own
-            if length is not None:
-                del own[length:]
-
-    def release(self) -> None:
-        self._held = None
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, (value, mark) in self._plain().items() if mark != self._first.get(name)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._held, now = None, self._plain()
+        now = self._plain()
         earlier = {
             name: from_plain(json.loads(text))
             for name, (text, sums) in self._first.items()
@@ -113,12 +92,8 @@ class Attributes:
 
     def _plain(self) -> dict[str, tuple[Any, tuple[str, list[int]]]]:
         """Returns each attribute's value, with its text and its tensors' digests, which show a change."""
-        found, of_model, attributes = {}, None, vars(self._thing)
-        if self._held is not None:
-            attributes = {
-                name: own if size is None else own[:size] for name, (own, size) in self._held.items()
-            }
-        for name, value in (attributes | self._outer).items():
+        found, of_model = {}, None
+        for name, value in (vars(self._thing) | self._outer).items():
             if name in self._leave_out:
                 continue
             value, tensors = (

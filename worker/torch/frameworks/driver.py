@@ -22,6 +22,7 @@ from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.script.participant import RESERVED_NAMES, participant
 from pscluster.worker.torch.data.grouping import Grouping
 from pscluster.worker.torch.data.plain_draws import PlainDraws
+from pscluster.worker.torch.frameworks.cures import reworded
 from pscluster.worker.torch.job import Job
 from pscluster.worker.torch.join import join
 from pscluster.worker.torch.loop.batches import ScriptBatches
@@ -57,9 +58,10 @@ class Driver:
     job: Job
     """`join` sets this."""
 
-    def __init__(self, *packages: ModuleType) -> None:
-        """The variables in these packages' functions are the adapter's affair, and not the script's."""
+    def __init__(self, *packages: ModuleType, cures: Mapping[str, str]) -> None:
+        """The variables in these packages' functions are not the script's. `cures` are as for `reworded`."""
         self._participant = own = participant()
+        own.reword = lambda text: reworded(text, cures)
         own.has_framework, mode = True, MODES[own.sync.mode]
         self.mode, self.is_lockstep = mode.name, mode.is_lockstep
         self.on_workers = updates_on_workers(own, servable=False, has_tables=False)
@@ -108,10 +110,6 @@ class Driver:
     def is_first_on_host(self) -> bool:
         """True on one worker of each host. The others wait until that one has joined."""
         return self._participant.take_host_turn()
-
-    def reword_errors(self, reword: Callable[[str], str]) -> None:
-        """`reword` gets the message of an InputError that ends the script."""
-        self._participant.reword = reword
 
     def at_late_lead(self, make_up: Callable[[], None]) -> None:
         """`make_up` is called if the chief is lost after this worker's script has ended."""

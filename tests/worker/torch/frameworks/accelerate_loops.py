@@ -161,6 +161,23 @@ def lost_save(accelerator, folder):
     return model
 
 
+def own_log(accelerator, folder):
+    """Only a worker that began as the main process has the log."""
+    if accelerator.is_main_process:
+        log = (folder / "log.txt").open("a")
+    model, optimizer, loader = accelerator.prepare(*parts(), data())
+    for epoch in range(4):
+        for x, y in loader:
+            accelerator.backward(functional.mse_loss(model(x), y))
+            optimizer.step()
+            optimizer.zero_grad()
+            if accelerator.is_main_process:
+                print(epoch, file=log)
+        if epoch == 0:
+            kill_the_chief(accelerator, folder)
+    return model
+
+
 def own_folders(accelerator, folder):
     """As on several hosts, only the chief has the checkpoint that the script goes back to."""
     (own := folder / f"host-{os.getpid()}").mkdir()

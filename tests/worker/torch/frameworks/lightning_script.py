@@ -242,7 +242,7 @@ def main():
     )
     further = {
         "norms": Norms,
-        "average": lambda: pl.callbacks.WeightAveraging(),
+        "average": getattr(pl.callbacks, "WeightAveraging", pl.Callback),  # It came with Lightning 2.6.
         "unfreezing": Unfreezing,
         "stop": lambda: pl.callbacks.EarlyStopping("val_loss", min_delta=0.02, patience=2),
         "accumulation": lambda: pl.callbacks.GradientAccumulationScheduler({0: 3, 2: 2}),

@@ -211,6 +211,7 @@ def test_optimisers_take_turns_through_a_kill_and_a_late_joiner(device, script_j
     [
         ("void_at_the_end", 4, "a step that must be done again"),
         ("lost_save", 24, "SIGKILL"),
+        ("own_log", 24, "became the chief without"),
         ("own_folders", 24, "takes the chief's state"),
     ],
 )

@@ -18,7 +18,7 @@ from pscluster.worker.torch.frameworks.accelerate.prepared import JobLoader
 from pscluster.worker.torch.frameworks.accelerate.rehearsal import Rehearsal
 from pscluster.worker.torch.frameworks.accelerate.statement import ForStatement
 from pscluster.worker.torch.frameworks.accelerate.steps import Steps
-from pscluster.worker.torch.frameworks.accelerate.wording import in_own_terms
+from pscluster.worker.torch.frameworks.accelerate.wording import CURES
 from pscluster.worker.torch.frameworks.driver import Driver
 from pscluster.worker.torch.loop.batches import is_breaking
 
@@ -33,8 +33,7 @@ class Run:
     """Owns the `Driver`, and the script's open training loop if there is one."""
 
     def __init__(self, accelerator: Any, export: str | None) -> None:
-        self._accelerator, self._export, self.driver = accelerator, export, Driver(accelerate)
-        self.driver.reword_errors(in_own_terms)
+        self._accelerator, self._export, self.driver = accelerator, export, Driver(accelerate, cures=CURES)
         self.notes = joining.Notes(accelerator)
         self._steps: Steps | None = None
         self._optimizers: list[Optimizer] = []

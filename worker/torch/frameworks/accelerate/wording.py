@@ -1,16 +1,12 @@
-"""The core's messages give cures in terms of `join` and `job.step`. These are the cures for Accelerate."""
+"""The cures that the core's messages give to a script for Accelerate."""
 
-import re
+from pscluster.worker.torch.frameworks.cures import EDITED_GRADIENT
 
-_CURES = {
-    r"(was edited after backward\(\), when it was of only a part of the batch\.).*": (
+CURES = {
+    EDITED_GRADIENT: (
         r"\1 Clip with accelerator.clip_grad_norm_, and make other edits in a function that you give to "
         "register_step_pre_hook of the optimiser, before prepare()"
     ),
-    r"Pass job.batches\(\.\.\., pieces=1\), (which gives each batch to one worker whole).*": (
-        r"Run with --set train.pieces=1, \1"
-    ),
-    r"pass job.batches\(\.\.\., pieces=1\) and name it in join.*?;": "the job cannot train this model;",
     r"(own copy on its own samples\.).*": r"\1 Pass that optimiser and its model to accelerator.prepare()",
     r"(a job trains one model), so a second join.*": (
         r"\1; prepare all networks before the first training loop, and start a job for each fold or trial"
@@ -27,16 +23,8 @@ _CURES = {
         "Let a break, a continue and a call of optimizer.step() depend only on counts of steps, on an "
         "evaluation, or on the loss as it is after optimizer.step()"
     ),
-    r"job.steps_done and on the figures of job.evaluate": "counts of steps and on an evaluation",
-    r", or with join\(\.\.\., clip_norm=\.\.\.\)": "",
     r"if job.step\(\.\.\.\):": "if accelerator.sync_gradients:",
     r"a job.step\(\) that returned False": "a step that must be done again",
     r"job.step\(\)": "optimizer.step()",
     r"job.is_chief": "accelerator.is_main_process",
 }
-
-
-def in_own_terms(text: str) -> str:
-    for pattern, cure in _CURES.items():
-        text = re.sub(pattern, cure, text)
-    return text

@@ -13,7 +13,7 @@ from pscluster.worker.torch.frameworks.lightning.checkpoints import Checkpoints
 from pscluster.worker.torch.frameworks.lightning.fit import Fit
 from pscluster.worker.torch.frameworks.lightning.outputs import Outputs
 from pscluster.worker.torch.frameworks.lightning.package import check_version, replaced
-from pscluster.worker.torch.frameworks.lightning.refusals import in_lightnings_terms
+from pscluster.worker.torch.frameworks.lightning.wording import CURES
 
 
 class Launcher:
@@ -28,7 +28,7 @@ class Launcher:
 
     def __init__(self, pl: Any, export: str | None) -> None:
         self._pl, self._export = pl, export
-        self._driver = Driver(pl, sys.modules[pl.__name__.partition(".")[0]])
+        self._driver = Driver(pl, sys.modules[pl.__name__.partition(".")[0]], cures=CURES)
         self.outputs = Outputs(pl, self._driver, is_after_fit=Launcher.has_fitted)
         self.checkpoints = Checkpoints(pl, self._driver, self.outputs)
         self.fit: Fit | None = None
@@ -76,8 +76,6 @@ class Launcher:
         self.fit.attach(stack)
         try:
             function()
-        except InputError as error:
-            raise in_lightnings_terms(error) from None
         finally:
             self.fit = None
 

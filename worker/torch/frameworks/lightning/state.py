@@ -1,6 +1,5 @@
 """The state of a trainer that joining workers and the job's checkpoints get."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,59 +10,13 @@ from pscluster.worker.torch.frameworks.lightning.checkpoints import Checkpoints,
 from pscluster.worker.torch.frameworks.lightning.metrics import metrics_of, set_state, state_of
 from pscluster.worker.torch.frameworks.lightning.package import is_built_in, package_of
 from pscluster.worker.torch.frameworks.lightning.tally import OPTIONS, log_again
+from pscluster.worker.torch.frameworks.note import Note
 from pscluster.worker.torch.state.script_state import Settled
 
-TAIL = 256
-"""A note has so many of a list's last items, and no dict or set that is larger."""
 _CLOCKS = ("_last_time_checked", "_start_time", "_end_time")
 _OF_A_RESULT = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_update_count")
 FIGURES = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 """The dicts in which Lightning's logger connector keeps the latest figures."""
-
-
-class Note:
-    """The plain attributes of some objects at one moment. It is cheap enough to take in every step."""
-
-    def __init__(self, things: list[Any], leave_out: frozenset[str]) -> None:
-        self._values = [
-            (vars(own), {name: value for name, value in vars(own).items() if name not in leave_out})
-            for own in things
-        ]
-        self._leave_out = leave_out
-        self._contents: list[tuple[Any, int, Any]] = []
-        for _, values in self._values:
-            for value in values.values():
-                self._note(value, depth=2)
-
-    def restore(self) -> None:
-        for live, values in self._values:
-            for name in live.keys() - values.keys() - self._leave_out:
-                del live[name]
-            live.update(values)
-        for live, start, items in self._contents:
-            if isinstance(live, list):
-                live[start:] = items
-            else:
-                live.clear()
-                live.extend(items) if isinstance(live, deque) else live.update(items)
-
-    @property
-    def holds(self) -> bool:
-        """Whether no attribute has been set since, and no collection has another size."""
-        return all(
-            live.keys() - self._leave_out == values.keys()
-            and all(live[name] is own for name, own in values.items())
-            for live, values in self._values
-        ) and all(len(live) == start + len(items) for live, start, items in self._contents)
-
-    def _note(self, value: Any, depth: int) -> None:
-        if isinstance(value, list):
-            start = max(len(value) - TAIL, 0)
-            self._contents.append((value, start, value[start:]))
-        elif isinstance(value, dict | set | deque) and len(value) <= TAIL:
-            self._contents.append((value, 0, dict(value) if isinstance(value, dict) else list(value)))
-            for inner in value.values() if isinstance(value, dict) and depth else ():
-                self._note(inner, depth - 1)
 
 
 class TrainerState(Settled):

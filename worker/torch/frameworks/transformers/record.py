@@ -10,10 +10,11 @@ from transformers import TrainerCallback
 
 from pscluster.worker.torch.frameworks.callbacks import Attributes
 from pscluster.worker.torch.frameworks.driver import Driver
+from pscluster.worker.torch.frameworks.note import Note
 from pscluster.worker.torch.frameworks.transformers.events import only_reports
 from pscluster.worker.torch.state.frozen import load_parts
 from pscluster.worker.torch.state.keeper import copies
-from pscluster.worker.torch.state.script_state import Settled
+from pscluster.worker.torch.state.script_state import Settled, copy_of
 
 STATE_FILE = "trainer_state.json"
 """It is the last file of a Trainer's checkpoint to be written."""
@@ -44,7 +45,7 @@ class Position:
 class Record(Settled):
     """Owns the Trainer's position and its best weights. It changes only when a step has counted.
 
-    The exception is what callbacks do as a step begins, so their attributes are held until it ends.
+    The exception is what callbacks do as a step begins, so a note of them is kept until it ends.
     """
 
     def __init__(self, trainer: Any, driver: Driver, position: Position) -> None:
@@ -56,17 +57,23 @@ class Record(Settled):
             "trainer": Attributes(trainer, model, _OF_A_WORKER),
             "state": Attributes(trainer.state, model, roles),
         }
-        self._held = []
+        self._changing: dict[str, Any] = {}
+        """The callbacks that are called as a step begins, and in `_before` what they were until then."""
+        self._before: Note | None = None
         callbacks = [own for own in trainer.callback_handler.callbacks if not only_reports(own)]
         for number, own in enumerate(callbacks):
             kind = type(own)
             name = f"{kind.__name__} {sum(type(other) is kind for other in callbacks[:number])}"
             self._parts[name] = Attributes(own, model)
             if any(getattr(kind, event) is not getattr(TrainerCallback, event) for event in _BEFORE_A_STEP):
-                self._held.append(self._parts[name])
+                self._changing[name] = own
 
     def state_dict(self) -> dict[str, Any]:
+        now = Note(list(self._changing.values()))
+        (self._before or now).restore()
         parts = {name: own.state_dict() for name, own in self._parts.items()}
+        parts |= {name: dict(copy_of(parts[name])) for name in self._changing}
+        now.restore()
         first = getattr(self._trainer, "_initial_global_step", 0)
         return {"parts": parts, "position": vars(self.position), "best": self._best, "first step": first}
 
@@ -77,16 +84,16 @@ class Record(Settled):
         self._trainer._initial_global_step = state[
             "first step"
         ]  # A joiner may have found a later checkpoint.
-        self._best, self.was_loaded = state["best"], True
+        self._best, self.was_loaded, self._before = state["best"], True, None
 
     def begin_step(self) -> None:
         """If the last attempt at a step has not counted, this takes back what its callbacks have done."""
-        for own in self._held:
-            own.hold()
+        if self._before:
+            self._before.restore()
+        self._before = Note(list(self._changing.values()))
 
     def end_step(self) -> None:
-        for own in self._held:
-            own.release()
+        self._before = None
 
     def note_checkpoint(self) -> None:
         """Comes on every worker when the chief writes the Trainer's checkpoint."""

@@ -11,10 +11,15 @@ import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from pscluster.common.errors import InputError
+from pscluster.worker.torch.frameworks.cures import EDITED_GRADIENT
 from pscluster.worker.torch.frameworks.driver import Driver
 from pscluster.worker.torch.frameworks.transformers.epochs import Epochs, Plan
 from pscluster.worker.torch.frameworks.transformers.events import Events
 from pscluster.worker.torch.frameworks.transformers.record import STATE_FILE
+
+_CURES = {
+    EDITED_GRADIENT: r"\1 Clip with max_grad_norm, and make other edits in a callback's on_pre_optimizer_step"
+}
 
 
 def _read_here(loader: Any) -> Any:
@@ -28,7 +33,7 @@ class InJob(transformers.Trainer):
     """The Trainer prepares and finishes as ever. In between, `Epochs` runs its steps on the job's loop."""
 
     def enter_job(self, export: str | None) -> None:
-        self._driver = Driver(transformers, accelerate)
+        self._driver = Driver(transformers, accelerate, cures=_CURES)
         self._events, self._export = Events(self, self._driver), export
         self._epochs: Epochs | None = None
         self._lacks_checkpoint: object = None
