@@ -1,4 +1,4 @@
-"""GPT-2 of 124M values with AdamW and clipping: two workers on one GPU.
+"""GPT-2 of 124M values with AdamW and clipping: two workers on one GPU, with pscluster's defaults.
 
 python -m benchmarks.gpt2 [plain] [ddp] [ours] [host] [--model resnet] [--profile] [--device cpu --size small]
 
@@ -18,7 +18,7 @@ from tests.harness import wait_until
 
 WORKERS = 2
 BATCHES = {"gpt2": 8, "resnet": 64}
-OURS = {"ours": ("pscluster, sum_on_gpus: true", {"sum_on_gpus": True}), "host": ("pscluster", {})}
+OURS = {"ours": ("pscluster", {}), "host": ("pscluster, sum_on_gpus: false", {"sum_on_gpus": False})}
 """The parts that launch a job, each with its label and its keys of `cluster`."""
 PARTS = ("plain", "ddp", *OURS)
 

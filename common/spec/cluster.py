@@ -38,7 +38,7 @@ class ClusterSpec(Section):
     threads: int | None = Field(None, ge=1, le=4096)
     balance: Literal["auto", "on", "off"] = "auto"
     transport: Literal["auto", "tcp"] = "auto"
-    sum_on_gpus: bool = False
+    sum_on_gpus: bool = True
     """Whether the GPU workers of one host sum their gradients in each other's GPU memory."""
     encrypt: bool | None = None
     zookeeper: str | None = None

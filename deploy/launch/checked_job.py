@@ -156,4 +156,4 @@ def _with_arguments(job: OpenedJob, words: list[str]) -> OpenedJob:
             f"a script takes up to {MAX_ARGUMENTS:,} arguments, of {_MAX_ARGUMENT_BYTES:,} bytes in all; "
             "let it read them from a file"
         )
-    return replace(job, spec=job.spec.model_copy(update={"args": words}))
+    return replace(job, spec=job.spec.model_copy(update={"args": list(words)}))

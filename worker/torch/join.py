@@ -27,6 +27,10 @@ def _guard_requires_grad() -> None:
 _latest: Job | None = None
 
 
+def latest_job() -> Job | None:
+    return _latest
+
+
 def _listed(things: Any) -> list[Any]:
     return list(things) if isinstance(things, list | tuple) else [] if things is None else [things]
 

@@ -24,14 +24,14 @@ from pscluster.worker.torch.data.grouping import Grouping
 from pscluster.worker.torch.data.plain_draws import PlainDraws
 from pscluster.worker.torch.frameworks.cures import reworded
 from pscluster.worker.torch.job import Job
-from pscluster.worker.torch.join import join
+from pscluster.worker.torch.join import join, latest_job
 from pscluster.worker.torch.loop.batches import ScriptBatches
 from pscluster.worker.torch.loop.learner import PassPlace
 from pscluster.worker.torch.loop.script_loop import ScriptLoop
 from pscluster.worker.torch.state.figures import LOSS, LOSS_WEIGHT
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training, updates_on_workers
-from pscluster.worker.torch.state.variables import pass_over_package
+from pscluster.worker.torch.state.variables import pass_over_package, script_frames
 
 POLL_SECONDS = 0.25
 """So often, a worker that evaluates asks whether another has finished."""
@@ -343,20 +343,31 @@ class Driver:
         """Every worker evaluates, and all get the plain values of the one that is first to finish.
 
         So unlike devices never disagree on an early stop, and with `check_race` a slow one holds up nobody.
+        A worker that catches up gets what the job got at that place.
         """
-        job = getattr(self, "job", None)
-        if not (job and job._loop and job.caught_up and self.is_lockstep and self.has_peers) or self._race:
+        job = latest_job()
+        if not (job and job._loop and self.is_lockstep) or self._race:
             return evaluate()
-        key = f"{name} {job._evaluation_key(0)}"
+        progress = job._loop.progress
+        call = progress.next_call(f"{name} {[frame.f_lineno for frame in script_frames()]}")
+        if (text := progress.recorded_result(call)) is not None:
+            return json.loads(text)
+        if job.caught_up and self.has_peers:
+            result = json.loads(text := self._run_race(f"{name} {job._evaluation_key(0)}", evaluate))
+            job._loop.resume()
+        else:
+            text = json.dumps(result := evaluate(), default=_plain)
+        progress.note_result(call, text)
+        return result
+
+    def _run_race(self, key: str, evaluate: Callable[[], Any]) -> str:
         self._race = key, time.monotonic() + POLL_SECONDS
         try:
-            text = self._ask(key, json.dumps(evaluate(), default=_plain))
+            return self._ask(key, json.dumps(evaluate(), default=_plain))
         except Overtaken as overtaken:
-            (text,) = overtaken.args
+            return str(overtaken)
         finally:
             self._race = None
-        self._loop.resume()
-        return json.loads(text)
 
     def check_race(self) -> None:
         """Comes before each batch of an evaluation. Raises Overtaken if another worker has finished it."""

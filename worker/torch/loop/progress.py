@@ -1,6 +1,7 @@
 """Follows a script through its loops, and lets a worker that joins or resumes catch up with the job."""
 
 import zlib
+from collections import Counter
 from typing import Any, Literal
 
 import msgspec
@@ -30,6 +31,8 @@ class PastLoop(msgspec.Struct):
     """What the calls of `job.evaluate` have returned between this loop and the next."""
     numbers: dict[str, Any] = {}
     """The running numbers that the loop has changed."""
+    results: dict[str, str] = {}
+    """What a framework's evaluations have given between this loop and the next, as JSON for each call."""
 
 
 class Place(msgspec.Struct):
@@ -59,6 +62,8 @@ class Progress:
         self._first_epoch = self._end = 0
         self._figures: list[dict[str, float]] = []
         self._numbers: dict[str, Any] = {}
+        self._results: dict[str, str] = {}
+        self._calls: Counter[str] = Counter()
         self._pending: tuple[Capture, Place, int] | None = None
         self._ended_elsewhere = False
         """The state that was loaded is of the present loop's end."""
@@ -98,7 +103,9 @@ class Progress:
     def begin(self, data: DataLoop) -> None:
         first = self._end if self._data else 0
         if earlier := self._data:
-            self.past.append(PastLoop(earlier.shape, first, earlier.consumed, self._figures, self._numbers))
+            since = self._figures, self._numbers, self._results
+            self.past.append(PastLoop(earlier.shape, first, earlier.consumed, *since))
+            self._results, self._calls = {}, Counter()
             self._first_epoch = self._next_epoch()
         length = self._participant.limit(data.length, data.per_epoch, first, self._first_epoch)
         data.begin(first, self._first_epoch, length)
@@ -196,6 +203,20 @@ class Progress:
     def note_figures(self, figures: dict[str, float]) -> None:
         if self.left:
             self._figures.append(dict(figures))
+
+    def next_call(self, place: str) -> str:
+        """Returns a name for a call from this place in the script. A joiner's has the same name."""
+        self._calls[place] += bool(self.left)
+        return f"{place} {self._calls[place]}"
+
+    def recorded_result(self, call: str) -> str | None:
+        if not (self._pending and self.is_behind()):
+            return None
+        return self._pending[1].past[len(self.past)].results.get(call)
+
+    def note_result(self, call: str, text: str) -> None:
+        if self.left:
+            self._results[call] = text
 
     def _next_epoch(self) -> int:
         assert self._data is not None

@@ -145,10 +145,12 @@ if not os.environ.get("PLAIN"):
     import pscluster
 
     pscluster.transformers.distribute(trainer)
-for _ in range(options.get("calls", 1)):
+scores = []
+for call in range(options.get("calls", 1)):
+    scores += [trainer.evaluate()["eval_loss"]] if call else []
     trainer.train(resume_from_checkpoint=options.get("resume"))
 trainer.save_model("final")
-final = trainer.evaluate()
+final = trainer.evaluate() | {"between the calls": sum(scores)}
 assert any(Path("final").iterdir())  # Scripts read their model back, though only the chief has written it.
 figures = {"history": trainer.state.log_history, "final": final, "best": trainer.state.best_model_checkpoint}
 if trainer.is_world_process_zero():
