@@ -18,15 +18,15 @@ import transformers
 import pscluster
 
 framework, way, folder, size = sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4]
-WARM, STEPS = 3, 60 if size == "full" else 12
+WARM, STEPS = 3, 60
 ours, device = way.isdigit(), "cuda" if torch.cuda.is_available() else "cpu"
-batch, tokens = 4 * int(way) if ours else 4, 512 if size == "full" else 16
+batch, tokens = 4 * int(way) if ours else 4, 512 if size == "full" else 4
 if way == "torchrun":  # The two share one GPU, so each must believe that it has a host to itself.
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=os.environ["RANK"])
 
 sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 if size == "small":
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 16, "vocab_size": 64}
 config = transformers.LlamaConfig(
     **sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True
 )

@@ -114,14 +114,8 @@ class Passes:
     @contextlib.contextmanager
     def _figures_of(self, inputs: Any) -> Iterator[None]:
         """Takes what the pass adds to the Trainer's counts, which must wait until the step has counted."""
-        trainer, state = self._trainer, self._trainer.state
-        seen = state.num_input_tokens_seen
-        trainer._track_num_input_tokens(inputs)
-        sums = {
-            "flos": float(trainer.floating_point_ops(inputs)),
-            "tokens": state.num_input_tokens_seen - seen,
-        }
-        state.num_input_tokens_seen, tokens = seen, getattr(trainer, "_total_train_tokens", 0)
+        trainer, state, sums = self._trainer, self._trainer.state, dict[str, float]()
+        seen, tokens = state.num_input_tokens_seen, getattr(trainer, "_total_train_tokens", 0)
         own: dict[str, list[float]] = defaultdict(list)
         if self._is_trl:
             earlier, trainer._metrics["train"] = trainer._metrics["train"], own
@@ -132,7 +126,9 @@ class Passes:
                 trainer._metrics["train"] = earlier
             if hasattr(trainer, "_total_train_tokens"):
                 sums["all tokens"], trainer._total_train_tokens = trainer._total_train_tokens - tokens, tokens
-        place = self._driver.place
+        trainer._track_num_input_tokens(inputs)
+        sums["tokens"], state.num_input_tokens_seen = state.num_input_tokens_seen - seen, seen
+        sums["flos"], place = float(trainer.floating_point_ops(inputs)), self._driver.place
         means = {name: values[-1] for name, values in own.items() if values and name != "num_tokens"}
         for part in range(min(len(place.parts), MAX_PARTS)) if means else ():
             count = self._count * (part == place.part % MAX_PARTS)
