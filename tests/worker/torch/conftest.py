@@ -92,7 +92,7 @@ def disturbed(device, tmp_path, launch, script_job):
             **sections,
         )
         first = launch(job, out=tmp_path / "run", cluster__workers=3).wait(130, PATIENCE)
-        assert [event["member"] for event in first.events("left")] == ["worker-0"]
+        assert [event["member"] for event in first.events("left")] == ["worker-0"], first.output
         assert first.events("view")[-1]["chief"] == "worker-1"
         assert "checkpoint" not in [event["source"] for event in first.events("view")]
         *_, third, restarted = began = first_steps()

@@ -216,6 +216,7 @@ class Epochs:
         self._events.follow_role()
         if not self._has_updated:
             self._before_update()
+            self._norm = math.nan if driver.on_workers else None  # The gradient was not finite.
         self._fire("on_optimizer_step")
         at.in_epoch, at.learning_rate, at.grad_norm = True, self._rate, self._norm
         self._loss = self._loss if driver.loss is None else driver.loss
