@@ -21,6 +21,8 @@ class Crashed(Exception):
         """The exception's `signature`. It is empty if the machine may be to blame, and not the code."""
         self.hopeless = hopeless
         """Whether the member must not be started again."""
+        self.before_joining = False
+        """Whether it was raised by a script that had not joined the job yet."""
 
 
 def signature(text: str) -> str:

@@ -253,8 +253,7 @@ class Monitor:
         role = self._roles[name]
         verb = "cannot run" if exited.status == 2 else "kept failing" if exited.repeated else "failed"
         text = f"{name} {verb}: {exited.how}"
-        is_late_start = role == "worker" and exited.status == 1 and not exited.had_turn
-        is_jobs_fault = exited.status >= 0 and not is_late_start
+        is_jobs_fault = exited.status >= 0 and not exited.before_joining
         if role == "coordinator" and not self._count_living(role):
             self._failure = self._failure or text
             self._done.set()

@@ -111,7 +111,7 @@ def live(config: NodeConfig, supervisor: int, output: int, logbook: Logbook) -> 
         logbook.note_end(error, gave_up=True)
     except BaseException as error:
         crash = error if isinstance(error, Crashed) else report(error)
-        logbook.note_end(crash, mistake=crash.mistake, hopeless=crash.hopeless)
+        logbook.note_end(crash, mistake=crash.mistake, hopeless=crash.hopeless, early=crash.before_joining)
     finally:
         with contextlib.suppress(Exception):
             sys.stdout.flush()

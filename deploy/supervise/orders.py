@@ -72,8 +72,8 @@ class Exited(msgspec.Struct, tag=True):
     """Whether the member's part in the job was over, as opposed to a crash."""
     repeated: bool = False
     """Whether it has failed too often, or again in the same way."""
-    had_turn: bool = True
-    """It is False for a worker that has ended before it took any part in a step."""
+    before_joining: bool = False
+    """Whether it is a worker whose script has raised an exception before it joined the job."""
 
 
 class Pong(msgspec.Struct, tag=True):

@@ -100,7 +100,9 @@ class _Child:
             self.restart_at, self._note = time.monotonic() + min(0.05 * 4 ** (failures - 1), 5), how
         if status < 0 and self._deaths > allowed > 0 and self._furthest >= 0:
             how += f", without ever passing step {self._furthest}"
-        return Exited(self._config.name, status, how, restarting, dismissed, repeated, step != member.NO_STEP)
+        return Exited(
+            self._config.name, status, how, restarting, dismissed, repeated, bool(verdict.get("early"))
+        )
 
 
 class Supervisor:

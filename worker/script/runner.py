@@ -157,7 +157,9 @@ def _run(
         if participant.had_no_batch and isinstance(error, NameError | ArithmeticError | LookupError):
             error.add_note(EMPTY_LOOP)
         if not isinstance(error, SystemExit) or error.code:
-            return report(error, repeatable=not (participant.loop and participant.loop.between_steps))
+            crash = report(error, repeatable=not (participant.loop and participant.loop.between_steps))
+            crash.before_joining = participant.loop is None
+            return crash
     return None
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_map
 from torch.utils.hooks import RemovableHandle
 
 from pscluster.common.errors import InputError
@@ -41,6 +42,8 @@ class BackwardWatch:
         """The parameters' norms at a pass's further backward, if it has had one."""
         self._verdicts: list[tuple[list[int], Tensor, AsyncFlag]] = []
         self.is_sum = False
+        self.damping = 1.0
+        """What each loss of a partial pass is multiplied by. The learner sets it, and undoes it."""
         self.clips: list[Callable[[], object]] = []
         """The calls that have been put off. They are those of the last pass that had a backward."""
         self._clipped: list[Tensor] = []
@@ -180,6 +183,8 @@ class BackwardWatch:
         if self._is_partial and not (self._is_fresh or self._training.in_pieces):
             self._weights = norms(self._training.layout.params)
         hooks, self._left_over = self._look_at(tensors) if self._is_partial else [], []
+        if self._is_partial and self.damping != 1:
+            tensors = tree_map(lambda loss: loss * self.damping, tensors)
         self._depth += 1
         try:
             plain(tensors, *args, **options)

@@ -19,6 +19,8 @@ _OWN_CODE = tuple({str(Path(pscluster.__file__).parent / "worker"), str(Path(__f
 _LOCALS_ARE_COPIES = sys.version_info < (3, 13)
 _SELF = "self."
 _MISSING = object()
+_NUMBER, _WHERE_IT_COMPUTES, _ON_THE_HOST = range(3)
+"""The kinds of a running number. The last two are tensors."""
 
 
 def pass_over_package(module: ModuleType) -> None:
@@ -76,6 +78,18 @@ def _may_run(value: Any) -> bool:
     if type(value) is Tensor:
         return not (value.dim() or value.is_complex())
     return value is None or _is_number(value)
+
+
+def _kind(value: Any) -> int:
+    """A worker without a GPU cannot tell where one that has a GPU would keep the tensor."""
+    if not isinstance(value, Tensor):
+        return _NUMBER
+    return _WHERE_IT_COMPUTES if value.is_cuda or not torch.cuda.is_initialized() else _ON_THE_HOST
+
+
+def _of_kind(number: Any, kind: int) -> Any:
+    on_gpu = kind == _WHERE_IT_COMPUTES and torch.cuda.is_initialized()
+    return number if kind == _NUMBER else torch.tensor(number, device="cuda" if on_gpu else "cpu")
 
 
 def _is_same(value: Any, other: Any) -> bool:
@@ -139,7 +153,7 @@ class RunningNumbers:
         """Returns, for each, its first value, that at the loop's start, the present one, and its kind."""
         earlier = {"first": self._first, "start": self._at_start, None: {}}[changed_since]
         return {
-            key: to_plain([self._first[key], self._at_start.get(key), now, isinstance(now, Tensor)], key)
+            key: to_plain([self._first[key], self._at_start.get(key), now, _kind(now)], key)
             for key, now in self.read().items()
             if not _is_same(now, earlier.get(key, _MISSING))
         }
@@ -150,11 +164,11 @@ class RunningNumbers:
         That may be a new setting for a later phase. But it may not, if it comes from the untrained model.
         """
         own, taken = self.read(), {}
-        for key, (first, start, now, is_tensor) in exported.items():
+        for key, (first, start, now, kind) in exported.items():
             if key not in own or not _is_same(first, self._first[key]):
                 continue
             is_stale = self.are_doubtful or _is_same(own[key], self._taken.get(key, first))
             if _is_same(own[key], start) or (is_stale and key not in self._arguments):
-                taken[key], self._at_start[key] = torch.tensor(now) if is_tensor else now, start
+                taken[key], self._at_start[key] = _of_kind(now, kind), start
         self._taken |= taken
         self.write(taken)

@@ -196,7 +196,7 @@ def test_mixed_precision_follows_one_process(precision, device, plain, run_scrip
     )
     assert precision == "bf16" or not math.isfinite(found[0]["grad_norm"])
     assert found[-1]["loss"] < found[0]["loss"] - 0.05
-    # A worker's part of a batch has larger gradients than the whole, so it may overflow for a little longer.
+    # The overflows may end a step sooner or later.
     assert [own["loss"] for own in found] == pytest.approx(
         [own["loss"] for own in expected], abs=5e-3 if precision == "bf16" else 0.1
     )

@@ -55,7 +55,8 @@ class Epochs:
         """The step whose callbacks have last been told that it begins."""
         self._refusal = ""
         """Why the Trainer's own checkpoint is not loaded. That is no fault if the job is under way."""
-        self._batches, self._rate, self._norm = 0, None, None
+        self._batches, self._rate = 0, None
+        self._norm: Any = None
         """The present step's number of accumulated batches, its rate, and its gradient's norm."""
         self._loss: Any = 0.0
         scheduler, state = trainer.lr_scheduler, {"Trainer": self.record}
