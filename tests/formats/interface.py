@@ -19,6 +19,7 @@ from tests.harness import command
 
 RECORD = Path(__file__).with_name("interface.txt")
 MODULES = ("pscluster", "pscluster.layers", "pscluster.tables", "pscluster.torch")
+MODULES += ("pscluster.transformers", "pscluster.lightning", "pscluster.accelerate")
 COMMANDS = ("launch", "node", "status", "model", "devices", "data")
 CONSTRUCTED = ("Client", "Embedding", "EmbeddingBag", "Room", "StoredTable")
 MANUAL = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
