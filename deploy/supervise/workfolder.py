@@ -106,7 +106,9 @@ class WorkFolder:
             file.write(piece.data)
 
     def seal(self) -> None:
-        """Notes what has been sent, before the first member starts."""
+        """Notes what has been sent, before the first member starts. Later calls do nothing."""
+        if (self._root / "sent.json").exists():
+            return
         sent = {
             name: [facts.st_size, facts.st_mtime_ns] for name, facts in _files(self._root, lambda _: None)
         }

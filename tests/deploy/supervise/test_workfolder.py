@@ -41,3 +41,14 @@ def test_a_new_supervisor_dismisses_its_forerunner_and_clears_what_a_power_cut_l
     for folder in folders:
         folder.leave()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_scripts_file_comes_back_though_servers_were_added_after_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    folder = WorkFolder("job")
+    folder.seal()
+    (folder.path / "tokenizer.json").write_text("{}")
+    folder.seal()
+    collected = repr(list(folder.collect()))
+    folder.leave()
+    assert "tokenizer.json" in collected

@@ -30,10 +30,10 @@ def _new_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def _is_same_user(link: socket.socket) -> bool:
-    """Any user of the host can bind or call an abstract address, and must not be given a job's memory."""
+def _process_behind(link: socket.socket) -> int:
+    """Any process of the host can bind or call an abstract address, and only a worker may get memory."""
     credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+    return int(struct.unpack("iII", credentials)[0])
 
 
 class Mesh:
@@ -54,14 +54,16 @@ class Mesh:
             listener.bind(_address(members[self.rank], view))
             listener.listen(len(members))
             for rank in range(self.rank):
-                self.links[rank] = self._call(_address(members[rank], view))
-                self.send(rank, b"%d" % self.rank)
-            while len(self.links) < len(members) - 1:
+                self.links[rank] = self._call(members[rank], view)
+            awaited = {member.pid: rank for rank, member in enumerate(members) if rank > self.rank}
+            while awaited:
+                self._check()
                 self._await(listener)
-                link = self._sockets.enter_context(listener.accept()[0])
-                if _is_same_user(link):
-                    self._await(link)
-                    self.links[int(self.receive(link))] = link
+                link = listener.accept()[0]
+                if (caller := awaited.pop(_process_behind(link), None)) is None:
+                    link.close()
+                else:
+                    self.links[caller] = self._sockets.enter_context(link)
 
     def meet(self) -> None:
         """Returns when every worker has made this call."""
@@ -111,13 +113,15 @@ class Mesh:
     def close(self) -> None:
         self._sockets.close()
 
-    def _call(self, address: str) -> socket.socket:
+    def _call(self, member: Member, view: int) -> socket.socket:
         link = self._sockets.enter_context(_new_socket())
-        while link.connect_ex(address):  # That worker has yet to hear of the view.
+        link.setblocking(False)  # A listener whose queue is full would hold the call for ever.
+        while link.connect_ex(_address(member, view)):  # That worker has yet to hear of the view.
             self._check()
             time.sleep(POLL_SECONDS)
-        if not _is_same_user(link):
-            raise OSError("another user has taken a worker's socket")
+        link.setblocking(True)
+        if _process_behind(link) != member.pid:
+            raise OSError("another process has taken a worker's socket")
         return link
 
     def _await(self, end: socket.socket) -> None:

@@ -43,7 +43,7 @@ class BackwardWatch:
         self._verdicts: list[tuple[list[int], Tensor, AsyncFlag]] = []
         self.is_sum = False
         self.damping = 1.0
-        """What each loss of a partial pass is multiplied by. The learner sets it, and undoes it."""
+        """What the learner wants each loss of a partial pass multiplied by."""
         self.clips: list[Callable[[], object]] = []
         """The calls that have been put off. They are those of the last pass that had a backward."""
         self._clipped: list[Tensor] = []
@@ -180,11 +180,12 @@ class BackwardWatch:
         if self._depth or not (self._is_partial or self._left_over):  # Reentrant checkpointing calls it too.
             return plain(tensors, *args, **options)
         kept = [own for own in self._left_over if own[0].grad is own[1] and own[1]._version == own[2]]
-        if self._is_partial and not (self._is_fresh or self._training.in_pieces):
+        is_first = self._is_fresh
+        if self._is_partial and not (is_first or self._training.in_pieces):
             self._weights = norms(self._training.layout.params)
         hooks, self._left_over = self._look_at(tensors) if self._is_partial else [], []
         if self._is_partial and self.damping != 1:
-            tensors = tree_map(lambda loss: loss * self.damping, tensors)
+            tensors = self._damped(tensors, args[0] if args else options.get("grad_tensors"), is_first)
         self._depth += 1
         try:
             plain(tensors, *args, **options)
@@ -202,6 +203,14 @@ class BackwardWatch:
         indices = [i for i, param in enumerate(self._training.layout.params) if param.grad is not None]
         self._after_backward = (indices, self._norms(indices)) if indices else None
         return None
+
+    def _damped(self, losses: Any, incoming: Any, is_first: bool) -> Any:
+        """A backward that is given a gradient carries an earlier one's on, which has been damped already."""
+        gradients = self._training.gradients
+        if incoming is not None:
+            return losses
+        gradients.damping = self.damping if is_first else gradients.damping
+        return tree_map(lambda loss: loss * gradients.damping, losses)
 
     def _look_at(self, loss: Any) -> list[RemovableHandle]:
         """Notes what the loss is the mean over. Returns the hooks that make a mean of a sum."""

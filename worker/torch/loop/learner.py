@@ -210,19 +210,18 @@ class TorchLearner(Learner):
         part = next(number for number, span in enumerate(parts) if own.piece.positions.start in span)
         self.place = PassPlace(own.piece, parts, part, not self._passes_done, own.is_last)
         self.watch.open_pass(is_partial=self._is_partial(turn), parts=len(parts[part]) / samples)
-        if self.place.is_first:
-            self.watch.damping = self._damping(turn, samples / parts[-1].stop)
+        self.watch.damping = self._damping(samples / parts[-1].stop)
         self.open_pass(turn)
         return own.batch
 
-    def _damping(self, turn: Turn, part: float) -> float:
+    def _damping(self, part: float) -> float:
         """Returns what a framework's scaled loss is multiplied by, so that it overflows no sooner.
 
         A pass's mean is over fewer samples than the step's, so its gradients in float16 are larger.
         """
         state = self._training.state
         applies = self._participant.has_framework and state.scaler and len(state.optimizer.inners) == 1
-        return 2.0 ** round(math.log2(part)) if applies and self._is_partial(turn) else 1.0
+        return 2.0 ** round(math.log2(part)) if applies else 1.0
 
     def open_pass(self, turn: Turn) -> None:
         """Also comes when a further optimiser takes its turn on the pass that the last step has had."""
@@ -249,7 +248,7 @@ class TorchLearner(Learner):
     def loss_factor(self) -> float:
         """The step's loss is the weighted mean of each pass's loss times this. It is known after backward."""
         parts = len(self.place.batch) / len(self._pass.piece.positions) if self.watch.is_sum else 1
-        return parts * self._training.gradients.gain * self.watch.damping
+        return parts * self._training.gradients.gain
 
     def weigh(self, weight: float) -> None:
         weight *= self._pass.piece.counts
@@ -263,7 +262,7 @@ class TorchLearner(Learner):
     def _set_gain(self) -> None:
         """The step's mean is of its accumulated batches, unless the script's weights span them all."""
         batches = 1 if self._is_weighed else len(self.place.parts)
-        self._training.gradients.gain = batches * self.data.grouping.scale / self.watch.damping
+        self._training.gradients.gain = batches * self.data.grouping.scale
 
     def end_pass(self, turn: Turn, loss: Any, weight: float | None, update: Update) -> bool:
         """Returns whether this pass was the step's last. An InputError leaves the pass open."""

@@ -28,8 +28,11 @@ class Gradients:
         self.held_weight = 0.0
         self.gain = 1.0
         """What the mean is multiplied by, in a step that adds up several of a loader's batches."""
+        self.damping = 1.0
+        """What the present pass's loss has been multiplied by, which is undone here."""
 
     def clear(self) -> None:
+        self.damping = 1.0
         for param in itertools.chain(self._params, self._others):
             if param.grad is not None:
                 param.grad = None
@@ -49,7 +52,7 @@ class Gradients:
     def set_aside(self, weight: float) -> None:
         """Ends a pass that is not the step's last."""
         fresh = self._present(self._layout.optimized) if weight else {}
-        self._scale(list(fresh.values()), weight)
+        self._scale(list(fresh.values()), weight / self.damping)
         self._add_held(fresh)
         self._held |= fresh
         self.held_weight += weight
@@ -59,21 +62,23 @@ class Gradients:
         """Leaves the passes' mean in `.grad`, times `factor` or else `gain`. Returns those that have one."""
         found, factor = self._present(indices), self.gain if factor is None else factor
         if self.held_weight:
-            self._scale(list(found.values()), weight)
+            self._scale(list(found.values()), weight / self.damping)
             self._add_held(found)
             for index in indices:
                 if index in self._held:
                     found[index] = self._params[index].grad = self._held.pop(index)
-            factor /= self.held_weight + weight
-        self._scale(list(found.values()), factor)
+        self._scale(
+            list(found.values()), factor / (self.held_weight + weight if self.held_weight else self.damping)
+        )
         return found
 
     def preview(self, grads: Grads, weight: float, factor: float) -> Grads:
         """Returns the very values that `complete` would leave, and changes nothing."""
-        if not self.held_weight and factor == 1:
+        if not self.held_weight and factor == self.damping:
             return grads
         with torch.no_grad():
-            scaled = torch._foreach_mul(list(grads.values()), weight if self.held_weight else factor)
+            first = (weight if self.held_weight else factor) / self.damping
+            scaled = torch._foreach_mul(list(grads.values()), first)
             means = dict(zip(grads, scaled, strict=True))
             if both := [index for index in means if index in self._held]:
                 torch._foreach_add_([means[i] for i in both], [self._held[i] for i in both])

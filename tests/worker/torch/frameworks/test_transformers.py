@@ -92,6 +92,7 @@ CASES = {
             "include_num_input_tokens_seen": "non_padding",
         },
     },
+    "its own division": {"task": "classes", "own_loss": "divided"},
     "grouped by length": {"arguments": {"train_sampling_strategy": "group_by_length"}},
     "two calls": {"calls": 2, "arguments": {"max_steps": 6, "label_smoothing_factor": 0.1}},
 }

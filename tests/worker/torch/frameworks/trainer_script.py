@@ -88,6 +88,8 @@ class OwnLoss(tf.Trainer):
         outputs = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
         weights = torch.tensor([1.0, 2.0, 5.0], device=outputs.logits.device)
         loss = torch.nn.functional.cross_entropy(outputs.logits, inputs["labels"], weights)
+        if model.training and options["own_loss"] == "divided":
+            loss = loss / self.current_gradient_accumulation_steps + model.classifier.weight.square().sum()
         return (loss, outputs) if return_outputs else loss
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import accelerate
+from accelerate.logging import MultiProcessAdapter
 from torch import nn
 
 from pscluster.worker.torch.frameworks.accelerate.run import Run
@@ -27,6 +28,9 @@ class MainProcess(accelerate.Accelerator):
         self._tracker_arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
         self._owed: tuple[int, list[Callable[[], object]]] = 0, []
         """The saves that the chief may not have made, and the step after which the script asked for them."""
+        MultiProcessAdapter._should_log = staticmethod(
+            lambda only_main: self.is_main_process or not only_main
+        )
         self._is_heir = not run.driver.is_chief
         self._follows_saves = False
         """Whether the script calls `save_state` on the other workers too."""

@@ -48,7 +48,7 @@ class Epochs:
         self._is_one_loop = not self._is_stream and (follows_epoch or not driver.is_lockstep)
         self._accumulate = trainer.args.gradient_accumulation_steps
         self._at = Position(plan.epochs_trained, plan.steps_trained_in_current_epoch)
-        self._passes = Passes(trainer, driver, plan.model)
+        self.passes = Passes(trainer, driver, plan.model)
         self.record = Record(trainer, driver, self._at)
         self._has_begun = self._has_updated = False
         self._attempted: int | None = None
@@ -139,7 +139,7 @@ class Epochs:
                     break
                 at.is_cut = False
                 self._begin_step()
-            if self._passes.compute(found[0], self._before_update):
+            if self.passes.compute(found[0], self._before_update):
                 self._end_step()
         driver.close_loop()
         if not driver.job.caught_up:
@@ -222,7 +222,7 @@ class Epochs:
         at.in_epoch, at.learning_rate, at.grad_norm = True, self._rate, self._norm
         self._loss = self._loss if driver.loss is None else driver.loss
         at.has_steps = True
-        self._passes.count_step()
+        self.passes.count_step()
         self._count_to(self._job_step() + driver.is_lockstep)
 
     def _count_to(self, last: int) -> None:

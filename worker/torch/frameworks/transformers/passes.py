@@ -10,9 +10,8 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from pscluster.worker.torch.frameworks.driver import Driver
+from pscluster.worker.torch.state.figures import MAX_FIGURES
 
-MAX_PARTS = 32
-"""TRL's figures are means over the accumulated batches. Beyond so many, some batches share a mean."""
 _DIVISIONS = ("div", "__truediv__", "true_divide")
 
 
@@ -21,21 +20,25 @@ class _Noted(Tensor):
 
     uses: list[Any]
     """The results of what has been done with it."""
-    is_neutral: bool
-    """Whether it is 1, and a division by it is left out of the loss's graph."""
+    is_neutral: Callable[[], bool]
+    """Whether a division by it is left out of the loss's graph."""
+    skipped: list[Tensor]
+    """The tensors that were left undivided."""
 
     @classmethod
-    def of(cls, number: Tensor, *, is_neutral: bool = False) -> "_Noted":
+    def of(cls, number: Tensor, is_neutral: Callable[[], bool] = lambda: False) -> "_Noted":
         own = number.as_subclass(cls)
-        own.uses, own.is_neutral = [], is_neutral
+        own.uses, own.is_neutral, own.skipped = [], is_neutral, []
         return own
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own = next((arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, cls)), None)
         with torch._C.DisableTorchFunctionSubclass():
-            is_skipped = own is not None and own.is_neutral and func.__name__ in _DIVISIONS
-            result = args[0] if is_skipped and own is args[1] else func(*args, **(kwargs or {}))
+            if own is not None and func.__name__ in _DIVISIONS and own is args[1] and own.is_neutral():
+                own.skipped.append(args[0])
+                return args[0]
+            result = func(*args, **(kwargs or {}))
         if own is not None and func.__name__ != "__get__" and result is not own:
             own.uses.append(result)
         return result
@@ -52,7 +55,9 @@ class Passes:
     def __init__(self, trainer: Any, driver: Driver, model: Any) -> None:
         self._trainer, self._driver, self._model = trainer, driver, model
         self._counts_items: bool | None = None
-        self._batches = _Noted.of(torch.tensor(1), is_neutral=True)
+        self._batches = _Noted.of(torch.tensor(1))
+        self.is_in_loss = False
+        """Whether the script's `compute_loss` is running."""
         self._items: Any = None
         self._count, self._is_weighed = 0.0, False
         self._is_trl = hasattr(trainer, "_metrics") and isinstance(trainer._metrics.get("train"), dict)
@@ -66,13 +71,14 @@ class Passes:
         if items is not None:
             items = torch.as_tensor(items).clamp(min=1).to(trainer.args.device, non_blocking=True)
         self._items = _Noted.of(items) if items is not None and self._counts_items is None else items
+        self._batches = _Noted.of(torch.tensor(len(driver.place.parts)), self._leaves_out_division)
         trainer.current_gradient_accumulation_steps, self._is_weighed = self._batches, False
         trainer.accelerator.gradient_state._set_sync_gradients(driver.place.is_last)
         inputs = send_to_device(inputs, trainer.args.device, non_blocking=trainer.accelerator.non_blocking)
         with self._figures_of(inputs):
             loss = trainer.training_step(self._model, inputs, self._items)
         self._weigh(loss)
-        self._batches.uses.clear()
+        trainer.current_gradient_accumulation_steps = len(driver.place.parts)
         return driver.step(loss, before_update=before_update)
 
     def count_step(self) -> None:
@@ -91,6 +97,15 @@ class Passes:
             trainer._total_train_tokens += round(totals.get("all tokens", 0))
             figures["num_tokens"] = [trainer._total_train_tokens]
 
+    def _leaves_out_division(self) -> bool:
+        """The job must see what a loss is the mean over, so it makes the Trainer's own division afterwards.
+
+        A term that a loss over the step's tokens divides by the number of batches is a mean over those, and
+        the job takes that mean itself. Any other division in `compute_loss` stays.
+        """
+        counts_items = self._counts_items or (isinstance(self._items, _Noted) and self._items.uses)
+        return bool(counts_items or not self.is_in_loss)
+
     def _backward(self, loss: Tensor, **options: Any) -> None:
         self._weigh(loss)
         scaler, divisor = (
@@ -106,7 +121,7 @@ class Passes:
         self._is_weighed = True
         if isinstance(self._items, _Noted):
             self._counts_items = bool(self._items.uses)
-        is_divided = any(result is loss for result in self._batches.uses)
+        is_divided = any(result is loss for result in self._batches.skipped)
         self._driver.scale(1 / len(self._driver.place.parts) if is_divided else 1.0)
         if self._counts_items and self._items is not None:
             self._driver.job.weigh(self._count)
@@ -130,8 +145,9 @@ class Passes:
         sums["tokens"], state.num_input_tokens_seen = state.num_input_tokens_seen - seen, seen
         sums["flos"], place = float(trainer.floating_point_ops(inputs)), self._driver.place
         means = {name: values[-1] for name, values in own.items() if values and name != "num_tokens"}
-        for part in range(min(len(place.parts), MAX_PARTS)) if means else ():
-            count = self._count * (part == place.part % MAX_PARTS)
+        room = max((MAX_FIGURES - 8) // (len(means) + 1), 1)  # Beyond that, some batches share their means.
+        for part in range(min(len(place.parts), room)) if means else ():
+            count = self._count * (part == place.part % room)
             sums |= {f"{part}:{name}": value * count if count else 0.0 for name, value in means.items()}
             sums[f"{part}:"] = count
         self._driver.add(sums)

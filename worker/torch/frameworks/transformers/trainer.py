@@ -70,6 +70,15 @@ class InJob(transformers.Trainer):
         self._epochs.run(self._loads, self._lacks_checkpoint)
         self.control.should_training_stop = True
 
+    def compute_loss(self, *args: Any, **options: Any) -> Any:
+        if self._epochs is None:
+            return super().compute_loss(*args, **options)
+        self._epochs.passes.is_in_loss = True
+        try:
+            return super().compute_loss(*args, **options)
+        finally:
+            self._epochs.passes.is_in_loss = False
+
     # Evaluation.
 
     def evaluate(self, *args: Any, **options: Any) -> dict[str, Any]:
