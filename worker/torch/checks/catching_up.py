@@ -40,7 +40,7 @@ def guard(model: nn.Module, numbers: RunningNumbers, *, has_framework: bool) -> 
             raise InputError(
                 "the script takes the model's state_dict after a loop that lies in the past, so this worker "
                 "would save or copy untrained weights. Save with job.save, or put those lines under "
-                "`if job.caught_up:`, and keep a copy that is needed later in job.state"
+                "`if job.caught_up:`"
             )
         return plain(module, *args, **options)
 

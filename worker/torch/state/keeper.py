@@ -185,6 +185,7 @@ class Keeper:
             values = {
                 "job": to_plain(training.script.values, "job.state", script),
                 "numbers": training.script.numbers.export(),
+                "collected": training.script.collected.export(script, training.state_limit) if look else {},
                 "objects": training.script.export(script, only=only),
             }
             if not training.on_workers:
@@ -223,6 +224,7 @@ class Keeper:
             group["lr"] = rate
         training.script.load(objects, capture.script, device)
         training.script.set_values(from_plain(values.get("job", {}), capture.script, device))
+        training.script.collected.load(values.get("collected", {}), capture.script, device)
         training.script.numbers.adopt(values.get("numbers", {}))
         training.script.numbers.are_doubtful = False
         training.buffers.forget()

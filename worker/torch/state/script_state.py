@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
 from pscluster.common.errors import InputError
+from pscluster.worker.torch.state.collected import Collected
 from pscluster.worker.torch.state.files import digests
 from pscluster.worker.torch.state.plain import from_plain, to_plain
 from pscluster.worker.torch.state.variables import RunningNumbers, script_frames, variables_of
@@ -88,7 +89,7 @@ class ScriptState:
     def __init__(self, model: nn.Module) -> None:
         self.values: dict[str, Any] = {}
         """What the script sees as `job.state`."""
-        self.numbers = RunningNumbers()
+        self.numbers, self.collected = RunningNumbers(), Collected(model)
         self._model = model
         self._kept: dict[str, _Kept] = {}
 
@@ -110,6 +111,8 @@ class ScriptState:
     def discover(self, joined: Collection[Any], *, is_first: bool) -> None:
         """`joined` are the objects that `join` has been given in another role."""
         self.numbers.discover()
+        if is_first:
+            self.collected.discover()
         found: dict[str, Any] = {}
         for name, thing in (pair for frame in script_frames() for pair in variables_of(frame).items()):
             if has_state(thing) and not issubclass(type(thing), Dataset | DataLoader | Optimizer):

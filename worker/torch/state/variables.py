@@ -58,7 +58,7 @@ def _drop_copy(frame: FrameType) -> None:
             copy.clear()
 
 
-def _assign(frame: FrameType, name: str, value: Any) -> None:
+def assign(frame: FrameType, name: str, value: Any) -> None:
     variables = frame.f_locals
     if name.startswith(_SELF):
         vars(variables["self"])[name.removeprefix(_SELF)] = value
@@ -147,7 +147,7 @@ class RunningNumbers:
         for frame in script_frames() if changes else ():
             for key, name in self._names.get(frame.f_code, {}).items():
                 if key in changes:
-                    _assign(frame, name, changes[key])
+                    assign(frame, name, changes[key])
 
     def export(self, changed_since: Literal["first", "start"] | None = None) -> dict[str, Any]:
         """Returns, for each, its first value, that at the loop's start, the present one, and its kind."""

@@ -3,6 +3,7 @@
 With PLAIN set, it takes Accelerate's own class. The result is `FOLDER/weights.pt`.
 """
 
+import copy
 import os
 import signal
 import sys
@@ -158,6 +159,25 @@ def lost_save(accelerator, folder):
             accelerator.save_state(folder / "state")
         if epoch == 2:
             accelerator.load_state(folder / "state")
+    return model
+
+
+def best_in_memory(accelerator, _):
+    """It ends with its best weights, which it keeps in a variable, and with a list of its scores."""
+    model, optimizer, loader = accelerator.prepare(*parts(), data())
+    best, scores = copy.deepcopy(model.state_dict()), []
+    for epoch in range(4):
+        for x, y in loader:
+            accelerator.backward(functional.mse_loss(model(x), y))
+            optimizer.step()
+            optimizer.zero_grad()
+        if not getattr(accelerator, "caught_up", True):
+            continue
+        scores.append(model[0].weight.sum().item())
+        if epoch == 0:
+            best = copy.deepcopy(model.state_dict())
+    model.load_state_dict(best)
+    model[0].bias.data += sum(scores)
     return model
 
 

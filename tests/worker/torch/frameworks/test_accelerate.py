@@ -181,7 +181,7 @@ def gap_of_loop(name, folder, device):
 
 
 @slow
-@pytest.mark.parametrize("name", ["endless", "picky", "pretrained"])
+@pytest.mark.parametrize("name", ["endless", "picky", "pretrained", "best_in_memory"])
 def test_other_loops_through_faults(device, disturbed, tmp_path, monkeypatch, name):
     if name == "pretrained":
         pytest.importorskip("peft")
@@ -189,7 +189,7 @@ def test_other_loops_through_faults(device, disturbed, tmp_path, monkeypatch, na
     run = disturbed(LOOPS, [name, tmp_path], 7, 19)
     assert gap_of_loop(name, tmp_path, device) < 1e-5
     saved = [path.relative_to(tmp_path / "plain") for path in tmp_path.glob("plain/**/*.safetensors")]
-    assert len(saved) == {"endless": 0, "picky": 5, "pretrained": 4}[name]
+    assert len(saved) == {"picky": 5, "pretrained": 4}.get(name, 0)
     for path in saved:
         assert gap(load_file(tmp_path / path), load_file(tmp_path / "plain" / path)) < 1e-5
     if name == "pretrained":
