@@ -22,11 +22,17 @@ class PlainDraws:
         self._own: Tensor | None = None
         self.at_start = torch.get_rng_state()
         """The state from which the present loop's order is drawn."""
+        self._at_end: Tensor | None = None
         self._is_adopted = False
 
     def begin_loop(self, state: Tensor) -> None:
         torch.set_rng_state(state)
-        self.at_start, self._is_adopted = state, False
+        self.at_start, self._at_end, self._is_adopted = state, None, False
+
+    def end_loop(self) -> None:
+        """A worker that takes this state will itself run what follows the loop, such as a validation."""
+        self.take_up()
+        self._at_end = torch.get_rng_state() if self._at_end is None else self._at_end
 
     def set_aside(self) -> None:
         if self._plain is None:
@@ -45,7 +51,7 @@ class PlainDraws:
             self._plain = state
 
     def export(self, tensors: dict[str, Tensor]) -> Any:
-        now = torch.get_rng_state() if self._plain is None else self._plain
+        now = next(own for own in (self._at_end, self._plain, torch.get_rng_state()) if own is not None)
         return to_plain([self.at_start, now], "pscluster.draws", tensors)
 
     def adopt(self, exported: Any, tensors: dict[str, Tensor]) -> None:

@@ -96,7 +96,9 @@ class Driver(Consensus):
             found = (next(self._batches),)
         except StopIteration:
             found, self._batches = None, None
-        if not found or not (self.has_peers or self._participant.model.pieces):
+        if not found:
+            self._draws.end_loop()
+        elif not (self.has_peers or self._participant.model.pieces):
             self._draws.take_up()  # A lone worker's passes draw what one process's would.
         self._note_lead()
         return found
@@ -118,7 +120,7 @@ class Driver(Consensus):
             self._draws.set_aside()
             batches.finish()
             self._participant.leave_loop(for_good=True)
-        self._draws.take_up()
+        self._draws.end_loop()
 
     def decided(self, choice: int) -> int:
         """After a loop, returns `choice`; or, on a worker that catches up, what the job has chosen there."""

@@ -127,8 +127,9 @@ def main(args):
         active = accelerator.skip_first_batches(loader, 6) if args.resume and not epoch else loader
         for step, batch in enumerate(tqdm(active, disable=True)):
             with accelerator.accumulate(model):
-                loss = loss_of(model, batch) / (args.accumulate if by_hand else 1)
+                loss = loss_of(model, batch)
                 total += loss.detach().float()
+                loss = loss / (args.accumulate if by_hand else 1)
                 accelerator.backward(loss)
                 if is_due := step % args.accumulate == 0 if by_hand else accelerator.sync_gradients:
                     norm = accelerator.clip_grad_norm_(model.parameters(), 0.2)

@@ -212,7 +212,7 @@ def test_optimisers_take_turns_through_a_kill_and_a_late_joiner(device, script_j
         ("void_at_the_end", 4, "a step that must be done again"),
         ("lost_save", 24, "SIGKILL"),
         ("own_log", 24, "became the chief without"),
-        ("own_folders", 24, "takes the chief's state"),
+        ("own_folders", 24, "it asked to leave"),
     ],
 )
 def test_faults_at_the_worst_moment(device, script_job, launch, tmp_path, name, steps, restart):

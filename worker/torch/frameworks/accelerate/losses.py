@@ -31,8 +31,20 @@ class WholeLosses:
         self._numbers = driver.training.script.numbers
         self._passes: dict[int, _Pass] = {}
         self._before: dict[str, Any] = {}
+        self._divisor = 1.0
         self._seen: dict[str, float] = {}
         """The factor that each running number has had last."""
+
+    def note_loss(self, loss: Tensor) -> None:
+        """A script that accumulates by hand may add its loss up first, and only then divide it."""
+        node: Any = loss.grad_fn
+        if (
+            node
+            and node.name().startswith("DivBackward")
+            and not any(own for own, _ in node.next_functions[1:])
+        ):
+            divisor = node._saved_other
+            self._divisor = self._divisor if getattr(divisor, "is_cuda", False) else float(divisor)
 
     def begin_pass(self) -> None:
         if self._driver.place.is_first:
@@ -79,9 +91,13 @@ class WholeLosses:
         """Returns how many times the loss has been added to a number, or 0 if the change is another."""
         if math.isnan(after):  # A part in which all targets are ignored has no loss.
             return self._seen.get(key, float(math.isnan(loss) and not math.isnan(before)))
-        for factor in self._factors:
+        for factor in (*self._factors, self._divisor):
             is_close = abs(after - before - factor * loss) <= 1e-6 * abs(factor * loss) + 2e-7 * abs(after)
-            if is_close and (factor == 1 or factor != samples) and (after != before or key in self._seen):
+            if (
+                is_close
+                and (factor in (1, self._divisor) or factor != samples)
+                and (after != before or key in self._seen)
+            ):
                 self._seen[key] = factor
                 return factor
         return 0.0

@@ -76,6 +76,8 @@ class Steps:
             )
         self.had_backward = True
         self._losses.append(loss.detach())
+        if self.losses and loss.numel() == 1:
+            self.losses.note_loss(loss)
         (self._scaler.scale(loss) if self._scaler else loss).backward(**options)
 
     def clip(self, params: list[Tensor], clip: Callable[[], object]) -> None:

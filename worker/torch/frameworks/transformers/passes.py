@@ -60,6 +60,8 @@ class Passes:
         """Whether the script's `compute_loss` is running."""
         self._items: Any = None
         self._count, self._is_weighed = 0.0, False
+        self._targets = 0.0
+        """What TRL's figures of the present pass are the means over."""
         self._is_trl = hasattr(trainer, "_metrics") and isinstance(trainer._metrics.get("train"), dict)
         trainer.accelerator.backward = self._backward
 
@@ -68,6 +70,9 @@ class Passes:
         trainer, driver = self._trainer, self._driver
         (inputs,), items = trainer.get_batch_samples(iter([inputs]), 1, torch.device("cpu"))
         self._count = float(len(driver.place.piece.positions) if items is None else items)
+        self._targets = self._count
+        if items is not None and self._is_trl and "shift_labels" not in inputs:
+            self._targets = float(inputs["labels"][..., 1:].ne(-100).sum())  # Older Trainers count one more.
         if items is not None:
             items = torch.as_tensor(items).clamp(min=1).to(trainer.args.device, non_blocking=True)
         self._items = _Noted.of(items) if items is not None and self._counts_items is None else items
@@ -147,7 +152,7 @@ class Passes:
         means = {name: values[-1] for name, values in own.items() if values and name != "num_tokens"}
         room = max((MAX_FIGURES - 8) // (len(means) + 1), 1)  # Beyond that, some batches share their means.
         for part in range(min(len(place.parts), room)) if means else ():
-            count = self._count * (part == place.part % room)
+            count = self._targets * (part == place.part % room)
             sums |= {f"{part}:{name}": value * count if count else 0.0 for name, value in means.items()}
             sums[f"{part}:"] = count
         self._driver.add(sums)
