@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers as tf
+from packaging.version import Version
 
 options = json.loads(sys.argv[1])
 task = options.get("task", "lm")
@@ -33,7 +34,8 @@ class Stream(torch.utils.data.IterableDataset):
         self.epoch = epoch
 
     def __iter__(self):
-        return (sample(number + 100 * self.epoch) for number in range(38))
+        is_old = Version(tf.__version__) < Version("5.27")  # Those take no step on a short accumulation.
+        return (sample(number + 100 * self.epoch) for number in range(43 if is_old else 38))
 
 
 class Witness(tf.TrainerCallback):

@@ -11,7 +11,7 @@ from pscluster.worker.torch.frameworks.transformers.trainer import InJob
 
 AnyTrainer = TypeVar("AnyTrainer")
 
-TESTED = "transformers>=5.5,<5.28"
+TESTED = "transformers>=5.8,<5.28"
 _HOOKS = {
     "_run_epoch": "model, epoch, train_dataloader, steps_in_epoch, num_update_steps_per_epoch, trial, "
     "ignore_keys_for_eval, start_time, resume_from_checkpoint, epochs_trained, "

@@ -113,11 +113,7 @@ class Passes:
 
     def _backward(self, loss: Tensor, **options: Any) -> None:
         self._weigh(loss)
-        scaler, divisor = (
-            self._trainer.accelerator.scaler,
-            self._trainer.accelerator.gradient_accumulation_steps,
-        )
-        loss = loss if divisor == 1 else loss / divisor  # As Accelerate does. Newer Trainers leave it at 1.
+        scaler = self._trainer.accelerator.scaler
         (scaler.scale(loss) if scaler else loss).backward(**options)
 
     def _weigh(self, loss: Tensor) -> None:
