@@ -33,6 +33,8 @@ class Follower:
         """The name of the chief worker, once an event has named one."""
         self.refused = False
         """Whether an event has said that the job refused its input."""
+        self.has_begun = False
+        """Whether the job has had a view. A short job may end between two statuses, so events count too."""
 
     def fetch_status(self, seconds: float) -> Status | None:
         """Returns None unless this job's coordinator answers in time. Any thread may call it."""
@@ -45,6 +47,7 @@ class Follower:
 
     def show_status(self, status: Status) -> None:
         self.status = status
+        self.has_begun |= bool(status.get("view"))
         self.display.progress(status)
 
     def show_events(self) -> None:
@@ -53,6 +56,7 @@ class Follower:
             lines = self._hooks.lines(event)
             self.chief = event.get("chief", self.chief)
             self.refused |= event.get("refused") is True
+            self.has_begun |= event.get("kind") == "view"
             if self._show_end or event.get("kind") != "end":
                 self.display.line("\n".join(lines))
 

@@ -68,7 +68,7 @@ def _run(plan: LaunchPlan, options: LaunchOptions) -> tuple[dict[str, Any], bool
         ending = Monitor(links, follower, spec.cluster, script=bool(spec.script)).run()
         result = conclude(folder, ending, follower.status)
         _show_result(display, folder, result, options)
-        return result, follower.refused or ending.refusal is not None, bool(follower.status.get("view"))
+        return result, follower.refused or ending.refusal is not None, follower.has_begun
 
 
 def conclude(folder: RunFolder, ending: JobEnding, status: Status) -> dict[str, Any]:

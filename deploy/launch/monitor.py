@@ -257,7 +257,7 @@ class Monitor:
         if role == "coordinator" and not self._count_living(role):
             self._failure = self._failure or text
             self._done.set()
-        elif is_jobs_fault or not self._count_living(role) or not self._follower.status.get("view"):
+        elif is_jobs_fault or not self._count_living(role) or not self._follower.has_begun:
             self._stop(text)
         else:
             append_event(self._folder, "abandoned", f"{text}; the job goes on without it", member=name)
