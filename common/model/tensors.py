@@ -85,6 +85,10 @@ class Sync(msgspec.Struct, frozen=True):
     staleness: int | None = None
     group_size: Annotated[int, msgspec.Meta(ge=1)] = 1
     scale_rate: bool = False
+    stride: Annotated[int, msgspec.Meta(ge=1)] = 1
+    """Where the exchange overlaps the steps, the fewest steps from one round's start to the next."""
+    auto: bool = False
+    """Whether the coordinator chooses the rest, from what the job measures."""
 
 
 class Model(msgspec.Struct, frozen=True):

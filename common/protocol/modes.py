@@ -1,7 +1,8 @@
-"""The modes in which workers and servers can cooperate, by the name that `sync.mode` gives.
+"""The modes in which workers and servers can cooperate, by the name that a view's `sync.mode` gives.
 
 Code never compares a mode's name. It looks the mode up and asks what it needs to know, as in
-`MODES[view.sync.mode].has_periods`, so that a new mode is described in this one place.
+`MODES[view.sync.mode].has_periods`, so that a new mode is described in this one place. A job's own `sync`
+section has the mode in which it begins as `kind`.
 """
 
 from dataclasses import dataclass
@@ -23,33 +24,38 @@ class Mode:
     """Each worker trains a copy of the model with its own optimiser, and pushes its change once a period."""
     hands_out_batches: bool = False
     """Groups of workers go at their own pace. The servers' reply tells a group which batch comes next."""
+    overlaps: bool = False
+    """Each worker trains a copy of the model, and rounds of exchange run behind its steps."""
     default_period: int = 1
+
+    @property
+    def shares_steps(self) -> bool:
+        """Whether every worker runs through every step, on its share of the batch."""
+        return not (self.has_periods or self.hands_out_batches)
 
     @property
     def is_lockstep(self) -> bool:
         """Whether all workers take every step together, which gives the result of a single process."""
-        return not (self.has_periods or self.hands_out_batches)
+        return self.shares_steps and not self.overlaps
 
+
+_OF_PERIODS = ("period", "overlap", "outer", "outer_lr", "outer_momentum", "nesterov")
 
 MODES = {
     mode.name: mode
     for mode in (
         Mode("sync", "step"),
         Mode("async", "batch", ("staleness", "group_size", "scale_rate"), hands_out_batches=True),
-        Mode(
-            "local",
-            "period",
-            ("period", "outer", "outer_lr", "outer_momentum", "nesterov", "reset_momentum"),
-            has_periods=True,
-            default_period=16,
-        ),
+        Mode("local", "period", (*_OF_PERIODS, "reset_momentum"), has_periods=True, default_period=16),
+        Mode("overlap", "step", (*_OF_PERIODS, "staleness"), overlaps=True, default_period=16),
     )
 }
 
 
 def shares_weights(sync: Sync) -> bool:
     """Returns whether workers compute on the very weights that the servers hold, and so can map them."""
-    return not CODECS[sync.codec].packs and not MODES[sync.mode].hands_out_batches
+    mode = MODES[sync.mode]
+    return not (CODECS[sync.codec].packs or mode.hands_out_batches or mode.overlaps)
 
 
 def check_names(sync: Sync) -> None:

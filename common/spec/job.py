@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_serializer, model_validator
 
-from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.base import Section
 from pscluster.common.spec.cluster import MAX_MEMBERS, CheckpointSpec, ClusterSpec
 from pscluster.common.spec.data import DataSpec
@@ -164,7 +163,7 @@ class JobSpec(Section):
         steps = train.steps if self.script or train.epochs is not None else train.total_steps(0)
         if steps is not None and (misfit := sync.misfit(steps)):
             raise misfit
-        if not MODES[sync.mode].hands_out_batches:
+        if not sync.kind.hands_out_batches:
             return
         if cluster.balance == "on":
             raise Refusal(

@@ -7,17 +7,16 @@ from pydantic import Field, model_validator
 
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.tensors import Model, Sync
-from pscluster.common.protocol.modes import MODES
+from pscluster.common.protocol.modes import MODES, Mode
 from pscluster.common.spec.base import Section
 from pscluster.common.spec.cluster import MAX_MEMBERS
 from pscluster.common.spec.optimizer import MAX_STEPS, Fraction
 from pscluster.common.spec.validate import Refusal
 
 if TYPE_CHECKING:
-    ModeName = str
     CodecName = str
 else:
-    ModeName, CodecName = Literal[*MODES], Literal[*CODECS]
+    CodecName = Literal[*CODECS]
 
 MAX_PERIOD = 100_000
 
@@ -37,10 +36,11 @@ class Outer(NamedTuple):
 class SyncSpec(Section):
     """The `sync` section. None means that the key was not given."""
 
-    mode: ModeName = "sync"
+    mode: Literal["sync", "async", "local", "auto"] = "sync"
     codec: CodecName = "none"
     exact_steps: int | None = Field(None, ge=0, le=MAX_STEPS)
     period: int | None = Field(None, ge=1, le=MAX_PERIOD)
+    overlap: bool | None = None
     outer: Literal["block_momentum", "average", "diloco", "elastic"] | None = None
     outer_lr: float | None = Field(None, gt=0)
     outer_momentum: Fraction | None = None
@@ -51,16 +51,27 @@ class SyncSpec(Section):
     scale_rate: bool | None = None
 
     @property
+    def is_auto(self) -> bool:
+        return self.mode == "auto"
+
+    @property
+    def kind(self) -> Mode:
+        """The mode for which the model is declared. Under `auto`, a view may take another."""
+        if self.mode == "local" and self.overlap:
+            return MODES["overlap"]
+        return MODES["sync" if self.is_auto else self.mode]
+
+    @property
     def needs_servers(self) -> bool:
-        return CODECS[self.codec].packs or not MODES[self.mode].is_lockstep
+        return CODECS[self.codec].packs or not self.kind.is_lockstep
 
     @property
     def steps_per_push(self) -> int:
-        return self.period or MODES[self.mode].default_period
+        return self.period or self.kind.default_period
 
     def workers_per_batch(self, workers: int) -> int:
         """Returns how many of the job's `workers` share one batch."""
-        return min(self.group_size or 1, workers) if MODES[self.mode].hands_out_batches else workers
+        return min(self.group_size or 1, workers) if self.kind.hands_out_batches else workers
 
     def declare(self, model: Model) -> Model:
         """Returns `model` with these settings.
@@ -70,15 +81,17 @@ class SyncSpec(Section):
         """
         scale_rate = model.rule.startswith("sgd") if self.scale_rate is None else self.scale_rate
         terms = Sync(
-            self.mode,
+            self.kind.name,
             self.codec,
             self.exact_steps or 0,
-            self.steps_per_push,
+            1 if self.kind.overlaps else self.steps_per_push,
             self.staleness,
             self.group_size or 1,
-            MODES[self.mode].hands_out_batches and scale_rate,
+            self.kind.hands_out_batches and scale_rate,
+            self.steps_per_push if self.kind.overlaps else 1,
+            self.is_auto,
         )
-        if MODES[self.mode].has_periods:
+        if self.kind.has_periods:
             model = replace(model, rule=self.outer_step(1).rule, clip_norm=None)
         return replace(model, sync=terms)
 
@@ -88,7 +101,7 @@ class SyncSpec(Section):
         if self.exact_steps and -(-self.exact_steps // period) * period >= steps:
             why = f"the job has only {steps} steps, so the codec would never be used; lower it"
             return Refusal(why, "sync", "exact_steps")
-        if MODES[self.mode].has_periods and CODECS[self.codec].packs and 0 < steps <= period:
+        if self.kind.has_periods and CODECS[self.codec].packs and 0 < steps <= period:
             why = f"{steps} steps are a single push, so what the codec misses is never made up for; lower it"
             return Refusal(why, "sync", "period")
         return None
@@ -111,9 +124,15 @@ class SyncSpec(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for name, mode in reversed(MODES.items()):
-            for key in mode.keys:
-                if key not in MODES[self.mode].keys and getattr(self, key) is not None:
+        if self.kind.overlaps and self.reset_momentum is not None:
+            raise Refusal("with `overlap`, a worker's optimiser is never reset; remove it", "reset_momentum")
+        if self.kind.overlaps and self.outer == "elastic":
+            raise Refusal("elastic averaging cannot overlap the steps; remove this key", "overlap")
+        if self.kind.has_periods and self.staleness is not None:
+            raise Refusal("in local mode it needs `overlap: true`; set that, or remove it", "staleness")
+        for name in ("local", "async"):
+            for key in MODES[name].keys:
+                if key not in self.kind.keys and getattr(self, key) is not None:
                     raise Refusal(f"belongs to `mode: {name}`, not {self.mode}; set that, or remove it", key)
         for key in _MOMENTUM_KEYS:
             if getattr(self, key) is not None and key not in _OF_OUTER.get(self.outer or "", _MOMENTUM_KEYS):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pscluster.common.errors import InputError
-from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Role
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.spec.sync import SyncSpec
@@ -132,7 +131,7 @@ def check_counts(cluster: ClusterSpec, workers: int, servers: int) -> None:
 def check_sync(sync: SyncSpec, workers: int, servers: int) -> None:
     """Raises InputError, with a key, if the `sync` section needs more servers or workers than these."""
     if sync.needs_servers and not servers:
-        key = "codec" if MODES[sync.mode].is_lockstep else "mode"
+        key = "codec" if sync.kind.is_lockstep else "mode"
         raise InputError("this needs a server, and the job has none; add one", key=("sync", key))
     if (sync.group_size or 1) > workers:
         raise InputError(f"the job has only {workers} workers; lower it", key=("sync", "group_size"))

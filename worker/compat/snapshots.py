@@ -17,7 +17,6 @@ from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.optim.rules import RULES
 from pscluster.common.protocol.messages import Part
-from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.checkpoint_format import STATE, WEIGHTS, list_checkpoints
@@ -139,7 +138,7 @@ class Exporter:
         weights, form = self._target / f"{stem}.caffemodel{suffix}", "HDF5" if hdf5 else "binary proto"
         write_caffemodel(weights, self._graph, values, spec.name)
         yield weights, f"Snapshotting to {form} file {weights}"
-        if spec.optimizer.style != "caffe" or MODES[spec.sync.mode].has_periods or not state.exists():
+        if spec.optimizer.style != "caffe" or spec.sync.kind.has_periods or not state.exists():
             return
         schedule, path = spec.optimizer.schedule, self._target / f"{stem}.solverstate{suffix}"
         down = sum(milestone < step for milestone in schedule.milestones or ())
@@ -212,7 +211,7 @@ class Snapshot:
 
     def check(self, spec: JobSpec, graph: Graph | None, model: Model | None) -> None:
         step, blobs = self._state.iteration, self._state.history
-        if spec.script or spec.optimizer.style != "caffe" or MODES[spec.sync.mode].has_periods:
+        if spec.script or spec.optimizer.style != "caffe" or spec.sync.kind.has_periods:
             problem = "a solver's state needs a job with `optimizer.style: caffe`, in sync or async mode"
             raise InputError(f"--snapshot: {problem}; use --weights {self.weights}")
         if graph is None or model is None:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import MAX_SKIPPED_IN_A_ROW, MEAN, Model
-from pscluster.common.protocol.modes import MODES
 from pscluster.worker.runtime.session import Session
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.checks import catching_up
@@ -222,7 +221,7 @@ class Job:
         figures = loop.progress.recorded_figures() if loop else None
         if figures is None:
             evaluation = Evaluation(dataset, function, batch, options)
-            has_same_model = loop and self.caught_up and MODES[self._participant.sync.mode].is_lockstep
+            has_same_model = loop and self.caught_up and self._participant.sync.kind.shares_steps
             shared = session if has_same_model and self._participant.has_peers else None
             assert shared is None or isinstance(shared, Session)
             figures = evaluation.run(self._training.model, shared, self._evaluation_key(evaluation.size))
@@ -248,7 +247,7 @@ class Job:
             return
         target, module = Path(path), self._training.model if module is None else module
         if not self.is_chief:
-            if MODES[self._participant.sync.mode].is_lockstep and not self._tables:
+            if self._participant.sync.kind.shares_steps and not self._tables:
                 self._exports.remember(target, module)
             return
         self._loop.learner.site.check_finite()
@@ -317,7 +316,7 @@ class Job:
         """Whether a split would change the model, and neither the script nor the job has asked for one."""
         participant = self._participant
         train = participant.train(micro_batch=settings["micro_batch"], pieces=settings["pieces"])
-        splits = participant.has_peers and MODES[participant.sync.mode].is_lockstep
+        splits = participant.has_peers and participant.sync.kind.shares_steps
         if not splits or train.pieces or train.micro_batch or not has_observers(self._training.model):
             return False
         if self._loop is None and self.is_chief:
@@ -330,7 +329,7 @@ class Job:
     def _require_state(self, what: str, otherwise: str = "") -> None:
         """Notes that the script needs state on the workers. Raises InputError if this job can have none."""
         participant = self._participant
-        if not MODES[participant.sync.mode].is_lockstep:
+        if not participant.sync.kind.shares_steps:
             raise InputError(
                 f"{what} needs workers that take every step together; set sync.mode to sync{otherwise}"
             )
@@ -372,7 +371,7 @@ class Job:
             shuffle=train.shuffle,
             last_batch="dropped" if isinstance(data, DatasetLoop) and data.drops_last else "short",
             subset=data.subset,
-            worker_state=on_workers or bool(wants_state and MODES[participant.sync.mode].is_lockstep),
+            worker_state=on_workers or bool(wants_state and participant.sync.kind.shares_steps),
             contents=tuple(contents) if on_workers else (),
             frozen=training.frozen.specs,
             stores_frozen=self._export == "all",

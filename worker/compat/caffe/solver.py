@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from pscluster.common.errors import Key
-from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import MAX_BATCH
 from pscluster.common.spec.validate import suggest
 from pscluster.worker.compat.draft import Draft
@@ -149,7 +148,7 @@ class Solver:
         `cluster.workers=N` stands for `caffe train` on N GPUs, each of which has a batch of its own.
         """
         block, train, cluster, sync = self._block, job.spec.train, job.spec.cluster, job.spec.sync
-        in_groups = MODES[sync.mode].hands_out_batches
+        in_groups = sync.kind.hands_out_batches
         solvers, batch = (sync.group_size if in_groups else cluster.workers) or 1, train.batch
         if not job.origins.override_of(("train", "batch")):
             if solvers > 1:

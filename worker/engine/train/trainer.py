@@ -75,7 +75,7 @@ class Trainer(Learner):
         self._batches = Batches(session.me, self._net, train, spec.train, self._model)
         self._tests = Evaluation(self._net, sets, spec.train, self._model)
         self._views: dict[int, tuple[Any, list[Any]]] = {}
-        local = MODES[spec.sync.mode].has_periods  # There shares count steps, so no trial pass helps.
+        local = spec.sync.kind.has_periods  # There shares count steps, so no trial pass helps.
         share, trial = min(welcome.share, len(train)), welcome.trial and not local
         size = min(share, spec.train.micro_batch or share)
         timings: tuple[tuple[int, float], ...] = ()

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Layout
 from pscluster.common.optim.rules import choose_rule
-from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import MAX_BATCH, JobSpec, TrainSpec
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.sync import SyncSpec
@@ -145,7 +144,7 @@ def _copies(work: Workload) -> dict[str, list[int]]:
         gradients.append(size)
     if work.servers and CODECS[work.sync.codec].packs:
         gradients += [size, *[math.ceil(size * CODECS[work.sync.codec].ratio)] * (2 if work.gpu else 1)]
-    if not work.servers or MODES[work.sync.mode].has_periods:
+    if not work.servers or work.sync.kind.has_periods:
         weights.append(size)
         gradients.append(size)
         state.append(size * len(choose_rule(work.optimizer.type, work.optimizer.options()).state))

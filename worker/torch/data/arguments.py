@@ -7,7 +7,6 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import ENDLESS
-from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import MAX_BATCH, TrainSpec
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.data.grouping import Grouping
@@ -139,8 +138,8 @@ class LoopMaker:
         return train.model_copy(update={"steps": settings["steps"], "epochs": settings["epochs"]})
 
     def _check_mode(self, loop: DataLoop, streams: bool) -> None:
-        mode = MODES[self._participant.sync.mode]
-        if not mode.is_lockstep and (streams or loop.length == ENDLESS):
+        mode = self._participant.sync.kind
+        if not mode.shares_steps and (streams or loop.length == ENDLESS):
             raise InputError(
                 f"{mode.name} mode deals out batches ahead, so it needs a dataset with a length, and no "
                 "stream; set sync.mode to sync"

@@ -45,7 +45,7 @@ class Consensus(Role):
         A worker that catches up gets what the job got at that place.
         """
         job = latest_job()
-        if not (job and job._loop and self.is_lockstep) or self._race:
+        if not (job and job._loop and self.shares_steps) or self._race:
             return evaluate()
         progress = job._loop.progress
         call = progress.next_call(f"{name} {[frame.f_lineno for frame in script_frames()]}")
@@ -82,7 +82,7 @@ class Consensus(Role):
         If the view changes meanwhile, all workers get the text of the first that notices.
         """
         own = self._participant
-        if not (own.loop and own.spec and self.caught_up and self.is_lockstep and self.has_peers):
+        if not (own.loop and own.spec and self.caught_up and self.shares_steps and self.has_peers):
             return text
         assert isinstance(own.session, Session)
         key = f"barrier {self.job._evaluation_key(0)}"
@@ -105,7 +105,7 @@ class Consensus(Role):
         Otherwise the coordinator adds them up, without those of a worker that is lost just then.
         """
         turn, session, loop = self._turn, self._participant.session, self._participant.loop
-        if not (turn and loop and self.is_lockstep and len(turn.view.workers) > 1):
+        if not (turn and loop and self.shares_steps and len(turn.view.workers) > 1):
             return own
         # A worker without samples may have other names, and weighs too little to spoil the figures' checksum.
         totals = self.job._training.figures.totals

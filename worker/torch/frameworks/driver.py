@@ -59,7 +59,7 @@ class Driver(Consensus):
             scheduler=list(schedulers),
             scaler=scaler,
             clip_norm=None if self.sees_gradient else clip_norm,
-            state=state if self.is_lockstep else None,
+            state=state if self.shares_steps else None,
             export=export,
         )
         loop_state = self.job._training.state
@@ -82,7 +82,7 @@ class Driver(Consensus):
         """Begins one pass over the loader, or so many epochs or steps. Only sync mode has further loops."""
         settings = dict.fromkeys(("batch", "micro_batch", "pieces", "seed", "shuffle"))
         settings |= {"epochs": epochs, "steps": steps}
-        if self.is_lockstep:
+        if self.shares_steps:
             state = self.wait_for_chief(torch.get_rng_state().numpy().tobytes().hex())
             self._draws.begin_loop(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
             grouping.draws = self._draws
@@ -195,7 +195,7 @@ class Driver(Consensus):
         self._turn = self._participant.loop.turn if self._participant.loop else None
         self._draws.set_aside()
         stepped = self.job._step(loss, weight, update)
-        if stepped or not (self.is_lockstep and self.place.is_last):  # What follows a void step runs again.
+        if stepped or not (self.shares_steps and self.place.is_last):  # What follows a void step runs again.
             self._draws.take_up()
         self._note_lead()
         return stepped

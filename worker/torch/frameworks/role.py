@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from pscluster.common.errors import Ended, InputError
-from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.runtime.session import Session
 from pscluster.worker.script.participant import RESERVED_NAMES, participant
@@ -25,8 +24,8 @@ class Role:
         """The variables in these packages' functions are not the script's. `cures` are as for `reworded`."""
         self._participant = own = participant()
         own.reword = lambda text: reworded(text, cures)
-        own.has_framework, mode = True, MODES[own.sync.mode]
-        self.mode, self.is_lockstep = mode.name, mode.is_lockstep
+        own.has_framework, mode = True, own.sync.kind
+        self.mode, self.shares_steps = mode.name, mode.shares_steps
         self.on_workers = updates_on_workers(own, servable=False, has_tables=False)
         self.sees_gradient = self.on_workers or mode.has_periods
         """Whether this worker runs the optimiser, so that `step` can call its `before_update`."""

@@ -15,7 +15,6 @@ from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Model, TensorSpec
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.download import FROZEN
-from pscluster.common.protocol.modes import MODES
 from pscluster.worker.runtime.pool.device import Pooling
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.runtime.step_stats import Loss
@@ -86,7 +85,7 @@ class TorchLearner(Learner):
     ) -> None:
         self._participant, self._training, self._agreement = participant, training, agreement
         self._tables, layout = tables, training.layout
-        sends_again = MODES[participant.sync.mode].is_lockstep and not tables
+        sends_again = participant.sync.kind.is_lockstep and not tables
         self._overlap = Overlap(overlap if sends_again else bool(overlap))
         self._sent: tuple[Turn, Contribution] | None = None
         self.pushed_in = 0

@@ -12,7 +12,6 @@ from torch import Tensor
 from pscluster.common.errors import Ended, InputError, JobFailed
 from pscluster.common.model.tensors import Model
 from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.modes import MODES
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.checks import catching_up
@@ -62,7 +61,7 @@ class ScriptLoop:
         self.progress = Progress(participant, draws, training.script.numbers)
         self._keeper, self._body = Keeper(training, self._place), BodyCheck(training, model.worker_state)
         self._agreement = Agreement(participant, training, self._whereabouts)
-        kind = LocalTorchLearner if MODES[participant.sync.mode].has_periods else TorchLearner
+        kind = LocalTorchLearner if participant.sync.kind.has_periods else TorchLearner
         self.learner = learner = kind(participant, training, self._agreement, tables, overlap=overlap)
         # This is kept, in case the servers have to go back to the job's start.
         initial = (

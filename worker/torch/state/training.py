@@ -9,7 +9,6 @@ from torch import nn
 
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import TensorSpec
-from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.validate import suggest
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.state.buffers import Buffers
@@ -33,7 +32,7 @@ def updates_on_workers(participant: Participant, servable: bool, has_tables: boo
     """
     sync, wanted = participant.sync, participant.spec.cluster.update if participant.spec else "auto"
     obstacles = {
-        f"sync.mode {sync.mode}": not MODES[sync.mode].is_lockstep,
+        f"sync.mode {sync.mode}": not sync.kind.shares_steps,
         f"sync.codec {sync.codec}": sync.codec != "none",
         "embedding tables": has_tables,
     }
@@ -91,7 +90,7 @@ class Training:
             self.served, refusal = None, error
         if not self._is_declared:
             self.on_workers = updates_on_workers(participant, refusal is None, bool(self._tables))
-        if MODES[participant.sync.mode].has_periods:
+        if participant.sync.kind.has_periods:
             if any(param.requires_grad and param.dtype != torch.float32 for param in optimizer.params()):
                 raise InputError(
                     "in local mode, trained parameters must be float32; make them that and compute under "
@@ -126,13 +125,13 @@ class Training:
     def describe(self) -> str:
         """Takes the present state for the script's own start, and says it in words that no site changes."""
         origin = self.state.begin()
-        is_local = MODES[self._participant.sync.mode].has_periods
+        is_local = self._participant.sync.kind.has_periods
         optimizer = self.state.optimizer if is_local else self.served or self.state.optimizer
         return f"{optimizer.describe()}, with groups, scheduler and scaler {origin}"
 
     def check_schedulers(self) -> None:
         """Raises InputError for a scheduler that the job neither steps nor keeps."""
-        is_kept = MODES[self._participant.sync.mode].is_lockstep
+        is_kept = self._participant.sync.kind.shares_steps
         known = [
             getattr(own, "optimizer", None)
             for own in (*self.state.schedulers, *(self.script.things if is_kept else ()))

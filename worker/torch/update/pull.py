@@ -14,7 +14,6 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol.messages import Form
-from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.worker.runtime.buffers import HostMemory
@@ -64,7 +63,7 @@ class Receiver:
     """With a codec on a GPU, the room there for the gradient."""
 
     def __init__(self, device: torch.device, sync: SyncSpec) -> None:
-        self.mode = MODES[sync.mode]
+        self.mode = sync.kind
         self._lane, self._pins = Lane(device), Pins(device)
         self.transfer: Transfer | None = None
         self.codec: GpuCodec | None = None

@@ -89,7 +89,7 @@ class Accelerator(MainProcess):
 
     def prepare_scheduler(self, *args: Any, **options: Any) -> Any:
         scheduler = super().prepare_scheduler(*args, **options)
-        if self._run and not self._run.driver.is_lockstep:
+        if self._run and not self._run.driver.shares_steps:
             scheduler.__class__, scheduler.run = JobScheduler, self._run
         return scheduler
 

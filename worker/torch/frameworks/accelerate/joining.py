@@ -87,7 +87,7 @@ def join(driver: Driver, accelerator: Any, notes: Notes, export: str | None) -> 
     ):
         model = driver.training.model
     schedulers = [own.scheduler for own in accelerator._schedulers]
-    for own in () if driver.is_lockstep else schedulers:  # One that was made after `prepare` has a wrapper.
+    for own in () if driver.shares_steps else schedulers:  # One that was made after `prepare` has a wrapper.
         if any(own.optimizer is prepared for prepared in accelerator._optimizers):
             own.optimizer = own.optimizer.optimizer
             warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been overridden")
@@ -98,7 +98,7 @@ def join(driver: Driver, accelerator: Any, notes: Notes, export: str | None) -> 
     driver.join(
         model,
         list(networks),
-        [] if driver.is_lockstep else schedulers,
+        [] if driver.shares_steps else schedulers,
         scaler=accelerator.scaler,
         clip_norm=None,
         state=state,
@@ -113,6 +113,6 @@ def check_schedulers(driver: Driver) -> None:
     """Raises InputError for a scheduler that a joiner or a resume would begin anew."""
     kept = [getattr(own, "optimizer", None) for own in driver.training.script.things]
     kept = [getattr(own, "optimizer", own) for own in kept]
-    for inner in driver.training.state.optimizer.inners if driver.is_lockstep else ():
+    for inner in driver.training.state.optimizer.inners if driver.shares_steps else ():
         if "initial_lr" in inner.param_groups[0] and not any(inner is own for own in kept):
             raise InputError("the optimiser has a scheduler; pass it to accelerator.prepare()")

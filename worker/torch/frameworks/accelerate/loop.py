@@ -32,7 +32,7 @@ class TrainingLoop:
     ) -> None:
         self._driver, self._steps, self._accelerator = driver, steps, accelerator
         self.loader, self.statement = loader, statement
-        self.counters = Counters(holds=not driver.is_lockstep)
+        self.counters = Counters(holds=not driver.shares_steps)
         self._state = state = accelerator.gradient_state
         self._window = state.num_steps if state.sync_with_dataloader else 1
         """So many batches make a step. Windows that span epochs are accumulated as if by hand."""
@@ -97,7 +97,7 @@ class TrainingLoop:
             self._window,
             self._steps.scale,
             skip=self.loader.skipped // self._window,
-            has_pass_per_batch=self._driver.is_lockstep,
+            has_pass_per_batch=self._driver.shares_steps,
             has_carry=lambda: not carry.is_empty,
         )
 

@@ -166,7 +166,7 @@ class MainProcess(accelerate.Accelerator):
         run.notice_break()
         if self.is_main_process:
             return self._saving(save)
-        if run.driver.is_lockstep and run.driver.has_joined and run.driver.caught_up and not run.is_echo:
+        if run.driver.shares_steps and run.driver.has_joined and run.driver.caught_up and not run.is_echo:
             step = run.driver.job.steps_done
             self._owed = step, [*(self._owed[1] if self._owed[0] == step else ()), save]
         return None

@@ -198,7 +198,7 @@ class Run:
             self._optimizers = optimizers
             self._steps = joining.join(driver, self._accelerator, self.notes, self._export)
         arguments = driver, self._steps, self._accelerator, loader, statement
-        self._dealt = None if driver.is_lockstep else DealtLoop(*arguments, earlier=self._dealt)
+        self._dealt = None if driver.shares_steps else DealtLoop(*arguments, earlier=self._dealt)
         self._loop = self._dealt or TrainingLoop(*arguments)
         return self._loop
 

@@ -205,7 +205,7 @@ class Steps:
         loss = losses[0] if len(losses) == 1 and losses[0].numel() == 1 else loss
         stepped = driver.update(loss, weight, update._replace(clips=clips, add_carry=self.carry.add))
         if self.is_final:  # Outside sync mode no step is done again.
-            self.has_stepped = stepped or not driver.is_lockstep
+            self.has_stepped = stepped or not driver.shares_steps
             self.is_void = not self.has_stepped
         if stepped and weight == 0:
             self.carry.settle()

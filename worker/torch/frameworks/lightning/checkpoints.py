@@ -79,7 +79,7 @@ class Checkpoints:
 
     def begin(self, stack: contextlib.ExitStack) -> None:
         """Comes when the callbacks know their folders."""
-        for own in self.callbacks if self._driver.is_lockstep else ():
+        for own in self.callbacks if self._driver.shares_steps else ():
             stack.enter_context(replaced(own, file_exists=lambda path, _: path in self.taken))
             if own._fs.exists(own.dirpath):
                 names = map(os.path.basename, own._fs.ls(own.dirpath, detail=False))
@@ -91,7 +91,7 @@ class Checkpoints:
         self._removed.discard(str(path))
         if self._outputs.is_heard:
             self._write(checkpoint, path, options)
-        elif self._driver.is_lockstep and self._driver.has_joined:
+        elif self._driver.shares_steps and self._driver.has_joined:
             self._spares[str(path)] = self._spare(checkpoint, options)
 
     def remove(self, path: Any) -> None:

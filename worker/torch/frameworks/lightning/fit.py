@@ -63,7 +63,7 @@ class Fit:
         loop.setup_data()
         self._state = TrainerState(trainer, self._checkpoints)
         self.steps = Steps(trainer, driver, self._state, self._outputs, self._on_step)
-        kind = Epochs if driver.is_lockstep else FollowingEpochs
+        kind = Epochs if driver.shares_steps else FollowingEpochs
         epochs = kind(trainer, driver, self._state, self.steps, self._outputs, self._on_pass)
         self._join(epochs.schedulers())
         with contextlib.ExitStack() as stack:
@@ -115,7 +115,7 @@ class Fit:
 
     def _lead(self) -> None:
         trainer = self._trainer
-        if not self._driver.is_lockstep:
+        if not self._driver.shares_steps:
             self._outputs.adopt(self._outputs.newest_versions(), self._automatic)
             for own in self._checkpoints.callbacks:
                 if own in self._automatic:
@@ -127,13 +127,13 @@ class Fit:
         self._tell_folders()
 
     def _tell_folders(self) -> None:
-        if self._driver.is_lockstep:
+        if self._driver.shares_steps:
             folders = [os.fspath(own.dirpath) for own in self._checkpoints.callbacks]
             self._driver.job.state[FOLDERS] = [self._outputs.versions(), portable(folders)]
             self._has_folders = True
 
     def _adopt_folders(self) -> None:
-        if self._driver.is_lockstep and not self._has_folders and FOLDERS in self._driver.job.state:
+        if self._driver.shares_steps and not self._has_folders and FOLDERS in self._driver.job.state:
             (versions, folders), self._has_folders = self._driver.job.state[FOLDERS], True
             self._outputs.adopt(versions, self._automatic)
             for own, folder in zip(self._checkpoints.callbacks, local(folders), strict=False):

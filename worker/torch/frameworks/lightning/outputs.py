@@ -108,7 +108,7 @@ class Outputs:
         self, logger: Any, stock: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None
     ) -> None:
         if not self.is_heard:
-            if not self._is_muted and self._driver.is_lockstep:
+            if not self._is_muted and self._driver.shares_steps:
                 self._held.append((logger, dict(metrics), step))
             return
         prefix = f"{logger._prefix}-" if getattr(logger, "_prefix", "") else ""

@@ -65,7 +65,7 @@ def _refusals(trainer: Any, driver: Driver) -> Iterator[str]:
             )
         if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
             yield f"the servers clip only by norm; remove gradient_clip_algorithm, or {_ON_WORKERS}"
-    if not driver.is_lockstep:
+    if not driver.shares_steps:
         needs = {
             "trainer.fit(ckpt_path=...)": trainer.ckpt_path,
             "ReduceLROnPlateau": any(own.reduce_on_plateau for own in trainer.lr_scheduler_configs),

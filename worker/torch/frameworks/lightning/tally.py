@@ -67,7 +67,7 @@ class Tally:
         self._trainer, self._driver, self._pl = trainer, driver, package_of(trainer)
         self._results = trainer.fit_loop.epoch_loop._results
         self._updates = MetricUpdates(trainer.lightning_module)
-        self._is_shared = driver.has_peers and driver.is_lockstep
+        self._is_shared = driver.has_peers and driver.shares_steps
         self.begin_step()
 
     def begin_step(self) -> None:

@@ -25,7 +25,7 @@ class Validation:
 
     def run(self) -> Any:
         loop, connector = self._loop, self._trainer._logger_connector
-        if not (self._driver.has_peers and self._driver.is_lockstep):
+        if not (self._driver.has_peers and self._driver.shares_steps):
             return self._stock()
         name = f"validation {self._trainer.fit_loop.total_batch_idx}"
         if not (agreed := self._driver.agree(self._evaluate, name)):

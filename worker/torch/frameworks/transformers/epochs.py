@@ -45,7 +45,7 @@ class Epochs:
         self._is_stream = isinstance(self._loader.dataset, IterableDataset)
         sampler = getattr(self._loader.batch_sampler, "sampler", self._loader.batch_sampler)
         follows_epoch = hasattr(sampler, "set_epoch") or isinstance(sampler, SequentialSampler)
-        self._is_one_loop = not self._is_stream and (follows_epoch or not driver.is_lockstep)
+        self._is_one_loop = not self._is_stream and (follows_epoch or not driver.shares_steps)
         self._accumulate = trainer.args.gradient_accumulation_steps
         self._at = Position(plan.epochs_trained, plan.steps_trained_in_current_epoch)
         self.passes = Passes(trainer, driver, plan.model)
@@ -64,7 +64,7 @@ class Epochs:
             follows_figures := isinstance(scheduler, ReduceLROnPlateau)
             or type(scheduler).__name__ == "GreedyLR"
         ):
-            if not driver.is_lockstep:
+            if not driver.shares_steps:
                 raise InputError(
                     f"{type(scheduler).__name__} needs workers that evaluate together; set sync.mode to sync"
                 )
@@ -160,7 +160,7 @@ class Epochs:
         return is_done or self._at.is_stopped
 
     def _job_step(self) -> int:
-        return self._trainer.state.global_step if self._driver.is_lockstep else self._driver.job.steps_done
+        return self._trainer.state.global_step if self._driver.shares_steps else self._driver.job.steps_done
 
     def _catch_up(self) -> None:
         """Comes whenever the job may have loaded a state, or made this worker the chief."""
@@ -171,7 +171,7 @@ class Epochs:
                 driver.job.steps_done or (driver.on_workers and self.record.was_loaded)
             ):
                 raise InputError(self._refusal)
-            if not driver.is_lockstep:
+            if not driver.shares_steps:
                 trainer.state.global_step = trainer._globalstep_last_logged = step = driver.job.steps_done
                 trainer._initial_global_step = step
                 at.epoch, steps = divmod(step, self._plan.num_update_steps_per_epoch)
@@ -223,17 +223,17 @@ class Epochs:
         self._loss = self._loss if driver.loss is None else driver.loss
         at.has_steps = True
         self.passes.count_step()
-        self._count_to(self._job_step() + driver.is_lockstep)
+        self._count_to(self._job_step() + driver.shares_steps)
 
     def _count_to(self, last: int) -> None:
         """Outside sync mode, the job may have taken several steps in this worker's one."""
         trainer, at, plan = self._trainer, self._at, self._plan
-        state, may_stop = trainer.state, self._driver.is_lockstep or self._driver.is_chief
+        state, may_stop = trainer.state, self._driver.shares_steps or self._driver.is_chief
         while state.global_step < last and not at.is_cut:
             if not at.in_epoch:
                 self._fire("on_epoch_begin")
             self._add_loss()
-            batches = self._batches if self._driver.is_lockstep else self._accumulate
+            batches = self._batches if self._driver.shares_steps else self._accumulate
             at.batches, at.in_epoch = min(at.batches + batches, plan.steps_in_epoch), True
             state.global_step, state.epoch = (
                 state.global_step + 1,
@@ -244,7 +244,7 @@ class Epochs:
             if state.global_step == last or is_whole:
                 self._log_save_evaluate()
             control = trainer.control
-            if control.should_epoch_stop and not (is_whole or self._driver.is_lockstep):
+            if control.should_epoch_stop and not (is_whole or self._driver.shares_steps):
                 raise InputError("a callback can cut an epoch short only in sync mode; set sync.mode to sync")
             if is_whole or control.should_epoch_stop or (control.should_training_stop and may_stop):
                 self._end_epoch(goes_on=is_whole or control.should_epoch_stop)
@@ -274,12 +274,12 @@ class Epochs:
             at.epoch, at.batches = at.epoch + 1, 0
         is_early = trainer.state.global_step < trainer.state.max_steps
         at.is_stopped = (
-            trainer.control.should_training_stop and is_early and (driver.is_lockstep or driver.is_chief)
+            trainer.control.should_training_stop and is_early and (driver.shares_steps or driver.is_chief)
         )
 
     def _log_save_evaluate(self) -> None:
         trainer, at, plan = self._trainer, self._at, self._plan
-        if not (self._driver.is_lockstep or self._driver.is_chief):
+        if not (self._driver.shares_steps or self._driver.is_chief):
             trainer.control.should_evaluate = False
         trainer._maybe_log_save_evaluate(
             trainer._tr_loss,

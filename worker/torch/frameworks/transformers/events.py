@@ -128,7 +128,7 @@ class Events:
                     self._voice.gate(value)
         if event == "on_epoch_begin" and not self._has_joined:
             return control
-        if event == "on_log" and (self._driver.is_lockstep or self._is_chief):
+        if event == "on_log" and (self._driver.shares_steps or self._is_chief):
             logs = details["logs"]
             self._driver.log(
                 {k: v for k, v in logs.items() if k not in _NOT_SHOWN and not k.endswith(_TIMINGS)}
