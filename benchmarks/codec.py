@@ -11,12 +11,15 @@ import time
 import numpy as np
 
 from benchmarks.jobs import RESNET_VALUES, hardware
+from pscluster.common.codec.feedback import Attempt
 from pscluster.common.codec.gpu import GpuCodec
 from pscluster.common.codec.host import HostCodec
+from pscluster.common.codec.runs import FORMATS
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import TensorSpec
 
 PLAN = Plan([TensorSpec("w", (RESNET_VALUES,))], 1 << 19)
+ATTEMPT = Attempt(1, 0)
 
 
 def best(action, repeats, synchronize=lambda: None):
@@ -39,14 +42,14 @@ def on_cpu(values):
     print(hardware())
     other = np.zeros_like(values)
     show("copy", best(lambda: np.copyto(other, values), 1), 2 * PLAN.size)
-    for name in ("bf16", "onebit"):
+    for name in FORMATS:
         codec = HostCodec(PLAN, name)
         encoder, packed = codec.encoder(), np.zeros(codec.offsets[-1], np.float32)
         places = [(chunk, PLAN.span(chunk), packed[codec.span(chunk)]) for chunk in PLAN.chunks]
 
         def encode(encoder=encoder, places=places):
             for chunk, span, out in places:
-                encoder.encode(1, chunk, values[span], (), out)
+                encoder.encode(ATTEMPT, chunk, values[span], (), out)
 
         def advance(codec=codec, places=places):
             for chunk, span, change in places:
@@ -72,10 +75,10 @@ def on_gpu(values):
         best(lambda: other.data.copy_from_device_async(gradient.data, other.nbytes), 50, wait),
         2 * PLAN.size,
     )
-    for name in ("bf16", "onebit"):
+    for name in FORMATS:
         packing = HostCodec(PLAN, name)
         codec = GpuCodec(CupyGpu(), packing)
-        seconds = best(lambda codec=codec: codec.encode(1, PLAN.chunks, gradient, (), None), 50, wait)
+        seconds = best(lambda codec=codec: codec.encode(ATTEMPT, PLAN.chunks, gradient, (), None), 50, wait)
         show(f"{name}, encode", seconds, 3 * PLAN.size + packing.offsets[-1])
 
 

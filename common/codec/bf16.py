@@ -38,7 +38,7 @@ __device__ void pack(const float (&x)[EACH], int count, int lane, float* packed,
     }
 }
 
-__device__ float unpack(const float* packed, int i) {
+__device__ float unpack(const float* packed, int count, int i) {
     return __uint_as_float((unsigned)((const unsigned short*)packed)[i] << 16);
 }
 """

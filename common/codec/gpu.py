@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from pscluster.common.codec.feedback import Attempt, Ledger
 from pscluster.common.codec.runs import FORMATS, KIND, LOSSY, START, WORD, PackedLayout
 from pscluster.common.model.plan import stretches
 from pscluster.common.model.tensors import Floats
@@ -40,10 +41,12 @@ class CodecDevice(Protocol):
 class GpuCodec:
     """Packs a worker's pushes and unpacks its replies on the GPU. Each may have a stream of its own.
 
-    It owns the residual, which is zeroed at a view change, and the packed arrays on the device.
+    It owns the residual and the packed arrays on the device.
     """
 
-    def __init__(self, gpu: CodecDevice, packing: PackedLayout) -> None:
+    def __init__(self, gpu: CodecDevice, packing: PackedLayout, *, repeats: bool = False) -> None:
+        """If it `repeats`, a step may be packed twice, which takes a second residual."""
+        self.packing, self._ledger = packing, Ledger(repeats=repeats)
         self._gpu, self._offsets, plan = gpu, packing.offsets, packing.plan
         tables = [packing.runs(chunk).astype(np.int64) for chunk in plan.chunks]
         for chunk, table in enumerate(tables):
@@ -54,30 +57,46 @@ class GpuCodec:
         self._table = np.concatenate(tables).reshape(-1).view(np.float32)
         self._runs = gpu.zeros(len(self._table))
         gpu.upload(self._table, self._runs)
-        self._residual, self._absent = gpu.zeros(plan.size), gpu.zeros(len(plan.tensors))
-        self._up, self._down = gpu.zeros(packing.offsets[-1]), gpu.zeros(packing.offsets[-1])
-        self._view: int | None = None
+        self._absent, self._down = gpu.zeros(len(plan.tensors)), gpu.zeros(packing.offsets[-1])
+        self._up: Any = None
+        self._residuals: list[Any] = []
+        """These two are made with the first push, since a worker in a pool packs none here."""
         self._flagged: set[int] = set()
 
     def encode(
-        self, view: int, chunks: Sequence[int], gradient: Any, absent: Collection[int], host: Floats | None
+        self,
+        attempt: Attempt,
+        chunks: Sequence[int],
+        gradient: Any,
+        absent: Collection[int],
+        host: Floats | None,
     ) -> None:
         """Packs some chunks of the flat `gradient`, and copies them to their places in `host`."""
-        if view != self._view:
-            self._view, self._residual[:] = view, 0
+        if not self._residuals:
+            self._up = self._gpu.zeros(self._offsets[-1])
+            self._residuals = [self._gpu.zeros(self.packing.plan.size) for _ in range(self._ledger.arrays)]
+        if self._ledger.must_forget(attempt):
+            self._residuals[0][:] = 0
         if self._flagged != set(absent):
             self._flagged, flags = set(absent), np.zeros(len(self._absent), np.float32)
             flags[list(absent)] = 1
             self._gpu.upload(flags, self._absent)
-        for some in stretches(chunks):
-            self._launch("encode", some, self._absent, gradient, self._residual, self._up)
-            if host is not None:
-                self._gpu.download(self._up[self._span(some)], host[self._span(some)])
+        sides = {chunk: self._ledger.sides(attempt, chunk) for chunk in chunks}
+        for pair in set(sides.values()):
+            residual, left = (self._residuals[side] for side in pair)
+            for some in stretches([chunk for chunk in chunks if sides[chunk] == pair]):
+                self._launch("encode", some, self._absent, gradient, residual, left, self._up)
+                if host is not None:
+                    self._gpu.download(self._up[self._span(some)], host[self._span(some)])
 
-    def advance(self, chunks: Sequence[int], host: Floats, weights: Any) -> None:
-        """Adds the packed replies that lie in `host` to the flat `weights`."""
+    def receive(self, chunks: Sequence[int], host: Floats) -> None:
+        """Copies the packed replies that lie in `host` to the device."""
         for some in stretches(chunks):
             self._gpu.upload(host[self._span(some)], self._down[self._span(some)])
+
+    def advance(self, chunks: Sequence[int], weights: Any) -> None:
+        """Adds the replies that were received to the flat `weights`. Added to zeros, they give a mean."""
+        for some in stretches(chunks):
             self._launch("advance", some, self._down, weights)
 
     def _span(self, chunks: range) -> slice:

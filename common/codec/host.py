@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from pscluster.common.codec import kernels
+from pscluster.common.codec.feedback import Attempt, Ledger
 from pscluster.common.codec.runs import PackedLayout
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats
@@ -35,26 +36,37 @@ class HostCodec(PackedLayout):
         kernels.publish(self.pack_address, self.add_address, self.runs(chunk), master, old, new, packed)
         return packed
 
-    def encoder(self) -> "Encoder":
-        return Encoder(self)
+    def encode(
+        self, chunk: int, values: Floats, absent: Collection[int], residual: Floats, left: Floats, out: Floats
+    ) -> None:
+        """Packs values + residual into `out`, and writes what that misses to `left`."""
+        flags = np.zeros(len(self.plan.tensors), np.uint8)
+        flags[list(absent)] = 1
+        runs = self.runs(chunk)
+        kernels.encode(self.pack_address, self.add_address, runs, flags, values, residual, left, out)
+
+    def decode(self, chunk: int, packed: Floats, out: Floats) -> None:
+        self.accumulate(chunk, packed, 1, out, first=True)
+
+    def encoder(self, *, repeats: bool = False) -> "Encoder":
+        return Encoder(self, repeats=repeats)
 
 
 class Encoder:
-    """Packs one sender's pushes, and owns the residual: what earlier pushes have missed.
+    """Packs one sender's pushes, and owns the residual: what earlier pushes have missed."""
 
-    The residual is zeroed at a view change, which may have thrown away what was sent.
-    """
+    def __init__(self, codec: HostCodec, *, repeats: bool = False) -> None:
+        """If it `repeats`, a step may be packed twice, which takes a second array."""
+        self._codec, self._ledger = codec, Ledger(repeats=repeats)
+        self._residuals = np.empty((0, 0), np.float32)
 
-    def __init__(self, codec: HostCodec) -> None:
-        self._codec = codec
-        self._view: int | None = None
-        self._residual = np.empty(0, np.float32)
-
-    def encode(self, view: int, chunk: int, values: Floats, absent: Collection[int], out: Floats) -> None:
-        codec, plan = self._codec, self._codec.plan
-        if view != self._view:
-            self._view, self._residual = view, np.zeros(plan.size, np.float32)
-        flags = np.zeros(len(plan.tensors), np.uint8)
-        flags[list(absent)] = 1
-        residual = self._residual[plan.span(chunk)]
-        kernels.encode(codec.pack_address, codec.add_address, codec.runs(chunk), flags, values, residual, out)
+    def encode(
+        self, attempt: Attempt, chunk: int, values: Floats, absent: Collection[int], out: Floats
+    ) -> None:
+        plan = self._codec.plan
+        if self._ledger.must_forget(attempt):
+            self._residuals = np.zeros((self._ledger.arrays, plan.size), np.float32)
+        residual, left = (
+            self._residuals[own, plan.span(chunk)] for own in self._ledger.sides(attempt, chunk)
+        )
+        self._codec.encode(chunk, values, absent, residual, left, out)

@@ -5,12 +5,13 @@
 //   void pack(const float (&x)[EACH], int count, int lane, float* packed, float (&sent)[EACH])
 //       All lanes of a warp call it together. x[j] is value number j * WARP + lane of the run, or 0 behind its
 //       end. It writes the packed run, and sets sent[j] to the value that a receiver gets for x[j].
-//   float unpack(const float* packed, int i)
+//   float unpack(const float* packed, int count, int i)
 //       Returns value number i of a packed run, with the same bits as on the CPU.
 
 enum { EXACT, BYTES, LOSSY };  // A lossy run's kind is LOSSY plus its codec's place in FORMATS.
 constexpr int WARP = 32, EACH = 512 / WARP;
 constexpr unsigned ALL = 0xffffffffu;
+constexpr float NEGLIGIBLE = 1e-30f;
 
 // Here start and word count from the beginning of the model.
 struct Run { long long start, count, word, kind, tensor; };
@@ -22,19 +23,33 @@ __device__ float warp_total(float value) {
     return value;
 }
 
+// This and `inverse` give the same bits as those of lanes.py. Here the values are x[first..stop) of all lanes.
+__device__ __forceinline__ float largest(const float (&x)[EACH], int first, int stop) {
+    int bits = 0;
+#pragma unroll
+    for (int j = 0; j < EACH; j++)
+        if (first <= j && j < stop) bits = max(bits, __float_as_int(x[j]) & 0x7fffffff);
+    for (int half = WARP / 2; half; half /= 2) bits = max(bits, __shfl_xor_sync(ALL, bits, half));
+    const float found = __int_as_float(min(bits, 0x7f800000));
+    return found < NEGLIGIBLE ? 0.0f : found;
+}
+
+__device__ float inverse(float scale) { return scale ? __fdiv_rn(1.0f, scale) : 0.0f; }
+
 // gpu.py replaces the next line by each codec's functions, in a namespace, and by the macro FOR_EACH_CODEC.
 #error CODECS
 
+// `left` gets the new residual, and may be `residual`.
 extern "C" __global__ void encode(
         const Run* __restrict__ runs, long long first, long long stop, const float* __restrict__ absent,
-        const float* __restrict__ gradient, float* __restrict__ residual, float* __restrict__ packed) {
+        const float* __restrict__ gradient, const float* residual, float* left, float* __restrict__ packed) {
     const long long row = first + ((long long)blockIdx.x * blockDim.x + threadIdx.x) / WARP;
     if (row >= stop) return;
     const Run run = runs[row];
     const int lane = threadIdx.x % WARP, count = run.count;
     const bool lossy = run.kind >= LOSSY;
     const int present = lossy && absent[run.tensor] ? 0 : count;
-    gradient += run.start, residual += run.start, packed += run.word;
+    gradient += run.start, residual += run.start, left += run.start, packed += run.word;
     float x[EACH];
 #pragma unroll
     for (int j = 0; j < EACH; j++) {
@@ -46,8 +61,10 @@ extern "C" __global__ void encode(
 #define PACK(number, codec) if (run.kind == LOSSY + number) codec::pack(x, count, lane, packed, sent);
         FOR_EACH_CODEC(PACK)
 #pragma unroll
-        for (int j = 0; j < EACH; j++)
-            if (j * WARP + lane < present) residual[j * WARP + lane] = x[j] - sent[j];
+        for (int j = 0; j < EACH; j++) {
+            const int i = j * WARP + lane;
+            if (i < count) left[i] = present ? x[j] - sent[j] : residual[i];
+        }
         return;
     }
 #pragma unroll
@@ -68,7 +85,7 @@ extern "C" __global__ void advance(
     const Run run = runs[row];
     packed += run.word, weights += run.start;
     for (int i = threadIdx.x % WARP; i < run.count; i += WARP) {
-#define ADD(number, codec) if (run.kind == LOSSY + number) weights[i] += codec::unpack(packed, i); else
+#define ADD(number, codec) if (run.kind == LOSSY + number) weights[i] += codec::unpack(packed, run.count, i); else
         FOR_EACH_CODEC(ADD)
         weights[i] = run.kind == BYTES ? ((const unsigned char*)packed)[i] : packed[i];
     }

@@ -55,24 +55,29 @@ def _run(runs: Runs, row: int) -> tuple[int, int, int, int]:
     return int(runs[row, KIND]), int(runs[row, COUNT]), int(runs[row, START]), int(runs[row, WORD])
 
 
-@jit(types.void(_ADDRESS, _ADDRESS, _RUNS, _FLAGS, _IN, _OUT, _OUT))
+@jit(types.void(_ADDRESS, _ADDRESS, _RUNS, _FLAGS, _IN, _IN, _OUT, _OUT))
 def encode(
-    pack: int, add: int, runs: Runs, absent: Any, gradient: Floats, residual: Floats, packed: Floats
+    pack: int, add: int, runs: Runs, absent: Any, values: Floats, residual: Floats, left: Floats, out: Floats
 ) -> None:
-    """Packs gradient + residual, and leaves what that misses in `residual`. Absent tensors keep theirs."""
+    """Packs values + residual, and writes what that misses to `left`, which may be `residual`.
+
+    An absent tensor goes as zeros, and keeps its residual.
+    """
     zeros = np.zeros(RUN, np.float32)
     for row in range(len(runs)):
         kind, count, start, word = _run(runs, row)
         if kind != LOSSY:
-            _pack(pack, kind, count, gradient, start, packed, word)
+            _pack(pack, kind, count, values, start, out, word)
         elif absent[runs[row, TENSOR]]:
-            _pack(pack, kind, count, zeros, 0, packed, word)
+            _pack(pack, kind, count, zeros, 0, out, word)
+            for group in range(v.groups(count)):
+                v.store(v.load(residual, start, group), left, start, group)
         else:
             for group in range(v.groups(count)):
-                due = v.plus(v.load(gradient, start, group), v.load(residual, start, group))
-                v.store(due, residual, start, group)
-            _pack(pack, kind, count, residual, start, packed, word)
-            _add(add, count, packed, word, -1, residual, residual, start)
+                due = v.plus(v.load(values, start, group), v.load(residual, start, group))
+                v.store(due, left, start, group)
+            _pack(pack, kind, count, left, start, out, word)
+            _add(add, count, out, word, -1, left, left, start)
 
 
 @jit(types.void(_ADDRESS, _RUNS, _IN, types.float32, types.boolean, _OUT))

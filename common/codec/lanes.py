@@ -6,6 +6,7 @@ Nothing is fused or reordered, so every kind of processor gives the same bits. N
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -14,15 +15,19 @@ from numba.extending import intrinsic, models, register_model
 from pscluster.common.model.plan import LINE
 
 _BITS = ir.IntType(LINE)
+_HALF, _WORD, _LONG = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_TWO_LONGS = ir.VectorType(_LONG, 2)
 _FLOATS = ir.VectorType(ir.FloatType(), LINE)
+NEGLIGIBLE = 1e-30
+"""Smaller values are sent as 0, or a dead unit's residual would decay into subnormals, which are slow."""
 
 
 def _integers(width: int) -> Any:
     return ir.VectorType(ir.IntType(width), LINE)
 
 
-def _each(value: int) -> Any:
-    return ir.Constant(_integers(32), [value] * LINE)
+def _each(value: int, width: int = 32) -> Any:
+    return ir.Constant(_integers(width), [value] * LINE)
 
 
 class _Sixteen(types.Type):
@@ -138,6 +143,52 @@ def store_halves(builder: Any, values: Any, *place: Any) -> None:
     builder.store(builder.trunc(halves, _integers(16)), _at(builder, _integers(16), *place), align=4)
 
 
+def _rounded_bytes(builder: Any, values: Any) -> Any:
+    """Rounds to the nearest even. Adding 1.5 * 2^23 leaves that integer in the float's lowest bits."""
+    shifted = builder.fadd(values, ir.Constant(_FLOATS, [1.5 * 2**23] * LINE))
+    return builder.trunc(builder.bitcast(shifted, _integers(32)), _integers(8))
+
+
+@_operation(_V, _ARRAY, _INDEX, _INDEX)
+def load_int8(builder: Any, *place: Any) -> Any:
+    return builder.sitofp(builder.load(_at(builder, _integers(8), *place), align=4), _FLOATS)
+
+
+@_operation(types.void, _V, _ARRAY, _INDEX, _INDEX)
+def store_int8(builder: Any, values: Any, *place: Any) -> None:
+    builder.store(_rounded_bytes(builder, values), _at(builder, _integers(8), *place), align=4)
+
+
+@_operation(_V, _ARRAY, _INDEX, _INDEX)
+def load_int4(builder: Any, *place: Any) -> Any:
+    lower = builder.load(_at(builder, _LONG, *place), align=4)
+    both = builder.insert_element(ir.Constant(_TWO_LONGS, None), lower, _WORD(0))
+    both = builder.insert_element(both, builder.lshr(lower, _LONG(4)), _WORD(1))
+    codes = builder.and_(builder.bitcast(both, _integers(8)), _each(15, width=8))
+    return builder.sitofp(builder.sub(codes, _each(8, width=8)), _FLOATS)
+
+
+@_operation(types.void, _V, _ARRAY, _INDEX, _INDEX)
+def store_int4(builder: Any, values: Any, *place: Any) -> None:
+    both = builder.bitcast(builder.add(_rounded_bytes(builder, values), _each(8, width=8)), _TWO_LONGS)
+    lower, upper = (builder.extract_element(both, _WORD(half)) for half in range(2))
+    builder.store(builder.or_(lower, builder.shl(upper, _LONG(4))), _at(builder, _LONG, *place), align=4)
+
+
+@_operation(types.float32, _ARRAY, _INDEX)
+def load_scale(builder: Any, data: Any, index: Any) -> Any:
+    """Loads one bfloat16."""
+    half = builder.load(_at(builder, _HALF, data, _LONG(0), index))
+    return builder.bitcast(builder.shl(builder.zext(half, _WORD), _WORD(16)), ir.FloatType())
+
+
+@_operation(types.void, types.float32, _ARRAY, _INDEX)
+def store_scale(builder: Any, value: Any, data: Any, index: Any) -> None:
+    """Stores a number that is neither negative nor a NaN as a bfloat16, rounded up."""
+    half = builder.lshr(builder.add(builder.bitcast(value, _WORD), _WORD(0xFFFF)), _WORD(16))
+    builder.store(builder.trunc(half, _HALF), _at(builder, _HALF, data, _LONG(0), index))
+
+
 @_operation(_MASK, _ARRAY, _INDEX, _INDEX)
 def load_mask(builder: Any, *place: Any) -> Any:
     return builder.load(_at(builder, _BITS, *place))
@@ -191,3 +242,41 @@ def total(builder: Any, values: Any) -> Any:
         order = ir.Constant(_integers(32), [(lane + half) % LINE for lane in range(LINE)])
         values = builder.fadd(values, builder.shuffle_vector(values, values, order))
     return builder.extract_element(values, ir.IntType(32)(0))
+
+
+def _greater(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.icmp_signed(">", a, b), a, b)
+
+
+@_operation(_V, _V, _V)
+def _with_magnitudes(builder: Any, so_far: Any, values: Any) -> Any:
+    """Magnitudes are compared as integers, among which a NaN is the largest and so is not lost."""
+    magnitudes = builder.and_(builder.bitcast(values, _integers(32)), _each(0x7FFFFFFF))
+    return builder.bitcast(_greater(builder, builder.bitcast(so_far, _integers(32)), magnitudes), _FLOATS)
+
+
+@_operation(types.float32, _V)
+def _largest_lane(builder: Any, magnitudes: Any) -> Any:
+    bits, infinity = builder.bitcast(magnitudes, _integers(32)), _WORD(0x7F800000)
+    for half in (8, 4, 2, 1):
+        order = ir.Constant(_integers(32), [(lane + half) % LINE for lane in range(LINE)])
+        bits = _greater(builder, bits, builder.shuffle_vector(bits, bits, order))
+    first = builder.extract_element(bits, _WORD(0))
+    capped = builder.select(builder.icmp_signed(">", first, infinity), infinity, first)
+    return builder.bitcast(capped, ir.FloatType())
+
+
+@inlined
+def largest(values: Any, first: int, stop: int) -> Any:
+    """Returns the largest magnitude in some groups, or 0 if that is negligible. A NaN counts as infinity."""
+    magnitudes = spread(0)
+    for group in range(first, stop):
+        magnitudes = _with_magnitudes(magnitudes, load(values, 0, group))
+    found = _largest_lane(magnitudes)
+    return np.float32(0) if found < np.float32(NEGLIGIBLE) else found
+
+
+@inlined
+def inverse(scale: Any) -> Any:
+    """Returns 1 / scale in every lane, or 0 for a scale of 0."""
+    return spread(np.float32(1) / scale if scale else np.float32(0))

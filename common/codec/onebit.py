@@ -13,8 +13,6 @@ from pscluster.common.model.plan import LINE
 
 SMALLEST = 4096
 """Smaller tensors go exactly: they would save little, and a bias suffers most."""
-NEGLIGIBLE = 1e-30
-"""A smaller mean is sent as 0, or a dead unit's residual would decay into subnormals, which are slow."""
 
 
 def words(count: int) -> int:
@@ -24,7 +22,7 @@ def words(count: int) -> int:
 @v.inlined
 def _mean(sums: Any, count: int) -> Any:
     mean = v.total(sums) / np.float32(max(count, 1))
-    return np.float32(0) if abs(mean) < NEGLIGIBLE else mean
+    return np.float32(0) if abs(mean) < v.NEGLIGIBLE else mean
 
 
 @packer
@@ -53,8 +51,6 @@ def add(packed: Any, count: int, scale: float, base: Any, out: Any) -> None:
 
 
 CUDA = r"""
-constexpr float NEGLIGIBLE = 1e-30f;
-
 __device__ float mean(float part, int count) {
     const float value = warp_total(part) / (count ? count : 1);
     return fabsf(value) < NEGLIGIBLE ? 0.0f : value;
@@ -78,7 +74,7 @@ __device__ void pack(const float (&x)[EACH], int count, int lane, float* packed,
     for (int j = 0; j < EACH; j++) sent[j] = x[j] >= 0 ? high : low;
 }
 
-__device__ float unpack(const float* packed, int i) {
+__device__ float unpack(const float* packed, int count, int i) {
     return packed[!(((const unsigned*)packed)[2 + i / WARP] >> i % WARP & 1)];
 }
 """

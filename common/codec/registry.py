@@ -33,6 +33,8 @@ CODECS = {
     for codec in (
         Codec("none", None, ratio=1, chunk_bytes=512 << 10),
         Codec("bf16", "pscluster.common.codec.bf16", ratio=1 / 2, chunk_bytes=1 << 20),
+        Codec("int8", "pscluster.common.codec.int8", ratio=129 / 512, chunk_bytes=1 << 20),
+        Codec("int4", "pscluster.common.codec.int4", ratio=68 / 512, chunk_bytes=1 << 20),
         Codec("onebit", "pscluster.common.codec.onebit", ratio=1 / 28, chunk_bytes=2 << 20),
     )
 }

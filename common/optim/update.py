@@ -28,6 +28,10 @@ class Version:
     """With a codec, the workers' weights, which trail these."""
     pending: tuple[int, ...] = ()
     """In async mode, the batches that later ones have overtaken."""
+    packed: Any = None
+    """Where servers only average, the packed reply. It takes the place of `weights`, and never changes."""
+    residual: Any = None
+    """On the primary, what the packed replies up to this one have missed of the means."""
 
 
 class Updater:

@@ -85,7 +85,10 @@ class Handout(msgspec.Struct, array_like=True, frozen=True):
 
 
 Form = Literal["whole", "packed", "unchanged"]
-"""How a version travels: as its values, as a packed change to the worker's last one, or not at all."""
+"""How a version travels: as its values, as a packed change to the worker's last one, or not at all.
+
+Where the servers only average, what is packed is the mean itself.
+"""
 
 
 class Values(InView, frozen=True):
@@ -101,6 +104,7 @@ class Forward(InView, frozen=True):
     """From a primary to a backup: the mean gradient of a chunk, unless all of it is absent.
 
     With `scales`, the packed pushes come in its place. A packed reply follows, if the workers get one.
+    Where the servers only average, that reply comes alone.
     """
 
     step: Natural
@@ -173,6 +177,8 @@ class Part(InView, frozen=True):
     chunk: Natural
     counts: tuple[Natural, ...]
     pending: tuple[Natural, ...] = ()
+    is_packed: bool = False
+    """Whether the only array is a mean, in the view's codec."""
 
 
 class Arm(InView, frozen=True):
@@ -314,7 +320,7 @@ class Restore(InView, frozen=True):
     stamp: Stamp
     sources: dict[Natural, str]
     blank: bool = False
-    """The workers have the whole version, and the servers only average, so they start from zeros."""
+    """The workers have the whole version, and the servers only average, so they copy no chunk."""
 
 
 class Seed(Message, frozen=True):
@@ -340,6 +346,8 @@ class Activate(Message, frozen=True):
     """Whether other workers will read this one's state."""
     frozen_unsaved: bool = False
     """Whether the coordinator is about to read the frozen tensors. No script may leave its loop meanwhile."""
+    behind: tuple[str, ...] = ()
+    """The workers that have yet to finish the step to that version. Nobody else needs that step's mean."""
 
 
 class Broken(InView, frozen=True):

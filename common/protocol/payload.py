@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Plan, page_values
 from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.protocol.modes import MODES
 
 if TYPE_CHECKING:
-    from pscluster.common.codec.host import HostCodec
+    from pscluster.common.codec.host import Encoder, HostCodec
 
 
 class Payloads:
@@ -25,13 +26,28 @@ class Payloads:
 
             self.codec = host.HostCodec(plan, model.sync.codec)
 
+    @property
+    def averages_steps(self) -> bool:
+        """Whether each reply is one step's mean gradient. After a view change, a step may be packed again."""
+        return self.model.updates_on_workers and MODES[self.model.sync.mode].is_lockstep
+
+    def encoder(self) -> "Encoder | None":
+        """Returns a new encoder for a sender's pushes. It takes no memory until it is used."""
+        return self.codec.encoder(repeats=self.averages_steps) if self.codec else None
+
     def packer(self, step: int) -> "HostCodec | None":
         """Returns the codec of the pushes at version `step`, or None if they go exactly."""
         return self.codec if step >= self.model.sync.exact_steps else None
 
     def packs_reply(self, version: int) -> bool:
-        """The last version always goes exactly, so that the workers end with the model that is saved."""
-        return self.codec is not None and self.model.sync.exact_steps < version != self.model.steps
+        """The last weights go exactly, so that the workers end with the model that is saved."""
+        is_last = version == self.model.steps and not self.model.updates_on_workers
+        return self.codec is not None and self.model.sync.exact_steps < version and not is_last
+
+    @property
+    def mean_packing(self) -> "HostCodec | None":
+        """The codec, if a packed reply is a whole mean and not a change to the version before."""
+        return self.codec if self.model.updates_on_workers else None
 
     def length(self, chunk: int, step: int) -> int:
         return (self.packer(step) or self.plan).length(chunk)

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from pscluster.common.optim.update import Version
 from pscluster.common.protocol.messages import COORDINATOR, Part, Refused, Send
 from pscluster.common.protocol.view import Stamp
 
+if TYPE_CHECKING:
+    from pscluster.common.codec.runs import PackedLayout
+
 WINDOW = 4
 """Parts on their way, so that the coordinator's memory and the control link's queue stay small."""
 SLAB_VALUES = 9 << 20
@@ -19,17 +23,24 @@ SLAB_VALUES = 9 << 20
 
 
 def lend_part(view: int, stamp: Stamp, chunk: int, version: Version) -> tuple[Part, list[Floats]]:
+    if version.packed is not None:
+        return Part(view, stamp, chunk, tuple(version.counts), is_packed=True), [version.packed]
     published = [] if version.published is None else [version.published]
     part = Part(view, stamp, chunk, tuple(version.counts), version.pending)
     return part, [version.weights, *version.state, *published]
 
 
-def check_part(plan: Plan, state_rows: int, part: Part, arrays: list[Floats]) -> None:
+def check_part(
+    plan: Plan, state_rows: int, part: Part, arrays: list[Floats], packing: "PackedLayout | None" = None
+) -> None:
+    """Only with a `packing` may the part be packed."""
+    form = packing if part.is_packed else plan
     if (
-        part.chunk not in plan.chunks
+        form is None
+        or part.chunk not in plan.chunks
         or len(part.counts) != len(plan.segments[part.chunk])
         or len(arrays) not in (1, 1 + state_rows, 2 + state_rows)
-        or any(len(array) != plan.length(part.chunk) for array in arrays)
+        or any(len(array) != form.length(part.chunk) for array in arrays)
     ):
         raise Refused("a part that does not fit the model")
 

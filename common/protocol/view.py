@@ -88,9 +88,14 @@ class View(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         check_names(self.sync)
 
+    @property
+    def in_force(self) -> Sync:
+        """`sync` without a codec that would have nothing to pack, since no gradient leaves the GPUs."""
+        return msgspec.structs.replace(self.sync, codec=Sync().codec) if self.is_one_pool else self.sync
+
     def applied_to(self, model: Model) -> Model:
         """Returns the model with this view's mode, codec and tensors in place of the declared ones."""
-        return msgspec.structs.replace(model, sync=self.sync, tensors=self.tensors or model.tensors)
+        return msgspec.structs.replace(model, sync=self.in_force, tensors=self.tensors or model.tensors)
 
     def plan(self, model: Model, last: Plan | None) -> Plan:
         """Returns how this view's steps are cut into chunks. That is `last` itself, if it still fits."""

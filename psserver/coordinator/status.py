@@ -117,7 +117,7 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
         "view": view.number if view else 0,
         "replicas": min(map(len, view.placement)) if view else 0,
         "mode": sync.mode,
-        "codec": sync.codec,
+        "codec": view.in_force.codec if view else sync.codec,
         "update": "workers" if (view and view.solo) or (model and model.updates_on_workers) else "servers",
         "planned_servers": machine.views.planned_servers,
         "chunk_bytes": 4 * view.chunk_values if view else None,

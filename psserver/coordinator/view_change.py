@@ -98,6 +98,11 @@ class ViewChange:
         ]
 
     @property
+    def behind(self) -> tuple[str, ...]:
+        """The workers whose last push leads to the chosen version. No later view can have further ones."""
+        return tuple(worker for worker, state in self._states.items() if state.following == self.stamp)
+
+    @property
     def can_save_at_once(self) -> bool:
         """Whether the chosen version can be saved without the view becoming active."""
         if not self.model.worker_state:
@@ -155,7 +160,7 @@ class ViewChange:
         self.unanswered = {seat.member.id for seat in self.view.servers}
         sources: dict[str, dict[int, str]] = {seat.member.id: {} for seat in self.view.servers}
         served: Counter[str] = Counter()
-        blank = self.model.updates_on_workers and self.source != "servers"
+        blank = self.model.updates_on_workers and not self.behind
         # At the start, a worker sends them all.
         existing = [] if blank or self.source == "start" else self._chunks
         for chunk in existing:

@@ -50,12 +50,12 @@ class WorkerFiles:
         state = state or [(COORDINATOR, name) for name in (*names, MANIFEST)]
         workers = [seat.member.id for seat in view.workers]
         lacking = [worker for worker in workers if change.lacks_state(worker)]
-        sends = {member: m.Activate(view, change.stamp) for member in view.members}
+        sends, behind = {member: m.Activate(view, change.stamp) for member in view.members}, change.behind
         for worker in workers:
             fetch = [*([(owner, FROZEN)] if worker in unlike else ()), *(state if worker in lacking else ())]
             keeps = worker in change.keepers or not change.model.worker_state
             serves = bool(lacking) and change.keepers[:1] == [worker]
-            sends[worker] = m.Activate(view, change.stamp, tuple(fetch), keeps, serves, bool(upload))
+            sends[worker] = m.Activate(view, change.stamp, tuple(fetch), keeps, serves, bool(upload), behind)
         return [*(Send(member, order) for member, order in sends.items()), *upload]
 
     def store_frozen(self, change: ViewChange) -> list[e.Effect]:

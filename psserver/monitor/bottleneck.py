@@ -43,11 +43,11 @@ def limit(
 
 
 def _cure_for_network(sync: Sync) -> str:
-    codec, smallest = CODECS[sync.codec], min(CODECS.values(), key=lambda codec: codec.ratio)
+    codec = CODECS[sync.codec]
     if not codec.packs:
-        return "try sync.codec=bf16 to halve the bytes, or onebit for a 28th"
-    if smallest.ratio < codec.ratio:
-        return f"try sync.codec={smallest.name}"
+        return "try sync.codec=bf16 to halve the bytes, int8 for a quarter, or onebit for a 28th"
+    if smaller := [other for other in CODECS.values() if other.ratio < codec.ratio]:
+        return f"try sync.codec={max(smaller, key=lambda other: other.ratio).name}"
     return "raise sync.period" if MODES[sync.mode].has_periods else "try sync.mode=local"
 
 

@@ -131,9 +131,9 @@ class Shard:
         if self._target is not None:
             return []  # Once in a view: a second rollback would undo steps that workers have seen.
         self._target = stamp = restore.stamp
-        store.roll_back(stamp)
         if restore.blank:
             store.clear(self._owned, stamp)
+        store.roll_back(stamp)
         self._lacking = {chunk for chunk in self._owned if store.stamp(chunk, stamp.step) != stamp}
         for chunk in sorted(self._lacking & restore.sources.keys()):
             self._fetches.append(Send(restore.sources[chunk], m.Fetch(view.number, stamp, chunk)))
@@ -148,7 +148,7 @@ class Shard:
         return [Send(sender, *lend_part(fetch.view, fetch.stamp, fetch.chunk, version))]
 
     def _receive(self, view: View, store: Store, part: m.Part, arrays: list[Floats]) -> list[Send]:
-        check_part(store.plan, store.state_rows, part, arrays)
+        check_part(store.plan, store.state_rows, part, arrays, store.payloads.mean_packing)
         if part.stamp != (self._target or Stamp(0, view.number)):  # A seed may overtake `Restore`.
             raise Refused("a part of another version")
         store.load(part, arrays)

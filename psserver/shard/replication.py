@@ -29,6 +29,11 @@ def visible(version: Version) -> Floats:
     return weights
 
 
+def as_it_is(version: Version) -> Reply:
+    """Returns the reply to a pull, which needs no earlier version."""
+    return Reply("whole", [visible(version)]) if version.packed is None else Reply("packed", [version.packed])
+
+
 class Replicator:
     """Writes new versions into the `Store`, and keeps track of the backups that have yet to confirm them.
 
@@ -85,13 +90,13 @@ class Replicator:
         self, chunk: int, gradient: Floats, mean: Mean, factor: float = 1.0, pending: tuple[int, ...] = ()
     ) -> list[Send]:
         """Writes a primary chunk's next version. The chunk is among the `settled` once every copy has it."""
-        idle = self._all_absent(chunk, mean.absent)
+        needless = self._all_absent(chunk, mean.absent) or self._packs_mean(chunk)
         in_parts = self.payloads.packer(mean.step) and 0 < sum(map(len, mean.parts)) < len(gradient)
-        scales = tuple(mean.scales) if in_parts and not idle else ()
+        scales = tuple(mean.scales) if in_parts and not needless else ()
         forward = m.Forward(
             self.view.number, self.steps[chunk], chunk, mean.hyper, mean.absent, factor, scales, pending
         )
-        lent = [] if idle else mean.parts if scales else [gradient]
+        lent = [] if needless else mean.parts if scales else [gradient]
         reply = self._advance(forward, gradient, None)
         if not scales:  # The mean itself has been clipped by now.
             forward = replace(forward, factor=1.0)
@@ -116,17 +121,17 @@ class Replicator:
             raise Refused("a forwarded sum out of turn")
         idle, packed_length = self._all_absent(chunk, forward.absent), codec.length(chunk) if codec else -1
         lengths = []
-        if not idle:
+        if not (idle or self._packs_mean(chunk)):
             lengths = [packed_length for _ in forward.scales] or [self._plan.length(chunk)]
-        with_reply = not idle and self._packs_reply(chunk)
+        with_reply = not idle and (self._packs_reply(chunk) or self._packs_mean(chunk))
         if [len(array) for array in arrays] != ([*lengths, packed_length] if with_reply else lengths):
             raise Refused("a forwarded sum of the wrong length")
         if not self._updater.accepts(forward.hyper) or (forward.factor < 1 and not forward.scales):
             raise Refused("a forwarded sum with the wrong options")
         gradient = self._scratch[: self._plan.length(chunk)]
-        if forward.scales and not idle:
+        if forward.scales and lengths:
             average(self.payloads, chunk, True, arrays[: len(lengths)], forward.scales, gradient)
-        elif not idle:
+        elif lengths:
             gradient = arrays[0]
         self._advance(forward, gradient, arrays[-1] if with_reply else None)
         return [Send(sender, m.Confirm(self.view.number, forward.step, chunk))]
@@ -146,6 +151,10 @@ class Replicator:
     def _packs_reply(self, chunk: int) -> bool:
         return self.store.publishes and self.payloads.packs_reply(self._model.after(self.steps[chunk]))
 
+    def _packs_mean(self, chunk: int) -> bool:
+        """Whether the next version is just a packed mean. That is then all that a backup gets."""
+        return self._model.updates_on_workers and self.payloads.packer(self.steps[chunk]) is not None
+
     def _advance(self, order: m.Forward, gradient: Floats, change: Floats | None) -> Reply:
         """Overwrites the version before last: a push for this step proves that nobody needs it."""
         chunk, segments, step = order.chunk, self._plan.segments[order.chunk], self._model.after(order.step)
@@ -153,12 +162,37 @@ class Replicator:
             for run in self._updater.trained(segments):
                 gradient[run] *= np.float32(order.factor)
         old, new = self.store.version(chunk, order.step), self.store.claim(chunk, step)
-        self._updater.apply(segments, old, gradient, new, order.hyper, order.absent)
+        if self._packs_mean(chunk):
+            reply = self._pack_mean(order, old, gradient, new, change)
+        else:
+            self._updater.apply(segments, old, gradient, new, order.hyper, order.absent)
+            new.residual = None
+            reply = self._publish(chunk, old, new, self._all_absent(chunk, order.absent), change)
         new.pending = order.pending
-        reply = self._publish(chunk, old, new, self._all_absent(chunk, order.absent), change)
         self.store.seal(chunk, Stamp(step, self.view.number))
         self.steps[chunk] = step
         return reply
+
+    def _pack_mean(
+        self, order: m.Forward, old: Version, mean: Floats, new: Version, packed: Floats | None
+    ) -> Reply:
+        """Each version has its own residual, so a step that is done again starts from the same one.
+
+        A backup gets the reply `packed` by its primary, and keeps no residual.
+        """
+        chunk, codec, new.counts = order.chunk, self.payloads.codec, old.counts
+        assert codec is not None
+        if self._all_absent(chunk, order.absent):
+            new.packed, new.residual = old.packed, None if old.residual is None else old.residual.copy()
+            return Reply("unchanged", [])
+        if packed is not None:
+            new.packed, new.residual = packed.copy(), None
+            return Reply("packed", [new.packed])
+        residual = aligned_zeros(len(mean)) if old.residual is None else old.residual
+        new.residual = aligned_zeros(len(mean)) if new.residual is None else new.residual
+        new.packed = np.empty(codec.length(chunk), np.float32)
+        codec.encode(chunk, mean, order.absent, residual, new.residual, new.packed)
+        return Reply("packed", [new.packed])
 
     def _publish(self, chunk: int, old: Version, new: Version, idle: bool, change: Floats | None) -> Reply:
         """Writes the weights that workers will see. A backup gets the packed `change` from its primary."""

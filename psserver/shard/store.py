@@ -44,8 +44,11 @@ class Store:
         """Adapts the versions that are here to the mode and codec of `model`, which a view may change."""
         sync = model.sync
         if sync != self.payloads.model.sync:
+            if sync.codec != self.payloads.model.sync.codec:
+                self._unpack_means()
             self.payloads = Payloads(model, self.plan)
-        self.publishes = CODECS[sync.codec].packs and not MODES[sync.mode].hands_out_batches
+        holds_weights = not (model.updates_on_workers or MODES[sync.mode].hands_out_batches)
+        self.publishes = CODECS[sync.codec].packs and holds_weights
         if self._segment and self._shared is None and shares_weights(sync):
             self._shared = self._segment.allocate(2 * self._stride)
             for chunk, versions in self._versions.items():
@@ -57,6 +60,15 @@ class Store:
                 version.published = None
             elif version.published is None:
                 version.published = version.weights.copy()
+
+    def _unpack_means(self) -> None:
+        """A worker that has yet to get a mean must get the very values that the others have had."""
+        codec = self.payloads.codec
+        for chunk, versions in self._versions.items():
+            for version in versions:
+                if codec and version.packed is not None:
+                    codec.decode(chunk, version.packed, version.weights)
+                    version.packed = None
 
     @property
     def bytes_held(self) -> int:
@@ -77,14 +89,20 @@ class Store:
             self._versions[chunk] = [self._allocate(chunk, parity) for parity in (0, 1)]
             self._stamps[chunk] = [None, None]
         self._stamps[chunk][self._slot(step)] = None
-        return self.version(chunk, step)
+        version = self.version(chunk, step)
+        version.packed = None
+        return version
 
     def seal(self, chunk: int, stamp: Stamp) -> None:
         self._stamps[chunk][self._slot(stamp.step)] = stamp
 
     def load(self, part: Part, arrays: list[Floats]) -> None:
         version = self.claim(part.chunk, part.stamp.step)
-        version.weights[:] = arrays[0]
+        version.residual = None
+        if part.is_packed:
+            version.packed = arrays[0].copy()
+        else:
+            version.weights[:] = arrays[0]
         for index, row in enumerate(version.state, 1):
             row[:] = arrays[index] if len(arrays) > 1 else 0
         if self.publishes:
@@ -93,10 +111,16 @@ class Store:
         self.seal(part.chunk, part.stamp)
 
     def clear(self, chunks: Collection[int], stamp: Stamp) -> None:
-        """Makes a version of these chunks whose values nobody will use."""
+        """Makes a version of these chunks whose values nobody will use. It comes before `roll_back`.
+
+        A chunk that has reached that step here keeps its residual.
+        """
         for chunk in chunks:
-            self.claim(chunk, stamp.step).counts = [0] * len(self.plan.segments[chunk])
-            self.seal(chunk, stamp)
+            if (held := self.stamp(chunk, stamp.step)) != stamp:
+                version = self.claim(chunk, stamp.step)
+                version.counts = [0] * len(self.plan.segments[chunk])
+                version.residual = version.residual if held else None
+                self.seal(chunk, stamp)
 
     def holdings(self) -> tuple[tuple[Stamp, tuple[int, ...]], ...]:
         chunks = defaultdict(list)

@@ -13,7 +13,7 @@ from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.accumulate import Accumulator, Mean
 from pscluster.common.protocol.messages import Refused, Send
 from pscluster.common.protocol.modes import shares_weights
-from pscluster.psserver.shard.replication import Replicator, visible
+from pscluster.psserver.shard.replication import Replicator, as_it_is
 
 if TYPE_CHECKING:
     from pscluster.psserver.shard.table_replication import RowMean, RowReplicator
@@ -102,11 +102,10 @@ class SyncStep:
             for chunk in pull.chunks
         ):
             raise Refused("a pull of what is not here")
+        replies = {chunk: as_it_is(replicator.store.version(chunk, step)) for chunk in pull.chunks}
         return [
-            Send(
-                sender, m.Values(self._view, step, (chunk,)), [visible(replicator.store.version(chunk, step))]
-            )
-            for chunk in pull.chunks
+            Send(sender, m.Values(self._view, step, (chunk,), form), arrays)
+            for chunk, (form, arrays) in replies.items()
         ]
 
     def _sum(self, chunk: int, step: int) -> list[Send]:
@@ -165,7 +164,7 @@ class SyncStep:
         for chunk, reply in replicator.settled().items():
             step = replicator.steps[chunk]
             for worker in self._senders.pop(chunk):
-                if shares_weights(replicator.view.sync) and replicator.shares_memory(worker):
+                if shares_weights(self._model.sync) and replicator.shares_memory(worker):
                     notices[worker, step].append(chunk)
                 else:
                     sends.append(Send(worker, m.Values(self._view, step, (chunk,), reply.form), reply.arrays))

@@ -118,6 +118,11 @@ class Oracle:
         if self._published.setdefault(key, values.tobytes()) != values.tobytes():
             raise Violation("weights", f"the published weights of {stamp} differ")
 
+    def check_mean(self, stamp, values):
+        """Workers that run the optimiser stay alike only if they all get the very same bits."""
+        if self._published.setdefault(stamp, values.tobytes()) != values.tobytes():
+            raise Violation("weights", f"the workers have different means for {stamp}")
+
     def check_drift(self, view, drift):
         if self._drifts.setdefault(view, drift) != drift:
             raise Violation("weights", f"the workers begin view {view} with copies that have drifted apart")

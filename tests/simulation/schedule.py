@@ -146,7 +146,7 @@ def add_state(rng, schedule):
         schedule = schedule._replace(workers=max(schedule.workers, 2), hosts=max(schedule.hosts, 3))
         if update == "workers":  # The servers then need no second copy.
             schedule = schedule._replace(replicas=rng.choice((1, schedule.replicas)))
-    sync = Sync() if update == "workers" else Sync(codec=schedule.sync.codec)
+    sync = Sync(codec=schedule.sync.codec, exact_steps=schedule.sync.exact_steps * (update == "workers"))
     return schedule._replace(
         faults=tuple(faults),
         sync=sync,

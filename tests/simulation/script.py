@@ -97,6 +97,9 @@ class ScriptTrainer(Trainer):
             glimpse = tuple(arrived[: len(self._oracle.initial)][GLIMPSED].tolist())
         elif step not in turn.view.skipped:
             mean, first = arrived[: values.shape[1]], set(batches) <= set(turn.view.skipped)
+            if self._world.is_newest(turn.view):
+                self._oracle.check_mean(self._oracle.stamp(turn.view.number, turn.step), mean)
+            self._world.seen["packed mean"] += turn.view.sync.codec != "none"
             momentum = mean if first else MOMENTUM * values[1] + (1 - DAMPENING) * mean
             values = np.stack([values[0] - RATE * momentum, momentum])
         return State((*batches, step), values, glimpse, drift)

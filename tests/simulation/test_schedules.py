@@ -52,6 +52,7 @@ OF_STATE = (
     "drifted",
     "thawed",
     "extended",
+    "packed mean",
     "step redone",
     "eviction",
     "non_finite",
@@ -89,10 +90,12 @@ def test_no_schedule_violates_an_invariant_of_workers_with_state():
     assert [name for name in (*KINDS, *LAST_KINDS, *OF_STATE) if seen[name] < 3] == []
 
 
-def test_workers_and_servers_follow_views_that_change_the_codec(monkeypatch):
-    """No coordinator does this by itself, so here every second view is made to go without the job's codec."""
+@pytest.mark.parametrize("state", [False, True])
+def test_workers_and_servers_follow_views_that_change_the_codec(state, monkeypatch):
+    """Here every second view is made to go without the job's codec."""
 
     def alternating(number, *fields, sync, **others):
+        sync = world.schedule.sync
         if number % 2 == 0:
             world.oracle.exact_views.add(number)
             sync = replace(sync, codec="none")
@@ -101,7 +104,7 @@ def test_workers_and_servers_follow_views_that_change_the_codec(monkeypatch):
     monkeypatch.setattr(planner, "View", alternating)
     switched = 0
     for seed in range(150):
-        world = World(seed)
+        world = World(seed, state=state)
         if world.schedule.sync.codec != "none":
             switched += world.run().registry.view.number > 2
     assert switched >= 20

@@ -1,7 +1,7 @@
 """A worker's half of a step, as a state machine: no socket or thread inside, and the clock is passed in."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from pscluster.common.model.plan import Plan
@@ -16,6 +16,7 @@ from pscluster.common.tables.terms import bucket_chunks
 from pscluster.worker.protocol.window import Window
 
 if TYPE_CHECKING:
+    from pscluster.common.codec.host import HostCodec
     from pscluster.worker.protocol.relay import Relay
 
 NOTICE_CHUNKS = 8
@@ -42,9 +43,10 @@ class Route(NamedTuple):
 def routes(view: View, me: Member, chunks: range) -> dict[int, Route]:
     """Routes each chunk to its primary; or, where that would cross the network, to the team's lead."""
     members, lead, found = view.members, view.team(me)[0], {}
+    is_shared = shares_weights(view.in_force)
     for chunk in chunks:
         primary = members[view.owners(chunk)[0]]
-        direct = shares_weights(view.sync) and me.shares_memory(primary)
+        direct = is_shared and me.shares_memory(primary)
         found[chunk] = Route(primary, direct) if direct or lead.id == me.id else Route(lead, True)
     return found
 
@@ -57,6 +59,8 @@ class Buffers(NamedTuple):
     weights: Sequence[Floats]
     changes: Floats | None = None
     """Holds each chunk's last packed reply, for a GPU that unpacks it by itself."""
+    stays_packed: range = range(0)
+    """The chunks of a mean that only the GPU reads, so that the host need not unpack them."""
 
     def version(self, step: int) -> Floats:
         """Returns a version's buffer. Async mode uses only one, since no reply precedes the whole push."""
@@ -73,9 +77,8 @@ class Exchange:
     def __init__(
         self, me: Member, payloads: Payloads, buffers: Buffers, window: int, clock: Callable[[], float]
     ) -> None:
-        self._me, self.payloads, self._buffers, self._clock = me, payloads, buffers, clock
-        self._model, self._plan = payloads.model, payloads.plan
-        self._async = MODES[self._model.sync.mode].hands_out_batches
+        self._me, self._plan, self._clock = me, payloads.plan, clock
+        self._use(payloads, buffers, window)
         self.view: View | None = None
         self.chunks = self._plan.chunks
         self.step: int | None = 0
@@ -93,7 +96,21 @@ class Exchange:
         self._row_sources: dict[int, str] = {}
         """Maps the first bucket of each primary of tables to it. In `missing` it stands for all of them."""
         self._relay: Relay | None = None
+        self._still_packed: dict[int, tuple[int, HostCodec, Floats]] = {}
+        """The chunks that the host has not unpacked, each with its version, its codec and its words."""
+
+    def follow(self, payloads: Payloads, buffers: Buffers, window: int) -> None:
+        """Takes another mode or codec, between two views. The weights' buffers must be the same."""
+        was_async, had_published = self._async, self.payloads.codec and not self.payloads.mean_packing
+        self._use(payloads, buffers, window)
+        if was_async or (had_published and not payloads.codec):  # The copies are not the servers' weights.
+            self._copies = [{}, {}]
+
+    def _use(self, payloads: Payloads, buffers: Buffers, window: int) -> None:
+        self.payloads, self._buffers, self._model = payloads, buffers, payloads.model
+        self._async = MODES[self._model.sync.mode].hands_out_batches
         self._windows: dict[str, Window] = defaultdict(lambda: Window(window))
+        self._team_encoder = payloads.encoder()
 
     def pause(self) -> None:
         """Leaves the view: from now on its replies are dropped, and nothing more is sent in it."""
@@ -101,8 +118,11 @@ class Exchange:
         for window in self._windows.values():
             window.clear()
 
-    def activate(self, view: View, stamp: Stamp) -> list[Send]:
-        """Enters a view that goes on from `stamp`, and pulls what this worker lacks of that."""
+    def activate(self, view: View, stamp: Stamp, behind: Collection[str] = ()) -> list[Send]:
+        """Enters a view that goes on from `stamp`, and pulls what this worker lacks of that.
+
+        A mean is pulled only for workers that are `behind`, and by their whole team, which waits together.
+        """
         self.pause()
         fresh = routes(view, self._me, self.chunks)
         # A server may free or reload a chunk whose reply is still lent to its socket, and `Turns` maps a
@@ -117,9 +137,11 @@ class Exchange:
         for gone in self._windows.keys() - view.members.keys():
             del self._windows[gone]
         lacking, copies = defaultdict(list), self._copies[self._model.slot(stamp.step)]
+        is_needed = not self._model.updates_on_workers or any(own.id in behind for own in view.team(self._me))
         for chunk, (peer, mapped) in fresh.items():
-            if copies.get(chunk) != stamp and not (mapped and peer.role == "server"):
+            if is_needed and copies.get(chunk) != stamp and not (mapped and peer.role == "server"):
                 lacking[peer.id].append(chunk)
+        self._unpack_kept(stamp, is_needed)
         self.missing = {chunk for chunks in lacking.values() for chunk in chunks}
         self._lead(view, stamp.step)
         firsts = {view.owners(chunk)[0]: chunk for chunk in reversed(bucket_chunks(self._model, view))}
@@ -190,6 +212,15 @@ class Exchange:
                 return self._relay.pull(sender, message)
         raise Refused("a message for a team's lead")
 
+    def _unpack_kept(self, stamp: Stamp, is_needed: bool) -> None:
+        """A view begins with whole chunks, whatever its codec. A mean that is not needed now never is."""
+        still_packed, self._still_packed = self._still_packed, {}
+        for chunk, (step, codec, words) in still_packed.items():
+            if is_needed and step == stamp.step and self._copies[self._model.slot(step)].get(chunk) == stamp:
+                codec.decode(chunk, words, self._buffers.version(step)[self._plan.span(chunk)])
+            else:
+                self._copies[self._model.slot(step)].pop(chunk, None)
+
     def _lead(self, view: View, step: int) -> None:
         """Starts a relay if this worker leads a team, and tells it of the chunks that are here already."""
         team = view.team(self._me)
@@ -197,7 +228,7 @@ class Exchange:
             from pscluster.worker.protocol import relay
 
             chunks = {chunk for chunk, route in self._routes.items() if not route.mapped}
-            self._relay = relay.Relay(self.payloads, team, chunks, self._to_primary)
+            self._relay = relay.Relay(self.payloads, view, team, chunks, self._to_primary, self._team_encoder)
             for chunk in chunks - self.missing:
                 self._relay.arrived(m.Values(view.number, step, (chunk,)), [])
 
@@ -222,7 +253,8 @@ class Exchange:
             return []
         if any(chunk not in self.chunks or self._routes[chunk].peer.id != sender for chunk in chunks):
             raise Refused("values from another than their source")
-        if values.form != "whole" and (self._base is None or (values.form == "packed" and not codec)):
+        is_change = values.form == "unchanged" or (values.form == "packed" and not self.payloads.mean_packing)
+        if (is_change and self._base is None) or (values.form == "packed" and not codec):
             raise Refused("a change to nothing")
         mapped = self._routes[chunks[0]].mapped
         lengths = []
@@ -245,9 +277,15 @@ class Exchange:
 
     def _store(self, chunk: int, values: m.Values, arrays: list[Floats]) -> None:
         span, version, codec = self._plan.span(chunk), self._buffers.version, self.payloads.codec
-        old, new = version(self._base or 0)[span], version(values.step)[span]
+        old, new, changes = version(self._base or 0)[span], version(values.step)[span], self._buffers.changes
+        self._still_packed.pop(chunk, None)
         if codec and values.form == "packed":
-            codec.advance(chunk, arrays[0], old, new)
+            if not self.payloads.mean_packing:
+                codec.advance(chunk, arrays[0], old, new)
+            elif changes is not None and chunk in self._buffers.stays_packed and not self._relay:
+                self._still_packed[chunk] = values.step, codec, changes[codec.span(chunk)]
+            else:
+                codec.decode(chunk, arrays[0], new)
         else:
             new[:] = arrays[0] if arrays else old
         self._copies[self._model.slot(values.step)][chunk] = self._stamp

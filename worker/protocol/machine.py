@@ -229,14 +229,17 @@ class Worker:
     def _enter(self, mapped: e.Mapped) -> list[e.Effect]:
         if self._entering is None or self._entering.next.number != mapped.view:
             return []  # The job has moved on while the memory was being mapped.
-        view, stamp, self._entering = self._entering.next, self._entering.stamp, None
+        order, self._entering = self._entering, None
+        view, stamp = order.next, order.stamp
         payloads = mapped.payloads
-        if self._exchange is None or self._exchange.payloads is not payloads:  # The codec is new.
-            window = self._window(view) * 4 * (payloads.codec or payloads.plan).length(0)
+        window = self._window(view) * 4 * (payloads.codec or payloads.plan).length(0)
+        if self._exchange is None or self._exchange.payloads.plan is not payloads.plan:
             self._exchange = Exchange(self._me, payloads, mapped.buffers, window, self._clock)
+        elif self._exchange.payloads is not payloads:
+            self._exchange.follow(payloads, mapped.buffers, window)
         exchange = self._exchange
         self._team_memory.enter(view)
-        pulls = exchange.activate(view, stamp)
+        pulls = exchange.activate(view, stamp, order.behind)
         present = [chunk for chunk in exchange.chunks if chunk not in exchange.missing]
         effects: list[e.Effect] = [*pulls, e.Arrived(view, stamp.step, present, not exchange.missing)]
         self._entered, early, self._early = view.number, self._early, []

@@ -5,16 +5,21 @@ To them it is like a server that shares memory. They map its weights, so only no
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
 
+from pscluster.common.codec.feedback import Attempt
 from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.accumulate import Accumulator
 from pscluster.common.protocol.messages import Refused, Send
 from pscluster.common.protocol.payload import Payloads
-from pscluster.common.protocol.view import Member
+from pscluster.common.protocol.view import Member, View
+
+if TYPE_CHECKING:
+    from pscluster.common.codec.host import Encoder
 
 
 class Relay:
@@ -26,10 +31,13 @@ class Relay:
     def __init__(
         self,
         payloads: Payloads,
+        view: View,
         team: Sequence[Member],
         chunks: Collection[int],
         onward: Callable[[m.Push, Floats | None], list[Send]],
+        encoder: "Encoder | None",
     ) -> None:
+        self._skipped, self._encoder = view.skipped, encoder
         self._payloads, self.chunks, self._onward = payloads, chunks, onward
         self._lead, *others = ids = [member.id for member in team]
         self._others = tuple(others)
@@ -38,7 +46,6 @@ class Relay:
         self._sums = np.empty(2 * payloads.stride, np.float32)
         """The sums are laid out like an outbox. Pages that are never used cost nothing."""
         self._scratch = np.empty(min(payloads.plan.values, payloads.plan.size), np.float32)
-        self._encoder = payloads.codec.encoder() if payloads.codec else None
         self._latest: dict[int, m.Values] = {}
         """The notice of each chunk's newest version."""
         self._waiting: dict[int, list[str]] = defaultdict(list)
@@ -81,7 +88,9 @@ class Relay:
         if (mean := self._accumulator.mean(chunk, values)) is None:
             return []
         self._accumulator.reopen(chunk)
-        if encoder and mean.weight:
-            encoder.encode(view, chunk, values, mean.absent, out)
+        if encoder and len(mean.parts) == 1:  # That is a pool's sum, which need not lose any more.
+            out[:] = mean.parts[0]
+        elif encoder and mean.weight:
+            encoder.encode(Attempt(view, step, self._skipped), chunk, values, mean.absent, out)
         push = m.Push(view, step, (chunk,), mean.weight, mean.hyper, mean.absent, self._others)
         return self._onward(push, out if mean.weight else None)

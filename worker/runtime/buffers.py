@@ -26,22 +26,32 @@ class HostMemory:
     """
 
     def __init__(self, me: Member, payloads: Payloads, own: Floats, *, for_gpu: bool) -> None:
-        self._me, self.payloads = me, payloads
+        self._me, self._own, self._for_gpu = me, own, for_gpu
         self._stride = stride = payloads.stride
         self._patchwork = shm.Patchwork(2 * stride) if me.segment else None
         self.both_versions = self._patchwork.values if self._patchwork else own[2 * stride :]
         self.weights = [self.both_versions[:stride], self.both_versions[stride:]]
         self.gradient = own[:stride]
-        packed = page_values(payloads.codec.offsets[-1]) if payloads.codec else 0
-        self.packed = own[stride : stride + packed]
-        self.changes = shm.Patchwork(packed).values if packed and for_gpu else np.empty(0, np.float32)
-        changes = self.changes if len(self.changes) else None
-        self.buffers = Buffers(payloads.model, own[: 2 * stride], self.weights, changes)
+        self.follow(payloads)
         self._mapped: dict[int, Member] = {}
         plan = payloads.plan
         self._start = plan.chunks.start * plan.values
         if plan.is_tail:  # The first chunk that travels begins with the gradient's end, which nobody writes.
             self.gradient[self._start : plan.gradient_values] = 0
+
+    def follow(self, payloads: Payloads) -> None:
+        """Takes another mode or codec for the same plan. The gradient and the weights stay as they are."""
+        self.payloads, stride = payloads, self._stride
+        packed = page_values(payloads.codec.offsets[-1]) if payloads.codec else 0
+        self.packed = self._own[stride : stride + packed]
+        self.changes = shm.Patchwork(packed).values if packed and self._for_gpu else np.empty(0, np.float32)
+        changes = self.changes if len(self.changes) else None
+        self.buffers = Buffers(payloads.model, self._own[: 2 * stride], self.weights, changes)
+
+    def leave_gradient_packed(self) -> None:
+        """A mirror calls this in `attach` if it takes a packed mean's parameters only from `changes`."""
+        plan = self.payloads.plan
+        self.buffers = self.buffers._replace(stays_packed=range(plan.gradient_values // plan.values))
 
     @property
     def crossing(self) -> list[Floats]:

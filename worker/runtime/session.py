@@ -95,7 +95,7 @@ class Session(BaseSession):
         assert ready.model is not None
         self._model = model = ready.model
         self._reserved = reserve(Layout(model.tensors).size, self._member_link.segment)
-        if CODECS[model.sync.codec].packs:
+        if CODECS[model.sync.codec].packs or model.sync.auto:
             importlib.import_module("pscluster.common.codec.host")  # It compiles now, while nobody waits.
         served = None
         if model.tables:

@@ -4,10 +4,12 @@ These are the tasks that touch the worker's device or its memory map, which the 
 Nothing here waits or opens a socket, so the simulator runs this code too.
 """
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from pscluster.common.codec.feedback import Attempt
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.optim.update import Hyper
@@ -56,6 +58,10 @@ class Turn(NamedTuple):
         """Whether an earlier attempt was not finite, so that this one must change nothing."""
         return self.batch in self.view.skipped
 
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.view.number, self.step, self.view.skipped)
+
 
 class Mirror(Protocol):
     """Keeps a device's copy of the weights. A session calls its methods within `next_turn` and `absorb`."""
@@ -64,7 +70,7 @@ class Mirror(Protocol):
         """Lets go of the host's buffers, which are about to be mapped anew."""
 
     def attach(self, memory: HostMemory) -> None:
-        """Takes the host's buffers, once they are mapped. They are new ones if the codec has changed."""
+        """Takes the host's buffers, once they are mapped. Their codec may have changed."""
 
     def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: m.Form) -> None:
         """`stamp` has the present view. If it changes, the version that was arriving stays incomplete.
@@ -167,24 +173,30 @@ class Turns:
         packed: bool = False,
     ) -> None:
         """Posts finished chunks of the gradient, and first packs them if the step has a codec."""
-        memory, view = self._memory, turn.view.number
-        if not chunks or not memory or turn.view.solo:
+        if not chunks or not self._memory or turn.view.solo:
             return
-        codec = memory.payloads.packer(turn.step)
-        if not codec or not weight or packed:
-            pool, computed = self._pool, e.Computed(view, turn.step, chunks, weight, hyper, absent)
-            if not turn.block:
-                self._post(computed)
-            elif pool and pool.view == view:
-                pool.push(computed)
-            return None
-        self._encoder = self._encoder or codec.encoder()
+        pool, computed = self._pool, e.Computed(turn.view.number, turn.step, chunks, weight, hyper, absent)
+        if packed:
+            self._post(computed)
+        elif not turn.block:
+            self._pack_and_post(turn.view, computed)
+        elif pool and pool.view == turn.view.number:
+            pool.push(computed)
+
+    def _pack_and_post(self, view: View, computed: e.Computed) -> None:
+        """Takes chunks that are in the outbox. In a pool, the thread that sums calls this."""
+        memory, encoder, chunks = self._memory, self._encoder, computed.chunks
+        assert memory is not None
+        codec = memory.payloads.packer(computed.step)
+        if not (codec and encoder and computed.weight):
+            return self._post(computed)
+        attempt = Attempt(view.number, computed.step, view.skipped)
         for start in range(0, len(chunks), ENCODED_AT_ONCE):
             some = chunks[start : start + ENCODED_AT_ONCE]
             for chunk in some:
                 values = memory.gradient[memory.payloads.plan.span(chunk)]
-                self._encoder.encode(view, chunk, values, absent, memory.packed[codec.span(chunk)])
-            self._post(e.Computed(view, turn.step, some, weight, hyper, absent))
+                encoder.encode(attempt, chunk, values, computed.absent, memory.packed[codec.span(chunk)])
+            self._post(computed._replace(chunks=some))
 
     def finish(self, turn: Turn, samples: int, hyper: Hyper, absent: Sequence[int] = ()) -> None:
         """Ends a turn. A lone worker applies its gradient here, and its next turn is due at once."""
@@ -216,7 +228,7 @@ class Turns:
     # With servers.
 
     def _map(self, view: View) -> None:
-        """Maps the view's shared memory. A view with another mode, codec or tensors gets new buffers."""
+        """Maps the view's shared memory. A view with other tensors gets new buffers."""
         self.holder, mirror, served = None, self._equipment.mirror, self._equipment.served
         if served:
             served.enter(view)
@@ -226,19 +238,24 @@ class Turns:
         memory, plan = self._memory, self._plan_for(view)
         if not self._change_pool(view, plan):
             return None
-        if memory is None or memory.payloads.model.sync != view.sync or memory.payloads.plan is not plan:
+        is_new = memory is None or memory.payloads.plan is not plan
+        if memory is None or is_new:
             memory = self._equipment.make_memory(Payloads(view.applied_to(self._model), plan))
-            self._encoder = None
-        if (stale := memory.stale(view)) or memory is not self._memory:
+        differs = memory.payloads.model.sync != view.in_force
+        if (stale := memory.stale(view)) or is_new or differs:
             if mirror:
                 mirror.release()
+            if differs:
+                memory.follow(Payloads(view.applied_to(self._model), plan))
+            if is_new or differs:
+                self._encoder = memory.payloads.encoder()
             self._memory, unreachable = memory, memory.remap(stale)
             if mirror:
                 mirror.attach(memory)
             if unreachable:
                 return self._post(e.Unmappable(view.number, unreachable))
         if self._pool:
-            self._pool.start(memory.gradient)
+            self._pool.start(memory.gradient, functools.partial(self._pack_and_post, view))
         self._post(e.Mapped(view.number, memory.payloads, memory.buffers))
 
     def _change_pool(self, view: View, plan: Plan) -> bool:

@@ -189,9 +189,7 @@ class Job:
                     "job.step() was given an optimiser that join() was not; pass join() a list of all"
                 )
             if not training.on_workers:
-                raise InputError(
-                    "optimisers take turns only in sync mode, with cluster.update: workers and no codec"
-                )
+                raise InputError("optimisers take turns only in sync mode, with cluster.update: workers")
         if not (self._loop and self._loop.may_step(update)):
             raise _outside_loop("step")
         if closure and training.state.optimizer is training.served:
@@ -273,7 +271,7 @@ class Job:
         if self._loop and not training.on_workers:
             raise InputError(
                 "this script has joined the job already, and the servers keep one optimiser to the end; "
-                "a second join() needs sync mode with cluster.update: workers and no codec"
+                "a second join() needs sync mode with cluster.update: workers"
             )
         if earlier := self._batches():
             earlier.finish()

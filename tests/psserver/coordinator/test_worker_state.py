@@ -51,7 +51,7 @@ def test_a_worker_that_has_pushed_finishes_its_step_and_fetches_nothing():
     job.break_link("w0", "s0")
     job.hear("w1", m.HoldsState(2, Stamp(4, 1), AT_5))
     job.restore(AT_5)
-    assert activations(job)["w1"] == m.Activate(job.view, AT_5)
+    assert activations(job)["w1"] == m.Activate(job.view, AT_5, behind=("w1",))
 
 
 @pytest.mark.parametrize("step_finishes", [True, False])

@@ -34,7 +34,7 @@ def test_each_cause(sentence):
     ("sync", "cure"),
     [
         (Sync(), "sync.codec=bf16"),
-        (Sync(codec="bf16"), "sync.codec=onebit"),
+        (Sync(codec="bf16"), "sync.codec=int8"),
         (Sync("async", "onebit"), "sync.mode=local"),
         (Sync("local", "onebit"), "raise sync.period"),
     ],

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from pscluster.common.codec.feedback import Attempt
 from pscluster.common.model.plan import GRAIN, Plan
 from pscluster.common.model.tensors import Model, Sync, TensorSpec
 from pscluster.common.net import shm
@@ -59,7 +60,7 @@ class Cluster:
         gradient = pushed = np.random.default_rng(step).standard_normal(SIZE, np.float32)
         if codec:
             pushed = np.zeros(codec.length(0), np.float32)
-            codec.encoder().encode(self.number, 0, gradient, (), pushed)
+            codec.encoder().encode(Attempt(self.number, step), 0, gradient, (), pushed)
             codec.accumulate(0, pushed, 1, gradient, first=True)
         self.expected -= RATE * gradient
         push = m.Push(self.number, step, (0,), 1, ((RATE, 0.0),))

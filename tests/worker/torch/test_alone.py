@@ -156,7 +156,7 @@ def test_refusals_name_the_thing_and_the_cure(words, model):
         ("ReduceLROnPlateau.*sync.mode", ASYNC, lambda m: with_scheduler(m, schedulers.ReduceLROnPlateau)),
         ("job.state needs.*sync.mode", ASYNC, lambda m: ps.join(m, sgd(m)).state),
         ("no stream; set sync.mode", ASYNC, lambda m: ps.join(m, sgd(m)).batches(Stream(), batch=2)),
-        ("does not go with sync.codec", WORKERS | {"sync": {"codec": "bf16"}}, lambda m: ps.join(m, sgd(m))),
+        ("does not go with sync.mode", WORKERS | ASYNC, lambda m: ps.join(m, sgd(m))),
     ],
 )
 def test_what_needs_other_keys_names_them(words, keys, script, model, job_keys):

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from pscluster.worker.training.sample_order import BatchOrder
 from tests.worker.training.outer import train_locally
+from tests.worker.training.test_change_of_codec import changing_codecs
 from tests.worker.training.train import BATCH, OPTIMIZERS, SAMPLES, STEPS, build, rate
 
 SCRIPT = Path(__file__).with_name("train.py")
@@ -35,10 +36,12 @@ def locally(name, outer, workers, period):
 
 @pytest.fixture
 def train(device, launch, script_job, tmp_path):
-    def run(sync, *arguments):
+    def run(sync, *arguments, env=None):
         cluster = {"workers": 2, "servers": 2, "replicas": 2}
+        cluster |= {"update": "servers"} if "served" in arguments else {}
+        cluster |= {"sum_on_gpus": False} if "codec" in sync or env else {}
         job = script_job(SCRIPT, [tmp_path, *arguments], device, sync=sync, cluster=cluster)
-        finished = launch(job).wait()
+        finished = launch(job, env=env or {}).wait()
         weights, start = load_file(finished.out / "model.safetensors"), build("cpu")[1].state_dict()
         copies = list(tmp_path.glob(f"{finished.result['steps']}-*.safetensors"))
         assert copies or "break" in arguments
@@ -78,6 +81,9 @@ def test_local_mode_runs_any_optimiser_and_equals_its_formula(name, outer, flags
     ("sync", "flags", "most"),
     [
         ({"codec": "onebit", "exact_steps": 5}, ["overlap", "kill"], 0.4),
+        pytest.param({"codec": "onebit", "exact_steps": 5}, ["overlap", "kill", "served"], 0.4, marks=slow),
+        pytest.param({"codec": "int8"}, ["nan"], 0.1, marks=slow),
+        pytest.param({"codec": "int4"}, ["served"], 0.1, marks=slow),
         ({"mode": "async", "codec": "bf16"}, ["loader", "kill", "overlap"], 0.7),
         pytest.param({"codec": "bf16"}, ["scaler"], 0.002, marks=slow),
         pytest.param({"mode": "async", "group_size": 2}, ["loader"], 1e-5, marks=slow),
@@ -103,11 +109,32 @@ def test_a_break_ends_the_job(mode, train):
     assert (16 if mode == "local" else 30) <= run.result["steps"] <= STEPS
 
 
-def test_a_codec_refuses_another_optimiser_and_points_to_local_mode(launch, script_job, tmp_path):
-    job = script_job(SCRIPT, [tmp_path, "radam"], sync={"codec": "bf16"}, cluster={"max_restarts": 0})
-    run = launch(job).wait(2)
-    assert "cannot run torch.optim.radam.RAdam" in run.output
-    assert "no codec, or in local mode" in run.output
+@pytest.mark.parametrize(("codec", "most"), [pytest.param("int8", 0.02, marks=slow), ("int4", 0.1)])
+def test_a_codec_goes_with_any_optimiser(codec, most, train):
+    run, weights = train({"codec": codec}, "radam")
+    assert 1e-5 < miss(weights, locally("radam", "average", 1, STEPS)) < most
+    assert "the workers run the optimiser" in run.output
+
+
+@pytest.mark.parametrize("flags", [["sgd"], pytest.param(["sgd", "served"], marks=slow)], ids=str)
+def test_a_script_follows_views_that_change_the_codec(flags, train, tmp_path):
+    codecs = ["none", "bf16", "int8"]
+    run, weights = train({}, *flags, "dawdle", env=changing_codecs(tmp_path, codecs))
+    assert 1e-5 < miss(weights, locally("sgd", "average", 1, STEPS)) < 0.02
+    assert all(f"the codec is now {codec}" in run.output for codec in codecs)
+    assert run.events("restarted") == []
+
+
+@slow
+def test_a_run_whose_servers_updated_with_a_codec_resumes_on_the_workers(launch, script_job, tmp_path):
+    job = script_job(SCRIPT, [tmp_path, "sgd"], sync={"codec": "bf16"}, cluster={"workers": 2})
+    first = launch(job, cluster__update="servers", train__steps=20).wait()
+    second = launch(job, "--resume", out=first.out).wait()
+    assert second.result["steps"] == STEPS
+    assert "the servers run the optimiser" in first.output
+    assert "the workers run the optimiser" in second.output and "step 20" in second.output
+    weights = load_file(second.out / "model.safetensors")
+    assert miss(weights, locally("sgd", "average", 1, STEPS)) < 0.002
 
 
 @slow

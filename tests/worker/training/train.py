@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -52,6 +53,8 @@ if __name__ == "__main__":
     for rows in job.batches(data, batch=BATCH, steps=STEPS, num_workers=int("loader" in flags)):
         assert optimizer.param_groups[0]["lr"] == optimizer.defaults["lr"] * rate(job.steps_done)
 
+        if "dawdle" in flags:  # The coordinator then has time for several views.
+            time.sleep(0.08)
         if "freeze" in flags and job.steps_done >= 2:
             net.up.requires_grad_(False)
 

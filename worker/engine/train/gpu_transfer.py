@@ -81,8 +81,11 @@ class CudaMirror:
         self._memory = memory
         if self.weights is None:
             self.weights, self.gradient = (cupy.zeros(self._size, np.float32) for _ in range(2))
-        if self._gpu and memory.payloads.codec and not self._codec:
-            self._codec = GpuCodec(self._gpu, memory.payloads.codec)
+        if (packing := memory.payloads.codec) is None:
+            self._codec = None
+        elif not self._codec or self._codec.packing is not packing:
+            self._gpu, self._codec = self._gpu or CupyGpu(), None  # The old one's memory is freed first.
+            self._codec = GpuCodec(self._gpu, packing)
         self._device.synchronize()  # The other streams must find the buffers zeroed.
         for array in memory.crossing:
             try:
@@ -95,7 +98,8 @@ class CudaMirror:
         """A chunk's reply follows its push, so no work that counts still reads the old values."""
         if form == "packed" and self._codec:
             with self._on(self._up):
-                self._codec.advance(chunks, self._memory.changes, self.weights)
+                self._codec.receive(chunks, self._memory.changes)
+                self._codec.advance(chunks, self.weights)
         elif form != "unchanged":
             self._copy(chunks, weights.ctypes.data, self.weights.data.ptr, _TO_DEVICE, self._up)
         if stamp != self._arriving:
@@ -125,7 +129,7 @@ class CudaMirror:
         for some in (chunks[start : start + run] for start in range(0, len(chunks), run)):
             if codec:
                 with self._on(self._down):
-                    codec.encode(turn.view.number, some, self.gradient, (), memory.packed)
+                    codec.encode(turn.attempt, some, self.gradient, (), memory.packed)
             else:
                 self._copy(some, self.gradient.data.ptr, memory.gradient.ctypes.data, _TO_HOST, self._down)
             push = functools.partial(session.push, turn, some, weight, hyper, packed=bool(codec))

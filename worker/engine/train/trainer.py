@@ -98,7 +98,7 @@ class Trainer(Learner):
             from pscluster.worker.engine.train import gpu_transfer
 
             self._mirror = gpu_transfer.CudaMirror(
-                device, self._layout, self._go_ahead, coded=CODECS[spec.sync.codec].packs
+                device, self._layout, self._go_ahead, coded=CODECS[spec.sync.codec].packs or spec.sync.is_auto
             )
             self._arithmetic = functools.partial(CudaArithmetic, device)
         self._periods = (

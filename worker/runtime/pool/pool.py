@@ -33,6 +33,7 @@ class Pool:
 
     def __init__(self, me: Member, view: View, plan: Plan, pooling: Pooling, post: e.Post) -> None:
         self.view, self._plan, self._post = view.number, plan, post
+        self._onward: Callable[[e.Computed], None] = post
         self._device, self._vacate = pooling
         self._members = view.pool(me)
         self._rank = self._members.index(me)
@@ -63,7 +64,9 @@ class Pool:
             return False
         return True
 
-    def start(self, outbox: Floats) -> None:
+    def start(self, outbox: Floats, onward: Callable[[e.Computed], None]) -> None:
+        """`onward` takes the chunks that are ready in the outbox, and packs them if there is a codec."""
+        self._onward = onward
         self._thread = threading.Thread(target=self._run, args=(outbox,), name="pool", daemon=True)
         self._thread.start()
 
@@ -161,7 +164,7 @@ class Pool:
                 case Download(span):
                     self._device.download(self.block.part(span), outbox[span])
                 case e.Computed():
-                    self._post(effect)
+                    self._onward(effect)
 
     def _average(self, order: Average, outbox: Floats) -> None:
         plan, span = self._plan, order.span

@@ -26,7 +26,7 @@ _CLASSES: dict[type, tuple[str, tuple[str, ...]]] = {
 _ANY_CLASS = ("lr", "weight_decay", "foreach", "fused", "capturable", "initial_lr")
 """The last four change how PyTorch computes the update, or nothing; never what the update is."""
 _VARIANTS = ("amsgrad", "centered", "decoupled_weight_decay")
-_ELSE = "or let the workers run it: in sync mode with cluster.update: workers and no codec, or in local mode"
+_ELSE = "or let the workers run it: in sync mode with cluster.update: workers, or in local mode"
 
 
 class Update(NamedTuple):

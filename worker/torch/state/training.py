@@ -33,7 +33,6 @@ def updates_on_workers(participant: Participant, servable: bool, has_tables: boo
     sync, wanted = participant.sync, participant.spec.cluster.update if participant.spec else "auto"
     obstacles = {
         f"sync.mode {sync.mode}": not sync.kind.shares_steps,
-        f"sync.codec {sync.codec}": sync.codec != "none",
         "embedding tables": has_tables,
     }
     obstacle = next((words for words, holds in obstacles.items() if holds), None)

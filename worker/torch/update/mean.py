@@ -27,6 +27,7 @@ from pscluster.worker.torch.state.training import Training
 from pscluster.worker.torch.update.overlap import Overlap
 from pscluster.worker.torch.update.pull import Receiver
 from pscluster.worker.torch.update.push import LEAST_WEIGHT, Push, Pusher, Terms
+from pscluster.worker.torch.update.transfer import copy_by_kind
 
 EDIT_TOLERANCE = 0.02
 """How far two workers' edits of a parameter may differ, as a part of the edit."""
@@ -62,6 +63,8 @@ class MeanPusher(Pusher):
         self._measured = torch.empty(0)
         """What the notes are made of. It is on the host once the lane has finished."""
         self._memory: HostMemory | None = None
+        self._unpacked: tuple[Tensor | None, list[Tensor]] = None, []
+        """The flat array on the GPU into which a packed mean goes, and each tensor's place in it."""
         self._brief = b""
         self._sent: _Sent | None = None
 
@@ -157,6 +160,14 @@ class MeanPusher(Pusher):
         """Makes the mean the `.grad` of the parameters that are `present`, and the value of such buffers."""
         grads, buffers = self._rooms(present)
         lacking = {index: real(grad) for index, grad in grads.items() if index not in landed}
+        packed, flat = self._puller.packed_mean, self._puller.flat_gradient
+        if packed and packed.unpack(mean, flat):
+            if self._unpacked[0] is not flat:
+                self._unpacked = flat, self._layout.views(flat)
+            copy_by_kind(list(lacking.values()), [self._unpacked[1][index] for index in lacking])
+            if outlet := self._outlets.get(True):
+                outlet.written.update(self._layout.optimized)
+            lacking = {}
         self._transfer.from_host(lacking | buffers, mean)
         self._transfer.unload()
         self._give(grads)

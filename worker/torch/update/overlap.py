@@ -88,7 +88,7 @@ class Overlap:
         self._recent: list[int] = []
         self._early_values = self._steps_remembered = self._orderly_steps = self._view = 0
         self._patience = 1
-        self._has_told = False
+        self._has_told = self._on_workers = False
         self._pass: _Pass | None = None
         self._runs: list[Run] = []
         self._changed: AsyncFlag | None = None
@@ -97,7 +97,7 @@ class Overlap:
         """Starts to learn anew, for these parameters."""
         for hook in self._hooks:
             hook.remove()
-        self._params, self._hooks = layout.params, []
+        self._params, self._hooks, self._on_workers = layout.params, [], layout.on_workers
         self._names = [spec.name for spec in layout.specs]
         self._sizes = [param.numel() for param in layout.params]
         self._unhooked = [index for index in layout.optimized if self._sizes[index]]
@@ -107,7 +107,7 @@ class Overlap:
     def suits(self, view: View, me: Member) -> bool:
         """Whether to overlap in this view. By default that must save time, and never change the result.
 
-        Sending a step again takes a view change, at which a codec forgets what its earlier pushes missed.
+        Only where workers run the optimiser does a codec keep its residual through a step that is resent.
         """
         if view.is_one_pool:  # No gradient is sent anywhere.
             return False
@@ -118,7 +118,7 @@ class Overlap:
             saves_time = me.device != "cpu" and values >= LEAST_VALUES_ON_ONE_HOST
         else:
             saves_time = values >= LEAST_VALUES
-        return saves_time and not CODECS[view.sync.codec].packs
+        return saves_time and (self._on_workers or not CODECS[view.sync.codec].packs)
 
     def listen(self, turn: Turn, chunk_values: int, on_run: Callable[[Run], bool]) -> None:
         """From now on, backward calls `on_run`, which returns whether it has taken the run.

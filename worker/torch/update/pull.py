@@ -1,5 +1,6 @@
 """Keeps the user's model equal to the servers' version: each tensor is copied in as it arrives."""
 
+import functools
 import logging
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol.messages import Form
+from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.sync import SyncSpec
 from pscluster.worker.runtime.buffers import HostMemory
@@ -23,14 +25,12 @@ from pscluster.worker.torch.state.buffers import Buffers
 from pscluster.worker.torch.state.layout import ModelLayout, copy_all
 from pscluster.worker.torch.state.loop_state import LoopState
 from pscluster.worker.torch.state.measures import norms
-from pscluster.worker.torch.update.codec_gpu import TorchGpu
+from pscluster.worker.torch.update.codec_gpu import LANDING_CHUNKS, PackedMean, TorchGpu
 from pscluster.worker.torch.update.landing import Landing
 from pscluster.worker.torch.update.streams import Lane, Pins
 from pscluster.worker.torch.update.transfer import Transfer, copy_by_kind
 
 log = logging.getLogger(__name__)
-
-LANDING_CHUNKS = 24
 
 
 class Pushed(NamedTuple):
@@ -59,19 +59,24 @@ class Receiver:
 
     memory: HostMemory
     """`attach` sets this, once the job has servers. A lone worker needs none of their memory."""
-    flat_gradient: Tensor
-    """With a codec on a GPU, the room there for the gradient."""
 
     def __init__(self, device: torch.device, sync: SyncSpec) -> None:
         self.mode = sync.kind
         self._lane, self._pins = Lane(device), Pins(device)
         self.transfer: Transfer | None = None
         self.codec: GpuCodec | None = None
+        self.flat_gradient = torch.empty(0)
+        """With a codec on a GPU, the room there for the gradient, and then for its mean."""
+        self._open_gpu = functools.cache(functools.partial(_open_gpu, device))
+        if CODECS[sync.codec].packs or sync.is_auto:
+            self._open_gpu()  # It compiles now, while nobody waits.
         self._pushed: Pushed | None = None
         self.landing: Landing | None = None
+        self.packed_mean: PackedMean | None = None
 
     def open_landing(self, stamp: Stamp) -> None:
-        if self.transfer and self.transfer.undocked:
+        is_packed = self.codec and self.memory.payloads.packs_reply(stamp.step)
+        if self.transfer and self.transfer.undocked and not is_packed:
             self.landing = Landing(stamp, self.memory.payloads.plan, self.transfer, self._lane)
 
     def close_landing(self, stamp: Stamp) -> set[int]:
@@ -90,6 +95,21 @@ class Receiver:
         self.memory = memory
         for array in memory.crossing:
             self._pins.pin(array)
+        if memory.payloads.codec is not (self.codec.packing if self.codec else None):
+            self._change_codec(memory.payloads)
+
+    def _change_codec(self, payloads: Payloads) -> None:
+        """Lets go of the last codec's memory on the GPU, and makes room for the new one."""
+        self.codec = self.packed_mean = None
+        self.flat_gradient = torch.empty(0)
+        if not (payloads.codec and len(self.memory.changes) and (gpu := self._open_gpu())):
+            return
+        self.codec = GpuCodec(gpu, payloads.codec, repeats=payloads.averages_steps)
+        self.flat_gradient = gpu.zeros(payloads.plan.size)
+        self._lane.follow_compute()
+        if payloads.averages_steps:
+            self.packed_mean = PackedMean(self.codec, self.memory.changes, self._lane)
+            self.memory.leave_gradient_packed()
 
     def use(self, layout: ModelLayout) -> None:
         first = layout.buffers.start if self.memory.payloads.plan.is_tail else 0
@@ -103,11 +123,15 @@ class Receiver:
     def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: Form) -> None:
         if self.landing:
             self.landing.arrived(stamp, chunks, weights)
+        if self.packed_mean:
+            self.packed_mean.arrived(stamp, chunks, form)
 
     def land(self) -> None:
         """Begins to copy the chunks that have arrived."""
         if self.landing:
             self.landing.land()
+        if self.packed_mean:
+            self.packed_mean.land()
 
     def settle(self, turn: Turn, buffers: Buffers, agreement: Agreement) -> None:
         """Completes the turn's version in the model. Raises InputError if workers pushed different states."""
@@ -129,7 +153,7 @@ class Puller(Receiver):
         self._layout, self._state = layout, state
         self._keeps_parameters = sync.outer == "elastic"
         """In elastic averaging a worker has weights of its own, which arrivals must leave alone."""
-        self._gpu = _open_gpu(layout.device) if CODECS[sync.codec].packs else None
+        self._may_be_roomy = False
         self._edits: list[int] = []
         """PyTorch's count of in-place edits for each parameter, when the version was complete."""
         self._norms = torch.empty(0)
@@ -153,19 +177,20 @@ class Puller(Receiver):
 
     def attach(self, memory: HostMemory) -> None:
         super().attach(memory)
-        self._plan = memory.payloads.plan
-        self.transfer = self.transfer or Transfer(
-            self._layout, may_be_roomy=self.mode.is_lockstep and not memory.payloads.codec
-        )
-        if self._gpu and memory.payloads.codec and not self.codec:
-            self.codec = GpuCodec(self._gpu, memory.payloads.codec)
-            self._flat, self.flat_gradient = (
-                self._gpu.zeros(self._plan.size),
-                self._gpu.zeros(self._plan.size),
+        self._plan, may_be_roomy = memory.payloads.plan, self.mode.is_lockstep and not memory.payloads.codec
+        if self.transfer is None or may_be_roomy != self._may_be_roomy:
+            self.transfer, self._may_be_roomy = (
+                Transfer(self._layout, may_be_roomy=may_be_roomy),
+                may_be_roomy,
             )
-            self._flat_views = self._layout.views(self._flat)
         if not self.mode.has_periods:
             self._state.optimizer.reset()
+
+    def _change_codec(self, payloads: Payloads) -> None:
+        """A view's first version comes whole, so the new flat copy gets all of it."""
+        super()._change_codec(payloads)
+        self._flat = torch.zeros_like(self.flat_gradient)
+        self._flat_views = self._layout.views(self._flat) if self.codec else []
 
     def arrived(self, stamp: Stamp, chunks: Sequence[int], weights: Floats, form: Form) -> None:
         """Copies wait until there are enough of them: each call to CUDA costs as much as a few megabytes."""
@@ -208,7 +233,8 @@ class Puller(Receiver):
                 whole.append(index)
         with self._lane.copying():
             if self.codec and form == "packed":
-                self.codec.advance(chunks, self.memory.changes, self._flat)
+                self.codec.receive(chunks, self.memory.changes)
+                self.codec.advance(chunks, self._flat)
             elif self.codec and form == "whole":
                 for span in self._plan.spans(chunks):
                     self._flat[span].copy_(torch.from_numpy(weights[span]), non_blocking=True)
@@ -278,6 +304,6 @@ class Puller(Receiver):
 def undone_edit(name: str) -> InputError:
     return InputError(
         f"{name} was changed outside job.step(), and the servers would undo that. Let the workers run the "
-        "optimiser, in sync mode with cluster.update: workers and no codec; or load weights before the loop, "
+        "optimiser, in sync mode with cluster.update: workers; or load weights before the loop, "
         "and constrain a parameter with torch.nn.utils.parametrize"
     )

@@ -94,6 +94,8 @@ class Pusher(UpdateSite):
         self._gradients, self._buffers, self._agreement = training.gradients, training.buffers, agreement
         self._puller, self._lane, self._overlap = puller, Lane(layout.device), overlap
         self._outlets: dict[bool, Outlet] = {}
+        self._codec: GpuCodec | None = None
+        """The codec that reads the outlet on the GPU."""
         self._push: Push | None = None
         self._guess: Terms | None = None
         """The terms as they were when backward formed its first run."""
@@ -154,9 +156,15 @@ class Pusher(UpdateSite):
             # Where workers run the optimiser, an earlier pusher may have used the same outbox.
             used = set(self._layout.optimized if self._layout.on_workers else ())
             self._outlets[False] = Outlet(self._transfer.views(turn.gradient), used)
-            if puller.codec:
-                self._outlets[True] = Outlet(self._layout.views(puller.flat_gradient), set())
-        codec = puller.codec if puller.memory.payloads.packer(turn.step) else None
+        # A pool takes the plain gradients, and packs their sum.
+        codec = puller.codec if puller.memory.payloads.packer(turn.step) and not turn.block else None
+        if codec is not self._codec:
+            self._codec = codec
+            self._outlets.pop(True, None)
+        if codec and True not in self._outlets:
+            self._outlets[True] = Outlet(
+                self._layout.views(puller.flat_gradient), set(self._layout.optimized)
+            )
         push = Push(turn, outer, codec, self._outlets[bool(codec)], Readiness(self._session.plan))
         if self._overlap.spoilt == (turn.view.number, turn.step, turn.batch):
             push.held, push.is_spoilt = [], True
@@ -323,20 +331,21 @@ class Pusher(UpdateSite):
                 chunks, batch = [], {}
 
     def _copy_out(self, push: Push, grads: Grads) -> None:
+        dense = {index: real(grad.to_dense()) for index, grad in grads.items()}
         if push.codec:
-            copy_by_kind([push.outlet.views[index] for index in grads], list(grads.values()))
+            copy_by_kind([push.outlet.views[index] for index in dense], list(dense.values()))
         else:
-            self._transfer.to_host(
-                {index: real(grad.to_dense()) for index, grad in grads.items()}, push.turn.gradient
-            )
+            self._transfer.to_host(dense, push.turn.gradient)
 
     def _stage(self, push: Push, chunks: list[int], *, at_leisure: bool = False) -> None:
         """Has the chunks pushed once the copies that are queued on the lane are done."""
         if push.is_spoilt or not chunks:
             return
         if push.codec:
-            puller, view = self._puller, push.turn.view.number
-            push.codec.encode(view, chunks, puller.flat_gradient, push.absent, puller.memory.packed)
+            puller = self._puller
+            push.codec.encode(
+                push.turn.attempt, chunks, puller.flat_gradient, push.absent, puller.memory.packed
+            )
         self._lane.then(functools.partial(self._push_chunks, push, chunks), at_leisure=at_leisure)
 
     def _leave_out(self, push: Push, indices: Sequence[int]) -> list[int]:

@@ -300,7 +300,7 @@ def test_a_version_with_other_hooks_is_refused(monkeypatch):
     ("options", "sections", "words"),
     [
         ({"schedulers": ["plateau"]}, {"sync": {"mode": "async"}}, "ReduceLROnPlateau needs workers"),
-        ({"callbacks": ["norms"]}, {"sync": {"codec": "onebit"}}, "Norms has a hook that needs the whole"),
+        ({"callbacks": ["norms"]}, {"sync": {"mode": "async"}}, "Norms has a hook that needs the whole"),
         ({"module": "Adversaries"}, {"train": {"micro_batch": 2}}, "manual optimisation needs each worker's"),
         ({"module": "Editing"}, {}, "Edit gradients in on_before_optimizer_step"),
     ],

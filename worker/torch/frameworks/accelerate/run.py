@@ -140,7 +140,7 @@ class Run:
         if limit is None or limit != self._limit or not trained <= set(map(id, params)):
             raise InputError(
                 "servers that run the optimiser clip only the Euclidean norm of all trained parameters, to "
-                "one limit; do that in every step, or use sync mode without a codec"
+                "one limit; do that in every step, or use sync mode with cluster.update: workers"
             )
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> bool:

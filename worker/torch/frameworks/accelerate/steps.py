@@ -71,7 +71,7 @@ class Steps:
         if self.has_stepped and not self._takes_turns:
             raise InputError(
                 "accelerator.backward() follows optimizer.step() on the same batch. Optimisers can take such "
-                "turns only if each has a prepared model of its own, in sync mode without a codec, and with "
+                "turns only if each has a prepared model of its own, in sync mode, and with "
                 "no accumulation; otherwise make all calls of backward() before the first step()"
             )
         self.had_backward = True
@@ -161,7 +161,7 @@ class Steps:
             self._end_pass(Update())
         elif self._scaler or not self._driver.on_workers:
             raise InputError(
-                "a batch has had no optimizer.step(). Accumulating by hand needs sync mode without a codec, "
+                "a batch has had no optimizer.step(). Accumulating by hand needs sync mode, "
                 f"and no fp16; {USE_ACCUMULATE}"
             )
         else:

@@ -10,7 +10,7 @@ from pscluster.common.errors import InputError
 from pscluster.worker.torch.frameworks.driver import Driver
 from pscluster.worker.torch.frameworks.lightning.package import package_of, with_hook
 
-_ON_WORKERS = "leave sync.mode, sync.codec and cluster.update at their defaults"
+_ON_WORKERS = "leave sync.mode and cluster.update at their defaults"
 
 
 def training_loader(trainer: Any) -> DataLoader[Any]:

@@ -87,7 +87,7 @@ class Epochs:
         driver, at = self._driver, self._at
         if loads and not driver.on_workers:
             self._refusal = (
-                "resume_from_checkpoint needs workers that run the optimiser, in sync mode without a codec; "
+                "resume_from_checkpoint needs workers that run the optimiser, in sync mode; "
                 "otherwise go on from a job's own checkpoint, with ps-launch --resume"
             )
             loads, at.epoch, at.batches = (), 0, 0
