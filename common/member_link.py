@@ -204,6 +204,10 @@ class Peers:
                 if link.broken or peer not in self._endpoints:
                     self.links.pop(peer).close()
 
+    def add(self, servers: Sequence[Member]) -> None:
+        """Makes these servers reachable until the next view, as a probe before the first one needs."""
+        self._endpoints |= {server.id: server.endpoint for server in servers}
+
     def __contains__(self, peer: str) -> bool:
         return peer in self._endpoints
 

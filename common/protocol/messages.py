@@ -131,6 +131,50 @@ class Norm(InView, frozen=True):
     squares: Annotated[float, msgspec.Meta(ge=0)]
 
 
+# Measuring the link between workers and servers.
+
+
+class Ping(Message, frozen=True):
+    """Asks a server for a `Pong`. In a probe it has that one's ticket, and may have an array of filler."""
+
+    ticket: Natural
+
+
+class Pong(Message, frozen=True):
+    ticket: Natural
+
+
+class Probe(Message, frozen=True):
+    """Tells a worker to fill its links to these servers for a moment, and to answer with `Probed`."""
+
+    ticket: Natural
+    servers: tuple[Member, ...]
+
+
+class Probed(Message, frozen=True):
+    """So many bytes of filler, and of the steps' own pushes, reached the servers in so many seconds."""
+
+    ticket: Natural
+    filler: Natural
+    pushed: Natural
+    seconds: Amount
+    round_trip: Amount
+
+
+class Transfer(msgspec.Struct, array_like=True, frozen=True):
+    """A worker's exchange of one version with the servers on other hosts."""
+
+    view: Natural
+    step: Natural
+    bursts: Natural
+    """How often it began to push when nothing was under way."""
+    seconds: Amount
+    """For how long some push had no reply."""
+    silence: Amount
+    """The longest part of that time in which nothing left or came."""
+    round_trip: Amount
+
+
 # Between the primaries and the first of them, which puts the groups' pushes in order in async mode.
 
 
@@ -511,6 +555,8 @@ class Ready(Message, frozen=True):
     """The digest of the sender's frozen tensors, if it has any."""
     pools: bool = False
     """Whether the sender can sum its gradient on the GPU."""
+    lockstep: str = ""
+    """In words, why the sender's steps cannot overlap the exchange. `auto` then keeps to sync mode."""
 
     def __post_init__(self) -> None:
         if self.model:
@@ -562,6 +608,7 @@ class Beat(Message, frozen=True):
     logs: tuple[Logged, ...] = ()
     tables: tuple[tuple[Natural, Natural], ...] = ()
     """For each table, the rows whose primary the sender is, and the bytes that it holds."""
+    transfers: tuple[Transfer, ...] = ()
 
 
 class Evaluated(InView, frozen=True):

@@ -124,6 +124,10 @@ class SyncSpec(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.is_auto and (given := self.model_dump(exclude_defaults=True, exclude={"mode"})):
+            raise Refusal(
+                "`mode: auto` chooses this itself; remove it, or set another mode", next(iter(given))
+            )
         if self.kind.overlaps and self.reset_momentum is not None:
             raise Refusal("with `overlap`, a worker's optimiser is never reset; remove it", "reset_momentum")
         if self.kind.overlaps and self.outer == "elastic":

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -163,10 +163,18 @@ class RunFolder:
         return result if isinstance(result, dict) else None
 
     def write_result(
-        self, state: str, steps: int, seconds: float, metrics: dict[str, Any], reason: str
+        self,
+        state: str,
+        steps: int,
+        seconds: float,
+        metrics: dict[str, Any],
+        reason: str,
+        choices: Sequence[dict[str, Any]] = (),
     ) -> None:
         result = {"format": FORMAT, "state": state, "steps": steps, "seconds": round(seconds, 3)}
         result |= {"metrics": json_safe(metrics), "reason": reason or None}
+        if choices:
+            result["choices"] = choices
         write_atomically(self.result, json.dumps(result, indent=2) + "\n")
 
     def read_status_url(self) -> str | None:

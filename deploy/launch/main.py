@@ -84,7 +84,8 @@ def conclude(folder: RunFolder, ending: JobEnding, status: Status) -> dict[str, 
     reason = failure or "it was stopped before a checkpoint could be taken"
     result = {"seconds": ending.seconds, **result, "state": state, "reason": reason}
     with contextlib.suppress(OSError):
-        folder.write_result(state, result["steps"], result["seconds"], result["metrics"], reason)
+        figures = result["steps"], result["seconds"], result["metrics"]
+        folder.write_result(state, *figures, reason, result.get("choices", ()))
     return result
 
 

@@ -58,7 +58,7 @@ def _heading(status: Status) -> list[str]:
     if status.get("refused"):
         figures.append(f"{status['refused']} refused")
     lines = [", ".join(parts), ", ".join(figures), status.get("reason") or status.get("limit")]
-    lines.append(status.get("sizing"))
+    lines += [status.get("sync"), status.get("sizing")]
     return [one_line(line) for line in lines if line]
 
 

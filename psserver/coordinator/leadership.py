@@ -261,7 +261,9 @@ class Leadership:
             history.note("end", f"{text}: {end.reason}" if end.reason else text, **facts)
             self._show()
             try:
-                folder.write_result(end.outcome, machine.step, seconds, history.metrics, end.reason)
+                folder.write_result(
+                    end.outcome, machine.step, seconds, history.metrics, end.reason, history.choices
+                )
                 write_atomically(folder.last_status, json.dumps(self._endpoint.status) + "\n")
             except OSError as error:
                 log.warning("cannot write the result to %s: %s", folder.path, error.strerror)

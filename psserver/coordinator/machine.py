@@ -65,6 +65,7 @@ class Coordinator:
             case e.Heard(sender, message, arrays):
                 self._heard(sender, message, arrays)
                 if isinstance(message, m.Part | m.Fetch | m.SaveRows | m.FetchRows | m.Read | m.Block):
+                    self.views.proposer.tuner.files_moved(message, arrays)
                     return self._out  # These come by the thousand, and cannot make a new view necessary.
             case e.Disconnected(member):
                 self.roster.disconnect(member)
@@ -158,6 +159,8 @@ class Coordinator:
             self._out.append(Send(sender, self._evaluations.answer(message)))
         elif isinstance(message, m.Failed):
             self._interrupt(e.Interrupt(f"{entry.member.name} cannot run: {message.reason}"))
+        elif isinstance(message, m.Probed):
+            self.views.proposer.tuner.probes.answered(sender, message)
         elif isinstance(message, m.Shrink):
             self._emit(self._admission.shrink(entry.member, message.micro_batch))
         elif not isinstance(message, m.InView | m.Leave):
@@ -228,6 +231,7 @@ class Coordinator:
         if downloads and not (view and self.roster.present("worker", self._now)):
             self._clock.blocked(self._now)  # The wait for workers counts from a download's last progress.
         entry.hear(beat, self._now)
+        self.views.proposer.tuner.hear(entry.member.id, beat, self._now)
         if view and self.views.active and (own := [r for r in beat.records if r.view == view.number]):
             self.step = max(self.step, own[-1].step)
             self._clock.stepped(self._now)
@@ -303,7 +307,7 @@ class Coordinator:
         else:
             self._advance(self.saving.start(step, self._now, first=not views.has_run))
             self._emit(self._files.activations(change))
-            self._advance([views.activate(change, redone, self._now)])
+            self._advance(views.activate(change, redone, self._now))
             self._emit(self._admission.dismiss_relieved(view))
 
     # Saving and ending.

@@ -69,13 +69,15 @@ def next_view(
     *,
     repair_only: bool,
     thawed: tuple[TensorSpec, ...] = (),
+    first: Sync | None = None,
 ) -> View:
     """Returns the next view. Workers without a share stay out, so that they cost the others nothing.
 
-    A server that is leaving stays in, without chunks, for the new owners to copy from.
+    A server that is leaving stays in, without chunks, for the new owners to copy from. The `first` view may
+    have another mode or codec than the model's.
     """
     number = last.number + 1 if last else settings.first_view
-    sync = last.sync if last else model.sync
+    sync = last.sync if last else first or model.sync
     sharing = [entry for entry in workers if shares.get(entry.member.id)]
     alone = [entry for entry in workers if last and last.solo and last.seat(entry.member.id)]
     if settings.servers and not servers and not alone:  # Such a view only saves what its worker holds.

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from pscluster.common.model.tensors import ENDLESS, Model, TensorSpec
+from pscluster.common.model.tensors import ENDLESS, Model, Sync, TensorSpec
 from pscluster.common.protocol.messages import NonFinite, StepRecord
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Member, View
+from pscluster.psserver.coordinator.auto.tuner import Tuner
 from pscluster.psserver.coordinator.balance import Balancer
 from pscluster.psserver.coordinator.event_text import listing
 from pscluster.psserver.coordinator.events import CoordinatorSettings, Effect, End, Note
@@ -26,6 +27,9 @@ class Proposer:
         shares = [seat.share for seat in last.workers] if last else []
         uneven = max(shares, default=0) - min(shares, default=0) > 1
         self.balancer = Balancer(settings.cluster.balance, uneven)
+        self.tuner = Tuner()
+        self._first: Sync | None = None
+        """What `auto` has chosen for the first view. Later views inherit the setting of the last."""
         self.skipped = last.skipped if last else ()
         self._early_end = last.end if last else None
         self._final = bool(last and last.final)
@@ -81,6 +85,8 @@ class Proposer:
     def needed(self, last: View | None, found: Quorum, model: Model) -> View:
         """Returns a view that repairs `last`. It copies nothing, unless a server hands over its chunks."""
         self._considered = set()
+        if last is None and model.sync.auto:
+            self._first = self.tuner.first(self._plan(None, found, model, repair_only=False), found, model)
         return self._plan(last, found, model, repair_only=not any(entry.leaving for entry in found.servers))
 
     def better(self, view: View, found: Quorum, model: Model, now: float) -> tuple[View, str] | None:
@@ -117,7 +123,7 @@ class Proposer:
         sharing = (entry.ready for entry in workers if shares.get(entry.member.id))
         self._frozen = self._frozen or next((ready.frozen for ready in sharing if ready), "")
         arguments = (self._settings, model, last, workers, found.servers, shares, self.skipped)
-        view = next_view(*arguments, repair_only=repair_only, thawed=self._tensors)
+        view = next_view(*arguments, repair_only=repair_only, thawed=self._tensors, first=self._first)
         frozen, pooled = self._frozen if model.frozen else "", self._pooled(view, found)
         return replace(view, end=self._early_end, final=self._final, frozen=frozen, pooled=pooled)
 

@@ -8,11 +8,13 @@ from pscluster import __version__
 from pscluster.common.model.tensors import Sync
 from pscluster.common.node import NodeConfig
 from pscluster.common.protocol.messages import AWAITING_DOWNLOAD, DOWNLOADING
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.stored.runfolder import json_safe
 from pscluster.psserver.coordinator import sizing
+from pscluster.psserver.coordinator.auto.ladder import in_words
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.roster import RosterEntry
-from pscluster.psserver.monitor.bottleneck import limit
+from pscluster.psserver.monitor.bottleneck import Terms, limit
 from pscluster.psserver.monitor.history import History, Pace
 
 Status = dict[str, Any]
@@ -69,6 +71,14 @@ def _tables(machine: Coordinator) -> list[Status]:
     ]
 
 
+def _sync_in_words(sync: Sync, history: History) -> str:
+    """Says how the job exchanges; and under `auto`, since when and why."""
+    last = history.choices[-1] if sync.auto and history.choices else {}
+    if (last.get("codec"), last.get("period")) != (sync.codec, sync.stride):  # Its view is not active yet.
+        return f"The mode is {in_words(sync)}."
+    return f"The mode is {in_words(sync)}. Auto chose that at step {last['step']}: {last['reason']}."
+
+
 def describe(name: str, config: NodeConfig, machine: Coordinator, history: History, refused: int) -> Status:
     now, view = time.monotonic(), machine.view
     shares = {seat.member.id: seat.share for seat in view.workers} if view else {}
@@ -101,11 +111,14 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
     step_seconds = max((w["compute_seconds"] + w["wait_seconds"] for w in workers if w["share"]), default=0)
     state, waiting_for = job_state(machine), machine.waiting_for()
     stepping = bool(step_seconds) and state in ("running", "finished")
-    sync = view.sync if view else machine.model.sync if machine.model else Sync()
+    sync = view.in_force if view else machine.model.sync if machine.model else Sync()
     groups = len({seat.group for seat in view.workers}) if view else 0
     by_clock = history.progress.step_seconds or step_seconds / sync.period / max(groups, 1)
     left = round((steps - machine.step) * by_clock, 1) if steps and by_clock and state == "running" else None
-    cause = limit(workers, servers, history.progress.between_steps, sync, ended=bool(machine.ended))
+    tuner, overlaps = machine.views.proposer.tuner, MODES[sync.mode].overlaps
+    terms = Terms(sync, machine.settings.script, tuner.advice)
+    cause = limit(workers, servers, history.progress.between_steps, terms, ended=bool(machine.ended))
+    link = tuner.link
     status = {
         "name": name,
         "job_id": config.job_id,
@@ -116,8 +129,13 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
         "steps": steps,
         "view": view.number if view else 0,
         "replicas": min(map(len, view.placement)) if view else 0,
-        "mode": sync.mode,
-        "codec": view.in_force.codec if view else sync.codec,
+        "mode": "local" if overlaps else sync.mode,
+        "overlap": overlaps,
+        "period": sync.stride if overlaps else sync.period,
+        "codec": sync.codec,
+        "auto": sync.auto,
+        "sync": _sync_in_words(sync, history) if model else None,
+        "link": link and {"bits_per_second": round(8 * link.rate), "round_trip_seconds": link.round_trip},
         "update": "workers" if (view and view.solo) or (model and model.updates_on_workers) else "servers",
         "planned_servers": machine.views.planned_servers,
         "chunk_bytes": 4 * view.chunk_values if view else None,

@@ -125,6 +125,8 @@ class Views:
             need_server=not (averaging and winding_up),
         )
         obstacle = found.obstacle or (None if model else "a worker to say what the model is")
+        if not (obstacle or self.view) and self.proposer.tuner.probes.is_running(now):
+            obstacle = "the link to be measured"
         if obstacle and not self.obstacle:
             self._clock.blocked(now)
         self.obstacle = obstacle
@@ -134,8 +136,10 @@ class Views:
         self, found: Quorum, model: Model, step: int, now: float, stopping: bool
     ) -> list[e.Effect]:
         """Publishes a new view if one is needed, or if a better one is possible."""
+        tuner = self.proposer.tuner
         if self.view is None:
-            return self._replace(found, model, [], now, stopping)
+            probes = tuner.probe_first(found, now) if model.sync.auto else []
+            return probes or self._replace(found, model, [], now, stopping)
         left = [f"{self.view.members[i].name} left ({why})" for i, why in found.lost.items()]
         leaving = [entry.member.name for entry in self._roster.leavers()]
         if leaving and self.active:
@@ -151,14 +155,18 @@ class Views:
         if settled and (proposal := self.proposer.better(self.view, found, model, now)):
             view, cause = proposal
             return self._publish(view, model, [cause], now, paused_at=now)
-        return []
+        sync, probes = tuner.review(found, model, step, now) if settled else (None, [])
+        if sync:
+            view = replace(self.view, number=self.view.number + 1, sync=sync, resends=False)
+            return self._publish(view, model, ["auto has chosen another setting"], now, paused_at=now)
+        return probes
 
     def restored(self, change: ViewChange) -> None:
         """Records that every server now has the chunks that the view gives it."""
         self._holders = table_of(change.view)
         self.keepers = [] if change.source == "start" else change.keepers
 
-    def activate(self, change: ViewChange, redone: int, now: float) -> e.Note:
+    def activate(self, change: ViewChange, redone: int, now: float) -> list[e.Effect]:
         """Notes that steps go on from the restored version, for which `redone` steps were given up."""
         self.active = self.has_run = True
         self._activated_at, self._has_stepped = now, False
@@ -166,7 +174,8 @@ class Views:
             self.keepers = [seat.member.id for seat in change.view.workers]
         self._clock.activated(now)
         self.proposer.balancer.restart(now)
-        return view_note(change, self._causes, now - self._paused_at, redone)
+        chosen = self.proposer.tuner.enter(change.view, change.model, change.stamp.step, now)
+        return [view_note(change, self._causes, now - self._paused_at, redone), *chosen]
 
     def _size_for(self, model: Model) -> None:
         """The first view waits for the further servers, which the launcher finds in the job's status."""

@@ -135,6 +135,8 @@ class History:
         self._shown = Cadence(display.first, display.every) if display and display.every else None
         self._losses: deque[tuple[int, float]] = deque(maxlen=display.average if display else 1)
         self.events: deque[Record] = deque(maxlen=MAX_EVENTS)
+        self.choices: list[Record] = []
+        """What `sync.mode: auto` has chosen in this run, each with its first step and its reason."""
         self.train: list[Record] = []
         self.tests: list[Record] = []
         self.fresh: list[Record] = []
@@ -146,7 +148,7 @@ class History:
         self.started = time.time()
         for event in read_lines(folder.events):
             if event.get("kind") != "display":
-                self.events.append(event)
+                self._remember(event)
             self.started = event.get("time", self.started) if event.get("kind") == "start" else self.started
         for point in read_lines(folder.metrics):
             if isinstance(point.get("step"), int):
@@ -161,10 +163,15 @@ class History:
 
     def note(self, kind: str, text: str, **facts: Any) -> None:
         event = json_safe({"time": round(time.time(), 3), "kind": kind, "text": text, **facts})
-        self.events.append(event)
+        self._remember(event)
         append_line(self._folder.events, event)
         if kind == "start":
             self.started = event["time"]
+
+    def _remember(self, event: Record) -> None:
+        self.events.append(event)
+        if event.get("kind") == "choice":
+            self.choices.append({key: event[key] for key in event if key not in ("time", "kind", "text")})
 
     def tested(self, step: int, totals: dict[str, float]) -> None:
         metrics = tested_metrics(totals)

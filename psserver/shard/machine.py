@@ -71,6 +71,8 @@ class Shard:
             return self._prepare(message.next, message.model)
         if isinstance(message, m.Activate) and sender == COORDINATOR:
             return self._activate(message.next.number)
+        if isinstance(message, m.Ping):
+            return [Send(sender, m.Pong(message.ticket))]
         if not isinstance(message, m.InView):
             raise Refused(f"an unexpected {type(message).__name__}")
         if self.view is None or self.store is None or message.view != self.view.number:

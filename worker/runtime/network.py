@@ -14,9 +14,10 @@ from pscluster.common.errors import Ended
 from pscluster.common.member_link import BEAT_SECONDS, MemberLink, Peers
 from pscluster.common.net.outboxes import Outboxes
 from pscluster.common.net.transport import Link, Listener, wait
-from pscluster.common.protocol.messages import COORDINATOR, Assignment, Send
+from pscluster.common.protocol.messages import COORDINATOR, Assignment, Pong, Probe, Send
 from pscluster.worker.protocol import events as e
 from pscluster.worker.protocol.heartbeat import REPORT_SECONDS, BeatNow, Heartbeat, Progress
+from pscluster.worker.protocol.link_meter import LinkMeter
 from pscluster.worker.protocol.machine import Worker
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class NetworkThread:
         self._peers = Peers(member_link.network, member_link.member)
         self._machine = Worker(member_link.member, Outboxes(member_link.member), time.monotonic)
         self._heartbeat = Heartbeat()
+        self._meter = LinkMeter(member_link.member, time.monotonic)
         self._moved = self._moved_when_tended = 0
         """Counts the messages from servers and workers."""
         self._beat_at = self._tended_at = 0.0
@@ -103,12 +105,18 @@ class NetworkThread:
         control, listener = self._member_link.link, self._listener
         if control and control.socket in news:
             for message, arrays in self._member_link.receive():
-                self._feed(e.Ordered(message, arrays))
+                if isinstance(message, Probe):
+                    self._peers.add(message.servers)
+                    self._send(*self._meter.probe(message))
+                else:
+                    self._feed(e.Ordered(message, arrays))
         for peer, link in list(self._peers.links.items()):
             if link.socket in news:
                 for message, arrays in link.receive():
-                    self._moved += 1
-                    self._feed(e.Replied(peer, message, arrays))
+                    self._send(*self._meter.received(peer, message))
+                    if not isinstance(message, Pong):
+                        self._moved += 1
+                        self._feed(e.Replied(peer, message, arrays))
         if listener and listener.socket in news:
             for received in listener.receive():
                 self._moved += 1
@@ -135,13 +143,14 @@ class NetworkThread:
         for effect in self._machine.handle(event):
             match effect:
                 case Send():
-                    self._send(effect)
+                    self._send(*self._meter.sending(effect), effect)
                 case e.Answered():
                     self.answers.put(effect)
                 case Assignment():
                     self.assignments.put(effect)
                 case e.Connect():
                     self._peers.enter(effect.view)
+                    self._meter.enter(effect.view)
                 case e.Declare():
                     self._member_link.declare(effect.ready)
                 case e.Refusal():
@@ -149,14 +158,14 @@ class NetworkThread:
                 case _:
                     self.tasks.put(effect)
 
-    def _send(self, send: Send) -> None:
-        to, message, arrays = send
-        if to == COORDINATOR:
-            self._member_link.send(message, arrays)
-        elif to in self._peers:
-            self._peers.link(to).send(message, arrays)
-        elif self._listener:
-            self._listener.send(to, message, arrays)
+    def _send(self, *sends: Send) -> None:
+        for to, message, arrays in sends:
+            if to == COORDINATOR:
+                self._member_link.send(message, arrays)
+            elif to in self._peers:
+                self._peers.link(to).send(message, arrays)
+            elif self._listener:
+                self._listener.send(to, message, arrays)
 
     def _tend(self, now: float) -> None:
         """Follows the coordinator that leads, and raises if a deadline has passed."""
@@ -170,4 +179,5 @@ class NetworkThread:
         """Sends a beat. While no coordinator listens, the steps that it would report are kept."""
         self._beat_at = time.monotonic()
         if self._member_link.connected:
-            self._member_link.send(self._heartbeat.beat(self._moved, self._member_link.network.refused))
+            beat = self._heartbeat.beat(self._moved, self._member_link.network.refused)
+            self._member_link.send(replace(beat, transfers=self._meter.take()))

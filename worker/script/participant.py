@@ -119,16 +119,20 @@ class Participant:
         initial: Callable[[], Floats],
         marks: m.Marks = (),
         digest: str = "",
+        lockstep: str = "",
         **devices: Any,
     ) -> StepLoop:
         """Tells the coordinator that this worker is ready. `digest` is that of its frozen tensors.
 
-        `devices` are the options of `Session.join`.
+        `lockstep` says why its steps cannot overlap the exchange, if so. `devices` are the options of
+        `Session.join`.
         """
         self.before_joining()
         self.loop = StepLoop(self.session, self.model, self.split, learner)
         self.session.join(
-            m.Ready(self.model, self.model.samples or 0, marks=marks, frozen=digest), initial, **devices
+            m.Ready(self.model, self.model.samples or 0, marks=marks, frozen=digest, lockstep=lockstep),
+            initial,
+            **devices,
         )
         return self.loop
 

@@ -69,6 +69,7 @@ function showSummary(status) {
   const outcome = state === "interrupted" ? "The job was interrupted" : `The job ${state}`;
   const sentences = [ended && `${outcome}${status.reason ? `: ${status.reason}` : ""}.`, status.limit];
   say("#limit", sentences.filter(Boolean).join(" "), state === "failed" ? "bad" : "");
+  say("#sync", status.sync ?? "");
   const progress = state === "running" && steps ? `${Math.floor((100 * step) / steps)}%` : state;
   document.title = `${progress} · ${status.name}`;
 }

@@ -1,7 +1,7 @@
 import pytest
 
 from pscluster.common.model.tensors import Sync
-from pscluster.psserver.monitor.bottleneck import limit
+from pscluster.psserver.monitor.bottleneck import Terms, limit
 
 
 def worker(name, compute, wait, queued=0.0, host="a", share=8):
@@ -27,26 +27,37 @@ CASES = {
 
 @pytest.mark.parametrize("sentence", CASES)
 def test_each_cause(sentence):
-    assert limit(*CASES[sentence], Sync(), ended=False).startswith(sentence)
+    assert limit(*CASES[sentence], Terms(Sync()), ended=False).startswith(sentence)
 
 
 @pytest.mark.parametrize(
-    ("sync", "cure"),
+    ("terms", "cure"),
     [
-        (Sync(), "sync.codec=bf16"),
-        (Sync(codec="bf16"), "sync.codec=int8"),
-        (Sync("async", "onebit"), "sync.mode=local"),
-        (Sync("local", "onebit"), "raise sync.period"),
+        (Terms(Sync()), "; try sync.mode=auto."),
+        (
+            Terms(Sync(), False, lambda: ("sync, int8", 4.26)),
+            "auto, which should be about 4.3 times as fast (sync, int8).",
+        ),
+        (Terms(Sync(), False, lambda: ("sync, exact", 1.0)), "; try a larger train.batch."),
+        (Terms(Sync(), True, lambda: ("sync, exact", 1.0)), "; try a larger batch."),
+        (Terms(Sync(codec="bf16")), "; try `sync: {mode: auto}` with no other key there."),
+        (Terms(Sync("local")), "; try `sync: {mode: auto}` with no other key there."),
+        (Terms(Sync(auto=True)), "; auto is following it; if this lasts, try a larger train.batch."),
     ],
 )
-def test_a_slow_network_names_the_next_setting_to_try(sync, cure):
-    assert cure in limit([worker("w", 2, 8)], [server(host="b")], 0, sync, ended=False)
+def test_a_slow_network_names_a_setting_that_the_job_accepts(terms, cure):
+    assert limit([worker("w", 2, 8)], [server(host="b")], 0, terms, ended=False).endswith(cure)
+
+
+def test_a_script_is_not_told_to_set_a_key_of_the_layer_engine():
+    sentence = limit([worker("w", 9, 1)], [server()], 0.7, Terms(Sync(), is_script=True), ended=False)
+    assert sentence.startswith("The script's work between steps") and "test_every" not in sentence
 
 
 def test_an_ended_job_is_told_of_in_the_past():
-    sentence = limit([worker("w", 9, 1)], [], 0, Sync(), ended=True)
+    sentence = limit([worker("w", 9, 1)], [], 0, Terms(Sync()), ended=True)
     assert sentence == "Computing limited the job: it took 90% of each step."
 
 
 def test_nothing_is_claimed_before_a_step_is_timed():
-    assert limit([worker("w", 0, 0)], [server()], 0, Sync(), ended=False) is None
+    assert limit([worker("w", 0, 0)], [server()], 0, Terms(Sync()), ended=False) is None

@@ -73,6 +73,7 @@ class ScriptLoop:
             lambda: initial,
             marks,
             training.frozen.digest,
+            "" if training.on_workers else "the servers run the script's optimiser (cluster.update)",
             mirror=learner.receiver,
             holder=learner.make_shard,
             state=self._keeper if model.worker_state else None,
