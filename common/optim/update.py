@@ -83,6 +83,13 @@ class Updater:
                 self._kernel(*arrays, coefficients, segment.start, segment.padded_stop)
         new.counts = counts
 
+    def add(self, segments: Sequence[Segment], old: Version, change: Any, new: Version, idle: bool) -> None:
+        """Is `apply` for a change that the workers' own optimisers have made. The rule's state stays."""
+        new.weights[:] = old.weights if idle else change
+        for run in () if idle else self.trained(segments):
+            new.weights[run] += old.weights[run]
+        new.state[...], new.counts = old.state, old.counts
+
     def trained(self, segments: Sequence[Segment]) -> list[slice]:
         """Returns the stretches that count towards the gradient's norm, which are those of parameters."""
         runs: list[slice] = []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pscluster.common.model.tensors import Floats
 from pscluster.common.optim import kernels
 from pscluster.common.optim.update import Hyper
-from pscluster.common.protocol.messages import COORDINATOR, NonFinite, Push, Refused, Send
+from pscluster.common.protocol.messages import COORDINATOR, NonFinite, Push, Reach, Refused, Send
 from pscluster.common.protocol.payload import Payloads
 
 
@@ -25,6 +25,7 @@ class Mean(NamedTuple):
     """The pushes as they came, and in `scales` what each was multiplied by."""
     scales: list[float]
     senders: list[str]
+    reach: Reach | None = None
 
 
 def average(
@@ -122,7 +123,9 @@ class Accumulator:
                 for worker in (sender, *push.others)
             )
             return None
-        return Mean(first.step, first.hyper, tuple(sorted(absent)), total, parts, scales, senders)
+        proposed = [version for push, _ in arrived.values() for version in push.reach or ()]
+        reach = (min(proposed), max(proposed)) if proposed else None
+        return Mean(first.step, first.hyper, tuple(sorted(absent)), total, parts, scales, senders, reach)
 
     def reopen(self, chunk: int) -> None:
         """Lets a chunk take the pushes of the next step."""

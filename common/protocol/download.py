@@ -12,6 +12,8 @@ WINDOW = 4
 """Blocks on their way, so that the control links' queues stay short."""
 FROZEN = "frozen.safetensors"
 """The name under which the frozen tensors are read. They belong to no step."""
+POSITION = "position"
+"""Where the exchange overlaps the steps, this file has the step at which a worker's state was taken."""
 MAX_FILE_BYTES = 1 << 40
 
 

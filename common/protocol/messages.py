@@ -46,6 +46,10 @@ class Greet(Message, frozen=True):
     """The first message on a connection, which shows that the peer belongs to the job."""
 
 
+Reach = tuple[Natural, Natural]
+"""Where the exchange overlaps the steps, the least and the highest version that some workers propose."""
+
+
 class Push(InView, frozen=True):
     """A worker's mean gradient. It has an array for each chunk, unless `weight` is 0 or memory is shared.
 
@@ -60,6 +64,7 @@ class Push(InView, frozen=True):
     """Tensors that had no gradient; they hold zeros."""
     others: tuple[str, ...] = ()
     """The further workers whose gradients are in this mean."""
+    reach: Reach | None = None
 
 
 class Credit(InView, frozen=True):
@@ -98,6 +103,8 @@ class Values(InView, frozen=True):
     chunks: tuple[Natural, ...]
     form: Form = "whole"
     handout: Handout | None = None
+    furthest: Natural = 0
+    """Where the exchange overlaps the steps, the highest version that a worker has proposed."""
 
 
 class Forward(InView, frozen=True):
@@ -115,6 +122,8 @@ class Forward(InView, frozen=True):
     """What clipping multiplies the gradient by."""
     scales: tuple[Amount, ...] = ()
     pending: tuple[Natural, ...] = ()
+    until: Natural = 0
+    """The version that this leads to, if it is not simply the next."""
 
 
 class Confirm(InView, frozen=True):
@@ -429,10 +438,25 @@ class HoldsState(InView, frozen=True):
     following: Stamp | None
     drifted: bool = False
     """The sender's copy has come to differ from the chief's, so it wants another."""
+    lags: bool = False
+    """The sender is far behind in the script, so it wants another's place there."""
+    is_apart: bool = False
+    """The sender has given up the agreed weights of overlapped steps, and `held` names its own."""
+
+    def leads_to(self, stamp: Stamp) -> bool:
+        """Where the exchange overlaps the steps, `following` is only the highest version that may come."""
+        if self.following is None or stamp.view != self.following.view:
+            return False
+        return stamp == self.following or bool(
+            self.held and self.held.step < stamp.step < self.following.step
+        )
 
 
 class Drifted(InView, frozen=True):
     """The sender's weights differ from the chief's, as happens when unlike devices round differently."""
+
+    lags: bool = False
+    """It is only far behind, where the exchange overlaps the steps."""
 
 
 class Resend(InView, frozen=True):

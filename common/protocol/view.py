@@ -7,7 +7,7 @@ import msgspec
 
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Model, Sync, TensorSpec
-from pscluster.common.protocol.modes import check_names
+from pscluster.common.protocol.modes import MODES, check_names
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Role = Literal["coordinator", "server", "worker"]
@@ -92,6 +92,11 @@ class View(msgspec.Struct, frozen=True):
     def in_force(self) -> Sync:
         """`sync` without a codec that would have nothing to pack, since no gradient leaves the GPUs."""
         return msgspec.structs.replace(self.sync, codec=Sync().codec) if self.is_one_pool else self.sync
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether each worker steps on a copy of its own, while the exchange runs behind that."""
+        return MODES[self.sync.mode].overlaps
 
     def applied_to(self, model: Model) -> Model:
         """Returns the model with this view's mode, codec and tensors in place of the declared ones."""

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.tensors import Model, Sync
 from pscluster.common.protocol.modes import MODES, Mode
+from pscluster.common.protocol.view import View
 from pscluster.common.spec.base import Section
 from pscluster.common.spec.cluster import MAX_MEMBERS
 from pscluster.common.spec.optimizer import MAX_STEPS, Fraction
@@ -19,6 +20,7 @@ else:
     CodecName = Literal[*CODECS]
 
 MAX_PERIOD = 100_000
+ROUND_MOMENTUM = 0.7
 
 _MOMENTUM_KEYS = ("outer_lr", "outer_momentum", "nesterov")
 _OF_OUTER = {"average": (), "elastic": ("outer_lr",)}
@@ -31,6 +33,11 @@ class Outer(NamedTuple):
     options: tuple[float, ...]
     pull: float | None
     """For elastic averaging, how far a worker moves towards the centre. Otherwise it starts there."""
+
+    @property
+    def gain(self) -> float:
+        """What the rule multiplies a new change by."""
+        return self.options[0] * (sum(self.options[2:]) or 1.0)
 
 
 class SyncSpec(Section):
@@ -60,6 +67,10 @@ class SyncSpec(Section):
         if self.mode == "local" and self.overlap:
             return MODES["overlap"]
         return MODES["sync" if self.is_auto else self.mode]
+
+    @property
+    def may_overlap(self) -> bool:
+        return self.kind.overlaps or self.is_auto
 
     @property
     def needs_servers(self) -> bool:
@@ -117,10 +128,17 @@ class SyncSpec(Section):
             beta = self.outer_lr or 0.9
             return Outer("outer", (beta,), beta / workers)
         rate, momentum = (0.7, 0.9) if self.outer == "diloco" else (1.0, 1 - 1 / workers)
+        is_round = self.may_overlap and self.outer != "diloco"
+        momentum = min(momentum, ROUND_MOMENTUM) if is_round else momentum
         momentum = momentum if self.outer_momentum is None else self.outer_momentum
+        rate = 1 / (1 + momentum) if is_round else rate
         ahead = self.nesterov is not False
         mix = (1.0, 0.0 if last and self.outer != "diloco" else momentum) if ahead else (0.0, 1.0)
         return Outer("outer_momentum", (self.outer_lr or rate, momentum, *mix), None)
+
+    def outer_round(self, view: View, last: bool) -> Outer:
+        """Returns the outer rule where the exchange overlaps the steps."""
+        return self.outer_step(len(view.workers), last=last)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

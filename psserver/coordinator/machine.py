@@ -206,6 +206,8 @@ class Coordinator:
                 views.end_at(ENDLESS, "the script has begun another loop", final=False)
             case m.Thaw(_, tensors) if change.model.updates_on_workers:
                 views.thaw(change.view, sender, tensors)
+            case m.Drifted(lags=True):
+                views.demand(f"{entry.member.name} has fallen behind, so it leaves out some steps")
             case m.Drifted():
                 views.demand(f"the weights of {entry.member.name} have drifted, so it takes the chief's")
             case m.Resend():
@@ -213,6 +215,9 @@ class Coordinator:
             case m.CannotPool(_, reason):
                 views.demand(f"{entry.member.name} cannot sum on the GPU")
                 self._emit(views.proposer.end_pool(entry.member, reason))
+            case m.NonFinite(_, step) if change.view.overlaps:
+                text = f"the gradient of {entry.member.name} was not finite at step {step}, and is left out"
+                self._out.append(e.Note("skipped", text, {"workers": [entry.member.name], "step": step}))
             case m.NonFinite(_, step):
                 if step not in views.proposer.skipped:
                     views.demand(f"step {step} is skipped")
@@ -235,7 +240,7 @@ class Coordinator:
         if view and self.views.active and (own := [r for r in beat.records if r.view == view.number]):
             self.step = max(self.step, own[-1].step)
             self._clock.stepped(self._now)
-            self.views.stepped()
+            self.views.stepped(entry.member.id)
             self.views.proposer.observe(view, entry.member.id, own)
 
     # View changes.
@@ -284,8 +289,8 @@ class Coordinator:
     def _restored(self, change: ViewChange) -> None:
         """Every server has the chosen version. Steps go on from it, unless it is only to be saved."""
         views, view, step = self.views, change.view, change.stamp.step
-        redone = max(self.step, change.newest_step, step) - step
-        self.step = step
+        redone = 0 if change.is_seamless else max(self.step, change.newest_step, step) - step
+        self.step = max(self.step, step) if change.is_seamless else step
         if redone:  # The next attempt at those steps may give another model.
             self._evaluations = Evaluations()
         views.restored(change)
@@ -320,7 +325,8 @@ class Coordinator:
         if (effects := self.saving.committed(committed, self._now)) is None:
             return
         self._advance(effects)
-        if self.saving.halting and step == self.step:
+        if self.saving.halting and self.views.change and step >= self.views.change.stamp.step:
+            self.step = step  # Where the exchange overlaps, the workers have gone on since that version.
             if self.stopping:
                 self._stop(error or f"a checkpoint holds step {step}")
             else:

@@ -129,7 +129,7 @@ class Proposer:
 
     def _pooled(self, view: View, found: Quorum) -> tuple[str, ...]:
         """A host's only GPU worker has nobody to sum with, unless that keeps the gradient on its GPU."""
-        if view.solo or not self._settings.cluster.sum_on_gpus:
+        if view.solo or view.overlaps or not self._settings.cluster.sum_on_gpus:
             return ()
         able = {entry.member.id for entry in found.workers if entry.ready and entry.ready.pools}
         members = [seat.member for seat in view.workers if seat.member.id in able and seat.member.domain]

@@ -38,7 +38,8 @@ class Saves:
     """Owns one view's requests for snapshots, and counts their parts.
 
     The `Coordinator` calls it. Parts are keyed by their stamp, so a checkpoint never mixes two attempts at a
-    step.
+    step. Where the exchange overlaps the steps, not every step has a version. A request is then for the first
+    one at its step or later, and `lands` there when the first part comes.
     """
 
     def __init__(
@@ -60,6 +61,9 @@ class Saves:
         self._table_bytes: Counter[Stamp] = Counter()
         self._backlog = self._backlog_with(BACKLOG_BYTES if model.tables else 0)
         self._armed: dict[int, bool] = {}
+        self._overlaps = view.overlaps
+        self._landed: dict[int, int] = {}
+        """For each request that has been answered with a later version, that version."""
         self._parts: dict[Stamp, set[int]] = {}
         self.committing: set[Stamp] = set()
         self._after = 0
@@ -73,7 +77,7 @@ class Saves:
         If a run has any checkpoints, `timed` ones too, its last step gets one. So its newest checkpoint is
         never older than its model.
         """
-        self._after = step
+        self._after = max(step, saved) if self._overlaps else step
         effects = self.arm(self._last, with_state=bool(self._cadence or timed or saved))
         if self._cadence and self._cadence.falls(saved, step):  # A view change cut that one short.
             effects += self.arm(step)
@@ -90,17 +94,18 @@ class Saves:
 
     def arm_soon(self, step: int) -> list[Effect]:
         """Asks for the first version after `step` that can still be caught, unless that is under way."""
-        if self._soon in self._armed:
+        if self._soon in self._armed or self._soon in self._landed:
             return []
         self._soon = min(self._model.after(step), self._last)
         return self.arm(self._soon) if self._soon < self._last else []
 
     def part(self, sender: str, part: m.Part, arrays: Sequence[Floats]) -> list[Effect]:
         check_part(self._plan, self._state_rows, part, list(arrays))
-        step = part.stamp.step
-        if step not in self._armed:
+        step, has_come = part.stamp.step, part.chunk in self._parts.get(part.stamp, ())
+        self._land(step)
+        if step not in self._armed or (self._overlaps and (has_come or part.stamp in self.committing)):
             return [Send(sender, m.Stored(part.view))]
-        if part.chunk in self._parts.get(part.stamp, ()):
+        if has_come:
             raise Refused("a part that came before")
         return self._write(part.stamp, Write(sender, part, arrays), [part.chunk])
 
@@ -130,6 +135,7 @@ class Saves:
         release = Send(sender, m.Release(number, step))
         if isinstance(part, m.Offered):
             _check_offer(part)
+            self._land(step)
             if stamp in self._downloads:
                 return []
             has_come = stamp in self.committing or WORKER_STATE in self._parts.get(stamp, ())
@@ -146,6 +152,15 @@ class Saves:
             return self._write(stamp, WriteBlock(stamp, part, follows), ())
         del self._downloads[stamp]
         return [release, *self._write(stamp, WriteBlock(stamp, part, ()), [WORKER_STATE])]
+
+    def _land(self, version: int) -> None:
+        """Turns the open requests for earlier steps into one for this version."""
+        if not self._overlaps:
+            return
+        begun = {stamp.step for stamp in (*self._parts, *self.committing)}
+        for step in [step for step in self._armed if step < version and step not in begun]:
+            self._armed[version] = self._armed.pop(step) or self._armed.get(version, False)
+            self._landed[step], self._after = version, max(self._after, version)
 
     def _write(self, stamp: Stamp, write: Write | WriteBlock, chunks: Sequence[int]) -> list[Effect]:
         effects: list[Effect] = []
@@ -173,11 +188,13 @@ class Saves:
         return max(1, min(BACKLOG_VERSIONS, BACKLOG_BYTES // size))
 
     def missed(self, missed: m.Missed) -> list[Effect]:
-        if self._armed.pop(missed.step, None) is None:
+        version = self._landed.pop(missed.step, missed.step)
+        is_sure = version != missed.step and version in (self._last, *(own.step for own in self.committing))
+        if is_sure or self._armed.pop(version, None) is None:
             return []
         self._misses += 1
         self._after = max(self._after, missed.reached + self._misses * self._model.sync.period)
-        effects = self.abandon(missed.step)
+        effects = self.abandon(version)
         if missed.step == self._soon:  # The steps are quicker than the messages, so aim further ahead.
             effects += self.arm_soon(missed.reached + (self._misses - 1) * (missed.reached - missed.step))
         return effects + self._arm_ahead()
@@ -185,6 +202,7 @@ class Saves:
     def committed(self, stamp: Stamp) -> list[Effect]:
         self.committing.remove(stamp)
         self._armed.pop(stamp.step, None)
+        self._landed = {step: version for step, version in self._landed.items() if version != stamp.step}
         self._misses = 0
         return self._arm_ahead()
 

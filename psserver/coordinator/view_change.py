@@ -36,6 +36,8 @@ class ViewChange:
         self._states: dict[str, m.HoldsState] = {}
         self.keepers: list[str] = []
         """The workers that have their part of the chosen version, or get there by finishing their step."""
+        self._is_regrouped = False
+        """Whether overlapped steps have ended, so that all workers take the first one's own weights."""
 
     def concerns(self, sender: str, message: m.InView) -> bool:
         return message.view == self.view.number and self.view.seat(sender) is not None
@@ -69,6 +71,10 @@ class ViewChange:
         """Picks the newest version of which every chunk has survived, and the workers' part too."""
         held = [state.held for state in self._states.values() if state.held]
         self.newest_step = max((stamp.step for stamp in (*self._holders, *held)), default=0)
+        if apart := [(worker, own.held) for worker, own in self._in_order() if own.is_apart and own.held]:
+            self.source, self.keepers, self._is_regrouped = "workers", [apart[0][0]], True
+            self.stamp = Stamp(apart[0][1].step, self.view.number)
+            return self._restore()
         complete = [stamp for stamp, chunks in self._holders.items() if chunks.keys() == set(self._chunks)]
         if self.model.worker_state:
             complete = [stamp for stamp in complete if self._keepers_of(stamp, halting)]
@@ -88,19 +94,26 @@ class ViewChange:
         self.keepers = self._keepers_of(self.stamp, halting)
         return self._restore()
 
+    def _in_order(self) -> list[tuple[str, m.HoldsState]]:
+        return [(s.member.id, self._states[s.member.id]) for s in self.view.workers if self._states]
+
     def _keepers_of(self, stamp: Stamp, halting: bool) -> list[str]:
-        """Returns them in the view's order, but with those last whose copy has drifted."""
-        states = [(s.member.id, self._states[s.member.id]) for s in self.view.workers if self._states]
+        """Returns them in the view's order, but with those last who want another's state."""
         return [
             worker
-            for worker, state in sorted(states, key=lambda pair: pair[1].drifted)
-            if stamp == state.held or (stamp == state.following and not halting)
+            for worker, state in sorted(self._in_order(), key=lambda pair: pair[1].drifted or pair[1].lags)
+            if stamp == state.held or (state.leads_to(stamp) and not halting)
         ]
+
+    @property
+    def is_seamless(self) -> bool:
+        """Whether the workers' steps have gone on through this change, so that none is done again."""
+        return self.view.overlaps and self.source in ("servers", "workers") and not self._is_regrouped
 
     @property
     def behind(self) -> tuple[str, ...]:
         """The workers whose last push leads to the chosen version. No later view can have further ones."""
-        return tuple(worker for worker, state in self._states.items() if state.following == self.stamp)
+        return tuple(worker for worker, state in self._states.items() if state.leads_to(self.stamp))
 
     @property
     def can_save_at_once(self) -> bool:
@@ -121,6 +134,10 @@ class ViewChange:
         if not self.model.worker_state or self.keepers[:1] == [worker]:
             return False
         return worker not in self.keepers or self._states[worker].drifted
+
+    def lacks_place(self, worker: str) -> bool:
+        """Whether the worker has the weights, and wants only the first keeper's place in the script."""
+        return self.is_seamless and worker in self.keepers[1:] and self._states[worker].lags
 
     def _buckets_to_copy(self, stamp: Stamp) -> int:
         held = self._holders[stamp]

@@ -84,14 +84,17 @@ class Views:
         """The servers will drop their last mean, so the view waits until every worker has had that."""
         self.proposer.thaw(tensors)
         self._thawing.add(worker)
-        if len(self._thawing) == len(view.workers):
+        if len(self._thawing) == len(view.workers) or view.overlaps:
             self.demand("the script has unfrozen some tensors")
 
-    def stepped(self) -> None:
-        """Notes that a step of the active view has finished, so each of its workers has had the state."""
+    def stepped(self, worker: str) -> None:
+        """Notes that a worker has finished a step of the active view, so all who took part have the state."""
         self._has_stepped = True
         if self.view and self.change and self.change.model.worker_state:
-            self.keepers = [seat.member.id for seat in self.view.workers]
+            everyone = [seat.member.id for seat in self.view.workers]
+            self.keepers = (
+                list(dict.fromkeys([*self.keepers, worker])) if self.change.view.overlaps else everyone
+            )
 
     def link_broke(self, reporter: RosterEntry, peer: RosterEntry, view: int, now: float) -> None:
         """Demands a new view. If the link has broken before, one of its ends is kept out for a while."""

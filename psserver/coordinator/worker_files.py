@@ -1,7 +1,7 @@
 """What workers hold and the coordinator moves as files: their state, and the frozen tensors."""
 
 from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.download import FROZEN, Download
+from pscluster.common.protocol.download import FROZEN, POSITION, Download
 from pscluster.common.protocol.messages import COORDINATOR, Refused, Send
 from pscluster.common.protocol.view import View
 from pscluster.common.stored.checkpoint_format import MANIFEST, SCRIPT_STATE, STATE, WEIGHTS
@@ -15,6 +15,18 @@ def _check_ends(view: View, sender: str, source: str, target: str) -> None:
     workers = {seat.member.id for seat in view.workers}
     if source != sender or source not in workers or target not in {*workers, COORDINATOR}:
         raise Refused("a read or a block from outside the view")
+
+
+def _lacked(change: ViewChange, worker: str) -> list[tuple[str, str]]:
+    """Returns the files of the workers' state that this one must read, each as its owner and its name."""
+    names = [SCRIPT_STATE]
+    if change.lacks_state(worker):
+        names += (WEIGHTS, STATE) if change.model.updates_on_workers else ()
+    elif not change.lacks_place(worker):
+        return []
+    if not change.keepers:
+        return [(COORDINATOR, name) for name in (*names, MANIFEST)]
+    return [(change.keepers[0], name) for name in (*names, *([POSITION] if change.view.overlaps else ()))]
 
 
 class WorkerFiles:
@@ -45,14 +57,11 @@ class WorkerFiles:
                 )
             ]
         upload = self.store_frozen(change)
-        names = [SCRIPT_STATE, *((WEIGHTS, STATE) if change.model.updates_on_workers else ())]
-        state = [(change.keepers[0], name) for name in names] if change.keepers else []
-        state = state or [(COORDINATOR, name) for name in (*names, MANIFEST)]
         workers = [seat.member.id for seat in view.workers]
-        lacking = [worker for worker in workers if change.lacks_state(worker)]
+        lacking = {worker: files for worker in workers if (files := _lacked(change, worker))}
         sends, behind = {member: m.Activate(view, change.stamp) for member in view.members}, change.behind
         for worker in workers:
-            fetch = [*([(owner, FROZEN)] if worker in unlike else ()), *(state if worker in lacking else ())]
+            fetch = [*([(owner, FROZEN)] if worker in unlike else ()), *lacking.get(worker, ())]
             keeps = worker in change.keepers or not change.model.worker_state
             serves = bool(lacking) and change.keepers[:1] == [worker]
             sends[worker] = m.Activate(view, change.stamp, tuple(fetch), keeps, serves, bool(upload), behind)

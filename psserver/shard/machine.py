@@ -182,7 +182,10 @@ class Shard:
     def _arm(self, store: Store, replicator: Replicator, arm: m.Arm) -> list[Send]:
         """Sends the chunks that have reached the version to be saved. The others follow when they do."""
         passed = [chunk for chunk in replicator.backups if replicator.steps[chunk] >= arm.step]
-        stamps = {chunk: stamp for chunk in passed if (stamp := store.stamp(chunk, arm.step))}
+        wanted = dict.fromkeys(passed, arm.step)
+        if replicator.view.overlaps:  # It asks for the first version at this step or later.
+            wanted = {c: replicator.steps[c] for c in passed if replicator.previous[c] < arm.step}
+        stamps = {chunk: stamp for chunk, step in wanted.items() if (stamp := store.stamp(chunk, step))}
         steps = self.steps
         if len(stamps) < len(passed) or (self.keeper and not self.keeper.can_save(arm.step)):
             return [Send(COORDINATOR, m.Missed(arm.view, arm.step, max(steps)))]
@@ -199,8 +202,13 @@ class Shard:
         return self._snapshots.release()
 
     def _snapshot(self, chunk: int, stamp: Stamp) -> list[Send]:
-        if stamp.step not in self._armed or self.view is None or self.store is None:
+        if not (self.view and self.store and self.stepper):
+            return []
+        since = self.stepper.replicator.previous[chunk] if self.view.overlaps else stamp.step - 1
+        if not (
+            asked := [with_state for step, with_state in self._armed.items() if since < step <= stamp.step]
+        ):
             return []
         part, arrays = lend_part(self.view.number, stamp, chunk, self.store.version(chunk, stamp.step))
-        state_rows = self.store.state_rows if self._armed[stamp.step] else 0
+        state_rows = self.store.state_rows if any(asked) else 0
         return self._snapshots.add(part, arrays[: 1 + state_rows])

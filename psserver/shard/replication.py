@@ -1,6 +1,6 @@
 """One server's chunks within one view: a primary writes the next version, and has its backups do so too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,8 @@ class Replicator:
         owners = {chunk: view.owners(chunk) for chunk in self._plan.chunks}
         self.steps = {chunk: step for chunk, ids in owners.items() if me.id in ids}
         """For each chunk held here, its newest version."""
+        self.previous = dict.fromkeys(self.steps, step - 1)
+        """For each, the version before that; or, until this view has made one, the step before."""
         self.backups = {chunk: ids[1:] for chunk, ids in owners.items() if ids[0] == me.id}
         """For each chunk whose primary this is, its backups."""
         self._primary_of = {chunk: ids[0] for chunk, ids in owners.items()}
@@ -67,8 +69,15 @@ class Replicator:
         return worker in self._near
 
     def check(self, push: m.Push) -> None:
-        if not self._updater.accepts(push.hyper) or any(chunk not in self.backups for chunk in push.chunks):
+        if not self._fits(push, push.reach or ()) or any(chunk not in self.backups for chunk in push.chunks):
             raise Refused("a push that does not fit the model")
+
+    def _fits(self, message: m.Push | m.Forward, versions: Sequence[int]) -> bool:
+        """Checks the options; or, where the exchange overlaps the steps, the versions that are proposed."""
+        if not self.view.overlaps:
+            return not versions and self._updater.accepts(message.hyper)
+        step, slot, limit = message.step, self._model.slot, self._model.step_limit
+        return bool(versions) and all(step < own <= limit and slot(own) != slot(step) for own in versions)
 
     def credit(self, sender: str, push: m.Push, arrays: list[Floats]) -> list[Send]:
         """Credit returns on receipt. If it waited for the reply, workers that push their chunks in
@@ -93,9 +102,8 @@ class Replicator:
         needless = self._all_absent(chunk, mean.absent) or self._packs_mean(chunk)
         in_parts = self.payloads.packer(mean.step) and 0 < sum(map(len, mean.parts)) < len(gradient)
         scales = tuple(mean.scales) if in_parts and not needless else ()
-        forward = m.Forward(
-            self.view.number, self.steps[chunk], chunk, mean.hyper, mean.absent, factor, scales, pending
-        )
+        terms = mean.hyper, mean.absent, factor, scales, pending, mean.reach[0] if mean.reach else 0
+        forward = m.Forward(self.view.number, self.steps[chunk], chunk, *terms)
         lent = [] if needless else mean.parts if scales else [gradient]
         reply = self._advance(forward, gradient, None)
         if not scales:  # The mean itself has been clipped by now.
@@ -123,10 +131,11 @@ class Replicator:
         lengths = []
         if not (idle or self._packs_mean(chunk)):
             lengths = [packed_length for _ in forward.scales] or [self._plan.length(chunk)]
-        with_reply = not idle and (self._packs_reply(chunk) or self._packs_mean(chunk))
+        with_reply = not idle and (self._packs_reply(forward) or self._packs_mean(chunk))
         if [len(array) for array in arrays] != ([*lengths, packed_length] if with_reply else lengths):
             raise Refused("a forwarded sum of the wrong length")
-        if not self._updater.accepts(forward.hyper) or (forward.factor < 1 and not forward.scales):
+        proposed = [forward.until] if forward.until else []
+        if not self._fits(forward, proposed) or (forward.factor < 1 and not forward.scales):
             raise Refused("a forwarded sum with the wrong options")
         gradient = self._scratch[: self._plan.length(chunk)]
         if forward.scales and lengths:
@@ -139,7 +148,7 @@ class Replicator:
     def confirm(self, sender: str, confirm: m.Confirm) -> None:
         chunk = confirm.chunk
         waiting = self._unconfirmed[chunk][0] if chunk in self._unconfirmed else set()
-        if sender not in waiting or self.steps[chunk] != self._model.after(confirm.step):
+        if sender not in waiting or self.previous[chunk] != confirm.step:
             raise Refused("a confirmation out of turn")
         waiting.remove(sender)
         if not waiting:
@@ -148,8 +157,11 @@ class Replicator:
     def _all_absent(self, chunk: int, absent: tuple[int, ...]) -> bool:
         return bool(absent) and all(segment.tensor in absent for segment in self._plan.segments[chunk])
 
-    def _packs_reply(self, chunk: int) -> bool:
-        return self.store.publishes and self.payloads.packs_reply(self._model.after(self.steps[chunk]))
+    def _following(self, order: m.Forward) -> int:
+        return order.until or self._model.after(order.step)
+
+    def _packs_reply(self, order: m.Forward) -> bool:
+        return self.store.publishes and self.payloads.packs_reply(self._following(order))
 
     def _packs_mean(self, chunk: int) -> bool:
         """Whether the next version is just a packed mean. That is then all that a backup gets."""
@@ -157,20 +169,26 @@ class Replicator:
 
     def _advance(self, order: m.Forward, gradient: Floats, change: Floats | None) -> Reply:
         """Overwrites the version before last: a push for this step proves that nobody needs it."""
-        chunk, segments, step = order.chunk, self._plan.segments[order.chunk], self._model.after(order.step)
+        chunk, segments, step = order.chunk, self._plan.segments[order.chunk], self._following(order)
         if order.factor < 1:
             for run in self._updater.trained(segments):
                 gradient[run] *= np.float32(order.factor)
         old, new = self.store.version(chunk, order.step), self.store.claim(chunk, step)
+        idle, averages = self._all_absent(chunk, order.absent), self._model.updates_on_workers
         if self._packs_mean(chunk):
             reply = self._pack_mean(order, old, gradient, new, change)
         else:
-            self._updater.apply(segments, old, gradient, new, order.hyper, order.absent)
+            if self.view.overlaps and not averages:
+                self._updater.add(segments, old, gradient, new, idle)
+            else:
+                self._updater.apply(segments, old, gradient, new, order.hyper, order.absent)
             new.residual = None
-            reply = self._publish(chunk, old, new, self._all_absent(chunk, order.absent), change)
+            reply = self._publish(order, old, new, idle, change)
+        if idle and averages and self.view.overlaps:  # Workers add each mean to their weights.
+            new.weights[:], new.packed = 0, None
         new.pending = order.pending
         self.store.seal(chunk, Stamp(step, self.view.number))
-        self.steps[chunk] = step
+        self.steps[chunk], self.previous[chunk] = step, order.step
         return reply
 
     def _pack_mean(
@@ -194,10 +212,12 @@ class Replicator:
         codec.encode(chunk, mean, order.absent, residual, new.residual, new.packed)
         return Reply("packed", [new.packed])
 
-    def _publish(self, chunk: int, old: Version, new: Version, idle: bool, change: Floats | None) -> Reply:
+    def _publish(
+        self, order: m.Forward, old: Version, new: Version, idle: bool, change: Floats | None
+    ) -> Reply:
         """Writes the weights that workers will see. A backup gets the packed `change` from its primary."""
-        codec = self.payloads.codec
-        if codec and self._packs_reply(chunk):
+        chunk, codec = order.chunk, self.payloads.codec
+        if codec and self._packs_reply(order):
             if idle:
                 new.published[:] = old.published
                 return Reply("unchanged", [])

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class SyncStep:
-    """Owns the partial sums of one step, in sync and in local mode. `Shard` passes it the step's messages."""
+    """Owns the partial sums of one step, in every mode but async. `Shard` passes it the step's messages."""
 
     def __init__(self, replicator: Replicator, rows: "RowReplicator | None" = None) -> None:
         self.replicator, self._view, self._model = (
@@ -28,6 +28,9 @@ class SyncStep:
             replicator.view.number,
             replicator.payloads.model,
         )
+        self._clip_norm = None if replicator.view.overlaps else self._model.clip_norm
+        """Workers that step by themselves clip by themselves."""
+        self._furthest = 0
         self._workers = [seat.member.id for seat in replicator.view.workers]
         self._accumulator = Accumulator(replicator.payloads, self._workers)
         self._other_primaries = [server for server in replicator.view.primaries if server != replicator.me.id]
@@ -81,7 +84,7 @@ class SyncStep:
             raise Refused("a push out of turn")
         if (mean := rows.add(sender, push, arrays, self._accumulator)) is None:
             return self._accumulator.report(self._view, push.step)
-        if self._model.clip_norm is None:
+        if self._clip_norm is None:
             return rows.apply(mean, 1.0)
         self._held_rows = mean
         return self._share_norm(push.step)
@@ -110,7 +113,7 @@ class SyncStep:
 
     def _sum(self, chunk: int, step: int) -> list[Send]:
         replicator = self.replicator
-        if self._model.clip_norm is None:
+        if self._clip_norm is None:
             gradient = replicator.gradient_buffer(chunk)
             mean = self._accumulator.mean(chunk, gradient)
             return self._apply(chunk, gradient, mean, 1.0) if mean else []
@@ -137,7 +140,7 @@ class SyncStep:
 
     def _clip(self) -> list[Send]:
         """Applies the means that were held back, once every primary's part of the norm is here."""
-        replicator, limit = self.replicator, self._model.clip_norm
+        replicator, limit = self.replicator, self._clip_norm
         if limit is None or not self._has_every_sum():
             return []
         if len(self._norms) < len(self._other_primaries):
@@ -155,7 +158,7 @@ class SyncStep:
 
     def _apply(self, chunk: int, gradient: Floats, mean: Mean, factor: float) -> list[Send]:
         self._accumulator.reopen(chunk)
-        self._senders[chunk] = mean.senders
+        self._senders[chunk], self._furthest = mean.senders, mean.reach[1] if mean.reach else 0
         return self.replicator.apply(chunk, gradient, mean, factor)
 
     def _reply(self) -> list[Send]:
@@ -167,7 +170,8 @@ class SyncStep:
                 if shares_weights(self._model.sync) and replicator.shares_memory(worker):
                     notices[worker, step].append(chunk)
                 else:
-                    sends.append(Send(worker, m.Values(self._view, step, (chunk,), reply.form), reply.arrays))
+                    values = m.Values(self._view, step, (chunk,), reply.form, furthest=self._furthest)
+                    sends.append(Send(worker, values, reply.arrays))
         near = [Send(to, m.Values(self._view, step, tuple(own))) for (to, step), own in notices.items()]
         if self._rows and self._rows.settled():
             near += [Send(worker, self._rows.reply(self._rows.step)) for worker in self._workers]

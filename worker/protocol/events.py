@@ -100,6 +100,7 @@ class Computed(NamedTuple):
     weight: float
     hyper: Hyper
     absent: Sequence[int]
+    reach: m.Reach | None = None
 
 
 class ComputedRows(NamedTuple):
@@ -241,6 +242,7 @@ class Arrived(NamedTuple):
     complete: bool
     form: m.Form = "whole"
     handout: m.Handout | None = None
+    furthest: int = 0
 
 
 NewView = TellState | Entering | Hold | MakeSeed | TrainAlone | MapMemory

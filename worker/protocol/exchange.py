@@ -82,7 +82,7 @@ class Exchange:
         self.view: View | None = None
         self.chunks = self._plan.chunks
         self.step: int | None = 0
-        """The version that this worker has, or waits for. In async mode the first reply tells."""
+        """The version that this worker has, or waits for. The first reply tells, if the next is not fixed."""
         self.missing: set[int] = set()
         """The chunks of that version that are yet to come."""
         self._stamp = Stamp(0, 0)
@@ -160,6 +160,7 @@ class Exchange:
         weight: float,
         hyper: Hyper,
         absent: Sequence[int] = (),
+        reach: m.Reach | None = None,
     ) -> list[Send]:
         """Sends some chunks of the gradient at version `step`. Does nothing if the view has changed."""
         if not self._begin_push(view, step):
@@ -170,7 +171,7 @@ class Exchange:
             if not relayed and (not weight or self._me.shares_memory(peer)):
                 notices[peer.id].append(chunk)
                 continue
-            push = m.Push(view, step, (chunk,), weight, hyper, self._within((chunk,), absent))
+            push = m.Push(view, step, (chunk,), weight, hyper, self._within((chunk,), absent), (), reach)
             array = self.payloads.within(self._buffers.outbox, chunk, step)
             if relayed:
                 sends += self._to_relay(self._me.id, push, [array] if weight else [])
@@ -179,7 +180,8 @@ class Exchange:
         for to, own in notices.items():
             for start in range(0, len(own), NOTICE_CHUNKS):
                 some = tuple(own[start : start + NOTICE_CHUNKS])
-                sends.append(Send(to, m.Push(view, step, some, weight, hyper, self._within(some, absent))))
+                push = m.Push(view, step, some, weight, hyper, self._within(some, absent), (), reach)
+                sends.append(Send(to, push))
         return sends
 
     def push_rows(self, view: int, step: int, pushes: list[Send]) -> list[Send]:
@@ -192,7 +194,7 @@ class Exchange:
             return False
         if not self.missing:
             self._base, self._stamp = step, Stamp(self._model.after(step), view)
-            self.step = None if self._async else self._stamp.step
+            self.step = None if self._async or self.view.overlaps else self._stamp.step
             self.missing = {*self.chunks, *self._row_sources}
         return True
 
@@ -267,6 +269,7 @@ class Exchange:
         if len(chunks) > 1 and (arrays or not mapped):
             raise Refused("several chunks that are not in shared memory")
         self.step, self._handout = values.step, values.handout
+        self._stamp = self._stamp._replace(step=values.step)
         self.missing.difference_update(chunks)
         if codec and values.form == "packed" and self._buffers.changes is not None:
             self._buffers.changes[codec.span(chunks[0])] = arrays[0]
@@ -286,6 +289,8 @@ class Exchange:
                 self._still_packed[chunk] = values.step, codec, changes[codec.span(chunk)]
             else:
                 codec.decode(chunk, arrays[0], new)
+        elif not arrays and self._model.updates_on_workers and MODES[self._model.sync.mode].overlaps:
+            new[:] = 0  # No worker has had anything new.
         else:
             new[:] = arrays[0] if arrays else old
         self._copies[self._model.slot(values.step)][chunk] = self._stamp

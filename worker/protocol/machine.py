@@ -275,16 +275,16 @@ class Worker:
     def _exchange_with(
         self, exchange: Exchange, sender: str, message: m.Message, arrays: list[Floats]
     ) -> list[e.Effect]:
-        """Wakes the computing thread only for a complete version, unless its mirror wants each chunk."""
+        """Wakes the computing thread only for a complete version, unless it has a use for each chunk."""
         missing = len(exchange.missing)
         effects: list[e.Effect] = [*exchange.handle(sender, message, arrays)]
         complete = not exchange.missing
-        if len(exchange.missing) < missing and (complete or self._mirrored):
-            assert isinstance(message, m.Values) and exchange.view is not None
+        view = exchange.view
+        if view and len(exchange.missing) < missing and (complete or self._mirrored or view.overlaps):
+            assert isinstance(message, m.Values)
             chunks = message.chunks if message.chunks[0] in exchange.chunks else ()  # Buckets are left out.
-            effects.append(
-                e.Arrived(exchange.view, message.step, chunks, complete, message.form, message.handout)
-            )
+            rest = message.form, message.handout, message.furthest
+            effects.append(e.Arrived(view, message.step, chunks, complete, *rest))
         return effects
 
     def _answer(self) -> list[e.Effect]:

@@ -92,5 +92,5 @@ class Relay:
             out[:] = mean.parts[0]
         elif encoder and mean.weight:
             encoder.encode(Attempt(view, step, self._skipped), chunk, values, mean.absent, out)
-        push = m.Push(view, step, (chunk,), mean.weight, mean.hyper, mean.absent, self._others)
+        push = m.Push(view, step, (chunk,), mean.weight, mean.hyper, mean.absent, self._others, mean.reach)
         return self._onward(push, out if mean.weight else None)

@@ -13,6 +13,7 @@ from pscluster.worker.protocol.shelf import File
 from pscluster.worker.runtime.local_shard import MakeHolder, host_holder
 from pscluster.worker.runtime.own_state import StateSource
 from pscluster.worker.runtime.pool.device import Pooling
+from pscluster.worker.runtime.rounds.rounds import Overlapping
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.runtime.turns import Mirror, Turn
 
@@ -57,6 +58,7 @@ class BaseSession(ABC):
         state: StateSource | None = None,
         frozen: File | None = None,
         pooling: Pooling | None = None,
+        overlapping: Overlapping | None = None,
     ) -> None:
         """Declares the model. `initial` gives version 0 as a flat array, and only one worker calls it.
 
@@ -73,6 +75,10 @@ class BaseSession(ABC):
 
         A script that is `leaving` its loop may change the frozen tensors, so it waits until they are saved.
         """
+        return True
+
+    def settle(self) -> bool:
+        """At a loop's end, waits until all workers have the same model. Returns False if the turn is void."""
         return True
 
     def lend(self) -> None:  # noqa: B027

@@ -21,6 +21,7 @@ from pscluster.worker.runtime.interface import BaseSession
 from pscluster.worker.runtime.local_shard import Holder, MakeHolder, host_holder
 from pscluster.worker.runtime.own_state import Handover, StateSource
 from pscluster.worker.runtime.pool.device import Pooling
+from pscluster.worker.runtime.rounds.rounds import Overlapping
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.runtime.turns import Mirror, Turn
 
@@ -61,6 +62,7 @@ class OfflineSession(BaseSession):
         state: StateSource | None = None,
         frozen: File | None = None,
         pooling: Pooling | None = None,
+        overlapping: Overlapping | None = None,
     ) -> None:
         model = ready.model
         assert model is not None

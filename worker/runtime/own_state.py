@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Protocol
 
+from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol import messages as m
+from pscluster.common.protocol.download import POSITION
 from pscluster.common.protocol.messages import COORDINATOR, Send
 from pscluster.common.protocol.view import Stamp, View
 from pscluster.worker.protocol import events as e
@@ -16,8 +18,33 @@ class Snapshot(NamedTuple):
 
 
 class StateSource(Protocol):
-    def snapshot(self, *, with_state: bool) -> Snapshot:
-        """Returns a copy of the worker's state at the version of its last turn, without any later pass."""
+    def snapshot(self, *, with_state: bool, agreed: Floats | None = None) -> Snapshot:
+        """Returns a copy of the worker's state at its last turn, without any later pass.
+
+        Weights on which the workers have `agreed` take the place of the model's own.
+        """
+
+
+class Ahead(Protocol):
+    """The steps of a worker that does not wait for the versions."""
+
+    position: int
+
+    @property
+    def awaits_last_round(self) -> bool: ...
+
+    def agreed(self) -> Floats | None: ...
+
+
+class _Text(NamedTuple):
+    data: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self.data[offset : offset + count]
 
 
 class Handover(NamedTuple):
@@ -28,6 +55,11 @@ class Handover(NamedTuple):
     of its last turn. It takes the script's `initial` state, or else one that it has `fetched`."""
     files: Mapping[str, bytearray]
     """What it has fetched. That may be the frozen tensors alone, or a state in place of one that drifted."""
+
+    @property
+    def position(self) -> int | None:
+        """The step at which the fetched state was taken, if that may be later than the version."""
+        return int(self.files[POSITION]) if self.files.get(POSITION) else None
 
 
 class OwnState:
@@ -42,7 +74,10 @@ class OwnState:
         """The version of the last turn."""
         self._following: Stamp | None = None
         """The version to which the push of the last finished turn leads."""
-        self.drifted = False
+        self.drifted = self.lags = self._is_apart = False
+        self.ahead: Ahead | None = None
+        """With this, `held` names only the agreed weights, and the rest of the state is at its position."""
+        self._is_halting = False
         self.frozen_unsaved = False
         self._since = self._view = 0
         self._order: m.Activate | None = None
@@ -60,9 +95,19 @@ class OwnState:
         seat = view.seat(self._id)
         assert seat is not None
         if seat.since != self._since:
-            self._since, self.held, self._following = seat.since, None, None
-        self._view, self._armed, self._serves, self._in_view = view.number, {}, None, False
-        self._report(m.HoldsState(view.number, self.held, self._following, self.drifted))
+            self._since, self.held, self._following, self.ahead = seat.since, None, None, None
+        self._view, self._armed, self._serves = view.number, {}, None
+        self._in_view = self._is_halting = False
+        self._report(self._holding())
+
+    def stand_apart(self) -> None:
+        """Gives up the agreed weights. The worker's own, at its position, may become the job's."""
+        assert self.ahead and self.held
+        self.held, self._following = self.held._replace(step=self.ahead.position), None
+        self.ahead, self._is_apart = None, True
+
+    def _holding(self) -> m.HoldsState:
+        return m.HoldsState(self._view, self.held, self._following, self.drifted, self.lags, self._is_apart)
 
     def enter(self, order: m.Activate) -> None:
         self._view, self._order, self._files = order.next.number, order, None if order.fetch else {}
@@ -83,18 +128,18 @@ class OwnState:
 
     def take(self, view: View, step: int) -> Handover:
         """Notes that the worker begins a turn."""
-        order, files, held, following = self._order, self._files or {}, self.held, self._following
+        order, files, held, before = self._order, self._files or {}, self.held, self._holding()
         self.held, self._following = order.stamp if order else Stamp(step, view.number), None
         self._order, self._files, self._in_view = None, {}, True
-        for passed in [armed for armed in self._armed if armed < step]:  # The loop has sat out that step.
-            del self._armed[passed]
+        for passed in [armed for armed in self._armed if armed < step and not view.overlaps]:
+            del self._armed[passed]  # The loop has sat out that step.
             self._report(m.Missed(view.number, passed, step))
         if order is None:
             return Handover("stepped", files)
-        self.drifted = False
+        self.drifted = self.lags = self._is_apart = False
         if not order.keeps:
             return Handover("fetched", files)
-        if order.stamp == following:
+        if before.leads_to(order.stamp):
             return Handover("stepped", files)
         return Handover("kept" if held and held.step == step else "initial", files)
 
@@ -106,9 +151,9 @@ class OwnState:
         if arm.view != self._view:
             return
         reached = self._following or self.held
-        if self._in_view and reached and arm.step < reached.step:
+        if self._in_view and reached and arm.step < reached.step and not self.ahead:
             return self._report(m.Missed(arm.view, arm.step, reached.step))
-        self._armed[arm.step] = arm.with_state
+        self._armed[arm.step], self._is_halting = arm.with_state, arm.at_once
         if self._in_view or arm.at_once:
             self.lend()
 
@@ -116,14 +161,26 @@ class OwnState:
         """Shelves the present version, if it is wanted. The state must be that of the last turn."""
         if self.held is None or self._source is None:
             return
-        step, for_peers = self.held.step, self._serves == self.held.step
-        if step not in self._armed and not for_peers:
-            return
-        for_disk, with_state = step in self._armed, self._armed.pop(step, False)
-        files, summary = self._source.snapshot(with_state=with_state or for_peers)
-        offer = m.Offered(self._view, step, tuple(files), summary) if for_disk else None
-        self._post(e.Shelved(self._view, step, files, offer, for_peers))
+        version, ahead = self.held.step, self.ahead
+        step, for_peers = ahead.position if ahead else version, self._serves == version
+        asked = [self._armed.pop(armed) for armed in self._answered_by(step)]
+        if asked or (for_peers and not ahead):
+            files, summary = self._source.snapshot(with_state=any(asked) or for_peers)
+            offer = m.Offered(self._view, step, tuple(files), summary) if asked else None
+            self._post(e.Shelved(self._view, step, files, offer, for_peers and not ahead))
+        if for_peers and ahead:  # A checkpoint has its own weights, but a peer needs the agreed ones.
+            files = self._source.snapshot(with_state=True, agreed=ahead.agreed()).files
+            with_position = {**files, POSITION: _Text(str(step).encode())}
+            self._post(e.Shelved(self._view, version, with_position, None, for_peers=True))
         self._serves = None if for_peers else self._serves
+
+    def _answered_by(self, step: int) -> list[int]:
+        """A worker that is ahead of the versions answers a request at its first step from there on."""
+        if self.ahead is None:
+            return [step] if step in self._armed else []
+        if self._is_halting or (self._in_view and not self.ahead.awaits_last_round):
+            return [armed for armed in self._armed if armed <= step]
+        return []
 
     def _report(self, message: m.Message) -> None:
         self._post(e.Report([Send(COORDINATOR, message)]))

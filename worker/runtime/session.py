@@ -38,6 +38,7 @@ from pscluster.worker.runtime.network import NetworkThread
 from pscluster.worker.runtime.own_state import StateSource
 from pscluster.worker.runtime.pool.device import Pooling
 from pscluster.worker.runtime.pool.pool import Pool
+from pscluster.worker.runtime.rounds.rounds import Overlapping, Rounds
 from pscluster.worker.runtime.step_stats import Loss, StepStats
 from pscluster.worker.runtime.turns import Equipment, Mirror, Turn, Turns
 
@@ -91,6 +92,7 @@ class Session(BaseSession):
         state: StateSource | None = None,
         frozen: File | None = None,
         pooling: Pooling | None = None,
+        overlapping: Overlapping | None = None,
     ) -> None:
         assert ready.model is not None
         self._model = model = ready.model
@@ -103,7 +105,9 @@ class Session(BaseSession):
 
             served = tables.ServedTables(model, self._post, self._ask)
         limits, form_pool = Limits(self._allowance), pooling and functools.partial(self._form_pool, pooling)
-        equipment = Equipment(initial, self._make_memory, holder, limits, mirror, served, state, form_pool)
+        equipment = Equipment(
+            initial, self._make_memory, holder, limits, mirror, served, state, form_pool, overlapping
+        )
         self._turns = Turns(self.me, model, equipment, self._post)
         self._show("waiting")
         ready = replace(ready, pools=pooling is not None)
@@ -147,6 +151,10 @@ class Session(BaseSession):
 
     def check(self, *, leaving: bool = False) -> bool:
         own = self._turns.own
+        if self._turns.rounds:
+            return self._tend_rounds(
+                lambda rounds: not own.frozen_unsaved if leaving else rounds.tend(settling=False)
+            )
         while self.has_news or (leaving and own.frozen_unsaved):
             if not self.has_news:
                 self._show("waiting")
@@ -157,6 +165,25 @@ class Session(BaseSession):
             self._turns.do(task)
         own.lend()
         return True
+
+    def settle(self) -> bool:
+        return not self._turns.rounds or self._tend_rounds(lambda rounds: rounds.tend(settling=True))
+
+    def _tend_rounds(self, may_go_on: Callable[[Rounds], bool]) -> bool:
+        """Is `check` where the exchange overlaps the steps. Only a view's first version voids the turn."""
+        turns, state, began = self._turns, self._state, time.perf_counter()
+        while turns.rounds and not turns.has_version:
+            if not self.has_news:
+                turns.own.lend()
+                if may_go_on(turns.rounds):
+                    turns.own.lend()
+                    self._stats.waited(time.perf_counter() - began)
+                    self.begin(state)
+                    return True
+                self._show("waiting")
+            turns.do(self._next_task())
+        self._stats.waited(time.perf_counter() - began)
+        return False
 
     def lend(self) -> None:
         self._turns.own.lend()
@@ -247,7 +274,9 @@ class Session(BaseSession):
         absent: Sequence[int] = (),
         weight: float | None = None,
     ) -> None:
-        self._turns.finish(turn, samples, hyper, absent)
+        self._turns.finish(
+            turn, weight if weight is not None and turn.view.overlaps else samples, hyper, absent
+        )
         step = self._model.after(turn.step)
         self._stats.pushed(turn.view, step, samples, loss, weight, skipped=turn.skipped)
 

@@ -46,7 +46,7 @@ class StepStats:
         self._quiet = False
         self._pushed: _Pushed | None = None
         self._unreported: deque[tuple[m.StepRecord, Pending | None]] = deque()
-        self._began = self._queued = 0.0
+        self._began = self._queued = self._waited = 0.0
         try:
             self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY | os.O_CLOEXEC)
         except OSError:
@@ -54,6 +54,10 @@ class StepStats:
 
     def start_clock(self) -> None:
         self._began, self._queued = time.perf_counter(), self._seconds_queued()
+
+    def waited(self, seconds: float) -> None:
+        """Notes a wait between two turns. It counts towards the next step."""
+        self._waited += seconds
 
     def pushed(
         self, view: View, step: int, samples: int, loss: Loss, weight: float | None, *, skipped: bool
@@ -78,7 +82,8 @@ class StepStats:
         asynchronous = MODES[view.sync.mode].hands_out_batches
         if not pushed or (pushed.record.view != view.number if asynchronous else pushed.record.step != step):
             return
-        record = replace(pushed.record, step=step, wait=time.perf_counter() - pushed.at)
+        record = replace(pushed.record, step=step, wait=time.perf_counter() - pushed.at + self._waited)
+        self._waited = 0.0
         self._unreported.append((record, pushed.pending))
         self.report(wait=False)
         if pushed.skipped:

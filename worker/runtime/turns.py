@@ -25,6 +25,7 @@ from pscluster.worker.runtime.buffers import HostMemory
 from pscluster.worker.runtime.local_shard import Holder, MakeHolder
 from pscluster.worker.runtime.own_state import Handover, OwnState, StateSource
 from pscluster.worker.runtime.pool.device import Block
+from pscluster.worker.runtime.rounds.rounds import Overlapping, Rounds, Surroundings
 
 if TYPE_CHECKING:
     from pscluster.common.codec.host import Encoder
@@ -41,7 +42,7 @@ class Turn(NamedTuple):
     view: View
     step: int
     weights: Any
-    """Version `step` as a flat array, to be read only. It is on the host, unless the view is `solo`."""
+    """Version `step` as a flat array, to be read only. It is on the host, unless the turn `is_local`."""
     gradient: Any
     """The flat array to fill, in the same place as `weights`."""
     batch: int
@@ -57,6 +58,11 @@ class Turn(NamedTuple):
     def skipped(self) -> bool:
         """Whether an earlier attempt was not finite, so that this one must change nothing."""
         return self.batch in self.view.skipped
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the worker applies its gradient by itself, and pushes nothing for this step."""
+        return self.view.solo or self.view.overlaps
 
     @property
     def attempt(self) -> Attempt:
@@ -93,6 +99,7 @@ class Equipment(NamedTuple):
     state: StateSource | None = None
     form_pool: "Callable[[View, Plan], Pool | None] | None" = None
     """It waits for the pool's other workers, and returns None if the view can take no step."""
+    overlapping: Overlapping | None = None
 
 
 class Turns:
@@ -110,6 +117,8 @@ class Turns:
         self._encoder: Encoder | None = None
         self._pool: Pool | None = None
         self._due: Turn | None = None
+        self.rounds: Rounds | None = None
+        """It exists while the exchange overlaps the steps. `_due` then has only a view's first version."""
         self.own = OwnState(me.id, equipment.state, post)
 
     @property
@@ -123,14 +132,61 @@ class Turns:
         That is so where workers have state. The job cannot go on before they answer, and a worker that has
         finished its step can do so without fetching another's state.
         """
-        return self._model.worker_state and self._due is not None and self.own.is_complete
+        return self._model.worker_state and (self.has_version or bool(self.rounds and self.rounds.due))
+
+    @property
+    def has_version(self) -> bool:
+        """Whether a version is here, with all its files, for which no turn has been taken."""
+        return self._due is not None and self.own.is_complete
 
     def take(self) -> Turn | None:
         """Returns the turn that is due, once. Do all waiting tasks first, since one may call the turn off."""
-        if not (self._due and self.own.is_complete) or (self.holder and not self.holder.may_go_on):
+        if self._due and self.has_version and not (self.holder and not self.holder.may_go_on):
+            turn, self._due = self._due, None
+            turn = turn._replace(handover=self.own.take(turn.view, turn.step))
+            if not turn.view.overlaps:
+                return turn
+            return self._enter_rounds(turn)
+        return self._take_step(None)
+
+    def _enter_rounds(self, first: Turn) -> Turn | None:
+        """A worker whose state the view replaces, or that has had no rounds, begins them at its version."""
+        rounds, handover = self.rounds, first.handover
+        if rounds and handover.how in ("stepped", "kept"):
+            rounds.due = Handover(rounds.due.how if rounds.due else "kept", handover.files)
+        else:
+            assert self.plan and self._equipment.overlapping, "the job's settings allow for this mode"
+            around = Surroundings(
+                self._me.id, self._model, self.plan, self.own, self._host_memory, self._post
+            )
+            rounds = self.own.ahead = Rounds(around, self._equipment.overlapping, first.view, first.step)
+            self.rounds, rounds.due = rounds, handover
+        rounds.enter(first.view, first.step, first.weights, handover)
+        return self._take_step(first.weights)
+
+    def _take_step(self, on_host: Floats | None) -> Turn | None:
+        """A worker with state must come to a place where it can lend that, so it waits only in `check`."""
+        rounds = self.rounds
+        if not (
+            rounds and rounds.due and (self._model.worker_state or rounds.tend(settling=rounds.is_at_end))
+        ):
             return None
-        turn, self._due = self._due, None
-        return turn._replace(handover=self.own.take(turn.view, turn.step))
+        replica, step, handover, rounds.due = rounds.replica, rounds.position, rounds.due, None
+        weights = on_host if replica.weights is None else replica.weights
+        return Turn(rounds.view, step, weights, replica.gradient, step, handover=handover)
+
+    def _host_memory(self) -> HostMemory:
+        assert self._memory is not None
+        return self._memory
+
+    def _leave_rounds(self, rounds: Rounds, task: e.NewView) -> None:
+        """The worker's steps go on through a view change, unless that ends the mode or replaces its state."""
+        rounds.leave_view()
+        if isinstance(task, e.TellState):
+            if not task.view.overlaps or task.view.tensors != rounds.view.tensors:
+                self.own.stand_apart()
+        elif isinstance(task, e.Entering) and not (task.order.next.overlaps and task.order.keeps):
+            self.own.ahead = None
 
     def do(self, task: e.Task) -> None:
         """Only `Arrived` may be done in the middle of a turn."""
@@ -138,6 +194,13 @@ class Turns:
             return self._arrive(task)
         if isinstance(task, e.NewView):
             self._due = None
+            if self.rounds:
+                self._leave_rounds(self.rounds, task)
+        self._carry_out(task)
+        if self.rounds and self.own.ahead is None:
+            self.rounds, self._host_memory().gradient[:] = None, 0  # A step may count on zeros there.
+
+    def _carry_out(self, task: e.Task) -> None:
         match task:
             case e.TellState(view):
                 self.own.tell(view)
@@ -173,7 +236,7 @@ class Turns:
         packed: bool = False,
     ) -> None:
         """Posts finished chunks of the gradient, and first packs them if the step has a codec."""
-        if not chunks or not self._memory or turn.view.solo:
+        if not chunks or not self._memory or turn.is_local:
             return
         pool, computed = self._pool, e.Computed(turn.view.number, turn.step, chunks, weight, hyper, absent)
         if packed:
@@ -198,11 +261,14 @@ class Turns:
                 encoder.encode(attempt, chunk, values, computed.absent, memory.packed[codec.span(chunk)])
             self._post(computed._replace(chunks=some))
 
-    def finish(self, turn: Turn, samples: int, hyper: Hyper, absent: Sequence[int] = ()) -> None:
-        """Ends a turn. A lone worker applies its gradient here, and its next turn is due at once."""
+    def finish(self, turn: Turn, weight: float, hyper: Hyper, absent: Sequence[int] = ()) -> None:
+        """Ends a turn. If that `is_local`, its gradient is applied here, and the next turn is due at once."""
+        absent = absent if weight else range(len(self._model.tensors))
+        if self.rounds:
+            return self.rounds.step(weight, hyper, absent)
         self.own.finished(Stamp(self._model.after(turn.step), turn.view.number))
         if self.holder:
-            applied, sends = self.holder.step(hyper, absent if samples else range(len(self._model.tensors)))
+            applied, sends = self.holder.step(hyper, absent)
             self._due = self._lone_turn(turn.view, turn.step + 1) if applied else None
             self._report(sends)
         elif self._equipment.served:
@@ -274,9 +340,11 @@ class Turns:
 
     def _arrive(self, arrived: e.Arrived) -> None:
         assert self._memory is not None
-        view, step, chunks, complete, form, handout = arrived
+        view, step, chunks, complete, form, handout, _ = arrived
         weights = self._memory.buffers.version(step)
-        if mirror := self._equipment.mirror:
+        if self.rounds and self.rounds.is_in_view:
+            return self.rounds.arrive(arrived, weights)
+        if (mirror := self._equipment.mirror) and not view.overlaps:
             mirror.arrived(Stamp(step, view.number), chunks, weights, form)
         if not complete:
             self._due = None

@@ -15,6 +15,9 @@ from pscluster.common.model.tensors import Floats, Model, TensorSpec
 from pscluster.common.optim.rules import choose_rule
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.validate import suggest, validate
+from pscluster.worker.runtime.flat_optimizer import HostArithmetic
+from pscluster.worker.runtime.rounds.replica import FlatReplica
+from pscluster.worker.runtime.rounds.rounds import Overlapping
 from pscluster.worker.script.array_learner import ArrayLearner
 from pscluster.worker.script.participant import participant
 from pscluster.worker.training.loop import StepLoop
@@ -147,7 +150,9 @@ class Client:
                 raise InputError(f"{name} has values that are not finite; initialise it before register()")
         self._participant.declare(model)
         self._arrays, self._layout, self._learner = arrays, layout, ArrayLearner(self._participant, spec)
-        self._loop = self._participant.join(self._learner, lambda: initial)
+        declared = self._participant.model
+        overlapping = Overlapping.of(self._participant.sync, lambda: FlatReplica(declared, HostArithmetic()))
+        self._loop = self._participant.join(self._learner, lambda: initial, overlapping=overlapping)
 
     def pull(self, *, copy: bool = True) -> Step | None:
         """Waits for the next step, and returns None after the last.

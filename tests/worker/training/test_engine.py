@@ -48,7 +48,8 @@ def test_a_codec_stays_near_the_exact_result_with_fewer_bytes(
     assert sum(s["bytes_received"] for s in status["servers"]) < exact_bytes * steps / saving
 
 
-def local_oracle(job, outer, workers, period):
+def engine_twins(job, workers):
+    """Returns a twin of the net for each worker, the optimiser's maker, the step and the batches."""
     spec = load_job(str(job)).spec
     info, graph, model = declare(spec)
     data, _ = open_data(spec.data, info, True)
@@ -64,7 +65,12 @@ def local_oracle(job, outer, workers, period):
         optimizer.step()
 
     batches = [order.indices(number) for number in range(model.steps)]
-    train_locally(outer, twins, lambda net: torch.optim.SGD(net.parameters(), 1, 0.9), step, batches, period)
+    return twins, lambda net: torch.optim.SGD(net.parameters(), 1, 0.9), step, batches
+
+
+def local_oracle(job, outer, workers, period):
+    twins, *training = engine_twins(job, workers)
+    train_locally(outer, twins, *training, period)
     return {name: value.numpy() for name, value in twins[0].state_dict().items()}
 
 

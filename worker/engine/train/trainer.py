@@ -29,6 +29,8 @@ from pscluster.worker.engine.train.evaluation import Evaluation
 from pscluster.worker.engine.train.warmup import warm_up
 from pscluster.worker.runtime.flat_optimizer import Arithmetic, HostArithmetic
 from pscluster.worker.runtime.local_shard import Solo
+from pscluster.worker.runtime.rounds.replica import FlatReplica
+from pscluster.worker.runtime.rounds.rounds import Overlapping
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.training.batch_split import Piece
 from pscluster.worker.training.local_sgd import FlatPeriods
@@ -105,9 +107,9 @@ class Trainer(Learner):
             FlatPeriods(self._model, spec.sync, spec.optimizer, self._arithmetic()) if local else None
         )
         initial = functools.partial(self._graph.initial_flat, spec.train.seed)
-        session.join(
-            m.Ready(self._model, len(train), timings), initial, mirror=self._mirror, holder=self._hold
-        )
+        overlapping = Overlapping.of(spec.sync, lambda: FlatReplica(self._model, self._arithmetic()))
+        ready = m.Ready(self._model, len(train), timings)
+        session.join(ready, initial, mirror=self._mirror, holder=self._hold, overlapping=overlapping)
         if self._table_net:
             self._table_net.read_with(lambda keys: session.tables.read(keys))
 
@@ -135,7 +137,7 @@ class Trainer(Learner):
         if self._ahead and self._ahead.stamp != (turn.step, turn.view.number):
             self._ahead.begun.drop()
             self._ahead = None
-        served = not turn.view.solo
+        served = not turn.is_local
         self._pushes = served and not self._periods
         self._weights, self._gradient = turn.weights, turn.gradient
         if served and self._mirror:

@@ -105,7 +105,7 @@ class Consensus(Role):
         Otherwise the coordinator adds them up, without those of a worker that is lost just then.
         """
         turn, session, loop = self._turn, self._participant.session, self._participant.loop
-        if not (turn and loop and self.shares_steps and len(turn.view.workers) > 1):
+        if not (turn and loop and self.shares_steps and len(turn.view.workers) > 1) or turn.view.overlaps:
             return own
         # A worker without samples may have other names, and weighs too little to spoil the figures' checksum.
         totals = self.job._training.figures.totals

@@ -34,6 +34,7 @@ from pscluster.worker.torch.update.mean import MeanPusher
 from pscluster.worker.torch.update.overlap import Overlap
 from pscluster.worker.torch.update.pull import Puller, Receiver, undone_edit
 from pscluster.worker.torch.update.push import LEAST_WEIGHT, Pusher
+from pscluster.worker.torch.update.replica import TorchReplica
 from pscluster.worker.torch.update.site import UpdateSite
 from pscluster.worker.training.batch_split import Piece
 from pscluster.worker.training.loop import Contribution, Learner
@@ -103,6 +104,7 @@ class TorchLearner(Learner):
         self._pushed_layout: ModelLayout | None = None
         self._view_tensors = participant.model.tensors
         self._shard: TorchShard | None = None
+        self.replica = TorchReplica(training)
         self._passes: Iterator[Pass] = iter(())
         self._samples = self._passes_done = 0
         self._losses: list[tuple[Any, float]] = []
@@ -133,6 +135,9 @@ class TorchLearner(Learner):
         self.choose_site(turn)
         session.tear()
         self.site.load(turn)
+        if self.site is self.replica and self._pusher:  # The last exact step may have led to this turn.
+            self._pusher.load(turn)
+            self.note_restore()
         if turn.handover.how != "fetched":  # Otherwise the state is whole only once it has been restored.
             session.mend()
         training.gradients.reset()
@@ -140,14 +145,14 @@ class TorchLearner(Learner):
     def choose_site(self, turn: Turn) -> None:
         """A pusher belongs to one layout, so a new phase or an unfrozen tensor brings a new one."""
         session, training = self._participant.session, self._training
-        if not turn.view.solo and self._pushed_layout is not training.layout:
+        if not turn.is_local and self._pushed_layout is not training.layout:
             assert isinstance(session, Session)
             parts, self._pushed_layout = (session, training, self.receiver, self._agreement), training.layout
             if self._device:
                 self._pusher = pooled.PooledPusher(*parts, self._device, overlap=self._overlap)
             else:
                 self._pusher = (MeanPusher if training.on_workers else Pusher)(*parts, overlap=self._overlap)
-        site = self._shard if turn.view.solo else self._pusher
+        site = self._shard if turn.view.solo else self.replica if turn.is_local else self._pusher
         assert site is not None
         self.site = site
 
@@ -162,7 +167,7 @@ class TorchLearner(Learner):
 
     def note_restore(self) -> None:
         """The model's values have been replaced, which must not be taken for an edit by the script."""
-        self.site.note_restore()
+        (self._pusher or self.site).note_restore()
         self._agreement.start_anew()
 
     def open(self, turn: Turn, pieces: Sequence[Piece]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from pscluster.common.errors import Ended, InputError, JobFailed
 from pscluster.common.model.tensors import Model
 from pscluster.common.protocol import messages as m
+from pscluster.worker.runtime.rounds.rounds import Overlapping
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.checks import catching_up
@@ -59,7 +60,8 @@ class ScriptLoop:
         self._session, self._has_state = participant.session, model.worker_state
         participant.declare(model, first[0])
         self.progress = Progress(participant, draws, training.script.numbers)
-        self._keeper, self._body = Keeper(training, self._place), BodyCheck(training, model.worker_state)
+        self._keeper = Keeper(training, self._place, may_lag=participant.sync.may_overlap)
+        self._body = BodyCheck(training, model.worker_state)
         self._agreement = Agreement(participant, training, self._whereabouts)
         kind = LocalTorchLearner if participant.sync.kind.has_periods else TorchLearner
         self.learner = learner = kind(participant, training, self._agreement, tables, overlap=overlap)
@@ -79,6 +81,7 @@ class ScriptLoop:
             state=self._keeper if model.worker_state else None,
             frozen=training.frozen,
             pooling=learner.pooling,
+            overlapping=Overlapping.of(participant.sync, lambda: learner.replica),
         )
         self._seen: Turn | None = None
         """The last turn whose handover has been dealt with."""
@@ -264,6 +267,8 @@ class ScriptLoop:
         training = self._training
         if self._participant.spec and not training.on_workers and (changed := training.frozen.changed()):
             raise undone_edit(next(iter(changed)))
+        if not self._session.settle():
+            return False
         if self._participant.spec and self._has_state:
             self._keeper.keep_for_loop_end()
         if not self._session.check(leaving=True):
@@ -340,7 +345,9 @@ class ScriptLoop:
             self._advance()
             for param, grad in grads:
                 param.grad = grad
-        if loop.done or self._is_split or not self._session.check():
+        # A merge between two turns would be lost if the batch were taken back.
+        is_ahead = turn.view.overlaps
+        if loop.done or self._is_split or not (is_ahead or self._session.check()):
             self._is_void = True
             if not self._is_split:
                 loop.drop_turn()

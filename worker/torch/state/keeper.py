@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pscluster.common.errors import Ended, InputError
-from pscluster.common.model.tensors import LOOP_STATE, MEAN
+from pscluster.common.model.tensors import LOOP_STATE, MEAN, Floats
 from pscluster.common.optim.rules import RULES
 from pscluster.common.stored.checkpoint_format import (
     MANIFEST,
@@ -75,9 +75,14 @@ class Keeper:
     ends there. A worker that loads the state does so at the same place in the script.
     """
 
-    def __init__(self, training: Training, place: Callable[[dict[str, Tensor]], tuple[Any, bool]]) -> None:
-        """`place` gives the script's place in its loops, and whether that is beyond the planned steps."""
-        self._training, self._place = training, place
+    def __init__(
+        self, training: Training, place: Callable[[dict[str, Tensor]], tuple[Any, bool]], *, may_lag: bool
+    ) -> None:
+        """`place` gives the script's place in its loops, and whether that is beyond the planned steps.
+
+        Where a worker `may_lag`, it reads the script's part alone, so that has the schedulers too.
+        """
+        self._training, self._place, self._may_lag = training, place, may_lag
         self.mark: Mark | None = None
         """What the script may have changed in its loop's body since the version's state was that."""
         self._kept: Capture | None = None
@@ -117,15 +122,18 @@ class Keeper:
             self.mark.restore()
         self._kept, self._has_turns = None, False
 
-    def snapshot(self, *, with_state: bool) -> Snapshot:
+    def snapshot(self, *, with_state: bool, agreed: Floats | None = None) -> Snapshot:
         training, own = self._training, self._kept or self._capture(look=True)
+        if agreed is not None:
+            own = own._replace(weights=own.weights | self._named(agreed))
         if self._has_turns:  # The copy for turns is made for every batch, so it leaves these out.
             tensors = dict(own.script)
             objects = own.values["objects"] | training.script.export(tensors, only=training.script.settled())
             own = own._replace(script=tensors, values=own.values | {"objects": objects})
         script = copies(own.script, "cpu")
         place, open_ended = self._place(script)
-        script[_VALUES] = text_tensor(json.dumps(own.values | {"place": place}).encode())
+        loop_text = {"loop": own.loop.decode()} if own.loop and self._may_lag else {}
+        script[_VALUES] = text_tensor(json.dumps(own.values | loop_text | {"place": place}).encode())
         files = {SCRIPT_STATE: script} if with_state or not training.on_workers else {}
         summary = Summary([], MEAN, open_ended)
         if training.on_workers:
@@ -137,6 +145,14 @@ class Keeper:
                 files[WEIGHTS], len(loop), own.values["optimizers"][0], own.optimizer, open_ended
             )
         return Snapshot({name: TensorBytes(own) for name, own in files.items()}, msgspec.json.encode(summary))
+
+    def _named(self, flat: Floats) -> dict[str, Tensor]:
+        """Returns the float tensors of a flat vector under all their names, and in the model's types."""
+        layout, named = self._training.layout, dict[str, Tensor]()
+        for own, values in zip(layout.tensors, layout.views(flat), strict=False):
+            typed = torch.view_as_complex(values) if own.tensor.is_complex() else values
+            named |= dict.fromkeys((own.name, *own.aliases), typed.to(own.tensor.dtype))
+        return named
 
     def _summary(
         self,
@@ -212,7 +228,7 @@ class Keeper:
             ):
                 raise other_optimizer(f"the scheduler in its {name} was built with other options")
         rates = [(group, group["lr"]) for own in replayed.values() for group in own.optimizer.param_groups]
-        if training.on_workers:
+        if training.on_workers and capture.weights:  # A worker that only lags gets the script's part alone.
             if has_trained and training.frozen.changed().keys() - capture.weights.keys():
                 raise Ended(1, "the job went back to a step at which some tensors were frozen", restart=True)
             load_parts(training.model, capture.weights)

@@ -4,10 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from pscluster.common.errors import JobFailed
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.optim.update import Hyper
@@ -15,16 +13,11 @@ from pscluster.common.protocol.view import Stamp
 from pscluster.worker.runtime.local_shard import Holder
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.torch.state.async_scalars import AsyncScalars
-from pscluster.worker.torch.state.files import real
 from pscluster.worker.torch.state.layout import ModelLayout
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
-from pscluster.worker.torch.update.nan_check import NanCheck
+from pscluster.worker.torch.update.nan_check import NanCheck, are_finite, check_scale
 from pscluster.worker.torch.update.site import UpdateSite
-
-SCALE_CHECK_STEPS = 16
-LEAST_SCALE = 2.0**-30
-"""No sound gradient overflows at this scale."""
 
 Export = tuple[Sequence[Floats], Sequence[int]]
 
@@ -46,7 +39,6 @@ class TorchShard(Holder, UpdateSite):
         self._update = Update()
         self._old_groups: list[dict[str, Any]] = []
         """The optimiser's options as the last step left them."""
-        self._one = torch.ones((), device=training.layout.device)
         self._scalars = AsyncScalars(training.layout.device)
         self._nan_check: NanCheck | None = None
         self._checked: ModelLayout | None = None
@@ -104,18 +96,15 @@ class TorchShard(Holder, UpdateSite):
     def _apply(self, hyper: Hyper, absent: Collection[int]) -> bool:
         assert self.stamp is not None
         state, buffers = self._training.state, self._training.buffers
-        scaler, skipped = state.scaler, len(absent) >= len(self._plan.tensors)
+        skipped = len(absent) >= len(self._plan.tensors)
         grads, self._grads = [] if skipped else self._grads, []
-        if grads and self.can_take_back and not self._finite(grads):
+        if grads and self.can_take_back and not are_finite(grads):
             return self._refuse()
         if skipped:
             state.update_scaler(overflow=True)
         else:
             state.step_optimizer(bool(grads), self._clip_norm(), self._update)
-        if scaler and not self.stamp.step % SCALE_CHECK_STEPS and scaler.get_scale() < LEAST_SCALE:
-            raise JobFailed(
-                f"by step {self.stamp.step}, the gradient is not finite at any scale; lower the rate"
-            )
+        check_scale(state)
         if skipped and self.can_take_back:
             buffers.restore()
         buffers.forget()
@@ -124,13 +113,6 @@ class TorchShard(Holder, UpdateSite):
         state.advance(self._update)
         self._settled()
         return True
-
-    def _finite(self, grads: list[Tensor]) -> bool:
-        found = torch.zeros_like(self._one)
-        with torch.no_grad():
-            dense = [real(grad._values() if grad.is_sparse else grad) for grad in grads]
-            torch._amp_foreach_non_finite_check_and_unscale_(dense, found, self._one)
-        return not found
 
     def _refuse(self) -> bool:
         """Takes back what the pass has changed."""

@@ -1,5 +1,6 @@
-"""Notices that a GPU has applied a gradient that was not finite, without making any step wait."""
+"""How a worker that runs the optimiser on its own gradient finds one that is not finite."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -8,12 +9,37 @@ from torch import Tensor
 
 from pscluster.common.errors import JobFailed
 from pscluster.worker.torch.state.async_scalars import AsyncScalar, AsyncScalars
+from pscluster.worker.torch.state.files import real
+from pscluster.worker.torch.state.loop_state import LoopState
 
 STEPS_APART = 16
+LEAST_SCALE = 2.0**-30
+"""No sound gradient overflows at this scale."""
+
+
+def are_finite(grads: Sequence[Tensor]) -> bool:
+    """On a GPU this waits for the device."""
+    found = torch.zeros((), device=grads[0].device)
+    with torch.no_grad():
+        dense = [real(grad._values() if grad.is_sparse else grad) for grad in grads]
+        if any(
+            grad.is_cuda and grad.dtype == torch.bfloat16 for grad in dense
+        ):  # That kernel has no such type.
+            return bool(torch.stack(torch._foreach_norm(dense, math.inf)).isfinite().all())
+        torch._amp_foreach_non_finite_check_and_unscale_(dense, found, torch.ones_like(found))
+    return not found
+
+
+def check_scale(state: LoopState) -> None:
+    """Raises JobFailed if a worker that steps by itself has lowered its scaler's scale in vain."""
+    if state.scaler and not state.steps % STEPS_APART and state.scaler.get_scale() < LEAST_SCALE:
+        raise JobFailed(f"by step {state.steps}, the gradient is not finite at any scale; lower the rate")
 
 
 class NanCheck:
-    """The weights that such a gradient reaches never become finite again, so a look now and then is enough.
+    """Notices that a GPU has applied such a gradient, without making any step wait.
+
+    The weights that it reaches never become finite again, so a look now and then is enough.
 
     A tensor that began with an infinity, as a mask may, is left out.
     """

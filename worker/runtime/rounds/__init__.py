@@ -1,0 +1,1 @@
+"""Overlapped local steps: each worker trains a copy of the model, and rounds of exchange run behind that."""
