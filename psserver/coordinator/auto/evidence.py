@@ -26,6 +26,7 @@ CROWDED, CROWDED_SECONDS = 0.1, 300.0
 
 class _Exchange(NamedTuple):
     at: float
+    step: int
     seconds: float
     """What the whole model took, with one wait for round trips."""
     is_stark: bool
@@ -90,7 +91,7 @@ class Evidence:
         further = (quickest.bursts - 1) * self.costs.round_trips * self.round_trip
         seconds = max(quickest.seconds - further, quickest.seconds / max(quickest.bursts, 1))
         is_stark = quickest.seconds >= max(STARK_SECONDS, 3 * quickest.silence)
-        self._exchanges.append(_Exchange(now, seconds, is_stark))
+        self._exchanges.append(_Exchange(now, quickest.step, seconds, is_stark))
 
     @property
     def round_trip(self) -> float:
@@ -107,13 +108,12 @@ class Evidence:
         return max(*usual, 1e-6)
 
     def wait(self) -> float:
-        """Returns the usual seconds for which even the last worker to push waits, in the latest steps."""
-        waits, count = defaultdict(list), max(len(self._window()), 1)
-        for records in self._latest(count + RECENT_STEPS):
+        """Returns how long even the last worker to push has usually waited for the latest exchanges."""
+        waits: dict[int, list[float]] = {exchange.step + 1: [] for exchange in self._window()}
+        for records in self._latest(len(waits) + RECENT_STEPS):
             for record in records:
-                waits[record.step].append(record.wait)
-        shortest = [min(own) for _, own in sorted(waits.items()) if len(own) == len(self._steps)]
-        return statistics.median_high(shortest[-count:] or [0.0])
+                waits.get(record.step, []).append(record.wait)
+        return statistics.median_high([min(own) for own in waits.values() if own] or [0.0])
 
     def _latest(self, steps: int) -> list[list[StepRecord]]:
         return [list(itertools.islice(reversed(records), steps)) for records in self._steps.values()]

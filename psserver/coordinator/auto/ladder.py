@@ -14,8 +14,6 @@ NEGLIGIBLE_SECONDS = 0.005
 """An exchange that is this short never counts against the link, since any LAN's would take as long."""
 WORTHWHILE = 0.05
 """The least part of a step that a less exact setting must save."""
-HEADROOM = 1.1
-"""A period is so many times as long as its exchange, so that a late reply rarely makes a worker wait."""
 SHORTEST_PERIOD, FEWEST_ROUNDS = 2, 20
 FAST_RATE, BEARABLE_SECONDS, GUESSED_STEP = 100e6, 1.0, 0.1
 """Before a step has been timed, a job is exact on a link of this many bytes a second. On a slower one it
@@ -33,8 +31,8 @@ LADDER = (
     Rung("sync", "none"),
     Rung("sync", "bf16"),
     Rung("sync", "int8"),  # Fewer bits are unsound on a gradient that Adam has yet to scale.
-    Rung("overlap", "int8", 8),
-    Rung("overlap", "int4", 32),
+    Rung("overlap", "int8", 4),
+    Rung("overlap", "int4", 16),
     Rung("overlap", "onebit", 256),
 )
 
@@ -93,7 +91,7 @@ def choose(situation: Situation) -> Choice:
         if not MODES[rung.mode].overlaps:
             step, holds = compute + seconds, seconds <= allowed
         elif (longest := min(rung.longest, steps // FEWEST_ROUNDS)) >= SHORTEST_PERIOD:
-            needed = max(SHORTEST_PERIOD, math.ceil(HEADROOM * seconds / compute))
+            needed = max(SHORTEST_PERIOD, math.ceil(seconds / compute))
             sync = Sync(rung.mode, rung.codec, stride=min(needed, longest), auto=True)
             step, holds = max(compute, seconds / sync.stride), needed <= longest
         else:

@@ -43,6 +43,7 @@ class _Before(NamedTuple):
     sync: Sync
     step: float
     rate: float
+    at: float
 
 
 def _length(steps: int, done: int) -> int:
@@ -87,8 +88,8 @@ class Tuner:
         """When the job last became more exact, unless that has been taken back."""
         self._patience = 1
         self._before_codec: _Before | None = None
-        self._useless: dict[str, float] = {}
-        """The codecs that made steps no shorter, each with the rate that the link had."""
+        self._useless: dict[str, _Before] = {}
+        """The codecs that made steps no shorter. They get another try later, or on a much slower link."""
         self._obstacle = ""
 
     # Before the first view.
@@ -173,7 +174,11 @@ class Tuner:
         else:
             return None, self._probe(evidence, span, now)
         self.link = usual
-        self._useless = {codec: rate for codec, rate in self._useless.items() if usual.rate > rate / SHIFT}
+        self._useless = {
+            codec: then
+            for codec, then in self._useless.items()
+            if usual.rate > then.rate / SHIFT and now - then.at < REGRET_SECONDS
+        }
         situation = Situation(evidence.costs, usual, evidence.compute(), self._steps)
         if MODES[sync.mode].overlaps and self._obstacle:
             return self._take(sync, self._choose(situation), now), []
@@ -233,7 +238,9 @@ class Tuner:
             return None
         self._before_codec = None
         if not MODES[choice.sync.mode].overlaps:
-            self._before_codec = _Before(sync, evidence.compute() + evidence.wait(), situation.link.rate)
+            self._before_codec = _Before(
+                sync, evidence.compute() + evidence.wait(), situation.link.rate, self._reviewed_at
+            )
         return choice
 
     def _more_exact(
@@ -266,7 +273,7 @@ class Tuner:
         self._before_codec = None
         if (seconds := evidence.compute() + evidence.wait()) < before.step:
             return None
-        self._useless[codec] = before.rate
+        self._useless[codec] = before
         return Choice(
             before.sync, f"a step took {duration(seconds)} with {codec}, and {duration(before.step)} before"
         )

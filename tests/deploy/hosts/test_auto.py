@@ -12,7 +12,7 @@ HOSTS = ["host1", "host2", "host3"]
 CLUSTER = {"workers": None, "servers": None, "balance": "off", "session_timeout": 20}
 
 SCRIPT = """
-import os, sys, time
+import time
 import torch
 import pscluster.torch as ps
 
@@ -82,6 +82,22 @@ def test_it_follows_a_link_that_is_slowed_and_then_freed(kind, network, launch_o
     choices = run.result["choices"]
     assert [own["reason"] for own in choices] == [own["reason"] for own in run.events("choice")]
     assert choices[0]["codec"] == choices[-1]["codec"] == "none" and any(own["overlap"] for own in choices)
+
+
+@pytest.mark.slow
+def test_a_script_that_cannot_overlap_takes_a_codec_and_drops_it(network, launch_on, tmp_path):
+    run = launch_on(
+        HOSTS, write_script_job(tmp_path, SCRIPT, sync={"mode": "auto"}, cluster={"update": "servers"})
+    )
+    run.until_steps(5)
+    network.shape("4mbit")
+    run.until(lambda status: "it cannot overlap" in status["sync"] and status["codec"] == "int8", "int8")
+    run.until_steps(10)
+    network.shape(None)
+    run.until(lambda status: status["codec"] == "none", "exact steps")
+    run.until_steps()
+    run.interrupt()
+    assert not any(choice["overlap"] for choice in run.result["choices"])
 
 
 @pytest.mark.slow

@@ -57,7 +57,7 @@ def test_a_slow_link_gets_the_shortest_period_that_hides(slow, least):
     sync, reason, computing = chosen(slow)
     seconds = costs_of().exchange(sync.codec, slow)
     assert sync.mode == "overlap" and computing >= least
-    assert seconds <= 0.1 * sync.stride < 1.1 * seconds + 0.1
+    assert seconds <= 0.1 * sync.stride < seconds + 0.1
     assert str(slow) in reason and f"behind {sync.stride} steps" in reason
 
 
