@@ -442,6 +442,8 @@ class HoldsState(InView, frozen=True):
     """The sender is far behind in the script, so it wants another's place there."""
     is_apart: bool = False
     """The sender has given up the agreed weights of overlapped steps, and `held` names its own."""
+    initial: str = ""
+    """The digest of the sender's weights, if they are still those with which its script began."""
 
     def leads_to(self, stamp: Stamp) -> bool:
         """Where the exchange overlaps the steps, `following` is only the highest version that may come."""

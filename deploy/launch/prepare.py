@@ -59,7 +59,10 @@ class LaunchPlan:
                 )
         cluster, codec = self.job.spec.cluster, self.job.spec.sync.codec
         if CODECS[codec].packs and not (self.fleet or cluster.zookeeper) and cluster.transport == "auto":
-            notices.append(f"sync.codec: {codec} only costs time on one host; remove it for faster steps")
+            notices.append(
+                f"sync.codec: {codec} is for a network, and this job has one host. Workers that sum their "
+                "gradients on the GPU take exact steps; for others, remove it"
+            )
         return [*notices, *self.job.start_notices]
 
     def describe(self) -> str:

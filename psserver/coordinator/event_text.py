@@ -34,6 +34,8 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
         text += f"; the {'workers' if change.model.updates_on_workers else 'servers'} run the optimiser"
     if view.pooled and not causes:
         text += ", and sum the gradients on their GPUs"
+    if view.in_force != view.sync and not causes:
+        text += f". None leaves those, so steps are exact, and sync.codec: {view.sync.codec} has no work"
     if causes:
         text = f"{'; '.join(causes[:4])}: {text}, after a pause of {paused:.2f} s"
         text += f"; {count(redone, 'step')} done again" if redone else ""

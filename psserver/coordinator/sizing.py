@@ -37,7 +37,10 @@ def in_words(model: Model, view: View) -> str:
         return "The worker runs the optimiser on its own, with no servers."
     pushed = 4e-6 * Layout(view.tensors or model.tensors).size * len(view.workers)
     if view.is_one_pool:
-        return f"The workers sum {pushed:,.1f} MB of gradients a step on the GPU, and run the optimiser."
+        text = f"The workers sum {pushed:,.1f} MB of gradients a step on the GPU, and run the optimiser."
+        if view.in_force != view.sync:
+            text += f" Nothing leaves it for {view.sync.codec} to pack, so steps are exact."
+        return text
     servers = f"{count(len(view.servers), 'server')} for {pushed:,.1f} MB of gradients a step"
     chunks = f"chunks of {view.chunk_values // 256:,} KiB"
     site = "workers" if model.updates_on_workers else "servers"

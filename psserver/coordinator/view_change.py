@@ -139,6 +139,12 @@ class ViewChange:
         """Whether the worker has the weights, and wants only the first keeper's place in the script."""
         return self.is_seamless and worker in self.keepers[1:] and self._states[worker].lags
 
+    def has_initial_weights(self, worker: str) -> bool:
+        """Whether the job is at its start, and this worker's own weights are those of the first keeper."""
+        if self.source != "start" or not self.keepers:
+            return False
+        return self._states[worker].initial == self._states[self.keepers[0]].initial != ""
+
     def _buckets_to_copy(self, stamp: Stamp) -> int:
         held = self._holders[stamp]
         return sum(owner not in held[chunk] for chunk in self._buckets for owner in self.view.owners(chunk))
@@ -177,7 +183,7 @@ class ViewChange:
         self.unanswered = {seat.member.id for seat in self.view.servers}
         sources: dict[str, dict[int, str]] = {seat.member.id: {} for seat in self.view.servers}
         served: Counter[str] = Counter()
-        blank = self.model.updates_on_workers and not self.behind
+        blank = self.model.updates_on_workers and (self.source != "servers" or not self.behind)
         # At the start, a worker sends them all.
         existing = [] if blank or self.source == "start" else self._chunks
         for chunk in existing:

@@ -20,7 +20,9 @@ def _check_ends(view: View, sender: str, source: str, target: str) -> None:
 def _lacked(change: ViewChange, worker: str) -> list[tuple[str, str]]:
     """Returns the files of the workers' state that this one must read, each as its owner and its name."""
     names = [SCRIPT_STATE]
-    if change.lacks_state(worker):
+    if change.lacks_state(worker) and change.has_initial_weights(worker):
+        names += (STATE,)
+    elif change.lacks_state(worker):
         names += (WEIGHTS, STATE) if change.model.updates_on_workers else ()
     elif not change.lacks_place(worker):
         return []

@@ -317,6 +317,16 @@ OF_STATE = {
         first_seed=983,
         suits=lambda schedule: averages(schedule) and loses_chunks(schedule) and len(schedule.faults) > 1,
     ),
+    "a new owner gets blanks though a worker lacks the mean": of_state(
+        WRONG,
+        [Edit(ViewChange._restore, '(self.source != "servers" or not self.behind)', "True")],
+        suits=lambda schedule: averages(schedule) and schedule.servers > 1,
+    ),
+    "a lead pulls a mean only for itself": of_state(
+        WRONG | STALLED,
+        [Edit(Exchange.activate, "in view.team(self._me))", "in [self._me])")],
+        suits=lambda schedule: averages(schedule) and has_team(schedule),
+    ),
     "a worker that was left out keeps its state": of_state(
         WRONG,
         [Edit(OwnState.tell, "if seat.since != self._since:", "if False:")],

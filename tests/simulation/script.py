@@ -8,7 +8,7 @@ from pscluster.common.model.tensors import TensorSpec
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.download import FROZEN
 from pscluster.common.protocol.messages import COORDINATOR, Send
-from pscluster.common.stored.checkpoint_format import MANIFEST, SCRIPT_STATE
+from pscluster.common.stored.checkpoint_format import MANIFEST, SCRIPT_STATE, WEIGHTS
 from pscluster.worker.protocol import events as e
 from pscluster.worker.protocol.heartbeat import BeatNow
 from pscluster.worker.runtime.local_shard import Holder, host_holder
@@ -57,6 +57,10 @@ class ScriptTrainer(Trainer):
     def snapshot(self, *, with_state):
         return Snapshot(self._state.files(), SUMMARY)
 
+    def digest(self):
+        """Some scripts claim to begin with other weights."""
+        return "" if not self._averages else self._process.id if self._schedule.chunks == 2 else "initial"
+
     def _report(self, message):
         self._post(BeatNow())
         self._post(e.Report([Send(COORDINATOR, message)]))
@@ -76,12 +80,15 @@ class ScriptTrainer(Trainer):
             raise Violation("weights", f"{self._process.id} computes with other frozen tensors")
         if how == "stepped":
             self._state = self._stepped(turn)
+        initial = np.stack([oracle.initial, 0 * oracle.initial]) if self._averages else None
         if SCRIPT_STATE in files:
-            self._state = State.read(files)
+            own, self._state = self._state.values if self._state else initial, State.read(files)
+            if self._averages and WEIGHTS not in files:
+                self._state = self._state._replace(values=own)
+                self._world.seen["own initial weights"] += 1
             self._world.seen["state from the disk" if MANIFEST in files else "state from a peer"] += 1
         elif how == "initial":
-            values = np.stack([oracle.initial, 0 * oracle.initial]) if self._averages else None
-            self._state = State((), values)
+            self._state = State((), initial)
         if self._world.is_newest(turn.view):
             stamp = oracle.stamp(turn.view.number, turn.step)
             check_state(oracle, stamp, self._state, "weights")

@@ -53,6 +53,7 @@ OF_STATE = (
     "thawed",
     "extended",
     "packed mean",
+    "own initial weights",
     "step redone",
     "eviction",
     "non_finite",

@@ -1,7 +1,7 @@
 """A worker's own part of the versions: which one it has, what it has fetched, and when it must lend it."""
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol import messages as m
@@ -47,6 +47,14 @@ class _Text(NamedTuple):
         return self.data[offset : offset + count]
 
 
+@runtime_checkable
+class Digestible(Protocol):
+    """A `StateSource` that can take a state without its weights, if it has the same ones already."""
+
+    def digest(self) -> str:
+        """Returns a digest of the weights that a snapshot would have."""
+
+
 class Handover(NamedTuple):
     """Says how the worker's own state comes to be that of a turn."""
 
@@ -89,6 +97,8 @@ class OwnState:
         """The version that other workers wait for."""
         self._in_view = False
         """Whether the worker has begun a turn in the present view."""
+        self._initial: str | None = None
+        """The digest of the script's own weights, once it is known. It is empty from the first turn on."""
 
     def tell(self, view: View) -> None:
         """A worker that was left out may have read a version while it was overwritten, so it forgets all."""
@@ -98,6 +108,10 @@ class OwnState:
             self._since, self.held, self._following, self.ahead = seat.since, None, None, None
         self._view, self._armed, self._serves = view.number, {}, None
         self._in_view = self._is_halting = False
+        # A latecomer would only hold up the others, since the job has most likely left its start.
+        starts_with_others = len(view.workers) > 1 and view.workers[0].since == seat.since
+        if self._initial is None and starts_with_others and isinstance(self._source, Digestible):
+            self._initial = self._source.digest()
         self._report(self._holding())
 
     def stand_apart(self) -> None:
@@ -107,7 +121,8 @@ class OwnState:
         self.ahead, self._is_apart = None, True
 
     def _holding(self) -> m.HoldsState:
-        return m.HoldsState(self._view, self.held, self._following, self.drifted, self.lags, self._is_apart)
+        marks = self.drifted, self.lags, self._is_apart, self._initial or ""
+        return m.HoldsState(self._view, self.held, self._following, *marks)
 
     def enter(self, order: m.Activate) -> None:
         self._view, self._order, self._files = order.next.number, order, None if order.fetch else {}
@@ -130,7 +145,7 @@ class OwnState:
         """Notes that the worker begins a turn."""
         order, files, held, before = self._order, self._files or {}, self.held, self._holding()
         self.held, self._following = order.stamp if order else Stamp(step, view.number), None
-        self._order, self._files, self._in_view = None, {}, True
+        self._order, self._files, self._in_view, self._initial = None, {}, True, ""
         for passed in [armed for armed in self._armed if armed < step and not view.overlaps]:
             del self._armed[passed]  # The loop has sat out that step.
             self._report(m.Missed(view.number, passed, step))

@@ -86,4 +86,4 @@ def test_the_weakest_host_bounds_the_servers_of_each(cores, megabits, servers, t
 def test_a_codec_is_said_to_be_of_no_use_without_a_link(transport, told, tmp_path):
     settings = ["sync.codec=onebit", f"cluster.transport={transport}"]
     plan = prepare(LaunchOptions(job="digits", overrides=settings, out=tmp_path / "run", dry_run=True))
-    assert any("only costs time on one host" in notice for notice in plan.notices) == told
+    assert any("is for a network" in notice for notice in plan.notices) == told

@@ -4,6 +4,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import ENDLESS, MEAN, TensorSpec
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.download import FROZEN
@@ -52,6 +53,34 @@ def test_a_worker_that_has_pushed_finishes_its_step_and_fetches_nothing():
     job.hear("w1", m.HoldsState(2, Stamp(4, 1), AT_5))
     job.restore(AT_5)
     assert activations(job)["w1"] == m.Activate(job.view, AT_5, behind=("w1",))
+
+
+@pytest.mark.parametrize("is_behind", [False, True])
+def test_a_mean_is_copied_to_a_new_owner_only_for_a_worker_that_lacks_it(is_behind):
+    job = Job("w0", "w1", "s0", model=AVERAGED)
+    job.join("s1")
+    job.wait(2.1)
+    number, chunks = job.view.number, tuple(Plan(MODEL.tensors, job.view.chunk_values).chunks)
+    job.hear("w1", m.HoldsState(number, Stamp(4, 1), AT_5) if is_behind else m.HoldsState(number, AT_5, None))
+    job.hear("w0", m.HoldsState(number, AT_5, None))
+    job.hear("s0", m.Holding(number, ((AT_5, chunks),)))
+    orders = {to: order for to, order, _ in sent(job.hear("s1", m.Holding(number, ())), m.Restore)}
+    assert (orders["s1"].stamp, orders["s1"].blank) == (AT_5, not is_behind)
+    assert set(orders["s1"].sources.values()) == ({"s0"} if is_behind else set())
+
+
+@pytest.mark.parametrize("checkpoint", [None, 0])
+def test_at_the_start_only_workers_with_other_weights_fetch_the_chiefs(checkpoint):
+    job = Job("w0", "w1", "w2", "w3", "s0", model=AVERAGED)
+    job.break_link("w0", "s0")
+    for worker, digest in {"w0": "seeded", "w1": "seeded", "w2": "other", "w3": ""}.items():
+        job.hear(worker, m.HoldsState(2, None, None, initial=digest))
+    job.all_servers_say(lambda number: m.Holding(number, ()))
+    job.feed(e.Found(2, checkpoint))
+    job.all_servers_say(m.Restored)
+    fetching = {to for to, order in activations(job).items() if WEIGHTS in dict(map(reversed, order.fetch))}
+    assert fetching == ({"w2", "w3"} if checkpoint is None else {"w0", "w1", "w2", "w3"})
+    assert activations(job)["w1"].fetch, "the script's own state is read in any case"
 
 
 @pytest.mark.parametrize("step_finishes", [True, False])

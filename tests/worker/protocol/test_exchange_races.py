@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
+from pscluster.common.codec.feedback import Attempt
 from pscluster.common.model.plan import GRAIN, Plan
+from pscluster.common.model.tensors import MEAN, Sync
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.view import Stamp
@@ -54,3 +57,34 @@ def test_a_late_reply_to_an_earlier_attempt_is_dropped(exchange):
     exchange.push(2, 0, PLAN.chunks, 1, HYPER)
     reply(exchange, first, 1, 2.0)
     assert exchange.missing == set(PLAN.chunks)
+
+
+def averaging(codec, stays_packed=range(0), weights=None):
+    model = replace(MODEL, rule=MEAN, worker_state=True, sync=Sync(codec=codec))
+    outbox, changes = np.zeros((2, 2 * PLAN.size), np.float32)
+    weights = np.zeros((2, PLAN.size), np.float32) if weights is None else weights
+    return Payloads(model, PLAN), Buffers(model, outbox, weights, changes, stays_packed), 1 << 20
+
+
+def test_a_mean_is_not_pulled_by_a_worker_that_has_no_step_to_finish():
+    exchange = Exchange(WORKER, *averaging("none"), float)
+    assert exchange.activate(view_of(1, [WORKER], SERVERS, ALTERNATING), START, behind=["w7"]) == []
+    assert not exchange.missing
+
+
+@pytest.mark.parametrize("stays_packed", [range(0), PLAN.chunks], ids=["CPU", "GPU"])
+def test_a_worker_finishes_its_step_with_the_chunks_that_came_in_the_last_views_codec(stays_packed):
+    payloads, buffers, window = averaging("int8", stays_packed)
+    exchange, codec = Exchange(WORKER, payloads, buffers, window, float), payloads.codec
+    exchange.activate(view_of(1, [WORKER], SERVERS, ALL_ON_S0), START)
+    exchange.push(1, 0, PLAN.chunks, 1, ((),))
+    packed = np.empty(codec.length(2), np.float32)
+    codec.encoder().encode(Attempt(1, 0), 2, np.full(GRAIN, 127, np.float32), (), packed)
+    exchange.handle("s0", m.Values(1, 1, (2,), "packed"), [packed])
+    assert buffers.version(1).any() != bool(stays_packed)
+
+    exchange.pause()
+    exchange.follow(*averaging("onebit", stays_packed, buffers.weights))
+    pulls = exchange.activate(view_of(2, [WORKER], SERVERS, ALL_ON_S0), Stamp(1, 1), behind=[WORKER.id])
+    assert pulls == [m.Send("s0", m.Pull(2, 1, (0, 1, 3)))]
+    assert (buffers.version(1)[PLAN.span(2)] == 127).all()

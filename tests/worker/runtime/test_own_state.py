@@ -1,5 +1,7 @@
 """What a worker's computing thread knows of its own state, each case as a short list of calls."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from pscluster.common.protocol import messages as m
@@ -79,3 +81,14 @@ def test_an_earlier_views_files_and_release_count_for_nothing(script):
         script.own.fetched(e.Fetched(number, {"a": bytearray()}))
         script.own.frozen_saved(m.Release(number, None))
         assert (script.own.is_complete, not script.own.frozen_unsaved) == (counts, counts)
+
+
+def test_a_worker_names_its_initial_weights_only_until_its_first_turn():
+    posted, both = [], [member("w0"), member("w1")]
+    source = SimpleNamespace(digest=lambda: "seeded")
+    own = OwnState("w1", source, lambda report: posted.append(report.sends[0].message.initial))
+    for number in (1, 2, 3):
+        own.tell(view_of(number, both, [member("s0")], ((0,),)))
+        if number == 2:
+            own.take(view(2), 0)
+    assert posted == ["seeded", "seeded", ""]

@@ -20,9 +20,9 @@ slow = pytest.mark.slow
 def train(device, launch, script_job, tmp_path):
     """Runs a job to its end, and checks that every fault has fired and every worker has the same model."""
 
-    def run(*words, workers=3, **cluster):
+    def run(*words, workers=3, sync=None, **cluster):
         cluster = {"workers": workers, "servers": 2, "update": "workers", "sum_on_gpus": True, **cluster}
-        done = launch(script_job(SCRIPT, words, device, cluster=cluster)).wait(seconds=90)
+        done = launch(script_job(SCRIPT, words, device, cluster=cluster, sync=sync or {})).wait(seconds=90)
         for fault in (word.partition("=")[0] for word in words if "@" in word and "poisoned" not in word):
             assert (tmp_path / f"{fault}.fired").exists()
         bits = re.findall(r"as one process, with the bits (\S+)", done.output)
@@ -92,6 +92,13 @@ def test_a_wrong_sum_of_known_values_falls_back_before_any_pass(train, tmp_path)
 def test_a_failure_of_the_device_falls_back_in_mid_run(train, tmp_path):
     run = train("fails_in_sum=worker-1@4", workers=2)
     assert pools(tmp_path) == [(2, 2), (0, 2)] and "the bus is on fire" in run.output
+
+
+@slow
+def test_a_job_that_is_one_pool_takes_exact_steps_whatever_its_codec(train, tmp_path):
+    run = train(workers=2, sync={"codec": "onebit"})
+    assert pools(tmp_path) == [(2, 2)] and "steps are exact, and sync.codec: onebit has no work" in run.output
+    assert json.loads((run.out / "status.json").read_text())["codec"] == "none"
 
 
 @slow

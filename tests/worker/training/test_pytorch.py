@@ -38,6 +38,7 @@ def locally(name, outer, workers, period):
 def train(device, launch, script_job, tmp_path):
     def run(sync, *arguments, env=None):
         cluster = {"workers": 2, "servers": 2, "replicas": 2}
+        cluster |= {"balance": "off"} if "edit" in arguments else {}
         cluster |= {"update": "servers"} if "served" in arguments else {}
         cluster |= {"sum_on_gpus": False} if "codec" in sync or env else {}
         job = script_job(SCRIPT, [tmp_path, *arguments], device, sync=sync, cluster=cluster)
@@ -114,6 +115,16 @@ def test_a_codec_goes_with_any_optimiser(codec, most, train):
     run, weights = train({"codec": codec}, "radam")
     assert 1e-5 < miss(weights, locally("radam", "average", 1, STEPS)) < most
     assert "the workers run the optimiser" in run.output
+
+
+@slow
+def test_a_codec_gives_the_same_bits_with_overlap_and_a_step_that_is_sent_again(train, tmp_path):
+    _, calm = train({"codec": "int4"}, "sgd", "edit")
+    for path in (tmp_path / "fired", *tmp_path.glob("*.safetensors")):
+        path.unlink()
+    run, troubled = train({"codec": "int4"}, "sgd", "edit", "overlap")
+    assert "changed a gradient that had left during backward" in run.output
+    torch.testing.assert_close(troubled, calm, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("flags", [["sgd"], pytest.param(["sgd", "served"], marks=slow)], ids=str)

@@ -69,6 +69,9 @@ if __name__ == "__main__":
             if "kill" in flags:
                 marker.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
+            if "edit" in flags:
+                marker.touch()
+                net.up.weight.grad *= 2
             if "nan" in flags:
                 marker.touch()
                 net.up.weight.grad[0, 0] = float("nan")

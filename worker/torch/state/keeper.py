@@ -1,5 +1,6 @@
 """A worker's own part of each version: how it is copied for others, and how it is loaded."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -21,7 +22,14 @@ from pscluster.common.stored.checkpoint_format import (
     Summary,
 )
 from pscluster.worker.runtime.own_state import Snapshot
-from pscluster.worker.torch.state.files import DTYPES, TensorBytes, read_tensors, tensor_text, text_tensor
+from pscluster.worker.torch.state.files import (
+    DTYPES,
+    TensorBytes,
+    digests,
+    read_tensors,
+    tensor_text,
+    text_tensor,
+)
 from pscluster.worker.torch.state.frozen import load_parts, named_parts
 from pscluster.worker.torch.state.marks import Mark
 from pscluster.worker.torch.state.optimizer import updates_of
@@ -206,9 +214,7 @@ class Keeper:
             }
             if not training.on_workers:
                 return Capture({}, {}, b"", script, values | {"loop": training.state.dump().decode()})
-            travelling = {name for own in training.layout.tensors for name in (own.name, *own.aliases)}
-            weights = {name: own for name, own in named_parts(training.model).items() if name in travelling}
-            weights |= training.buffers.before_passes() | training.frozen.changed(look=look)
+            weights = self._weights(look=look)
             optimizer: dict[str, Tensor] = {}
             names = {id(own.tensor): own.name for own in training.tensors}
             values["optimizers"] = export_states(training.state.optimizer.inners, names, optimizer)
@@ -217,6 +223,19 @@ class Keeper:
         finally:
             if now:
                 now.restore()
+
+    def _weights(self, *, look: bool) -> dict[str, Tensor]:
+        training = self._training
+        travelling = {name for own in training.layout.tensors for name in (own.name, *own.aliases)}
+        weights = {name: own for name, own in named_parts(training.model).items() if name in travelling}
+        return weights | training.buffers.before_passes() | training.frozen.changed(look=look)
+
+    def digest(self) -> str:
+        if not self._training.on_workers:
+            return ""
+        weights = self._weights(look=True)
+        named = list(zip(weights, digests(weights.values()), strict=True))
+        return hashlib.sha256(repr(named).encode()).hexdigest()[:16]
 
     def restore(self, capture: Capture, *, own: bool = False, has_trained: bool = False) -> None:
         training, values, device = self._training, capture.values, self._training.layout.device
