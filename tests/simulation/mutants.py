@@ -320,17 +320,19 @@ OF_STATE = {
     "a new owner gets blanks though a worker lacks the mean": of_state(
         WRONG,
         [Edit(ViewChange._restore, '(self.source != "servers" or not self.behind)', "True")],
+        first_seed=80,
         suits=lambda schedule: averages(schedule) and schedule.servers > 1,
     ),
     "a lead pulls a mean only for itself": of_state(
         WRONG | STALLED,
         [Edit(Exchange.activate, "in view.team(self._me))", "in [self._me])")],
+        first_seed=12682,
         suits=lambda schedule: averages(schedule) and has_team(schedule),
     ),
     "a worker that was left out keeps its state": of_state(
         WRONG,
         [Edit(OwnState.tell, "if seat.since != self._since:", "if False:")],
-        first_seed=5340,
+        first_seed=39387,
         suits=lambda schedule: (
             averages(schedule) and maps_weights(schedule) and begins_with(schedule, "freeze", "suspect")
         ),

@@ -117,5 +117,7 @@ for number, x in enumerate(data.split(BATCH)):
         twin(x.to(device)).backward()
         nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
         optimizer.step(), optimizer.zero_grad()
-torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-5)
+torch.testing.assert_close(
+    model.state_dict(), twin.state_dict(), rtol=0, atol=float(options.get("error", 1e-5))
+)
 print("as one process, with the bits", sum(int(own.view(torch.int32).sum()) for own in model.parameters()))

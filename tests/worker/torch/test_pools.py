@@ -102,6 +102,14 @@ def test_a_job_that_is_one_pool_takes_exact_steps_whatever_its_codec(train, tmp_
 
 
 @slow
+def test_a_pool_beside_another_worker_packs_its_sum(train, tmp_path):
+    faults = "unable=worker-2", "poisoned=worker-1@3", "overlap=on", "adds_gradient=worker-1@2"
+    run = train(*faults, "error=1e-4", sync={"codec": "int8"})
+    assert pools(tmp_path) == [(2, 3)] and "changed a gradient that had left" in run.output
+    assert json.loads((run.out / "status.json").read_text())["codec"] == "int8"
+
+
+@slow
 def test_the_key_switches_it_off(train, tmp_path):
     run = train(workers=2, sum_on_gpus=False)
     assert pools(tmp_path) == [(0, 2)] and "on their GPUs" not in run.output

@@ -1,11 +1,13 @@
 """Each mode and codec with a PyTorch script, on real processes."""
 
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from pscluster.common.stored.checkpoint_format import WEIGHTS
 from pscluster.worker.training.sample_order import BatchOrder
 from tests.worker.training.outer import train_locally
 from tests.worker.training.test_change_of_codec import changing_codecs
@@ -38,7 +40,6 @@ def locally(name, outer, workers, period):
 def train(device, launch, script_job, tmp_path):
     def run(sync, *arguments, env=None):
         cluster = {"workers": 2, "servers": 2, "replicas": 2}
-        cluster |= {"balance": "off"} if "edit" in arguments else {}
         cluster |= {"update": "servers"} if "served" in arguments else {}
         cluster |= {"sum_on_gpus": False} if "codec" in sync or env else {}
         job = script_job(SCRIPT, [tmp_path, *arguments], device, sync=sync, cluster=cluster)
@@ -110,19 +111,23 @@ def test_a_break_ends_the_job(mode, train):
     assert (16 if mode == "local" else 30) <= run.result["steps"] <= STEPS
 
 
-@pytest.mark.parametrize(("codec", "most"), [pytest.param("int8", 0.02, marks=slow), ("int4", 0.1)])
-def test_a_codec_goes_with_any_optimiser(codec, most, train):
-    run, weights = train({"codec": codec}, "radam")
+@pytest.mark.parametrize(
+    ("codec", "most", "flags"), [pytest.param("int8", 0.02, ["unlike"], marks=slow), ("int4", 0.1, [])]
+)
+def test_a_codec_goes_with_any_optimiser_and_only_other_weights_are_fetched(codec, most, flags, train):
+    run, weights = train({"codec": codec}, "radam", "fetches", *flags)
     assert 1e-5 < miss(weights, locally("radam", "average", 1, STEPS)) < most
     assert "the workers run the optimiser" in run.output
+    (fetched,) = re.findall(r"fetched \[.*", run.output)
+    assert (WEIGHTS in fetched) == bool(flags)
 
 
 @slow
 def test_a_codec_gives_the_same_bits_with_overlap_and_a_step_that_is_sent_again(train, tmp_path):
-    _, calm = train({"codec": "int4"}, "sgd", "edit")
+    _, calm = train({"codec": "int4"}, "sgd", "adds")
     for path in (tmp_path / "fired", *tmp_path.glob("*.safetensors")):
         path.unlink()
-    run, troubled = train({"codec": "int4"}, "sgd", "edit", "overlap")
+    run, troubled = train({"codec": "int4"}, "sgd", "adds", "overlap")
     assert "changed a gradient that had left during backward" in run.output
     torch.testing.assert_close(troubled, calm, rtol=0, atol=0)
 

@@ -42,10 +42,13 @@ def rate(step):
 
 if __name__ == "__main__":
     import pscluster.torch as ps
+    from pscluster.worker.script.participant import participant
 
     folder, name, *flags = sys.argv[1:]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     data, net = build(device)
+    if "unlike" in flags and not participant().welcome.leads:
+        nn.init.zeros_(net.up.weight)
     optimizer = OPTIMIZERS[name](net.parameters())
     scheduler = optim.lr_scheduler.LambdaLR(optimizer, rate)
     scaler = torch.amp.GradScaler(device, 2.0**10, enabled="scaler" in flags)
@@ -53,6 +56,8 @@ if __name__ == "__main__":
     for rows in job.batches(data, batch=BATCH, steps=STEPS, num_workers=int("loader" in flags)):
         assert optimizer.param_groups[0]["lr"] == optimizer.defaults["lr"] * rate(job.steps_done)
 
+        if "fetches" in flags and (files := participant().loop.turn.handover.files):
+            print("fetched", sorted(files))
         if "dawdle" in flags:  # The coordinator then has time for several views.
             time.sleep(0.08)
         if "freeze" in flags and job.steps_done >= 2:
@@ -69,9 +74,9 @@ if __name__ == "__main__":
             if "kill" in flags:
                 marker.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
-            if "edit" in flags:
+            if "adds" in flags:
                 marker.touch()
-                net.up.weight.grad *= 2
+                (1e-3 * (net.up.weight.sum() + net.down.weight.sum())).backward()
             if "nan" in flags:
                 marker.touch()
                 net.up.weight.grad[0, 0] = float("nan")
