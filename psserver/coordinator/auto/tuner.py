@@ -34,7 +34,9 @@ REGRET_SECONDS = 600.0
 """If that has to be taken back within this time, the next attempt waits four times as long."""
 SHIFT, SHIFT_SECONDS = 2.0, 0.01
 """Exchanges that have become so much longer or shorter, in both measures, call for a probe at once."""
-TRIAL_STEPS, GUESSED_LENGTH = 4, 1000
+TRIAL_STEPS = 4
+"""A codec in sync mode is judged after so many steps."""
+GUESSED_LENGTH = 1000
 
 
 class _Before(NamedTuple):
@@ -73,7 +75,7 @@ class Tuner:
         self.probes = Probes()
         self._evidence: Evidence | None = None
         self._steps = 0
-        """The job's length."""
+        """The job's length. It never falls, so that the rung in use stays open."""
         self.link: Link | None = None
         """The link as `auto` has last judged it."""
         self._untold: Choice | None = None
@@ -109,7 +111,8 @@ class Tuner:
             why = "the link could not be measured" if costs.far else "no gradient crosses a network"
             self._untold = Choice(EXACT, why)
         else:
-            self._untold = self._choose(Situation(costs, link, None, _length(model.steps, 0)))
+            self._steps = _length(model.steps, 0)
+            self._untold = self._choose(Situation(costs, link, None, self._steps))
             self._is_guess = True
         return self._untold.sync
 
@@ -119,7 +122,7 @@ class Tuner:
         """Starts the measurements of a view that has become active. Returns the note on a new choice."""
         self.probes.cancel()
         self._evidence, self._probed_span = Evidence(view, Costs(view, model), now), None
-        self._steps = _length(max(model.steps, view.last_step(model)), step)
+        self._steps = max(self._steps, _length(view.last_step(model), step))
         choice, self._untold = self._untold, None
         if choice is None or choice.sync != view.sync:
             return []
@@ -160,7 +163,7 @@ class Tuner:
         self._reviewed_at, sync = now, evidence.view.sync
         if not evidence.costs.far:
             return self._take(sync, Choice(EXACT, "no gradient crosses a network any longer"), now), []
-        self._steps = _length(max(model.steps, evidence.view.last_step(model)), step)
+        self._steps = max(self._steps, _length(evidence.view.last_step(model), step))
         if (span := evidence.span()) is None:
             return None, []
         if self._before_codec:

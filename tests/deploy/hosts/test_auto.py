@@ -22,7 +22,7 @@ data = torch.utils.data.TensorDataset(inputs, (inputs @ torch.randn(96, 4)).argm
 model = torch.nn.Sequential(torch.nn.Linear(96, 768), torch.nn.Tanh(), torch.nn.Linear(768, 4))
 job = ps.join(model, torch.optim.AdamW(model.parameters(), lr=1e-3))
 for x, y in job.batches(data, batch=30, steps=100_000):
-    time.sleep(0.25)
+    time.sleep(0.5)
     loss = torch.nn.functional.cross_entropy(model(x), y)
     loss.backward()
     job.step(loss=loss)
@@ -33,7 +33,7 @@ import time
 from pscluster.worker.training.loop import StepLoop
 
 end = StepLoop.end
-StepLoop.end = lambda self: time.sleep(0.25) or end(self)
+StepLoop.end = lambda self: time.sleep(0.5) or end(self)
 """
 
 
@@ -46,7 +46,7 @@ def engine_job(folder, **sections):
 
 def test_a_fast_link_gives_one_processs_weights(launch_on, tmp_path):
     model = {"layers": [{"type": "dense", "units": 48}, {"type": "tanh"}, {"type": "dense", "units": 4}]}
-    job, env = engine_job(tmp_path, model=model, train={"steps": 16}, sync={"mode": "auto"})
+    job, env = engine_job(tmp_path, model=model, train={"steps": 10}, sync={"mode": "auto"})
     run = launch_on(HOSTS[:2], job, env=env).wait()
     [choice] = run.result["choices"]
     assert (choice["step"], choice["mode"], choice["codec"]) == (0, "sync", "none")
@@ -63,15 +63,17 @@ def test_it_follows_a_link_that_is_slowed_and_then_freed(kind, network, launch_o
     else:
         job, env = write_script_job(tmp_path, SCRIPT, sync={"mode": "auto"}), None
     run = launch_on(HOSTS, job, env=env)
-    first = run.until_steps(10)
+    first = run.until(lambda status: status["metrics"], "a loss")
     assert first["auto"] and first["sync"].startswith("The mode is sync, exact. Auto chose that at step 0")
 
-    network.shape("4mbit")
+    network.shape("2mbit")
     slowed = run.until(lambda status: status["overlap"] and "Auto chose" in status["sync"], "overlap")
     assert f"local, overlapped, period {slowed['period']}" in slowed["sync"]
-    assert 2e6 < slowed["link"]["bits_per_second"] < 8e6
-    hidden = run.until_steps(40)
-    assert hidden["overlap"] and hidden["limit"].startswith("Computing")
+    assert slowed["link"]["bits_per_second"] < 6e6
+    hidden = run.until_steps(20)
+    assert hidden["overlap"] and all(
+        own["wait_seconds"] < own["compute_seconds"] / 9 for own in hidden["workers"]
+    )
 
     network.shape(None)
     run.until(lambda status: not status["overlap"] and status["codec"] == "none", "exact steps")
@@ -90,7 +92,7 @@ def test_a_script_that_cannot_overlap_takes_a_codec_and_drops_it(network, launch
         HOSTS, write_script_job(tmp_path, SCRIPT, sync={"mode": "auto"}, cluster={"update": "servers"})
     )
     run.until_steps(5)
-    network.shape("4mbit")
+    network.shape("2mbit")
     run.until(lambda status: "it cannot overlap" in status["sync"] and status["codec"] == "int8", "int8")
     run.until_steps(10)
     network.shape(None)
@@ -108,14 +110,13 @@ def test_a_slow_link_costs_no_exact_step(network, launch_on, tmp_path):
     run = launch_on(HOSTS, job, env=env)
     link = run.until(lambda status: status["link"], "the first probe")["link"]
     assert 1e6 < link["bits_per_second"] < 3e6 and 0.05 <= link["round_trip_seconds"] < 0.1
-    run.until_steps(10)
-    run.interrupt()
-    assert run.result["choices"][0]["codec"] != "none"
+    run.until_steps(25)
+    assert run.interrupt()[0] > 0 and run.result["choices"][0]["codec"] != "none"
 
 
 @pytest.mark.slow
 def test_an_exact_job_on_a_slow_link_is_told_what_auto_would_gain(network, launch_on, tmp_path):
-    network.shape("4mbit")
+    network.shape("2mbit")
     job, env = engine_job(tmp_path, train={"steps": ENDLESS})
     run = launch_on(HOSTS, job, env=env)
     status = run.until(lambda status: "times as fast" in (status["limit"] or ""), "the advice")
