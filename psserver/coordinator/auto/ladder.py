@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.tensors import Sync
 from pscluster.common.protocol.modes import MODES
@@ -14,7 +16,9 @@ NEGLIGIBLE_SECONDS = 0.005
 """An exchange that is this short never counts against the link, since any LAN's would take as long."""
 WORTHWHILE = 0.05
 """The least part of a step that a less exact setting must save."""
-SHORTEST_PERIOD, FEWEST_ROUNDS = 2, 20
+SHORTEST_PERIOD, FEWEST_ROUNDS = 4, 40
+"""In trials on a language model, shorter periods learnt no better, and with 20 rounds in all it ended no
+better than on one machine alone."""
 FAST_RATE, BEARABLE_SECONDS, GUESSED_STEP = 100e6, 1.0, 0.1
 """Before a step has been timed, a job is exact on a link of this many bytes a second. On a slower one it
 takes the first setting whose exchange is bearable, or else the period that would suit the guessed step."""
@@ -93,6 +97,8 @@ def choose(situation: Situation) -> Choice:
         elif (longest := min(rung.longest, steps // FEWEST_ROUNDS)) >= SHORTEST_PERIOD:
             needed = max(SHORTEST_PERIOD, math.ceil(seconds / compute))
             sync = Sync(rung.mode, rung.codec, stride=min(needed, longest), auto=True)
+            if sync.stride == steps // FEWEST_ROUNDS:  # Workers must wait, or rounds would get longer still.
+                sync = replace(sync, staleness=sync.stride // 4)
             step, holds = max(compute, seconds / sync.stride), needed <= longest
         else:
             continue

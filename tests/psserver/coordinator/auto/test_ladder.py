@@ -64,7 +64,7 @@ def test_a_slow_link_gets_the_shortest_period_that_hides(slow, least):
 def test_longer_steps_allow_a_more_exact_setting():
     found = [in_words(chosen(link(1000), compute).sync) for compute in (6, 3, 1.5, 0.5)]
     assert found[:3] == ["sync, exact", "sync, bf16", "sync, int8"]
-    assert found[3].startswith("local, overlapped, period 2")
+    assert found[3].startswith("local, overlapped, period 4")
 
 
 def test_a_slower_link_never_gets_a_more_exact_setting():
@@ -88,9 +88,10 @@ def test_a_job_that_cannot_overlap_goes_no_further_than_int8():
     assert in_words(choice.sync) == "sync, int8" and choice.reason.endswith("does better")
 
 
-@pytest.mark.parametrize("steps", [10, 100, 400])
+@pytest.mark.parametrize("steps", [10, 200, 2400])
 def test_a_period_stays_small_against_the_job(steps):
-    assert chosen(link(1, 50), steps=steps).sync.stride <= max(1, steps // FEWEST_ROUNDS)
+    sync = chosen(link(1, 50), steps=steps).sync
+    assert sync.mode == "sync" if steps == 10 else sync.stride == steps // FEWEST_ROUNDS > sync.staleness
 
 
 def test_the_first_choice_is_exact_on_a_fast_link_and_costs_no_long_step_on_a_slow_one():
