@@ -17,7 +17,8 @@ STEADY, ALIKE = 12, 1.6
 STARK_SECONDS = 5.0
 """One exchange is enough if it takes so long although data keeps coming, as it would not in a stall."""
 TELLING_SECONDS = 0.3
-"""A shorter exchange may show the cores' speed, or a burst that the link lets through, and not its rate."""
+"""A shorter exchange may show the cores' speed, or a burst that the link lets through, and not its rate.
+An overlapped one goes in several fragments, and has to be twice as long."""
 KEPT_STEPS, RECENT_STEPS = 1000, 25
 """Computing is judged by the steps of those exchanges, but by no fewer than the recent ones."""
 CROWDED, CROWDED_SECONDS = 0.1, 300.0
@@ -150,7 +151,8 @@ class Evidence:
     def tells_rate(self, seconds: float) -> bool:
         """Returns whether an exchange of this length was limited by the link's rate, and so shows it."""
         fixed = self.costs.on_cores(self.view.sync.codec), self.costs.round_trips * self.round_trip
-        return seconds >= max(TELLING_SECONDS, 1.5 * max(fixed))
+        least = TELLING_SECONDS * (2 if self.view.overlaps else 1)
+        return seconds >= max(least, 1.5 * max(fixed))
 
     def link(self, seconds: float) -> Link:
         """Returns the link on which this view's exchange would take so long."""
