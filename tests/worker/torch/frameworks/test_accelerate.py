@@ -157,13 +157,15 @@ def test_servers_clip_and_schedule(device, plain, arguments, script_job, launch,
         ({"mode": "async"}, 1, 1e-5),
         ({"mode": "async"}, 2, 0.2),
         ({"mode": "local", "period": 2}, 2, 0.2),
+        ({"mode": "local", "overlap": True, "period": 2, "outer": "average"}, 2, 0.2),
         ({"codec": "bf16"}, 2, 1e-2),
     ],
 )
 def test_modes(device, plain, arguments, script_job, launch, sync, workers, tolerance):
     options = {"own_order": True}  # These modes draw the orders ahead, so no evaluation can move them.
     expected, cluster = plain(options), THREE | {"workers": workers}
-    options |= {"epochs": 5} if workers > 1 and "mode" in sync else {}  # The fifth has no batch for anybody.
+    if workers > 1 and "mode" in sync and "overlap" not in sync:
+        options["epochs"] = 5  # The fifth has no batch for anybody.
     job = script_job(SCRIPT, arguments(options), device, cluster=cluster, sync=sync, train={"steps": 14})
     run = launch(job).wait(seconds=PATIENCE)
     assert run.result["steps"] == 14

@@ -234,8 +234,13 @@ def test_it_goes_on_from_lightnings_checkpoint(saver, disturbed, here, tmp_path)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "sync",
-    [{"mode": "async"}, {"mode": "local", "period": 2, "reset_momentum": False}, {"codec": "onebit"}],
-    ids=["async", "local", "onebit"],
+    [
+        {"mode": "async"},
+        {"mode": "local", "period": 2, "reset_momentum": False},
+        {"mode": "local", "overlap": True, "period": 2, "codec": "int8"},
+        {"codec": "onebit"},
+    ],
+    ids=["async", "local", "overlapped", "onebit"],
 )
 def test_the_modes_and_codecs_need_no_change(sync, in_job, here):
     options = {"trainer": {"max_epochs": 6, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}}

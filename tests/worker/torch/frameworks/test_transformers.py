@@ -213,6 +213,7 @@ def test_mixed_precision_follows_one_process(precision, device, plain, run_scrip
         {"sync": {"codec": "onebit"}},
         {"sync": {"mode": "async"}},
         {"sync": {"mode": "local", "period": 2}},
+        {"sync": {"mode": "local", "overlap": True, "period": 2, "codec": "int8"}},
     ],
     ids=lambda keys: "-".join(str(own) for section in keys.values() for own in section.values()),
 )
