@@ -12,9 +12,11 @@ EMPTY_VOLLEYS = 4
 """So many volleys go one after another without filler, to open the connections and time a round trip."""
 SECONDS, ROUND_TRIPS = 1.2, 10
 """The filler flows for this long, plus so many round trips in which TCP gathers speed."""
+GROWTH, LONGEST_SECONDS = 1.5, 4.0
+"""It goes on while the second half of the time carries so many times as much as the first."""
 ENOUGH_BYTES = 32 << 20
 """A fast link is left in peace sooner, once it has carried so much."""
-QUEUE_SECONDS = 0.1
+QUEUE_SECONDS = 0.25
 """The filler in flight is what was delivered in this time plus two round trips. Heartbeats wait no longer."""
 LEAST_IN_FLIGHT, SMALLEST, LARGEST = 32 << 10, 1 << 10, 512 << 10
 
@@ -77,6 +79,9 @@ class LinkProbe:
         if len(self._marks) - len(early) < 2:
             return None
         half = early[-1]
+        is_growing = last.filler - half.filler > GROWTH * half.filler
+        if is_growing and filled < LONGEST_SECONDS and last.filler < ENOUGH_BYTES:
+            return None
         filler, pushed = last.filler - half.filler, last.pushed - half.pushed
         return m.Probed(self.ticket, filler, pushed, last.at - half.at, self._round_trip)
 
