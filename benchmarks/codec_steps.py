@@ -3,7 +3,7 @@
 python -m benchmarks.codec_steps [pool] [host] [--codecs none onebit] [--device cpu --size small]
 
 `pool` has the defaults. `host` has the gradients go through host memory, as they do between hosts, but
-with no link to spare: it shows what a codec costs. One job takes all codecs in turn, so they meet one machine.
+with no link to spare: it shows what a codec costs. One job takes all codecs in turn.
 """
 
 import argparse

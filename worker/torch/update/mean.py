@@ -161,9 +161,9 @@ class MeanPusher(Pusher):
         grads, buffers = self._rooms(present)
         lacking = {index: real(grad) for index, grad in grads.items() if index not in landed}
         packed, flat = self._puller.packed_mean, self._puller.flat_gradient
+        if self._unpacked[0] is not flat:
+            self._unpacked = flat, self._layout.views(flat) if packed else []
         if packed and packed.unpack(mean, flat):
-            if self._unpacked[0] is not flat:
-                self._unpacked = flat, self._layout.views(flat)
             copy_by_kind(list(lacking.values()), [self._unpacked[1][index] for index in lacking])
             if outlet := self._outlets.get(True):
                 outlet.written.update(self._layout.optimized)

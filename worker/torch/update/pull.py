@@ -15,6 +15,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats
 from pscluster.common.protocol.messages import Form
+from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.view import Stamp
 from pscluster.common.spec.sync import SyncSpec
@@ -102,7 +103,8 @@ class Receiver:
         """Lets go of the last codec's memory on the GPU, and makes room for the new one."""
         self.codec = self.packed_mean = None
         self.flat_gradient = torch.empty(0)
-        if not (payloads.codec and len(self.memory.changes) and (gpu := self._open_gpu())):
+        is_on_gpu = len(self.memory.changes) and not MODES[payloads.model.sync.mode].overlaps
+        if not (payloads.codec and is_on_gpu and (gpu := self._open_gpu())):
             return
         self.codec = GpuCodec(gpu, payloads.codec, repeats=payloads.averages_steps)
         self.flat_gradient = gpu.zeros(payloads.plan.size)
