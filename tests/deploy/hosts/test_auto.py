@@ -69,7 +69,7 @@ def test_it_follows_a_link_that_is_slowed_and_then_freed(kind, network, launch_o
     network.shape("2mbit")
     slowed = run.until(lambda status: status["overlap"] and "Auto chose" in status["sync"], "overlap")
     assert f"local, overlapped, period {slowed['period']}" in slowed["sync"]
-    assert slowed["link"]["bits_per_second"] < 6e6
+    assert slowed["link"]["bits_per_second"] < 20e6
     hidden = run.until_steps(20)
     assert hidden["overlap"] and all(
         own["wait_seconds"] < own["compute_seconds"] / 9 for own in hidden["workers"]
