@@ -5,13 +5,14 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from pscluster.common.errors import EXIT_STATUS, Ended, JobFailed
 from pscluster.common.model.tensors import Floats
 from pscluster.common.net import shm
 from pscluster.common.net.keys import Keys
-from pscluster.common.net.transport import Link, Network, Waker
+from pscluster.common.net.transport import Link, Network, Waker, is_loopback
 from pscluster.common.node import NodeConfig
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import Member, View
@@ -69,10 +70,11 @@ class MemberLink:
             except OSError as error:
                 log.warning("cannot share memory (%s), so sockets are used within this host too", error)
         path = self.segment.path if self.segment else ""
-        self.member = Member(
-            config.id, config.name, config.role, config.host, os.getpid(), config.device, "", domain, path
-        )
+        who = config.id, config.name, config.role, config.host, os.getpid(), config.device
+        self.member = Member(*who, "", domain, path, self.network.threads)
         self.link: Link | None = None
+        self._lane: Link | None = None
+        """Carries the `BULK` messages, unless the coordinator is on loopback, where nothing queues."""
         self._leader = ""
         self._ready: m.Ready | None = None
         self._leave_by: float | None = None
@@ -107,6 +109,10 @@ class MemberLink:
     def connected(self) -> bool:
         return self.link is not None and self.link.connected
 
+    @property
+    def links(self) -> list[Link]:
+        return [link for link in (self.link, self._lane) if link]
+
     def declare(self, ready: m.Ready) -> None:
         self._ready = ready
         self.send(ready)
@@ -128,18 +134,18 @@ class MemberLink:
         If the link is broken, the message is lost, and the view change that follows the next `Hello` makes up
         for that.
         """
-        if self.link:
-            self.link.send(message, arrays)
+        if link := self._lane if self._lane and isinstance(message, m.BULK) else self.link:
+            link.send(message, arrays)
 
-    def receive(self) -> Iterator[tuple[m.Message, list[Floats]]]:
+    def receive(self, news: set[Any]) -> Iterator[tuple[m.Message, list[Floats]]]:
         """Yields the coordinator's messages. Raises `Ended` for one that tells this member to exit."""
-        if self.link is None:
-            return
-        for message, arrays in self.link.receive():
+        for message, arrays in chain(*(link.receive() for link in self.links if link.socket in news)):
             if isinstance(message, m.Stop):
                 raise Ended(EXIT_STATUS[message.outcome], f"the job has ended: {message.outcome}")
             if isinstance(message, m.Dismiss):
                 raise Ended(message.status, message.reason, restart=message.status == 1)
+            if self.link and not self._lane and not is_loopback(self.link.endpoint):
+                self._lane = Link(self.network, self.link.endpoint, "bulk")  # `Hello` has come through.
             if isinstance(message, m.Stored | m.Read):
                 self.stay_for("the model to be written to disk")
             yield message, arrays
@@ -147,10 +153,11 @@ class MemberLink:
     def maintain(self, busy: bool) -> None:
         """Connects to a new leader. Raises `JobFailed` if there is none for too long, unless steps go on."""
         now, leader = time.monotonic(), self._registry.leader
-        if self.link:
-            self.link.check()
+        for link in self.links:
+            link.check()
+        broken = self.link is None or any(link.broken for link in self.links)
         unread = self.link is not None and self.link.socket.poll(0)  # A last `Stop` may be among them.
-        if leader and not unread and (self.link is None or self.link.broken or leader.id != self._leader):
+        if leader and not unread and (broken or leader.id != self._leader):
             self._connect(leader.id, leader.endpoint)
         if self._registry.ended:
             self._ended_at = self._ended_at or now
@@ -169,9 +176,10 @@ class MemberLink:
                 self.send(m.Leave())
 
     def _connect(self, leader: str, endpoint: str) -> None:
-        if self.link:
-            self.link.close()
-        self._leader, self.link, self._leave_sent = leader, Link(self.network, endpoint), False
+        for link in self.links:
+            link.close()
+        self.link, self._lane = Link(self.network, endpoint, "control"), None
+        self._leader, self._leave_sent = leader, False
         self.send(m.Hello(self.member, self.config.note if self._ready is None else ""))
         if self._ready:
             self.send(self._ready)

@@ -145,7 +145,7 @@ class Run(Process):
         with contextlib.suppress(OSError):
             return fetch_status(self.url, 1)
 
-    def until(self, condition, what="a status"):
+    def until(self, condition, what="a status", seconds=PATIENCE):
         """The first status for which `condition` holds."""
 
         def check():
@@ -153,17 +153,17 @@ class Run(Process):
             status = self.status()
             return status if status and condition(status) else None
 
-        return wait_until(check, lambda: f"{what}:\n{self.output}\n{self.status()}")
+        return wait_until(check, lambda: f"{what}:\n{self.output}\n{self.status()}", seconds)
 
     def until_steps(self, more=5):
         """Waits until the job runs and has taken some more steps."""
         start = self.until(lambda status: status["state"] == "running", "it runs")["step"]
         return self.until(lambda s: s["state"] == "running" and s["step"] >= start + more, "more steps")
 
-    def interrupt(self):
+    def interrupt(self, seconds=PATIENCE):
         """Ctrl-C. Returns the step of the checkpoint that it saved, and that checkpoint's weights."""
         self.process.send_signal(signal.SIGINT)
-        step = self.wait(130).result["steps"]
+        step = self.wait(130, seconds).result["steps"]
         return step, load_file(self.out / "checkpoints" / f"step-{step:08d}" / "model.safetensors")
 
     def events(self, kind=None):

@@ -3,6 +3,9 @@
 A `Listener` accepts connections and a `Link` makes one. Each belongs to one thread. Queues have no
 high-water mark, since the protocol bounds what is in flight. A dead path is found by the kernel's
 keep-alive and retransmission timers, which a slow link or a large message cannot trip.
+
+A member may have a second link to a listener, its lane for bulk, so that no other message waits behind the
+parts of a checkpoint or the blocks of a file. The listener's owner sees the two as one.
 """
 
 import contextlib
@@ -12,7 +15,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import zmq
 from zmq.utils import z85
@@ -22,16 +25,19 @@ from pscluster.common.host.limits import usable_cores
 from pscluster.common.model.tensors import Floats
 from pscluster.common.net.auth import Authenticator
 from pscluster.common.net.keys import Keys
-from pscluster.common.protocol.messages import Greet, Message, Refused
+from pscluster.common.net.paths import Paths
+from pscluster.common.protocol.messages import BULK, Greet, Message, Refused
 from pscluster.common.protocol.wire import MAX_FRAME_BYTES, Wire
 
 log = logging.getLogger(__name__)
 
 _BURST = 32
 """The most messages taken from one socket before the others get a turn."""
-_IO_THREADS = min(4, max(1, usable_cores() // 4))
-"""One thread moves about 3 GB/s, or 1 GB/s encrypted. Connections are spread over them."""
 _LOGGED_REFUSALS = 20
+_LANE = "/bulk"
+"""This follows the member's id in the identity of its lane."""
+_QUEUE_SHARE = 1 / 15
+"""Queues may last this share of `link_timeout`. A session's pings and a handshake's five trips then pass."""
 # These are plain integers, since arithmetic on pyzmq's enums costs more than a send.
 _MORE, _NOW, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 
@@ -42,13 +48,19 @@ class Received(NamedTuple):
     arrays: list[Floats]
 
 
+def socket_threads(cores: int, *, encrypt: bool) -> int:
+    """Connections are spread over ZeroMQ's threads. One that encrypts moves a quarter of the bytes."""
+    return max(1, min(cores // 2, 8) if encrypt else min(cores // 4, 4))
+
+
 class Network:
     """Owns a process's ZeroMQ context, its keys and its traffic counters. Make it after any fork."""
 
     def __init__(self, member_id: str, keys: Keys, *, encrypt: bool, link_timeout: float) -> None:
         self.member_id, self.keys, self.encrypt, self.link_timeout = member_id, keys, encrypt, link_timeout
-        self.wire = Wire(keys.tag)
-        self.context: zmq.Context[Any] = zmq.Context(_IO_THREADS)
+        self.wire, self.paths = Wire(keys.tag), Paths(_QUEUE_SHARE * link_timeout)
+        self.threads = socket_threads(usable_cores(), encrypt=encrypt)
+        self.context: zmq.Context[Any] = zmq.Context(self.threads)
         self.context.set(zmq.MAX_SOCKETS, 8192)
         self.bytes_received = self.bytes_sent = self.refused = 0
         self._authenticator: Authenticator | None = None
@@ -140,25 +152,39 @@ def tcp_endpoint(address: str, port: int | str) -> str:
     return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
 
 
+def is_loopback(endpoint: str) -> bool:
+    return endpoint.startswith(("tcp://127.", "tcp://[::1]", "tcp://localhost:"))
+
+
+def _port(endpoint: str) -> int:
+    return int(endpoint.rpartition(":")[2])
+
+
 class Listener:
     """Owns the socket on which a member accepts connections, and knows which member made each."""
 
-    def __init__(self, network: Network, address: str, port: int = 0, *, bind: str | None = None) -> None:
-        """Peers are told `address`; the socket listens there too, unless `bind` names another."""
-        self.network, self.address = network, address
+    def __init__(
+        self, network: Network, address: str, port: int = 0, *, bind: str | None = None, control: bool = False
+    ) -> None:
+        """Peers are told `address`; the socket listens there too, unless `bind` names another.
+
+        `control` says that beats come here, so that only what arrives in a lane is a sign of progress.
+        """
+        self.network, self.address, self._control = network, address, control
         self.socket = network.socket(zmq.ROUTER)
         self.socket.router_handover = 1
         self.socket.ipv6 = ":" in (bind or address)
         network.require_key(self.socket)
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self.socket.bind(tcp_endpoint(bind or address, port or "*"))
-        self.endpoint = tcp_endpoint(address, self.socket.last_endpoint.decode().rpartition(":")[2])
+        self.endpoint = tcp_endpoint(address, _port(self.socket.last_endpoint.decode()))
         self._peers: dict[int, str] = {}
         self._lost: list[str] = []
 
     def send(self, to: str, message: Message, arrays: Sequence[Floats] = ()) -> None:
         """Drops the message if `to` is not connected; the other end's `Link` sees that and reports it."""
-        self.socket.send(to.encode(), _NOW | _MORE)
+        in_lane = isinstance(message, BULK) and to + _LANE in self._peers.values()
+        self.socket.send((to + _LANE if in_lane else to).encode(), _NOW | _MORE)
         self.network.send(self.socket, message, arrays, to)
 
     def receive(self) -> Iterator[Received]:
@@ -166,9 +192,10 @@ class Listener:
             decoded = self.network.decode(frames)
             if decoded is None:
                 continue
-            sender = identity.bytes.decode(errors="replace")
+            caller = identity.bytes.decode(errors="replace")
+            sender = caller.removesuffix(_LANE)
             if isinstance(decoded[0], Greet):
-                self._meet(sender, frames[0].get(zmq.SRCFD))
+                self._meet(caller, frames[0].get(zmq.SRCFD))
             elif trace.ON:  # The owner deals with a message before it asks for the next.
                 with trace.passing(sender, *decoded, sent=False):
                     yield Received(sender, *decoded)
@@ -184,31 +211,35 @@ class Listener:
     def _meet(self, sender: str, descriptor: int) -> None:
         self._read_monitor()  # An earlier connection may have had the same descriptor.
         self._lost = [peer for peer in self._lost if peer != sender]
-        self._peers = {old: "" if peer == sender else peer for old, peer in self._peers.items()}
+        replaced = sender, sender + _LANE  # A member that connects again makes a new lane afterwards.
+        self._peers = {old: "" if peer in replaced else peer for old, peer in self._peers.items()}
         self._peers[descriptor] = sender
+        control = self._control and not sender.endswith(_LANE)
+        self.network.paths.watch(descriptor, _port(self.endpoint), control=control)
 
     def _read_monitor(self) -> None:
         for _, descriptor in _events(self.monitor):
             peer = self._peers.pop(descriptor, None)
             if peer is None:
                 self.network.refuse("a connection with a wrong key, an oversized frame or no valid message")
-            elif peer:
+            elif peer and not peer.endswith(_LANE):
                 self._lost.append(peer)
 
 
 class Link:
     """Owns one outgoing connection. Once it is `broken`, it stays so, and its owner makes a new one."""
 
-    def __init__(self, network: Network, endpoint: str) -> None:
-        self._network = network
-        self.endpoint = endpoint
+    def __init__(
+        self, network: Network, endpoint: str, use: Literal["data", "control", "bulk"] = "data"
+    ) -> None:
+        self.network, self.endpoint, self._use = network, endpoint, use
         self.connected = self.broken = False
         self._deadline = time.monotonic() + network.link_timeout
         self.socket = network.socket(zmq.DEALER)
-        self.socket.identity = network.member_id.encode()
+        self.socket.identity = (network.member_id + _LANE * (use == "bulk")).encode()
         self.socket.ipv6 = "[" in endpoint
         network.show_key(self.socket)
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        events = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         self.monitor = self.socket.get_monitor_socket(
             events, f"inproc://link-{time.monotonic_ns()}-{id(self)}"
         )
@@ -219,20 +250,22 @@ class Link:
         if not self.broken:
             # After a failed handshake there is no queue; `check` is about to find the link broken.
             with contextlib.suppress(zmq.Again):
-                self._network.send(self.socket, message, arrays, self._network.member_id)
+                self.network.send(self.socket, message, arrays, self.network.member_id)
 
     def receive(self) -> Iterator[tuple[Message, list[Floats]]]:
-        for frames in self._network.receive(self.socket):
-            decoded = self._network.decode(frames)
+        for frames in self.network.receive(self.socket):
+            decoded = self.network.decode(frames)
             if decoded and trace.ON:
-                with trace.passing(self._network.member_id, *decoded, sent=False):
+                with trace.passing(self.network.member_id, *decoded, sent=False):
                     yield decoded
             elif decoded:
                 yield decoded
 
     def check(self) -> None:
         """Brings `connected` and `broken` up to date."""
-        for event, _ in _events(self.monitor):
+        for event, descriptor in _events(self.monitor):
+            if event == zmq.EVENT_CONNECTED:
+                self.network.paths.watch(descriptor, _port(self.endpoint), control=self._use == "control")
             self.connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED and not self.broken
             self.broken |= event == zmq.EVENT_DISCONNECTED
         self.broken |= not self.connected and time.monotonic() > self._deadline
@@ -267,6 +300,10 @@ class Waker:
 
 def wait(ends: Sequence[Listener | Link], waker: Waker, seconds: float) -> set[Any]:
     """Waits for a message, a change of connection or the waker. Returns the sockets that have news."""
+    if ends and (paths := ends[0].network.paths).due_at < math.inf:
+        if (now := time.monotonic()) >= paths.due_at:
+            paths.tend(now)
+        seconds = min(seconds, paths.due_at - now)
     watched = [(item, _READABLE) for end in ends for item in (end.socket, end.monitor)]
     ready = zmq.zmq_poll([*watched, (waker.descriptor, _READABLE)], max(0, math.ceil(seconds * 1000)))
     news = {item for item, _ in ready}

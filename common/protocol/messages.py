@@ -624,7 +624,7 @@ class Beat(Message, frozen=True):
     step: Natural = 0
     records: tuple[StepRecord, ...] = ()
     moved: Natural = 0
-    """Messages that the sender has had from servers and workers. It stands still in a stall."""
+    """Grows while messages come from servers and workers, or parts of one. It stands still in a stall."""
     bytes_held: Natural = 0
     bytes_received: Natural = 0
     bytes_sent: Natural = 0
@@ -685,3 +685,7 @@ class Stop(Message, frozen=True):
     """Tells every member that the job has ended."""
 
     outcome: Outcome
+
+
+BULK = Part, RowPart, SaveRows, RowsSaved, Block
+"""Between a member and the coordinator, these keep their order only among themselves."""

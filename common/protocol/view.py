@@ -39,6 +39,8 @@ class Member(msgspec.Struct, frozen=True):
     domain: str = ""
     """Members with the same domain can map each other's `segment`. One without any uses only sockets."""
     segment: str = ""
+    socket_threads: int = 1
+    """How many of ZeroMQ's threads move its messages, and encrypt them."""
 
     def shares_memory(self, other: "Member") -> bool:
         return bool(self.domain) and self.domain == other.domain

@@ -115,7 +115,8 @@ class Interrupt:
 
 @dataclass(frozen=True)
 class Tick:
-    pass
+    arriving: bool = False
+    """Whether bytes of a checkpoint or a file have come since the last tick, even if no message is whole."""
 
 
 # Effects, which the coordinator asks for.

@@ -149,7 +149,7 @@ class Leadership:
         machine, registry, listener = self._machine, self._registry, self._listener
         if self._earlier_result:
             self._feed(e.End(self._earlier_result["state"], self._earlier_result.get("reason") or ""))
-        next_tick, members, reminder = 0.0, None, Reminder()
+        next_tick, members, reminder, arrivals = 0.0, None, Reminder(), 0
         while not machine.ended:
             if machine.winding_up and (machine.stopping or self._inbox.leaving):
                 reminder.tell("the job's last checkpoint")
@@ -164,7 +164,8 @@ class Leadership:
             while self._inbox.items and not machine.ended:
                 self._take(self._inbox.items.popleft())
             if time.monotonic() >= next_tick:
-                self._feed(e.Tick())
+                before, arrivals = arrivals, self._network.paths.arrivals
+                self._feed(e.Tick(arriving=arrivals > before))
                 self._show()
                 next_tick = time.monotonic() + TICK_SECONDS
             self._publish()

@@ -84,7 +84,9 @@ class Coordinator:
                 self._interrupt(event)
             case e.End():
                 self.ended = event
-            case e.Tick():
+            case e.Tick(arriving):
+                if arriving:
+                    self._clock.moved(now)
                 self._watch_deadlines()
         if not self.ended:
             self._reconsider()

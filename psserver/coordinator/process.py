@@ -30,7 +30,7 @@ class CoordinatorProcess:
             config.id, keys, encrypt=self._charter.encrypt, link_timeout=cluster.link_timeout
         )
         address = config.address or address_towards(config.registry)
-        self._listener = Listener(self._network, address, config.port, bind=config.bind)
+        self._listener = Listener(self._network, address, config.port, bind=config.bind, control=True)
         self._registry = open_registry(
             config.registry, config.job_id, keys, cluster.session_timeout, self._inbox.waker.wake
         )

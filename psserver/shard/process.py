@@ -51,9 +51,8 @@ class ServerProcess:
         try:
             while True:
                 now = time.monotonic()
-                if member_link.link and member_link.link.socket in news:
-                    for message, arrays in member_link.receive():
-                        self._handle(COORDINATOR, message, arrays)
+                for message, arrays in member_link.receive(news):
+                    self._handle(COORDINATOR, message, arrays)
                 if listener.socket in news:
                     for sender, message, arrays in listener.receive():
                         self._moved += 1
@@ -67,7 +66,7 @@ class ServerProcess:
                     self._beat(stepped=self._moved != moved_at_beat)
                     next_beat, moved_at_beat = now + BEAT_SECONDS, self._moved
                 self._busy += time.monotonic() - now
-                links = [*self._peers.links.values(), *filter(None, [member_link.link])]
+                links = [*self._peers.links.values(), *member_link.links]
                 news = wait([listener, *links], member_link.waker, next_beat - time.monotonic())
         finally:
             member_link.close()
@@ -81,7 +80,7 @@ class ServerProcess:
             beat = m.Beat(
                 "serving" if shard.stepper else "restoring" if shard.view else "ready",
                 min(shard.steps, default=0),
-                moved=self._moved,
+                moved=self._moved + network.paths.arrivals,
                 bytes_held=shard.store.bytes_held + sum(size for _, size in tables) if shard.store else 0,
                 bytes_received=network.bytes_received + self._shared_in,
                 bytes_sent=network.bytes_sent + self._shared_out,
@@ -96,6 +95,8 @@ class ServerProcess:
             if sender == COORDINATOR:
                 self._allowance.set_limit(message.job)
             return
+        if isinstance(message, m.Fetch | m.FetchRows):
+            self._member_link.stay_for("another server to copy its chunks")
         shard, before = self._shard, self._shard.view
         try:
             if isinstance(message, m.Push) and not arrays and sender in self._outboxes and shard.store:

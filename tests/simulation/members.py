@@ -68,7 +68,7 @@ class MemberProcess(Process):
         if self.leader and (control is None or control.broken or control.callee is not self.leader):
             if control:
                 control.cut(0.0)
-            self.control = Connection(self.world.network, self, self.leader)
+            self.control = Connection(self.world.network, self, self.leader, self.world.schedule.hosts > 1)
             self.tell(m.Hello(self.member))
             if self.ready:
                 self.tell(self.ready)

@@ -75,9 +75,12 @@ class Process:
 
 
 class Connection:
-    """First in, first out in each direction. Arrays stay lent until the receiver handles them."""
+    """First in, first out in each direction. Arrays stay lent until the receiver handles them.
 
-    def __init__(self, network, caller, callee):
+    One to the coordinator may have a lane for bulk, which keeps an order of its own.
+    """
+
+    def __init__(self, network, caller, callee, has_lane=False):
         self.network, self.caller, self.callee = network, caller, callee
         self.clock, self.rng = network.clock, network.rng
         self.number = next(self.clock.serial)
@@ -85,15 +88,17 @@ class Connection:
         self.latency = 0.06 if self.rng.random() < network.slowness else 0.002
         self.is_cut = self.broken = self.greeted = False
         healed = network.partitions.get(self.ends, 0.0)
-        self.due = {caller: healed, callee: healed}
+        self.has_lane = has_lane
+        self.due = dict.fromkeys(itertools.product((caller, callee), (False, True)), healed)
         network.connections.append(self)
         if not callee.alive or healed > self.clock.now + LINK_TIMEOUT:
             self.cut(LINK_TIMEOUT)
 
     def send(self, sender, message, arrays=()):
         network, clock = self.network, self.clock
+        way = sender, self.has_lane and self.greeted and isinstance(message, m.BULK)
         if type(message) is network.awaited:
-            self.due[sender] = max(self.due[sender], clock.now + network.on_awaited())
+            self.due[way] = max(self.due[way], clock.now + network.on_awaited())
         if self.is_cut:
             return
         if network.losses and isinstance(message, LOSABLE):
@@ -102,7 +107,7 @@ class Connection:
             return network.world.log("lost in silence:", sender.id, message)
         chance = self.rng.random()
         delay = self.latency * chance if chance > 0.02 else 0.15 * self.rng.random()
-        due = self.due[sender] = max(self.due[sender], clock.now + delay)
+        due = self.due[way] = max(self.due[way], clock.now + delay)
         heapq.heappush(clock.queue, (due, next(clock.serial), self._arrive, (sender, message, arrays)))
 
     def _arrive(self, sender, message, arrays):

@@ -324,11 +324,16 @@ class Network:
             host.shell(f"ip route replace {SUBNET}.0/24 dev eth0 congctl cubic")
             self.switch.shell(f"tc qdisc replace dev {host.name} root {queue}")
 
-    def delay(self, round_trip):
-        """Makes a round trip between two hosts take so many seconds. The line ends with the switch."""
+    def delay(self, round_trip, router=()):
+        """Makes a round trip between two hosts take so many seconds. The line ends with the switch.
+
+        With a `router`, each host's line carries so many bits a second, and queues so many seconds of them.
+        `shape` cannot build such a queue, since the kernel holds back a sender whose own card is busy.
+        """
         for number, host in enumerate(self.hosts):
             near, far, line = f"near{number}", f"far{number}", Path(__file__).with_name("delay.py")
             argv = [*self.switch.prefix, sys.executable, line, near, far, str(round_trip / 4)]
+            argv += map(str, router)
             self._lines.append(subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL))
             with self._lines[-1].stdout as output:
                 assert output.readline() == b"open\n", "cannot open /dev/net/tun"

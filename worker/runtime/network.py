@@ -82,7 +82,6 @@ class NetworkThread:
         member_link = self._member_link
         news: set[Any] = set()
         while not self._closing.is_set():
-            control = member_link.link
             self._receive(news)
             had_events = self._take_posted()
             for report in self._peers.breaks(news):
@@ -90,26 +89,26 @@ class NetworkThread:
             now = time.monotonic()
             # A signal or a change in the registry wakes the thread without posting anything.
             woken = member_link.waker.descriptor in news and not had_events
-            if woken or now - self._tended_at > REPORT_SECONDS or (control and control.monitor in news):
+            changed = any(link.monitor in news for link in member_link.links)
+            if woken or changed or now - self._tended_at > REPORT_SECONDS:
                 self._tend(now)
             if now - self._beat_at >= (REPORT_SECONDS if self._heartbeat.has_reports else BEAT_SECONDS):
                 self._beat()
             ends: list[Link | Listener | None] = [
                 *self._peers.links.values(),
-                member_link.link,
+                *member_link.links,
                 self._listener,
             ]
             news = wait([end for end in ends if end], member_link.waker, self._heartbeat.sleep_seconds)
 
     def _receive(self, news: set[Any]) -> None:
-        control, listener = self._member_link.link, self._listener
-        if control and control.socket in news:
-            for message, arrays in self._member_link.receive():
-                if isinstance(message, Probe):
-                    self._peers.add(message.servers)
-                    self._send(*self._meter.probe(message))
-                else:
-                    self._feed(e.Ordered(message, arrays))
+        listener = self._listener
+        for message, arrays in self._member_link.receive(news):
+            if isinstance(message, Probe):
+                self._peers.add(message.servers)
+                self._send(*self._meter.probe(message))
+            else:
+                self._feed(e.Ordered(message, arrays))
         for peer, link in list(self._peers.links.items()):
             if link.socket in news:
                 for message, arrays in link.receive():
@@ -179,5 +178,6 @@ class NetworkThread:
         """Sends a beat. While no coordinator listens, the steps that it would report are kept."""
         self._beat_at = time.monotonic()
         if self._member_link.connected:
-            beat = self._heartbeat.beat(self._moved, self._member_link.network.refused)
+            network = self._member_link.network
+            beat = self._heartbeat.beat(self._moved + network.paths.arrivals, network.refused)
             self._member_link.send(replace(beat, transfers=self._meter.take()))
