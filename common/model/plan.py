@@ -73,9 +73,9 @@ class Layout:
             for tensor, offset in pairs
         ]
 
-    def chunk_values(self, servers: int, limit_bytes: int) -> int:
-        """Returns a chunk length near `limit_bytes`, or a shorter one if some server would get no chunk."""
-        wanted = min(limit_bytes // 4, -(-self.size // (2 * max(servers, 1))))
+    def chunk_values(self, chunks: int, limit_bytes: int) -> int:
+        """Returns a chunk length near `limit_bytes`, or a shorter one if there would be fewer `chunks`."""
+        wanted = min(limit_bytes // 4, -(-self.size // max(chunks, 1)))
         return _round_up(max(wanted, -(-self.size // MAX_CHUNKS)), GRAIN)
 
 

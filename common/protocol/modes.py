@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.tensors import Sync
 
+FRAGMENTS = 4
+"""Overlapped steps send the model in so many runs of chunks. Each should have a chunk on every server."""
+
 
 @dataclass(frozen=True)
 class Mode:

@@ -5,18 +5,14 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Model, Sync, TensorSpec
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import Seat, View
-from pscluster.psserver.coordinator import placement
+from pscluster.psserver.coordinator import placement, sizing
 from pscluster.psserver.coordinator.balance import apportion
 from pscluster.psserver.coordinator.events import CoordinatorSettings
 from pscluster.psserver.coordinator.roster import RosterEntry
-
-LOCAL_CHUNK_BYTES = 1 << 20
-"""The size of a chunk in a job on one host. Across hosts, the codec decides."""
 
 
 def table_of(view: View) -> placement.Placement:
@@ -103,10 +99,8 @@ def next_view(
         chunk_values, table = last.chunk_values, table_of(last)
     else:
         layout = Layout(thawed or model.tensors)
-        one_host = len({entry.member.host for entry in (*workers, *servers)}) == 1
-        chunk_values = layout.chunk_values(
-            len(staying), LOCAL_CHUNK_BYTES if one_host else CODECS[sync.codec].chunk_bytes
-        )
+        members = [entry.member for entry in (*workers, *servers)]
+        chunk_values = sizing.chunk_values(layout, sync, len(staying), members)
         slots = -(-layout.size // chunk_values)
         if model.tables:  # Each slot has one bucket, so that even slots make even shards.
             slots = len(staying) * -(

@@ -1,16 +1,34 @@
-"""How many servers a job needs. Only the launcher knows the hosts, and only a worker knows the model."""
+"""How many servers a job needs, and how large its chunks are. Both wait until a worker declares the model."""
 
+import math
 from collections.abc import Iterable, Sequence
 
+from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Layout
-from pscluster.common.model.tensors import Model
-from pscluster.common.protocol.view import View
+from pscluster.common.model.tensors import Model, Sync
+from pscluster.common.protocol.modes import FRAGMENTS, MODES
+from pscluster.common.protocol.view import Member, View
 from pscluster.psserver.coordinator.event_text import count
 from pscluster.psserver.coordinator.events import CoordinatorSettings
 from pscluster.psserver.coordinator.roster import RosterEntry
 
 SERVER_BYTES = 16 << 20
 """A server sums on one thread, and so many bytes of pushes take it about two milliseconds."""
+LOCAL_CHUNK_BYTES = 1 << 20
+CHUNKS_TO_PIPELINE = 8
+"""With so many chunks on a server, a link carries replies for most of the time that it carries pushes."""
+
+
+def chunk_values(layout: Layout, sync: Sync, servers: int, members: Sequence[Member]) -> int:
+    """Returns the length of a chunk. It stays for the whole job, whatever `auto` chooses later."""
+    unit = max(servers, 1) * (FRAGMENTS if sync.auto or MODES[sync.mode].overlaps else 2)
+    if len({member.host for member in members}) == 1:
+        return layout.chunk_values(unit, LOCAL_CHUNK_BYTES)
+    largest, size = CODECS["none" if sync.auto else sync.codec].chunk_bytes, 4 * layout.size
+    # Each message has a fixed cost, which outweighs the pipeline's gain below a quarter of the largest size.
+    wanted = min(largest, max(largest / 4, size / (CHUNKS_TO_PIPELINE * max(servers, 1))))
+    # The busiest link sets the pace, so all servers get as many chunks.
+    return layout.chunk_values(unit * math.ceil(size / wanted / unit), largest)
 
 
 def further_servers(settings: CoordinatorSettings, model: Model) -> Sequence[str]:
@@ -45,4 +63,9 @@ def in_words(model: Model, view: View) -> str:
     chunks = f"chunks of {view.chunk_values // 256:,} KiB"
     site = "workers" if model.updates_on_workers else "servers"
     pooled = f" {len(view.pooled)} of them sum on the GPU within their host." if view.pooled else ""
-    return f"The job has {servers}, in {chunks}. The {site} run the optimiser.{pooled}"
+    fewest, *_, most = sorted(2 * [member.socket_threads for member in view.members.values()])
+    threads = f"{fewest} to " * (fewest < most) + count(most, "thread")
+    return (
+        f"The job has {servers}, in {chunks}. Each process moves its messages on {threads}. "
+        f"The {site} run the optimiser.{pooled}"
+    )

@@ -1,4 +1,4 @@
-"""The number of servers follows from the model, the cores and the link."""
+"""The servers, their threads and the chunks follow from the model, the cores and the link."""
 
 import json
 import os
@@ -8,6 +8,10 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
+from pscluster.common.codec.registry import CODECS
+from pscluster.common.model.plan import Layout, Plan
+from pscluster.common.model.tensors import Sync, TensorSpec
+from pscluster.common.protocol.view import Member
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.launch.prepare import prepare
 from pscluster.deploy.options import LaunchOptions
@@ -15,6 +19,8 @@ from pscluster.deploy.placement.devices import Devices
 from pscluster.deploy.placement.multi_host import HostEntry, Site, across_hosts
 from pscluster.deploy.placement.one_host import on_this_host
 from pscluster.deploy.status.render import render
+from pscluster.psserver.coordinator.placement import arrange
+from pscluster.psserver.coordinator.sizing import chunk_values
 
 SCRIPT = """
 import os, signal, sys
@@ -51,6 +57,20 @@ def test_the_launcher_starts_the_servers_that_a_script_needs(values, servers, la
     status = json.loads((run.out / "status.json").read_text())
     assert status["planned_servers"] == servers
     assert f"in chunks of {status['chunk_bytes'] // 1024:,} KiB" in "\n".join(render(status))
+    assert "moves its messages on 4 threads" in status["sizing"]
+
+
+@pytest.mark.parametrize("megabytes", [0.5, 3, 13.1, 102])
+@pytest.mark.parametrize("codec", ["none", "int4"])
+def test_each_quarter_of_the_chunks_loads_all_servers_alike_under_auto(megabytes, codec):
+    tensors, servers = [TensorSpec("w", (int(megabytes * 1e6 / 4),))], 3
+    members = [Member(host, host, "server", host, 0) for host in "abc"]
+    plan = Plan(tensors, chunk_values(Layout(tensors), Sync(codec=codec, auto=True), servers, members))
+    assert 4 * plan.values <= CODECS["none"].chunk_bytes
+    primaries = [row[0] for row in arrange([[] for _ in plan.chunks], {own: own for own in "abc"}, 2)]
+    for quarter in np.array_split(primaries, 4):
+        loads = [list(quarter).count(server) for server in "abc"]
+        assert max(loads) - 1 <= min(loads) > 0
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import ENDLESS, Floats, Sync
+from pscluster.common.protocol.modes import FRAGMENTS
 
-FRAGMENTS = 4
 LATE_PERIODS, LATE_PART_OF_JOB = 16, 1 / 20
 """By default a reply may be so many periods late, but at most this part of the job, before a worker waits."""
 
