@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-WORKERS, STEPS, GOAL = 4, 2400, 0.90
+WORKERS, STEPS, TEST_EVERY, GOAL = 4, 2400, 80, 0.90
 BYTES, HEAD = 256, 64
 ADAMW = {"betas": (0.9, 0.95), "weight_decay": 0.1}
 CLIP, WARM_UP, DECAY = 1.0, 100, 0.3

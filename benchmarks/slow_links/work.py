@@ -1,0 +1,129 @@
+"""A worker's own part of a step, which is the same under every system: real, or a sleep in its place."""
+
+import copy
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.slow_links import task
+
+STEP_SECONDS = 0.1
+STRIPES = 8
+
+
+class _Given(torch.autograd.Function):
+    """Hands gradients that are already known to autograd, so that every system's hooks see them."""
+
+    @staticmethod
+    def forward(context, loss, gradients, *parameters):
+        context.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(context, factor):
+        if factor.is_cuda or factor != 1:
+            return None, None, *torch._foreach_mul(context.gradients, factor)
+        return None, None, *(gradient.detach() for gradient in context.gradients)
+
+
+class Replayed(task.GPT):
+    """The GPT, whose forward and backward passes are one CUDA graph for each of the given numbers of rows.
+
+    The graphs run on a twin, so that a system is free to move the model's own tensors.
+    """
+
+    def capture(self, samples):
+        twin, stream, graphs = copy.deepcopy(self), torch.cuda.Stream(), {}
+        tensors = list(twin.parameters())
+        for rows in samples:
+            graph = torch.cuda.CUDAGraph()
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                torch.autograd.grad(task.GPT.forward(twin, rows), tensors)
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                loss = task.GPT.forward(twin, rows)
+                graphs[len(rows)] = graph, rows, loss.detach(), torch.autograd.grad(loss, tensors)
+        self.twin_tensors, self.graphs = tensors, graphs
+
+    def forward(self, rows):
+        if not (rows.is_cuda and torch.is_grad_enabled() and len(rows) in self.graphs):
+            return super().forward(rows)
+        graph, own_rows, loss, gradients = self.graphs[len(rows)]
+        parameters = list(self.parameters())
+        with torch.no_grad():
+            torch._foreach_copy_(self.twin_tensors, parameters)
+        own_rows.copy_(rows)
+        graph.replay()
+        return _Given.apply(loss, gradients, *parameters)
+
+
+class Learning:
+    """Trains the GPT, on the GPU if there is one. `shares` are the numbers of rows that a pass may have."""
+
+    clip = task.CLIP
+
+    def __init__(self, size, seed, steps, shares):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.train, self.held_out = (rows.to(device) for rows in task.rows(size.context))
+        self.batches = task.batches(len(self.train), size.batch, steps, seed)
+        self.model = Replayed(size, seed).to(device)
+        if device == "cuda":
+            self.model.capture([self.train[:share].clone() for share in shares])
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), size.rate, fused=True, **task.ADAMW)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda s: task.rate_factor(s, steps))
+
+    def rows(self, indices):
+        return self.train[indices.to(self.train.device, non_blocking=True)]
+
+    def begin(self, step):
+        """Does nothing: the times of a run beside others on one GPU mean nothing."""
+
+
+class Asleep(task.GPT):
+    """Has the GPT's tensors. A pass sleeps in proportion to its rows, and gives fixed random gradients."""
+
+    def __init__(self, size, seed):
+        super().__init__(size, seed)
+        self.row_seconds, self.slept = STEP_SECONDS * task.WORKERS / size.batch, 0.0
+        self.gradients = [torch.randn_like(tensor) for tensor in self.parameters()]
+
+    def forward(self, rows):
+        time.sleep(self.row_seconds * len(rows))
+        self.slept += self.row_seconds * len(rows)
+        return _Given.apply(torch.ones(()), self.gradients, *self.parameters())
+
+
+class Stripes(torch.optim.Optimizer):
+    """SGD on one stripe of each tensor in turn. It costs about as little as AdamW does on a GPU."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 1e-4})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for tensor in group["params"]:
+                turn = int(self.state[tensor].setdefault("step", torch.zeros(())).add_(1)) % STRIPES
+                stripe, gradient = (whole.view(STRIPES, -1)[turn] for whole in (tensor, tensor.grad))
+                stripe.sub_(gradient, alpha=group["lr"])
+
+
+class Sleeping:
+    """Stands in for `Learning`, and writes the start of each step to a file of its own in `folder`."""
+
+    clip = scheduler = held_out = None
+
+    def __init__(self, size, steps, folder, name):
+        self.model = Asleep(size, 0)
+        self.optimizer = Stripes(self.model.parameters())
+        self.batches = torch.arange(steps * size.batch).view(steps, -1)
+        self.train = range(self.batches.numel())
+        self.times = Path(folder, f"{name}-{os.getpid()}.times").open("w", buffering=1)  # noqa: SIM115
+
+    def rows(self, indices):
+        return indices
+
+    def begin(self, step):
+        print(time.time(), step, self.model.slept, file=self.times)
