@@ -132,7 +132,8 @@ def shaped(hosts, rate, round_trip, **options):
 def peers_on_hosts(hosts, rate, script, arguments, round_trip=0):
     """Runs `script FOLDER RANK ARGUMENTS...` on each host to its end, and yields the folder."""
     with shaped(hosts, rate, round_trip, sshd=False) as (folder, network):
-        environment = {"GLOO_SOCKET_IFNAME": "eth0", "PYTHONPATH": str(HERE.parent)}
+        path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+        environment = {"GLOO_SOCKET_IFNAME": "eth0", "PYTHONPATH": path}
         ranks = [
             Process([*host.prefix, sys.executable, script, folder, rank, *arguments], folder, environment)
             for rank, host in enumerate(network.hosts)

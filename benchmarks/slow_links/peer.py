@@ -62,7 +62,9 @@ def diloco(work, period, fragments, delay, zeta, eta, blend=0.0):
     host = "127.0.0.1" if os.environ["GLOO_SOCKET_IFNAME"] == "lo" else own_address()
     address = [None]
     if dist.get_rank() == 0:
-        lighthouse = LighthouseServer(f"{host}:0", task.WORKERS, quorum_tick_ms=10, heartbeat_timeout_ms=60_000)
+        lighthouse = LighthouseServer(
+            f"{host}:0", task.WORKERS, quorum_tick_ms=10, heartbeat_timeout_ms=60_000
+        )
         address = [f"http://{host}:{lighthouse.address().rpartition(':')[2]}"]
     dist.broadcast_object_list(address)
     store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
@@ -122,9 +124,9 @@ def train(rank, options):
     with method(work, **settings) as (model, agreed):
         dist.barrier()
         for step, batch in enumerate(work.batches):
-            work.begin(step)
             work.optimizer.zero_grad()
             model(work.rows(batch.chunk(task.WORKERS)[rank])).backward()
+            work.note(step)
             if work.clip:
                 nn.utils.clip_grad_norm_(work.model.parameters(), work.clip)
             work.optimizer.step()
@@ -133,7 +135,6 @@ def train(rank, options):
             if tests and (step + 1) % task.TEST_EVERY == 0:
                 curve.append((step + 1, held_out_loss(work, agreed())))
                 print(*curve[-1], flush=True)
-        work.begin(options.steps)
         if not options.asleep:
             average_parameters(work.model.parameters(), dist.group.WORLD)
         if tests:

@@ -72,12 +72,14 @@ class Learning:
         if device == "cuda":
             self.model.capture([self.train[:share].clone() for share in shares])
         self.optimizer = torch.optim.AdamW(self.model.parameters(), size.rate, fused=True, **task.ADAMW)
-        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda s: task.rate_factor(s, steps))
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda s: task.rate_factor(s, steps)
+        )
 
     def rows(self, indices):
         return self.train[indices.to(self.train.device, non_blocking=True)]
 
-    def begin(self, step):
+    def note(self, step):
         """Does nothing: the times of a run beside others on one GPU mean nothing."""
 
 
@@ -111,7 +113,7 @@ class Stripes(torch.optim.Optimizer):
 
 
 class Sleeping:
-    """Stands in for `Learning`, and writes the start of each step to a file of its own in `folder`."""
+    """Stands in for `Learning`, and notes when each pass ended in a file of its own in `folder`."""
 
     clip = scheduler = held_out = None
 
@@ -125,5 +127,5 @@ class Sleeping:
     def rows(self, indices):
         return indices
 
-    def begin(self, step):
+    def note(self, step):
         print(time.time(), step, self.model.slept, file=self.times)

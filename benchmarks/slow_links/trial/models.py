@@ -61,7 +61,9 @@ class Images:
     @staticmethod
     def read(part):
         files = (Path(os.environ["MNIST"], f"{part}-{n}-ubyte.gz") for n in ("images-idx3", "labels-idx1"))
-        x, y = (torch.frombuffer(bytearray(gzip.decompress(f.read_bytes())), dtype=torch.uint8) for f in files)
+        x, y = (
+            torch.frombuffer(bytearray(gzip.decompress(f.read_bytes())), dtype=torch.uint8) for f in files
+        )
         return torch.cat([x[16:].view(-1, 784), y[8:, None]], 1)
 
     def initial(self, seed):

@@ -37,7 +37,9 @@ class Simulation:
 
     def step(self):
         tensors = [tensor.requires_grad_() for tensor in self.tensors(self.weights.to(self.dtype).detach())]
-        logits, targets = self.model.predict(tensors, self.rows.view(len(self.weights), -1, self.rows.shape[2]))
+        logits, targets = self.model.predict(
+            tensors, self.rows.view(len(self.weights), -1, self.rows.shape[2])
+        )
         loss = -logits.log_softmax(2, torch.float32).gather(2, targets[..., None]).mean(1).sum()
         gradients = self.weights.grad
         for place, gradient in zip(self.tensors(gradients), torch.autograd.grad(loss, tensors), strict=True):
@@ -76,7 +78,9 @@ class Simulation:
         batches = task.batches(len(self.train), self.model.batch, self.steps, seed).to(self.train.device)
         curves = []
         for step, batch in enumerate(batches):
-            self.optimizer.param_groups[0]["lr"].fill_(self.model.rate * self.model.rate_factor(step, self.steps))
+            self.optimizer.param_groups[0]["lr"].fill_(
+                self.model.rate * self.model.rate_factor(step, self.steps)
+            )
             self.rows.copy_(self.train[batch])
             self.take_step()
             for index, team in enumerate(teams):
@@ -88,6 +92,11 @@ class Simulation:
                 curves.append(torch.stack([self.test(team.anchor) for team in teams]))
         ends = [self.test(team.flushed()).tolist() for team in teams]
         return [
-            {"loss": loss, "accuracy": accuracy, "anchor_accuracy": curve[-1][1], "curve": [c[0] for c in curve]}
+            {
+                "loss": loss,
+                "accuracy": accuracy,
+                "anchor_accuracy": curve[-1][1],
+                "curve": [c[0] for c in curve],
+            }
             for (loss, accuracy), curve in zip(ends, torch.stack(curves, 1).tolist(), strict=True)
         ]
