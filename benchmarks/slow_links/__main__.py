@@ -17,7 +17,7 @@ from benchmarks.jobs import gpu_name, hardware
 from benchmarks.slow_links import loss, results, summary, task, timing
 
 PEERS = {
-    "torchft": "diloco period=72 fragments=12 delay=5 zeta=1 eta=0.5",
+    "torchft": "diloco period=72 fragments=6 delay=11 zeta=1 eta=0.5",
     "post-local SGD": "postlocal period=80",
     "PowerSGD": "powersgd rank=16 start=10",
 }
