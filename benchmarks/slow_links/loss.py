@@ -15,7 +15,7 @@ from tests.harness import Process, Run
 
 
 def ours(sync, steps, seed, size, kills):
-    """The final loss is that of the run's model.safetensors."""
+    """`curve` is of the agreed weights, `own` of the chief's, and `loss` of the run's model.safetensors."""
     batch = task.SIZES[size].batch
     teams = [task.WORKERS, task.WORKERS - 1] if kills else [task.WORKERS]
     shares = {share for workers in teams for share in (batch // workers, -(-batch // workers))}
@@ -28,8 +28,12 @@ def ours(sync, steps, seed, size, kills):
             died = kill_at(run, kills)
             run.wait(seconds=PATIENCE)
         tests = [json.loads(line) for line in (run.out / "metrics.jsonl").read_text().splitlines()]
-        curve = sorted({test["step"]: test["held_out"] for test in tests if "held_out" in test}.items())
-        return {"curve": curve, "loss": loss_of(run.out / "model.safetensors", size), "died": died}
+        curve, own = (
+            sorted({test["step"]: test[name] for test in tests if name in test}.items())
+            for name in ("held_out", "own")
+        )
+        final = loss_of(run.out / "model.safetensors", size)
+        return {"curve": curve, "own": own, "loss": final, "died": died, "took": run.result["seconds"]}
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """One rank of a peer over gloo: `peer.py FOLDER RANK METHOD STEPS [--asleep]`. Rank `all` forks all four.
 
-METHOD is a name and its settings, such as `postlocal period=80`. Rank 0 writes [step, held-out loss] pairs
-to FOLDER/curve, for the model that the ranks agree on.
+METHOD is a name and its settings, such as `postlocal period=80`. Rank 0 writes to FOLDER/curve the
+held-out loss of the model that the ranks agree on, and that of their mean at the end.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def powersgd(work, rank, start):
     )
     state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=start)
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    yield model, dict
+    yield model, work.model.state_dict
 
 
 @contextlib.contextmanager
@@ -42,7 +42,7 @@ def postlocal(work, period):
     """Has no warm-up, whose every step would send the whole model. DDP's wrapper then has nothing to do."""
     averager = PeriodicModelAverager(period, warmup_steps=period - 1)
     work.optimizer.register_step_post_hook(lambda *_: averager.average_parameters(work.model.parameters()))
-    yield work.model, dict
+    yield work.model, work.model.state_dict
 
 
 def even_parts(tensors, count):
@@ -104,11 +104,6 @@ def own_address():
     return next(own.address for own in psutil.net_if_addrs()["eth0"] if own.family == socket.AF_INET)
 
 
-@torch.no_grad()
-def held_out_loss(work, weights):
-    return torch.func.functional_call(work.model, weights, work.held_out).item()
-
-
 def train(rank, options):
     torch.set_num_threads(1)
     size, (name, *words) = task.SIZES[options.size], options.method.split()
@@ -133,12 +128,12 @@ def train(rank, options):
             if work.scheduler:
                 work.scheduler.step()
             if tests and (step + 1) % task.TEST_EVERY == 0:
-                curve.append((step + 1, held_out_loss(work, agreed())))
+                curve.append((step + 1, work.test(agreed())))
                 print(*curve[-1], flush=True)
         if not options.asleep:
             average_parameters(work.model.parameters(), dist.group.WORLD)
         if tests:
-            found = {"curve": curve, "loss": held_out_loss(work, {})}
+            found = {"curve": curve, "loss": work.test(work.model.state_dict())}
             Path(options.folder, "curve").write_text(json.dumps(found))
         dist.barrier()
         os._exit(0)  # gloo's teardown aborts now and then.

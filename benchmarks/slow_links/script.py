@@ -1,4 +1,4 @@
-"""The script that pscluster's workers run. The chief prints each held-out loss after the word "tested"."""
+"""The script that pscluster's workers run. The chief logs the held-out loss along the run."""
 
 import argparse
 
@@ -29,16 +29,24 @@ else:
 job = ps.join(work.model, work.optimizer, scheduler=work.scheduler, clip_norm=work.clip)
 
 
-def test():
-    def figures(indices):
-        return {"loss": work.model(work.held_out[indices])}
+def rounds():
+    """Returns the overlapped rounds, if there are any. An ordinary script has no need of them."""
+    return participant().session._turns.rounds
 
-    job.log(held_out=job.evaluate(range(len(work.held_out)), figures, batch=400)["loss"])
+
+def test():
+    """Tests the weights that the workers agree on, as the peers do, and this worker's own."""
+    own = agreed = work.model.state_dict()
+    if rounds() and (flat := rounds().agreed()) is not None:
+        plan = rounds()._around.plan
+        parts = {tensor.name: part for tensor, part in zip(plan.tensors, plan.split(flat), strict=True)}
+        agreed = {name: torch.from_numpy(parts[name]) for name in own}
+    job.log(held_out=work.test(agreed), own=work.test(own))
 
 
 for indices in job.batches(DataLoader(range(len(work.train)), batch_sampler=work.batches.tolist())):
     loss = work.model(work.rows(indices))
     loss.backward()
-    work.note(job.steps_done)
-    if job.step(loss=loss) and not options.asleep and job.steps_done % task.TEST_EVERY == 0:
+    work.note(job.steps_done, rounds().version if rounds() else job.steps_done)
+    if job.step(loss=loss) and job.is_chief and not options.asleep and job.steps_done % task.TEST_EVERY == 0:
         test()

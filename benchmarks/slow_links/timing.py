@@ -2,8 +2,12 @@
 
 import os
 import time
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import yaml
 
 from benchmarks.jobs import first_times, peers_on_hosts, shaped
@@ -14,24 +18,43 @@ LINKS = {"100mbit": 0.02, "10mbit": 0.05}
 """For each rate, the seconds of a round trip."""
 
 
+class Pass(NamedTuple):
+    """A line that `Sleeping.note` has written. The last three are running sums of seconds."""
+
+    time: float
+    step: float
+    version: float
+    slept: float
+    process: float
+    thread: float
+
+
 def figures(folder, began, ended):
-    """Counts from the first pass's end to the last one's, on all hosts: a dead worker computes nothing."""
-    passes = [
-        [[float(word) for word in line.split()] for line in path.read_text().split("\n")[:-1]]
-        for path in Path(folder).glob("*.times")
+    """Counts from the first pass's end to the last one's, on all hosts: a dead worker computes nothing.
+
+    `cpu_step` and `thread_step` are the CPU seconds of a step in a worker, and in its computing thread.
+    `rounds` counts the rounds of each length in steps, as the longest-lived worker saw them.
+    """
+    files = (path.read_text().split("\n")[:-1] for path in Path(folder).glob("*.times"))
+    workers = [[Pass(*map(float, line.split())) for line in lines] for lines in files if lines]
+    first, last = min(own[0].time for own in workers), max(own[-1].time for own in workers)
+    grown = Pass(*sum(np.subtract(own[-1], own[0]) for own in workers))
+    ends = [
+        after.step for before, after in pairwise(max(workers, key=len)) if after.version != before.version
     ]
-    passes = [own for own in passes if own]
-    first, last = min(own[0][0] for own in passes), max(own[-1][0] for own in passes)
-    slept = sum(own[-1][2] - own[0][2] for own in passes)
     times = first_times(folder)
     steps = max(times)
     return {
         "steps": steps,
         "seconds": last - first,
-        "computing": slept / (task.WORKERS * (last - first)),
+        "computing": grown.slept / (task.WORKERS * (last - first)),
         "late_step": (times[steps] - times[steps // 2]) / (steps - steps // 2),
+        "cpu_step": grown.process / grown.step,
+        "thread_step": grown.thread / grown.step,
+        "rounds": dict(sorted(Counter(int(after - before) for before, after in pairwise(ends)).items())),
         "start_up": first - began,
         "ending": ended - last,
+        "load": os.getloadavg()[0],
     }
 
 

@@ -68,7 +68,7 @@ class Learning:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         self.train, self.held_out = (rows.to(device) for rows in task.rows(size.context))
         self.batches = task.batches(len(self.train), size.batch, steps, seed)
-        self.model = Replayed(size, seed).to(device)
+        self.model, self.tester = Replayed(size, seed).to(device), task.GPT(size, seed).to(device)
         if device == "cuda":
             self.model.capture([self.train[:share].clone() for share in shares])
         self.optimizer = torch.optim.AdamW(self.model.parameters(), size.rate, fused=True, **task.ADAMW)
@@ -79,7 +79,13 @@ class Learning:
     def rows(self, indices):
         return self.train[indices.to(self.train.device, non_blocking=True)]
 
-    def note(self, step):
+    @torch.no_grad()
+    def test(self, weights):
+        """Returns the held-out loss of a model that has these weights, by name."""
+        self.tester.load_state_dict(weights)
+        return self.tester(self.held_out).item()
+
+    def note(self, step, version=0):
         """Does nothing: the times of a run beside others on one GPU mean nothing."""
 
 
@@ -115,7 +121,7 @@ class Stripes(torch.optim.Optimizer):
 class Sleeping:
     """Stands in for `Learning`, and notes when each pass ended in a file of its own in `folder`."""
 
-    clip = scheduler = held_out = None
+    clip = scheduler = None
 
     def __init__(self, size, steps, folder, name):
         self.model = Asleep(size, 0)
@@ -127,5 +133,7 @@ class Sleeping:
     def rows(self, indices):
         return indices
 
-    def note(self, step):
-        print(time.time(), step, self.model.slept, file=self.times)
+    def note(self, step, version=0):
+        """`version` changes when one of pscluster's rounds ends."""
+        clocks = self.model.slept, time.process_time(), time.thread_time()
+        print(time.time(), step, version, *clocks, file=self.times)
