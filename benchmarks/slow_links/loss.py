@@ -21,6 +21,7 @@ def ours(sync, steps, seed, size, kills):
     shares = {share for workers in teams for share in (batch // workers, -(-batch // workers))}
     arguments = [steps, "--seed", seed, "--size", size, "--shares", *shares]
     cluster = {"workers": task.WORKERS, "servers": task.WORKERS, "balance": "off"}
+    cluster["gpus"] = "only" if torch.cuda.is_available() else "none"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         job = write_job(folder, arguments, cluster=cluster, sync=yaml.safe_load(sync))
