@@ -1,6 +1,6 @@
 """Whole jobs of the layer engine on one GPU, through `ps-launch`, with warm caches.
 
-python -m benchmarks.training [lenet] [alexnet] [--precision tf32] [--servers 12]
+python -m benchmarks.training [lenet] [alexnet [streamed]] [--precision tf32] [--servers 12 ...]
 """
 
 import argparse
@@ -39,7 +39,7 @@ def lenet(folder, options):
 def alexnet(folder, options):
     random, few = np.random.default_rng(0), RESIDENT_BYTES // int(np.prod(IMAGE)) // BATCH * BATCH
     images = random.integers(256, size=(64, *IMAGE), dtype=np.uint8)
-    for name, count in (("few", few), ("many", 2 * few)):
+    for name, count in {"few": few, **({"many": 2 * few} if "streamed" in options.parts else {})}.items():
         write_lmdb(folder / f"{name}_lmdb", numbered(datum(images[i % 64], i % 1000) for i in range(count)))
 
     def speed(label, data, **keys):
@@ -63,25 +63,29 @@ def alexnet(folder, options):
 
     resident = speed("resident", "few")
     print(f"AlexNet, data on the GPU: {resident:,.0f} samples/s")
-    streamed = speed("streamed", "many")
-    print(f"AlexNet, streamed from an LMDB: {streamed:,.0f} samples/s ({streamed / resident:.0%})")
-    for servers in options.servers:
-        keys = {"cluster__workers": 2, "cluster__servers": servers, "cluster__balance": "off"}
-        two = speed(f"two-{servers}", "few", train__batch=2 * BATCH, **keys)
-        print(f"AlexNet, two workers and {servers} servers: {two:,.0f} samples/s ({two / resident:.0%})")
+    if "streamed" in options.parts:
+        streamed = speed("streamed", "many")
+        print(f"AlexNet, streamed from an LMDB: {streamed:,.0f} samples/s ({streamed / resident:.0%})")
+    cases = {"the defaults": {"cluster__servers": "null"}}
+    for count in options.servers:
+        cases[f"the update on {count} servers"] = {"cluster__servers": count, "cluster__update": "servers"}
+    for number, (words, keys) in enumerate(cases.items()):
+        two = speed(f"two-{number}", "few", train__batch=2 * BATCH, cluster__workers=2, **keys)
+        print(f"AlexNet, two workers, {words}: {two:,.0f} samples/s; {resident / two:.3f}x two steps of one")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["lenet", "alexnet"])
+    parser.add_argument("parts", nargs="*", default=["lenet", "alexnet", "streamed"])
     parser.add_argument("--precision", default="tf32")
-    parser.add_argument("--servers", type=int, nargs="*", default=[12])
+    parser.add_argument("--servers", type=int, nargs="*", default=[], help="also let so many servers update")
     parser.add_argument("--steps", type=int, default=400, help="of one AlexNet worker")
     options = parser.parse_args()
     print(f"{look().gpus[0].name}, {hardware()}; {options.precision}")
     with tempfile.TemporaryDirectory() as folder:
-        for part in options.parts:
-            {"lenet": lenet, "alexnet": alexnet}[part](Path(folder), options)
+        for part in (lenet, alexnet):
+            if part.__name__ in options.parts:
+                part(Path(folder), options)
 
 
 if __name__ == "__main__":

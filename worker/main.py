@@ -7,6 +7,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.spec.job import JobSpec
 from pscluster.worker.engine.train.trainer import Trainer
+from pscluster.worker.engine.train.updating_trainer import UpdatingTrainer
 from pscluster.worker.runtime.session import Session
 from pscluster.worker.runtime.traced_session import TracedSession
 from pscluster.worker.script.runner import run_script
@@ -21,7 +22,8 @@ def run_worker(config: NodeConfig, on_progress: OnProgress) -> None:
         if spec.script:
             run_script(session, config, spec, welcome)
         else:
-            Trainer(session, config, welcome, spec).run()
+            updates = spec.cluster.update == "workers" and not welcome.alone
+            (UpdatingTrainer if updates else Trainer)(session, config, welcome, spec).run()
     except Exception:
         session.rescue()
         raise

@@ -29,7 +29,7 @@ class ClusterSpec(Section):
     servers: int | None = Field(None, ge=0, le=MAX_MEMBERS)
     replicas: int | None = Field(None, ge=1, le=8)
     update: Literal["auto", "servers", "workers"] = "auto"
-    """Where a PyTorch script's optimiser runs."""
+    """Where the optimiser runs."""
     server_memory: ByteSize | None = Field(None, ge=10**6)
     """What one server may hold of embedding tables, as bytes or as text such as `8GB` or `512MiB`."""
     gpus: Literal["auto", "none", "only"] | list[Annotated[int, Field(ge=0)]] = "auto"

@@ -190,10 +190,6 @@ class JobSpec(Section):
             raise Refusal("these are a script's arguments, and the job has no `script`", "args")
         if self.train.pieces:
             raise Refusal("only a PyTorch script takes this key; remove it", "train", "pieces")
-        if self.cluster.update == "workers":
-            raise Refusal(
-                "only a PyTorch script has an optimiser of its own; remove this key", "cluster", "update"
-            )
         if self.data is None:  # The model's tools can work on it, though it cannot be trained.
             return self
         if self.data.local and self.train.epochs is not None:

@@ -22,6 +22,7 @@ from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.launch.resume import check_resumable
 from pscluster.deploy.membership.tickets import Ticket
 from pscluster.deploy.options import JobOptions
+from pscluster.deploy.placement.update_site import updating_on_workers
 from pscluster.worker.compat.hooks import Hooks, for_coordinator, starting_point, weights_notices
 from pscluster.worker.compat.open import OpenedJob, open_job
 from pscluster.worker.data.inspect import DataInfo
@@ -107,9 +108,14 @@ class CheckedJob:
     def hooks(self, folder: RunFolder) -> Hooks:
         return Hooks(self.spec, self.graph, self.model, folder)
 
-    def charter(self, folder: RunFolder, data: str, workers: int, servers: int, **fields: Any) -> Charter:
-        """Returns the coordinator's part of the configuration, with these further `fields`."""
-        job, out = for_coordinator(self.spec), str(folder.path)
+    def charter(
+        self, folder: RunFolder, data: str, workers: int, servers: int, *, pools: bool = False, **fields: Any
+    ) -> Charter:
+        """Returns the coordinator's part of the configuration, with these further `fields`.
+
+        If the job `pools`, its members are told that the workers run the update. The run's job.yaml is not.
+        """
+        job, out = for_coordinator(updating_on_workers(self.spec) if pools else self.spec), str(folder.path)
         return Charter(job, data, out, workers, servers, out_link=folder.follow(), **fields)
 
     def member_config(self, ticket: Ticket, role: Role, name: str, host: str, **fields: Any) -> NodeConfig:

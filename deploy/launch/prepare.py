@@ -1,6 +1,7 @@
 """Checks everything about a launch that can be checked, and decides what runs where. No member is started."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -21,6 +22,7 @@ from pscluster.deploy.options import LaunchOptions
 from pscluster.deploy.placement import devices
 from pscluster.deploy.placement.memory_check import check_fit
 from pscluster.deploy.placement.one_host import Deployment, check_sync, on_this_host
+from pscluster.deploy.placement.update_site import suits_a_pool
 from pscluster.worker.data.fetch.files import blame
 from pscluster.worker.tools.terminal import table, tell
 
@@ -39,6 +41,8 @@ class LaunchPlan:
     """How to start a private ZooKeeper, if the job needs one."""
     address: str | None = None
     """Where the members of a job on this machine alone listen, if the job says so."""
+    pools: bool = False
+    """Whether `cluster.update: auto` means the workers for this job of the layer engine."""
 
     @property
     def shared_data(self) -> str:
@@ -107,9 +111,7 @@ def _plan_here(job: CheckedJob, folder: RunFolder) -> LaunchPlan:
     with blame("cluster", "address"):
         address = addresses.own_address(spec.cluster.address) if spec.cluster.address else None
     job = job.with_model()
-    if job.model and job.graph:
-        check_fit(spec, job.graph, job.model, deployment, {found.host: found})
-    return LaunchPlan(job, folder, deployment, address=address)
+    return _fitted(LaunchPlan(job, folder, deployment, address=address), {found.host: found})
 
 
 def _plan_across_hosts(
@@ -126,9 +128,16 @@ def _plan_across_hosts(
     deployment = fleet.plan(options.install, tell)
     command = None if spec.cluster.zookeeper or fleet.all_here else private_zookeeper.find()
     job = job.with_model(fleet.data)
-    if job.model and job.graph:
-        check_fit(spec, job.graph, job.model, deployment, fleet.devices)
-    return LaunchPlan(job, folder, deployment, fleet, command)
+    return _fitted(LaunchPlan(job, folder, deployment, fleet, command), fleet.devices)
+
+
+def _fitted(plan: LaunchPlan, hosts: Mapping[str, devices.Devices]) -> LaunchPlan:
+    """Checks that a model of layers fits these hosts, and chooses where its update runs."""
+    job = plan.job
+    if not (job.model and job.graph):
+        return plan
+    check_fit(job.spec, job.graph, job.model, plan.deployment, hosts)
+    return replace(plan, pools=suits_a_pool(job.spec, job.graph, job.model, plan.deployment, hosts))
 
 
 def _has_data_here(spec: JobSpec) -> bool:

@@ -87,6 +87,7 @@ def _charter(plan: LaunchPlan) -> Charter:
         plan.shared_data,
         len(workers),
         len(servers),
+        pools=plan.pools,
         expected=tuple(slot.name for slot in (*servers, *workers)),
         encrypt=exposed if cluster.encrypt is None else cluster.encrypt,
         alone_if_faster=mixed and cluster.servers is None and not keeps_servers,

@@ -90,6 +90,16 @@ def check_fit(
     )
 
 
+def has_room(
+    spec: JobSpec, graph: Graph, model: Model, deployment: Deployment, hosts: Mapping[str, Devices]
+) -> bool:
+    """Returns whether the GPUs are sure to hold their workers, and one more copy of the gradient for each."""
+    work = _workload(spec, graph, model, len(deployment.of("worker")), len(deployment.of("server")))
+    copy = 4 * sum(tensor.size for tensor in model.tensors)
+    on_gpus = (demand for demand in _demands(model, deployment, hosts, 0) if demand.gpu)
+    return all(own.bytes_for(work, generous=True) + own.workers * copy <= own.room for own in on_gpus)
+
+
 def member_needs(spec: JobSpec, graph: Graph, model: Model, workers: int, servers: int) -> MemberNeeds:
     """Works out what one member needs, for a coordinator that does not know its members' hosts."""
     work = _workload(spec, graph, model, workers, servers)
@@ -117,9 +127,8 @@ def _workload(spec: JobSpec, graph: Graph, model: Model, workers: int, servers: 
     share = share_of(spec, workers)
     if model.samples and not spec.train.wrap:  # Otherwise a batch may go round the set several times.
         share = min(share, model.samples)
-    return Workload(
-        graph, _sources(spec, graph), spec.train, spec.optimizer, spec.sync, False, share, servers > 0
-    )
+    served = servers > 0 and spec.cluster.update != "workers"
+    return Workload(graph, _sources(spec, graph), spec.train, spec.optimizer, spec.sync, False, share, served)
 
 
 def _servers_bytes(model: Model, replicas: int) -> int:

@@ -30,7 +30,8 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
     origin = {"checkpoint": f"the checkpoint of step {step}", "start": "the start"}
     doing = "ending at" if step == view.end and change.source not in origin else "training from"
     text = f"{doing} {origin.get(change.source, f'step {step}')} with {members}"
-    if change.model.setup and not (causes or view.solo or MODES[view.sync.mode].has_periods):
+    has_choice = change.model.setup or change.model.updates_on_workers
+    if has_choice and not (causes or view.solo or MODES[view.sync.mode].has_periods):
         text += f"; the {'workers' if change.model.updates_on_workers else 'servers'} run the optimiser"
     if view.pooled and not causes:
         text += ", and sum the gradients on their GPUs"

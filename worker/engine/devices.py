@@ -1,6 +1,8 @@
 """Opens a device by its name. Importing this module loads neither Numba nor CuPy."""
 
+import logging
 import re
+from typing import TYPE_CHECKING
 
 from threadpoolctl import threadpool_limits
 
@@ -8,6 +10,11 @@ from pscluster.common.errors import InputError
 from pscluster.common.host.gpus import confine
 from pscluster.worker.engine.base.device import Device
 from pscluster.worker.engine.cuda.libraries import cuda_problem
+
+if TYPE_CHECKING:
+    from pscluster.worker.engine.cuda.shared import CupyDevice
+
+log = logging.getLogger(__name__)
 
 
 def open_device(name: str, threads: int) -> Device:
@@ -26,3 +33,16 @@ def open_device(name: str, threads: int) -> Device:
     from pscluster.worker.engine.cuda.device import CudaDevice
 
     return CudaDevice(name)
+
+
+def open_shared(device: Device) -> "CupyDevice | None":
+    """Returns what a pool needs of the device, or None if its worker cannot be in one."""
+    if device.name == "cpu":
+        return None
+    from pscluster.worker.engine.cuda.shared import CupyDevice
+
+    try:
+        return CupyDevice()
+    except OSError as error:
+        log.warning("cannot sum on the GPU (%s), so gradients go through host memory, which is slower", error)
+        return None

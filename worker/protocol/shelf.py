@@ -18,6 +18,20 @@ class File(Protocol):
         """Returns None if the content has been lost."""
 
 
+class JoinedFile:
+    """A `File` that consists of these parts, one after the other. It does not copy them."""
+
+    def __init__(self, *parts: bytes | memoryview) -> None:
+        self._parts, self.size = parts, sum(map(len, parts))
+
+    def read(self, offset: int, count: int) -> bytes:
+        found = []
+        for part in self._parts:
+            found.append(part[max(offset, 0) : max(offset + count, 0)])
+            offset -= len(part)
+        return b"".join(found)
+
+
 class Shelf:
     """Owns one view's files, and the reads that have come before their version. `Worker` calls it.
 

@@ -1,5 +1,6 @@
 """The servers' update rules, run by a worker on flat arrays of its own device."""
 
+import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
@@ -56,16 +57,20 @@ class FlatOptimizer:
 
     def __init__(self, model: Model, arithmetic: Arithmetic) -> None:
         layout = Layout(model.tensors)
-        self._clip_norm, self._arithmetic, self._size = model.clip_norm, arithmetic, layout.size
+        self._clip_norm, self.arithmetic, self._size = model.clip_norm, arithmetic, layout.size
         self._updater = Updater(model, arithmetic.update_kernel(model.rule))
         places = enumerate(zip(model.tensors, layout.offsets, strict=True))
         self._segments = [Segment(index, start, start + tensor.size, 0) for index, (tensor, start) in places]
         self.trained = self._updater.trained(self._segments)
         state = arithmetic.zeros(len(RULES[model.rule].state), layout.size)
         self.version = Version(arithmetic.zeros(layout.size), state, [0] * len(model.tensors))
-        self.gradient = arithmetic.zeros(layout.size)
         self.factor = 1.0
         """What clipping multiplied the last gradient by."""
+
+    @functools.cached_property
+    def gradient(self) -> Any:
+        """The flat array that `apply` reads. A worker in a pool has its gradient in its block instead."""
+        return self.arithmetic.zeros(self._size)
 
     def apply(self, hyper: Hyper, absent: Collection[int], beside: float = 0.0) -> bool:
         """Returns False, with nothing changed, if the gradient is not finite.
@@ -73,7 +78,7 @@ class FlatOptimizer:
         `beside` is the sum of squares of the tables' gradient, which counts towards the norm.
         """
         if len(absent) < len(self._segments):
-            squares = self._arithmetic.squares(self.gradient)
+            squares = self.arithmetic.squares(self.gradient)
             if not math.isfinite(squares + beside):
                 return False
             if self._clip_norm is not None:
@@ -83,7 +88,7 @@ class FlatOptimizer:
 
     def _clip(self, squares: float, beside: float, limit: float) -> None:
         if self.trained != [slice(0, self._size)]:
-            squares = sum(self._arithmetic.squares(self.gradient[run]) for run in self.trained)
+            squares = sum(self.arithmetic.squares(self.gradient[run]) for run in self.trained)
         factor = self.factor = clip_factor(squares + beside, limit)
         if factor < 1:
             for run in self.trained:

@@ -18,7 +18,7 @@ from pscluster.common.protocol.messages import COORDINATOR, Send
 from pscluster.common.protocol.snapshot import WINDOW, SnapshotQueue
 from pscluster.common.protocol.view import Stamp, View
 from pscluster.common.tables.terms import Limits
-from pscluster.worker.runtime.flat_optimizer import Arithmetic, FlatOptimizer, HostArithmetic
+from pscluster.worker.runtime.flat_optimizer import FlatOptimizer, HostArithmetic
 
 if TYPE_CHECKING:
     from pscluster.worker.runtime.tables import OwnTables
@@ -158,9 +158,9 @@ class Holder(ABC):
 class Solo(Holder):
     """Runs the servers' update rule on flat arrays."""
 
-    def __init__(self, member_id: str, model: Model, plan: Plan, arithmetic: Arithmetic) -> None:
+    def __init__(self, member_id: str, plan: Plan, optimizer: FlatOptimizer) -> None:
         super().__init__(member_id, plan)
-        self._arithmetic, self._optimizer = arithmetic, FlatOptimizer(model, arithmetic)
+        self._arithmetic, self._optimizer = optimizer.arithmetic, optimizer
         self.version = self._optimizer.version
         self.weights, self.gradient = self.version.weights, self._optimizer.gradient
 
@@ -189,4 +189,4 @@ MakeHolder = Callable[[str, Model, Plan], Holder]
 
 
 def host_holder(member_id: str, model: Model, plan: Plan) -> Holder:
-    return Solo(member_id, model, plan, HostArithmetic())
+    return Solo(member_id, plan, FlatOptimizer(model, HostArithmetic()))

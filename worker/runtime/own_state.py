@@ -9,12 +9,14 @@ from pscluster.common.protocol.download import POSITION
 from pscluster.common.protocol.messages import COORDINATOR, Send
 from pscluster.common.protocol.view import Stamp, View
 from pscluster.worker.protocol import events as e
-from pscluster.worker.protocol.shelf import File
+from pscluster.worker.protocol.shelf import File, JoinedFile
 
 
 class Snapshot(NamedTuple):
     files: Mapping[str, File]
     summary: bytes
+    for_peers: Mapping[str, File] = {}
+    """Further files, which other workers may read and no checkpoint has."""
 
 
 class StateSource(Protocol):
@@ -34,17 +36,6 @@ class Ahead(Protocol):
     def awaits_last_round(self) -> bool: ...
 
     def agreed(self) -> Floats | None: ...
-
-
-class _Text(NamedTuple):
-    data: bytes
-
-    @property
-    def size(self) -> int:
-        return len(self.data)
-
-    def read(self, offset: int, count: int) -> bytes:
-        return self.data[offset : offset + count]
 
 
 @runtime_checkable
@@ -180,12 +171,12 @@ class OwnState:
         step, for_peers = ahead.position if ahead else version, self._serves == version
         asked = [self._armed.pop(armed) for armed in self._answered_by(step)]
         if asked or (for_peers and not ahead):
-            files, summary = self._source.snapshot(with_state=any(asked) or for_peers)
+            files, summary, further = self._source.snapshot(with_state=any(asked) or for_peers)
             offer = m.Offered(self._view, step, tuple(files), summary) if asked else None
-            self._post(e.Shelved(self._view, step, files, offer, for_peers and not ahead))
+            self._post(e.Shelved(self._view, step, {**files, **further}, offer, for_peers and not ahead))
         if for_peers and ahead:  # A checkpoint has its own weights, but a peer needs the agreed ones.
             files = self._source.snapshot(with_state=True, agreed=ahead.agreed()).files
-            with_position = {**files, POSITION: _Text(str(step).encode())}
+            with_position = {**files, POSITION: JoinedFile(str(step).encode())}
             self._post(e.Shelved(self._view, version, with_position, None, for_peers=True))
         self._serves = None if for_peers else self._serves
 

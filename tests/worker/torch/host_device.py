@@ -50,6 +50,10 @@ class HostDevice:
             values_of(target)[:] = total
         return None if np.isfinite(total).all() else culprits
 
+    def array(self, block):
+        """The layer engine asks for this besides."""
+        return values_of(block)
+
     # These two are what the PyTorch adapter asks for besides.
 
     def tensor(self, block):

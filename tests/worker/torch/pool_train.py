@@ -5,7 +5,6 @@ Without a GPU, shared memory of the host stands in for one. A fault is given as 
 
 import copy
 import json
-import os
 import signal
 import sys
 import time
@@ -13,48 +12,17 @@ from pathlib import Path
 
 import host_device
 import torch
+from pool_faults import Faults
 from torch import nn
 
 import pscluster.torch as ps
-from pscluster.common.protocol import messages as m
-from pscluster.worker.protocol.machine import Worker
 from pscluster.worker.script.participant import participant
 from pscluster.worker.torch.update import pooled
 
 STEPS, BATCH, WIDTH = 16, 12, 96
-options = dict(word.split("=") for word in sys.argv[1:])
 me, device = participant().session.me.name, "cuda" if torch.cuda.is_available() else "cpu"
-step = -1
-
-
-def is_due(fault):
-    """A fault strikes once in a job, and leaves a file to say so."""
-    if options.get(fault) != f"{me}@{step}" or Path(f"{fault}.fired").exists():
-        return False
-    Path(f"{fault}.fired").touch()
-    return True
-
-
-class Faulty(pooled.TorchDevice if device == "cuda" else host_device.HostDevice):
-    def average(self, parts, scales, targets):
-        if is_due("dies_in_sum"):
-            super().average(parts, scales, targets[:1])
-            signal.raise_signal(signal.SIGKILL)
-        if options.get("dies_in_sum", "").endswith(f"@{step}"):
-            time.sleep(0.2)  # The others read and write the block of a worker that is dead by now.
-        if is_due("freezes_in_sum"):
-            Path("frozen").write_text(str(os.getpid()))
-            signal.raise_signal(signal.SIGSTOP)
-            super().average(parts, [1e6] * len(parts), targets)
-            Path("woke").touch()
-        if is_due("fails_in_sum"):
-            raise OSError("the bus is on fire")
-        return super().average(parts, scales, targets[:1] if options.get("writes_nothing") == me else targets)
-
-
-def losing_a_reply(machine, sender, message, arrays, handle=Worker._from_peer):
-    is_lost = isinstance(message, m.Values) and is_due("misses_reply")
-    return [] if is_lost else handle(machine, sender, message, arrays)
+faults = Faults(sys.argv[1:], me)
+options, is_due = faults.options, faults.is_due
 
 
 class Net(nn.Module):
@@ -84,10 +52,9 @@ def blocks_in_use():
     return total - free
 
 
-pooled.open_device = lambda own: (
-    None if options.get("unable") == me else Faulty(own) if device == "cuda" else Faulty()
+pooled.open_device = lambda own: faults.spoil(
+    pooled.TorchDevice(own) if device == "cuda" else host_device.HostDevice()
 )
-Worker._from_peer = losing_a_reply
 torch.backends.cudnn.allow_tf32 = False
 torch.manual_seed(0)
 model, data = Net().to(device), torch.randn(STEPS * BATCH, WIDTH)
@@ -96,11 +63,12 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 job = ps.join(model, optimizer, clip_norm=0.5, overlap=True if "overlap" in options else None)
 for x in job.batches(data, batch=BATCH, steps=STEPS, shuffle=False):
     step, view = job.steps_done, participant().loop.view
+    faults.step = step
     with open(f"{me}.passes", "a") as file:
         record = {"step": step, "pooled": len(view.pooled), "workers": len(view.workers)}
         print(json.dumps(record | {"memory": blocks_in_use()}), file=file)
-    if job.is_chief and step >= 8 and Path("frozen").exists() and not Path("woke").exists():
-        os.kill(int(Path("frozen").read_text()), signal.SIGCONT)
+    if job.is_chief and step >= 8:
+        faults.wake_the_frozen()
     while step == 12 and len(view.workers) < first_workers and not participant().session.has_news:
         time.sleep(0.05)  # The worker that was lost is on its way back.
     loss = model(x.to(device))

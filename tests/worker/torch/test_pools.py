@@ -3,13 +3,13 @@
 import json
 import os
 import re
-from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
 from pscluster.worker.torch.update.pooled import TorchDevice
+from tests.worker.torch.pool_faults import passes, pools, repeated_steps
 
 SCRIPT = Path(__file__).with_name("pool_train.py")
 STEPS = 16
@@ -30,20 +30,6 @@ def train(device, launch, script_job, tmp_path):
         return done
 
     return run
-
-
-def passes(folder, worker="worker-0"):
-    return [json.loads(line) for line in (folder / f"{worker}.passes").read_text().splitlines()]
-
-
-def repeated_steps(folder):
-    return [step for step, count in Counter(own["step"] for own in passes(folder)).items() if count > 1]
-
-
-def pools(folder):
-    """Returns the sizes of the pool and of the job that the chief has seen, in their order."""
-    seen = [(own["pooled"], own["workers"]) for own in passes(folder)]
-    return [own for before, own in zip([None, *seen], seen, strict=False) if own != before]
 
 
 def test_a_death_in_mid_sum_costs_one_step_and_no_memory(train, device, tmp_path):

@@ -71,9 +71,10 @@ class CudaArithmetic:
 
 
 class GraphUpdate:
-    """The update of a worker that trains alone, as the `Tail` of its step's CUDA graph.
+    """Updates all tensors with one kernel. For a lone worker it is the `Tail` of the step's CUDA graph.
 
-    From the first gradient that is not finite until `collect` is called, steps change nothing.
+    There, from the first gradient that is not finite until `collect` is called, steps change nothing.
+    A worker that gets a mean which is known to be finite calls only `apply`.
     """
 
     def __init__(self, device: Device, model: Model, version: Version, gradient: Array, scores: int) -> None:
@@ -100,6 +101,7 @@ class GraphUpdate:
             ("coefficients", np.float32, (len(kinds), rule.coefficient_count))
         ]
         self._kernels = _rule_kernels(rule, scores)
+        self._coefficients: Array = None
 
     def next_values(self, hyper: Hyper) -> tuple[Any, ...]:
         """Returns the values of its `fields` for one more step."""
@@ -110,20 +112,40 @@ class GraphUpdate:
         )
 
     def run(self, control: Mapping[str, Array], totals: Array) -> None:
-        grid, version, tiles = ((len(self._tiles),), (BLOCK,)), self._version, self._tiles
-        clip_norm = np.float64(self._model.clip_norm or 0)
-        self._kernels.get("judge")(
-            *grid, (tiles, self._gradient, clip_norm, self._partial, self._progress, totals, self._history)
-        )
-        arrays = control["coefficients"], self._gradient, version.weights, version.state
-        self._kernels.get("update")(*grid, (tiles, self._progress, *arrays, version.weights.size))
+        self._judge(self._gradient, totals)
+        self._update(self._gradient, control["coefficients"])
+
+    def apply(self, gradient: Array, hyper: Hyper) -> None:
+        """Queues one step outside a graph. The update must have been made for no scores."""
+        values, is_first = np.array(self.next_values(hyper)[0], np.float32), self._coefficients is None
+        if is_first:
+            self._coefficients = cupy.empty(values.shape, np.float32)
+        self._coefficients.set(values, self._device.stream)
+        if is_first or self._model.clip_norm:  # Without clipping, the factor that it finds stays 1.
+            self._judge(gradient, self._partial)
+        self._update(gradient, self._coefficients)
+        self._count(1)
 
     def collect(self) -> list[Sequence[Sequence[float]]]:
         """Waits for the queued steps, and returns the sums of those that were applied."""
         applied = int(self._device.to_host(self._progress)[0])
         history = self._device.to_host(self._history[:applied]).tolist()
         self._progress.fill(0)
+        self._count(applied)
+        return list(history)
+
+    def _judge(self, gradient: Array, totals: Array) -> None:
+        clip_norm = np.float64(self._model.clip_norm or 0)
+        self._launch("judge", gradient, clip_norm, self._partial, self._progress, totals, self._history)
+
+    def _update(self, gradient: Array, coefficients: Array) -> None:
+        weights, state = self._version.weights, self._version.state
+        self._launch("update", self._progress, coefficients, gradient, weights, state, weights.size)
+
+    def _launch(self, kernel: str, *arguments: Any) -> None:
+        self._kernels.get(kernel)((len(self._tiles),), (BLOCK,), (self._tiles, *arguments))
+
+    def _count(self, applied: int) -> None:
         pairs = zip(self._model.tensors, self._version.counts, strict=True)
         self._version.counts = [count + applied * (tensor.kind == "param") for tensor, count in pairs]
         self._queued = 0
-        return list(history)

@@ -99,4 +99,16 @@ def declare(spec: JobSpec, checked: DataInfo | None = None) -> Declaration:
     )
     if misfit := spec.sync.misfit(model.steps):  # With `epochs`, only the data says how many they are.
         raise InputError(str(misfit), key=misfit.place)
-    return Declaration(data, graph, declare_tables(spec.sync.declare(model), graph, spec.optimizer))
+    model = declare_tables(spec.sync.declare(model), graph, spec.optimizer)
+    if spec.cluster.update == "workers" and (need := need_for_servers(spec, model)):
+        raise InputError(f"workers does not go with {need}; remove one of the two", key=("cluster", "update"))
+    return Declaration(data, graph, model)
+
+
+def need_for_servers(spec: JobSpec, model: Model) -> str | None:
+    """Names what makes the servers run the update of this job, if anything does."""
+    if spec.sync.mode != "sync":
+        return f"sync.mode {spec.sync.mode}"
+    if spec.sync.codec != "none":
+        return f"sync.codec {spec.sync.codec}"
+    return "embedding tables" if model.tables else None

@@ -12,7 +12,6 @@ import cupy
 import numpy as np
 
 from pscluster.common.codec.gpu import THREADS, GpuCodec, cuda_source
-from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Floats
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.messages import Form
@@ -54,13 +53,11 @@ class CupyGpu:
 class CudaMirror:
     """The weights and the gradient on the GPU. Chunks cross the bus while backward and the servers work."""
 
-    def __init__(
-        self, device: Device, layout: Layout, on_arrival: Callable[[], None], *, coded: bool
-    ) -> None:
-        self._device, self._size, self._on_arrival = device, layout.size, on_arrival
+    def __init__(self, device: Device, on_arrival: Callable[[], None], *, coded: bool) -> None:
+        self._device, self._on_arrival = device, on_arrival
         self.weights: Any = None
         self.gradient: Any = None
-        """Made when there are servers: a lone worker has its own."""
+        """Made when there are servers to exchange with. If those only average, `weights` gets the mean."""
         self._arriving: Stamp | None = None
         self._present: set[int] = set()
         self._up, self._down = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
@@ -79,8 +76,12 @@ class CudaMirror:
 
     def attach(self, memory: HostMemory) -> None:
         self._memory = memory
+        if memory.payloads.plan.is_tail:  # No gradient leaves the pool.
+            self.weights = self.gradient = None
+            return
         if self.weights is None:
-            self.weights, self.gradient = (cupy.zeros(self._size, np.float32) for _ in range(2))
+            size = memory.payloads.plan.size
+            self.weights, self.gradient = (cupy.zeros(size, np.float32) for _ in range(2))
         if (packing := memory.payloads.codec) is None:
             self._codec = None
         elif not self._codec or self._codec.packing is not packing:
@@ -100,7 +101,7 @@ class CudaMirror:
             with self._on(self._up):
                 self._codec.receive(chunks, self._memory.changes)
                 self._codec.advance(chunks, self.weights)
-        elif form != "unchanged":
+        elif form != "unchanged" and self.weights is not None:
             self._copy(chunks, weights.ctypes.data, self.weights.data.ptr, _TO_DEVICE, self._up)
         if stamp != self._arriving:
             self._arriving, self._present = stamp, set()

@@ -10,7 +10,7 @@ import msgspec
 
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.plan import Layout, Plan, Readiness
-from pscluster.common.model.tensors import Model
+from pscluster.common.model.tensors import Floats, Model
 from pscluster.common.node import NodeConfig
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol import messages as m
@@ -27,7 +27,7 @@ from pscluster.worker.engine.train.batches import Batches, PassInput
 from pscluster.worker.engine.train.declare import declare
 from pscluster.worker.engine.train.evaluation import Evaluation
 from pscluster.worker.engine.train.warmup import warm_up
-from pscluster.worker.runtime.flat_optimizer import Arithmetic, HostArithmetic
+from pscluster.worker.runtime.flat_optimizer import Arithmetic, FlatOptimizer, HostArithmetic
 from pscluster.worker.runtime.local_shard import Solo
 from pscluster.worker.runtime.rounds.replica import FlatReplica
 from pscluster.worker.runtime.rounds.rounds import Overlapping
@@ -100,16 +100,14 @@ class Trainer(Learner):
             from pscluster.worker.engine.train import gpu_transfer
 
             self._mirror = gpu_transfer.CudaMirror(
-                device, self._layout, self._go_ahead, coded=CODECS[spec.sync.codec].packs or spec.sync.is_auto
+                device, self._go_ahead, coded=CODECS[spec.sync.codec].packs or spec.sync.is_auto
             )
             self._arithmetic = functools.partial(CudaArithmetic, device)
         self._periods = (
             FlatPeriods(self._model, spec.sync, spec.optimizer, self._arithmetic()) if local else None
         )
         initial = functools.partial(self._graph.initial_flat, spec.train.seed)
-        overlapping = Overlapping.of(spec.sync, lambda: FlatReplica(self._model, self._arithmetic()))
-        ready = m.Ready(self._model, len(train), timings)
-        session.join(ready, initial, mirror=self._mirror, holder=self._hold, overlapping=overlapping)
+        self._join(m.Ready(self._model, len(train), timings), initial)
         if self._table_net:
             self._table_net.read_with(lambda keys: session.tables.read(keys))
 
@@ -137,14 +135,7 @@ class Trainer(Learner):
         if self._ahead and self._ahead.stamp != (turn.step, turn.view.number):
             self._ahead.begun.drop()
             self._ahead = None
-        served = not turn.is_local
-        self._pushes = served and not self._periods
-        self._weights, self._gradient = turn.weights, turn.gradient
-        if served and self._mirror:
-            self._mirror.await_weights()
-            self._weights, self._gradient = self._mirror.weights, self._mirror.gradient
-            if self._bursts:
-                self._let_go()
+        self._take_version(turn)
         if (due := self._tests.due(turn.step, turn.batch)) or turn.step == self._model.steps:
             self._evaluate(turn, due, self._split(self._weights))
 
@@ -176,10 +167,24 @@ class Trainer(Learner):
         loss = totals["loss"] / (totals.get("loss count") or totals["samples"])
         return Contribution(int(totals["samples"]), loss, hyper)
 
+    def _join(self, ready: m.Ready, initial: Callable[[], Floats]) -> None:
+        overlapping = Overlapping.of(self._spec.sync, lambda: FlatReplica(self._model, self._arithmetic()))
+        self._session.join(ready, initial, mirror=self._mirror, holder=self._hold, overlapping=overlapping)
+
+    def _take_version(self, turn: Turn) -> None:
+        served = not turn.is_local
+        self._pushes = served and not self._periods
+        self._weights, self._gradient = turn.weights, turn.gradient
+        if served and self._mirror:
+            self._mirror.await_weights()
+            self._weights, self._gradient = self._mirror.weights, self._mirror.gradient
+            if self._bursts:
+                self._let_go()
+
     def _hold(self, member_id: str, model: Model, plan: Plan) -> Solo:
         self._let_go()
         self._weights = self._gradient = None
-        solo = Solo(member_id, model, plan, self._arithmetic())
+        solo = Solo(member_id, plan, FlatOptimizer(model, self._arithmetic()))
         if self._mirror and not model.tables:  # Rows go through the host at every step.
             from pscluster.worker.engine.train.graph_steps import GraphSteps
 

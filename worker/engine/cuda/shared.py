@@ -1,0 +1,23 @@
+"""The engine's GPU as a pool uses it."""
+
+import cupy
+import numpy as np
+
+from pscluster.worker.engine.base.shapes import Array
+from pscluster.worker.runtime.pool.cuda import CudaDevice
+from pscluster.worker.runtime.pool.device import Block
+
+
+class CupyDevice(CudaDevice):
+    def __init__(self) -> None:
+        major, _ = cupy.cuda.nvrtc.getVersion()  # This call also loads the compiler.
+        super().__init__(0, str(major))
+
+    def allocate(self, values: int) -> tuple[Block, int]:
+        cupy.get_default_memory_pool().free_all_blocks()
+        return super().allocate(values)
+
+    def array(self, block: Block) -> Array:
+        """Returns a flat array on the block's memory, which it does not keep alive."""
+        memory = cupy.cuda.UnownedMemory(block.address, 4 * block.values, self, 0)
+        return cupy.ndarray((block.values,), np.float32, cupy.cuda.MemoryPointer(memory, 0))
