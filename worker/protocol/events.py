@@ -245,7 +245,11 @@ class Arrived(NamedTuple):
     furthest: int = 0
 
 
+class PoolSummed(NamedTuple):
+    """The pool has finished the sum for which a turn may be waiting. The pool's own thread says so."""
+
+
 NewView = TellState | Entering | Hold | MakeSeed | TrainAlone | MapMemory
 """The tasks which mean that the worker has left the view that it was in."""
-Task = m.Welcome | NewView | ForHolder | Arrived | Fetched | m.Arm | m.Release
+Task = m.Welcome | NewView | ForHolder | Arrived | PoolSummed | Fetched | m.Arm | m.Release
 Effect = m.Send | Declare | Connect | Refusal | Answered | m.Assignment | Task

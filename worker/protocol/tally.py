@@ -3,11 +3,11 @@
 The gradient's chunks are cut into one slice for each worker of the pool. A worker offers each chunk to the
 owner of its slice once that is in its own block. With every offer in hand, the owner takes the mean.
 
-- If the pool is the whole job, the owner writes the mean into every block, and only then pushes the rest of
-  the flat vector. The servers' reply therefore proves that every block has the whole mean.
+- If the pool is the whole job, the owner writes the mean into every block, and then tells the others. The
+  rest of the flat vector goes to the servers meanwhile. A step ends with their reply and every owner's word.
 - Otherwise it pushes the mean with the whole pool's weight, and the others push that chunk with none.
 
-Either way nobody touches a worker's block between the servers' reply and that worker's next offer.
+Either way nobody touches a worker's block between the step's end and that worker's next offer.
 """
 
 import bisect
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pscluster.common.model.plan import Plan, stretches
+from pscluster.common.model.plan import LINE, Plan, stretches
 from pscluster.worker.protocol.events import Computed
 
 CHUNKS_IN_A_SUM = 32
@@ -50,7 +50,15 @@ class Download(NamedTuple):
     span: slice
 
 
-PoolEffect = Offer | Average | Download | Computed
+class Written(NamedTuple):
+    """Tell the other workers that the mean of this worker's slice is in their blocks."""
+
+
+class Summed(NamedTuple):
+    """This worker's block has the whole mean."""
+
+
+PoolEffect = Offer | Average | Download | Computed | Written | Summed
 
 
 class Tally:
@@ -58,26 +66,23 @@ class Tally:
 
     def __init__(self, plan: Plan, rank: int, size: int) -> None:
         self._plan, self._rank, self._values = plan, rank, plan.gradient_values
+        self._length = -(-self._values // (size * LINE)) * LINE if plan.is_tail else plan.values
+        """A gradient that stays in the pool is offered all at once, so there each slice is one chunk."""
         # The gradient ends within a chunk. If that travels, each worker pushes it with its own weight.
-        count = -(-self._values // plan.values) if plan.is_tail else self._values // plan.values
+        count = size if plan.is_tail else self._values // plan.values
         self._chunks = range(count)
         self._starts = [count * own // size for own in range(size + 1)]
         self._weights = np.full((count, size), np.nan)
         """For each chunk, the weight with which each worker has offered it."""
         self._pushed: Computed | None = None
-        self._held: list[Computed] = []
-        self._owed = 0
+        self._written = 0
+        """How many slices of the present step's mean are in this worker's block."""
 
     def push(self, computed: Computed) -> list[PoolEffect]:
-        """Takes this worker's push. If the pool is the whole job, the last chunk stands for the gradient."""
+        """Takes this worker's push. If the pool is the whole job, a step has one, for the whole gradient."""
         self._pushed, plan = computed, self._plan
         if plan.is_tail:
-            if own := [chunk for chunk in computed.chunks if chunk in plan.chunks]:
-                self._held.append(computed._replace(chunks=own))
-            if plan.chunks[-1] not in own:
-                return []
-            self._owed = self._starts[self._rank + 1] - self._starts[self._rank]
-            return [*self._offer(self._chunks, computed.weight), *self._release()]
+            return self._offer(self._chunks, computed.weight)
         pooled = [chunk for chunk in computed.chunks if chunk in self._chunks]
         effects = self._offer(pooled, computed.weight)
         if others := [chunk for chunk in pooled if self._owner(chunk) != self._rank]:
@@ -104,6 +109,11 @@ class Tally:
             complete = complete[~alike]
         return effects
 
+    def written(self) -> list[PoolEffect]:
+        """Takes the word of a slice's owner, which may be this worker."""
+        self._written = (self._written + 1) % len(self._chunks)
+        return [] if self._written else [Summed()]
+
     def _owner(self, chunk: int) -> int:
         return bisect.bisect_right(self._starts, chunk) - 1
 
@@ -122,18 +132,12 @@ class Tally:
         ranks = [rank for rank, weight in enumerate(weights) if weight]
         scales, length = [weights[rank] / total for rank in ranks], CHUNKS_IN_A_SUM
         effects: list[PoolEffect] = []
-        for some in [run] if plan.is_tail else [run[at : at + length] for at in range(0, len(run), length)]:
-            span = slice(some.start * plan.values, min(some.stop * plan.values, self._values))
-            if ranks:
+        for some in (run[at : at + length] for at in range(0, len(run), length)):
+            span = slice(some.start * self._length, min(some.stop * self._length, self._values))
+            if ranks and span.start < span.stop:
                 effects.append(Average(span, ranks, scales, self._pushed.step))
             if plan.is_tail:
-                self._owed -= len(some)
+                effects += [Written(), *self.written()]
             else:
                 effects.append(self._pushed._replace(chunks=some, weight=total, absent=()))
-        return [*effects, *self._release()]
-
-    def _release(self) -> list[Computed]:
-        if self._owed:
-            return []
-        held, self._held = self._held, []
-        return held
+        return effects

@@ -152,6 +152,10 @@ class OwnState:
     def finished(self, following: Stamp) -> None:
         self._following = following
 
+    def abandon_step(self) -> None:
+        """The last turn's step cannot be finished here, even if the servers have all of its pushes."""
+        self._following = None
+
     def arm(self, arm: m.Arm) -> None:
         """Until the view's first turn, `held` may be of an attempt that the job has given up."""
         if arm.view != self._view:

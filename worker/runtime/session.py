@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from pscluster.worker.runtime.tables import Tables
 
 SUPERSEDED_SECONDS = 1.0
+SETTLED_TURN = 3
+"""By this turn of a view, the copies of the state that a worker has lent or fetched for it are freed."""
 
 
 class Session(BaseSession):
@@ -73,6 +75,7 @@ class Session(BaseSession):
         """Tasks that were taken from the queue in the middle of a turn, and must wait for its end."""
         self._state, self._step = "starting", 0
         self._first_step = math.inf
+        self._last_view = self._turns_in_view = 0
         self._asking = threading.Lock()  # Without it, a script's threads would get each other's rows.
 
     def welcome(self) -> m.Welcome:
@@ -121,7 +124,7 @@ class Session(BaseSession):
         return HostMemory(self.me, payloads, self._reserved, for_gpu=self.me.device != "cpu")
 
     def _form_pool(self, pooling: Pooling, view: View, plan: Plan) -> Pool | None:
-        pool = Pool(self.me, view, plan, pooling, self._post)
+        pool = Pool(self.me, view, plan, pooling, self._post, self._network.tasks.put)
         return pool if pool.form(self._stays_in_view) else None
 
     @property
@@ -144,6 +147,10 @@ class Session(BaseSession):
         while (self.has_news and not self._turns.is_urgent) or (turn := self._turns.take()) is None:
             self._do_next_task()
         self._stats.reached(turn.view, turn.step)
+        self._turns_in_view = self._turns_in_view + 1 if turn.view.number == self._last_view else 1
+        self._last_view = turn.view.number
+        if self._turns_in_view == SETTLED_TURN:
+            shm.return_freed_memory()
         self._first_step = min(turn.step, self._first_step)
         self._step = turn.step
         self.begin("computing")

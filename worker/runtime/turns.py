@@ -136,8 +136,8 @@ class Turns:
 
     @property
     def has_version(self) -> bool:
-        """Whether a version is here, with all its files, for which no turn has been taken."""
-        return self._due is not None and self.own.is_complete
+        """Whether a version is here, with all its files and its pool's sum, and has had no turn."""
+        return self._due is not None and self.own.is_complete and not (self._pool and self._pool.is_summing)
 
     def take(self) -> Turn | None:
         """Returns the turn that is due, once. Do all waiting tasks first, since one may call the turn off."""
@@ -203,6 +203,9 @@ class Turns:
     def _carry_out(self, task: e.Task) -> None:
         match task:
             case e.TellState(view):
+                if self._pool and self._pool.is_summing:
+                    self.own.abandon_step()
+                    self._pool.is_summing = False
                 self.own.tell(view)
             case e.Entering(order):
                 self.own.enter(order)

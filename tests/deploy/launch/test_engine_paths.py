@@ -56,7 +56,9 @@ def test_forward_begins_while_later_tensors_are_on_their_way(tmp_path, launch, j
     model = {"layers": [*wide, *wide, *wide, {"type": "dense", "units": 4}]}
     data = {"test": {"inputs": "x.npy", "labels": "y.npy"}}
     train = {"steps": 40, "test_every": 15}
-    job = small_job(tmp_path, model=model, data=data, train=train, cluster={"gpus": job_gpus})
+    job = small_job(
+        tmp_path, model=model, data=data, train=train, cluster={"gpus": job_gpus, "update": "servers"}
+    )
     assert_close(launch(job).wait().weights, oracle(job))
 
 

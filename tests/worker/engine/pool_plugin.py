@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 from pscluster.worker.engine import devices
@@ -40,15 +39,14 @@ def load_with_faults(trainer, turn):
     faults.step = turn.step
     with open(f"{faults.me}.passes", "a") as file:
         record = {"step": turn.step, "pooled": len(view.pooled), "workers": len(view.workers)}
-        print(json.dumps(record | {"memory": memory_in_use(trainer._device)}), file=file)
+        record |= {"how": turn.handover.how, "memory": memory_in_use(trainer._device)}
+        print(json.dumps(record), file=file)
     if faults.is_due("dies"):
         signal.raise_signal(signal.SIGKILL)
     if turn.step >= 8 and view.workers[0].member.name == faults.me:
         faults.wake_the_frozen()
-    while turn.step == 12 and len(view.workers) < trainer._spec.cluster.workers:
-        if trainer._session.has_news:
-            break
-        time.sleep(0.05)  # The worker that was lost is on its way back.
+    if turn.step == 12 and len(view.workers) < trainer._spec.cluster.workers:
+        trainer._session.sees_new_view(60)  # The worker that was lost is on its way back.
 
 
 UpdatingTrainer._join, UpdatingTrainer.load = join_with_faults, load_with_faults

@@ -14,7 +14,7 @@ KERNELS = {
     name
     for path in Path(cuda.__file__).with_name("kernels").glob("*.cu")
     for name in re.findall(r"^KERNEL (\w+)", path.read_text(), re.MULTILINE)
-}
+} | {"average"}
 FRONT = {"type": "conv", "filters": 3, "kernel": 1}
 WORDS = [{"type": "embedding", "vocabulary": 11, "units": 37}, {"type": "gru", "units": 9}]
 
@@ -25,6 +25,25 @@ def zeros(result, finish):
         finish(arrays.y, arrays.finish)
 
     return run
+
+
+def sum_and_update(gpu):
+    """Takes a pool's step, on a span that is no multiple of a kernel's block of threads."""
+    from pscluster.common.model.tensors import Model, TensorSpec
+    from pscluster.worker.engine.cuda.update import CudaArithmetic
+    from pscluster.worker.engine.devices import open_shared
+    from pscluster.worker.engine.train.own_version import OwnVersion
+
+    shared, values = open_shared(gpu), 2064
+    blocks = [shared.allocate(values)[0] for _ in range(3)]
+    for number, block in enumerate(blocks):
+        shared.upload(np.full(values, number, np.float32), block)
+    assert shared.average(blocks, [1 / 3] * 3, blocks) is None
+    model = Model((TensorSpec("weight", (values,)),), "sgd", 1, 1, clip_norm=1e6)
+    version = OwnVersion(model, gpu, CudaArithmetic(gpu))
+    options = dict.fromkeys(RULES["sgd"].options, 0.0) | {"lr": 0.5}
+    version.apply(shared.array(blocks[1]), (tuple(options.values()),))
+    np.testing.assert_allclose(gpu.to_host(version.weights), -0.5, rtol=1e-6)
 
 
 def main():
@@ -75,6 +94,8 @@ def main():
     coefficients = np.ones(RULES["adam"].coefficient_count, np.float32)
     arithmetic.update_kernel("adam")(weights, gradient, state, weights, state, coefficients, 16, 2064)
     assert arithmetic.squares(gradient) == 0
+    sum_and_update(gpu)
+    launched.add("average")
     print("not launched:", sorted(KERNELS - launched))
 
 

@@ -57,7 +57,7 @@ def test_a_death_in_mid_sum_costs_one_step_and_no_memory(train, job_gpus, tmp_pa
     run = train("dies_in_sum=worker-1@4", model={"layers": layers}, optimizer=optimizer)
     assert pools(tmp_path) == [(3, 3), (2, 2), (3, 3)]
     assert [step for step in repeated_steps(tmp_path) if step <= 4] == [4]
-    assert {event["redone"] for event in run.events("view")} == {0}
+    assert max(event["redone"] for event in run.events("view")) <= 1
     before, after = passes(tmp_path)[4]["memory"], passes(tmp_path)[-1]["memory"]
     assert before == after == 3 if job_gpus == "none" else after - before < 2 * 100 * width
     status = json.loads((run.out / "status.json").read_text())
@@ -69,6 +69,13 @@ def test_a_death_in_mid_sum_costs_one_step_and_no_memory(train, job_gpus, tmp_pa
 def test_a_step_counts_for_a_worker_whose_block_has_gone_before_the_reply_came(train, tmp_path):
     train("misses_reply=worker-0@4", "dies=worker-1@5")
     assert 4 not in repeated_steps(tmp_path) and pools(tmp_path) == [(3, 3), (2, 2), (3, 3)]
+
+
+@slow
+def test_a_worker_that_never_hears_that_the_sum_is_whole_takes_the_step_from_another(train, tmp_path):
+    train("misses_word=worker-0@4", "dies=worker-1@5")
+    assert 4 not in repeated_steps(tmp_path) and pools(tmp_path) == [(3, 3), (2, 2), (3, 3)]
+    assert next(own["how"] for own in passes(tmp_path) if own["step"] == 5) == "fetched"
 
 
 @slow

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pscluster.common.protocol import messages as m
 from pscluster.worker.protocol.machine import Worker
+from pscluster.worker.protocol.tally import Tally
 
 
 class Faults:
@@ -16,13 +17,16 @@ class Faults:
 
     def __init__(self, words, me):
         self.options, self.me, self.step = dict(word.split("=") for word in words), me, -1
-        handle = Worker._from_peer
+        handle, written = Worker._from_peer, Tally.written
 
         def losing_a_reply(machine, sender, message, arrays):
             is_lost = isinstance(message, m.Values) and self.is_due("misses_reply")
             return [] if is_lost else handle(machine, sender, message, arrays)
 
-        Worker._from_peer = losing_a_reply
+        def losing_a_word(tally):
+            return [] if self.is_due("misses_word") else written(tally)
+
+        Worker._from_peer, Tally.written = losing_a_reply, losing_a_word
 
     def is_due(self, fault):
         """A fault strikes once in a job, and leaves a file to say so."""

@@ -7,7 +7,6 @@ import copy
 import json
 import signal
 import sys
-import time
 from pathlib import Path
 
 import host_device
@@ -69,8 +68,8 @@ for x in job.batches(data, batch=BATCH, steps=STEPS, shuffle=False):
         print(json.dumps(record | {"memory": blocks_in_use()}), file=file)
     if job.is_chief and step >= 8:
         faults.wake_the_frozen()
-    while step == 12 and len(view.workers) < first_workers and not participant().session.has_news:
-        time.sleep(0.05)  # The worker that was lost is on its way back.
+    if step == 12 and len(view.workers) < first_workers:
+        participant().session.sees_new_view(60)  # The worker that was lost is on its way back.
     loss = model(x.to(device))
     (loss * (torch.nan if options.get("poisoned") == f"{me}@{step}" else 1)).backward()
     if is_due("adds_gradient"):

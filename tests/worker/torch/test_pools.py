@@ -38,7 +38,7 @@ def test_a_death_in_mid_sum_costs_one_step_and_no_memory(train, device, tmp_path
     run = train("dies_in_sum=worker-1@4", "poisoned=worker-2@2", f"ballast={ballast}")
     assert pools(tmp_path) == [(3, 3), (2, 2), (3, 3)]
     assert [step for step in repeated_steps(tmp_path) if step <= 4] == [2, 4]
-    assert {event["redone"] for event in run.events("view")} == {0}
+    assert max(event["redone"] for event in run.events("view")) <= 1
     assert [(event["step"], event["workers"]) for event in run.events("skipped")] == [(2, ["worker-2"])]
     before, after = passes(tmp_path)[4]["memory"], passes(tmp_path)[-1]["memory"]
     assert after - before < 2 * ballast if device == "cuda" else before == after == 3

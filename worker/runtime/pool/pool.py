@@ -20,9 +20,21 @@ from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import COORDINATOR, Send
 from pscluster.common.protocol.view import Member, View
 from pscluster.worker.protocol import events as e
-from pscluster.worker.protocol.tally import CHUNKS_IN_A_SUM, Average, Download, Offer, PoolEffect, Tally
+from pscluster.worker.protocol.tally import (
+    CHUNKS_IN_A_SUM,
+    Average,
+    Download,
+    Offer,
+    PoolEffect,
+    Summed,
+    Tally,
+    Written,
+)
 from pscluster.worker.runtime.pool.device import Block, Pooling
 from pscluster.worker.runtime.pool.mesh import Disbanded, Mesh
+
+WRITTEN = b"."
+"""No offer is so short."""
 
 
 class Pool:
@@ -31,9 +43,20 @@ class Pool:
     If anything fails here, the worker pushes no more in this view, so the step does not count.
     """
 
-    def __init__(self, me: Member, view: View, plan: Plan, pooling: Pooling, post: e.Post) -> None:
+    def __init__(
+        self,
+        me: Member,
+        view: View,
+        plan: Plan,
+        pooling: Pooling,
+        post: e.Post,
+        wake: Callable[[e.Task], None],
+    ) -> None:
+        """`wake` hands a task to the computing thread."""
         self.view, self._plan, self._post = view.number, plan, post
         self._onward: Callable[[e.Computed], None] = post
+        self._wake, self.is_summing = wake, False
+        """Whether the block has a gradient that the pool has yet to replace with the whole mean."""
         self._device, self._vacate = pooling
         self._members = view.pool(me)
         self._rank = self._members.index(me)
@@ -72,8 +95,14 @@ class Pool:
 
     def push(self, computed: e.Computed) -> None:
         """Any thread may call this. The chunks' gradients must be in the block, and stay as they are."""
-        self._pushes.append(computed)
-        self._waker.wake()
+        plan = self._plan
+        travelling = [chunk for chunk in computed.chunks if chunk in plan.chunks] if plan.is_tail else []
+        if not plan.is_tail or plan.chunks[-1] in travelling:  # The last chunk stands for the gradient.
+            self.is_summing = plan.is_tail
+            self._pushes.append(computed)
+            self._waker.wake()
+        if travelling:
+            self._onward(computed._replace(chunks=travelling))
 
     def take_gradient(self, outbox: Floats) -> None:
         """Fills the block with the gradient that the last view's pool has left in the outbox."""
@@ -142,9 +171,7 @@ class Pool:
                     if descriptor not in ranks:
                         self._waker.clear()
                         continue
-                    offer = np.frombuffer(mesh.receive(mesh.links[ranks[descriptor]]))
-                    chunks = offer[1:].astype(int).tolist()
-                    self._do(self._tally.offered(ranks[descriptor], chunks, float(offer[0])), mesh, outbox)
+                    self._do(self._hear(ranks[descriptor], mesh), mesh, outbox)
                 if self._pushes:
                     if (computed := self._pushes.popleft()) is None:
                         return
@@ -153,6 +180,12 @@ class Pool:
             self._report_failure(error)
             # A worker that the next view leaves out is not told so, and must not keep the others' memory.
             self._free(list(mesh.links))
+
+    def _hear(self, rank: int, mesh: Mesh) -> list[PoolEffect]:
+        if (message := mesh.receive(mesh.links[rank])) == WRITTEN:
+            return self._tally.written()
+        weight, *chunks = np.frombuffer(message).tolist()
+        return self._tally.offered(rank, [*map(int, chunks)], weight)
 
     def _do(self, effects: list[PoolEffect], mesh: Mesh, outbox: Floats) -> None:
         for effect in effects:
@@ -165,6 +198,12 @@ class Pool:
                     self._device.download(self.block.part(span), outbox[span])
                 case e.Computed():
                     self._onward(effect)
+                case Written():
+                    for rank in mesh.links:
+                        mesh.send(rank, WRITTEN)
+                case Summed():
+                    self.is_summing = False
+                    self._wake(e.PoolSummed())
 
     def _average(self, order: Average, outbox: Floats) -> None:
         plan, span = self._plan, order.span
