@@ -61,10 +61,14 @@ def ours(part, options, theirs):
         found, status = measured(run.output), run.until(bool)
         ratios = [f"{found['seconds'] / other:.3f}x {name}" for name, other in theirs.items()]
         show_step(label, found["seconds"], ", ".join(ratios))
-        members = (psutil.Process(own["pid"]) for own in (*status["workers"], *status["servers"]))
-        show_memory(found, sum(member.memory_full_info().pss for member in members) / WORKERS)
+        workers, servers = (
+            sum(psutil.Process(own["pid"]).memory_full_info().pss for own in status[role]) / WORKERS
+            for role in ("workers", "servers")
+        )
+        show_memory(found, workers + servers)
         shares, size = [worker["share"] for worker in status["workers"]], 4 * found["values"] / 1e6
-        print(f"    that counts the {len(status['servers'])} servers in; the gradient has {size:,.0f} MB")
+        served = f"{servers / 1e6:,.0f} MB of that are the {len(status['servers'])} servers'"
+        print(f"    {served}; the gradient has {size:,.0f} MB")
         place = "the GPU" if all(worker["sums_on_gpu"] for worker in status["workers"]) else "the host"
         print(f"    summed on {place}; shares {shares} in view {status['view']}\n{found['profile']}".rstrip())
 

@@ -38,3 +38,11 @@ def test_an_empty_tensor_and_one_that_is_not_finite(device):
     tensors = [torch.tensor(values, device=device) for values in ([], [1, torch.nan], [1, -torch.inf])]
     expected = torch.tensor([0, torch.nan, torch.inf], device=device)
     torch.testing.assert_close(measures.norms(tensors), expected, equal_nan=True)
+
+
+def test_the_norms_of_the_same_tensors_follow_one_that_is_edited_or_replaced(device):
+    params = [torch.nn.Parameter(torch.randn(size, device=device)) for size in (5, 3000, 70)]
+    measure = measures.Norms(params)
+    for change in (lambda own: own, lambda own: own.mul_(2), lambda own: own[:9] + 1, torch.Tensor.double):
+        params[1].data = change(params[1].data)
+        torch.testing.assert_close(measure(), torch.stack([own.detach().norm().float() for own in params]))

@@ -87,8 +87,8 @@ class Agreement:
         values = json.dumps(to_plain(training.script.values, "job.state", tensors))
         if len(values) <= SHARED_VALUES_BYTES and not tensors:
             mine["state"] = json.loads(values)
-        if self._participant.is_chief:
-            numbers = training.script.numbers.export("first")
+        # Without numbers, all workers' records are the same bytes, which are quick to compare.
+        if self._participant.is_chief and (numbers := training.script.numbers.export("first")):
             mine["numbers"] = numbers if len(json.dumps(numbers)) <= SHARED_VALUES_BYTES else {}
         return mine
 
@@ -96,6 +96,7 @@ class Agreement:
         """`chiefs` is None if the chief's record is this worker's."""
         self.devices_differ = len({seat.member.device == "cpu" for seat in turn.view.workers}) > 1
         if chiefs is None:
+            self._chiefs_numbers = {}
             return
         mine, step, numbers = self._mine, turn.step - 1, chiefs.get("numbers", {})
         # A sum that this worker keeps too may be set back to 0 before it becomes the chief.

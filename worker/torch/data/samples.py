@@ -34,7 +34,7 @@ def _only_looks_up(dataset: Any) -> bool:
 
 def usable(samples: Any, count: int) -> int:
     """A dataset gives None for a sample that it cannot read, and its `collate_fn` then drops that."""
-    return count - sum(sample is None for sample in samples) if isinstance(samples, list) else count
+    return count - len([own for own in samples if own is None]) if isinstance(samples, list) else count
 
 
 def _seed_all(sources: Iterable[RandomSource], key: int) -> None:

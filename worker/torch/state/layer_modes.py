@@ -1,9 +1,17 @@
 """Which layers are in training mode. No state_dict holds that, so a worker that joins would not know."""
 
 import base64
+import operator
 import zlib
 
 from torch import nn
+
+_MODE = operator.itemgetter("training")
+
+
+def _keeps_mode(layer: nn.Module) -> bool:
+    """A scripted or compiled module has its mode elsewhere."""
+    return "training" in vars(layer) and not hasattr(type(layer), "training")
 
 
 class LayerModes:
@@ -11,13 +19,16 @@ class LayerModes:
 
     def __init__(self, model: nn.Module) -> None:
         self._layers = list(model.modules())
-        self._first = self._last = [layer.training for layer in self._layers]
+        self._variables = [vars(layer) for layer in self._layers if _keeps_mode(layer)]
+        self._others = [layer for layer in self._layers if not _keeps_mode(layer)]
+        self._first, self._last = [layer.training for layer in self._layers], self._glance()
         self.noted = ""
         """The switched layers of the last pass, as text. It is empty if there were none."""
 
     def note(self) -> None:
-        if (now := [layer.training for layer in self._layers]) != self._last:
-            switched = bytes(mode != first for mode, first in zip(now, self._first, strict=True))
+        if (now := self._glance()) != self._last:
+            pairs = zip(self._layers, self._first, strict=True)
+            switched = bytes(layer.training != first for layer, first in pairs)
             self._last = now
             self.noted = base64.b64encode(zlib.compress(switched)).decode() if any(switched) else ""
 
@@ -29,3 +40,7 @@ class LayerModes:
             for layer, first, other in zip(self._layers, self._first, switched, strict=True):
                 layer.training = first != bool(other)
             self.note()
+
+    def _glance(self) -> list[bool]:
+        """A module's attributes are slow to look up, so this reads the dicts that hold them."""
+        return [*map(_MODE, self._variables), *(layer.training for layer in self._others)]

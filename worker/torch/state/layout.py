@@ -78,7 +78,7 @@ class ModelLayout:
         ]
         self._entries = sorted(pairs, key=lambda pair: _rank(pair[0], pair[1].tensor, on_workers))
         self.tensors = [own for _, own in self._entries]
-        self._shapes = [own.tensor.shape for own in self.tensors]
+        self._places = [(own.owner, own.key, own.tensor.shape) for own in self.tensors]
         ranks = [_rank(spec, own.tensor, on_workers) for spec, own in self._entries]
         self.buffers = range(sum(rank < 2 for rank in ranks), sum(rank < 3 for rank in ranks))
         self.exact = range(self.buffers.stop, len(ranks))
@@ -116,8 +116,8 @@ class ModelLayout:
     def live(self, indices: Sequence[int]) -> list[Tensor]:
         tensors = []
         for index in indices:
-            tensor, shape = self.tensors[index].tensor, self._shapes[index]
-            if tensor is None or tensor.shape != shape:
+            owner, key, shape = self._places[index]
+            if (tensor := owner.get(key)) is None or tensor.shape != shape:
                 raise InputError(
                     f"{self.specs[index].name} no longer has the shape {list(shape)}; run one forward pass "
                     "before join(), or register a buffer that keeps changing its shape with persistent=False"
@@ -145,11 +145,19 @@ class ModelLayout:
         if self._staged and self._gathered.is_cuda:
             self._staging.copy_(self._gathered, non_blocking=not wait)
 
-    def load_exact(self, flat: Floats) -> None:
-        self.staged[:] = flat[self.exact_span]
-        if self._staged and self._gathered.is_cuda:
-            self._gathered.copy_(self._staging)
-        copy_all([tensor.data for tensor in self.live(self.exact)], self._staged)
+    def exact_targets(self) -> list[Tensor]:
+        return [tensor.data for tensor in self.live(self.exact)]
+
+    def load_exact(self, flat: Floats, targets: list[Tensor] | None = None) -> None:
+        """Whoever has staged the exact tensors, and waited for that, may pass their `exact_targets`.
+
+        Nothing then crosses the bus if `flat` has the values that were staged, as it nearly always does.
+        """
+        if targets is None or not np.array_equal(self.staged, flat[self.exact_span]):
+            self.staged[:] = flat[self.exact_span]
+            if self._staged and self._gathered.is_cuda:
+                self._gathered.copy_(self._staging)
+        copy_all(targets or self.exact_targets(), self._staged)
 
     def write_state(self, flat: Floats, state: bytes) -> None:
         room = flat[self.state_span]

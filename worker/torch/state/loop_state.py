@@ -233,7 +233,7 @@ class LoopState:
                 f"in step {step}, some layers were in eval mode on one worker and in training mode on "
                 "another; call model.train() after each evaluation"
             )
-        if difference := _difference(*states):
+        if repr(states[0]) != repr(states[1]) and (difference := _difference(*states)):
             raise InputError(
                 f"the workers disagree in step {step}: {difference}. "
                 "Every worker must make the same changes, so let them depend only on job.steps_done and on "

@@ -26,6 +26,8 @@ def has_state(thing: Any) -> bool:
 
 def copy_of(values: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns a deep copy that shares large tensors, such as those of a best model."""
+    if type(values) is dict and not values:
+        return {}
     large = (own for own in tree_leaves(values) if isinstance(own, Tensor) and own.numel() > SMALL_VALUES)
     return copy.deepcopy(values, {id(own): own for own in large})
 

@@ -21,7 +21,7 @@ from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.torch.checks.agreement import Agreement
 from pscluster.worker.torch.state.files import real
 from pscluster.worker.torch.state.gradients import Grads
-from pscluster.worker.torch.state.measures import norms
+from pscluster.worker.torch.state.measures import Norms
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
 from pscluster.worker.torch.update.overlap import Overlap
@@ -65,7 +65,8 @@ class MeanPusher(Pusher):
         self._memory: HostMemory | None = None
         self._unpacked: tuple[Tensor | None, list[Tensor]] = None, []
         """The flat array on the GPU into which a packed mean goes, and each tensor's place in it."""
-        self._brief = b""
+        self._brief, self._norms = b"", Norms(self._layout.params)
+        self._exact: list[Tensor] = []
         self._sent: _Sent | None = None
 
     @property
@@ -101,7 +102,7 @@ class MeanPusher(Pusher):
 
     def _describe(self, push: Push, terms: Terms, kept_buffers: bool) -> None:
         """It queues all work for the device, which stands idle from the lane's end until the update."""
-        now, changed = norms(self._layout.params), self._buffers.changed()
+        now, changed, self._exact = self._norms(), self._buffers.changed(), self._layout.exact_targets()
         edits = torch.zeros_like(now) if self._settled is None else now - self._settled
         measured = [edits, now, *([] if changed is None else [changed.to(now)])]
         self._measured = torch.cat(measured).to("cpu", non_blocking=True)
@@ -143,7 +144,7 @@ class MeanPusher(Pusher):
             self._buffers.check_agree(sent.turn.gradient, mean, floats=True)
         self._figures.read(mean[layout.figures_span])
         if layout.exact and (not skipped or state.scaler):
-            layout.load_exact(mean)
+            layout.load_exact(mean, self._exact)
         self._take_mean(mean, np.flatnonzero(notes[:-count]).tolist(), landed)
         self._buffers.forget()
         if state.unscaled() and state.scaler:
@@ -153,7 +154,7 @@ class MeanPusher(Pusher):
         else:
             state.step_optimizer(bool(notes[:count].any()), state.clip_norm, sent.update, scaled=False)
         state.advance(sent.update)
-        self._settled = norms(layout.params)
+        self._settled = self._norms()
         self._lane.follow_compute()
 
     def _take_mean(self, mean: Floats, present: list[int], landed: Collection[int]) -> None:
@@ -189,6 +190,8 @@ class MeanPusher(Pusher):
         return grad if (grad := param.grad) is not None and not grad.is_sparse else torch.empty_like(param)
 
     def _check_edits(self, sent: _Sent, mean: Floats) -> None:
+        if not (mean.any() or sent.edits.any()):
+            return
         allowed = EDIT_TOLERANCE * np.maximum(np.abs(mean), np.abs(sent.edits)) + 1e-6 * sent.norms
         for index in np.flatnonzero(np.abs(sent.edits - mean) > allowed):
             if (

@@ -200,11 +200,12 @@ class Pusher(UpdateSite):
             self._send_late(push, push.early)
         if self._puller.landing and not push.is_spoilt:
             self._puller.landing.allow(layout.params)
+        rest = range(layout.buffers.start, len(layout.specs))
+        last_chunks = [chunk for index in rest for chunk in push.readiness.finish(index)]
         last_check()
         self._lane.finish(self._take_replies)
         self._overlap.conclude(surprise or edit)
         self._finish_buffers(push, kept_buffers)
-        rest = range(layout.buffers.start, len(layout.specs))
         if push.codec:
             tail = slice(layout.flat.offsets[rest.start], layout.flat.size)
             with self._lane.copying():
@@ -217,7 +218,7 @@ class Pusher(UpdateSite):
             return terms.hyper
         held, push.held = push.held or [], None
         self._push_chunks(push, held)
-        self._push_whole(push, [chunk for index in rest for chunk in push.readiness.finish(index)])
+        self._push_whole(push, last_chunks)
         return terms.hyper
 
     def _push_whole(self, push: Push, chunks: list[int]) -> None:
