@@ -62,6 +62,7 @@ class MemberLink:
         self.network = Network(
             config.id, keys, encrypt=self.terms.encrypt, link_timeout=self.terms.link_timeout
         )
+        self.network.ports = self.terms.ports
         self.segment: shm.SharedSegment | None = None
         domain = ""
         if self.terms.shared_memory:

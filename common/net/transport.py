@@ -26,6 +26,7 @@ from pscluster.common.model.tensors import Floats
 from pscluster.common.net.auth import Authenticator
 from pscluster.common.net.keys import Keys
 from pscluster.common.net.paths import Paths
+from pscluster.common.net.ports import PortRange, take_port
 from pscluster.common.protocol.messages import BULK, Greet, Message, Refused
 from pscluster.common.protocol.wire import MAX_FRAME_BYTES, Wire
 
@@ -63,6 +64,8 @@ class Network:
         self.context: zmq.Context[Any] = zmq.Context(self.threads)
         self.context.set(zmq.MAX_SOCKETS, 8192)
         self.bytes_received = self.bytes_sent = self.refused = 0
+        self.ports: PortRange | None = None
+        """The range in which this process's listeners take their ports."""
         self._authenticator: Authenticator | None = None
         self._password = keys.tag.hex().encode()
 
@@ -176,7 +179,8 @@ class Listener:
         self.socket.ipv6 = ":" in (bind or address)
         network.require_key(self.socket)
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self.socket.bind(tcp_endpoint(bind or address, port or "*"))
+        bind, ports = bind or address, None if port else network.ports
+        take_port(lambda free: self.socket.bind(tcp_endpoint(bind, port or free or "*")), bind, ports)
         self.endpoint = tcp_endpoint(address, _port(self.socket.last_endpoint.decode()))
         self._peers: dict[int, str] = {}
         self._lost: list[str] = []

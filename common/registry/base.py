@@ -15,6 +15,7 @@ class Terms(msgspec.Struct, frozen=True):
     session_timeout: float
     link_timeout: float
     recovery_timeout: float
+    ports: tuple[int, int] | None = None
 
 
 class Leader(msgspec.Struct, frozen=True):

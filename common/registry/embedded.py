@@ -11,7 +11,8 @@ import zmq
 
 from pscluster.common.net.auth import Authenticator
 from pscluster.common.net.keys import Keys
-from pscluster.common.net.transport import Waker
+from pscluster.common.net.ports import PortRange, take_port
+from pscluster.common.net.transport import Waker, tcp_endpoint
 from pscluster.common.protocol.messages import Message, Refused
 from pscluster.common.protocol.view import View
 from pscluster.common.protocol.wire import MAX_FRAME_BYTES, Wire
@@ -66,13 +67,13 @@ def _caller(context: Any, keys: Keys) -> Any:
 class RegistryServer:
     """Owns the sessions, the election and the view of one job. The launcher runs it in a thread."""
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: Keys, ports: PortRange | None = None) -> None:
         self._wire = Wire(keys.tag, _KINDS)
         self._context: Any = zmq.Context()
         self._socket = _socket(self._context, zmq.ROUTER)
         self._authenticator = Authenticator(self._context, b"PLAIN", keys.registry_password.encode())
         self._socket.zap_domain, self._socket.plain_server = b"pscluster", True
-        self._socket.bind("tcp://127.0.0.1:*")
+        take_port(lambda port: self._socket.bind(tcp_endpoint("127.0.0.1", port or "*")), "127.0.0.1", ports)
         self.endpoint: str = self._socket.last_endpoint.decode()
         self._sessions: dict[bytes, tuple[float, Alive]] = {}
         self._leader: bytes | None = None

@@ -1,5 +1,6 @@
 """The sections that say how a job is spread over processes: `cluster` and `checkpoint`."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -43,6 +44,8 @@ class ClusterSpec(Section):
     encrypt: bool | None = None
     zookeeper: str | None = None
     address: str | None = None
+    ports: str | None = None
+    """The range of TCP ports on which the job listens, as `FIRST-LAST`."""
     status_address: str = "127.0.0.1"
     status_port: Port = 0
     env: list[str] = Field(default_factory=list, max_length=256)
@@ -71,6 +74,21 @@ class ClusterSpec(Section):
     @classmethod
     def _no_gpus(cls, value: Any) -> Any:
         return "none" if value is False or value == [] else value
+
+    @field_validator("ports", mode="before")
+    @classmethod
+    def _range(cls, value: Any) -> str | None:
+        if value is None:
+            return None
+        found = re.fullmatch(r"\s*([0-9]{1,5})\s*[-:\u2013]\s*([0-9]{1,5})\s*", str(value))
+        if not found or not 1 <= int(found[1]) <= int(found[2]) <= 65535:
+            raise ValueError("must be a range of ports from 1 to 65535, the lower first, such as 7000-7019")
+        return f"{int(found[1])}-{int(found[2])}"
+
+    @property
+    def port_range(self) -> tuple[int, int] | None:
+        first, _, last = (self.ports or "").partition("-")
+        return (int(first), int(last)) if self.ports else None
 
     @property
     def link_timeout(self) -> float:

@@ -17,6 +17,7 @@ from pscluster.common.spec.document import dotted
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.load import LoadedJob
 from pscluster.deploy.hosts import addresses, preflight, probe, routes, sending, slurm, wheel
+from pscluster.deploy.hosts.port_check import check_ports
 from pscluster.deploy.hosts.preflight import Survey
 from pscluster.deploy.hosts.supervisor_link import RemoteTerms, SupervisorLink
 from pscluster.deploy.placement import multi_host
@@ -80,6 +81,7 @@ class Fleet:
             addr=entry.addr,
             gpus=multi_host.may_use_gpus(self._cluster, entry),
             zookeeper=self._cluster.zookeeper,
+            ports=self._cluster.port_range,
             job=self._spec.model_dump_json() if data and entry.workers != 0 else "",
             only_with_gpu=multi_host.needs_gpu(self._cluster, entry),
             thorough=bool(data and data.local),
@@ -135,7 +137,10 @@ class Fleet:
         self._find_address()
         self._pack()
         self._note_oddities()
-        return self._completed(deployment, names.get(probe.machine_id(), socket.gethostname()))
+        deployment = self._completed(deployment, names.get(probe.machine_id(), socket.gethostname()))
+        free = {names[s.facts.machine]: s.facts.free_ports for s in surveys if s.facts}
+        check_ports(cluster, deployment, free)
+        return deployment
 
     def _completed(self, deployment: Deployment, here: str) -> Deployment:
         slots = [Slot("coordinator", "coordinator", here), *deployment.slots]

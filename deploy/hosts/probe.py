@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from pscluster.common.errors import InputError, Key
+from pscluster.common.net.ports import PortRange, free_ports
 from pscluster.deploy.framing import frame, listen, write_all
 from pscluster.deploy.hosts.addresses import (
     card_megabits,
@@ -21,6 +22,7 @@ from pscluster.deploy.hosts.addresses import (
     resolve,
     zookeeper_problem,
 )
+from pscluster.deploy.hosts.port_check import MOST_NEEDED
 from pscluster.deploy.hosts.wheel import code_digest
 from pscluster.deploy.placement.devices import Devices, look
 
@@ -36,6 +38,7 @@ class Question(msgspec.Struct, kw_only=True):
     addr: str | None = None
     gpus: bool = True
     zookeeper: str | None = None
+    ports: PortRange | None = None
     job: str = ""
     """The job as JSON, if this host may need its data."""
     only_with_gpu: bool = False
@@ -61,6 +64,8 @@ class Facts(msgspec.Struct, tag=True):
     launcher: str | None
     """Where the launcher's connection came from."""
     problems: list[str]
+    free_ports: int = 0
+    """How many of the question's `ports` are free."""
 
 
 class Findings(msgspec.Struct, tag=True):
@@ -111,7 +116,8 @@ def _facts(question: Question) -> Facts:
     if question.zookeeper and (problem := zookeeper_problem(question.zookeeper)):
         problems.append(problem)
     devices = msgspec.structs.replace(look(gpus=question.gpus), link_megabits=card_megabits(address))
-    return Facts(machine_id(), sys.executable, code_digest(), devices, address, launcher, problems)
+    free = len(free_ports(question.ports, MOST_NEEDED)) if question.ports else 0
+    return Facts(machine_id(), sys.executable, code_digest(), devices, address, launcher, problems, free)
 
 
 def _find(path: str, key: Key, question: Question, *, in_data: bool) -> str:

@@ -14,6 +14,7 @@ from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.hosts import addresses
 from pscluster.deploy.hosts.fleet import Fleet
+from pscluster.deploy.hosts.port_check import check_ports
 from pscluster.deploy.hosts.preflight import find_hosts
 from pscluster.deploy.launch.checked_job import CheckedJob
 from pscluster.deploy.launch.folder import choose_folder
@@ -108,6 +109,7 @@ def _plan_here(job: CheckedJob, folder: RunFolder) -> LaunchPlan:
     if spec.script:
         found = msgspec.structs.replace(found, gpu_problem=None)  # A script brings its own GPU library.
     deployment = on_this_host(spec.cluster, found, needs_servers=spec.sync.needs_servers)
+    check_ports(spec.cluster, deployment, {})
     with blame("cluster", "address"):
         address = addresses.own_address(spec.cluster.address) if spec.cluster.address else None
     job = job.with_model()

@@ -67,12 +67,13 @@ def started(plan: LaunchPlan) -> Iterator[tuple[str, list[SupervisorLink]]]:
 
 def _own_registry(stack: contextlib.ExitStack, plan: LaunchPlan, keys: Keys) -> str:
     """Starts a private ZooKeeper, or else a registry within this process, and returns its address."""
+    ports = plan.job.spec.cluster.port_range
     if plan.fleet and plan.zookeeper_command:
         timeout, log = plan.job.spec.cluster.session_timeout, plan.folder.logs / "zookeeper.log"
         return stack.enter_context(
-            private_zookeeper(plan.zookeeper_command, plan.fleet.address, timeout, log)
+            private_zookeeper(plan.zookeeper_command, plan.fleet.address, timeout, log, ports)
         )
-    return stack.enter_context(contextlib.closing(RegistryServer(keys))).endpoint
+    return stack.enter_context(contextlib.closing(RegistryServer(keys, ports))).endpoint
 
 
 def _charter(plan: LaunchPlan) -> Charter:

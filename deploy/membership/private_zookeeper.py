@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pscluster.common.errors import InputError
+from pscluster.common.net.ports import PortRange, take_port
 from pscluster.deploy.stop_signals import die_with
 
 MAIN = "org.apache.zookeeper.server.quorum.QuorumPeerMain"
@@ -51,7 +52,9 @@ def find() -> list[str]:
 
 
 @contextlib.contextmanager
-def private_zookeeper(command: list[str], address: str, session_timeout: float, log: Path) -> Iterator[str]:
+def private_zookeeper(
+    command: list[str], address: str, session_timeout: float, log: Path, ports: PortRange | None = None
+) -> Iterator[str]:
     """Runs a ZooKeeper for the block, and yields its address at once.
 
     It starts while the members do, and they wait for it.
@@ -60,7 +63,7 @@ def private_zookeeper(command: list[str], address: str, session_timeout: float, 
     with socket.socket(family) as reservation, log.open("ab") as output:
         # Bound but not listening, the port is kept from others, while ZooKeeper may still take it.
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind((address, 0))
+        take_port(lambda port: reservation.bind((address, port)), address, ports, reserve=True)
         port = reservation.getsockname()[1]
         if sys.platform != "linux":
             reservation.close()

@@ -118,7 +118,7 @@ class Leadership:
         self._disk = CheckpointIO(folder, spec.checkpoint.keep, inbox.post)
         former_port = urlsplit(folder.read_status_url() or "").port or 0
         self._endpoint = StatusEndpoint(
-            cluster.status_address, cluster.status_port, former_port, listener.address
+            cluster.status_address, cluster.status_port, former_port, listener.address, cluster.port_range
         )
         self._unpublished: View | None = None
         self._waiting: tuple[str | None, float, bool] = (None, 0.0, False)

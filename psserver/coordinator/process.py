@@ -29,6 +29,7 @@ class CoordinatorProcess:
         self._network = Network(
             config.id, keys, encrypt=self._charter.encrypt, link_timeout=cluster.link_timeout
         )
+        self._network.ports = cluster.port_range
         address = config.address or address_towards(config.registry)
         self._listener = Listener(self._network, address, config.port, bind=config.bind, control=True)
         self._registry = open_registry(
@@ -51,7 +52,7 @@ class CoordinatorProcess:
         """Waits to be elected. Returns whether another coordinator was seen to lead."""
         cluster, registry, config = self._spec.cluster, self._registry, self._config
         timeouts = cluster.session_timeout, cluster.link_timeout, cluster.recovery_timeout
-        terms = Terms(self._charter.encrypt, cluster.transport == "auto", *timeouts)
+        terms = Terms(self._charter.encrypt, cluster.transport == "auto", *timeouts, cluster.port_range)
         registry.campaign(Leader(config.id, self._listener.endpoint, terms), config.replaces)
         fine_at, standby, told = time.monotonic(), False, False
         while not (registry.leader and registry.leader.id == config.id):

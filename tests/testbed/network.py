@@ -130,6 +130,13 @@ class Machine:
         """Makes `folder` empty on this machine."""
         self.shell(f"mount -t tmpfs none {shlex.quote(str(folder))}")
 
+    def admit_only(self, *ports):
+        """Drops every connection from another machine, but to these TCP ports or ranges."""
+        allowed = f"tcp dport {{ {', '.join(map(str, ports))} }} accept;" if ports else ""
+        rules = f"iif lo accept; ct state established accept; {allowed}"
+        chain = f"chain input {{ type filter hook input priority 1; policy drop; {rules} }}"
+        self.shell("nft -f -", f"table inet wall {{\n{chain}\n}}")
+
     def traffic(self):
         """The bytes that its card has received and sent."""
         lines = Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()

@@ -5,18 +5,26 @@ import socket
 import threading
 
 from pscluster.common.errors import JobFailed
+from pscluster.common.net.ports import PortRange, family_of, take_port
 from pscluster.psserver.monitor.web.board import StatusBoard
 
 
 class StatusEndpoint(StatusBoard):
     """A board that serves itself. It owns the listening socket and the HTTP thread."""
 
-    def __init__(self, address: str, port: int, former_port: int, advertised: str) -> None:
+    def __init__(
+        self, address: str, port: int, former_port: int, advertised: str, ports: PortRange | None = None
+    ) -> None:
         """With no `port`, the last coordinator's is tried first, so that an open dashboard comes back."""
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+
+        def listen(port: int) -> socket.socket:
+            return socket.create_server((address, port), family=family_of(address))
+
+        if ports and not ports[0] <= former_port <= ports[1]:
+            former_port = 0
         for choice in [port] if port else [former_port, 0]:
             try:
-                self.socket = socket.create_server((address, choice), family=family)
+                self.socket = listen(choice) if choice else take_port(listen, address, ports)
                 break
             except OSError as error:
                 if port or not choice:
