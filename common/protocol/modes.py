@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.tensors import Sync
 
+FEWEST_ROUNDS = 40
+"""In trials, a language model with 20 overlapped rounds in all ended no better than on one machine alone."""
 FRAGMENTS = 4
 """Overlapped steps send the model in so many runs of chunks. Each should have a chunk on every server."""
 

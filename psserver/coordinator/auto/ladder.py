@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pscluster.common.codec.registry import CODECS
 from pscluster.common.model.tensors import Sync
-from pscluster.common.protocol.modes import MODES
+from pscluster.common.protocol.modes import FEWEST_ROUNDS, MODES
 from pscluster.psserver.coordinator.auto.costs import Costs, Link, duration
 
 COMPUTING = 0.9
@@ -16,9 +16,8 @@ NEGLIGIBLE_SECONDS = 0.005
 """An exchange that is this short never counts against the link, since any LAN's would take as long."""
 WORTHWHILE = 0.05
 """The least part of a step that a less exact setting must save."""
-SHORTEST_PERIOD, FEWEST_ROUNDS = 4, 40
-"""In trials on a language model, shorter periods learnt no better, and with 20 rounds in all it ended no
-better than on one machine alone."""
+SHORTEST_PERIOD = 4
+"""In trials on a language model, shorter periods learnt no better."""
 FAST_RATE, BEARABLE_SECONDS, GUESSED_STEP = 100e6, 1.0, 0.1
 """Before a step has been timed, a job is exact on a link of this many bytes a second. On a slower one it
 takes the first setting whose exchange is bearable, or else the period that would suit the guessed step."""

@@ -76,6 +76,7 @@ class Rounds:
         self._fragments = fragments_of(around.plan)
         self._round: Round | None = None
         self._next_start: int | None = None
+        self._last_length: int | None = None
         self._weight, self._counted = 0.0, [0.0] * len(self._fragments)
         """The weight of all steps so far; and for each fragment, of those that a version has."""
         self._hyper: Hyper = ()
@@ -150,7 +151,7 @@ class Rounds:
             return self._settle()
         due = self._round.next_merges_at if self._round else self._next_start
         steps = ENDLESS if self.view.end == ENDLESS else self._model.steps
-        return self.position < due + patience(self.view.sync, steps)
+        return self.position < due + patience(self.view.sync, steps, self._last_length)
 
     @property
     def is_at_end(self) -> bool:
@@ -224,6 +225,7 @@ class Rounds:
             self._merge_next(current)
         self._jobs.append(self._given.background.submit(self._anchor.commit, current.reply))
         self._round, self.version, self._counted = None, current.version, current.weights
+        self._last_length = self.position - current.start
         if self.is_in_view:
             self._around.own.take(self.view, self.version)
 

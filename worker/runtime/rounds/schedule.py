@@ -4,11 +4,11 @@ import itertools
 from dataclasses import dataclass, field
 
 from pscluster.common.model.plan import Plan
-from pscluster.common.model.tensors import ENDLESS, Floats, Sync
-from pscluster.common.protocol.modes import FRAGMENTS
+from pscluster.common.model.tensors import Floats, Sync
+from pscluster.common.protocol.modes import FEWEST_ROUNDS, FRAGMENTS
 
-LATE_PERIODS, LATE_PART_OF_JOB = 16, 1 / 20
-"""By default a reply may be so many periods late, but at most this part of the job, before a worker waits."""
+LATE_PERIODS, LATE_PART_OF_JOB = 16, 1 / 10
+"""In a hitch a reply may be so many periods late, but at most this part of the job, before a worker waits."""
 
 
 def fragments_of(plan: Plan) -> list[range]:
@@ -25,12 +25,18 @@ def fragments_of(plan: Plan) -> list[range]:
     return [range(*pair) for pair in itertools.pairwise([*starts, plan.chunks.stop])]
 
 
-def patience(sync: Sync, steps: int) -> int:
-    """Returns how many steps late a reply may be, in a job that ends after `steps`."""
+def patience(sync: Sync, steps: int, last_length: int | None) -> int:
+    """Returns how many steps late a reply may be, in a job that ends after `steps`.
+
+    `last_length` is the number of steps that the last round took. If that was long too, the link is too slow.
+    """
     if sync.staleness is not None:
         return sync.staleness
-    of_job = ENDLESS if steps == ENDLESS else int(steps * LATE_PART_OF_JOB)
-    return max(sync.stride, min(LATE_PERIODS * sync.stride, of_job))
+    most = LATE_PERIODS * sync.stride
+    lasting = max(sync.stride, min(most, steps // FEWEST_ROUNDS - sync.stride))
+    if last_length is None or last_length >= sync.stride + lasting:
+        return lasting
+    return max(lasting, min(most, int(steps * LATE_PART_OF_JOB)))
 
 
 @dataclass
