@@ -39,6 +39,11 @@ class Mode:
         return not (self.has_periods or self.hands_out_batches)
 
     @property
+    def steps_locally(self) -> bool:
+        """Whether each worker runs the job's optimiser on a copy of its own."""
+        return self.has_periods or self.overlaps
+
+    @property
     def is_lockstep(self) -> bool:
         """Whether all workers take every step together, which gives the result of a single process."""
         return self.shares_steps and not self.overlaps

@@ -60,7 +60,7 @@ def check_table(table: TableSpec) -> None:
 
 
 def check_tables(model: Model) -> None:
-    if model.tables and (MODES[model.sync.mode].has_periods or MODES[model.sync.mode].overlaps):
+    if model.tables and MODES[model.sync.mode].steps_locally:
         raise InputError(
             f"local mode gives each worker a copy of the model, so it cannot train the table "
             f"{model.tables[0].name}; set sync.mode to sync or async",

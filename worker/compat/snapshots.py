@@ -138,7 +138,7 @@ class Exporter:
         weights, form = self._target / f"{stem}.caffemodel{suffix}", "HDF5" if hdf5 else "binary proto"
         write_caffemodel(weights, self._graph, values, spec.name)
         yield weights, f"Snapshotting to {form} file {weights}"
-        if spec.optimizer.style != "caffe" or spec.sync.kind.has_periods or not state.exists():
+        if spec.optimizer.style != "caffe" or spec.sync.kind.steps_locally or not state.exists():
             return
         schedule, path = spec.optimizer.schedule, self._target / f"{stem}.solverstate{suffix}"
         down = sum(milestone < step for milestone in schedule.milestones or ())
@@ -211,7 +211,7 @@ class Snapshot:
 
     def check(self, spec: JobSpec, graph: Graph | None, model: Model | None) -> None:
         step, blobs = self._state.iteration, self._state.history
-        if spec.script or spec.optimizer.style != "caffe" or spec.sync.kind.has_periods:
+        if spec.script or spec.optimizer.style != "caffe" or spec.sync.kind.steps_locally:
             problem = "a solver's state needs a job with `optimizer.style: caffe`, in sync or async mode"
             raise InputError(f"--snapshot: {problem}; use --weights {self.weights}")
         if graph is None or model is None:

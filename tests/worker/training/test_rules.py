@@ -102,7 +102,10 @@ def test_the_window_grows_to_fill_a_long_link_and_no_further(round_trip, low, hi
 
 REFUSED = {
     "sync.period=8": "sync.period: belongs to `mode: local`",
-    "sync.mode=local sync.staleness=2": "sync.staleness: belongs to `mode: async`",
+    "sync.mode=local sync.staleness=2": "sync.staleness: in local mode it needs `overlap: true`",
+    "sync.overlap=true": "sync.overlap: belongs to `mode: local`",
+    "sync.mode=local sync.overlap=true sync.outer=elastic": "elastic averaging cannot overlap",
+    "sync.mode=local sync.overlap=true sync.reset_momentum=true": "never reset",
     "sync.mode=local sync.outer=average sync.outer_momentum=0.5": "has no outer_momentum",
     "sync.mode=local sync.outer=elastic sync.outer_lr=2": "at most 1",
     "sync.mode=local sync.period=0": "sync.period",

@@ -144,10 +144,12 @@ def _copies(work: Workload) -> dict[str, list[int]]:
         gradients.append(size)
     if work.servers and CODECS[work.sync.codec].packs:
         gradients += [size, *[math.ceil(size * CODECS[work.sync.codec].ratio)] * (2 if work.gpu else 1)]
-    if not work.servers or work.sync.kind.has_periods:
+    if not work.servers or work.sync.kind.steps_locally:
         weights.append(size)
         gradients.append(size)
         state.append(size * len(choose_rule(work.optimizer.type, work.optimizer.options()).state))
+    if work.sync.kind.overlaps and not work.gpu:  # The agreed weights, the change and the outer momentum.
+        weights, gradients, state = [*weights, size], [*gradients, size], [*state, 2 * size]
     return {"weights": weights, "gradients": gradients, "optimizer": state}
 
 

@@ -1,6 +1,5 @@
 """A PyTorch model in local mode: the script's own optimiser steps, and each period's change is pushed."""
 
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -20,8 +19,6 @@ from pscluster.worker.training.loop import Contribution
 if TYPE_CHECKING:
     from pscluster.worker.torch.tables import ModelTables
 
-log = logging.getLogger(__name__)
-
 
 class LocalTorchLearner(TorchLearner):
     """Within a period, the model has this worker's own values. A script may also edit them there."""
@@ -39,8 +36,6 @@ class LocalTorchLearner(TorchLearner):
         overlap: bool | None,
     ) -> None:
         super().__init__(participant, training, agreement, tables, overlap=False)
-        if overlap:
-            log.warning("overlap=True does nothing in local mode, which sends once in a period")
         self._model = participant.model
         self._layout, self._state, self._gradients = training.layout, training.state, training.gradients
         plain_sgd = all(type(inner) is torch.optim.SGD for inner in self._state.optimizer.inners)

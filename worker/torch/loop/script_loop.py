@@ -1,6 +1,7 @@
 """Runs a script's loops on the one step loop, and keeps the script's state at the job's version."""
 
 import contextlib
+import logging
 import random
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,8 @@ from pscluster.worker.torch.update.pull import undone_edit
 if TYPE_CHECKING:
     from pscluster.worker.torch.tables import ModelTables
 
+log = logging.getLogger(__name__)
+
 PATIENT_STEPS = 1000
 """After so many steps, or two epochs, a scheduler that has not been stepped seems to be forgotten."""
 
@@ -63,6 +66,8 @@ class ScriptLoop:
         self._keeper = Keeper(training, self._place, may_lag=participant.sync.may_overlap)
         self._body = BodyCheck(training, model.worker_state)
         self._agreement = Agreement(participant, training, self._whereabouts)
+        if overlap and participant.sync.kind.steps_locally:
+            log.warning("overlap=True does nothing in local mode, which sends no gradients")
         kind = LocalTorchLearner if participant.sync.kind.has_periods else TorchLearner
         self.learner = learner = kind(participant, training, self._agreement, tables, overlap=overlap)
         # This is kept, in case the servers have to go back to the job's start.

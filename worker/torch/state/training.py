@@ -38,6 +38,10 @@ def updates_on_workers(participant: Participant, servable: bool, has_tables: boo
     obstacle = next((words for words, holds in obstacles.items() if holds), None)
     if wanted == "workers" and obstacle:
         raise InputError(f"cluster.update: workers does not go with {obstacle}; remove one of the two")
+    if sync.kind.overlaps and wanted == "servers":
+        raise InputError("with sync.overlap each worker runs the optimiser itself; remove cluster.update")
+    if sync.kind.overlaps:
+        return True
     if wanted != "auto" or obstacle:
         return wanted == "workers"
     is_single = participant.has_peers and participant.welcome.workers == 1
