@@ -83,3 +83,37 @@ def test_a_lone_worker_that_is_interrupted_and_then_joined_by_others(
     assert len(results) == 5
     for path in results:
         assert_same(load_file(path), more)
+
+
+OVERLAPPED = {"mode": "local", "overlap": True, "period": 4, "staleness": 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fine_tune", "gan", "sums"])
+def test_overlapped_steps_of_one_worker_give_the_plain_result(
+    name, oracle, device, launch, script_job, tmp_path
+):
+    faults = ["--kill-server", FAULTS[name]["kill-server"], "--interrupt", FAULTS[name]["interrupt"]]
+    job = script_job(SCRIPT, [name, "--folder", tmp_path, *faults], device, sync=OVERLAPPED)
+    first = launch(job, out=tmp_path / "run", cluster__workers=1).wait(130, seconds=200)
+    assert [event["member"] for event in first.events("left")] == ["server-0"]
+    run = launch(job, "--resume", out=first.out, cluster__workers=1).wait(seconds=200)
+    weights, more = oracle(name)
+    assert_same(load_file(run.out / "model.safetensors"), weights)
+    assert_same(load_file(tmp_path / "results-chief.safetensors"), more)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fine_tune", "gan"])
+def test_overlapped_steps_of_three_stay_near_it_through_faults(
+    name, oracle, device, launch, script_job, tmp_path
+):
+    steps = {option: step for option, step in FAULTS[name].items() if option != "await-all"}
+    faults = [word for option, step in steps.items() for word in (f"--{option}", step)]
+    job = script_job(SCRIPT, [name, "--folder", tmp_path, *faults], device, sync=OVERLAPPED)
+    first = launch(job, out=tmp_path / "run", cluster__workers=3, cluster__servers=1).wait(130, seconds=200)
+    assert {event["member"] for event in first.events("left")} >= {"worker-0", "server-0"}
+    assert "checkpoint" not in [event["source"] for event in first.events("view")]
+    run = launch(job, "--resume", out=first.out, cluster__workers=2).wait(seconds=200)
+    found, (expected, _) = load_file(run.out / "model.safetensors"), oracle(name)
+    assert 0 < max(float((found[key] - own).float().abs().mean()) for key, own in expected.items()) < 0.3
