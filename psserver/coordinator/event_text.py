@@ -37,7 +37,9 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
         text += ", and sum the gradients on their GPUs"
     if view.in_force != view.sync and not causes:
         text += f". None leaves those, so steps are exact, and sync.codec: {view.sync.codec} has no work"
-    if causes:
+    if causes and change.is_seamless and step != view.end:
+        text = f"{'; '.join(causes[:4])}: steps go on with {members}; the exchange paused for {paused:.2f} s"
+    elif causes:
         text = f"{'; '.join(causes[:4])}: {text}, after a pause of {paused:.2f} s"
         text += f"; {count(redone, 'step')} done again" if redone else ""
         text += f"; {count(change.copied, 'chunk')} copied" if change.copied else ""

@@ -90,9 +90,7 @@ OVERLAPPED = {"mode": "local", "overlap": True, "period": 4, "staleness": 4}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fine_tune", "gan", "sums"])
-def test_overlapped_steps_of_one_worker_give_the_plain_result(
-    name, oracle, device, launch, script_job, tmp_path
-):
+def test_one_workers_overlapped_steps_are_the_plain_ones(name, oracle, device, launch, script_job, tmp_path):
     faults = ["--kill-server", FAULTS[name]["kill-server"], "--interrupt", FAULTS[name]["interrupt"]]
     job = script_job(SCRIPT, [name, "--folder", tmp_path, *faults], device, sync=OVERLAPPED)
     first = launch(job, out=tmp_path / "run", cluster__workers=1).wait(130, seconds=200)
@@ -105,9 +103,7 @@ def test_overlapped_steps_of_one_worker_give_the_plain_result(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fine_tune", "gan"])
-def test_overlapped_steps_of_three_stay_near_it_through_faults(
-    name, oracle, device, launch, script_job, tmp_path
-):
+def test_three_workers_overlapped_steps_stay_near_those(name, oracle, device, launch, script_job, tmp_path):
     steps = {option: step for option, step in FAULTS[name].items() if option != "await-all"}
     faults = [word for option, step in steps.items() for word in (f"--{option}", step)]
     job = script_job(SCRIPT, [name, "--folder", tmp_path, *faults], device, sync=OVERLAPPED)
