@@ -14,7 +14,8 @@ from pscluster.psserver.coordinator.roster import RosterEntry
 
 SERVER_BYTES = 16 << 20
 """A server sums on one thread, and so many bytes of pushes take it about two milliseconds."""
-LOCAL_CHUNK_BYTES = 1 << 20
+SHARED_CHUNK_BYTES, LOOPBACK_CHUNK_BYTES = 1 << 20, 4 << 20
+"""On one host, the cores set the pace. A notice names several chunks, but each that is sent wakes threads."""
 CHUNKS_TO_PIPELINE = 8
 """With so many chunks on a server, a link carries replies for most of the time that it carries pushes."""
 
@@ -22,9 +23,11 @@ CHUNKS_TO_PIPELINE = 8
 def chunk_values(layout: Layout, sync: Sync, servers: int, members: Sequence[Member]) -> int:
     """Returns the length of a chunk. It stays for the whole job, whatever `auto` chooses later."""
     unit = max(servers, 1) * (FRAGMENTS if sync.auto or MODES[sync.mode].overlaps else 2)
-    if len({member.host for member in members}) == 1:
-        return layout.chunk_values(unit, LOCAL_CHUNK_BYTES)
     largest, size = CODECS["none" if sync.auto else sync.codec].chunk_bytes, 4 * layout.size
+    if len({member.host for member in members}) == 1:
+        if any(member.domain for member in members):
+            return layout.chunk_values(unit, SHARED_CHUNK_BYTES)
+        largest = LOOPBACK_CHUNK_BYTES
     # Each message has a fixed cost, which outweighs the pipeline's gain below a quarter of the largest size.
     wanted = min(largest, max(largest / 4, size / (CHUNKS_TO_PIPELINE * max(servers, 1))))
     # The busiest link sets the pace, so all servers get as many chunks.

@@ -30,13 +30,13 @@ from pscluster.worker.protocol.shelf import File, Shelf
 if TYPE_CHECKING:
     from pscluster.worker.protocol.lookups import Lookups
 
-WINDOW_CHUNKS, WINDOW_CHUNKS_ON_ONE_HOST = 2, 4
+WINDOW_CHUNKS, WINDOW_BYTES_ON_ONE_HOST = 2, 4 << 20
 
 
 def first_window(view: View) -> int:
     """Returns how many pushes may be on their way to one server, until the link shows that it needs more."""
     hosts = {member.host for member in view.members.values()}
-    return WINDOW_CHUNKS if len(hosts) > 1 else WINDOW_CHUNKS_ON_ONE_HOST
+    return WINDOW_CHUNKS if len(hosts) > 1 else max(1, WINDOW_BYTES_ON_ONE_HOST // (4 * view.chunk_values))
 
 
 class TeamMemory(Protocol):
