@@ -15,6 +15,8 @@ from collections import deque
 TICK_SECONDS, IDLE_TICK_SECONDS = 0.05, 0.25
 SPARE_BYTES = 8 << 10
 """A connection may have so much more on its way than it has earned. That evens out their shares."""
+FLOW_BYTES = 4 << 10
+"""So many bytes in a tick include some full packets."""
 BRAKE_SECONDS = 10.0
 """A window is held for so long after the last sign of a long queue."""
 _SO_COOKIE = 57
@@ -25,8 +27,7 @@ _INFO = struct.Struct("=68xI20xI24xQQ12xI")
 class _Path:
     """One connection. ZeroMQ owns the descriptor, and may close it at any time."""
 
-    def __init__(self, descriptor: int, port: int, control: bool) -> None:
-        self.control = control
+    def __init__(self, descriptor: int, port: int) -> None:
         self.socket = _Borrowed(fileno=descriptor)
         self._cookie = self.socket.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8)
         here, there = self.socket.getsockname(), self.socket.getpeername()
@@ -34,7 +35,7 @@ class _Path:
         if port not in (here[1], there[1]):
             raise OSError("the connection has closed")
         self.is_remote = here[0] != there[0]
-        self.acked = 0
+        self.acked, self.flowing = 0, False
         self.received: deque[tuple[float, int]] = deque()
         """Recent times, each with the bytes that had arrived by then."""
         self.braked_until = 0.0
@@ -73,7 +74,7 @@ class _Borrowed(socket.socket):
 
 
 class Paths:
-    """Watches a process's connections to other hosts. `wait` calls `tend`, in the thread that owns them."""
+    """Watches the connections that carry data. `wait` calls `tend`, in the thread that owns them."""
 
     def __init__(self, queue_seconds: float) -> None:
         """`queue_seconds` is how much longer than the shortest a round trip may become."""
@@ -85,10 +86,10 @@ class Paths:
         self.arrivals = 0
         """Counts the ticks in which data has come. On a slow link, that is long before a message is whole."""
 
-    def watch(self, descriptor: int, port: int, *, control: bool) -> None:
-        """Takes a connection that has `port` at one end. One for `control` does not count in `arrivals`."""
+    def watch(self, descriptor: int, port: int) -> None:
+        """Takes a connection that has `port` at one end. One that carries beats does not belong here."""
         with contextlib.suppress(OSError):  # It has closed already, or the kernel is not Linux.
-            if (path := _Path(descriptor, port, control)).is_remote:
+            if (path := _Path(descriptor, port)).is_remote:
                 self._paths[descriptor], self.due_at = path, 0.0
             else:
                 path.stop_pacing()
@@ -97,7 +98,7 @@ class Paths:
         arriving = False
         for descriptor, path in list(self._paths.items()):
             try:
-                arriving |= self._tend(path, now) and not path.control
+                arriving |= self._tend(path, now)
             except OSError:
                 del self._paths[descriptor]
         self.arrivals += arriving
@@ -110,8 +111,10 @@ class Paths:
         shortest = self._shortest[path.host] = min(self._shortest.get(path.host, math.inf), least / 1e6)
         fresh = received - path.received[-1][1] if path.received else 0
         # The kernel measures one round trip by what it sends, and the other by the full packets that come.
-        trip = max(sent_trip * (acked > path.acked), received_trip * (fresh > SPARE_BYTES)) / 1e6
-        path.acked = acked
+        # After a pause, the latter includes the pause.
+        flowing = fresh > FLOW_BYTES
+        trip = max(sent_trip * (acked > path.acked), received_trip * (flowing and path.flowing)) / 1e6
+        path.acked, path.flowing = acked, flowing
         path.received.append((now, received))
         earned = path.arrived_since(now - shortest - self._queue_seconds)
         if trip > shortest + self._queue_seconds / 2:

@@ -218,8 +218,8 @@ class Listener:
         replaced = sender, sender + _LANE  # A member that connects again makes a new lane afterwards.
         self._peers = {old: "" if peer in replaced else peer for old, peer in self._peers.items()}
         self._peers[descriptor] = sender
-        control = self._control and not sender.endswith(_LANE)
-        self.network.paths.watch(descriptor, _port(self.endpoint), control=control)
+        if not self._control or sender.endswith(_LANE):
+            self.network.paths.watch(descriptor, _port(self.endpoint))
 
     def _read_monitor(self) -> None:
         for _, descriptor in _events(self.monitor):
@@ -268,8 +268,8 @@ class Link:
     def check(self) -> None:
         """Brings `connected` and `broken` up to date."""
         for event, descriptor in _events(self.monitor):
-            if event == zmq.EVENT_CONNECTED:
-                self.network.paths.watch(descriptor, _port(self.endpoint), control=self._use == "control")
+            if event == zmq.EVENT_CONNECTED and self._use != "control":
+                self.network.paths.watch(descriptor, _port(self.endpoint))
             self.connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED and not self.broken
             self.broken |= event == zmq.EVENT_DISCONNECTED
         self.broken |= not self.connected and time.monotonic() > self._deadline
