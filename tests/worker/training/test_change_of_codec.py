@@ -1,5 +1,8 @@
 """A running job goes on when a view brings another codec."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -20,9 +23,11 @@ Proposer.better = better
 
 
 def changing_codecs(folder, codecs):
-    """Returns the environment for such a job."""
-    (folder / "sitecustomize.py").write_text(f"codecs = {codecs}{SITE}")
-    return {"PYTHONPATH": str(folder)}
+    """Returns the environment for such a job. Python runs only one such file, so this includes any other."""
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    others = [own.read_text() for path in paths for own in Path(path).glob("sitecustomize.py")]
+    (folder / "sitecustomize.py").write_text("\n".join([*others, f"codecs = {codecs}", SITE]))
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *paths])}
 
 
 def test_a_job_changes_its_codec_between_steps(job_gpus, launch, tmp_path):
