@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from tests.harness import Process
 from tests.worker.torch.compare import PATIENCE, gap
 from tests.worker.torch.conftest import FAULTS
+from tests.worker.torch.restless import assert_walked, make_restless
 
 pytest.importorskip("accelerate")
 pytestmark = pytest.mark.timeout(PATIENCE)
@@ -172,6 +173,18 @@ def test_modes(device, plain, arguments, script_job, launch, sync, workers, tole
     found, expected = load_file(run.out / "model.safetensors"), expected().saved
     assert gap(found, expected["final/model.safetensors"]) < tolerance
     assert gap(found, expected["checkpoints/checkpoint_0/model.safetensors"]) > 0.05
+
+
+@pytest.mark.slow
+def test_it_goes_on_through_autos_changes(plain, arguments, script_job, launch, tmp_path, monkeypatch):
+    options = {"epochs": 9}
+    expected = plain(options)
+    make_restless(tmp_path, monkeypatch)
+    job = script_job(SCRIPT, arguments(options), cluster=THREE | {"workers": 2}, sync={"mode": "auto"})
+    assert_walked(run := launch(job).wait(seconds=PATIENCE))
+    found, expected = load_file(run.out / "model.safetensors"), expected().saved
+    final = expected["final/model.safetensors"]
+    assert gap(found, final) < gap(expected["checkpoints/checkpoint_0/model.safetensors"], final) / 2
 
 
 def gap_of_loop(name, folder, device):

@@ -13,6 +13,7 @@ import torch
 
 from pscluster.common.errors import InputError
 from tests.worker.torch.compare import PATIENCE, gap
+from tests.worker.torch.restless import assert_walked, make_restless
 
 pytest.importorskip("lightning")
 
@@ -239,12 +240,17 @@ def test_it_goes_on_from_lightnings_checkpoint(saver, disturbed, here, tmp_path)
         {"mode": "local", "period": 2, "reset_momentum": False},
         {"mode": "local", "overlap": True, "period": 2, "codec": "int8"},
         {"codec": "onebit"},
+        {"mode": "auto"},
     ],
-    ids=["async", "local", "overlapped", "onebit"],
+    ids=["async", "local", "overlapped", "onebit", "auto"],
 )
-def test_the_modes_and_codecs_need_no_change(sync, in_job, here):
+def test_the_modes_and_codecs_need_no_change(sync, in_job, here, tmp_path, monkeypatch):
     options = {"trainer": {"max_epochs": 6, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}}
+    if is_auto := sync == {"mode": "auto"}:
+        make_restless(tmp_path, monkeypatch)
     folder, run = in_job(options, 2, sync=sync)
+    if is_auto:
+        assert_walked(run)
     plain = here(options | {"plain": True})
     found, expected = (json.loads((own / "result.json").read_text()) for own in (folder, plain))
     assert found["place"][:2] == expected["place"][:2] == [6, run.result["steps"]]

@@ -15,6 +15,7 @@ from pscluster.launching import IN_JOB
 from tests.harness import Process
 from tests.testbed.zookeeper import free_port
 from tests.worker.torch.compare import PATIENCE, gap, losses_of
+from tests.worker.torch.restless import assert_walked, make_restless
 
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.timeout(PATIENCE)
@@ -214,13 +215,18 @@ def test_mixed_precision_follows_one_process(precision, device, plain, run_scrip
         {"sync": {"mode": "async"}},
         {"sync": {"mode": "local", "period": 2}},
         {"sync": {"mode": "local", "overlap": True, "period": 2, "codec": "int8"}},
+        {"sync": {"mode": "auto"}},
     ],
     ids=lambda keys: "-".join(str(own) for section in keys.values() for own in section.values()),
 )
-def test_the_modes_and_codecs_need_no_change(keys, plain, run_script, tmp_path):
+def test_the_modes_and_codecs_need_no_change(keys, plain, run_script, tmp_path, monkeypatch):
     options = {"arguments": {"num_train_epochs": 12, "save_strategy": "epoch", "save_total_limit": 1}}
     expected = plain(options)
-    run_script(options, **keys | {"cluster": THREE | keys.get("cluster", {})})
+    if is_auto := keys == {"sync": {"mode": "auto"}}:
+        make_restless(tmp_path, monkeypatch)
+    run = run_script(options, **keys | {"cluster": THREE | keys.get("cluster", {})})
+    if is_auto:
+        assert_walked(run)
     found, expected = outcome(tmp_path), expected()
     first = next(logs["eval_loss"] for logs in expected.history if "eval_loss" in logs)
     assert found.final["eval_loss"] - first < 0.6 * (expected.final["eval_loss"] - first) < -0.1
