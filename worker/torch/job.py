@@ -340,7 +340,8 @@ class Job:
     def _evaluation_key(self, size: int) -> str:
         """Returns what is the same on all workers that make this call: the script's place, and its lines."""
         loop = self._loop
-        place = loop and (len(loop.progress.past), self.steps_done, loop.progress.left, loop.in_pass)
+        # A worker that has taken another's state finds the loop exhausted where that one broke off.
+        place = loop and (len(loop.progress.past), self.steps_done, bool(loop.progress.left), loop.in_pass)
         moment = place, loop and loop.passes_begun
         if moment != self._evaluations[0]:
             self._evaluations = moment, Counter()

@@ -177,7 +177,7 @@ def test_modes(device, plain, arguments, script_job, launch, sync, workers, tole
 
 @pytest.mark.slow
 def test_it_goes_on_through_autos_changes(plain, arguments, script_job, launch, tmp_path, monkeypatch):
-    options = {"epochs": 9}
+    options = {"epochs": 14}  # From step 14 on, each epoch ends with a `break`.
     expected = plain(options)
     make_restless(tmp_path, monkeypatch)
     job = script_job(SCRIPT, arguments(options), cluster=THREE | {"workers": 2}, sync={"mode": "auto"})
