@@ -3,7 +3,6 @@
 import functools
 import os
 import signal
-import time
 
 import pytest
 
@@ -11,7 +10,7 @@ from tests.faults.audit import whole
 from tests.harness import Run, pid_of
 from tests.testbed.network import Network
 
-BITS, PATIENCE = 10e6, 200
+BITS, DEPTH, PATIENCE = 10e6, 3, 200
 SCRIPT = """
 import torch
 import pscluster.torch as ps
@@ -40,16 +39,14 @@ def test_a_full_link_evicts_nobody(tmp_path, started):
     (tmp_path / "job.yaml").write_text(JOB)
     with Network(tmp_path / "network", hosts=4) as network:
         network.shape(None)
-        network.delay(0.05, router=(BITS, 3))
+        network.delay(0.05, router=(BITS, DEPTH))
         first, arguments = network.hosts[0], ("--hosts", network.hosts_file(), "--ssh", network.ssh)
         run = Run(tmp_path / "job.yaml", tmp_path / "run", *arguments, prefix=first.prefix, cwd=tmp_path)
         started.append(run)
         run.status = functools.partial(first.call, run.status)
 
-        run.until(lambda now: now["step"] >= 2, "a checkpoint to begin", PATIENCE)
-        began, before = time.monotonic(), first.traffic()[0]
         status = run.until(lambda now: now["checkpoint_step"], "a checkpoint beside the steps", PATIENCE)
-        assert 8 * (first.traffic()[0] - before) > BITS / 2 * (time.monotonic() - began), "the link was idle"
+        assert 8 * min(first.traffic()) > 2 * BITS * DEPTH, "too little was sent to fill the queues"
 
         for name in ("server-2", "worker-3"):
             os.kill(pid_of(status, name), signal.SIGKILL)
