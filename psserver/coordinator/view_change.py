@@ -37,7 +37,7 @@ class ViewChange:
         self.keepers: list[str] = []
         """The workers that have their part of the chosen version, or get there by finishing their step."""
         self._is_regrouped = False
-        """Whether overlapped steps have ended, so that all workers take the first one's own weights."""
+        """Whether overlapped steps have ended, so that all workers take the furthest one's own weights."""
 
     def concerns(self, sender: str, message: m.InView) -> bool:
         return message.view == self.view.number and self.view.seat(sender) is not None
@@ -71,9 +71,11 @@ class ViewChange:
         """Picks the newest version of which every chunk has survived, and the workers' part too."""
         held = [state.held for state in self._states.values() if state.held]
         self.newest_step = max((stamp.step for stamp in (*self._holders, *held)), default=0)
-        if apart := [(worker, own.held) for worker, own in self._in_order() if own.is_apart and own.held]:
-            self.source, self.keepers, self._is_regrouped = "workers", [apart[0][0]], True
-            self.stamp = Stamp(apart[0][1].step, self.view.number)
+        furthest = max(held, default=None)
+        apart = [worker for worker, own in self._in_order() if own.is_apart and own.held == furthest]
+        if furthest and apart:  # So no script goes back, and all that follows outranks the other workers'.
+            self.source, self.keepers, self._is_regrouped = "workers", apart[:1], True
+            self.stamp = Stamp(furthest.step, self.view.number)
             return self._restore()
         complete = [stamp for stamp, chunks in self._holders.items() if chunks.keys() == set(self._chunks)]
         if self.model.worker_state:

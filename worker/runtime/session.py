@@ -38,9 +38,9 @@ from pscluster.worker.runtime.network import NetworkThread
 from pscluster.worker.runtime.own_state import StateSource
 from pscluster.worker.runtime.pool.device import Pooling
 from pscluster.worker.runtime.pool.pool import Pool
-from pscluster.worker.runtime.rounds.rounds import Overlapping, Rounds
+from pscluster.worker.runtime.rounds.rounds import Overlapping
 from pscluster.worker.runtime.step_stats import Loss, StepStats
-from pscluster.worker.runtime.turns import Equipment, Mirror, Turn, Turns
+from pscluster.worker.runtime.turns import Aim, Equipment, Mirror, Turn, Turns
 
 if TYPE_CHECKING:
     from pscluster.worker.runtime.tables import Tables
@@ -159,9 +159,7 @@ class Session(BaseSession):
     def check(self, *, leaving: bool = False) -> bool:
         own = self._turns.own
         if self._turns.rounds:
-            return self._tend_rounds(
-                lambda rounds: not own.frozen_unsaved if leaving else rounds.tend(settling=False)
-            )
+            return self._tend_rounds("leave" if leaving else "step")
         while self.has_news or (leaving and own.frozen_unsaved):
             if not self.has_news:
                 self._show("waiting")
@@ -174,23 +172,19 @@ class Session(BaseSession):
         return True
 
     def settle(self) -> bool:
-        return not self._turns.rounds or self._tend_rounds(lambda rounds: rounds.tend(settling=True))
+        return not self._turns.rounds or self._tend_rounds("settle")
 
-    def _tend_rounds(self, may_go_on: Callable[[Rounds], bool]) -> bool:
-        """Is `check` where the exchange overlaps the steps. Only a view's first version voids the turn."""
-        turns, state, began = self._turns, self._state, time.perf_counter()
-        while turns.rounds and not turns.has_version:
+    def _tend_rounds(self, aim: Aim) -> bool:
+        """Is `check` where the exchange overlaps the steps."""
+        state, began = self._state, time.perf_counter()
+        while (goes_on := self._turns.tend(aim, has_news=self.has_news)) is None:
             if not self.has_news:
-                turns.own.lend()
-                if may_go_on(turns.rounds):
-                    turns.own.lend()
-                    self._stats.waited(time.perf_counter() - began)
-                    self.begin(state)
-                    return True
                 self._show("waiting")
-            turns.do(self._next_task())
+            self._turns.do(self._next_task())
         self._stats.waited(time.perf_counter() - began)
-        return False
+        if goes_on:
+            self.begin(state)
+        return goes_on
 
     def lend(self) -> None:
         self._turns.own.lend()

@@ -7,7 +7,7 @@ Nothing here waits or opens a socket, so the simulator runs this code too.
 import functools
 import importlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from pscluster.common.codec.feedback import Attempt
 from pscluster.common.model.plan import Plan
@@ -34,6 +34,9 @@ if TYPE_CHECKING:
 
 ENCODED_AT_ONCE = 4
 """Chunks that are packed before they are posted, so that packing and sending overlap."""
+
+Aim = Literal["step", "settle", "leave"]
+"""What a script is about to do: take a step, get the agreed weights at its loop's end, or leave that loop."""
 
 
 class Turn(NamedTuple):
@@ -142,17 +145,33 @@ class Turns:
     def take(self) -> Turn | None:
         """Returns the turn that is due, once. Do all waiting tasks first, since one may call the turn off."""
         if self._due and self.has_version and not (self.holder and not self.holder.may_go_on):
-            turn, self._due = self._due, None
+            turn, self._due, held = self._due, None, self.own.held
             turn = turn._replace(handover=self.own.take(turn.view, turn.step))
             if not turn.view.overlaps:
                 return turn
-            return self._enter_rounds(turn)
+            # A worker with state is told whether it has the version. Another may have a rival attempt at it.
+            return self._enter_rounds(turn, self._model.worker_state or held == self.own.held)
         return self._take_step(None)
 
-    def _enter_rounds(self, first: Turn) -> Turn | None:
+    def tend(self, aim: Aim, *, has_news: bool) -> bool | None:
+        """Keeps the rounds going between a script's steps. Returns None if a task must be done first.
+
+        Otherwise it returns whether the turn still holds. Only a view's first version makes it void.
+        """
+        if self.rounds is None or self.has_version:
+            return False
+        if has_news:
+            return None
+        self.own.lend()
+        if self.own.frozen_unsaved if aim == "leave" else not self.rounds.tend(settling=aim == "settle"):
+            return None
+        self.own.lend()
+        return True
+
+    def _enter_rounds(self, first: Turn, may_keep: bool) -> Turn | None:
         """A worker whose state the view replaces, or that has had no rounds, begins them at its version."""
         rounds, handover = self.rounds, first.handover
-        if rounds and handover.how in ("stepped", "kept"):
+        if rounds and (handover.how == "stepped" or (handover.how == "kept" and may_keep)):
             rounds.due = Handover(rounds.due.how if rounds.due else "kept", handover.files)
         else:
             assert self.plan and self._equipment.overlapping, "the job's settings allow for this mode"
@@ -180,12 +199,15 @@ class Turns:
         return self._memory
 
     def _leave_rounds(self, rounds: Rounds, task: e.NewView) -> None:
-        """The worker's steps go on through a view change, unless that ends the mode or replaces its state."""
+        """The worker's steps go on through a view change, unless that ends the mode.
+
+        One that is to fetch another's state keeps its own until that has come, since the other may die.
+        """
         rounds.leave_view()
         if isinstance(task, e.TellState):
             if not task.view.overlaps or task.view.tensors != rounds.view.tensors:
                 self.own.stand_apart()
-        elif isinstance(task, e.Entering) and not (task.order.next.overlaps and task.order.keeps):
+        elif isinstance(task, e.Entering) and not task.order.next.overlaps:
             self.own.ahead = None
 
     def do(self, task: e.Task) -> None:

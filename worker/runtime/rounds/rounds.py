@@ -236,8 +236,8 @@ class Rounds:
         if self._model.worker_state:
             self._around.own.lags = True
             self._around.report(m.Drifted(self.view.number, lags=True))
-        else:
-            self.position = finished.furthest
+        else:  # It takes the last step, since only a worker that has come to the end by a step settles.
+            self.position = min(finished.furthest, self.view.last_step(self._model) - 1)
 
     def _settle(self) -> bool:
         if self.version < self.position:
