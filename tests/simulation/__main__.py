@@ -35,8 +35,9 @@ def main():
     parser.add_argument("--trace", type=int, metavar="SEED", help="print every event of one schedule")
     parser.add_argument("--tables", action="store_true", help="give the model embedding tables")
     parser.add_argument("--state", action="store_true", help="let a part of each version live on the workers")
+    parser.add_argument("--overlap", action="store_true", help="let the exchange overlap the steps")
     options = parser.parse_args()
-    kind = {"tables": options.tables, "state": options.state}
+    kind = {"tables": options.tables, "state": options.state, "overlap": options.overlap}
     if options.trace is not None:
         World(options.trace, tracing=True, **kind).run()
         return 0

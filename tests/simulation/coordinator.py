@@ -38,6 +38,8 @@ class CoordinatorProcess(Process):
             settings = replace(self.world.settings, stored_frozen=frozenset(self.world.folder.frozen))
             self.machine = Coordinator(settings, registry.view, saved, self.clock.now)
             self._disk = Disk(self)
+            if self.world.schedule.switches:
+                self.machine.views.proposer.tuner.review = self._review
             self.after(TICK_SECONDS, self._tick)
         if registry.members is not self._members:
             self._members = registry.members
@@ -45,7 +47,14 @@ class CoordinatorProcess(Process):
         while self._unread:
             self.feed(self._unread.pop(0))
 
+    def _review(self, *_):
+        """Stands in for the choices of `auto`."""
+        world = self.world
+        due = [sync for step, sync in world.schedule.switches if step <= world.progress]
+        return due[-1] if due and due[-1] != self.machine.view.sync else None, []
+
     def receive(self, connection, sender, message, arrays):
+        self.world.seen["request came too late"] += isinstance(message, m.Missed)
         self.feed(e.Heard(sender, message, arrays))
 
     def on_lost(self, caller):
@@ -53,7 +62,7 @@ class CoordinatorProcess(Process):
 
     def _tick(self):
         self.feed(e.Tick())
-        self.after(TICK_SECONDS, self._tick)
+        self.after(TICK_SECONDS / 4 if self.world.schedule.switches else TICK_SECONDS, self._tick)
 
     def feed(self, event):
         if self.machine is None:
@@ -70,10 +79,15 @@ class CoordinatorProcess(Process):
             if isinstance(effect.message, m.Restore):
                 change = self.machine.views.change
                 held = change._states[change.keepers[0]].held if change.source == "workers" else None
-                self.world.restoring(effect.message.view, effect.message.stamp, held, self.machine.step)
+                self.world.restoring(change, held, self.machine.step)
+            if isinstance(effect.message, m.Activate) and self.world.schedule.overlaps:
+                saving = self.machine.saving
+                self.world.oracle.saving[effect.message.next.number] = saving.saves, saving.saved
             self.reply(*effect)
         elif isinstance(effect, e.Publish):
             self._unpublished = effect.view
+            if effect.view.sync.codec == "none":
+                self.world.oracle.exact_views.add(effect.view.number)
             self.after(self.rng.random() * 0.004, self._publish)
         elif isinstance(effect, e.Note):
             self.world.noted(effect)

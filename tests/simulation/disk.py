@@ -19,8 +19,8 @@ class Folder:
     def __init__(self):
         self.checkpoints = {}
         """For each step, its stamp and its parts."""
-        self.model = None
-        """The stamp of the final model."""
+        self.model = self.model_parts = None
+        """The stamp of the final model, and its parts."""
         self.full_until = 0.0
         self.frozen = {}
         """The frozen tensors, by their digest."""
@@ -115,7 +115,10 @@ class Disk:
             case e.FindCheckpoint(view):
                 step = max(self.folder.checkpoints, default=None)
                 stamp, self._loaded = self.folder.checkpoints.get(step, (None, None))
-                self.world.oracle.loaded(view.number, stamp)
+                if stamp and self.world.schedule.overlaps and self.world.schedule.update:
+                    self.world.oracle.adopt(view.number, State.read(self._loaded))
+                else:
+                    self.world.oracle.loaded(view.number, stamp)
                 return e.Found(view.number, step)
             case e.Load(to, view, stamp, chunk):
                 part, arrays = self._loaded[chunk]
@@ -128,7 +131,9 @@ class Disk:
 
     def _commit(self, begin, parts):
         plan, oracle = Plan(begin.model.tensors, begin.view.chunk_values), self.world.oracle
-        if begin.model.worker_state:
+        if begin.model.worker_state and begin.view.overlaps:
+            oracle.check_saved(begin.stamp, State.read(parts))
+        elif begin.model.worker_state:
             check_state(oracle, begin.stamp, State.read(parts), "checkpoint")
         for chunk in () if begin.model.updates_on_workers else plan.chunks:
             part, arrays = parts.get(chunk, (None, ()))
@@ -146,7 +151,7 @@ class Disk:
             if begin.final:
                 return "No such file"
         if begin.final:
-            self.folder.model = begin.stamp
+            self.folder.model, self.folder.model_parts = begin.stamp, parts
         if begin.with_state:
             self.folder.checkpoints[begin.stamp.step] = begin.stamp, parts
             self.world.seen["checkpoint"] += 1

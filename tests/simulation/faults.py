@@ -24,7 +24,7 @@ class Faults:
 
     def holds_back(self, step):
         """Workers take their time over a step whose fault is waiting for the job to be whole."""
-        if not self._gentle:
+        if not self._gentle or self.world.schedule.overlaps:
             return False
         if self.world.schedule.update and self.world.seen["message lost"]:
             return False  # A worker that seems busy would hide that another waits in vain for the state.
@@ -35,7 +35,7 @@ class Faults:
 
     def consider(self):
         if self._gentle and self.world.progress == self.world.schedule.steps and not self._armed:
-            self.pending.clear()  # Async groups can run past the step at which others are held back.
+            self.pending.clear()  # Async groups and overlapped steps are not held back.
         if self._armed or self._polling or not self.pending or self.world.progress < self.pending[0].step:
             return
         if self._gentle and not self._whole():

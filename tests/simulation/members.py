@@ -9,6 +9,7 @@ from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import COORDINATOR
 from pscluster.common.protocol.view import Member
 from pscluster.psserver.shard.machine import Shard
+from pscluster.psserver.shard.replication import visible
 from tests.simulation.network import Connection, Process
 from tests.simulation.oracle import Violation
 
@@ -199,7 +200,7 @@ class ServerProcess(MemberProcess):
             version, span = self.shard.store.version(chunk, stamp.step), self.shard.store.plan.span(chunk)
             if not oracle.has_chunk(stamp, span, version.counts, [version.weights, *version.state]):
                 raise Violation("copy", f"chunk {chunk} on {self.id} is not {stamp}")
-            oracle.check_published(self.shard.view, stamp, chunk, version.published)
+            oracle.check_published(self.shard.view, stamp, chunk, visible(version))
         keeper = self.shard.keeper
         for bucket in keeper.owned if keeper else ():
             records = [np.array(table.records(bucket)) for table in keeper.store.tables]

@@ -55,6 +55,7 @@ class Mutant(NamedTuple):
     state: bool = False
     suits: Callable[[Schedule], bool] = lambda _: True
     """The search passes over the schedules in which the rule cannot matter."""
+    overlap: bool = False
 
 
 def has_team(schedule):

@@ -71,6 +71,18 @@ class Schedule(NamedTuple):
     """Where the script's first loop ends, if another follows it."""
     thaw_step: int = 0
     drift_step: int = 0
+    switches: tuple[tuple[int, Sync], ...] = ()
+    """From each of these steps on, the coordinator wants another setting, as under `auto`."""
+    outer_momentum: float = 0.0
+    checkpoint_seconds: float = 0.0
+
+    @property
+    def settings(self):
+        return (self.sync, *(sync for _, sync in self.switches))
+
+    @property
+    def overlaps(self):
+        return any(sync.mode == "overlap" for sync in self.settings)
 
 
 def draw_sync(rng):
@@ -135,9 +147,9 @@ def add_tables(rng, schedule):
     return schedule._replace(faults=tuple(faults), sync=sync, buckets=rng.choice((2, 4, 7)))
 
 
-def add_state(rng, schedule):
+def add_state(rng, schedule, overlap):
     """Workers get state of their own, and half of the faults wait for a message about that."""
-    update, steps = rng.choice(("workers", "workers", "servers")), schedule.steps
+    update, steps = "workers" if overlap else rng.choice(("workers", "workers", "servers")), schedule.steps
     faults = []
     for kind, step, trigger in schedule.faults:
         own = (m.AskState, m.HoldsState, m.Read, m.Block) if trigger in IN_A_CHANGE else (m.Offered, m.Block)
@@ -159,6 +171,43 @@ def add_state(rng, schedule):
     )
 
 
-def schedule_of(rng, *, tables, state):
+def draw_setting(rng, mode):
+    codec = rng.choice(("none", "none", "bf16", "int8"))
+    if mode == "sync":
+        return Sync(codec=codec)
+    return Sync(
+        mode, codec, stride=rng.choice((1, 2, 3, 4, 6)), staleness=rng.choice((None, 0, 2, 6, 30, 30))
+    )
+
+
+def add_overlap(rng, schedule):
+    """The job gets steps enough for several rounds. Half of these jobs change their setting on the way."""
+    stretch, switching = rng.choice((2, 3, 5)), rng.random() < 0.5
+    steps = schedule.steps * stretch
+    faults = tuple(
+        Fault(kind, step * stretch, rng.choice(IN_A_STEP) if trigger in IN_ASYNC else trigger)
+        for kind, step, trigger in schedule.faults
+    )
+    modes = rng.sample(("overlap", "overlap", "sync", "sync"), 3) if switching else ["overlap"]
+    moments = sorted(rng.choice((rng.randrange(steps), rng.choice(faults).step)) for _ in modes[1:])
+    first, *later = (draw_setting(rng, mode) for mode in modes)
+    return schedule._replace(
+        servers=max(schedule.servers, 1),
+        steps=steps,
+        faults=faults,
+        sync=replace(first, exact_steps=schedule.sync.exact_steps * stretch * (first.codec != "none")),
+        switches=tuple(zip(moments, later, strict=True)),
+        outer_momentum=rng.choice((0.0, 0.0, 0.5)),
+        step_seconds=rng.choice((0.003, 0.03, 0.1)),
+        checkpoint_every=rng.choice((0, 2, 3, 7)),
+        checkpoint_seconds=0.05 * (schedule.window > 1),
+        bad_steps=frozenset(() if switching else schedule.bad_steps),
+        planned_steps=schedule.planned_steps * stretch,
+        thaw_step=schedule.thaw_step * stretch,
+    )
+
+
+def schedule_of(rng, *, tables=False, state=False, overlap=False):
     schedule = add_tables(rng, draw(rng)) if tables else draw(rng)
-    return add_state(rng, schedule) if state else schedule
+    schedule = add_state(rng, schedule, overlap) if state else schedule
+    return add_overlap(rng, schedule) if overlap else schedule

@@ -54,8 +54,11 @@ class ScriptTrainer(Trainer):
     def is_in(self, view):
         return self._turn is not None and self._turn.view.number == view.number
 
-    def snapshot(self, *, with_state):
-        return Snapshot(self._state.files(), SUMMARY)
+    def snapshot(self, *, with_state, agreed=None):
+        state = self._state
+        if agreed is not None:
+            state = state.with_weights(agreed)
+        return Snapshot(state.files(), SUMMARY)
 
     def digest(self):
         """Some scripts claim to begin with other weights."""
@@ -67,6 +70,16 @@ class ScriptTrainer(Trainer):
 
     def _begin(self, turn):
         """What a script does between its last step and its next pass."""
+        self._take_over(turn)
+        if self._world.is_newest(turn.view):
+            stamp = self._oracle.stamp(turn.view.number, turn.step)
+            check_state(self._oracle, stamp, self._state, "weights")
+            if turn.view.number != self._view:
+                self._oracle.check_drift(turn.view.number, self._state.drift)
+        self._view = turn.view.number
+        self._turns.own.lend()
+
+    def _take_over(self, turn):
         (how, files), oracle = turn.handover, self._oracle
         self._world.seen[f"state {how}"] += 1
         if FROZEN in files:
@@ -85,17 +98,10 @@ class ScriptTrainer(Trainer):
             own, self._state = self._state.values if self._state else initial, State.read(files)
             if self._averages and WEIGHTS not in files:
                 self._state = self._state._replace(values=own)
-                self._world.seen["own initial weights"] += 1
+                self._world.seen["place from a peer" if turn.step else "own initial weights"] += 1
             self._world.seen["state from the disk" if MANIFEST in files else "state from a peer"] += 1
         elif how == "initial":
             self._state = State((), initial)
-        if self._world.is_newest(turn.view):
-            stamp = oracle.stamp(turn.view.number, turn.step)
-            check_state(oracle, stamp, self._state, "weights")
-            if turn.view.number != self._view:
-                oracle.check_drift(turn.view.number, self._state.drift)
-        self._view = turn.view.number
-        self._turns.own.lend()
 
     def _stepped(self, turn):
         step, (batches, values, glimpse, drift) = turn.step - 1, self._state
@@ -114,7 +120,8 @@ class ScriptTrainer(Trainer):
     def _read_weights(self, turn):
         return self._state.values[0] if self._averages else super()._read_weights(turn)
 
-    def _compute(self, turn):
+    def _asks_for_view(self, turn):
+        """Returns whether the script cannot go on in this view, and has said so."""
         view, step, schedule = turn.view, turn.step, self._schedule
         number, last = view.number, view.last_step(self._model)
         if step == self._oracle.model.steps and step != last:
@@ -126,17 +133,19 @@ class ScriptTrainer(Trainer):
             self._report(m.Thaw(number, (*self._model.tensors, TensorSpec("thawed", (GRAIN,)))))
             self._world.seen["thawed"] += 1
         else:
-            if (
-                step == schedule.drift_step > 0
-                and not self._has_drifted
-                and view.workers[0].member.id != self._process.id
-            ):
-                self._has_drifted = self._turns.own.drifted = True
-                self._state = self._state._replace(drift=self._process.id)
-                self._report(m.Drifted(number))
-                self._world.seen["drifted"] += 1
-            return super()._compute(turn)
-        self._next_turn()
+            return False
+        return True
+
+    def _compute(self, turn):
+        if self._asks_for_view(turn):
+            return self._next_turn()
+        is_chief = turn.view.workers[0].member.id == self._process.id
+        if turn.step == self._schedule.drift_step > 0 and not (self._has_drifted or is_chief):
+            self._has_drifted = self._turns.own.drifted = True
+            self._state = self._state._replace(drift=self._process.id)
+            self._report(m.Drifted(turn.view.number))
+            self._world.seen["drifted"] += 1
+        return super()._compute(turn)
 
     def _push(self, turn, gradient, weight, chunks):
         if weight:

@@ -34,6 +34,10 @@ class State(NamedTuple):
     drift: str = ""
     """The last worker on which this copy has drifted. That stands for a difference within rounding."""
 
+    def with_weights(self, weights):
+        """Tensors that have been unfrozen lie behind the others, and never change."""
+        return self._replace(values=np.stack([weights[: self.values.shape[1]], self.values[1]]))
+
     def files(self):
         files = {SCRIPT_STATE: BytesFile(msgspec.json.encode((self.batches, self.glimpse, self.drift)))}
         return files if self.values is None else files | {WEIGHTS: BytesFile(self.values.tobytes())}

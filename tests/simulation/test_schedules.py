@@ -9,6 +9,7 @@ from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator import planner
 from tests.simulation.mutants import MUTANTS, mutated
 from tests.simulation.oracle import Violation
+from tests.simulation.round_mutants import OF_ROUNDS
 from tests.simulation.schedule import KINDS, LAST_KINDS, schedule_of
 from tests.simulation.world import World
 
@@ -61,6 +62,7 @@ OF_STATE = (
     "codec bf16",
     "interrupted",
 )
+OF_OVERLAP = ("step between views", "patience ended", "step left out", "team", "checkpoint", "resumed")
 
 
 def seen_in(seeds, **kind):
@@ -91,6 +93,13 @@ def test_no_schedule_violates_an_invariant_of_workers_with_state():
     assert [name for name in (*KINDS, *LAST_KINDS, *OF_STATE) if seen[name] < 3] == []
 
 
+@pytest.mark.parametrize("count", [40, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("state", "own"), [(False, "jumped"), (True, "regrouped")])
+def test_no_schedule_violates_an_invariant_of_overlapped_steps(state, own, count):
+    seen = seen_in(range(count), state=state, overlap=True)
+    assert [name for name in (*KINDS, *OF_OVERLAP, own) if not seen[name]] == []
+
+
 @pytest.mark.parametrize("state", [False, True])
 def test_workers_and_servers_follow_views_that_change_the_codec(state, monkeypatch):
     """Here every second view is made to go without the job's codec."""
@@ -98,7 +107,6 @@ def test_workers_and_servers_follow_views_that_change_the_codec(state, monkeypat
     def alternating(number, *fields, sync, **others):
         sync = world.schedule.sync
         if number % 2 == 0:
-            world.oracle.exact_views.add(number)
             sync = replace(sync, codec="none")
         return View(number, *fields, sync=sync, **others)
 
@@ -131,10 +139,10 @@ def violation_of(seed, kind):
     return None
 
 
-@pytest.mark.parametrize("name", MUTANTS)
+@pytest.mark.parametrize("name", MUTANTS | OF_ROUNDS)
 def test_each_rule_is_needed(name):
-    shows, edits, first, tables, state, suits = MUTANTS[name]
-    kind = {"tables": tables, "state": state}
+    shows, edits, first, tables, state, suits, overlap = (MUTANTS | OF_ROUNDS)[name]
+    kind = {"tables": tables, "state": state, "overlap": overlap}
     suitable = (seed for seed in itertools.count(first) if suits(schedule_of(random.Random(seed), **kind)))
     with mutated(edits):
         seeds = itertools.islice(suitable, SEEDS_FOR_A_MUTANT)

@@ -39,6 +39,15 @@ class SimulatedMemory(HostMemory):
                 version[self.payloads.plan.span(chunk)] = 0  # Other pages lie here now.
         return True
 
+    def refresh(self):
+        """Copies what is mapped from a team's lead, for code that reads the buffers by itself."""
+        for chunk, member in self._mapped.items():
+            if member.role == "worker" and member != self._me:
+                span, there = self.payloads.plan.span(chunk), self._processes[member.id].trainer.memory
+                if there and there.payloads.stride == self.payloads.stride:
+                    for own, leads in zip(self.weights, there.weights, strict=True):
+                        own[span] = leads[span]
+
     def read(self, step):
         plan, weights = self.payloads.plan, self.buffers.version(step).copy()
         for chunk, member in self._mapped.items():
@@ -86,11 +95,15 @@ class Trainer:
             self._mirror,
             served,
             state,
+            overlapping=self._overlapping(),
         )
         self._turns = Turns(process.member, self._model, equipment, self._post_from_turns)
         self._map_seconds = self._rng.choice((0.0, 0.01, 0.3))
         self.memory = self._order = self._turn = self._pushed_in = self._with_rows = None
         self._tasks, self._idle = deque(), True
+
+    def _overlapping(self):
+        return None
 
     def _make_memory(self, payloads):
         self.memory = SimulatedMemory(self._process, payloads)
@@ -99,7 +112,7 @@ class Trainer:
 
     def _post_from_turns(self, event):
         """A device's pushes are posted by a thread that waits for its copies, so they may come late."""
-        if self._mirror and isinstance(event, e.Computed):
+        if self._mirror and isinstance(event, e.Computed) and not event.reach:
             self._after(self._rng.random() * self._rng.choice((0.0, 0.0, 0.3)), self._post, event)
         else:
             self._post(event)
@@ -138,12 +151,18 @@ class Trainer:
             self._turns.do(task)
         turn = self._turns.take()
         if turn is None:
-            self._idle = True
-            return self._show("waiting")
+            return self._wait()
         self._turn = turn
         self._show("computing")
         if self._pushed_in == turn.view.number:
             self._post(m.StepRecord(turn.view.number, turn.step, 1, None, 0.0, 0.0, 0.0))
+        self._start(turn)
+
+    def _wait(self):
+        self._idle = True
+        self._show("waiting")
+
+    def _start(self, turn):
         self._world.reached(turn.step)
         self._begin(turn)
         if not turn.view.solo:

@@ -9,6 +9,7 @@ from pscluster.worker.protocol import events as e
 from pscluster.worker.protocol.heartbeat import BeatNow, Heartbeat, Progress
 from pscluster.worker.protocol.machine import Worker
 from tests.simulation.members import MemberProcess
+from tests.simulation.round_trainer import RoundScriptTrainer, RoundTrainer
 from tests.simulation.script import ScriptTrainer
 from tests.simulation.trainer import Trainer
 
@@ -23,10 +24,8 @@ class WorkerProcess(MemberProcess):
         self.machine = Worker(
             self.member, self.outboxes, lambda: self.clock.now, lambda _: world.schedule.window
         )
-        self.heartbeat, self.trainer = (
-            Heartbeat(),
-            (ScriptTrainer if world.schedule.update else Trainer)(self),
-        )
+        kinds = (RoundTrainer, RoundScriptTrainer) if world.schedule.overlaps else (Trainer, ScriptTrainer)
+        self.heartbeat, self.trainer = Heartbeat(), kinds[bool(world.schedule.update)](self)
         self._posted, self._lag = deque(), self.rng.choice((0.0, 0.0, 0.002, 0.03))
 
     def beat(self):

@@ -1,5 +1,7 @@
 """One job under one schedule, and the invariants that concern it as a whole."""
 
+import contextlib
+import dataclasses
 import heapq
 import itertools
 import random
@@ -19,6 +21,8 @@ from tests.simulation.members import ServerProcess
 from tests.simulation.network import SESSION_TIMEOUT, Clock, Network
 from tests.simulation.oracle import Oracle, Violation, model_of
 from tests.simulation.registry import Registry
+from tests.simulation.round_oracle import RoundOracle
+from tests.simulation.round_trainer import short_spans
 from tests.simulation.schedule import schedule_of
 from tests.simulation.state import small_blocks
 from tests.simulation.worker import WorkerProcess
@@ -31,9 +35,9 @@ TIMEOUTS = {"session_timeout": SESSION_TIMEOUT, "stall_timeout": 4, "recovery_ti
 
 
 class World:
-    def __init__(self, seed, tracing=False, tables=False, state=False):
+    def __init__(self, seed, tracing=False, **kind):
         self.rng, self.clock, self.tracing = random.Random(seed), Clock(), tracing
-        self.schedule = schedule = schedule_of(self.rng, tables=tables, state=state)
+        self.schedule = schedule = schedule_of(self.rng, **kind)
         self.memory_is_full = False
         self.limits = Limits(lambda _: "it is full" if self.memory_is_full else None, 150, 0, 0.1)
         self.settings = CoordinatorSettings(
@@ -42,10 +46,12 @@ class World:
             schedule.servers,
             m.Welcome("", ""),
             checkpoints=CheckpointSpec(every=schedule.checkpoint_every).cadence,
-            alone_if_faster=schedule.uneven and schedule.workers > 1 and schedule.sync == Sync(),
+            checkpoint_seconds=schedule.checkpoint_seconds,
+            alone_if_faster=schedule.uneven and schedule.workers > 1 and schedule.settings == (Sync(),),
             buckets=schedule.buckets,
         )
-        self.oracle = Oracle(model_of(schedule), {step * schedule.sync.period for step in schedule.bad_steps})
+        bad_steps = {step * schedule.sync.period for step in schedule.bad_steps}
+        self.oracle = RoundOracle(schedule) if schedule.overlaps else Oracle(model_of(schedule), bad_steps)
         self.processes, self.incarnations = {}, itertools.count()
         self.network, self.registry, self.folder = Network(self), Registry(self), Folder()
         self.faults = Faults(self)
@@ -60,8 +66,28 @@ class World:
 
     def run(self):
         """Raises `Violation`."""
-        with small_blocks():
-            return self._run()
+        with small_blocks(), short_spans() if self.schedule.overlaps else contextlib.nullcontext():
+            self._run()
+            if self.schedule.overlaps and self.end[1].outcome == "interrupted":
+                self._resume()
+        return self
+
+    def _resume(self):
+        """New processes take the job to its end. Only the run's folder is left of the old ones."""
+        view = self.end[0].view
+        for process in self.processes.values():
+            process.alive = False
+        self.clock.queue.clear()
+        self.seen["resumed"] += bool(self.folder.checkpoints)
+        self.schedule = self.schedule._replace(faults=(), one_at_a_time=False)
+        self.settings = dataclasses.replace(
+            self.settings,
+            first_view=max(self.oracle.starts, default=0) + 100,
+            frozen=view.frozen if self.folder.checkpoints else "",
+        )
+        self.network, self.registry = Network(self), Registry(self)
+        self.faults, self.end, self._had = Faults(self), None, -1
+        self._run()
 
     def _run(self):
         schedule, clock, queue = self.schedule, self.clock, self.clock.queue
@@ -80,7 +106,6 @@ class World:
             action(*arguments)
         self._check_end(*self.end)
         self.seen.update(self.faults.fired)
-        return self
 
     def start(self, name, after):
         self.clock.after(after, ROLES[name[0]], self, name)
@@ -103,17 +128,24 @@ class World:
             self.progress = self.count(step)
             self.faults.consider()
 
-    def restoring(self, view, stamp, held, known):
+    def restoring(self, change, held, known):
         """`held` is the workers' stamp for the version, if the view goes on from that.
 
         `known` is the newest step of which the coordinator has heard.
         """
+        view, stamp = change.view.number, change.stamp
+        known = self._had if self.schedule.overlaps else known  # Steps run ahead of the versions there.
         if self.schedule.update and HARMLESS.issuperset(self.faults.fired) and stamp.step < known - 1:
             raise Violation("redone", f"view {view} goes back from step {known} to {stamp.step}")
         self.oracle.starts[view] = stamp
-        if held:
+        if held and change._states[change.keepers[0]].is_apart:
+            self.oracle.adopt(view, self.processes[change.keepers[0]].trainer.last_own)
+            self.seen["regrouped"] += 1
+            if stamp.step < change.newest_step:
+                raise Violation("redone", f"view {view} takes a script back to step {stamp.step}")
+        elif held:
             self.oracle.loaded(view, held)
-        if self.schedule.one_at_a_time and self.progress >= 0 and view == self.registry.view.number:
+        if self.schedule.one_at_a_time and self._had >= 0 and view == self.registry.view.number:
             # No server gets further than one step beyond the workers, so this bounds what is redone.
             if stamp.view == view and not self.oracle.model.updates_on_workers:
                 raise Violation("fallback", f"a single failure lost every copy in view {view}")
@@ -121,7 +153,10 @@ class World:
             # same host, or since tensors were unfrozen. That costs one step.
             unshared = self.schedule.replicas == 1 and "lose_host" in self.faults.fired
             unshared |= self.schedule.thaw_step == self._had > 0
-            if self.count(stamp.step) < self._had - unshared:
+            if self.schedule.overlaps and unshared:  # The mean may be that of a whole round.
+                if change.source not in ("servers", "workers") and self._had > 0:
+                    raise Violation("fallback", f"a single failure lost every copy in view {view}")
+            elif self.count(stamp.step) < self._had - unshared:
                 raise Violation("redone", f"view {view} goes back from step {self._had} to {stamp.step}")
 
     def refused(self, process, message, why):
@@ -144,12 +179,15 @@ class World:
 
     def _check_end(self, machine, end):
         schedule, model = self.schedule, self.oracle.model
+        worth_saving = self._had if schedule.overlaps else self.progress
         must_save = schedule.one_at_a_time and not self.seen["message lost"]  # A stop waits out no stall.
         if end.outcome == "finished":
             if not self.folder.model or self.folder.model.step != model.steps:
                 raise Violation("result", "the job finished without its model on the disk")
             used = sorted(self.oracle.version(self.folder.model).batches)
-            if used != list(range(0, model.steps, model.sync.period)):
+            if schedule.overlaps:
+                self.oracle.check_end(machine, self.folder, self.seen)
+            elif used != list(range(0, model.steps, model.sync.period)):
                 raise Violation("batches", f"the model has had the batches {used}")
             self._check_copies(machine.view)
             if model.frozen and machine.view.frozen not in self.folder.frozen:
@@ -160,8 +198,8 @@ class World:
             "it is full" in end.reason if end.outcome == "failed" else "interrupt" in self.faults.fired
         ):
             raise Violation("failure", end.reason)
-        elif must_save and max(map(self.count, self.folder.checkpoints), default=-1) < self.progress:
-            raise Violation("result", f"an interrupt did not save step {self.progress}: {end.reason}")
+        elif must_save and max(map(self.count, self.folder.checkpoints), default=-1) < worth_saving:
+            raise Violation("result", f"an interrupt did not save step {worth_saving}: {end.reason}")
         if self.faults.pending or self.poisoned != self.oracle.bad_steps:
             raise Violation(
                 "unfired", f"{list(self.faults.pending)}, {self.oracle.bad_steps - self.poisoned}"
