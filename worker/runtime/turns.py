@@ -162,11 +162,11 @@ class Turns:
             return False
         if has_news:
             return None
-        self.own.lend()
-        if self.own.frozen_unsaved if aim == "leave" else not self.rounds.tend(settling=aim == "settle"):
-            return None
-        self.own.lend()
-        return True
+        goes_on = (
+            not self.own.frozen_unsaved if aim == "leave" else self.rounds.tend(settling=aim == "settle")
+        )
+        self.own.lend()  # It comes second, so that a checkpoint at a loop's end has the agreed weights.
+        return goes_on or None
 
     def _enter_rounds(self, first: Turn, may_keep: bool) -> Turn | None:
         """A worker whose state the view replaces, or that has had no rounds, begins them at its version."""

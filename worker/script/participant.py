@@ -268,8 +268,12 @@ class Participant:
                 self.before_rerun()
                 session.rescue(always=self.model.worker_state)
                 raise Ended(1, "the chief was lost, so the code after the loop runs again", restart=True)
+            is_last = turn.step == turn.view.last_step(self.model)
+            if is_last and not session.settle():  # A loop that an exception has ended has yet to do that.
+                turn = session.next_turn()
+                continue
             session.lend()
-            if turn.step == turn.view.last_step(self.model):
+            if is_last:
                 session.evaluated(turn, {}, failure)
             elif is_cut_short:
                 session.rescue(always=True)

@@ -15,6 +15,7 @@ from pscluster.common.spec.sync import Outer
 from pscluster.common.tables.terms import Limits
 from pscluster.worker.protocol import events as e
 from pscluster.worker.runtime.buffers import HostMemory
+from pscluster.worker.runtime.own_state import Snapshot
 from pscluster.worker.runtime.rounds.rounds import Overlapping
 from pscluster.worker.runtime.turns import Equipment, Turns
 from tests.psserver.coordinator.rig import member, view_of
@@ -36,7 +37,7 @@ class Worker:
         self.values, self.change = np.zeros(GRAIN, np.float32), 1.0
         self.posted, self._me, self._has_state = [], member("w0"), model.worker_state
         overlapping = Overlapping(lambda: self, lambda *_: Outer("outer", (1.0,), None), self)
-        equipment = Equipment(None, self._make_memory, None, Limits(), None, None, overlapping=overlapping)
+        equipment = Equipment(None, self._make_memory, None, Limits(), None, None, self, None, overlapping)
         self.turns = Turns(self._me, model, equipment, self.posted.append)
         self.ask(1)
         self.turn = self.enter(1, START)
@@ -65,6 +66,9 @@ class Worker:
 
     def coarsen(self, flat):
         pass
+
+    def snapshot(self, *, with_state, agreed=None):
+        return Snapshot({"weights": self.values.copy()}, b"")
 
     def view(self, number):
         return replace(view_of(number, [self._me], [member("s0")], ((0,),)), sync=self.sync)
@@ -119,6 +123,18 @@ def test_steps_from_a_rival_attempt_at_a_version_are_given_up(stamp, step, weigh
     worker.take_steps(2)
     assert worker.enter(3, stamp, 0.0 if stamp == START else 7.0).step == step
     assert set(worker.values) == {weight}
+
+
+def test_a_checkpoint_at_the_end_of_any_loop_has_the_agreed_weights():
+    """The script may end there, and a checkpoint of a step that has one already is not written again."""
+    worker = Worker()
+    worker.turns.do(m.Arm(1, 3, with_state=True))
+    worker.take_steps(3)
+    assert worker.turns.tend("settle", has_news=False) is None
+    worker.arrive(1, 3, 10.0)
+    assert worker.turns.tend("settle", has_news=False)
+    (shelved,) = (event for event in worker.posted if isinstance(event, e.Shelved))
+    assert (shelved.step, set(shelved.files["weights"])) == (3, {10.0})
 
 
 def test_what_a_codec_misses_stays_in_the_workers_weights():

@@ -4,6 +4,7 @@ Every value of `clock` goes down by 1 in each step of each worker. So with plain
 that the model has had, and shows any that a fault has lost or counted twice.
 """
 
+import contextlib
 import os
 import signal
 import sys
@@ -76,20 +77,23 @@ if __name__ == "__main__":
     job = ps.join(net, optimizers, scheduler=counter)
     name = job._participant.session.me.name
     for epoch in range(int(epochs)):
-        for rows in job.batches(loader):
-            assert counter.last_epoch == job.steps_done == job.state.get("steps", 0)
-            with Path(folder, f"steps-{name}").open("a") as file:
-                print(job.steps_done, file=file)
-            time.sleep(0.02 * ("dawdle" in flags))
-            loss, is_due = net.backward(rows.to(device)), job.steps_done >= 20 and name == "worker-1"
-            if is_due and "nan" in flags and once(folder, "nan"):
-                net.down.weight.grad[0, 0] = float("nan")
-            if is_due and "pause" in flags and once(folder, "pause"):
-                os.kill(os.getpid(), signal.SIGSTOP)
-            if job.step(loss):
-                job.state["steps"] = job.steps_done
-            if "break" in flags and job.steps_done >= 30:
-                break
+        with contextlib.suppress(InterruptedError):
+            for rows in job.batches(loader):
+                assert counter.last_epoch == job.steps_done == job.state.get("steps", 0)
+                with Path(folder, f"steps-{name}").open("a") as file:
+                    print(job.steps_done, file=file)
+                time.sleep(0.02 * ("dawdle" in flags))
+                loss, is_due = net.backward(rows.to(device)), job.steps_done >= 20 and name == "worker-1"
+                if is_due and "nan" in flags and once(folder, "nan"):
+                    net.down.weight.grad[0, 0] = float("nan")
+                if is_due and "pause" in flags and once(folder, "pause"):
+                    os.kill(os.getpid(), signal.SIGSTOP)
+                if job.step(loss):
+                    job.state["steps"] = job.steps_done
+                if "break" in flags and job.steps_done >= 30:
+                    break
+                if "raise" in flags and job.steps_done >= 30:
+                    raise InterruptedError
         if job.caught_up:
             state = {key: own.cpu().contiguous() for key, own in net.state_dict().items()}
             save_file(state, Path(folder, f"epoch-{epoch}-{name}.safetensors"))

@@ -162,6 +162,14 @@ def test_a_break_and_a_gradient_that_is_not_finite(device, launch, script_job, t
 
 
 @slow
+def test_a_loop_that_a_caught_exception_ends_still_gets_its_last_round(launch, script_job, tmp_path):
+    job = script_job(SCRIPT, [tmp_path, 1, 100, "raise"], sync=AVERAGED | {"staleness": 0})
+    run = launch(job, cluster__workers=2).wait()
+    assert run.result["steps"] == 30
+    assert_clocks(run.weights, 30, 0.1)
+
+
+@slow
 def test_the_client_outlives_a_server_and_a_worker(launch, tmp_path):
     job = audited_job(tmp_path, workers=3, servers=2, replicas=2)
     sync = "{mode: local, overlap: true, outer: average, staleness: 0, codec: int8}"

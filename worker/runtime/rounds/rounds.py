@@ -79,6 +79,9 @@ class Rounds:
         self._last_length: int | None = None
         self._weight, self._counted = 0.0, [0.0] * len(self._fragments)
         """The weight of all steps so far; and for each fragment, of those that a version has."""
+        self._is_settling = False
+        self._settled_at: int | None = version
+        """The position at which the model itself has the agreed weights, until the next step."""
         self._hyper: Hyper = ()
         self._skipped = 0
         self._jobs: list[Future[None]] = []
@@ -124,6 +127,7 @@ class Rounds:
     def step(self, weight: float, hyper: Hyper, absent: Collection[int]) -> None:
         """Applies the step's gradient to the replica. One that is not finite is left out."""
         self._hyper, self.position, self.due = hyper, self.position + 1, Handover("stepped", {})
+        self._settled_at = None
         if self.replica.step(hyper, absent):
             self._weight, self._skipped = self._weight + weight, 0
             return
@@ -140,6 +144,7 @@ class Rounds:
 
         One that is `settling` waits until the model has the agreed weights, with every worker's steps so far.
         """
+        self._is_settling = settling
         if not self._is_anchored and (self.position > self.version or not settling):
             self._anchor.read_from_model()
             self._is_anchored = True
@@ -159,7 +164,7 @@ class Rounds:
 
     @property
     def awaits_last_round(self) -> bool:
-        return self.is_at_end and self.version < self.position
+        return (self.is_at_end or self._is_settling) and self._settled_at != self.position
 
     def agreed(self) -> Floats | None:
         """Returns the agreed weights, or None if they are the model's own."""
@@ -246,6 +251,7 @@ class Rounds:
             self.replica.coarsen(agreed)
             self._anchor.write_to_model()
         self._is_anchored, self._next_start = not self._model.worker_state, None
+        self._is_settling, self._settled_at = False, self.position
         return True
 
     def _wait_for_jobs(self, *, only_finished: bool = False) -> None:
