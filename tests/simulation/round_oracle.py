@@ -32,7 +32,7 @@ class RoundOracle(Oracle):
         super().__init__(model_of(schedule), set())
         self._schedule = schedule
         self._tolerance = WITH_CODECS if any(own.codec != "none" for own in schedule.settings) else TOLERANCE
-        self._views, self._rounds = {}, defaultdict(lambda: defaultdict(dict))
+        self._views, self._agreed, self._rounds = {}, {}, defaultdict(lambda: defaultdict(dict))
         self._counted = defaultdict(dict)
         """For each version, replica and chunk: the change and weight that it has had, and the momentum."""
         self.saving = {}
@@ -101,6 +101,7 @@ class RoundOracle(Oracle):
     def check_agreed(self, view, stamp, plan, weights, worker):
         if not self.has_weights(stamp, weights):
             raise Violation("weights", f"the agreed weights of {worker} are not those of {stamp}")
+        self._agreed[stamp] = weights.tobytes()
         for chunk in plan.chunks:
             self.check_published(view, stamp, chunk, weights[plan.span(chunk)])
 
@@ -114,7 +115,7 @@ class RoundOracle(Oracle):
             return
         if self.model.updates_on_workers:
             weights = State.read(folder.model_parts).values[0]
-            if not self.has_weights(self.stamp(view.number, self.model.steps), weights):
+            if weights.tobytes() != self._agreed.get(self.stamp(view.number, self.model.steps)):
                 raise Violation("result", "the final model is not the one that the workers agreed on")
         saves, _ = self.saving[view.number]
         if stuck := saves._parts.keys() - saves._downloads.keys() if not seen["message lost"] else ():

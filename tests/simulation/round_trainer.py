@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from pscluster.common.model.tensors import ENDLESS
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.messages import COORDINATOR, Send
 from pscluster.common.protocol.view import cut
@@ -181,7 +182,7 @@ class InRounds:
 
     def _check_patience_has_ended(self):
         own = self._turns.rounds
-        if own.position < own.version + patience(own.view.sync, self._model.steps):
+        if own.position < own.version + patience(own.view.sync, self._model.steps, None):
             raise Violation("idle", f"{self._process.id} waits at step {own.position}, though it need not")
         self._world.seen["patience ended"] += 1
 
@@ -189,7 +190,7 @@ class InRounds:
         self._check_agreed()
         settings = self._world.schedule.settings
         if self._turns.rounds.replica.steps_alone > max(
-            2 * own.stride + patience(own, 2**62) for own in settings
+            2 * own.stride + patience(own, ENDLESS, 0) for own in settings
         ):
             raise Violation("staleness", f"{self._process.id} has taken too many steps on its own")
         seconds = self._rng.random() * self._world.schedule.step_seconds * self._slowness
@@ -293,6 +294,7 @@ class RoundScriptTrainer(InRounds, ScriptTrainer):
 
     def _conclude(self, turn):
         self._has_ended = True
+        self._check_settled(turn)
         self._turns.own.lend()
         if not self._asks_for_view(turn):
             self._evaluated(turn)

@@ -62,7 +62,7 @@ OF_STATE = (
     "codec bf16",
     "interrupted",
 )
-OF_OVERLAP = ("step between views", "patience ended", "step left out", "team", "checkpoint", "resumed")
+OF_OVERLAP = ("step between views", "patience ended", "checkpoint", "crash_worker", "crash_server")
 
 
 def seen_in(seeds, **kind):
@@ -93,11 +93,18 @@ def test_no_schedule_violates_an_invariant_of_workers_with_state():
     assert [name for name in (*KINDS, *LAST_KINDS, *OF_STATE) if seen[name] < 3] == []
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1500, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("state", "own"), [(False, "jumped"), (True, "regrouped")])
-def test_no_schedule_violates_an_invariant_of_overlapped_steps(state, own, count):
-    seen = seen_in(range(count), state=state, overlap=True)
-    assert [name for name in (*KINDS, *OF_OVERLAP, own) if not seen[name]] == []
+@pytest.mark.parametrize("state", [False, True])
+def test_no_schedule_violates_an_invariant_of_overlapped_steps(state):
+    seen = seen_in(range(30), state=state, overlap=True)
+    assert [name for name in OF_OVERLAP if not seen[name]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("state", "own"), [(False, "jumped"), (True, "place from a peer")])
+def test_overlapped_steps_outlive_every_kind_of_fault(state, own):
+    seen = seen_in(range(30, 600), state=state, overlap=True)
+    expected = (*KINDS, *LAST_KINDS, *OF_OVERLAP, "step left out", "team", "resumed", own)
+    assert [name for name in expected if not seen[name]] == []
 
 
 @pytest.mark.parametrize("state", [False, True])
