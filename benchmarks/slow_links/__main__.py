@@ -11,6 +11,7 @@ in PEERS runs that peer; torchft needs `pip install torchft-nightly opentelemetr
 
 import argparse
 import json
+import signal
 from pathlib import Path
 
 from benchmarks.jobs import gpu_name, hardware
@@ -60,6 +61,7 @@ def measure(given):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The runs' processes must end with this one.
     options = parser().parse_args()
     if options.kind == "summary":
         print(*summary.table(results.load(options.results)), sep="\n")

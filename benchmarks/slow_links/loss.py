@@ -22,6 +22,8 @@ def ours(sync, steps, seed, size, kills):
     arguments = [steps, "--seed", seed, "--size", size, "--shares", *shares]
     cluster = {"workers": task.WORKERS, "servers": task.WORKERS, "balance": "off"}
     cluster["gpus"] = "only" if torch.cuda.is_available() else "none"
+    cluster["sum_on_gpus"] = False  # Workers that sum there would leave out a codec in sync mode.
+    cluster["start_timeout"] = PATIENCE  # Runs side by side start slowly.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         job = write_job(folder, arguments, cluster=cluster, sync=yaml.safe_load(sync))
@@ -40,7 +42,7 @@ def ours(sync, steps, seed, size, kills):
 @torch.no_grad()
 def loss_of(path, size):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, (_, held_out) = task.GPT(task.SIZES[size], 0), task.rows(task.SIZES[size].context)
+    model, (_, held_out) = task.GPT(task.SIZES[size], 0), task.rows(task.SIZES[size])
     model.load_state_dict(load_file(path))
     return model.to(device)(held_out.to(device)).item()
 

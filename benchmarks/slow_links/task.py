@@ -34,12 +34,16 @@ SIZES = {
 """`small` is cheap enough for wide searches, and `tiny` checks the scripts on a CPU."""
 
 
-def rows(context):
-    """Returns the rows to train on and those held out. A row has one byte more than the context."""
+def rows(size):
+    """Returns the rows to train on and those held out. A row has one byte more than the context.
+
+    The smaller models are tested on only about 1,000 rows, or their tests would cost more than their steps.
+    """
     text = gzip.decompress(Path(os.environ.get("GCIDE", "/usr/share/dictd/gcide.dict.dz")).read_bytes())
-    every = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, context + 1, context + 1)
+    every = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, size.context + 1, size.context + 1)
     held_out = torch.arange(len(every)) % 100 == 0
-    return every[~held_out], every[held_out]
+    stride = 1 if size == SIZES["full"] else int(held_out.sum()) // 1000
+    return every[~held_out], every[held_out][::stride]
 
 
 def batches(samples, batch, steps, seed):

@@ -66,7 +66,7 @@ class Learning:
 
     def __init__(self, size, seed, steps, shares):
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.train, self.held_out = (rows.to(device) for rows in task.rows(size.context))
+        self.train, self.held_out = (rows.to(device) for rows in task.rows(size))
         self.batches = task.batches(len(self.train), size.batch, steps, seed)
         self.model, self.tester = Replayed(size, seed).to(device), task.GPT(size, seed).to(device)
         if device == "cuda":

@@ -17,8 +17,7 @@ class Language:
     def __init__(self, size):
         self.size = task.SIZES[size]
         self.batch, self.rate = self.size.batch, self.size.rate
-        self.train, held_out = task.rows(self.size.context)
-        self.held_out = held_out if size == "full" else held_out[:: len(held_out) // 1000]
+        self.train, self.held_out = task.rows(self.size)
 
     def initial(self, seed):
         return list(task.GPT(self.size, seed).parameters())
