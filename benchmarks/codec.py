@@ -22,15 +22,17 @@ PLAN = Plan([TensorSpec("w", (RESNET_VALUES,))], 1 << 19)
 ATTEMPT = Attempt(1, 0)
 
 
-def best(action, repeats, synchronize=lambda: None):
-    times = []
-    for _ in range(5):
+def best(action, repeats, synchronize=None):
+    """On a CPU it counts this thread's own time, so that other processes disturb it less."""
+    times, clock = [], time.perf_counter if synchronize else time.thread_time
+    synchronize = synchronize or (lambda: None)
+    for _ in range(10):
         synchronize()
-        began = time.perf_counter()
+        began = clock()
         for _ in range(repeats):
             action()
         synchronize()
-        times.append((time.perf_counter() - began) / repeats)
+        times.append((clock() - began) / repeats)
     return min(times)
 
 

@@ -24,13 +24,16 @@ def words(count: int) -> int:
 
 @packer
 def pack(values: Any, count: int, packed: Any) -> None:
-    groups, codes = v.groups(count), (count + 127) // 128
+    groups, blocks, codes = v.groups(count), (count + 63) // 64, (count + 127) // 128
     packed[codes - 1] = 0  # The scales may fill only half of their last word.
-    for first in range(0, groups, GROUPS_IN_A_BLOCK):
-        stop, block = min(first + GROUPS_IN_A_BLOCK, groups), first // GROUPS_IN_A_BLOCK
-        v.store_scale(v.largest(values, first, stop) / np.float32(LEVELS), packed, block)
-        inverse = v.inverse(v.load_scale(packed, block))
-        for group in range(first, stop):
+    # The scales come first, so that the processor works on several blocks while it waits for a division.
+    for block in range(blocks):
+        first = block * GROUPS_IN_A_BLOCK
+        largest = v.largest(values, first, min(first + GROUPS_IN_A_BLOCK, groups))
+        v.store_scale(largest / np.float32(LEVELS), packed, block)
+    for block in range(blocks):
+        first, inverse = block * GROUPS_IN_A_BLOCK, v.inverse(v.load_scale(packed, block))
+        for group in range(first, min(first + GROUPS_IN_A_BLOCK, groups)):
             v.store_int4(v.times(v.load(values, 0, group), inverse), packed, codes, group)
 
 
