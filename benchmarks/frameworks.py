@@ -9,10 +9,9 @@ import argparse
 import contextlib
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 
-from benchmarks.jobs import HERE, gpu_name, hardware, script_run, show_step
+from benchmarks.jobs import HERE, gpu_name, hardware, run_parts, script_run, show_step
 from tests.harness import Process, wait_until
 from tests.testbed.zookeeper import free_port
 
@@ -55,6 +54,7 @@ def texts(folder, process, pattern, count):
 
 
 def measure(framework, options):
+    print(framework)
     with contextlib.ExitStack() as stack:
         runs, seconds = {way: start(stack, framework, way, options) for way in options.ways}, {}
         for way, run in runs.items():
@@ -75,19 +75,11 @@ def main():
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--size", choices=["full", "small"], default="full", help="small is for the CPU")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for ps-launch")
-    options, failed = parser.parse_args(), []
+    options = parser.parse_args()
     if unknown := set(options.frameworks) - set(FRAMEWORKS):
         parser.error(f"there is no framework {unknown.pop()}")
     print(f"{gpu_name() if options.size == 'full' else 'No GPU'}; {hardware()}")
-    for framework in options.frameworks:
-        print(framework, flush=True)
-        try:
-            measure(framework, options)
-        except Exception:  # The others are still worth their time on the GPU.
-            traceback.print_exc()
-            failed.append(framework)
-    if failed:
-        sys.exit(f"these failed: {', '.join(failed)}")
+    run_parts(options.frameworks, lambda framework: measure(framework, options))
 
 
 if __name__ == "__main__":

@@ -7,13 +7,11 @@ python -m benchmarks.gpt2 [plain] [ddp] [ours] [host] [--model resnet] [--profil
 """
 
 import argparse
-import sys
 import time
-import traceback
 
 import psutil
 
-from benchmarks.jobs import ddp_on_one_device, gpu_name, hardware, measured, script_run, show_step
+from benchmarks.jobs import ddp_on_one_device, gpu_name, hardware, measured, run_parts, script_run, show_step
 from tests.harness import wait_until
 
 WORKERS = 2
@@ -81,26 +79,20 @@ def main():
     parser.add_argument("--size", choices=["full", "small"], default="full")
     parser.add_argument("--profile", action="store_true", help="show where the chief's time goes")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for ps-launch")
-    options, theirs, failed = parser.parse_args(), {}, []
+    options, theirs = parser.parse_args(), {}
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
     if options.model == "resnet" and (options.device, options.size) != ("cuda", "full"):
         parser.error("--device and --size go only with GPT-2")
-    sys.stdout.reconfigure(line_buffering=True)
     print(f"{options.model}; {gpu_name() if options.device == 'cuda' else 'no GPU'}; {hardware()}")
-    for part in options.parts:
-        began = time.time()
-        try:
-            if part in OURS:
-                ours(part, options, theirs)
-            else:
-                theirs = peers(options, with_ddp=part == "ddp")
-        except Exception:  # The other parts are still worth their time on the GPU.
-            traceback.print_exc()
-            failed.append(part)
-        print(f"    (measured in {time.time() - began:.0f} s)")
-    if failed:
-        sys.exit(f"these parts failed: {', '.join(failed)}")
+
+    def measure(part):
+        if part in OURS:
+            ours(part, options, theirs)
+        else:
+            theirs.update(peers(options, with_ddp=part == "ddp"))
+
+    run_parts(options.parts, measure)
 
 
 if __name__ == "__main__":

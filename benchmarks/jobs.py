@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from itertools import pairwise
 from pathlib import Path
 
@@ -38,6 +39,22 @@ def gpu_name():
 
 def show_step(label, seconds, remark=""):
     print(f"  {label:44} {seconds * 1e3:6.1f} ms  {remark}", flush=True)
+
+
+def run_parts(parts, measure):
+    """Calls `measure` for each part, and exits with an error at the end if any has failed."""
+    sys.stdout.reconfigure(line_buffering=True)
+    failed = []
+    for part in parts:
+        began = time.time()
+        try:
+            measure(part)
+        except Exception:  # The other parts are still worth their time on the GPU.
+            traceback.print_exc()
+            failed.append(part)
+        print(f"  (measured in {time.time() - began:.0f} s)")
+    if failed:
+        sys.exit(f"these parts failed: {', '.join(failed)}")
 
 
 def measured(output):

@@ -9,13 +9,11 @@ import argparse
 import contextlib
 import json
 import statistics
-import sys
 import time
-import traceback
 
 import psutil
 
-from benchmarks.jobs import ddp_on_one_device, gpu_name, hardware, script_run, show_step
+from benchmarks.jobs import ddp_on_one_device, gpu_name, hardware, run_parts, script_run, show_step
 from tests.harness import wait_until
 
 WORKERS, BATCH, BLOCKS = 2, 4, 3
@@ -114,24 +112,14 @@ def main():
     parser.add_argument("--profile", action="store_true", help="show where the chief's time goes, once")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for ps-launch")
     parser.add_argument("--patience", type=float, default=15, help="seconds to wait for the frozen file")
-    options, theirs, failed = parser.parse_args(), {}, []
+    options, theirs = parser.parse_args(), {}
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
-    sys.stdout.reconfigure(line_buffering=True)
     print(f"{gpu_name() if options.device == 'cuda' else 'No GPU'}; {hardware()}")
-    for part in options.parts:
-        began = time.time()
-        try:
-            if part == "peers":
-                theirs = peers(options)
-            else:
-                ours(part, options, theirs)
-        except Exception:  # The other parts are still worth their time on the GPU.
-            traceback.print_exc()
-            failed.append(part)
-        print(f"  (measured in {time.time() - began:.0f} s)")
-    if failed:
-        sys.exit(f"these parts failed: {', '.join(failed)}")
+    run_parts(
+        options.parts,
+        lambda part: theirs.update(peers(options)) if part == "peers" else ours(part, options, theirs),
+    )
 
 
 if __name__ == "__main__":
