@@ -1,6 +1,6 @@
 """Seconds from a fault to the next finished step, beside torchrun and torchft. Needs root.
 
-python -m benchmarks.recovery [servers] [workers[=VALUES]] [peers]
+python -m benchmarks.recovery [servers] [workers[=VALUES]] [launcher] [peers]
 
 `servers` and `workers` say where pscluster's optimiser runs.
 """
@@ -14,10 +14,12 @@ import sys
 import time
 from itertools import pairwise
 
+from safetensors.numpy import load_file
+
 from benchmarks.adapters import in_one_process
 from benchmarks.jobs import ADAPTERS, HERE, LORA_VALUES, first_times, hardware, on_hosts, peer, torchrun
 from tests.faults.audit import hit, until_whole
-from tests.harness import wait_until
+from tests.harness import Process, command, wait_until
 
 VALUES, WORKERS, STEP_SECONDS, BATCH = 1_000_000, 3, 0.05, 60
 SAMPLE = ("--sample-seconds", STEP_SECONDS * WORKERS / BATCH)
@@ -89,6 +91,41 @@ def workers(*sizes):
         print(f"the most steps that one view change gave up: {redone}")
 
 
+def launcher(trials="3"):
+    """The launcher's machine loses power: once as a mere launcher, and once with a worker and a server."""
+    apart, among = ("host1", "host2", "host3"), ("localhost", "host2", "host3")
+    for label, lines in (("the launcher's machine", apart), ("the same, if it trains", among)):
+        pauses, errors = zip(*(power_cut(lines) for _ in range(int(trials))), strict=True)
+        show(f"power cut of {label}", pauses)
+        print(f"  the weights that came home are within {max(errors):.1e} of one process's")
+
+
+def power_cut(lines):
+    """Returns the longest step until the standby leads, and how far the fetched weights are off."""
+    options = {"script": ADAPTERS, "script_args": SAMPLE, "batch": BATCH, "lines": lines}
+    with on_hosts(WORKERS, VALUES, {"update": "workers", "threads": 1}, **options) as (network, run):
+        until_whole(run, WORKERS, WORKERS, copies=1)
+        wait_until(lambda: run.events("standby"), "the standby")
+        network.isolate(network.switch)
+        began = time.time()
+        assert run.process.pid in network.switch.kill()
+        leads = "host*/home/.local/state/pscluster/*/status_url"
+        wait_until(lambda: any(network.folder.glob(leads)), "the standby to lead")
+        led = time.time()
+
+        def since():
+            return sorted(when for when in first_times(run.folder).values() if when > began)
+
+        wait_until(lambda: time.sleep(0.3) or sum(when > led for when in since()) > 20, "steps", 180)
+        pause = max(later - earlier for earlier, later in pairwise([began, *since()]))
+        network.heal()
+        Process([*network.switch.prefix, *command("launch"), "--stop", run.out], run.folder).wait()
+        steps = run.result["steps"]
+        weights = load_file(run.out / "checkpoints" / f"step-{steps:08d}" / "model.safetensors")
+    expected = in_one_process(VALUES, BATCH, steps)
+    return pause, max(abs(weights[name] - own).max() for name, own in expected.items())
+
+
 def kill_and_return(run, victim):
     """Returns the pause after the kill, and the longest step from then until the victim is at work again."""
     status = until_whole(run, WORKERS, WORKERS, copies=1)
@@ -140,7 +177,7 @@ def peers():
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ("servers", "workers", "peers")
+    parts = sys.argv[1:] or ("servers", "workers", "launcher", "peers")
     if "peers" in parts and not importlib.util.find_spec("torchft"):
         raise SystemExit("first: pip install torchft-nightly opentelemetry-sdk==1.39.0")
     print(

@@ -59,6 +59,9 @@ class LaunchOptions:
     stop: Annotated[
         Path | None, Option(metavar="DIR", help="End the job in this folder, after a checkpoint.")
     ] = None
+    attach: Annotated[
+        Path | None, Option(metavar="DIR", help="Follow the job in this folder again, and fetch its results.")
+    ] = None
 
 
 def _option(metavar: str, text: str, *names: str, **limits: Any) -> Any:

@@ -57,6 +57,7 @@ def make_client(hosts: str, keys: Keys, timeout: float) -> Any:
     client = KazooClient(
         hosts,
         timeout=timeout,
+        randomize_hosts=False,  # After a loss it then tries every other server before that one again.
         auth_data=[("digest", f"{_USER}:{keys.registry_password}")],
         default_acl=[make_digest_acl(_USER, keys.registry_password, all=True)],
         connection_retry=KazooRetry(max_tries=-1, delay=0.05, max_delay=min(0.5, timeout / 8)),

@@ -99,6 +99,8 @@ class RunFolder:
 
     marker = _File(".pscluster-run")
     """An empty file. The job that runs in the folder holds a lock on it."""
+    record = _File(".attach.json")
+    """It is there while the job may be running on other hosts, even without its launcher."""
     job = _File("job.yaml")
     data = _File("data.json")
     status_url = _File("status_url")

@@ -18,9 +18,20 @@ def command(options: LaunchOptions, version: Annotated[bool, VERSION] = False) -
     if options.stop is not None:
         if options != LaunchOptions(stop=options.stop):
             raise InputError("--stop takes only the run's folder; drop the other arguments")
-        from pscluster.deploy.launch.detach import stop
+        from pscluster.deploy.launch.detach import is_left_running, stop
 
+        if is_left_running(options.stop):
+            from pscluster.deploy.launch.attach import attach
+
+            attach(options.stop, stopping=True)
+            raise typer.Exit(0)
         raise typer.Exit(stop(options.stop))
+    if options.attach is not None:
+        if options != LaunchOptions(attach=options.attach):
+            raise InputError("--attach takes only the run's folder; drop the other arguments")
+        from pscluster.deploy.launch.attach import attach
+
+        raise typer.Exit(attach(options.attach))
     if options.job is None and options.module is None:
         raise InputError("name a job, as in `ps-launch digits`; --help lists the options")
     with never_collected():

@@ -1,6 +1,5 @@
 """A job on several hosts, up to its start: who they are, what they have, and what each is given."""
 
-import functools
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -19,12 +18,13 @@ from pscluster.common.spec.load import LoadedJob
 from pscluster.deploy.hosts import addresses, preflight, probe, routes, sending, slurm, wheel
 from pscluster.deploy.hosts.port_check import check_ports
 from pscluster.deploy.hosts.preflight import Survey
+from pscluster.deploy.hosts.standby_plan import LEAST_HOSTS, StandbyPlan, plan_standby
 from pscluster.deploy.hosts.supervisor_link import RemoteTerms, SupervisorLink
 from pscluster.deploy.placement import multi_host
 from pscluster.deploy.placement.devices import Devices
 from pscluster.deploy.placement.multi_host import HostEntry
 from pscluster.deploy.placement.one_host import Deployment, Slot
-from pscluster.deploy.supervise.orders import Enter, Order
+from pscluster.deploy.supervise.orders import RunZooKeeper
 from pscluster.worker.data.fetch.files import blame, reading
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.tools.terminal import Tell
@@ -56,6 +56,7 @@ class Fleet:
         self._weights = {key: path for key, path in weights.items() if key not in large}
         self._plugins = _read_plugins(self._spec)
         self._surveys: dict[str, Survey] = {}
+        self._may_outlast = bool(file) and len(entries) >= LEAST_HOSTS
         for entry in entries:
             patience = self._cluster.recovery_timeout
             route = (
@@ -70,6 +71,8 @@ class Fleet:
         self.data: DataInfo | None = None
         self.devices: dict[str, Devices] = {}
         """By the slots' `host`, once the hosts have been asked."""
+        self.standby: StandbyPlan | None = None
+        """Who stands in for this machine, if the job can outlive it."""
         self._files: dict[str, bytes] = {}
         self._sent_paths: dict[str, str] = {}
 
@@ -89,6 +92,7 @@ class Fleet:
             home=os.path.realpath(os.path.expanduser("~")),
             own_weights=own_weights,
             plugins=self._plugins,
+            offer_peer=self._may_outlast and not self._cluster.zookeeper,
         )
 
     def plan_unseen(self) -> Deployment:
@@ -140,6 +144,7 @@ class Fleet:
         deployment = self._completed(deployment, names.get(probe.machine_id(), socket.gethostname()))
         free = {names[s.facts.machine]: s.facts.free_ports for s in surveys if s.facts}
         check_ports(cluster, deployment, free)
+        self.standby = plan_standby(cluster, surveys, deployment, self.address, deployment.notices)
         return deployment
 
     def _completed(self, deployment: Deployment, here: str) -> Deployment:
@@ -255,7 +260,7 @@ class Fleet:
 
     def links(self, members: Sequence[tuple[Slot, NodeConfig]]) -> list[SupervisorLink]:
         """Returns a link for the coordinator's supervisor, which runs here, and one for each host."""
-        cluster, replace = self._cluster, msgspec.structs.replace
+        replace = msgspec.structs.replace
         coordinator = replace(members[0][1], address=self.address)
         hosts = [SupervisorLink(coordinator.host, [coordinator])]
         for label, survey in self._surveys.items():
@@ -268,16 +273,23 @@ class Fleet:
                 )
                 paths = {**(survey.findings.paths if survey.findings else {}), **self._sent_paths}
                 works = any(config.role == "worker" for config in own)
-                setup = functools.partial(self._setup, f"{coordinator.job_id}-{len(hosts)}", works)
-                terms = RemoteTerms(setup, cluster.start_timeout, cluster.recovery_timeout)
+                terms = self._terms(f"{coordinator.job_id}-{len(hosts)}", label, facts, works)
                 own = [replace(config, address=address, paths=paths) for config in own]
                 hosts.append(SupervisorLink(label, own, survey.route, facts.python, terms))
         return hosts
 
-    def _setup(self, label: str, works: bool) -> Iterator[Order]:
-        yield Enter(label, self._cluster.start_timeout)
-        if works:
-            yield from sending.pieces(self._files, self._weights)
+    def _terms(self, tag: str, label: str, facts: probe.Facts, works: bool) -> RemoteTerms:
+        plan, cluster = self.standby, self._cluster
+        peer = plan.peers.get(label) if plan else None
+        return RemoteTerms(
+            tag,
+            cluster.start_timeout,
+            cluster.recovery_timeout,
+            self._files if works else {},
+            self._weights if works else {},
+            lasting=plan is not None and facts.machine != probe.machine_id(),
+            zookeeper=RunZooKeeper(plan.ensemble, peer) if plan and plan.ensemble and peer else None,
+        )
 
 
 def _plugin_paths(spec: JobSpec) -> list[str]:

@@ -24,6 +24,8 @@ from pscluster.deploy.hosts.addresses import (
 )
 from pscluster.deploy.hosts.port_check import MOST_NEEDED
 from pscluster.deploy.hosts.wheel import code_digest
+from pscluster.deploy.membership import private_zookeeper
+from pscluster.deploy.membership.ensemble import Peer, find_peer
 from pscluster.deploy.placement.devices import Devices, look
 
 if TYPE_CHECKING:
@@ -51,6 +53,8 @@ class Question(msgspec.Struct, kw_only=True):
     """The keys of those files of `model.weights` that are not going to be sent."""
     plugins: list[bytes] = []
     """The sources of `model.plugins`, which the host gets as files only when the job starts."""
+    offer_peer: bool = False
+    """Whether the job may want a server of its own ZooKeeper on this host."""
 
 
 class Facts(msgspec.Struct, tag=True):
@@ -66,6 +70,8 @@ class Facts(msgspec.Struct, tag=True):
     problems: list[str]
     free_ports: int = 0
     """How many of the question's `ports` are free."""
+    peer: Peer | None = None
+    """Where a ZooKeeper server could listen, if that was asked and the host has ZooKeeper."""
 
 
 class Findings(msgspec.Struct, tag=True):
@@ -117,7 +123,18 @@ def _facts(question: Question) -> Facts:
         problems.append(problem)
     devices = msgspec.structs.replace(look(gpus=question.gpus), link_megabits=card_megabits(address))
     free = len(free_ports(question.ports, MOST_NEEDED)) if question.ports else 0
-    return Facts(machine_id(), sys.executable, code_digest(), devices, address, launcher, problems, free)
+    peer = _offer_peer(address, question.ports) if question.offer_peer else None
+    return Facts(
+        machine_id(), sys.executable, code_digest(), devices, address, launcher, problems, free, peer
+    )
+
+
+def _offer_peer(address: str | None, ports: PortRange | None) -> Peer | None:
+    try:
+        private_zookeeper.find()
+    except InputError:
+        return None
+    return find_peer(address, ports) if address and not is_loopback(address) else None
 
 
 def _find(path: str, key: Key, question: Question, *, in_data: bool) -> str:

@@ -18,7 +18,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -80,7 +80,7 @@ class RemoteProcess:
         self._route, self._report_type, self._deliver = route, report_type, deliver
         self._login_seconds, self._patience = login_seconds, patience
         self._heartbeat, self._heartbeat_seconds = heartbeat, heartbeat_seconds
-        self._outbox: queue.SimpleQueue[Struct | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Struct | Iterator[Struct] | None] = queue.SimpleQueue()
         self._closed, self._lock = threading.Event(), threading.Lock()
         self._child: _LocalProcess | None = None
         self._threads: list[threading.Thread] = []
@@ -91,7 +91,8 @@ class RemoteProcess:
         """Runs `script` and sends it `first`, which is read only as it is sent. Bytes are sent unframed."""
         self._spawn(self._run, itertools.chain([self._route.opening(script)], first))
 
-    def send(self, message: Struct) -> None:
+    def send(self, message: Struct | Iterator[Struct]) -> None:
+        """An iterator is read only as it is sent, in another thread. Later messages wait for its end."""
         self._outbox.put(message)
 
     def set_patience(self, seconds: float) -> None:
@@ -143,14 +144,18 @@ class RemoteProcess:
     def _write(self, child: "_LocalProcess", first: Iterable[Struct | bytes]) -> None:
         with child.input:
             try:
-                for item in itertools.chain(first, iter(self._next_message, None)):
+                for item in itertools.chain(first, self._messages()):
                     write_all(child.input.fileno(), item if isinstance(item, bytes) else frame(item))
             except (BrokenPipeError, ConnectionResetError):
                 pass  # The reading thread reports the end.
             except OSError as error:
                 self._deliver(f"cannot send the job's files: {error}")
 
-    def _next_message(self) -> Struct | None:
+    def _messages(self) -> Iterator[Struct]:
+        while (item := self._next_message()) is not None:
+            yield from [item] if isinstance(item, Struct) else item
+
+    def _next_message(self) -> Struct | Iterator[Struct] | None:
         try:
             return self._outbox.get(timeout=self._heartbeat_seconds if self._heartbeat else None)
         except queue.Empty:

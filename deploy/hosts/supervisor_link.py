@@ -5,17 +5,29 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from pscluster.common.node import NodeConfig
+from pscluster.deploy.hosts import sending
 from pscluster.deploy.hosts.remote_process import ProcessEnd, RemoteProcess
 from pscluster.deploy.hosts.routes import HERE, HostRoute, quote
-from pscluster.deploy.supervise.orders import Order, Ping, Pong, Report, StartMembers
+from pscluster.deploy.supervise.orders import (
+    Enter,
+    Order,
+    Outlast,
+    Ping,
+    Pong,
+    Report,
+    RunZooKeeper,
+    StartMembers,
+    Tie,
+)
 
-PING_SECONDS = 1.0
+AGENT = "pscluster.deploy.supervise.agent"
+PING_SECONDS = 0.5
 STEADY_SECONDS = 30.0
 """A supervisor that has run so long has earned its restarts back."""
 RETRY_SECONDS = 10.0
@@ -29,11 +41,24 @@ Deliver = Callable[["SupervisorLink", Report | str | None], None]
 class RemoteTerms:
     """What applies to a supervisor beyond a network, which may go silent without ending."""
 
-    setup: Callable[[], Iterable[Order]]
-    """Returns the orders that each new supervisor needs before its members start."""
+    label: str
+    """It is the same for each supervisor that one job starts on one host."""
     start_seconds: float
     patience: float
     """After so long a silence, each end gives up on the other."""
+    files: dict[str, bytes] = field(default_factory=dict, repr=False)
+    weights: dict[str, str] = field(default_factory=dict)
+    """The files and the weights that the host is sent, as `sending.pieces` takes them."""
+    lasting: bool = False
+    """Whether the supervisor may be told to outlast the launcher."""
+    zookeeper: RunZooKeeper | None = None
+
+    def setup(self) -> Iterator[Order]:
+        """Yields the orders that each new supervisor needs before its members start."""
+        yield Enter(self.label, self.start_seconds)
+        if self.zookeeper:
+            yield self.zookeeper
+        yield from sending.pieces(self.files, self.weights)
 
 
 class SupervisorLink:
@@ -49,41 +74,70 @@ class SupervisorLink:
         route: HostRoute = HERE,
         python: str = sys.executable,
         terms: RemoteTerms | None = None,
+        program: str = AGENT,
     ) -> None:
         self.name, self.members = name, tuple(members)
-        self._route, self._python, self._terms = route, python, terms
+        self.route, self.python, self.terms, self.program = route, python, terms, program
+        self.heard_at = -math.inf
+        """When a supervisor last reported anything."""
+        self._outlast: Outlast | None = None
         self.process: RemoteProcess | None = None
         self.away = False
         """Whether a supervisor was lost, and no member has started here since."""
-        self._connected = False
+        self.connected = False
+        """Whether a supervisor has been started, and is not known to be gone."""
         self._waiting: Sequence[NodeConfig] = self.members
         """The members that the next supervisor gets. It is started at `_due_at`."""
         self._due_at = self._began_at = 0.0
         self._losses = 0
-        self._reserve: Sequence[NodeConfig] = ()
+        self.reserve: Sequence[NodeConfig] = ()
+        """The servers that are started only if the coordinator asks for them."""
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        return self.terms.files if self.terms else {}
 
     def hold_back(self, names: Container[str]) -> None:
         """Keeps these members in reserve. Call it before the supervisor starts."""
-        self._reserve = [config for config in self.members if config.name in names]
+        self.reserve = [config for config in self.members if config.name in names]
         self._waiting = self.members = tuple(config for config in self.members if config.name not in names)
 
     def call_up(self, names: Container[str]) -> list[NodeConfig]:
         """Starts those of these members that are in its reserve, and returns them."""
-        called = [config for config in self._reserve if config.name in names]
-        self._reserve = [config for config in self._reserve if config.name not in names]
+        called = [config for config in self.reserve if config.name in names]
+        self.reserve = [config for config in self.reserve if config.name not in names]
         self.members, self._waiting = (*self.members, *called), [*self._waiting, *called]
-        if called and self._connected:
+        if called and self.connected:
             self.order(StartMembers(called))
         return called
 
-    def start_if_due(self, deliver: Deliver) -> None:
-        """`deliver` is called from another thread."""
-        if time.monotonic() >= self._due_at:
+    def outlast(self, terms: Outlast) -> None:
+        """Tells this supervisor and each later one to outlast the launcher, unless it runs on its machine."""
+        if self.terms and self.terms.lasting:
+            self._outlast = terms
+            self.order(terms)
+
+    def tie(self) -> None:
+        """Takes back `outlast`."""
+        if self._outlast:
+            self._outlast = None
+            self.order(Tie())
+
+    def pause(self) -> None:
+        """Ends the supervisor. No other is started before `restart_later`."""
+        self._due_at = math.inf
+        if self.process:
+            self.process.release()
+
+    def start_if_due(self, deliver: Deliver) -> bool:
+        """Returns whether it has started a supervisor. `deliver` is called from another thread."""
+        if is_due := time.monotonic() >= self._due_at:
             self._start(self._waiting, deliver)
+        return is_due
 
     def reconnect(self, deliver: Deliver) -> None:
         """Starts a supervisor without members, unless the host has one."""
-        if not self._connected:
+        if not self.connected:
             self._start([], deliver)
 
     def note_member_started(self) -> None:
@@ -92,23 +146,21 @@ class SupervisorLink:
     def note_gone(self) -> int:
         """Returns how many supervisors in a row have been lost here."""
         steady = not self.away and time.monotonic() - self._began_at > STEADY_SECONDS
-        self._connected, self._losses = False, 1 if steady else self._losses + 1
+        self.connected, self._losses = False, 1 if steady else self._losses + 1
         return self._losses
 
-    def restart_later(self, living: Container[str]) -> None:
+    def restart_later(self, living: Container[str], why: str = "the loss of its supervisor") -> None:
         """Plans a new supervisor for those of its members that are `living`."""
-        self._waiting = [
-            replace(c, note="the loss of its supervisor") for c in self.members if c.name in living
-        ]
+        self._waiting = [replace(c, note=why) for c in self.members if c.name in living]
         self._due_at = time.monotonic() + min(0.1 * 4 ** min(self._losses - 1, 4), RETRY_SECONDS)
         self.away = True
 
     def _start(self, members: Sequence[NodeConfig], deliver: Deliver) -> None:
-        self._connected, self._began_at, self._due_at = True, time.monotonic(), math.inf
-        take, setup = functools.partial(self._take, deliver), self._terms.setup() if self._terms else ()
-        if terms := self._terms:
+        self.connected, self._began_at, self._due_at = True, time.monotonic(), math.inf
+        take, setup = functools.partial(self._take, deliver), self.terms.setup() if self.terms else ()
+        if terms := self.terms:
             self.process = RemoteProcess(
-                self._route,
+                self.route,
                 Report,
                 take,
                 login_seconds=terms.start_seconds,
@@ -117,17 +169,22 @@ class SupervisorLink:
                 heartbeat_seconds=min(PING_SECONDS, terms.patience / 4),
             )
         else:
-            self.process = RemoteProcess(self._route, Report, take)
+            self.process = RemoteProcess(self.route, Report, take)
         # -P keeps the user's folder, which may hold a numpy.py or a queue.py, off the module path.
-        agent = f"{quote(self._python)} -P -m pscluster.deploy.supervise.agent"
+        agent = f"{quote(self.python)} -P -m {self.program}"
+        if terms and terms.lasting:
+            agent += f" {quote(terms.label)}"
         # With one hash seed, a set of strings has one order on all hosts and after a resume.
         script = f'export PYTHONHASHSEED="${{PYTHONHASHSEED:-0}}"; exec {agent}'
-        self.process.start(script, itertools.chain(setup, [StartMembers(list(members))]))
+        outlast = [self._outlast] if self._outlast else []
+        self.process.start(script, itertools.chain(setup, outlast, [StartMembers(list(members))]))
 
     def _take(self, deliver: Deliver, news: Report | str | ProcessEnd) -> None:
         assert self.process
-        if isinstance(news, Pong) and self._terms:
-            self.process.set_patience(self._terms.patience)
+        if not isinstance(news, str | ProcessEnd):
+            self.heard_at = time.monotonic()
+        if isinstance(news, Pong) and self.terms:
+            self.process.set_patience(self.terms.patience)
         elif isinstance(news, ProcessEnd):
             if news.error and self.process.began_at is None:
                 deliver(self, f"cannot start its supervisor: {news.error}")
@@ -137,6 +194,6 @@ class SupervisorLink:
         else:
             deliver(self, news)
 
-    def order(self, order: Order) -> None:
+    def order(self, order: Order | Iterator[Order]) -> None:
         if self.process:
             self.process.send(order)

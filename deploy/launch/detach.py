@@ -83,6 +83,30 @@ def _is_locked(descriptor: int) -> bool:
     return False
 
 
+def launcher_of(folder: RunFolder, option: str) -> int | None:
+    """Returns the process id of the run's launcher, if one lives. Raises InputError, naming the `option`."""
+    try:
+        with _record(folder).open() as record:
+            pid, _, host = record.read().strip().partition(" ")
+            locked = _is_locked(record.fileno())
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise _not_ours(option, folder, error) from None
+    if host and host != socket.gethostname() and (locked or not folder.record.exists()):
+        raise InputError(f"{option} {folder.path}: the job was launched on {host}; run this command there")
+    return int(pid) if pid.isdigit() and locked else None
+
+
+def _not_ours(option: str, folder: RunFolder, error: OSError) -> InputError:
+    return InputError(f"{option} {folder.path}: {error.strerror}; run this as the user who launched it")
+
+
+def is_left_running(path: Path) -> bool:
+    """Returns whether the job in this folder has lost its launcher, and may be going on without."""
+    return os.path.exists(RunFolder(path).record) and not launcher_of(RunFolder(path), "--stop")
+
+
 def stop(path: Path) -> int:
     """Ends the job as Ctrl-C does, and returns when its launcher is done. Raises InputError or JobFailed."""
     folder, verdict = RunFolder(path), f"no job is running in {path}"
@@ -90,22 +114,20 @@ def stop(path: Path) -> int:
         raise InputError(f"--stop {path}: this is not a run's folder; name the one that --detach printed")
     events = EventTail(folder)
     try:
-        with _record(folder).open() as record:
-            pid, _, host = record.read().strip().partition(" ")
-            if host and host != socket.gethostname():
-                raise InputError(f"--stop {path}: the job was launched on {host}; run this command there")
-            if pid.isdigit() and _is_locked(record.fileno()):
-                os.kill(int(pid), signal.SIGTERM)
-                verdict = "the job has stopped"
-                while _is_locked(record.fileno()):  # The launcher keeps the deadlines.
-                    for event in events.read():
-                        if event.get("kind") == "waiting":
-                            print(plain(f"{event['text']}; a second --stop ends the job at once"), flush=True)
-                    time.sleep(POLL_SECONDS)
-    except (FileNotFoundError, ProcessLookupError):
+        if pid := launcher_of(folder, "--stop"):
+            os.kill(pid, signal.SIGTERM)
+            verdict = "the job has stopped"
+            while launcher_of(folder, "--stop") == pid:  # The launcher keeps the deadlines.
+                for event in events.read():
+                    if event.get("kind") == "waiting":
+                        print(plain(f"{event['text']}; a second --stop ends the job at once"), flush=True)
+                time.sleep(POLL_SECONDS)
+    except ProcessLookupError:
         pass
     except OSError as error:
-        raise InputError(f"--stop {path}: {error.strerror}; run this as the user who launched it") from None
+        raise _not_ours("--stop", folder, error) from None
+    if folder.record.exists():
+        raise JobFailed(f"the launcher could not reach the job's hosts; once it can, repeat --stop {path}")
     result = folder.read_result()
     print(plain(f"{verdict}: {result.get('state')} at step {result.get('steps')}" if result else verdict))
     return 0

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import os
+import shlex
 import shutil
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from pscluster.common.stored.checkpoint import newest_step
 from pscluster.common.stored.runfolder import RunFolder, write_atomically
 
 RUNS = Path("runs")
+BEFORE_RESUME = ".before-resume"
 
 
 def choose_folder(job: LoadedJob, out: Path | None, resume: bool) -> RunFolder:
@@ -106,6 +108,13 @@ class Lease:
         except OSError as error:
             raise folder.cannot_write(error) from None
         self.lock = lock_folder(folder, shared=False, new=not resume)
+        if folder.record.exists():
+            os.close(self.lock)
+            raise InputError(
+                f"the job in {folder.path} may have gone on without its launcher; first run `ps-launch "
+                f"--attach {shlex.quote(str(folder.path))}`. If its hosts are gone for good, "
+                f"remove {folder.record}"
+            )
         self._saved = self._progress()
         self._curve_bytes = folder.metrics.stat().st_size if folder.metrics.exists() else 0
         try:
@@ -150,7 +159,7 @@ class Lease:
 
     @property
     def _aside(self) -> Path:
-        return self._folder.path / ".before-resume"
+        return self._folder.path / BEFORE_RESUME
 
     def _progress(self) -> tuple[int, bool]:
         return newest_step(self._folder.checkpoints), self._folder.model.exists()

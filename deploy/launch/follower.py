@@ -1,10 +1,11 @@
 """What a user sees of a running job: its events, its progress, and what its processes print."""
 
 import contextlib
+import itertools
 import time
 
 from pscluster.common.process.crash import TRACEBACK_FOLLOWS, signature
-from pscluster.common.stored.runfolder import RunFolder, append_line
+from pscluster.common.stored.runfolder import RunFolder, append_line, read_lines
 from pscluster.deploy.status.client import EventTail, Status, fetch_status
 from pscluster.deploy.status.progress import Display
 from pscluster.worker.compat.hooks import Hooks
@@ -21,7 +22,7 @@ class Follower:
     """
 
     def __init__(
-        self, folder: RunFolder, job_id: str, hooks: Hooks, display: Display, *, show_end: bool
+        self, folder: RunFolder, job_id: str, hooks: Hooks | None, display: Display, *, show_end: bool
     ) -> None:
         """A caller that words the job's end itself turns `show_end` off."""
         self.folder, self.job_id, self.display = folder, job_id, display
@@ -53,16 +54,32 @@ class Follower:
     def show_events(self) -> None:
         """Shows the events that have been written since the last call."""
         for event in self._events.read():
-            lines = self._hooks.lines(event)
+            lines = self._hooks.lines(event) if self._hooks else [event.get("text", "")]
             self.chief = event.get("chief", self.chief)
             self.refused |= event.get("refused") is True
             self.has_begun |= event.get("kind") == "view"
             if self._show_end or event.get("kind") != "end":
                 self.display.line("\n".join(lines))
 
+    def catch_up(self) -> None:
+        """Takes what it must know from the events of a job that has begun already, without showing them."""
+        self.has_begun = True
+        for event in read_lines(self.folder.events):
+            self.chief = event.get("chief", self.chief)
+
+    def note_replaced_events(self, earlier: bytes) -> None:
+        """Goes back to the first event that differs from the file's `earlier` content."""
+        with contextlib.suppress(OSError):
+            pairs = zip(
+                earlier.splitlines(True), self.folder.events.read_bytes().splitlines(True), strict=False
+            )
+            same = itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)
+            self._events.go_back_to(sum(len(line) for line, _ in same))
+
     def finish(self) -> None:
         """Waits for the export of the last snapshots, shows the last events, and removes the progress bar."""
-        self._hooks.finish()
+        if self._hooks:
+            self._hooks.finish()
         self.show_events()
         self.display.close()
 

@@ -51,7 +51,8 @@ def launch(options: LaunchOptions) -> Launched:
         lease.undo()
         raise
     except JobFailed:
-        lease.settle(failed=True)
+        if not plan.folder.record.exists():  # Otherwise the job may be going on without this launcher.
+            lease.settle(failed=True)
         raise
     finally:
         os.close(lease.lock)
@@ -60,14 +61,16 @@ def launch(options: LaunchOptions) -> Launched:
 def _run(plan: LaunchPlan, options: LaunchOptions) -> tuple[dict[str, Any], bool, bool]:
     """Returns the run's result, whether its input was refused, and whether its training had begun."""
     spec, folder = plan.job.spec, plan.folder
-    with started(plan) as (job_id, links):
+    given = ("--hosts", options.hosts), ("--ssh", options.ssh)
+    words = [word for option, value in given if value for word in (option, str(value))]
+    with started(plan, words) as (job_id, links, standby):
         display = Display()
         for notice in plan.notices:
             display.line(notice, error=True)
         follower = Follower(folder, job_id, plan.job.hooks(folder), display, show_end=False)
-        ending = Monitor(links, follower, spec.cluster, script=bool(spec.script)).run()
+        ending = Monitor(links, follower, spec.cluster, script=bool(spec.script), standby=standby).run()
         result = conclude(folder, ending, follower.status)
-        _show_result(display, folder, result, options)
+        show_result(display, folder, result, words)
         return result, follower.refused or ending.refusal is not None, follower.has_begun
 
 
@@ -89,8 +92,8 @@ def conclude(folder: RunFolder, ending: JobEnding, status: Status) -> dict[str, 
     return result
 
 
-def _show_result(display: Display, folder: RunFolder, result: dict[str, Any], options: LaunchOptions) -> None:
-    """Says how the job ended, and how to resume it."""
+def show_result(display: Display, folder: RunFolder, result: dict[str, Any], words: list[str]) -> None:
+    """Says how the job ended, and how to resume it with the further `words`."""
     text = f"{result['state']} at step {result['steps']} after {result['seconds']:.1f} s"
     if result["state"] == "finished":
         if finite := {name: value for name, value in result["metrics"].items() if value is not None}:
@@ -99,7 +102,4 @@ def _show_result(display: Display, folder: RunFolder, result: dict[str, Any], op
         return
     display.line(f"{text}: {result['reason']}\nthe logs are in {folder.logs}", error=True)
     if any(folder.checkpoints.glob("step-*")):
-        words = [str(folder.path), "--resume"]
-        for option, value in (("--hosts", options.hosts), ("--ssh", options.ssh)):
-            words += [option, str(value)] if value else []
-        display.line(f"to go on: ps-launch {shlex.join(words)}", error=True)
+        display.line(f"to go on: ps-launch {shlex.join([str(folder.path), '--resume', *words])}", error=True)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import queue
+import shlex
 import signal
 import threading
 import time
@@ -11,11 +12,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pscluster.common.errors import JobFailed
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.hosts.remote_process import end_all
 from pscluster.deploy.hosts.supervisor_link import SupervisorLink
 from pscluster.deploy.launch.follower import POLL_SECONDS, Follower, Transcript, append_event
 from pscluster.deploy.launch.outputs import HostOutputs, store_outputs
+from pscluster.deploy.launch.run_copy import Piece
+from pscluster.deploy.launch.standby import Standby
 from pscluster.deploy.status.client import Status
 from pscluster.deploy.stop_signals import ECHO_SECONDS, on_stop_signals
 from pscluster.deploy.supervise.orders import (
@@ -26,12 +30,15 @@ from pscluster.deploy.supervise.orders import (
     Output,
     Report,
     Signal,
+    Standing,
     Started,
     StartMembers,
 )
 
 STOP_SECONDS = 7.0
 """A stopping job is killed when its coordinator has not said for so long that it is at work on that."""
+DOUBT_SECONDS = 3.0
+"""At the job's end, a deputy that may have taken over gets so long to say that it has not."""
 STANDSTILL_SECONDS = 1.0
 """A longer turn of the loop means that the launcher itself stood still: after Ctrl-Z, or on a full pipe."""
 
@@ -64,16 +71,25 @@ class Monitor:
         cluster: ClusterSpec,
         *,
         script: bool = False,
+        standby: Standby | None = None,
     ) -> None:
         """The first link's supervisor runs the coordinator, on this machine.
 
         A `script` may write files on its hosts, which are brought back at the end.
         """
         self._follower, self._folder, self._cluster = follower, follower.folder, cluster
-        self._links = links
+        self._links, self._standby = links, standby
         self._transcript = Transcript(self._folder, follower.display)
-        writing = [link for link in links if script and any(c.role == "worker" for c in link.members)]
-        self._outputs = {link: HostOutputs(link, self._folder) for link in writing}
+        self._writing = [link for link in links if script and any(c.role == "worker" for c in link.members)]
+        self._outputs = {link: HostOutputs(link, self._folder) for link in (*self._writing, *links[1:])}
+        self._was_away = False
+        """Whether the job has run without this launcher, so that any host may have output that is unsent."""
+        self._events_before = b""
+        """The run's events before the deputy's replace them."""
+        self._awaits_lead = False
+        """Whether the job has been taken back, and has yet to run under this machine's coordinator."""
+        self._stop_later: float | None = None
+        """If the user's stop has to wait for the job to be led from here again, until when at most."""
         self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
         self._roles = {config.name: config.role for link in links for config in link.members}
         self._living = set(self._roles)
@@ -89,22 +105,34 @@ class Monitor:
         self._refusal: str | None = None
         self._done = threading.Event()
 
-    def run(self) -> JobEnding:
-        """Returns when the job has ended, and none of its processes is left."""
+    def run(self, *, stopping: bool = False) -> JobEnding:
+        """Returns when the job has ended, and none of its processes is left.
+
+        Raises JobFailed if the job may be going on without this launcher, which then leaves it alone.
+        """
+        if stopping:
+            self._stop_later = math.inf
         on_stop_signals(self._news.put)
         threading.Thread(target=self._poll, name="status", daemon=True).start()
         try:
             while not self._done.is_set():
-                for link in self._links:
+                if self._standby:
+                    self._tend_standby(self._standby)
+                for link in self._links if self._leads and not self._done.is_set() else ():
                     link.start_if_due(self._deliver)
                 with contextlib.suppress(queue.Empty):
                     self._take(self._news.get(timeout=0.1))
-                self._follower.show_events()
+                if self._leads:
+                    self._follower.show_events()
                 self._keep_deadlines()
+            if self._standby:
+                self._settle(self._standby)
             self._bring_outputs()
+            self._folder.record.unlink(missing_ok=True)
         finally:
             self._done.set()
-            end_all([link.process for link in self._links if link.process])
+            links = [*self._links, self._standby.link] if self._standby else self._links
+            end_all([link.process for link in links if link.process])
             while not self._news.empty():
                 self._take_late(self._news.get())
             self._follower.finish()
@@ -117,7 +145,9 @@ class Monitor:
 
     def _deliver(self, link: SupervisorLink, news: Report | str | None) -> None:
         """Runs in the link's thread. Files are written there, so that a slow disk holds their sender back."""
-        if not isinstance(news, Entered | FilePiece | Collected):
+        if isinstance(news, Piece) and self._standby:
+            self._standby.receiver.take(news)
+        elif not isinstance(news, Entered | FilePiece | Collected):
             self._news.put((link, news))
         elif link in self._outputs:
             self._outputs[link].take(news)
@@ -126,8 +156,16 @@ class Monitor:
         match news:
             case int():
                 self._on_signal()
-            case dict():
+            case (link, report) if (
+                self._standby and link is self._standby.link and not isinstance(report, str)
+            ):
+                self._standby.take(report)
+            case dict() if self._leads:
                 self._answered = time.monotonic()
+                if self._standby:
+                    self._standby.note_step(news["step"])
+                if news["state"] == "running":
+                    self._awaits_lead, self._stop_later = False, self._stop_later and self._answered
                 self._follower.show_status(news)
                 self._add_servers(news["planned_servers"])
                 if self._stop_by and news["state"] == "stopping":  # The coordinator keeps the deadlines.
@@ -144,7 +182,7 @@ class Monitor:
                     self._answered = time.monotonic()
                     if self._stop_by:
                         self._signal_coordinators()
-            case (_, Exited() as exited):
+            case (link, Exited() as exited) if self._leads or link is not self._links[0]:
                 self._on_exit(exited)
             case (SupervisorLink() as link, str(line)):
                 self._transcript.from_host(link.name, line)
@@ -156,6 +194,8 @@ class Monitor:
         match news:
             case int():
                 self._hurried |= time.monotonic() - self._signalled_at >= ECHO_SECONDS
+            case (link, Standing() as standing) if self._standby:
+                self._standby.take(standing)
             case (_, Output(name, line)):
                 self._on_output(name, line)
             case (_, Exited() as exited):
@@ -170,9 +210,10 @@ class Monitor:
         while not self._news.empty():
             self._take_late(self._news.get())
         self._follower.show_events()
+        self._outputs = {k: own for k, own in self._outputs.items() if k in self._writing or self._was_away}
         if not self._hurried:
             for outputs in self._outputs.values():
-                outputs.ask(self._deliver)
+                outputs.ask(self._deliver, unseen=self._was_away)
         display, tell_at = self._follower.display, time.monotonic() + 2
         while not self._hurried and (late := [k.name for k, own in self._outputs.items() if own.under_way]):
             if time.monotonic() > tell_at:
@@ -182,6 +223,71 @@ class Monitor:
                 self._take_late(self._news.get(timeout=0.02))
         for notice in store_outputs(self._outputs, self._folder, self._follower.job_id, self._follower.chief):
             display.line(notice, error=True)
+
+    @property
+    def _leads(self) -> bool:
+        """Whether this machine may run a coordinator, since the standby is not known to be ahead of it."""
+        return self._standby is None or self._standby.phase == "copying"
+
+    def _tend_standby(self, standby: Standby) -> None:
+        """Keeps the deputy going, and takes the job back if the standby coordinator has led it."""
+        first = self._links[0]
+        if self._follower.has_begun and standby.link.start_if_due(self._deliver):
+            standby.note_started()
+        standby.tend()
+        if self._leads:
+            return
+        self._was_away, self._answered = True, time.monotonic()
+        if self._stop_by:  # Whatever has failed, it did so in a part of the job that was cut off.
+            self._stop_later = None if self._failure else math.inf
+            self._stop_by = self._failure = None
+        if standby.phase == "lost" or self._has_finished():
+            self._done.set()
+        elif standby.phase == "overtaken" and first.connected:
+            first.pause()
+        elif standby.phase == "overtaken":
+            self._follower.display.line(f"the job has gone on at {standby.link.name}; fetching the run")
+            with contextlib.suppress(OSError):
+                self._events_before = self._folder.events.read_bytes()
+            standby.fetch()
+        if standby.phase == "fetched":
+            if self._events_before:
+                self._follower.note_replaced_events(self._events_before)
+            standby.resume_copying()
+            if self._folder.read_result():
+                self._done.set()
+            else:
+                self._living -= {name for name, role in self._roles.items() if role == "coordinator"}
+                self._living.add(first.members[0].name)
+                first.restart_later(self._living, "the launcher's return")
+                first.away, self._awaits_lead = False, True
+                self._stop_later = self._stop_later and self._answered + self._cluster.stall_timeout
+
+    def _has_finished(self) -> bool:
+        """Returns whether this machine's own coordinator has finished the job, which nothing can undo."""
+        fetching = self._standby and self._standby.phase == "fetching"
+        return not fetching and (self._folder.read_result() or {}).get("state") == "finished"
+
+    def _settle(self, standby: Standby) -> None:
+        """Ends the job on its hosts too, unless the standby may know better. Then it raises JobFailed."""
+        deadline = time.monotonic() + DOUBT_SECONDS
+        while standby.in_doubt and self._leads and not self._hurried and time.monotonic() < deadline:
+            with contextlib.suppress(queue.Empty):
+                self._take_late(self._news.get(timeout=0.1))
+        is_ours = standby.is_sure or self._has_finished()
+        if is_ours or self._hurried:
+            standby.dismiss()
+        if not is_ours:
+            if standby.phase != "fetching":
+                self._folder.result.unlink(missing_ok=True)
+            path, why = shlex.quote(str(self._folder.path)), standby.problem or "this launcher lost touch"
+            raise JobFailed(
+                f"{why}, and the job may have gone on at {standby.link.name}; `ps-launch --attach {path}` "
+                f"follows it and fetches its results, and `ps-launch --stop {path}` ends it"
+            )
+        if standby.armed and standby.place and not standby.in_touch:
+            text = f"{standby.link.name} does not answer; a copy of the run may stay there in {standby.place}"
+            self._follower.display.line(text, error=True)
 
     def _on_output(self, name: str, line: str) -> None:
         self._transcript.from_member(name, line, is_worker=self._roles.get(name) == "worker")
@@ -201,14 +307,17 @@ class Monitor:
         if now - self._signalled_at < ECHO_SECONDS:
             return
         self._signalled_at = now
-        if self._stop_by:
+        if self._stop_by or self._stop_later:
             self._hurried = True
             self._done.set()
         else:
             self._follower.display.line(
                 "stopping after a checkpoint; press Ctrl-C again to stop at once", error=True
             )
-            self._stop(None)
+            if self._leads and not self._awaits_lead:
+                self._stop(None)
+            else:
+                self._stop_later = now + self._cluster.stall_timeout if self._leads else math.inf
 
     def _stop(self, failure: str | None) -> None:
         """Tells the coordinators to save a checkpoint and end the job: as failed, or else as interrupted."""
@@ -265,7 +374,9 @@ class Monitor:
     def _on_supervisor_lost(self, link: SupervisorLink) -> None:
         """Tries other hosts without end, unless all their members have left, but the first only so often."""
         losses, first = link.note_gone(), link is self._links[0]
-        if self._folder.read_result() or self._stop_by:
+        if first and not self._leads:
+            return
+        if self._leads and (self._folder.read_result() or self._stop_by):
             if first:
                 self._done.set()
         elif first and losses > self._cluster.max_restarts:
@@ -290,7 +401,11 @@ class Monitor:
         if now - self._awake_at > STANDSTILL_SECONDS:
             self._answered = min(now, self._answered + now - self._awake_at)
             self._stop_by = self._stop_by and self._stop_by + now - self._awake_at
+        self._was_away |= bool(self._standby) and now - self._awake_at > self._cluster.session_timeout
         self._awake_at = now
+        if self._stop_later and now >= self._stop_later:
+            self._stop_later = None
+            self._stop(None)
         silent = now - self._answered
         coordinators = self._count_living("coordinator")
         if self._stop_by:

@@ -115,22 +115,27 @@ class HostOutputs:
         self._loads: dict[str, _Load] = defaultdict(lambda: _Load(folder))
         self._answer: Collected | None = None
         self._heard_at = -math.inf
+        self._unseen = False
 
     def take(self, news: Entered | FilePiece | Collected) -> None:
         self._heard_at = time.monotonic()
         if isinstance(news, Entered):
-            self._places.append(news.folder)
-            append_log(
-                self._folder, f"host-{self.host.name}", f"the script's working folder is {news.folder}"
-            )
+            if news.folder not in self._places:
+                self._places.append(news.folder)
+                text = f"the script's working folder is {news.folder}"
+                append_log(self._folder, f"host-{self.host.name}", text)
         elif isinstance(news, Collected):
             self._answer = news
         elif news.folder in self._places:
             self._loads[news.folder].add(news)
 
-    def ask(self, deliver: Deliver) -> None:
-        """Asks the host for its files. If it has no supervisor, it gets a new one."""
-        if self._places:
+    def ask(self, deliver: Deliver, *, unseen: bool) -> None:
+        """Asks the host for its files. If it has no supervisor, it gets a new one.
+
+        `unseen` says that the job has run without this launcher, which may not know all its folders.
+        """
+        if self._places or unseen:
+            self._unseen = unseen
             self.host.reconnect(deliver)
             self.host.order(Collect())
             self._heard_at = time.monotonic()
@@ -145,9 +150,8 @@ class HostOutputs:
     def store(self, top: Path, *, chief: bool) -> list[str]:
         """Puts the files in place, and only then has the host remove them. Returns notices."""
         name, notices = self.host.name, []
-        problems = (
-            self._answer.problems if self._answer else dict.fromkeys(self._places, "it does not answer")
-        )
+        known = self._places or (["its temporary folder"] if self._unseen else [])
+        problems = self._answer.problems if self._answer else dict.fromkeys(known, "it does not answer")
         places = [place for place in self._places if place in self._loads]
         for number, place in enumerate(places, 1):
             load, newest = self._loads[place], number == len(places)

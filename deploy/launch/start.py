@@ -1,19 +1,25 @@
 """Sets up what a planned job needs around its members: a folder, a secret, a registry and a ticket."""
 
 import contextlib
+import json
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
+
+import msgspec
 
 from pscluster.common.net.keys import Keys, new_secret
 from pscluster.common.node import Charter
 from pscluster.common.registry.embedded import RegistryServer
 from pscluster.deploy.hosts.addresses import is_loopback
-from pscluster.deploy.hosts.supervisor_link import SupervisorLink
+from pscluster.deploy.hosts.supervisor_link import RemoteTerms, SupervisorLink
 from pscluster.deploy.launch.detach import findable
 from pscluster.deploy.launch.folder import FolderTaken, Lease, choose_folder
 from pscluster.deploy.launch.prepare import LaunchPlan
-from pscluster.deploy.membership.private_zookeeper import private_zookeeper
+from pscluster.deploy.launch.record import JobRecord
+from pscluster.deploy.launch.run_copy import STANDBY
+from pscluster.deploy.launch.standby import Standby
+from pscluster.deploy.membership.private_zookeeper import ensemble_server, private_zookeeper
 from pscluster.deploy.membership.tickets import Ticket, write_ticket
 from pscluster.deploy.options import LaunchOptions
 
@@ -30,10 +36,13 @@ def take_folder(plan: LaunchPlan, options: LaunchOptions) -> tuple[LaunchPlan, L
 
 
 @contextlib.contextmanager
-def started(plan: LaunchPlan) -> Iterator[tuple[str, list[SupervisorLink]]]:
+def started(
+    plan: LaunchPlan, resume_words: list[str]
+) -> Iterator[tuple[str, list[SupervisorLink], Standby | None]]:
     """Keeps the registry and the ticket up for the block, in which the caller runs the supervisors.
 
-    Yields the job's id, and a link for each supervisor. The first one runs the coordinator.
+    Yields the job's id, a link for each supervisor, and the standby if the job has one. The first supervisor
+    runs the coordinator.
     """
     spec, reserve = plan.job.spec, [slot for tier in plan.deployment.reserve for slot in tier]
     slots = [*plan.deployment.slots, *reserve]
@@ -62,7 +71,29 @@ def started(plan: LaunchPlan) -> Iterator[tuple[str, list[SupervisorLink]]]:
             links = [SupervisorLink(members[0].host, members)]
         for link in links:
             link.hold_back({slot.name for slot in reserve})
-        yield job_id, links
+        standby = None
+        if plan.fleet and (where := plan.fleet.standby):
+            record = JobRecord(ticket, where.ensemble, where.own, resume_words)
+            standby = Standby(_deputy(links, where.deputy), links, record, plan.folder)
+        yield job_id, links, standby
+
+
+def _deputy(links: list[SupervisorLink], label: str) -> SupervisorLink:
+    """Returns the link to the deputy, whose one member is the standby coordinator."""
+    host, first = next(link for link in links[1:] if link.name == label), links[0].members[0]
+    assert first.charter and host.terms
+    job = json.loads(first.charter.job)
+    job["cluster"] |= {"status_address": "127.0.0.1", "status_port": 0}  # The job's own are this machine's.
+    config = msgspec.structs.replace(
+        first,
+        name=STANDBY,
+        host=host.members[0].host,
+        address=host.members[0].address,
+        charter=msgspec.structs.replace(first.charter, job=json.dumps(job)),
+        note="the loss of the launcher",
+    )
+    terms = RemoteTerms(first.job_id, host.terms.start_seconds, host.terms.patience, lasting=True)
+    return SupervisorLink(label, [config], host.route, host.python, terms, "pscluster.deploy.launch.deputy")
 
 
 def _own_registry(stack: contextlib.ExitStack, plan: LaunchPlan, keys: Keys) -> str:
@@ -70,6 +101,9 @@ def _own_registry(stack: contextlib.ExitStack, plan: LaunchPlan, keys: Keys) -> 
     ports = plan.job.spec.cluster.port_range
     if plan.fleet and plan.zookeeper_command:
         timeout, log = plan.job.spec.cluster.session_timeout, plan.folder.logs / "zookeeper.log"
+        if (where := plan.fleet.standby) and where.ensemble and where.own:
+            stack.enter_context(ensemble_server(plan.zookeeper_command, where.ensemble, where.own, log))
+            return where.ensemble.address
         return stack.enter_context(
             private_zookeeper(plan.zookeeper_command, plan.fleet.address, timeout, log, ports)
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import select
 import shutil
@@ -13,14 +14,18 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from pscluster.common.errors import InputError
 from pscluster.common.net.ports import PortRange, take_port
+from pscluster.deploy.membership.ensemble import Ensemble, Peer
 from pscluster.deploy.stop_signals import die_with
 
 MAIN = "org.apache.zookeeper.server.quorum.QuorumPeerMain"
 JAVA_OPTIONS = ("-Xmx256m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
 DEBIAN_JAR = Path("/usr/share/java/zookeeper.jar")
+_LOGIN_OPTIONS = ("-Djava.security.auth.login.config=jaas.conf", "-Dzookeeper.fips-mode=false")
+"""In FIPS mode, which newer releases have by default, servers cannot log in to each other by password."""
 MAX_QUICK_DEATHS = 3
 STEADY_SECONDS = 10.0
 
@@ -67,45 +72,76 @@ def private_zookeeper(
         port = reservation.getsockname()[1]
         if sys.platform != "linux":
             reservation.close()
-        settings = {
-            "tickTime": 100,
-            "minSessionTimeout": 200,
-            "maxSessionTimeout": round(max(session_timeout, 60) * 1000),
-            "dataDir": "data",
-            "clientPort": port,
-            "clientPortAddress": address,
-            "admin.enableServer": "false",
-            "maxClientCnxns": 0,
-            "forceSync": "no",
-            "preAllocSize": 1024,
-        }
-        config = "".join(f"{key}={value}\n" for key, value in settings.items())
-        keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, config, *command],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        try:
+        with _kept(command, {"zoo.cfg": _config(address, port, session_timeout)}, output):
             yield f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-        finally:
-            try:
-                keeper.communicate(timeout=5)
-            except subprocess.TimeoutExpired:
-                keeper.kill()
-                keeper.wait()
 
 
-def _keep(config: str, command: list[str]) -> None:
+@contextlib.contextmanager
+def ensemble_server(
+    command: list[str], ensemble: Ensemble, own: Peer, log: Path | None, parent: Path | None = None
+) -> Iterator[None]:
+    """Runs one server of an ensemble for the block. Its data lies in `parent`, or in the temporary folder."""
+    config = _config(own.address, own.client_port, ensemble.session_timeout, ensemble.settings())
+    command = [command[0], *_LOGIN_OPTIONS, *command[1:]]
+    with (
+        (log or Path(os.devnull)).open("ab") as output,
+        _kept(command, {"zoo.cfg": config, **ensemble.files(own)}, output, parent),
+    ):
+        yield
+
+
+def _config(address: str, port: int, session_timeout: float, more: dict[str, object] | None = None) -> str:
+    settings = {
+        "tickTime": 100,
+        "minSessionTimeout": 200,
+        "maxSessionTimeout": round(max(session_timeout, 60) * 1000),
+        "dataDir": "data",
+        "clientPort": port,
+        "clientPortAddress": address,
+        "admin.enableServer": "false",
+        "maxClientCnxns": 0,
+        "forceSync": "no",
+        "preAllocSize": 1024,
+    }
+    return "".join(f"{key}={value}\n" for key, value in (settings | (more or {})).items())
+
+
+@contextlib.contextmanager
+def _kept(
+    command: list[str], files: dict[str, str], output: IO[bytes], parent: Path | None = None
+) -> Iterator[None]:
+    """Runs a keeper for the block. The files may hold a password, so they go through its input."""
+    keeper = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, str(parent or ""), *command],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
+    try:
+        assert keeper.stdin
+        keeper.stdin.write(json.dumps(files).encode() + b"\n")
+        yield
+    finally:
+        try:
+            keeper.communicate(timeout=5)
+        except subprocess.TimeoutExpired:
+            keeper.kill()
+            keeper.wait()
+
+
+def _keep(files: dict[str, str], parent: str, command: list[str]) -> None:
     """Runs ZooKeeper until this process's input ends, and restarts it if it dies.
 
     Sessions and znodes are on the disk, so they outlive a restart.
     """
     for number in (signal.SIGTERM, signal.SIGHUP):  # The launcher needs ZooKeeper to save a last checkpoint.
         signal.signal(number, lambda *_: None)
-    with tempfile.TemporaryDirectory(prefix="pscluster-zookeeper-") as folder:
-        Path(folder, "zoo.cfg").write_text(config)
+    with tempfile.TemporaryDirectory(prefix="pscluster-zookeeper-", dir=parent or None) as folder:
+        Path(folder, "data").mkdir()
+        for name, text in files.items():
+            Path(folder, name).write_text(text)
         deaths, tie = 0, functools.partial(die_with, os.getpid(), "java")
         while deaths <= MAX_QUICK_DEATHS:
             began = time.monotonic()
@@ -122,4 +158,4 @@ def _keep(config: str, command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _keep(sys.argv[1], sys.argv[2:])
+    _keep(json.loads(sys.stdin.readline()), sys.argv[1], sys.argv[2:])

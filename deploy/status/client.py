@@ -96,6 +96,10 @@ class EventTail:
         self._folder = folder
         self._position = folder.events.stat().st_size if folder.events.exists() else 0
 
+    def go_back_to(self, position: int) -> None:
+        """Makes the next read begin no later than at this byte, as when the file has been replaced."""
+        self._position = min(self._position, position)
+
     def read(self) -> list[dict[str, Any]]:
         try:
             with self._folder.events.open("rb") as file:

@@ -71,6 +71,10 @@ class _Child:
         for line in lines:
             self._report(Output(self._config.name, line.decode(errors="replace")))
         if not data:
+            self.close_output()
+
+    def close_output(self) -> None:
+        if self._output is not None:
             self._selector.unregister(self._output)
             os.close(self._output)
             self._output = None
@@ -131,8 +135,13 @@ class Supervisor:
     def stop_restarting(self) -> None:
         self.restarts_allowed = False
 
-    def watch(self, descriptor: int, on_readable: Callable[[], object]) -> None:
-        self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
+    def watch(
+        self, descriptor: int, on_ready: Callable[[], object], event: int = selectors.EVENT_READ
+    ) -> None:
+        self._selector.register(descriptor, event, on_ready)
+
+    def unwatch(self, descriptor: int) -> None:
+        self._selector.unregister(descriptor)
 
     def start(self, config: NodeConfig) -> None:
         if config.name not in self._children:
@@ -149,7 +158,8 @@ class Supervisor:
         """Waits for something to happen, and deals with it."""
         due = [child.restart_at - time.monotonic() for child in self._children.values() if child.restart_at]
         for key, _ in self._selector.select(max(0.0, min([seconds, *due]))):
-            key.data()
+            if key.fd in self._selector.get_map():  # An earlier call may have unwatched it.
+                key.data()
         for name, child in list(self._children.items()):
             if child.pid:
                 if exited := child.reap(may_restart=self.restarts_allowed, insist=self._insist):
@@ -178,6 +188,8 @@ class Supervisor:
             _kill_group(pid)
         for pid in living:
             os.waitpid(pid, 0)
+        for child in self._children.values():
+            child.close_output()
         self._children.clear()
 
 

@@ -2,6 +2,7 @@
 
     pscluster-work-HOST@TAG@RANDOM/job/         the members' working folder
                                    sent.json    the size and time of each file that the launcher sent
+                                   .agent/      the agent's own files
 
 Run as a program, it tidies the folder that its argument names.
 """
@@ -24,6 +25,9 @@ from pathlib import Path
 from pscluster.deploy.supervise.orders import PIECE_BYTES, Collected, FilePiece, SentPiece
 
 _OWN_FILES = ("../sent.json", "../replaced")
+_AGENT = ".agent"
+_ENDED = f"{_AGENT}/ended"
+"""The job has ended while its launcher was away. The folder then stays, with the output that is unsent."""
 _JANITOR = 'trap "" HUP INT TERM; read -r _; exec "$0" -P -m pscluster.deploy.supervise.workfolder "$1"'
 
 
@@ -33,7 +37,8 @@ def _files(root: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[st
     A script may have written beside that folder too, as to `../models`. Python's caches are left out.
     """
     for folder, folders, files in os.walk(root, onerror=on_error):
-        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        left_out = ("__pycache__", _AGENT) if folder == str(root) else ("__pycache__",)
+        folders[:] = sorted(name for name in folders if name not in left_out)
         for path in (os.path.join(folder, name) for name in (*sorted(files), *folders)):
             with contextlib.suppress(FileNotFoundError):
                 name, facts = os.path.relpath(path, root / "job"), os.lstat(path)
@@ -55,11 +60,34 @@ def tidy(root: Path) -> None:
     """Removes all but what a script wrote."""
     unreadable: list[OSError] = []
     written = _written(root, unreadable.append)
-    if not written and not unreadable:
-        return shutil.rmtree(root, ignore_errors=True)
+    if not (root / _ENDED).exists():
+        if not written and not unreadable:
+            return shutil.rmtree(root, ignore_errors=True)
+        shutil.rmtree(root / _AGENT, ignore_errors=True)
     for name, _ in _files(root, unreadable.append):
         if name not in written:
             (root / "job" / name).unlink(missing_ok=True)
+
+
+def _stem() -> str:
+    """Returns how this host's folders begin. Hosts may share a temporary folder without sharing its locks."""
+    return f"pscluster-work-{socket.gethostname()}@"
+
+
+def _roots(start: str) -> list[Path]:
+    """Returns this user's work folders whose names begin so, the oldest first."""
+    found = []
+    for root in Path(tempfile.gettempdir()).glob(f"{glob.escape(start)}*"):
+        with contextlib.suppress(OSError):
+            if (facts := root.lstat()).st_uid == os.getuid():
+                sent = root / "sent.json"
+                found.append(((sent.stat() if sent.exists() else facts).st_mtime, root))
+    return [root for _, root in sorted(found)]
+
+
+def own_folders(tag: str) -> list[Path]:
+    """Returns where the agents that a job has had on this host keep their own files, the newest first."""
+    return [root / _AGENT for root in reversed(_roots(f"{_stem()}{tag}@"))]
 
 
 class WorkFolder:
@@ -71,17 +99,12 @@ class WorkFolder:
 
     def __init__(self, tag: str) -> None:
         """A folder with the same `tag` is an earlier supervisor's, which is told that it is replaced."""
-        # Hosts may share a temporary folder without sharing its locks.
-        stem = f"pscluster-work-{socket.gethostname()}@"
-        self._earlier: list[Path] = []
-        for other in Path(tempfile.gettempdir()).glob(f"{glob.escape(stem)}*"):
+        start = f"{_stem()}{tag}@"
+        self._earlier = _roots(start)
+        for other in _roots(_stem()):
             with contextlib.suppress(OSError, ValueError):
-                if other.lstat().st_uid == os.getuid():
-                    same_job = other.name.startswith(f"{stem}{tag}@")
-                    if same_job:
-                        self._earlier.append(other)
-                    _tidy_if_abandoned(other, replaced=same_job)
-        self._root = Path(tempfile.mkdtemp(prefix=f"{stem}{tag}@"))
+                _tidy_if_abandoned(other, replaced=other in self._earlier)
+        self._root = Path(tempfile.mkdtemp(prefix=start))
         self._janitor = subprocess.Popen(
             ["sh", "-c", _JANITOR, sys.executable, self._root],
             stdin=subprocess.PIPE,
@@ -94,12 +117,23 @@ class WorkFolder:
         self.path = self._root / "job"
         self.path.mkdir()
         self.name = _name(self._root)
+        self.own = self._root / _AGENT
+        self.own.mkdir()
+        self.job_has_ended = any((root / _ENDED).exists() for root in self._earlier)
+
+    @property
+    def names(self) -> list[str]:
+        """The working folders that this job has on this host, the oldest first."""
+        return [_name(root) for root in (*self._earlier, self._root) if root.exists()]
 
     @property
     def replaced(self) -> bool:
         return os.path.exists(self._root / "replaced")
 
     def add(self, piece: SentPiece) -> None:
+        """Does nothing once the folder is sealed."""
+        if (self._root / "sent.json").exists():
+            return
         path = self.path / piece.name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
@@ -115,6 +149,14 @@ class WorkFolder:
         draft = self._root / "draft"
         draft.write_text(json.dumps(sent))
         draft.rename(self._root / "sent.json")
+
+    def take_over_earlier(self) -> Iterator[Path]:
+        """Yields the own folder of each earlier agent that saw the job end, and then tidies after it."""
+        for root in self._earlier:
+            with contextlib.suppress(FileNotFoundError):
+                (root / _ENDED).unlink()
+                yield root / _AGENT
+                tidy(root)
 
     def collect(self) -> Iterator[FilePiece | Collected]:
         """Yields what this job's scripts wrote here, and in the folders of its earlier supervisors."""
@@ -138,8 +180,11 @@ class WorkFolder:
             if _name(root) == name:
                 shutil.rmtree(root, ignore_errors=True)
 
-    def leave(self) -> None:
+    def leave(self, *, job_ended: bool = False) -> None:
+        """`job_ended` says that the job has ended without its launcher."""
         with contextlib.suppress(OSError):
+            if job_ended:
+                (self._root / _ENDED).touch()
             tidy(self._root)
         self._janitor.kill()
         self._janitor.wait()

@@ -98,6 +98,8 @@ def test_hosts_own_data_must_be_of_one_kind(network, launch_on):
         (["digits", "--hosts", "good.txt", "--set", "cluster.env=[A=1]"], "only a variable's name"),
         (["digits", "--stop", "."], "--stop takes only"),
         (["--stop", "."], "not a run's folder"),
+        (["digits", "--attach", "."], "--attach takes only"),
+        (["--attach", "."], "not a run's folder"),
         ([], "name a job"),
     ],
 )
