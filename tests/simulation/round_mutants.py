@@ -30,6 +30,7 @@ OF_ROUNDS = {
         WRONG | STALLED,
         Edit(Rounds._begin_round, " - (self.position - self.version + 1) % 2", ""),
         Edit(Replicator._fits, " and slot(own) != slot(step)", ""),
+        first_seed=5,
     ),
     "a push weighs as much as all of its worker's steps": of_rounds(
         WRONG, Edit(Rounds._push_next, " - self._counted[number]", ""), suits=has_peers
@@ -45,20 +46,24 @@ OF_ROUNDS = {
         Edit(Anchor._apply_outer, "self._next_momentum[run]", "self._momentum[run]"),
         Edit(Anchor.commit, "= self._next_momentum, self._momentum", "= self._momentum, self._next_momentum"),
         suits=lambda schedule: schedule.outer_momentum > 0,
+        first_seed=8,
     ),
     "a round that has led to the view's version is void": of_rounds(
-        WRONG | STALLED, Edit(Rounds.enter, 'handover.how == "stepped"', "False")
+        WRONG | STALLED, Edit(Rounds.enter, 'handover.how == "stepped"', "False"), first_seed=8
     ),
     "a push leads only to the version that it proposed": of_rounds(
         {"dropped"},
         Edit(HoldsState.leads_to, "self.held and self.held.step <", "False and 0 <"),
         suits=has_peers,
+        first_seed=123,
     ),
     "a worker waits for each view": of_rounds(
         {"idle"}, Edit(Rounds.tend, "return self.position <", "return self.is_in_view and self.position <")
     ),
     "a worker's patience has no end": of_rounds(
-        {"staleness"}, Edit(Rounds.tend, "return self.position <", "return True or self.position <")
+        {"staleness"},
+        Edit(Rounds.tend, "return self.position <", "return True or self.position <"),
+        first_seed=11,
     ),
     "a loop ends without its last round": of_rounds(
         {"result"}, Edit(Rounds._settle, "if self.version < self.position:", "if False:")
@@ -67,7 +72,10 @@ OF_ROUNDS = {
         WRONG, Edit(Rounds._settle, "self._anchor.write_to_model()", "pass"), suits=has_peers
     ),
     "a worker that lags jumps to the job's end": of_rounds(
-        {"result"}, Edit(Rounds._catch_up, "(self._model) - 1", "(self._model)"), suits=has_peers
+        {"result"},
+        Edit(Rounds._catch_up, "(self._model) - 1", "(self._model)"),
+        suits=has_peers,
+        first_seed=67,
     ),
     "the final model is saved before the last round": of_rounds(
         {"result"}, Edit(OwnState._answered_by, " and not self.ahead.awaits_last_round", ""), state=True
@@ -79,7 +87,7 @@ OF_ROUNDS = {
         {"unsaved"}, Edit(Saves._land, "if not self._overlaps:", "if True:")
     ),
     "a joiner gets the keeper's own weights": of_rounds(
-        WRONG, Edit(OwnState.lend, "agreed=ahead.agreed()", "agreed=None"), state=True
+        WRONG, Edit(OwnState.lend, "agreed=ahead.agreed()", "agreed=None"), state=True, first_seed=27
     ),
     "a joiner gets the agreed weights while they are being moved": of_rounds(
         WRONG,
@@ -88,13 +96,17 @@ OF_ROUNDS = {
         state=True,
     ),
     "a joiner begins at the version's step": of_rounds(
-        WRONG, Edit(worker_files._lacked, "[POSITION] if change.view.overlaps else ()", "()"), state=True
+        WRONG,
+        Edit(worker_files._lacked, "[POSITION] if change.view.overlaps else ()", "()"),
+        state=True,
+        first_seed=10,
     ),
     "workers leave the mode with their own weights": of_rounds(
         WRONG,
         Edit(Turns._leave_rounds, "self.own.stand_apart()", "pass"),
         state=True,
         suits=lambda schedule: bool(schedule.switches),
+        first_seed=6,
     ),
     "workers take the state of one that is behind": of_rounds(
         {"redone"},
@@ -104,5 +116,6 @@ OF_ROUNDS = {
             "furthest = next((own.held for _, own in self._in_order() if own.is_apart), None)",
         ),
         state=True,
+        first_seed=29,
     ),
 }
