@@ -157,8 +157,7 @@ OF_SERVERS = {
             ),
             Edit(
                 Saves.part,
-                "    if part.chunk in self._parts.get(part.stamp, ()):\n"
-                '        raise Refused("a part that came before")',
+                '    if has_come:\n        raise Refused("a part that came before")',
                 "    stamp = next((s for s in self._parts if s.step == step), part.stamp)\n"
                 "    part = m.Part(part.view, stamp, part.chunk, part.counts)",
             ),
