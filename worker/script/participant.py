@@ -5,7 +5,7 @@ import hashlib
 import re
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -234,6 +234,15 @@ class Participant:
         if self._close_loop and (close := self._close_loop()):
             with contextlib.suppress(Exception):  # The device may be past use.
                 close()
+
+    def restart(self, reason: str, report: m.Message | None = None) -> NoReturn:
+        """Starts this worker's script again. No step is lost, even if all workers do so."""
+        assert isinstance(self.session, Session)
+        self.fail()
+        if report:
+            self.session.report(report)
+        self.session.rescue(always=True)
+        raise Ended(1, reason, restart=True, planned=True)
 
     def conclude(self, session: Session, failure: str = "", *, is_cut_short: bool = False) -> None:
         """Stays in the job after the script's end, until the model is saved. It ends by raising `Ended`.

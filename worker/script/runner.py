@@ -81,11 +81,7 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
         failure = _run(path, spec.module, participant, downloads)
         downloads.close()
         if isinstance(failure, _Again):
-            participant.fail()
-            if failure.report:
-                session.report(failure.report)
-            session.rescue(always=True)
-            raise Ended(1, str(failure), restart=True, planned=True)
+            participant.restart(str(failure), failure.report)
         if failure and participant.is_catching_up and not participant.is_needed:
             log.warning("it cannot catch up, so the job goes on without it: %s", failure)
             raise Ended(1, "it cannot catch up")

@@ -162,7 +162,7 @@ class Job:
         """Gives `step`'s weight ahead of `backward()`, so that gradients can leave while that runs."""
         if not (self._loop and self._loop.in_pass):
             raise _outside_loop("weigh")
-        self._loop.learner.weigh(_weight(weight))
+        self._loop.learner.weighing.give(_weight(weight))
 
     def step(
         self,

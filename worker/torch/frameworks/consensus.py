@@ -2,7 +2,6 @@
 
 import json
 import time
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from pscluster.worker.torch.frameworks.role import Role
 from pscluster.worker.torch.job import Job
 from pscluster.worker.torch.join import latest_job
 from pscluster.worker.torch.loop.script_loop import ScriptLoop
+from pscluster.worker.torch.state.figures import checksum_of
 from pscluster.worker.torch.state.variables import script_frames
 
 POLL_SECONDS = 0.25
@@ -96,7 +96,7 @@ class Consensus(Role):
 
     def offer(self, own: Mapping[str, Any]) -> None:
         """Comes before the step's last `step`, and lets the sums for `sum_up` travel with the gradient."""
-        self.job._training.figures.add({**own, _NAMES: _checksum(own)})
+        self.job._training.figures.add({**own, _NAMES: checksum_of(own)})
 
     def sum_up(self, own: Mapping[str, Any]) -> Mapping[str, Any]:
         """Returns the sums of all workers for the last step, whatever names they give. All must call it.
@@ -110,7 +110,7 @@ class Consensus(Role):
         # A worker without samples may have other names, and weighs too little to spoil the figures' checksum.
         totals = self.job._training.figures.totals
         names = totals.get(_NAMES, -1) / len(turn.view.workers)
-        if self.job._training.figures.are_of_all and abs(names - _checksum(own)) < 2e-6:
+        if self.job._training.figures.are_of_all and abs(names - checksum_of(own)) < 2e-6:
             return {name: totals[name] for name in own}
         assert isinstance(session, Session)
         members = [seat.member.id for seat in turn.view.workers]
@@ -134,10 +134,6 @@ class Consensus(Role):
         session = self._participant.session
         assert isinstance(session, Session)
         return session.assignment(Evaluate(key, 1, 1, {0: {}} if text else {}, text)).text
-
-
-def _checksum(sums: Mapping[str, Any]) -> float:
-    return zlib.crc32("\n".join(sorted(sums)).encode()) / 2**32
 
 
 def _plain(value: Any) -> Any:

@@ -14,7 +14,7 @@ from pscluster.worker.torch.data.plain_draws import PlainDraws
 from pscluster.worker.torch.frameworks.consensus import Consensus
 from pscluster.worker.torch.join import join
 from pscluster.worker.torch.loop.batches import ScriptBatches
-from pscluster.worker.torch.loop.learner import PassPlace
+from pscluster.worker.torch.loop.weighing import PassPlace
 from pscluster.worker.torch.state.figures import LOSS, LOSS_WEIGHT
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
@@ -136,7 +136,7 @@ class Driver(Consensus):
 
     def scale(self, factor: float) -> None:
         """Changes the loop's `Grouping.scale` from the open pass on. It must come before backward."""
-        self._loop.learner.rescale(factor)
+        self._loop.learner.weighing.rescale(factor)
 
     @property
     def place(self) -> PassPlace:
@@ -148,12 +148,12 @@ class Driver(Consensus):
 
         The shares of a batch's passes add up to 1 over all workers.
         """
-        return self._loop.learner.share_of_loss()
+        return self._loop.learner.weighing.share_of_loss()
 
     @property
     def count_of_loss(self) -> float:
         """What the open pass's loss is the mean over: its targets, or else its samples."""
-        return self._loop.learner._count_of_loss()
+        return self._loop.learner.weighing.count_of_loss()
 
     @property
     def loss_is_sum(self) -> bool:

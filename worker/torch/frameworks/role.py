@@ -8,9 +8,8 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from pscluster.common.errors import Ended, InputError
+from pscluster.common.errors import InputError
 from pscluster.common.spec.job import TrainSpec
-from pscluster.worker.runtime.session import Session
 from pscluster.worker.script.participant import RESERVED_NAMES, participant
 from pscluster.worker.torch.frameworks.cures import reworded
 from pscluster.worker.torch.state.training import updates_on_workers
@@ -85,10 +84,7 @@ class Role:
 
     def restart(self, reason: str) -> NoReturn:
         """Starts this worker's script again. No step is lost, even if all workers do so."""
-        self._participant.fail()
-        assert isinstance(self._participant.session, Session)
-        self._participant.session.rescue(always=True)
-        raise Ended(1, reason, restart=True, planned=True)
+        self._participant.restart(reason)
 
     def log(self, figures: Mapping[str, Any]) -> None:
         """Shows a framework's figures on the dashboard, as far as they are numbers and there is room."""

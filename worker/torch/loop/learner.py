@@ -1,10 +1,9 @@
 """A PyTorch model as the step loop sees it: it sums the passes of a step, and hands the result over."""
 
-import contextlib
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,9 +20,9 @@ from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.script.participant import Participant
 from pscluster.worker.torch.checks.agreement import Agreement
 from pscluster.worker.torch.checks.backward import BackwardWatch
-from pscluster.worker.torch.checks.targets import TargetCounter
 from pscluster.worker.torch.data.loader import Pass, PassReader
 from pscluster.worker.torch.data.loops import DataLoop
+from pscluster.worker.torch.loop.weighing import PassPlace, Weighing
 from pscluster.worker.torch.state.figures import LOSS, LOSS_WEIGHT
 from pscluster.worker.torch.state.layout import ModelLayout
 from pscluster.worker.torch.state.optimizer import Update
@@ -42,23 +41,6 @@ from pscluster.worker.training.sample_order import derive
 
 if TYPE_CHECKING:
     from pscluster.worker.torch.tables import ModelTables
-
-
-class PassPlace(NamedTuple):
-    """Says where the open pass lies in its step."""
-
-    piece: Piece
-    parts: list[range]
-    """The positions of each of the loader's batches that the step accumulates."""
-    part: int
-    """Which of those the pass is in."""
-    is_first: bool
-    is_last: bool
-    """These two are about this worker's passes."""
-
-    @property
-    def batch(self) -> range:
-        return self.parts[self.part]
 
 
 class TorchLearner(Learner):
@@ -108,10 +90,8 @@ class TorchLearner(Learner):
         self._passes: Iterator[Pass] = iter(())
         self._samples = self._passes_done = 0
         self._losses: list[tuple[Any, float]] = []
-        self._pass_weight, self._is_weighed = 0.0, False
-        self._share: float | None = None
-        self._likely_share = 0.0
-        self._update, self._has_sums, self._targets = Update(), False, TargetCounter()
+        self.weighing = Weighing(training, self.watch, lambda piece: self.reader.read_again(piece))
+        self._update = Update()
 
     def make_shard(self, member_id: str, model: Model, plan: Plan) -> TorchShard:
         """The session calls this if the worker comes to train alone."""
@@ -172,16 +152,16 @@ class TorchLearner(Learner):
 
     def open(self, turn: Turn, pieces: Sequence[Piece]) -> None:
         self._passes, self._samples, self._losses = self.reader.read(turn, pieces), 0, []
-        self._pass_weight, self._passes_done = 0.0, 0
+        self.weighing.weight, self._passes_done = 0.0, 0
 
     def idle_options(self, turn: Turn) -> Hyper:
         return self._training.state.optimizer.hyper()
 
     def send(self, turn: Turn) -> Contribution:
-        weight = self._training.gradients.held_weight + self._pass_weight
+        weight = self._training.gradients.held_weight + self.weighing.weight
         if self._tables:
             self._tables.push(turn, self._training.state.scaler)
-        hyper = self.site.send(self._pass_weight, self._update, self.watch.verdict)
+        hyper = self.site.send(self.weighing.weight, self._update, self.watch.verdict)
         self._sent, self.pushed_in = (turn, self._contribution(turn, hyper, weight)), turn.view.number
         return self._sent[1]
 
@@ -229,15 +209,13 @@ class TorchLearner(Learner):
 
     def open_pass(self, turn: Turn) -> None:
         """Also comes when a further optimiser takes its turn on the pass that the last step has had."""
-        self._pass_weight, self._is_weighed = float(self._pass.samples * self._pass.piece.counts), False
-        self._share = None
-        self._set_gain()
+        self.weighing.open(self.place, self._pass.samples, self.data.grouping)
         if not self._passes_done and (self.site.can_take_back or self._participant.model.pieces):
             self._training.buffers.keep()
         if self._sends_after_pass:
-            self.site.open_last_pass(turn, self._likely_weight)
+            self.site.open_last_pass(turn, self.weighing.likely_weight)
         foresees = self._sends_after_pass and len(self.place.parts) > 1 and self._overlap.is_listening
-        self._likely_share, self.watch.before_backward = 0.0, self._foresee_share if foresees else None
+        self.watch.before_backward = self.weighing.foresee_share if foresees else None
 
     @property
     def has_one_pass(self) -> bool:
@@ -248,30 +226,10 @@ class TorchLearner(Learner):
         """Whether the open pass is its step's first and last."""
         return self._pass.is_last and not self._passes_done
 
-    @property
-    def loss_factor(self) -> float:
-        """The step's loss is the weighted mean of each pass's loss times this. It is known after backward."""
-        parts = len(self.place.batch) / len(self._pass.piece.positions) if self.watch.is_sum else 1
-        return parts * self._training.gradients.gain
-
-    def weigh(self, weight: float) -> None:
-        weight *= self._pass.piece.counts
-        self._pass_weight, self._is_weighed = weight, True
-        self._set_gain()
-
-    def rescale(self, factor: float) -> None:
-        self.data.grouping.scale = factor
-        self._set_gain()
-
-    def _set_gain(self) -> None:
-        """The step's mean is of its accumulated batches, unless the script's weights span them all."""
-        batches = 1 if self._is_weighed else len(self.place.parts)
-        self._training.gradients.gain = batches * self.data.grouping.scale
-
     def end_pass(self, turn: Turn, loss: Any, weight: float | None, update: Update) -> bool:
         """Returns whether this pass was the step's last. An InputError leaves the pass open."""
         training, own, watch = self._training, self._pass, self.watch
-        weight = self._settle_weight(weight)
+        weight = self.weighing.settle(weight)
         if self._sends_after_pass:
             self.site.check_last_pass(turn)
         if not own.is_last and training.state.unscaled():
@@ -279,13 +237,15 @@ class TorchLearner(Learner):
         if not training.on_workers and self._participant.spec and (edited := training.frozen.edited()):
             raise undone_edit(next(iter(edited)))
         watch.end_pass()
-        self._pass_weight, self._update = weight, update._replace(clips=[*watch.clips, *update.clips])
+        self.weighing.weight, self._update = weight, update._replace(clips=[*watch.clips, *update.clips])
         self._samples += len(own.piece.positions) * own.piece.counts
         self._passes_done += 1
         training.state.note_modes()
         if has_loss := weight > LEAST_WEIGHT and loss is not None:
             loss = loss.detach() if isinstance(loss, Tensor) else float(loss)
-            self._losses.append((loss if (factor := self.loss_factor) == 1 else loss * factor, weight))
+            self._losses.append(
+                (loss if (factor := self.weighing.loss_factor) == 1 else loss * factor, weight)
+            )
         if self._participant.has_framework:
             last, part = self._losses[-1] if has_loss else (0.0, 0.0)
             training.figures.add({LOSS: last * part, LOSS_WEIGHT: part})
@@ -322,88 +282,6 @@ class TorchLearner(Learner):
         """Whether this worker's gradient for the step is `.grad`, just as the open pass leaves it."""
         grouping = self.data.grouping
         return self.is_only_pass and grouping.scale == 1 and not grouping.has_carry()
-
-    def _foresee_share(self) -> None:
-        """Finding the share may read the batch again, which must not happen within backward."""
-        self.watch.before_backward = None
-        if not self._is_weighed:
-            with contextlib.suppress(InputError):  # The script may yet give `job.step` a weight.
-                self._likely_share = self.share_of_loss()
-
-    def _likely_weight(self) -> float:
-        if self._is_weighed:
-            return self._pass_weight
-        return self._likely_share if len(self.place.parts) > 1 else self._count_of_loss()
-
-    def _weight_of_loss(self) -> float:
-        return self.share_of_loss() if len(self.place.parts) > 1 else self._count_of_loss()
-
-    def _count_of_loss(self) -> float:
-        """Without a word from the script, the loss is the mean over its targets, or else over the samples."""
-        piece = self._pass.piece
-        count = len(piece.positions) if self.watch.is_sum else self.watch.count()
-        return float(self._pass.samples if count is None else count) * piece.counts
-
-    def share_of_loss(self) -> float:
-        """Returns how much the pass's loss counts in that of its batch. It is known after backward."""
-        piece, batch = self._pass.piece, self.place.batch
-        if piece.positions == batch or not piece.counts:
-            return float(piece.counts)
-        by_samples = len(piece.positions) / len(batch)
-        if self.watch.is_sum or self.watch.count() is None:
-            return by_samples
-        if self._share is None:
-            pieces = piece, piece._replace(positions=batch)
-            share = self._targets.share(
-                self._count_of_loss(),
-                self.watch.kind,
-                self._pass.samples,
-                lambda whole: self.reader.read_again(pieces[whole]),
-            )
-            self._share = by_samples if share is None else share
-        return self._share
-
-    def _settle_weight(self, given: float | None) -> float:
-        """Returns the pass's weight.
-
-        If it had nothing to learn from, its gradient becomes what it should be.
-        """
-        piece, watch, gradients = self._pass.piece, self.watch, self._training.gradients
-        self._has_sums = self._has_sums or watch.is_sum
-        if watch.is_sum and (given or self._is_weighed):
-            raise InputError(
-                "the loss is a sum, so it needs no weight; remove weight=, or divide the loss by it"
-            )
-        if given is not None or self._is_weighed:
-            weight, self._is_weighed = self._pass_weight if given is None else given * piece.counts, True
-            self._set_gain()
-        else:
-            weight = self._weight_of_loss()
-            if weight and len(self.place.parts) > 1 and watch.count() == 0:  # The batch adds zeros.
-                watch.forget_pass()
-                gradients.zero()
-        if weight:
-            self._check_backward()
-        elif self._has_sums and not watch.is_sum:  # It adds nothing to the sum, but is a part of the batch.
-            gradients.clear()
-            return (
-                len(piece.positions)
-                * piece.counts
-                / (len(self.place.batch) if len(self.place.parts) > 1 else 1)
-            )
-        elif piece.counts and given is None and not self._is_weighed and watch.count() == 0:
-            watch.forget_pass()  # All targets are ignored. One process would step all the same, on zeros.
-            gradients.zero()
-            return LEAST_WEIGHT
-        return weight
-
-    def _check_backward(self) -> None:
-        if all(param.grad is None for param in reversed(self._training.layout.params)):
-            raise InputError(
-                "no parameter has a gradient; call loss.backward() before job.step(), with no zero_grad() "
-                "between them. To leave a batch out, call job.step(weight=0)"
-            )
-        self._training.state.check_scaled()
 
     def _contribution(self, turn: Turn, hyper: Hyper, weight: float) -> Contribution:
         if turn.skipped:

@@ -64,11 +64,11 @@ class LocalTorchLearner(TorchLearner):
         return self._periods.hyper
 
     def step_locally(self, piece: Piece) -> None:
-        self._period_weight += self._gradients.held_weight + self._pass_weight
+        self._period_weight += self._gradients.held_weight + self.weighing.weight
         self.watch.verdict()
-        if not self._pass_weight:
+        if not self.weighing.weight:
             self._gradients.clear()
-        grads = self._gradients.complete(self._layout.optimized, self._pass_weight)
+        grads = self._gradients.complete(self._layout.optimized, self.weighing.weight)
         self._stepped.update(grads)
         self._state.step_optimizer(bool(grads), self._state.clip_norm, self._update)
         self._gradients.reset()

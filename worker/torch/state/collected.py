@@ -3,8 +3,6 @@
 import contextlib
 import weakref
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,18 +10,14 @@ from torch.utils._pytree import tree_leaves
 
 from pscluster.common.errors import InputError
 from pscluster.worker.torch.state.plain import from_plain, to_plain
-from pscluster.worker.torch.state.variables import assign, script_frames, variables_of
-
-
-def _key(frame: FrameType, name: str) -> str:
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_code.co_qualname}:{name}"
+from pscluster.worker.torch.state.variables import assign, key_of, script_frames, variables_of
 
 
 def _containers() -> Iterator[tuple[str, Any]]:
     for frame in script_frames():
         for name, value in variables_of(frame).items():
             if isinstance(value, list | dict) and not name.startswith("_"):
-                yield _key(frame, name), value
+                yield key_of(frame, name), value
 
 
 def _is_empty(value: Any) -> bool:
@@ -80,7 +74,7 @@ class Collected:
 
     def load(self, exported: Mapping[str, Any], tensors: Mapping[str, Tensor], device: Any) -> None:
         for frame in script_frames() if exported else ():
-            prefix, variables = _key(frame, ""), variables_of(frame)
+            prefix, variables = key_of(frame, ""), variables_of(frame)
             for name in (key.removeprefix(prefix) for key in exported if key.startswith(prefix)):
                 own, value = variables.get(name), from_plain(exported[prefix + name], tensors, device)
                 self._first.pop(prefix + name, None)

@@ -1,7 +1,7 @@
 """Sums over a step's samples that a framework logs, such as its loss. They travel with the gradient."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,11 @@ ROOM = 2 * MAX_FIGURES + 2
 """Each figure has a value, and a mark if that is not finite. Then come the chief's unit and a checksum."""
 _UNIT = 2.0**-40
 """A worker's weight may be tiny, and a sum that is divided by it must stay within float32."""
+
+
+def checksum_of(names: Iterable[str]) -> float:
+    """Returns a number between 0 and 1, which a mean over workers with the same names leaves as it is."""
+    return zlib.crc32("\n".join(sorted(names)).encode()) / 2**32
 
 
 class StepFigures:
@@ -48,16 +53,13 @@ class StepFigures:
                 values = np.float32(np.array([float(self._own[name]) for name in names]) * (_UNIT / weight))
             room[: len(names)] = np.nan_to_num(values, posinf=0, neginf=0)
             room[MAX_FIGURES:][: len(names)] = ~np.isfinite(values)
-            room[-2:] = is_chief * _UNIT / weight, self._checksum()
+            room[-2:] = is_chief * _UNIT / weight, checksum_of(self._names())
 
     def read(self, mean: Floats) -> None:
-        if not (self._own and mean[-2] and abs(mean[-1] - self._checksum()) < 1e-5):
+        if not (self._own and mean[-2] and abs(mean[-1] - checksum_of(self._names())) < 1e-5):
             return  # The workers have given other names.
         values = np.where(mean[MAX_FIGURES:-2], np.nan, mean[:MAX_FIGURES].astype(float) / float(mean[-2]))
         self.totals = self._own | dict(zip(self._names(), values.tolist(), strict=False))
 
     def _names(self) -> list[str]:
         return sorted(self._own)[:MAX_FIGURES]
-
-    def _checksum(self) -> float:
-        return zlib.crc32("\n".join(self._names()).encode()) / 2**32

@@ -39,6 +39,11 @@ def script_frames() -> Iterator[FrameType]:
         frame = None if is_top else frame.f_back
 
 
+def key_of(frame: FrameType, name: str) -> str:
+    """Returns a name for one of the frame's variables that is the same on every worker."""
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_code.co_qualname}:{name}"
+
+
 def variables_of(frame: FrameType) -> dict[str, Any]:
     """Returns a frame's variables, and the attributes of its `self`."""
     variables = dict(frame.f_locals)
@@ -125,7 +130,7 @@ class RunningNumbers:
             code = frame.f_code
             for name, value in variables_of(frame).items():
                 if (value is None or _is_number(value)) and not name.startswith("_"):
-                    key = f"{Path(code.co_filename).name}:{code.co_qualname}:{name}"
+                    key = key_of(frame, name)
                     self._names.setdefault(code, {})[key] = name
                     self._first.setdefault(key, value)
                     if name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
