@@ -19,6 +19,8 @@ from pscluster.psserver.monitor.history import History, Pace
 
 Status = dict[str, Any]
 SHOWN_EVENTS = 50
+LONG_ROUND = 1.3
+"""Overlapped rounds that take so many periods are worth a mention."""
 
 
 def job_state(machine: Coordinator) -> str:
@@ -71,12 +73,15 @@ def _tables(machine: Coordinator) -> list[Status]:
     ]
 
 
-def _sync_in_words(sync: Sync, history: History) -> str:
+def _sync_in_words(sync: Sync, history: History, round_steps: int | None) -> str:
     """Says how the job exchanges; and under `auto`, since when and why."""
+    text = f"The mode is {in_words(sync)}"
+    if round_steps and round_steps > LONG_ROUND * sync.stride:
+        text += f", but a round takes {round_steps} steps"
     last = history.choices[-1] if sync.auto and history.choices else {}
     if (last.get("codec"), last.get("period")) != (sync.codec, sync.stride):  # Its view is not active yet.
-        return f"The mode is {in_words(sync)}."
-    return f"The mode is {in_words(sync)}. Auto chose that at step {last['step']}: {last['reason']}."
+        return f"{text}."
+    return f"{text}. Auto chose the mode at step {last['step']}: {last['reason']}."
 
 
 def describe(name: str, config: NodeConfig, machine: Coordinator, history: History, refused: int) -> Status:
@@ -118,7 +123,7 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
     tuner, overlaps = machine.views.proposer.tuner, MODES[sync.mode].overlaps
     terms = Terms(sync, machine.settings.script, tuner.advice)
     cause = limit(workers, servers, history.progress.between_steps, terms, ended=bool(machine.ended))
-    link = tuner.link
+    link, round_steps = tuner.link, tuner.round_steps if overlaps else None
     status = {
         "name": name,
         "job_id": config.job_id,
@@ -133,8 +138,9 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
         "overlap": overlaps,
         "period": sync.stride if overlaps else sync.period,
         "codec": sync.codec,
+        "round_steps": round_steps,
         "auto": sync.auto,
-        "sync": _sync_in_words(sync, history) if model else None,
+        "sync": _sync_in_words(sync, history, round_steps) if model else None,
         "link": link and {"bits_per_second": round(8 * link.rate), "round_trip_seconds": link.round_trip},
         "update": "workers" if (view and view.solo) or (model and model.updates_on_workers) else "servers",
         "planned_servers": machine.views.planned_servers,

@@ -55,6 +55,8 @@ class Evidence:
         }
         self._open: dict[int, dict[str, Transfer]] = defaultdict(dict)
         self._exchanges: deque[_Exchange] = deque(maxlen=MOST)
+        self._versions: deque[int] = deque(maxlen=STEADY)
+        """The versions from which the latest exchanges began, those among files included."""
         self._round_trips: dict[str, float] = {}
         self.file_bytes = 0
         """The bytes of checkpoints and of joiners' state that have crossed the network in this view."""
@@ -76,6 +78,7 @@ class Evidence:
             last = transfer.step if is_whole else min(self._open)
             self._open = defaultdict(dict, {step: own for step, own in self._open.items() if step > last})
         if is_whole:
+            self._versions.append(transfer.step)
             self._close(reports, now)
 
     def _close(self, reports: Mapping[str, Transfer], now: float) -> None:
@@ -97,6 +100,12 @@ class Evidence:
     @property
     def round_trip(self) -> float:
         return max(self._round_trips.values(), default=0.0)
+
+    @property
+    def round_steps(self) -> int | None:
+        """The usual steps from one exchange to the next. A view's first rounds do not tell."""
+        lengths = [later - earlier for earlier, later in itertools.pairwise(self._versions)][1:]
+        return round(statistics.fmean(lengths[-FEWEST - 1 :])) if lengths else None
 
     @property
     def timed_steps(self) -> int:

@@ -28,6 +28,8 @@ REVIEW_SECONDS = 0.5
 DOWN_MARGIN, PERIOD_MARGIN, UP_MARGIN = 1.1, 1.25, 1.5
 """A less exact setting must be needed even on a link that is so much faster. A shorter period, and a more
 exact rung, must hold even on one that is so much slower."""
+PROBE_ERROR = 1.2
+"""A probe is one sample, so a longer period must be needed even if it has erred by this factor."""
 HOLD_SECONDS, HOLD_COSTS, SETTLED_STEPS = 3.0, 5, 8
 """The job becomes more exact only after so long, so many times what the change costs, and so many steps."""
 REGRET_SECONDS = 600.0
@@ -144,6 +146,10 @@ class Tuner:
             self._evidence.file_bytes += sum(array.nbytes for array in arrays)
             self._evidence.file_bytes += len(message.data) if isinstance(message, m.Block) else 0
 
+    @property
+    def round_steps(self) -> int | None:
+        return self._evidence.round_steps if self._evidence else None
+
     def advice(self) -> tuple[str, float] | None:
         """Returns what `auto` would take in place of sync mode, and how many times as fast that is."""
         evidence = self._evidence
@@ -173,7 +179,7 @@ class Tuner:
             self._probed_span = span.typical
             fast, usual, slow = map(evidence.link, span)
         elif link := self._probed(evidence, span, now):
-            fast = usual = slow = link
+            fast, usual, slow = link.slowed(1 / PROBE_ERROR) if evidence.view.overlaps else link, link, link
         else:
             return None, self._probe(evidence, span, now)
         self.link = usual

@@ -64,7 +64,9 @@ def test_it_follows_a_link_that_is_slowed_and_then_freed(kind, network, launch_o
         job, env = write_script_job(tmp_path, SCRIPT, sync={"mode": "auto"}), None
     run = launch_on(HOSTS, job, env=env)
     first = run.until(lambda status: status["metrics"], "a loss")
-    assert first["auto"] and first["sync"].startswith("The mode is sync, exact. Auto chose that at step 0")
+    assert first["auto"] and first["sync"].startswith(
+        "The mode is sync, exact. Auto chose the mode at step 0"
+    )
 
     network.shape("2mbit")
     slowed = run.until(lambda status: status["overlap"] and "Auto chose" in status["sync"], "overlap")
@@ -112,6 +114,19 @@ def test_a_slow_link_costs_no_exact_step(network, launch_on, tmp_path):
     assert 1e6 < link["bits_per_second"] < 3e6 and 0.05 <= link["round_trip_seconds"] < 0.1
     run.until_steps(25)
     assert run.interrupt()[0] > 0 and run.result["choices"][0]["codec"] != "none"
+
+
+@pytest.mark.slow
+def test_the_status_says_when_rounds_outlast_their_period(network, launch_on, tmp_path):
+    network.shape("2mbit")
+    sync = {"mode": "local", "overlap": True, "period": 1}
+    job, env = engine_job(tmp_path, train={"steps": ENDLESS}, sync=sync)
+    run = launch_on(HOSTS, job, env=env)
+    status = run.until(lambda status: (status["round_steps"] or 0) > 2, "long rounds")
+    assert (status["mode"], status["overlap"], status["period"]) == ("local", True, 1)
+    words = f"The mode is local, overlapped, period 1, but a round takes {status['round_steps']} steps."
+    assert status["sync"] == words
+    run.interrupt()
 
 
 @pytest.mark.slow
