@@ -17,7 +17,7 @@ from pscluster.common.node import NodeConfig
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import Member, View
 from pscluster.common.registry import open_registry
-from pscluster.common.registry.base import Registry, Terms
+from pscluster.common.registry.base import GATE, Registry, Terms
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +63,10 @@ class MemberLink:
             config.id, keys, encrypt=self.terms.encrypt, link_timeout=self.terms.link_timeout
         )
         self.network.ports = self.terms.ports
+        if config.registry.startswith(GATE):
+            from pscluster.common.net.detour import Detour
+
+            self.network.detour = Detour(config.registry, keys, self.terms.link_timeout, config.direct)
         self.segment: shm.SharedSegment | None = None
         domain = ""
         if self.terms.shared_memory:
@@ -115,6 +119,8 @@ class MemberLink:
         return [link for link in (self.link, self._lane) if link]
 
     def declare(self, ready: m.Ready) -> None:
+        if self.config.role == "server":
+            self._registry.register(self.config.id, self.member.endpoint)
         self._ready = ready
         self.send(ready)
 
@@ -145,7 +151,7 @@ class MemberLink:
                 raise Ended(EXIT_STATUS[message.outcome], f"the job has ended: {message.outcome}")
             if isinstance(message, m.Dismiss):
                 raise Ended(message.status, message.reason, restart=message.status == 1)
-            if self.link and not self._lane and not is_loopback(self.link.endpoint):
+            if self.link and not self._lane and (self.network.detour or not is_loopback(self.link.endpoint)):
                 self._lane = Link(self.network, self.link.endpoint, "bulk")  # `Hello` has come through.
             if isinstance(message, m.Stored | m.Read):
                 self.stay_for("the model to be written to disk")
@@ -198,7 +204,7 @@ class Peers:
         self.links: dict[str, Link] = {}
         self._endpoints: dict[str, str] = {}
         self._reported: set[str] = set()
-        self._view = 0
+        self._view, self._lead = 0, ""
 
     def enter(self, view: View) -> None:
         """Closes broken links, and with them whatever was queued for an old view."""
@@ -207,6 +213,7 @@ class Peers:
             called = [seat.member for seat in view.servers]
             if self._me.role == "worker":
                 called.append(view.team(self._me)[0])
+                self._lead = called[-1].id
             self._endpoints = {member.id: member.endpoint for member in called}
             for peer, link in list(self.links.items()):
                 link.check()
@@ -222,7 +229,7 @@ class Peers:
 
     def link(self, peer: str) -> Link:
         if peer not in self.links:
-            self.links[peer] = Link(self._network, self._endpoints[peer])
+            self.links[peer] = Link(self._network, self._endpoints[peer], local=peer == self._lead)
         return self.links[peer]
 
     def breaks(self, news: set[Any]) -> list[m.Broken]:

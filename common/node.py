@@ -45,7 +45,9 @@ class NodeConfig(msgspec.Struct, frozen=True, kw_only=True):
     job_id: str
     secret: str
     registry: str
-    """ZooKeeper's `host:port,...`, or the `tcp://` endpoint of an embedded registry."""
+    """ZooKeeper's `host:port,...`, the `tcp://` endpoint of an embedded registry, or `gate://host:port`."""
+    direct: tuple[str, ...] = ()
+    """With a gate, the job's addresses that this host reaches without it."""
     address: str | None = None
     """What peers should connect to. By default, this host's address on the route to the registry."""
     bind: str | None = None

@@ -32,6 +32,11 @@ class Keys:
     def registry_password(self) -> str:
         return self._derive(b"registry").hex()
 
+    @property
+    def gate(self) -> bytes:
+        """Opens the job's gate."""
+        return self._derive(b"gate")
+
     @cached_property
     def listener(self) -> tuple[bytes, bytes]:
         """The public and the secret CURVE key of every listening socket."""

@@ -13,6 +13,8 @@ import struct
 from collections import deque
 
 TICK_SECONDS, IDLE_TICK_SECONDS = 0.05, 0.25
+QUEUE_SHARE = 1 / 15
+"""Queues may last this share of `link_timeout`. A session's pings and a handshake's five trips then pass."""
 SPARE_BYTES = 8 << 10
 """A connection may have so much more on its way than it has earned. That evens out their shares."""
 FLOW_BYTES = 4 << 10

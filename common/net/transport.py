@@ -15,7 +15,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import zmq
 from zmq.utils import z85
@@ -25,10 +25,13 @@ from pscluster.common.host.limits import usable_cores
 from pscluster.common.model.tensors import Floats
 from pscluster.common.net.auth import Authenticator
 from pscluster.common.net.keys import Keys
-from pscluster.common.net.paths import Paths
+from pscluster.common.net.paths import QUEUE_SHARE, Paths
 from pscluster.common.net.ports import PortRange, take_port
 from pscluster.common.protocol.messages import BULK, Greet, Message, Refused
 from pscluster.common.protocol.wire import MAX_FRAME_BYTES, Wire
+
+if TYPE_CHECKING:
+    from pscluster.common.net.detour import Detour
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +40,6 @@ _BURST = 32
 _LOGGED_REFUSALS = 20
 _LANE = "/bulk"
 """This follows the member's id in the identity of its lane."""
-_QUEUE_SHARE = 1 / 15
-"""Queues may last this share of `link_timeout`. A session's pings and a handshake's five trips then pass."""
 # These are plain integers, since arithmetic on pyzmq's enums costs more than a send.
 _MORE, _NOW, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 
@@ -59,13 +60,15 @@ class Network:
 
     def __init__(self, member_id: str, keys: Keys, *, encrypt: bool, link_timeout: float) -> None:
         self.member_id, self.keys, self.encrypt, self.link_timeout = member_id, keys, encrypt, link_timeout
-        self.wire, self.paths = Wire(keys.tag), Paths(_QUEUE_SHARE * link_timeout)
+        self.wire, self.paths = Wire(keys.tag), Paths(QUEUE_SHARE * link_timeout)
         self.threads = socket_threads(usable_cores(), encrypt=encrypt)
         self.context: zmq.Context[Any] = zmq.Context(self.threads)
         self.context.set(zmq.MAX_SOCKETS, 8192)
         self.bytes_received = self.bytes_sent = self.refused = 0
         self.ports: PortRange | None = None
         """The range in which this process's listeners take their ports."""
+        self.detour: Detour | None = None
+        """A member beyond the job's gate has one, and this network then owns it."""
         self._authenticator: Authenticator | None = None
         self._password = keys.tag.hex().encode()
 
@@ -143,6 +146,8 @@ class Network:
         if self._authenticator:
             self._authenticator.close()
         self.context.destroy()
+        if self.detour:
+            self.detour.close()
 
 
 def _events(monitor: Any) -> Iterator[tuple[int, int]]:
@@ -234,14 +239,22 @@ class Link:
     """Owns one outgoing connection. Once it is `broken`, it stays so, and its owner makes a new one."""
 
     def __init__(
-        self, network: Network, endpoint: str, use: Literal["data", "control", "bulk"] = "data"
+        self,
+        network: Network,
+        endpoint: str,
+        use: Literal["data", "control", "bulk"] = "data",
+        *,
+        local: bool = False,
     ) -> None:
+        """A `local` endpoint is on this very host, so it takes no detour."""
         self.network, self.endpoint, self._use = network, endpoint, use
         self.connected = self.broken = False
         self._deadline = time.monotonic() + network.link_timeout
         self.socket = network.socket(zmq.DEALER)
         self.socket.identity = (network.member_id + _LANE * (use == "bulk")).encode()
-        self.socket.ipv6 = "[" in endpoint
+        if network.detour and not local:
+            endpoint = network.detour.entrance(endpoint)
+        self.socket.ipv6, self._port = "[" in endpoint, _port(endpoint)
         network.show_key(self.socket)
         events = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         self.monitor = self.socket.get_monitor_socket(
@@ -269,7 +282,7 @@ class Link:
         """Brings `connected` and `broken` up to date."""
         for event, descriptor in _events(self.monitor):
             if event == zmq.EVENT_CONNECTED and self._use != "control":
-                self.network.paths.watch(descriptor, _port(self.endpoint))
+                self.network.paths.watch(descriptor, self._port)
             self.connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED and not self.broken
             self.broken |= event == zmq.EVENT_DISCONNECTED
         self.broken |= not self.connected and time.monotonic() > self._deadline

@@ -5,13 +5,17 @@ from collections.abc import Callable
 
 from pscluster.common.errors import InputError
 from pscluster.common.net.keys import Keys
-from pscluster.common.registry.base import Registry
+from pscluster.common.registry.base import GATE, Registry
 
 
 def open_registry(
     address: str, job_id: str, keys: Keys, session_timeout: float, on_change: Callable[[], None]
 ) -> Registry:
     """Returns at once; the session is made in the background."""
+    if address.startswith(GATE):
+        from pscluster.common.registry.gate import GateRegistry
+
+        return GateRegistry(address, keys, session_timeout, on_change)
     if address.startswith("tcp://"):
         from pscluster.common.registry.embedded import EmbeddedRegistry
 

@@ -6,6 +6,9 @@ import msgspec
 
 from pscluster.common.protocol.view import View
 
+GATE = "gate://"
+"""This and `HOST:PORT` are the registry's address for a member that reaches it through the job's gate."""
+
 
 class Terms(msgspec.Struct, frozen=True):
     """What a member must know before it can talk to the coordinator."""
@@ -49,8 +52,14 @@ class Registry(Protocol):
     notice: str | None = None
     """Something that the user should be told once."""
 
-    def register(self, member_id: str) -> None:
-        """Lists the member for as long as the session lives, and again if a new session replaces it."""
+    def register(self, member_id: str, endpoint: str = "") -> None:
+        """Lists the member for as long as the session lives, and again if a new session replaces it.
+
+        A server calls it once more, with its `endpoint`.
+        """
+
+    def listeners(self) -> set[str]:
+        """Returns the endpoints of the servers that have a session. Raises `Unavailable`."""
 
     def campaign(self, candidate: Leader, replaces: str = "") -> None:
         """Stands for election. `replaces` is a dead leader whose session need not be waited out."""

@@ -28,6 +28,7 @@ class Alive(Message, frozen=True):
     member: str = ""
     candidate: Leader | None = None
     replaces: str = ""
+    endpoint: str = ""
 
 
 class Election(Message, frozen=True):
@@ -47,6 +48,7 @@ class ViewRequest(Message, frozen=True):
 
 class ViewAnswer(Message, frozen=True):
     view: View | None
+    listeners: frozenset[str]
 
 
 _KINDS = (Alive, Election, ViewRequest, ViewAnswer)
@@ -117,7 +119,8 @@ class RegistryServer:
                 self._ended |= message.remove
                 if message.view and message.after == (self._view.number if self._view else 0):
                     self._view = message.view
-            self._socket.send_multipart([session, self._wire.encode(ViewAnswer(self._view))])
+            listeners = frozenset(alive.endpoint for _, alive in self._sessions.values() if alive.endpoint)
+            self._socket.send_multipart([session, self._wire.encode(ViewAnswer(self._view, listeners))])
 
     def _current_leader(self) -> Leader | None:
         return self._sessions[self._leader][1].candidate if self._leader in self._sessions else None
@@ -151,24 +154,27 @@ class EmbeddedRegistry(Registry):
         self._thread = threading.Thread(target=self._keep, name="registry", daemon=True)
         self._thread.start()
 
-    def register(self, member_id: str) -> None:
-        self._alive = Alive(self._alive.timeout, member_id)
+    def register(self, member_id: str, endpoint: str = "") -> None:
+        self._alive = Alive(self._alive.timeout, member_id, endpoint=endpoint)
         self._waker.wake()
+
+    def listeners(self) -> set[str]:
+        return set(self._ask(ViewRequest()).listeners)
 
     def campaign(self, candidate: Leader, replaces: str = "") -> None:
         self._alive = Alive(self._alive.timeout, "", candidate, replaces)
         self._waker.wake()
 
     def read_view(self) -> View | None:
-        view = self._ask(ViewRequest())
+        view = self._ask(ViewRequest()).view
         self._known = view.number if view else 0
         return view
 
     def publish_view(self, view: View) -> None:
-        if self._attempts and (stored := self._ask(ViewRequest())) in self._attempts and stored:
+        if self._attempts and (stored := self._ask(ViewRequest()).view) in self._attempts and stored:
             self._known = stored.number  # A write whose answer was lost did happen.
         self._attempts.append(view)
-        stored = self._ask(ViewRequest(self._candidate(), view, self._known))
+        stored = self._ask(ViewRequest(self._candidate(), view, self._known)).view
         self._attempts.clear()
         if stored != view:
             raise Deposed
@@ -187,7 +193,7 @@ class EmbeddedRegistry(Registry):
     def _candidate(self) -> str:
         return self._alive.candidate.id if self._alive.candidate else ""
 
-    def _ask(self, request: ViewRequest) -> View | None:
+    def _ask(self, request: ViewRequest) -> ViewAnswer:
         with _caller(self._context, self._keys) as socket:
             socket.connect(self._endpoint)
             with contextlib.suppress(zmq.Again):  # After a refused handshake there is no queue.
@@ -195,7 +201,7 @@ class EmbeddedRegistry(Registry):
             if socket.poll(ANSWER_SECONDS * 1000):
                 answer = self._wire.decode(socket.recv())[0]
                 if isinstance(answer, ViewAnswer):
-                    return answer.view
+                    return answer
         raise Unavailable("the launcher's registry does not answer")
 
     def _keep(self) -> None:

@@ -3,7 +3,7 @@
 /pscluster/JOB            only the holders of the job's secret may read or write here and below
 /pscluster/JOB/leader     ephemeral; whoever creates it leads
 /pscluster/JOB/view       the newest view
-/pscluster/JOB/members/*  ephemeral, one for each server and worker
+/pscluster/JOB/members/*  ephemeral, one for each server and worker; a server's holds its endpoint
 """
 
 import contextlib

@@ -28,7 +28,7 @@ class ZooKeeperRegistry(Registry):
         self._unreachable = f"ZooKeeper at {hosts} does not answer"
         self.problem: str | None = self._unreachable
         self._root, self._timeout, self._on_change = f"{BASE}/{job_id}", timeout, on_change
-        self._member = self._replaces = ""
+        self._member = self._endpoint = self._replaces = ""
         self._candidate: Leader | None = None
         self._root_id: int | None = None
         self._base_id: tuple[int, int] | None = None
@@ -48,9 +48,19 @@ class ZooKeeperRegistry(Registry):
         self._thread = threading.Thread(target=self._keep, name="registry", daemon=True)
         self._thread.start()
 
-    def register(self, member_id: str) -> None:
-        self._member = member_id
+    def register(self, member_id: str, endpoint: str = "") -> None:
+        self._member, self._endpoint = member_id, endpoint
         self._cue.set()
+
+    def listeners(self) -> set[str]:
+        client, folder, found = self._client, f"{self._root}/members", set()
+        with self._translated(), contextlib.suppress(NoNodeError):
+            for call in [
+                client.get_async(f"{folder}/{id}") for id in answer(client.get_children_async(folder))
+            ]:
+                with contextlib.suppress(NoNodeError):
+                    found.add((answer(call)[0] or b"").decode(errors="replace"))
+        return found - {""}
 
     def campaign(self, candidate: Leader, replaces: str = "") -> None:
         self._replaces, self._candidate = replaces, candidate
@@ -171,8 +181,13 @@ class ZooKeeperRegistry(Registry):
         if self._root_id is None:
             self._base_id, self._founding = self._find_base(), answer(client.get_async(self._root))[0] or b""
         self._root_id, self._wiped = root.czxid, False
-        if self._member and not answer(client.exists_async(f"{self._root}/members/{self._member}")):
-            answer(client.create_async(f"{self._root}/members/{self._member}", ephemeral=True))
+        if self._member:
+            own, endpoint = f"{self._root}/members/{self._member}", self._endpoint.encode()
+            # The node is watched, since it may be an earlier session's, which is about to expire.
+            if not (stat := answer(client.exists_async(own, watch))):
+                answer(client.create_async(own, endpoint, ephemeral=True))
+            elif stat.dataLength != len(endpoint):
+                answer(client.set_async(own, endpoint))
         if self._candidate:
             self.members = frozenset(answer(client.get_children_async(f"{self._root}/members", watch)))
         path = f"{self._root}/leader"

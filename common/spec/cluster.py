@@ -17,6 +17,7 @@ from pscluster.common.spec.cadence import Cadence
 from pscluster.common.spec.validate import Refusal
 
 MAX_MEMBERS = 1024
+HOST_AND_PORT = re.compile(r"((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", re.ASCII)
 
 Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -44,6 +45,8 @@ class ClusterSpec(Section):
     encrypt: bool | None = None
     zookeeper: str | None = None
     address: str | None = None
+    listen: str | None = None
+    """`HOST:PORT`, at which outside machines reach the job's gate."""
     ports: str | None = None
     """The range of TCP ports on which the job listens, as `FIRST-LAST`."""
     status_address: str = "127.0.0.1"
@@ -84,6 +87,24 @@ class ClusterSpec(Section):
         if not found or not 1 <= int(found[1]) <= int(found[2]) <= 65535:
             raise ValueError("must be a range of ports from 1 to 65535, the lower first, such as 7000-7019")
         return f"{int(found[1])}-{int(found[2])}"
+
+    @field_validator("listen", mode="before")
+    @classmethod
+    def _host_and_port(cls, value: Any) -> str | None:
+        if value is None:
+            return None
+        found = HOST_AND_PORT.fullmatch(str(value).strip())
+        if not found or not 1 <= int(found[2]) <= 65535 or found[1] in ("0.0.0.0", "[::]"):
+            raise ValueError("must be the name or address and the port that joiners dial, such as node1:7000")
+        return f"{found[1]}:{int(found[2])}"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.listen and self.encrypt is False:
+            raise Refusal("what passes the open port is always encrypted; drop this key", "encrypt")
+        if self.listen and self.servers == 0:
+            raise Refusal("nobody can join a job without servers; drop this key or `listen`", "servers")
+        return self
 
     @property
     def port_range(self) -> tuple[int, int] | None:

@@ -10,10 +10,8 @@ import msgspec
 from pscluster.common.errors import InputError
 from pscluster.common.node import NodeConfig
 from pscluster.common.registry import address_towards
-from pscluster.common.spec.bundled import FOLDER
 from pscluster.common.spec.data import set_key
 from pscluster.common.spec.document import dotted
-from pscluster.common.spec.job import JobSpec
 from pscluster.common.spec.load import LoadedJob
 from pscluster.deploy.hosts import addresses, preflight, probe, routes, sending, slurm, wheel
 from pscluster.deploy.hosts.port_check import check_ports
@@ -25,7 +23,7 @@ from pscluster.deploy.placement.devices import Devices
 from pscluster.deploy.placement.multi_host import HostEntry
 from pscluster.deploy.placement.one_host import Deployment, Slot
 from pscluster.deploy.supervise.orders import RunZooKeeper
-from pscluster.worker.data.fetch.files import blame, reading
+from pscluster.worker.data.fetch.files import blame
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.tools.terminal import Tell
 
@@ -47,14 +45,8 @@ class Fleet:
         self._insisted = [key for key in ("workers", "servers") if job.origins.override_of(("cluster", key))]
         self._notices: list[str] = []
         variables = routes.exports(self._cluster.env, self._notices)
-        weights = sending.weights_by_key(self._spec)
-        large = [
-            key
-            for key, path in weights.items()
-            if os.path.isfile(path) and os.path.getsize(path) > sending.MAX_WEIGHTS_BYTES
-        ]
-        self._weights = {key: path for key, path in weights.items() if key not in large}
-        self._plugins = _read_plugins(self._spec)
+        large = sending.large_weights(self._spec)
+        self._plugins = [source for _, source in sending.read_plugins(self._spec)]
         self._surveys: dict[str, Survey] = {}
         self._may_outlast = bool(file) and len(entries) >= LEAST_HOSTS
         for entry in entries:
@@ -73,8 +65,8 @@ class Fleet:
         """By the slots' `host`, once the hosts have been asked."""
         self.standby: StandbyPlan | None = None
         """Who stands in for this machine, if the job can outlive it."""
-        self._files: dict[str, bytes] = {}
-        self._sent_paths: dict[str, str] = {}
+        self.parcel = sending.Parcel()
+        """What the hosts are sent, once they have been asked."""
 
     def _question(self, entry: HostEntry, route: routes.HostRoute, own_weights: list[str]) -> probe.Question:
         data = self._spec.data
@@ -139,7 +131,7 @@ class Fleet:
         self._check_data(working)
         self._check_local_batch(deployment)
         self._find_address()
-        self._pack()
+        self.parcel = sending.pack(self._spec, self._job.path, self._notices)
         self._note_oddities()
         deployment = self._completed(deployment, names.get(probe.machine_id(), socket.gethostname()))
         free = {names[s.facts.machine]: s.facts.free_ports for s in surveys if s.facts}
@@ -224,28 +216,6 @@ class Fleet:
                 except InputError:
                     continue
 
-    def _pack(self) -> None:
-        """Reads the files that the hosts get: the job's folder, or the script's if that lies elsewhere."""
-        main, script = self._job.path, self._spec.script
-        if script and not Path(script).is_relative_to(main.parent.resolve()):
-            main = Path(script, "job.yaml") if self._spec.module else Path(script)
-        root = main.parent.resolve()
-        if root != FOLDER:
-            self._files = sending.sources(root / main.name, self._notices)
-        if script:
-            name = self._sent_paths["script"] = os.path.relpath(script, root)
-            if module := self._spec.module:
-                self._files |= sending.module_sources(module, script, root, self._notices)
-                self._notices = list(dict.fromkeys(self._notices))
-            else:
-                self._files[name] = Path(script).read_bytes()
-        for index, path in enumerate(_plugin_paths(self._spec)):
-            name = self._sent_paths[f"model.plugins.{index}"] = sending.sent_name(
-                f"model.plugins.{index}", path
-            )
-            self._files[name] = self._plugins[index]
-        self._sent_paths |= {key: sending.sent_name(key, path) for key, path in self._weights.items()}
-
     def _note_oddities(self) -> None:
         surveys = self._surveys.values()
         if other := [s.entry.label for s in surveys if s.facts and s.facts.digest != wheel.code_digest()]:
@@ -271,7 +241,7 @@ class Fleet:
                     if facts.machine == probe.machine_id() and not survey.entry.addr
                     else facts.address
                 )
-                paths = {**(survey.findings.paths if survey.findings else {}), **self._sent_paths}
+                paths = {**(survey.findings.paths if survey.findings else {}), **self.parcel.paths}
                 works = any(config.role == "worker" for config in own)
                 terms = self._terms(f"{coordinator.job_id}-{len(hosts)}", label, facts, works)
                 own = [replace(config, address=address, paths=paths) for config in own]
@@ -285,23 +255,11 @@ class Fleet:
             tag,
             cluster.start_timeout,
             cluster.recovery_timeout,
-            self._files if works else {},
-            self._weights if works else {},
+            self.parcel.files if works else {},
+            self.parcel.weights if works else {},
             lasting=plan is not None and facts.machine != probe.machine_id(),
             zookeeper=RunZooKeeper(plan.ensemble, peer) if plan and plan.ensemble and peer else None,
         )
-
-
-def _plugin_paths(spec: JobSpec) -> list[str]:
-    return spec.model.plugins if spec.model and spec.model.plugins else []
-
-
-def _read_plugins(spec: JobSpec) -> list[bytes]:
-    sources = []
-    for index, path in enumerate(_plugin_paths(spec)):
-        with blame("model", "plugins", index), reading(Path(path)):
-            sources.append(Path(path).read_bytes())
-    return sources
 
 
 def _other_copy(found: probe.Findings, expected: probe.Findings, host: str) -> str | None:

@@ -11,6 +11,7 @@ from pscluster.deploy.placement.one_host import Deployment
 MOST_NEEDED = 2 * MAX_MEMBERS + 16
 LAUNCHER_PORTS = 3
 """Beside the coordinator's own: those of the registry, the status, and a coordinator that takes over."""
+GATE_PORTS = 2
 
 
 def check_ports(cluster: ClusterSpec, deployment: Deployment, free: Mapping[str, int]) -> None:
@@ -21,7 +22,7 @@ def check_ports(cluster: ClusterSpec, deployment: Deployment, free: Mapping[str,
     if ports := cluster.port_range:
         needed = Counter(slot.host for slots in (deployment.slots, *deployment.reserve) for slot in slots)
         here = deployment.slots[0].host
-        needed[here] += LAUNCHER_PORTS
+        needed[here] += LAUNCHER_PORTS + (GATE_PORTS if cluster.listen else 0)
         free = {**free, here: len(free_ports(ports, MOST_NEEDED))}
         for host, count in needed.most_common():
             if free[host] < count:

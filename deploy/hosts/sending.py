@@ -6,9 +6,13 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import msgspec
+
+from pscluster.common.spec.bundled import FOLDER
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.supervise.orders import PIECE_BYTES, SentPiece
+from pscluster.worker.data.fetch.files import blame, reading
 from pscluster.worker.script.modules import module_file
 
 SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".conf", ".prototxt")
@@ -19,6 +23,17 @@ MAX_LOOKED_AT = 20_000
 MAX_WEIGHTS_BYTES = 1 << 30
 _SENT = ".pscluster"
 _FOREIGN_FOLDERS = ("__pycache__", "node_modules", "site-packages")
+
+
+class Parcel(msgspec.Struct):
+    """All that a machine with a worker is sent."""
+
+    files: dict[str, bytes] = {}
+    """By their names in the work folder."""
+    weights: dict[str, str] = {}
+    """The paths on the launcher's machine, by key. These files are read only as they are sent."""
+    paths: dict[str, str] = {}
+    """The names in the work folder, by their keys for `JobSpec.with_paths`."""
 
 
 def _is_source_folder(path: Path) -> bool:
@@ -94,6 +109,45 @@ def weights_by_key(spec: JobSpec) -> dict[str, str]:
 def sent_name(key: str, path: str) -> str:
     """Returns where the file of that key lies in a work folder. It keeps its name, which messages show."""
     return f"{_SENT}/{key}/{os.fsencode(os.path.basename(path)).decode(errors='replace')}"
+
+
+def large_weights(spec: JobSpec) -> list[str]:
+    """Returns the keys of those files of `model.weights` that are too large to be sent."""
+    found = weights_by_key(spec).items()
+    return [key for key, path in found if os.path.isfile(path) and os.path.getsize(path) > MAX_WEIGHTS_BYTES]
+
+
+def read_plugins(spec: JobSpec) -> list[tuple[str, bytes]]:
+    """Returns the path and the source of each of `model.plugins`. Raises InputError."""
+    found = []
+    for index, path in enumerate((spec.model and spec.model.plugins) or ()):
+        with blame("model", "plugins", index), reading(Path(path)):
+            found.append((path, Path(path).read_bytes()))
+    return found
+
+
+def pack(spec: JobSpec, main: Path, notices: list[str]) -> Parcel:
+    """Reads the folder of the job's file `main`, or the script's if that lies elsewhere."""
+    parcel, script, said = Parcel(), spec.script, list[str]()
+    if script and not Path(script).is_relative_to(main.parent.resolve()):
+        main = Path(script, "job.yaml") if spec.module else Path(script)
+    root = main.parent.resolve()
+    if root != FOLDER:
+        parcel.files = sources(root / main.name, said)
+    if script:
+        name = parcel.paths["script"] = os.path.relpath(script, root)
+        if spec.module:
+            parcel.files |= module_sources(spec.module, script, root, said)
+        else:
+            parcel.files[name] = Path(script).read_bytes()
+    for index, (path, source) in enumerate(read_plugins(spec)):
+        name = parcel.paths[f"model.plugins.{index}"] = sent_name(f"model.plugins.{index}", path)
+        parcel.files[name] = source
+    large = large_weights(spec)
+    parcel.weights = {key: path for key, path in weights_by_key(spec).items() if key not in large}
+    parcel.paths |= {key: sent_name(key, path) for key, path in parcel.weights.items()}
+    notices += dict.fromkeys(said)
+    return parcel
 
 
 def pieces(files: Mapping[str, bytes], weights: Mapping[str, str]) -> Iterator[SentPiece]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -12,7 +12,8 @@ from pscluster.common.spec.bundled import local_path
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.deploy.hosts import addresses
+from pscluster.deploy.gate.opening import check_listen
+from pscluster.deploy.hosts import addresses, sending
 from pscluster.deploy.hosts.fleet import Fleet
 from pscluster.deploy.hosts.port_check import check_ports
 from pscluster.deploy.hosts.preflight import find_hosts
@@ -44,6 +45,8 @@ class LaunchPlan:
     """Where the members of a job on this machine alone listen, if the job says so."""
     pools: bool = False
     """Whether `cluster.update: auto` means the workers for this job of the layer engine."""
+    parcel: sending.Parcel = field(default_factory=sending.Parcel)
+    """The files that the gate hands out, if the job has `cluster.listen`."""
 
     @property
     def shared_data(self) -> str:
@@ -63,7 +66,11 @@ class LaunchPlan:
                     f"train.precision: {precision} applies to GPUs; this job's workers compute in float32"
                 )
         cluster, codec = self.job.spec.cluster, self.job.spec.sync.codec
-        if CODECS[codec].packs and not (self.fleet or cluster.zookeeper) and cluster.transport == "auto":
+        if (
+            CODECS[codec].packs
+            and not (self.fleet or cluster.zookeeper or cluster.listen)
+            and cluster.transport == "auto"
+        ):
             notices.append(
                 f"sync.codec: {codec} is for a network, and this job has one host. Workers that sum their "
                 "gradients on the GPU take exact steps; for others, remove it"
@@ -99,6 +106,8 @@ def prepare(options: LaunchOptions) -> LaunchPlan:
         if not options.dry_run:
             with blame("cluster", "status_port" if spec.cluster.status_port else "status_address"):
                 addresses.check_status(spec.cluster.status_address, spec.cluster.status_port, "the status")
+            if spec.cluster.listen:
+                plan = _open_to_joiners(plan, spec.cluster.listen)
     plan.job.check_snapshot()
     return replace(plan, job=plan.job.resuming(folder)) if options.resume else plan
 
@@ -140,6 +149,14 @@ def _fitted(plan: LaunchPlan, hosts: Mapping[str, devices.Devices]) -> LaunchPla
         return plan
     check_fit(job.spec, job.graph, job.model, plan.deployment, hosts)
     return replace(plan, pools=suits_a_pool(job.spec, job.graph, job.model, plan.deployment, hosts))
+
+
+def _open_to_joiners(plan: LaunchPlan, listen: str) -> LaunchPlan:
+    notices = plan.deployment.notices
+    if notice := check_listen(listen)[1]:
+        notices.append(notice)
+    parcel = plan.fleet.parcel if plan.fleet else sending.pack(plan.job.spec, plan.job.source.path, notices)
+    return replace(plan, parcel=parcel)
 
 
 def _has_data_here(spec: JobSpec) -> bool:

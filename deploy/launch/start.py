@@ -11,7 +11,9 @@ import msgspec
 from pscluster.common.net.keys import Keys, new_secret
 from pscluster.common.node import Charter
 from pscluster.common.registry.embedded import RegistryServer
+from pscluster.deploy.gate.opening import open_port
 from pscluster.deploy.hosts.addresses import is_loopback
+from pscluster.deploy.hosts.probe import machine_id
 from pscluster.deploy.hosts.supervisor_link import RemoteTerms, SupervisorLink
 from pscluster.deploy.launch.detach import findable
 from pscluster.deploy.launch.folder import FolderTaken, Lease, choose_folder
@@ -50,8 +52,11 @@ def started(
         stack.enter_context(findable(plan.folder))
         job_id, secret = f"{spec.slug}-{secrets.token_hex(4)}", new_secret()
         registry = spec.cluster.zookeeper or _own_registry(stack, plan, Keys(secret, job_id))
-        stack.enter_context(write_ticket(plan.folder, job_id, secret, registry))
-        ticket, charter = Ticket(job_id, secret, registry), _charter(plan)
+        ticket = Ticket(job_id, secret, registry, gate=spec.cluster.listen or "", machine=machine_id())
+        if spec.cluster.listen:
+            _open_gate(stack, plan, ticket)
+        stack.enter_context(write_ticket(plan.folder, ticket))
+        charter = _charter(plan)
         members = [
             plan.job.member_config(
                 ticket,
@@ -110,11 +115,24 @@ def _own_registry(stack: contextlib.ExitStack, plan: LaunchPlan, keys: Keys) -> 
     return stack.enter_context(contextlib.closing(RegistryServer(keys, ports))).endpoint
 
 
+def _open_gate(stack: contextlib.ExitStack, plan: LaunchPlan, ticket: Ticket) -> tuple[str, int]:
+    """Starts the job's gate, and returns the address and the port on which it listens."""
+    from pscluster.deploy.gate.process import GateConfig, running_gate
+
+    cluster = plan.job.spec.cluster
+    config = GateConfig(
+        ticket, plan.parcel, cluster.session_timeout, cluster.link_timeout, cluster.port_range
+    )
+    port = stack.enter_context(open_port(cluster))
+    stack.enter_context(running_gate(port, config, plan.folder.logs / "gate.log"))
+    return port.getsockname()[:2]
+
+
 def _charter(plan: LaunchPlan) -> Charter:
     spec, cluster = plan.job.spec, plan.job.spec.cluster
     workers, servers = plan.deployment.of("worker"), plan.deployment.of("server")
     mixed = len({slot.device == "cpu" for slot in workers}) > 1
-    networked = bool(cluster.zookeeper or plan.zookeeper_command)
+    networked = bool(cluster.zookeeper or plan.zookeeper_command or cluster.listen)
     exposed = networked or bool(plan.address and not is_loopback(plan.address))
     keeps_servers = cluster.replicas or networked or plan.fleet or spec.sync.needs_servers
     return plan.job.charter(

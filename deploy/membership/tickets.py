@@ -15,6 +15,8 @@ from pscluster.common.errors import InputError
 from pscluster.common.net.keys import new_secret
 from pscluster.common.node import NodeConfig
 from pscluster.common.protocol.view import Role
+from pscluster.common.spec.cluster import HOST_AND_PORT
+from pscluster.common.spec.text import NotText, decode
 from pscluster.common.stored.runfolder import RunFolder
 
 TICKET = "ticket.json"
@@ -31,6 +33,10 @@ class Ticket(msgspec.Struct, frozen=True):
     secret: str
     registry: str
     version: str = __version__
+    gate: str = ""
+    """The job's `cluster.listen`, if it has one."""
+    machine: str = ""
+    """Tells the launcher's machine from all others. A worker there has no need of the gate."""
 
     def member_config(self, role: Role, name: str, host: str, **fields: Any) -> NodeConfig:
         """Returns the configuration of a member of this job, with these further `fields`."""
@@ -61,11 +67,11 @@ def _private_draft(path: Path, data: bytes) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def write_ticket(folder: RunFolder, job_id: str, secret: str, registry: str) -> Iterator[Path]:
+def write_ticket(folder: RunFolder, ticket: Ticket) -> Iterator[Path]:
     """Lets the folder's owner run `ps-node worker --run FOLDER` until the block ends. Raises InputError."""
     path = folder.path / TICKET
     try:
-        with _private_draft(path, msgspec.json.encode(Ticket(job_id, secret, registry)) + b"\n") as draft:
+        with _private_draft(path, msgspec.json.encode(ticket) + b"\n") as draft:
             draft.replace(path)
     except OSError as error:
         raise folder.cannot_write(error) from None
@@ -85,7 +91,7 @@ def read_ticket(place: Path) -> Ticket:
     """Reads the ticket in a running job's folder, or a copy of one. Raises InputError."""
     path = place / TICKET if os.path.isdir(place) else place
     try:
-        ticket = msgspec.json.decode(_read(path), type=Ticket)
+        ticket = msgspec.json.decode(decode(_read(path)), type=Ticket)
     except FileNotFoundError:
         if path == place:
             raise InputError(f"--run {place} does not exist; name a running job's folder") from None
@@ -96,7 +102,7 @@ def read_ticket(place: Path) -> Ticket:
         raise InputError(
             f"cannot read {path}: {error.strerror}; ask whoever started the job for a copy"
         ) from None
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, NotText):
         raise InputError(
             f"{path} is no ticket; name a running job's folder, or a copy of its {TICKET}"
         ) from None
@@ -105,6 +111,8 @@ def read_ticket(place: Path) -> Ticket:
             f"{path}: the job runs pscluster {ticket.version}, and this is {__version__}; install the same"
         )
     check_name(ticket.job_id, str(path))
+    if ticket.gate and not ((found := HOST_AND_PORT.fullmatch(ticket.gate)) and int(found[2]) <= 65535):
+        raise InputError(f"{path}: its gate, {ticket.gate!r}, is no HOST:PORT; copy the ticket again")
     return ticket
 
 

@@ -15,7 +15,7 @@ from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.net.keys import Keys
 from pscluster.common.protocol.view import Role
 from pscluster.common.registry import address_towards
-from pscluster.common.registry.base import Unavailable
+from pscluster.common.registry.base import GATE, Unavailable
 from pscluster.common.registry.entry import JobEntryClient, Locked
 from pscluster.common.registry.znodes import check_address
 from pscluster.deploy.hosts.addresses import check_listening
@@ -61,7 +61,8 @@ class Access:
 
     @property
     def embedded(self) -> bool:
-        return self.ticket.registry.startswith("tcp://")
+        """Whether the node has no ZooKeeper to ask."""
+        return self.ticket.registry.startswith(("tcp://", GATE))
 
     @property
     def keys(self) -> Keys:

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _LAUNCHER_KEYS = {
     "gpus": "give each `ps-node worker` its --gpu",
     "threads": "give each `ps-node worker` its --threads",
+    "listen": "start the job with that, or open the ports of `cluster.ports` and ZooKeeper's",
     "env": "set the variables for each ps-node",
 }
 

@@ -9,12 +9,14 @@ from msgspec.structs import replace
 from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.protocol.view import Role
 from pscluster.common.registry import open_registry
-from pscluster.common.registry.base import Deposed, Unavailable
+from pscluster.common.registry.base import GATE, Deposed, Unavailable
 from pscluster.common.registry.entry import JobEntryClient
+from pscluster.deploy.hosts.probe import machine_id
 from pscluster.deploy.membership.tickets import read_ticket
 from pscluster.deploy.node.access import Access, Listening, NotYet, by_name, identity, patiently
 from pscluster.deploy.node.forked_check import in_fork
 from pscluster.deploy.node.keeper import MemberKeeper
+from pscluster.deploy.node.outside import from_outside
 from pscluster.deploy.options import NodeOptions
 from pscluster.deploy.placement import devices
 from pscluster.deploy.placement.member_memory import MemberNeeds, check_member_fit
@@ -44,7 +46,11 @@ def join(options: NodeOptions) -> int:
     found = in_fork(lambda: devices.look(gpus=options.gpu is not None), devices.Devices)
     device = _device(options.gpu, found)
     member.preload(role)
-    if options.ticket:
+    outside = role == "worker" and bool(ticket.gate) and ticket.machine != machine_id()
+    if outside:
+        ticket = replace(ticket, registry=GATE + ticket.gate)
+        access = Access(ticket, access.source)
+    elif options.ticket:
         in_fork(lambda: _check_launched(access, min(patience, LAUNCHER_SECONDS)), bool)
     run = "" if access.embedded else _await_coordinator(access, role, options.gpu, found, patience)
     if role == "server":
@@ -61,7 +67,12 @@ def join(options: NodeOptions) -> int:
         start_timeout=patience,
         max_restarts=3 if options.max_restarts is None else options.max_restarts,
     )
-    return MemberKeeper(config, lambda: access.has_ended(run), Display(bar=False)).run(options.leave_status)
+    with contextlib.ExitStack() as stack:
+        if outside:
+            arrival = stack.enter_context(from_outside(ticket, name, patience))
+            config = replace(config, paths=arrival.paths, direct=arrival.direct)
+        keeper = MemberKeeper(config, lambda: access.has_ended(run), Display(bar=False))
+        return keeper.run(options.leave_status)
 
 
 def _device(gpu: int | None, found: devices.Devices) -> str:
@@ -113,8 +124,10 @@ def _check_launched(access: Access, seconds: float) -> bool:
             patiently(led, seconds)
         except JobFailed as why:
             text = f"the job of {access.source} is not running ({why})"
-            if access.embedded:
-                text += "; without cluster.zookeeper, only the launcher's own host can join"
+            if ticket.machine != machine_id() and ticket.gate:
+                text += "; a server must reach the job's ZooKeeper, as only workers join through its gate"
+            elif ticket.machine != machine_id():
+                text += ", or this machine cannot reach it; for that, start the job with cluster.listen"
             raise InputError(text) from None
         with contextlib.suppress(Unavailable, Deposed):
             if (view := registry.read_view()) and view.solo:

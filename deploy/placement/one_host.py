@@ -143,7 +143,7 @@ def on_this_host(cluster: ClusterSpec, devices: Devices, *, needs_servers: bool)
     servers = cluster.servers
     if servers is None:
         alone = len(workers) == 1 and not cluster.zookeeper and (cluster.replicas or 1) == 1
-        alone = alone and cluster.transport == "auto" and not needs_servers
+        alone = alone and cluster.transport == "auto" and not needs_servers and not cluster.listen
         servers = 0 if alone else max(cluster.replicas or 1, min(len(workers), MAX_FIRST_SERVERS))
     check_counts(cluster, len(workers), servers)
     threads, host = thread_budget(cluster, devices.cores, workers, servers), devices.host

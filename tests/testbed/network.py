@@ -305,6 +305,28 @@ class Network:
         ssh = ("--ssh", self.ssh) if "--hosts" in arguments and "--ssh" not in arguments else ()
         return NetworkRun(self, job, out, *arguments, *ssh, **options)
 
+    def behind_nat(self, host, router, forwarded=()):
+        """Moves `host` to a private network, from which it can only dial out, under `router`'s address.
+
+        The router passes only the `forwarded` ports in, given as pairs of its own port and the host's.
+        """
+        net = f"192.168.{self.machines.index(host)}"
+        host.shell("ip link delete eth0")
+        router.shell(
+            f"ip link add {host.name} type veth peer name eth0 netns {host.pid}\n"
+            f"ip address add {net}.1/24 dev {host.name}; ip link set {host.name} up\n"
+            "echo 1 > /proc/sys/net/ipv4/ip_forward; nft -f -",
+            f"table ip nat_{host.name} {{\n"
+            f"chain out {{ type nat hook postrouting priority 100; ip saddr {net}.0/24 masquerade; }}\n"
+            "chain in { type nat hook prerouting priority -100;\n"
+            + "".join(f"ip daddr {router.address} tcp dport {a} dnat to {net}.2:{b}\n" for a, b in forwarded)
+            + "}\n}",
+        )
+        host.address = f"{net}.2"
+        host.shell(
+            f"ip address add {net}.2/24 dev eth0; ip link set eth0 up; ip route add default via {net}.1"
+        )
+
     def cut(self, a, b):
         """From now on, packets between two machines vanish."""
         a.shell(f"nft add element inet testbed cut {{ {b.address} }}")

@@ -12,7 +12,7 @@ import pytest
 from pscluster.common.errors import InputError
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.container.compose import take_turn
-from pscluster.deploy.membership.tickets import find_secret, read_ticket, write_ticket
+from pscluster.deploy.membership.tickets import Ticket, find_secret, read_ticket, write_ticket
 from pscluster.deploy.node.access import Listening, by_name, identity
 from tests.harness import small_job, wait_until
 from tests.testbed.zookeeper import free_port
@@ -80,7 +80,7 @@ def test_members_that_start_together_make_one_secret(home, monkeypatch):
 
 
 def test_a_ticket_is_gone_however_the_job_ends(tmp_path):
-    with pytest.raises(KeyboardInterrupt), write_ticket(RunFolder(tmp_path), "job", "hidden", "a:1"):
+    with pytest.raises(KeyboardInterrupt), write_ticket(RunFolder(tmp_path), Ticket("job", "hidden", "a:1")):
         assert read_ticket(tmp_path).secret == "hidden"
         assert "hidden" not in repr(read_ticket(tmp_path))
         raise KeyboardInterrupt
