@@ -1,5 +1,6 @@
 """A job on several hosts, up to its start: who they are, what they have, and what each is given."""
 
+import dataclasses
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from pscluster.common.spec.data import set_key
 from pscluster.common.spec.document import dotted
 from pscluster.common.spec.load import LoadedJob
 from pscluster.deploy.hosts import addresses, preflight, probe, routes, sending, slurm, wheel
+from pscluster.deploy.hosts.link_check import Links, check_links
 from pscluster.deploy.hosts.port_check import check_ports
 from pscluster.deploy.hosts.preflight import Survey
 from pscluster.deploy.hosts.standby_plan import LEAST_HOSTS, StandbyPlan, plan_standby
@@ -60,6 +62,8 @@ class Fleet:
             self._notices.append("--ssh is not used, since localhost is started directly")
         self.address = "127.0.0.1"
         """This machine's, as the hosts reach it."""
+        self.wiring = Links()
+        """Which hosts need a tunnel to the job's gate, once they have been asked."""
         self.data: DataInfo | None = None
         self.devices: dict[str, Devices] = {}
         """By the slots' `host`, once the hosts have been asked."""
@@ -75,7 +79,7 @@ class Fleet:
             name=entry.name,
             addr=entry.addr,
             gpus=multi_host.may_use_gpus(self._cluster, entry),
-            zookeeper=self._cluster.zookeeper,
+            zookeeper=None if route.via == "ssh" else self._cluster.zookeeper,  # A tunnel may lead there.
             ports=self._cluster.port_range,
             job=self._spec.model_dump_json() if data and entry.workers != 0 else "",
             only_with_gpu=multi_host.needs_gpu(self._cluster, entry),
@@ -131,13 +135,55 @@ class Fleet:
         self._check_data(working)
         self._check_local_batch(deployment)
         self._find_address()
+        deployment = self._connect(deployment, sites, names, tell)
         self.parcel = sending.pack(self._spec, self._job.path, self._notices)
         self._note_oddities()
         deployment = self._completed(deployment, names.get(probe.machine_id(), socket.gethostname()))
-        free = {names[s.facts.machine]: s.facts.free_ports for s in surveys if s.facts}
-        check_ports(cluster, deployment, free)
-        self.standby = plan_standby(cluster, surveys, deployment, self.address, deployment.notices)
+        free = {names[s.facts.machine]: s.facts.free_ports for s in self._surveys.values() if s.facts}
+        check_ports(cluster, deployment, free, self.wiring.tunnels)
+        if self.wiring.direct:
+            self.standby = plan_standby(cluster, surveys, deployment, self.address, deployment.notices)
+        elif self._may_outlast:
+            deployment.notices.append("the job ends if this machine goes, since some hosts lack direct links")
         return deployment
+
+    def _connect(
+        self, deployment: Deployment, sites: list[multi_host.Site], names: dict[str, str], tell: Tell
+    ) -> Deployment:
+        """Tries the hosts' links. Returns the deployment, with servers only where all members can reach them.
+
+        If no host is such a place, this machine gets the server.
+        """
+        cluster, serving = self._cluster, {slot.entry for slot in deployment.of("server")}
+        taking_part = {slot.entry: self._surveys[slot.entry] for slot in deployment.slots}
+        self.wiring = check_links(cluster, taking_part, serving, self.address)
+        self._notices += self.wiring.notices
+        if not (unreachable := self.wiring.unreachable):
+            return deployment
+        sites = [
+            site._replace(entry=dataclasses.replace(site.entry, servers=0))
+            if site.entry.label in unreachable
+            else site
+            for site in sites
+        ]
+        if serving == unreachable:
+            entry = HostEntry("localhost", self._source, workers=0)
+            if entry.label in self._surveys:
+                raise InputError(
+                    f"{self._source}: all hosts can reach only this machine, so it must hold the servers; "
+                    "remove `servers=0` from the line of localhost"
+                )
+            survey = self._surveys[entry.label] = Survey(
+                entry, routes.HERE, self._question(entry, routes.HERE, [])
+            )
+            preflight.ask([survey], cluster.start_timeout, tell)
+            preflight.report([survey])
+            assert survey.facts
+            name = names.setdefault(survey.facts.machine, entry.label)
+            self.devices[name] = msgspec.structs.replace(survey.facts.devices, host=name)
+            sites.append(multi_host.Site(entry, self.devices[name]))
+            self._notices.append("no host can hold a server, so this machine does")
+        return multi_host.across_hosts(cluster, sites, self._source, self._insisted)
 
     def _completed(self, deployment: Deployment, here: str) -> Deployment:
         slots = [Slot("coordinator", "coordinator", here), *deployment.slots]
@@ -199,7 +245,8 @@ class Fleet:
                     raise InputError(f"other hosts cannot reach {self.address}; remove this key")
         elif far:
             found = (a for a in self._own_addresses() if not addresses.is_loopback(a) and addresses.is_own(a))
-            if (address := next(found, None)) is None:
+            tunnelling = all(survey.route.via != "srun" for survey in self._surveys.values())
+            if (address := next(found, "127.0.0.1" if tunnelling else None)) is None:
                 raise InputError(
                     f"cannot tell at which address {far[0][0].label} reaches this machine, "
                     "where the coordinator runs; name it with --set cluster.address=ADDRESS"
@@ -228,8 +275,13 @@ class Fleet:
                 f"`data=` has no effect on {', '.join(idle)}, where the job looks for no data file"
             )
 
-    def links(self, members: Sequence[tuple[Slot, NodeConfig]]) -> list[SupervisorLink]:
-        """Returns a link for the coordinator's supervisor, which runs here, and one for each host."""
+    def links(
+        self, members: Sequence[tuple[Slot, NodeConfig]], gate: tuple[str, int] | None
+    ) -> list[SupervisorLink]:
+        """Returns a link for the coordinator's supervisor, which runs here, and one for each host.
+
+        `gate` is where the job's gate listens, if it has one.
+        """
         replace = msgspec.structs.replace
         coordinator = replace(members[0][1], address=self.address)
         hosts = [SupervisorLink(coordinator.host, [coordinator])]
@@ -239,13 +291,16 @@ class Fleet:
                 address = (
                     self.address
                     if facts.machine == probe.machine_id() and not survey.entry.addr
-                    else facts.address
+                    else self.wiring.addresses.get(label, facts.address)
                 )
                 paths = {**(survey.findings.paths if survey.findings else {}), **self.parcel.paths}
                 works = any(config.role == "worker" for config in own)
                 terms = self._terms(f"{coordinator.job_id}-{len(hosts)}", label, facts, works)
                 own = [replace(config, address=address, paths=paths) for config in own]
-                hosts.append(SupervisorLink(label, own, survey.route, facts.python, terms))
+                route = survey.route
+                if gate and (tunnel := self.wiring.tunnels.get(label)):
+                    own, route = [*map(tunnel.configure, own)], routes.with_tunnel(route, tunnel.port, gate)
+                hosts.append(SupervisorLink(label, own, route, facts.python, terms))
         return hosts
 
     def _terms(self, tag: str, label: str, facts: probe.Facts, works: bool) -> RemoteTerms:

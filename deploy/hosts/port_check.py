@@ -1,7 +1,7 @@
 """Checks before a launch that `cluster.ports` has room for all that will listen on a host."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from pscluster.common.errors import InputError
 from pscluster.common.net.ports import PortRange, free_ports
@@ -14,15 +14,21 @@ LAUNCHER_PORTS = 3
 GATE_PORTS = 2
 
 
-def check_ports(cluster: ClusterSpec, deployment: Deployment, free: Mapping[str, int]) -> None:
+def check_ports(
+    cluster: ClusterSpec, deployment: Deployment, free: Mapping[str, int], tunnelled: Collection[str] = ()
+) -> None:
     """Raises InputError. `free` has the other hosts' numbers of free ports, by the slots' `host`.
 
-    Each member listens on one port, and so does each server that may be added later.
+    Each member listens on one port, and so does each server that may be added later, and the
+    tunnel of each entry that is `tunnelled`.
     """
     if ports := cluster.port_range:
         needed = Counter(slot.host for slots in (deployment.slots, *deployment.reserve) for slot in slots)
         here = deployment.slots[0].host
-        needed[here] += LAUNCHER_PORTS + (GATE_PORTS if cluster.listen else 0)
+        needed[here] += LAUNCHER_PORTS + (GATE_PORTS if cluster.listen or tunnelled else 0)
+        needed.update(
+            {slot.entry: slot.host for slot in deployment.slots if slot.entry in tunnelled}.values()
+        )
         free = {**free, here: len(free_ports(ports, MOST_NEEDED))}
         for host, count in needed.most_common():
             if free[host] < count:

@@ -10,7 +10,7 @@ import re
 import shlex
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pscluster.common.errors import InputError
@@ -66,6 +66,15 @@ def is_here(entry: HostEntry, ssh: str | None) -> bool:
     """Returns whether the host is this machine. With an `--ssh` of the user's own, only `localhost` is."""
     own = () if ssh else ("127.0.0.1", "::1", socket.gethostname().lower())
     return entry.name.lower() in ("localhost", *own) and not entry.user and not entry.port
+
+
+def with_tunnel(route: HostRoute, port: int, end: tuple[str, int]) -> HostRoute:
+    """Returns an ssh route that also leads from `port` on the host's loopback to `end` on this machine."""
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(end[0], end[0])
+    options = ["-R", f"127.0.0.1:{port}:{f'[{address}]' if ':' in address else address}:{end[1]}"]
+    if os.path.basename(route.command[0]) == "ssh":
+        options.append("-oExitOnForwardFailure=yes")
+    return replace(route, command=[*route.command[:-2], *options, *route.command[-2:]])
 
 
 def route_to(entry: HostEntry, ssh: str | None, variables: Mapping[str, str], patience: float) -> HostRoute:

@@ -75,7 +75,7 @@ def _take_over(folder: RunFolder, record: JobRecord, display: Display, stopping:
     *links, deputy = [_moved_here(host, folder).link(record.files) for host in record.hosts]
     with contextlib.ExitStack() as stack:
         stack.enter_context(findable(folder))
-        stack.enter_context(write_ticket(folder, ticket.job_id, ticket.secret, ticket.registry))
+        stack.enter_context(write_ticket(folder, ticket))
         if record.ensemble and record.own and is_own(record.own.address):
             command, log = private_zookeeper.find(), folder.logs / "zookeeper.log"
             stack.enter_context(private_zookeeper.ensemble_server(command, record.ensemble, record.own, log))

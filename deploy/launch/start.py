@@ -53,8 +53,8 @@ def started(
         job_id, secret = f"{spec.slug}-{secrets.token_hex(4)}", new_secret()
         registry = spec.cluster.zookeeper or _own_registry(stack, plan, Keys(secret, job_id))
         ticket = Ticket(job_id, secret, registry, gate=spec.cluster.listen or "", machine=machine_id())
-        if spec.cluster.listen:
-            _open_gate(stack, plan, ticket)
+        needs_gate = spec.cluster.listen or (plan.fleet and plan.fleet.wiring.tunnels)
+        gate = _open_gate(stack, plan, ticket) if needs_gate else None
         stack.enter_context(write_ticket(plan.folder, ticket))
         charter = _charter(plan)
         members = [
@@ -71,7 +71,7 @@ def started(
             for slot in slots
         ]
         if plan.fleet:
-            links = plan.fleet.links([*zip(slots, members, strict=True)])
+            links = plan.fleet.links([*zip(slots, members, strict=True)], gate)
         else:
             links = [SupervisorLink(members[0].host, members)]
         for link in links:

@@ -261,7 +261,7 @@ class Network:
                 _FIREWALL,
             )
 
-    def start_sshd(self, *hosts, max_startups="100"):
+    def start_sshd(self, *hosts, max_startups="100", more=()):
         key = self.folder / "key"
         if not key.exists():
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
@@ -275,7 +275,7 @@ class Network:
             f'AuthorizedKeysFile="{key}.pub"',
             f'SetEnv="HOME={self.private}/home" "TMPDIR={self.private}/tmp"',
             *("StrictModes=no", "UsePAM=no", "PidFile=none", "PasswordAuthentication=no"),
-            *(f"MaxStartups={max_startups}", "LogLevel=VERBOSE"),
+            *(f"MaxStartups={max_startups}", "LogLevel=VERBOSE", *more),
         ]
         command = [_tool("sshd"), "-D", "-e", "-f", "/dev/null", "-h", key, *(f"-o{s}" for s in settings)]
         for host in hosts:

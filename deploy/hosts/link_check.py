@@ -1,0 +1,203 @@
+"""Tries the links between a job's hosts before it starts, and the tunnels that stand in for missing ones."""
+
+import contextlib
+import queue
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from pscluster.common.node import NodeConfig
+from pscluster.common.registry.base import GATE
+from pscluster.common.spec.cluster import ClusterSpec
+from pscluster.deploy.hosts import preflight, reach
+from pscluster.deploy.hosts.addresses import is_loopback
+from pscluster.deploy.hosts.preflight import Survey
+from pscluster.deploy.hosts.probe import machine_id
+from pscluster.deploy.hosts.reach import Beacon, BeaconServer, Call, Called, Listen, Listening
+from pscluster.deploy.hosts.remote_process import ProcessEnd, RemoteProcess, end_all
+from pscluster.deploy.hosts.routes import HostRoute, quote, with_tunnel
+from pscluster.deploy.hosts.wiring import HERE, wire
+from pscluster.worker.data.fetch.files import blame
+
+
+@dataclass(frozen=True)
+class Tunnel:
+    """A host's way to the job's gate, within the ssh connection of its supervisor."""
+
+    port: int
+    """Where it begins, on the host's loopback."""
+    direct: tuple[str, ...]
+    """The job's addresses that the host reaches without it."""
+
+    def configure(self, member: NodeConfig) -> NodeConfig:
+        return replace(member, registry=f"{GATE}127.0.0.1:{self.port}", direct=self.direct)
+
+
+@dataclass
+class Links:
+    """What the check has found. All is by the hosts' labels."""
+
+    tunnels: dict[str, Tunnel] = field(default_factory=dict)
+    unreachable: set[str] = field(default_factory=set)
+    """The hosts that must do without the servers that they would have had."""
+    addresses: dict[str, str] = field(default_factory=dict)
+    """Where each host was found to listen."""
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def direct(self) -> bool:
+        """Whether every connection can be made without the gate, and every host can hold a server."""
+        return not (self.tunnels or self.unreachable)
+
+
+def check_links(
+    cluster: ClusterSpec, surveys: Mapping[str, Survey], serving: Collection[str], launcher: str
+) -> Links:
+    """Raises InputError. `surveys` has the hosts that take part, and `launcher` is this machine's address."""
+    here = machine_id()
+    far = {k: s for k, s in surveys.items() if s.facts and s.facts.machine != here and s.route.via == "ssh"}
+    if not far:
+        return Links()
+    with blame("cluster", "ports"):
+        own = BeaconServer(launcher, cluster.port_range)
+    with contextlib.closing(own), _conversation(far, {}, cluster.start_timeout) as talk:
+        orders = {k: Listen(s.facts.address, launcher, cluster.port_range) for k, s in far.items() if s.facts}
+        listening: dict[str, Listening] = talk.ask(orders)
+        _report(far, talk, "its links could not be tried")
+        beacons = {HERE: own.beacon} | {k: found.beacon for k, found in listening.items() if found.beacon}
+        talk.send({label: Call(_beacons_for(label, beacons, serving), cluster.zookeeper) for label in far})
+        reaches = {HERE: reach.call(Call(_beacons_for(HERE, beacons, serving))).reached}
+        called: dict[str, Called] = talk.answers()
+        _report(far, talk, "its links could not be tried")
+    reaches |= {label: answer.reached for label, answer in called.items()}
+    wiring = wire(
+        reaches,
+        {label if label in far else HERE for label in serving},
+        without_registry={label for label, answer in called.items() if answer.zookeeper_problem},
+        members_here=len(far) < len(surveys),
+        joiners=bool(cluster.listen),
+    )
+    links = Links(addresses={label: beacon.address for label, beacon in beacons.items() if label != HERE})
+    links.unreachable = {label for label in serving if label in far} - wiring.serving
+    cure = (
+        f"open {f'ports {cluster.ports}' if cluster.ports else 'a range of ports, named in cluster.ports,'}"
+    )
+    for label in sorted(links.unreachable):
+        where = f" at {beacons[label].address}" if label in beacons else ""
+        callers = [k or "this machine" for k in reaches if k != label and label not in reaches[k]]
+        why = f"{', '.join(callers) or 'outside machines'} cannot connect to it{where}"
+        if far[label].entry.servers or far[label].entry.addr:
+            far[label].add_problem(f"{why}; {cure} or correct `addr=`, or write servers=0 on its line")
+        links.notices.append(f"{label} gets no server, since {why}")
+    lacks = {}
+    for label in sorted(wiring.tunnelled):
+        missed = [k or "this machine" for k in sorted({HERE, *wiring.serving} - reaches[label] - {label})]
+        lacks[label] = f"cannot connect to {', '.join(missed) or f'ZooKeeper at {cluster.zookeeper}'}"
+        direct = {beacons[k].address for k in reaches[label] & {HERE, *wiring.serving}}
+        if len(spare := listening[label].spare_ports) < 2:
+            far[label].add_problem(f"it {lacks[label]}, and has no ports for a tunnel; widen cluster.ports")
+        else:
+            links.tunnels[label] = Tunnel(spare[0], tuple(sorted(direct)))
+        links.notices.append(f"{label} {lacks[label]}, so it gets a tunnel through ssh")
+    preflight.report(list(surveys.values()))
+    # A shared ssh connection keeps a tunnel after its client has gone, so the trial takes another port.
+    trials = {label: listening[label].spare_ports[1] for label in links.tunnels}
+    for label, why in _try_tunnels(cluster, {label: far[label] for label in trials}, trials).items():
+        far[label].add_problem(
+            f"it {lacks[label]}, and a tunnel through ssh does not work ({why}); set "
+            f"`AllowTcpForwarding yes` for its sshd, or {cure} between the machines, or name this one with "
+            "cluster.address"
+        )
+    preflight.report(list(surveys.values()))
+    return links
+
+
+def _beacons_for(caller: str, beacons: Mapping[str, Beacon], serving: Collection[str]) -> dict[str, Beacon]:
+    """Returns the beacons that a host should call. Another machine's loopback is not among them."""
+    wanted = {label: beacon for label, beacon in beacons.items() if label == HERE or label in serving}
+    return {k: beacon for k, beacon in wanted.items() if k == caller or not is_loopback(beacon.address)}
+
+
+def _try_tunnels(cluster: ClusterSpec, far: Mapping[str, Survey], ports: Mapping[str, int]) -> dict[str, str]:
+    """Returns, for each host whose tunnel does not work, what ssh has said."""
+    if not far:
+        return {}
+    with contextlib.closing(BeaconServer("127.0.0.1", cluster.port_range)) as own:
+        end = own.beacon.address, own.beacon.port
+        routes = {label: with_tunnel(survey.route, ports[label], end) for label, survey in far.items()}
+        with _conversation(far, routes, cluster.start_timeout) as talk:
+            called = talk.ask({k: Call({HERE: replace(own.beacon, port=ports[k])}) for k in far})
+    return {label: talk.last_words(label) for label in far if not (label in called and called[label].reached)}
+
+
+def _report(far: Mapping[str, Survey], talk: "_Conversation", text: str) -> None:
+    for label in talk.silent:
+        far[label].add_problem(f"{text}: {talk.last_words(label)}; check its connection, and start again")
+    preflight.report(list(far.values()))
+
+
+class _Conversation:
+    """Owns the `reach` program of each host, and what it has printed."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.processes: dict[str, RemoteProcess] = {}
+        self.silent: set[str] = set()
+        """The hosts that have failed to answer."""
+        self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._said: dict[str, str] = {}
+
+    def start(self, label: str, route: HostRoute, python: str) -> None:
+        def deliver(news: Any) -> None:
+            self._inbox.put((label, news))
+
+        self.processes[label] = RemoteProcess(route, Listening | Called, deliver, login_seconds=self._seconds)
+        self.processes[label].start(f"exec {quote(python)} -P -m {reach.__name__}")
+
+    def send(self, orders: Mapping[str, Struct]) -> None:
+        for label, order in orders.items():
+            self.processes[label].send(order)
+
+    def ask(self, orders: Mapping[str, Struct]) -> dict[str, Any]:
+        self.send(orders)
+        return self.answers()
+
+    def answers(self) -> dict[str, Any]:
+        """Waits for one answer from each host, for as long as some host has answered lately."""
+        found, due, deadline = {}, set(self.processes), time.monotonic() + self._seconds
+        with contextlib.suppress(queue.Empty):
+            while due - self.silent:
+                label, news = self._inbox.get(timeout=max(0.0, deadline - time.monotonic()))
+                if isinstance(news, str):
+                    self._said[label] = news.strip()[:300] or self.last_words(label)
+                elif isinstance(news, ProcessEnd):
+                    self.silent.add(label)
+                else:
+                    found[label], deadline = news, time.monotonic() + self._seconds
+                    due.discard(label)
+        self.silent |= due
+        return found
+
+    def last_words(self, label: str) -> str:
+        return self._said.get(label, "no answer")
+
+
+@contextlib.contextmanager
+def _conversation(
+    far: Mapping[str, Survey], routes: Mapping[str, HostRoute], seconds: float
+) -> Iterator[_Conversation]:
+    """`routes` overrules the hosts' own. No thread is left afterwards, so the caller may fork."""
+    talk = _Conversation(seconds)
+    try:
+        for label, survey in far.items():
+            assert survey.facts
+            talk.start(label, routes.get(label, survey.route), survey.facts.python)
+        yield talk
+    finally:
+        end_all(talk.processes.values())
+        for process in talk.processes.values():
+            process.join()
