@@ -33,6 +33,7 @@ class Detour:
         )
         self.problem: str | None = None
         """Why the last attempt to pass the gate failed, if it did."""
+        self._routes: list[relay.Route] = []
         self._paths = Paths(QUEUE_SHARE * link_timeout)
         self._passages: set[concurrent.futures.Future[None]] = set()
         self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
@@ -81,8 +82,11 @@ class Detour:
         """Returns a connection that leads to the endpoint. Otherwise it notes the `problem`."""
         with contextlib.ExitStack() as stack:
             try:
-                far = stack.enter_context(await relay.dial(self.gate, self._timeout / 2))
+                # A pool of threads could not do the look-up, since it ends with the member's script.
+                self._routes = self._routes or relay.routes_to(self.gate)
+                far = stack.enter_context(await relay.dial(self._routes, self._timeout / 2))
             except OSError as error:
+                self._routes = []
                 known = isinstance(error.errno, int) and error.errno > 0
                 why = os.strerror(error.errno or 0) if known else error.strerror or "no answer"
                 self.problem = f"cannot connect to the job's gate at {self.gate} ({why.lower()})"

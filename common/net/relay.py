@@ -17,6 +17,8 @@ import hmac
 import math
 import socket
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from pscluster.common.net.keys import Keys
 from pscluster.common.net.paths import IDLE_TICK_SECONDS, Paths
@@ -29,6 +31,8 @@ DESK = "desk"
 BLOCK_BYTES = 256 << 10
 DRAIN_SECONDS = 2.0
 """Once one direction has ended, the other gets so long to deliver what it holds."""
+
+Route = tuple[socket.AddressFamily, Any]
 
 
 def label(keys: Keys, endpoint: str) -> bytes:
@@ -57,14 +61,19 @@ async def receive_exactly(connection: socket.socket, count: int) -> bytes:
     return data
 
 
-async def dial(address: str, seconds: float) -> socket.socket:
-    """Connects to the first of the host's addresses that answers within `seconds`. Raises OSError."""
+def routes_to(address: str) -> list[Route]:
+    """Returns the ways to `HOST:PORT`, IPv4 first. It blocks while a name is looked up. Raises OSError."""
+    found = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
+    return sorted((family, target) for family, _, _, _, target in found)
+
+
+async def dial(routes: Sequence[Route], seconds: float) -> socket.socket:
+    """Connects by the first of the routes that answers within `seconds`. Raises OSError."""
     loop, failure = asyncio.get_running_loop(), OSError("it has no address")
-    found = await loop.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
-    for family, kind, _, _, target in sorted(found, key=lambda route: route[0]):
+    for family, target in routes:
         with contextlib.ExitStack() as stack:
             try:
-                connection = stack.enter_context(socket.socket(family, kind))
+                connection = stack.enter_context(socket.socket(family))
                 connection.setblocking(False)
                 await asyncio.wait_for(loop.sock_connect(connection, target), seconds)
             except OSError as error:

@@ -84,7 +84,8 @@ class GatePort:
             if (endpoint := await self._find(wanted)) is None:
                 await loop.sock_sendall(connection, relay.UNKNOWN)
                 return
-            with await relay.dial(endpoint, self._link_timeout) as member:
+            routes = await asyncio.to_thread(relay.routes_to, endpoint)
+            with await relay.dial(routes, self._link_timeout) as member:
                 await loop.sock_sendall(connection, relay.OPEN)
                 await relay.relay(member, connection, self._link_timeout, self._paths)
 

@@ -1,6 +1,7 @@
 """The program that looks a host over before a job: it reads a question, prints two answers and exits."""
 
 import contextlib
+import hashlib
 import os
 import queue
 import socket
@@ -92,7 +93,7 @@ def machine_id() -> str:
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
-    return " ".join(map(str.strip, facts))
+    return hashlib.sha256(os.fsencode(" ".join(map(str.strip, facts)))).hexdigest()[:32]
 
 
 def _addresses(question: Question) -> tuple[str | None, str | None]:

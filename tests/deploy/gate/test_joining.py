@@ -56,12 +56,14 @@ def project(network, **cluster):
     return folder / "job.yaml"
 
 
-def join(network, host, run, started, name="guest"):
+def join(network, host, run, started, name="guest", tmp=None):
     """Copies the ticket to a host, and starts a worker there."""
     wait_until((run.out / "ticket.json").exists, lambda: run.output)
     shutil.copy(run.out / "ticket.json", host.folder / "home")
     words = ["worker", "--run", network.private / "home" / "ticket.json", "--name", name, "--threads", 1]
-    started.append(Node(words, network.folder, {"TMPDIR": str(network.private / "tmp")}, prefix=host.prefix))
+    started.append(
+        Node(words, network.folder, {"TMPDIR": tmp or str(network.private / "tmp")}, prefix=host.prefix)
+    )
     return started[-1]
 
 
@@ -140,6 +142,50 @@ def test_joiners_of_a_job_on_hosts_talk_directly_where_they_can_and_outlive_a_ki
     assert_close(weights, oracle(job, step))
     near.wait(130), far.wait(130)
     network.assert_clean()
+
+
+TORCH_MODEL = """
+import torch
+torch.manual_seed(0)
+inputs, targets = torch.randn(60, 96), torch.randn(60, 200)
+model = torch.nn.Linear(96, 200)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+"""
+TORCH_LOOP = """
+import time
+import pscluster.torch as ps
+job = ps.join(model, optimizer)
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs, targets), 6, num_workers=1)
+for _ in range(10**6):
+    for x, y in job.batches(loader):
+        time.sleep(0.1)
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        job.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_a_pytorch_joiner_gets_the_optimisers_state_through_the_gate(tmp_path, started):
+    torch = pytest.importorskip("torch")
+    with Network(tmp_path / "net", hosts=1, sshd=False) as network:
+        network.switch.admit_only(7000)
+        job = project(network, listen=f"{network.switch.address}:7000", update="workers")
+        job.with_name("train.py").write_text(TORCH_MODEL + TORCH_LOOP)
+        started.append(run := network.launch(job, network.private / "run", cwd=tmp_path))
+        run.until_steps()
+        # A DataLoader's sockets need a short path.
+        until_trains(run, join(network, network.hosts[0], run, started, tmp="/dev/shm"))
+        run.until_steps(12)
+        steps, weights = run.interrupt()
+    exec(TORCH_MODEL, plain := {})
+    for step in range(steps):
+        x, y = (plain[name][step % 10 * 6 :][:6] for name in ("inputs", "targets"))
+        torch.nn.functional.mse_loss(plain["model"](x), y).backward()
+        plain["optimizer"].step()
+        plain["optimizer"].zero_grad()
+    assert_close(weights, {name: value.numpy() for name, value in plain["model"].state_dict().items()})
 
 
 @pytest.mark.slow

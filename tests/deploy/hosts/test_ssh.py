@@ -108,7 +108,8 @@ def test_a_signal_to_the_launcher_leaves_nothing_on_any_host(network, launch_on,
 def test_a_member_that_never_starts_is_named_and_fails_the_job(network, launch_on, tmp_path):
     ssh = tmp_path / "stalls"
     ssh.write_text(
-        f'#!/bin/sh\nif [ "$1" = host2 ] && ! mkdir {tmp_path}/asked 2>/dev/null; then exec sleep 600; fi\n'
+        f"#!/bin/sh\nonce() {{ mkdir {tmp_path}/$1 2>/dev/null; }}\n"
+        'if [ "$1" = host2 ] && ! once asked && ! once links-tried; then exec sleep 600; fi\n'
         f'exec {network.ssh} "$@"\n'
     )
     ssh.chmod(0o755)

@@ -79,6 +79,15 @@ def test_hosts_behind_a_gateway_keep_their_servers_and_talk_directly(network, la
 
 
 @pytest.mark.slow
+def test_auto_measures_the_link_through_a_tunnel_before_any_view(network, launch_on, tmp_path):
+    network.switch.admit_only()
+    job = small_job(tmp_path / "job", train={"steps": 5}, sync={"mode": "auto"})
+    run = launch_on(["localhost", "host1 servers=0"], job).wait()
+    assert "host1 cannot connect to this machine" in run.output
+    assert "bit/s with a round trip of" in run.result["choices"][0]["reason"]
+
+
+@pytest.mark.slow
 def test_a_link_that_cannot_be_made_is_named_before_training(network, launch_on):
     one, two, _ = network.hosts
     one.admit_only(22)
