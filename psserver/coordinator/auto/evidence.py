@@ -23,6 +23,8 @@ KEPT_STEPS, RECENT_STEPS = 1000, 25
 """Computing is judged by the steps of those exchanges, but by no fewer than the recent ones."""
 CROWDED, CROWDED_SECONDS = 0.1, 300.0
 """An exchange is left out if files of this part of its size travelled meanwhile; but not for ever."""
+COPYING = 2.0
+"""The launcher then copies a checkpoint to the standby's host, unseen. That gets so many times as long."""
 
 
 class _Exchange(NamedTuple):
@@ -61,6 +63,9 @@ class Evidence:
         self.file_bytes = 0
         """The bytes of checkpoints and of joiners' state that have crossed the network in this view."""
         self._file_marks, self._clear_at = (0, 0), now
+        self._closed_at = self._files_since = now
+        self._copied_at = float("-inf")
+        """When the last files should have reached the standby's host too."""
         self._is_crowded = False
 
     def steps(self, worker: str, records: Sequence[StepRecord]) -> None:
@@ -85,7 +90,12 @@ class Evidence:
         # A file's block is counted when it has arrived, so it may have slowed the exchange after this too.
         (before, last), codec = self._file_marks, self.view.sync.codec
         self._file_marks = last, self.file_bytes
-        if self.file_bytes - before <= CROWDED * self.costs.card_bytes[codec]:
+        if self.file_bytes - before > CROWDED * self.costs.card_bytes[codec]:
+            if last == before or not self._is_crowded:  # These files are not the last ones going on.
+                self._files_since = self._closed_at
+            self._copied_at = now + COPYING * (now - self._files_since)
+        self._closed_at = now
+        if now > self._copied_at:
             self._clear_at = now
         elif now - self._clear_at < CROWDED_SECONDS:
             self._is_crowded = True

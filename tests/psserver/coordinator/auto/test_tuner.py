@@ -105,8 +105,10 @@ def test_a_checkpoint_that_fills_the_link_is_no_slow_link():
     for _ in range(10):
         job.hear("w0", block)
         job.exchange()
-    job.link = FAST
-    assert len(job.run(10).choices) == 1
+    job.run(60).link = FAST  # Meanwhile the launcher has copied it to the standby's host.
+    assert len(job.run(70).choices) == 1
+    job.link = SLOW
+    assert len(job.run(15).choices) == 2
 
 
 def test_cores_that_are_slow_to_answer_are_no_slow_link():
