@@ -1,13 +1,18 @@
-"""Where a job's gate listens: at `cluster.listen`, or on loopback if only ssh's tunnels lead to it."""
+"""Opens a job's gate: at `cluster.listen`, or on loopback if only ssh's tunnels lead to it."""
 
+import contextlib
 import functools
 import socket
+from collections.abc import Iterator
 
 from pscluster.common.errors import InputError
 from pscluster.common.net.ports import family_of, take_port
 from pscluster.common.net.relay import split_address
 from pscluster.common.spec.cluster import ClusterSpec
+from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.hosts.addresses import check_listening, is_loopback, is_own, resolve
+from pscluster.deploy.hosts.sending import Parcel
+from pscluster.deploy.membership.tickets import Ticket
 from pscluster.worker.data.fetch.files import blame
 
 BACKLOG = 1024
@@ -34,7 +39,19 @@ def check_listen(listen: str) -> tuple[str, str | None]:
     )
 
 
-def open_port(cluster: ClusterSpec) -> socket.socket:
+@contextlib.contextmanager
+def open_gate(
+    cluster: ClusterSpec, ticket: Ticket, parcel: Parcel, folder: RunFolder
+) -> Iterator[tuple[str, int]]:
+    """Runs the job's gate for the block, and yields where it listens. Raises InputError or JobFailed."""
+    from pscluster.deploy.gate.process import GateConfig, running_gate
+
+    config = GateConfig(ticket, parcel, cluster.session_timeout, cluster.link_timeout, cluster.port_range)
+    with _open_port(cluster) as port, running_gate(port, config, folder.logs / "gate.log"):
+        yield port.getsockname()[:2]
+
+
+def _open_port(cluster: ClusterSpec) -> socket.socket:
     """Returns the gate's listening socket. Raises InputError."""
 
     def listen(address: str, port: int) -> socket.socket:

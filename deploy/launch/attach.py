@@ -13,6 +13,7 @@ from pscluster.common.errors import EXIT_STATUS, InputError
 from pscluster.common.registry import address_towards
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
+from pscluster.deploy.gate.opening import open_gate
 from pscluster.deploy.hosts.addresses import is_own
 from pscluster.deploy.launch.checked_job import CheckedJob
 from pscluster.deploy.launch.detach import findable, launcher_of, stop
@@ -79,6 +80,12 @@ def _take_over(folder: RunFolder, record: JobRecord, display: Display, stopping:
         if record.ensemble and record.own and is_own(record.own.address):
             command, log = private_zookeeper.find(), folder.logs / "zookeeper.log"
             stack.enter_context(private_zookeeper.ensemble_server(command, record.ensemble, record.own, log))
+        if spec.cluster.listen:
+            parcel = replace(record.parcel, files=record.files)
+            try:
+                stack.enter_context(open_gate(spec.cluster, ticket, parcel, folder))
+            except InputError as error:
+                display.line(f"no outside machine can join any more: {error}", error=True)
         follower = Follower(folder, ticket.job_id, _hooks(spec, folder), display, show_end=False)
         follower.catch_up()
         standby = Standby(deputy, links, record, folder)

@@ -15,6 +15,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.node import NodeConfig
 from pscluster.common.stored.runfolder import RunFolder, sync_folder, write_whole
 from pscluster.deploy.hosts.routes import HostRoute
+from pscluster.deploy.hosts.sending import Parcel
 from pscluster.deploy.hosts.supervisor_link import RemoteTerms, SupervisorLink
 from pscluster.deploy.membership.ensemble import Ensemble, Peer
 from pscluster.deploy.membership.tickets import Ticket
@@ -55,6 +56,8 @@ class JobRecord(msgspec.Struct, frozen=True):
     hosts: list[HostRecord] = []
     """The first one runs the coordinator, and the last one is the deputy."""
     files: dict[str, bytes] = {}
+    parcel: Parcel = msgspec.field(default_factory=Parcel)
+    """What the gate hands out, apart from the `files`."""
 
     def write(self, folder: RunFolder) -> None:
         """Raises OSError."""

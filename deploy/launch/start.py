@@ -11,7 +11,7 @@ import msgspec
 from pscluster.common.net.keys import Keys, new_secret
 from pscluster.common.node import Charter
 from pscluster.common.registry.embedded import RegistryServer
-from pscluster.deploy.gate.opening import open_port
+from pscluster.deploy.gate.opening import open_gate
 from pscluster.deploy.hosts.addresses import is_loopback
 from pscluster.deploy.hosts.probe import machine_id
 from pscluster.deploy.hosts.supervisor_link import RemoteTerms, SupervisorLink
@@ -54,7 +54,8 @@ def started(
         registry = spec.cluster.zookeeper or _own_registry(stack, plan, Keys(secret, job_id))
         ticket = Ticket(job_id, secret, registry, gate=spec.cluster.listen or "", machine=machine_id())
         needs_gate = spec.cluster.listen or (plan.fleet and plan.fleet.wiring.tunnels)
-        gate = _open_gate(stack, plan, ticket) if needs_gate else None
+        opening = open_gate(spec.cluster, ticket, plan.parcel, plan.folder)
+        gate = stack.enter_context(opening) if needs_gate else None
         stack.enter_context(write_ticket(plan.folder, ticket))
         charter = _charter(plan)
         members = [
@@ -78,7 +79,8 @@ def started(
             link.hold_back({slot.name for slot in reserve})
         standby = None
         if plan.fleet and (where := plan.fleet.standby):
-            record = JobRecord(ticket, where.ensemble, where.own, resume_words)
+            parcel = msgspec.structs.replace(plan.parcel, files={})
+            record = JobRecord(ticket, where.ensemble, where.own, resume_words, parcel=parcel)
             standby = Standby(_deputy(links, where.deputy), links, record, plan.folder)
         yield job_id, links, standby
 
@@ -113,19 +115,6 @@ def _own_registry(stack: contextlib.ExitStack, plan: LaunchPlan, keys: Keys) -> 
             private_zookeeper(plan.zookeeper_command, plan.fleet.address, timeout, log, ports)
         )
     return stack.enter_context(contextlib.closing(RegistryServer(keys, ports))).endpoint
-
-
-def _open_gate(stack: contextlib.ExitStack, plan: LaunchPlan, ticket: Ticket) -> tuple[str, int]:
-    """Starts the job's gate, and returns the address and the port on which it listens."""
-    from pscluster.deploy.gate.process import GateConfig, running_gate
-
-    cluster = plan.job.spec.cluster
-    config = GateConfig(
-        ticket, plan.parcel, cluster.session_timeout, cluster.link_timeout, cluster.port_range
-    )
-    port = stack.enter_context(open_port(cluster))
-    stack.enter_context(running_gate(port, config, plan.folder.logs / "gate.log"))
-    return port.getsockname()[:2]
 
 
 def _charter(plan: LaunchPlan) -> Charter:
