@@ -100,7 +100,8 @@ def next_view(
     else:
         layout = Layout(thawed or model.tensors)
         members = [entry.member for entry in (*workers, *servers)]
-        chunk_values = sizing.chunk_values(layout, sync, len(staying), members)
+        joiners = bool(settings.cluster.listen)
+        chunk_values = sizing.chunk_values(layout, sync, len(staying), members, joiners=joiners)
         slots = -(-layout.size // chunk_values)
         if model.tables:  # Each slot has one bucket, so that even slots make even shards.
             slots = len(staying) * -(

@@ -20,11 +20,16 @@ CHUNKS_TO_PIPELINE = 8
 """With so many chunks on a server, a link carries replies for most of the time that it carries pushes."""
 
 
-def chunk_values(layout: Layout, sync: Sync, servers: int, members: Sequence[Member]) -> int:
-    """Returns the length of a chunk. It stays for the whole job, whatever `auto` chooses later."""
+def chunk_values(
+    layout: Layout, sync: Sync, servers: int, members: Sequence[Member], *, joiners: bool = False
+) -> int:
+    """Returns the length of a chunk. It stays for the whole job, whatever `auto` chooses later.
+
+    A job that expects `joiners` from outside gets a network's chunks, even while it has one host.
+    """
     unit = max(servers, 1) * (FRAGMENTS if sync.auto or MODES[sync.mode].overlaps else 2)
     largest, size = CODECS["none" if sync.auto else sync.codec].chunk_bytes, 4 * layout.size
-    if len({member.host for member in members}) == 1:
+    if len({member.host for member in members}) == 1 and not joiners:
         if any(member.domain for member in members):
             return layout.chunk_values(unit, SHARED_CHUNK_BYTES)
         largest = LOOPBACK_CHUNK_BYTES

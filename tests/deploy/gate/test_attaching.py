@@ -12,7 +12,7 @@ from tests.harness import assert_close, wait_until
 def test_attach_opens_the_gate_again(network, start, again, started):  # noqa: F811
     run = start(project(network, listen=f"{network.switch.address}:7000"))
     events = run.copy / "events.jsonl"
-    wait_until(events.exists, "the deputy's copy")
+    run.until_steps(30)
     run.process.kill()
     wait_until(lambda: not network.switch.shell("ss -Hltn sport = 7000"), "the gate to close")
     wait_until(lambda: b"took over" in events.read_bytes(), "the deputy to lead")
