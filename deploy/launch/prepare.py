@@ -70,6 +70,7 @@ class LaunchPlan:
             CODECS[codec].packs
             and not (self.fleet or cluster.zookeeper or cluster.listen)
             and cluster.transport == "auto"
+            and self.job.spec.sync.kind.is_lockstep
         ):
             notices.append(
                 f"sync.codec: {codec} is for a network, and this job has one host. Workers that sum their "

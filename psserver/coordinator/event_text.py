@@ -45,7 +45,7 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
         text += f"; {count(change.copied, 'chunk')} copied" if change.copied else ""
     facts = {"view": view.number, "step": step, "source": change.source, "copied": change.copied}
     pooled = {"sum_on_gpu": [view.members[worker].name for worker in view.pooled]} if view.pooled else {}
-    costs = {"seconds": round(paused, 3), "redone": redone}
+    costs = {"seconds": round(paused, 3), "redone": redone, "seamless": change.is_seamless}
     workers = {"shares": shares, "chief": view.workers[0].member.name, **pooled}
     return Note("view", text, {**facts, **costs, **workers})
 

@@ -208,7 +208,8 @@ class Leadership:
             case e.Note(kind, text, facts):
                 self._history.note(kind, text, **facts)
                 if kind == "view":
-                    self._history.roll_back(facts["step"])
+                    if not facts["seamless"]:  # Otherwise the workers are ahead of that step, and stay so.
+                        self._history.roll_back(facts["step"])
                     self._history.forget(self._machine.roster.entries)
                     self._on_progress(facts["step"])
             case e.Tested(step, totals):

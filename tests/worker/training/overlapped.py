@@ -90,6 +90,7 @@ if __name__ == "__main__":
                     os.kill(os.getpid(), signal.SIGSTOP)
                 if job.step(loss):
                     job.state["steps"] = job.steps_done
+                job.log(counted=job.steps_done)
                 if "break" in flags and job.steps_done >= 30:
                     break
                 if "raise" in flags and job.steps_done >= 30:

@@ -123,6 +123,8 @@ def test_faults_and_a_resume_lose_no_round_and_count_none_twice(launch, script_j
     assert "checkpoint" not in [event["source"] for event in first.events("view")]
     survivor = steps_of(tmp_path, 1)
     assert survivor == list(range(len(survivor))), "it has taken every step, and none twice"
+    lines = (json.loads(line) for line in (first.out / "metrics.jsonl").read_text().splitlines())
+    assert {line.get("counted") for line in lines} >= set(range(1, step - 40)), "no view has dropped figures"
     saved = load_file(first.out / "checkpoints" / f"step-{step:08d}" / "model.safetensors")
     assert_clocks(saved, step, 3)  # A round that was lost or counted twice would make it 16.
 

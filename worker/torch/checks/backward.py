@@ -41,7 +41,7 @@ class BackwardWatch:
         self._weights: Tensor | None = None
         """The parameters' norms at a pass's further backward, if it has had one."""
         self._verdicts: list[tuple[list[int], Tensor, AsyncFlag]] = []
-        self.is_sum = False
+        self.is_sum, self.looks_for_edits = False, True
         self.damping = 1.0
         """What the learner wants each loss of a partial pass multiplied by."""
         self.clips: list[Callable[[], object]] = []
@@ -198,7 +198,7 @@ class BackwardWatch:
                 "this backward() adds to gradients from before the last optimiser's turn; keep the script's "
                 "zero_grad() before it, or make both calls of backward() before the first job.step()"
             )
-        if not self._is_partial:
+        if not (self._is_partial and self.looks_for_edits):
             return None
         indices = [i for i, param in enumerate(self._training.layout.params) if param.grad is not None]
         self._after_backward = (indices, self._norms(indices)) if indices else None

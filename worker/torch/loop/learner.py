@@ -43,6 +43,10 @@ if TYPE_CHECKING:
     from pscluster.worker.torch.tables import ModelTables
 
 
+EDIT_CHECK_STEPS = 16
+"""In overlapped steps an edit of `.grad` is sought only so often, since it harms just the exact ones."""
+
+
 class TorchLearner(Learner):
     """Owns the gradient and the losses of the present step. `ScriptLoop` reports each pass to it."""
 
@@ -194,6 +198,7 @@ class TorchLearner(Learner):
         part = next(number for number, span in enumerate(parts) if own.piece.positions.start in span)
         self.place = PassPlace(own.piece, parts, part, not self._passes_done, own.is_last)
         self.watch.open_pass(is_partial=self._is_partial(turn), parts=len(parts[part]) / samples)
+        self.watch.looks_for_edits = not (turn.view.overlaps and turn.step % EDIT_CHECK_STEPS)
         self.watch.damping = self._damping(samples / parts[-1].stop)
         self.open_pass(turn)
         return own.batch

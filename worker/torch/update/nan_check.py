@@ -1,6 +1,5 @@
 """How a worker that runs the optimiser on its own gradient finds one that is not finite."""
 
-import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -18,14 +17,9 @@ LEAST_SCALE = 2.0**-30
 
 
 def are_finite(grads: Sequence[Tensor]) -> bool:
-    """On a GPU this waits for the device."""
     found = torch.zeros((), device=grads[0].device)
     with torch.no_grad():
         dense = [real(grad._values() if grad.is_sparse else grad) for grad in grads]
-        if any(
-            grad.is_cuda and grad.dtype == torch.bfloat16 for grad in dense
-        ):  # That kernel has no such type.
-            return bool(torch.stack(torch._foreach_norm(dense, math.inf)).isfinite().all())
         torch._amp_foreach_non_finite_check_and_unscale_(dense, found, torch.ones_like(found))
     return not found
 

@@ -11,10 +11,15 @@ from pscluster.common.optim.update import Hyper
 from pscluster.worker.runtime.step_stats import Loss
 from pscluster.worker.torch.state.async_scalars import AsyncScalars
 from pscluster.worker.torch.state.files import real
+from pscluster.worker.torch.state.measures import norms
 from pscluster.worker.torch.state.optimizer import Update
 from pscluster.worker.torch.state.training import Training
-from pscluster.worker.torch.update.nan_check import are_finite, check_scale
+from pscluster.worker.torch.update.nan_check import check_scale
 from pscluster.worker.torch.update.site import UpdateSite
+
+
+def _has_finite_norm(grads: list[Tensor]) -> bool:
+    return bool(norms([real(own._values() if own.is_sparse else own) for own in grads]).isfinite().all())
 
 
 class TorchReplica(UpdateSite):
@@ -52,7 +57,7 @@ class TorchReplica(UpdateSite):
 
     def step(self, hyper: Hyper, absent: Collection[int]) -> bool:
         state, buffers, grads, self._grads = self._training.state, self._training.buffers, self._grads, []
-        is_sound = bool(state.scaler) or not grads or are_finite(grads)
+        is_sound = bool(state.scaler) or not grads or _has_finite_norm(grads)
         if is_sound:
             state.step_optimizer(bool(grads), state.clip_norm, self._update)
             check_scale(state)
