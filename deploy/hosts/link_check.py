@@ -65,12 +65,16 @@ def check_links(
     with blame("cluster", "ports"):
         own = BeaconServer(launcher, cluster.port_range)
     with contextlib.closing(own), _conversation(far, {}, cluster.start_timeout) as talk:
-        orders = {k: Listen(s.facts.address, launcher, cluster.port_range) for k, s in far.items() if s.facts}
+        orders = {
+            k: Listen(s.facts.address, launcher, cluster.port_range, k in serving)
+            for k, s in far.items()
+            if s.facts
+        }
         listening: dict[str, Listening] = talk.ask(orders)
         _report(far, talk, "its links could not be tried")
         beacons = {HERE: own.beacon} | {k: found.beacon for k, found in listening.items() if found.beacon}
-        talk.send({label: Call(_beacons_for(label, beacons, serving), cluster.zookeeper) for label in far})
-        reaches = {HERE: reach.call(Call(_beacons_for(HERE, beacons, serving))).reached}
+        talk.send({label: Call(_beacons_for(label, beacons), cluster.zookeeper) for label in far})
+        reaches = {HERE: reach.call(Call(_beacons_for(HERE, beacons))).reached}
         called: dict[str, Called] = talk.answers()
         _report(far, talk, "its links could not be tried")
     reaches |= {label: answer.reached for label, answer in called.items()}
@@ -116,10 +120,9 @@ def check_links(
     return links
 
 
-def _beacons_for(caller: str, beacons: Mapping[str, Beacon], serving: Collection[str]) -> dict[str, Beacon]:
+def _beacons_for(caller: str, beacons: Mapping[str, Beacon]) -> dict[str, Beacon]:
     """Returns the beacons that a host should call. Another machine's loopback is not among them."""
-    wanted = {label: beacon for label, beacon in beacons.items() if label == HERE or label in serving}
-    return {k: beacon for k, beacon in wanted.items() if k == caller or not is_loopback(beacon.address)}
+    return {k: beacon for k, beacon in beacons.items() if k == caller or not is_loopback(beacon.address)}
 
 
 def _try_tunnels(cluster: ClusterSpec, far: Mapping[str, Survey], ports: Mapping[str, int]) -> dict[str, str]:

@@ -39,6 +39,8 @@ class Listen(msgspec.Struct, tag=True):
     launcher: str
     """The launcher's address. Without an `address`, the host takes the one that routes there."""
     ports: PortRange | None
+    serves: bool
+    """A host that would hold no server listens on nothing."""
 
 
 class Listening(msgspec.Struct, tag=True):
@@ -108,8 +110,9 @@ def _listen(order: Listen) -> Listening:
             address = address_towards(f"[{order.launcher}]" if ":" in order.launcher else order.launcher)
     if address is None or address == order.launcher:
         address = OWN_LOOPBACK
-    with contextlib.suppress(InputError, OSError):
-        beacon = BeaconServer(address, order.ports).beacon
+    if order.serves:
+        with contextlib.suppress(InputError, OSError):
+            beacon = BeaconServer(address, order.ports).beacon
     first, last = _TUNNEL_PORTS
     return Listening(beacon, free_ports(order.ports or (first, random.randint(first + 100, last)), 2))
 
