@@ -52,7 +52,9 @@ class LaunchOptions:
     zookeeper: Annotated[
         str | None, Option(metavar="HOST:PORT,...", help="Use this ZooKeeper, not a private one.")
     ] = None
-    install: Annotated[bool, Option("--install", help="Set up this pscluster on hosts that lack it.")] = False
+    install: Annotated[
+        bool, Option("--install", help="Set up pscluster and a script's packages on the hosts.")
+    ] = False
     detach: Annotated[
         bool, Option("--detach", help="Return once the job has started, and leave it running.")
     ] = False

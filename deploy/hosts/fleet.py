@@ -1,6 +1,7 @@
 """A job on several hosts, up to its start: who they are, what they have, and what each is given."""
 
 import dataclasses
+import hashlib
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from pscluster.common.spec.document import dotted
 from pscluster.common.spec.load import LoadedJob
 from pscluster.deploy.hosts import addresses, preflight, probe, routes, sending, slurm, wheel
 from pscluster.deploy.hosts.link_check import Links, check_links
+from pscluster.deploy.hosts.packages import script_packages
 from pscluster.deploy.hosts.port_check import check_ports
 from pscluster.deploy.hosts.preflight import Survey
 from pscluster.deploy.hosts.standby_plan import LEAST_HOSTS, StandbyPlan, plan_standby
@@ -27,6 +29,7 @@ from pscluster.deploy.placement.one_host import Deployment, Slot
 from pscluster.deploy.supervise.orders import RunZooKeeper
 from pscluster.worker.data.fetch.files import blame
 from pscluster.worker.data.inspect import DataInfo
+from pscluster.worker.script.modules import module_file
 from pscluster.worker.tools.terminal import Tell
 
 _OF_A_HOST = (("model", "weights"), ("model", "plugins"))  # A plugin may import what a host lacks.
@@ -106,6 +109,7 @@ class Fleet:
         """Runs the preflight. Of data that all hosts share, one reads everything and the rest compare."""
         surveys, cluster = list(self._surveys.values()), self._cluster
         next((survey for survey in surveys if survey.question.job), surveys[0]).make_thorough()
+        self._name_packages(install, tell)
         preflight.ask(surveys, cluster.start_timeout, tell, install=install)
         names: dict[str, str] = {}
         sites = []
@@ -184,6 +188,21 @@ class Fleet:
             sites.append(multi_host.Site(entry, self.devices[name]))
             self._notices.append("no host can hold a server, so this machine does")
         return multi_host.across_hosts(cluster, sites, self._source, self._insisted)
+
+    def _name_packages(self, install: bool, tell: Tell) -> None:
+        """Tells the surveys of a script which venv is its own, and with `install` what belongs in that."""
+        if not (script := self._spec.script):
+            return
+        module = self._spec.module
+        main, folder = (module_file(module, script), script) if module else (script, os.path.dirname(script))
+        packages = script_packages(Path(main), Path(folder)) if install else None
+        for notice in packages.notices if packages else ():
+            tell(notice)
+        for survey in self._surveys.values():
+            survey.project = hashlib.sha256(os.fsencode(main)).hexdigest()[:8]
+            if packages and survey.entry.workers != 0:
+                survey.packages = packages
+                survey.question = msgspec.structs.replace(survey.question, needs=packages.needs)
 
     def _completed(self, deployment: Deployment, here: str) -> Deployment:
         slots = [Slot("coordinator", "coordinator", here), *deployment.slots]
@@ -270,6 +289,13 @@ class Fleet:
                 f"pscluster on {', '.join(other)} has this version's number but other code; "
                 "--install sets up the same"
             )
+        for survey in surveys:
+            is_given = survey.entry.python or survey.route.via == "local"
+            if is_given and survey.facts and survey.facts.lacking and not preflight.is_ours(survey.facts):
+                self._notices.append(
+                    f"--install leaves {survey.facts.python} on {survey.entry.label} as it is, though it "
+                    f"lacks {', '.join(survey.facts.lacking[:5])}; install that there yourself"
+                )
         if idle := [s.entry.label for s in surveys if s.entry.data and not (s.findings and s.findings.paths)]:
             self._notices.append(
                 f"`data=` has no effect on {', '.join(idle)}, where the job looks for no data file"

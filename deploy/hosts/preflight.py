@@ -1,5 +1,7 @@
 """Asks all hosts at once what they have, installs pscluster where that is wanted, and words the problems."""
 
+import dataclasses
+import json
 import re
 import sys
 from collections.abc import Sequence
@@ -10,9 +12,10 @@ import msgspec
 
 from pscluster import __version__
 from pscluster.common.errors import InputError
-from pscluster.deploy.hosts import installer, routes, slurm, wheel
+from pscluster.deploy.hosts import installer, routes, slurm, uv_setup, wheel
 from pscluster.deploy.hosts.errands import Errand, run_errands
 from pscluster.deploy.hosts.hostsfile import port_or_count, read_hosts
+from pscluster.deploy.hosts.packages import Packages
 from pscluster.deploy.hosts.probe import Facts, Findings, Question
 from pscluster.deploy.hosts.routes import HostRoute, quote
 from pscluster.deploy.placement.multi_host import HostEntry
@@ -48,6 +51,11 @@ class Survey:
     base_python: str | None = None
     """A Python on the host from which a venv could be made."""
     problems: list[str] = field(default_factory=list)
+    project: str = ""
+    """For a script, a digest of its path. It names the link to the venv that has the script's packages."""
+    packages: Packages | None = None
+    """What `--install` should give this host besides pscluster."""
+    logged_in: bool = False
 
     def add_problem(self, problem: str | None) -> None:
         if problem:
@@ -73,6 +81,7 @@ class Survey:
                 other.clear()  # What came before is the login's own output.
             else:
                 other.append(line)
+        self.logged_in = _SHELL_RUNS in errand.lines and errand.status is not None
         self.base_python = next((path for path, (v, _) in pythons.items() if v >= OLDEST_PYTHON), None)
         self.problems = list(self.facts.problems) if self.facts else []
         if (number := self.entry.doubtful) and self.facts:
@@ -117,9 +126,14 @@ def _cached(word: str) -> str:
     return f'"${{XDG_CACHE_HOME:-$HOME/.cache}}"/pscluster/{word}-{__version__}-{wheel.code_digest()}'
 
 
+def _link(project: str = "") -> str:
+    return _cached(f"{_OWN_LINK}-{project}" if project else _OWN_LINK)
+
+
 def _search(survey: Survey) -> str:
     """Returns a script that runs the probe with the first Python that has this version of pscluster."""
-    venvs = [_cached(_OWN_LINK), *(f"{_cached('venv')}-{kind}" for kind in installer.KINDS)]
+    links = dict.fromkeys([_link(survey.project), _link()])
+    venvs = [*links, *(f"{_cached('venv')}-{kind}" for kind in installer.KINDS)]
     given, installed = survey.entry.python, " ".join(f"{venv}/bin/python" for venv in venvs)
     if given:
         pythons = [f'"$HOME"/{quote(given[2:])}' if given.startswith("~/") else quote(given), installed]
@@ -154,7 +168,12 @@ def ask(surveys: Sequence[Survey], seconds: float, tell: Tell, *, install: bool 
     for survey, errand in zip(surveys, errands, strict=True):
         survey.read(errand)
     if install:
-        ask(_install([s for s in surveys if s.base_python and _needs_install(s)], tell), seconds, tell)
+        ask(_install([s for s in surveys if s.logged_in and _needs_install(s)], tell), seconds, tell)
+
+
+def is_ours(facts: Facts) -> bool:
+    """Returns whether `--install` has made the venv in which the host answers."""
+    return facts.venv.startswith(f"venv-{__version__}-")
 
 
 def _needs_install(survey: Survey) -> bool:
@@ -163,8 +182,14 @@ def _needs_install(survey: Survey) -> bool:
     A Python that the hosts file names is kept if it has this version.
     """
     facts = survey.facts
-    if facts is None or survey.entry.python or survey.route.via == "local":
+    if facts is None and survey.entry.python and not survey.base_python:
+        return False  # The line names a Python that will not do, which may be a slip.
+    if facts is None or survey.route.via == "local" or (survey.entry.python and not is_ours(facts)):
         return facts is None
+    if survey.packages:  # A venv that was made from another list may well meet this one's needs.
+        has_list = is_ours(facts) and facts.venv.count("-") > 3
+        is_stale = survey.packages.digest not in facts.venv if has_list else bool(facts.lacking)
+        return is_stale or facts.digest != wheel.code_digest()
     return facts.digest != wheel.code_digest() or bool(facts.devices.gpu_problem)
 
 
@@ -173,23 +198,43 @@ def _install(surveys: Sequence[Survey], tell: Tell) -> list[Survey]:
     if not surveys:
         return []
     data, source = wheel.build(), Path(installer.__file__).read_text()
-    tell(f"installing pscluster {__version__} on {', '.join(survey.entry.label for survey in surveys)}")
+    more = next((f" and the script's packages ({s.packages.source})" for s in surveys if s.packages), "")
+    tell(f"installing pscluster {__version__}{more} on {', '.join(s.entry.label for s in surveys)}")
+    surveys = _give_tools(surveys, tell)
     errands = []
     for survey in surveys:
         python, devices = quote(survey.base_python or ""), "gpus" if survey.question.gpus else "cpu"
-        paths = f"{_cached('venv')} {_cached(_OWN_LINK)}"
-        script = f"exec {python} -P -c {quote(source)} {paths} {wheel.NAME} {len(data)} {devices}"
-        errands.append(Errand(survey.entry.label, survey.route, script, data, INSTALL_SECONDS))
-    run_errands(errands, "pip is installing", tell)
+        words, wanted = f"{_cached('venv')} {_link()} {wheel.NAME} {len(data)} {devices}", b""
+        if packages := survey.packages:  # A script's packages include its GPU library.
+            wanted = json.dumps(dataclasses.asdict(packages)).encode()
+            paths = f"{_cached('venv')}-{packages.digest} {_link(survey.project)}"
+            words = f"{paths} {wheel.NAME} {len(data)} cpu {uv_setup.UV} {len(wanted)}"
+        script = f"exec {python} -P -c {quote(source)} {words}"
+        errands.append(Errand(survey.entry.label, survey.route, script, data + wanted, INSTALL_SECONDS))
+    run_errands(errands, "packages are being installed", tell)
     for survey, errand in zip(surveys, errands, strict=True):
         if errand.status != 0:
-            why = f"no end after {INSTALL_SECONDS:g} s" if errand.status is None else _last(errand.lines)
+            why = f"no end after {INSTALL_SECONDS:g} s" if errand.status is None else _last(errand.lines, 8)
             survey.note_failed_install(why)
     return [survey for survey, errand in zip(surveys, errands, strict=True) if errand.status == 0]
 
 
-def _last(lines: Sequence[str]) -> str:
-    return " / ".join([line.strip()[:300] for line in lines if line.strip()][-3:]) or "it printed nothing"
+def _give_tools(surveys: Sequence[Survey], tell: Tell) -> list[Survey]:
+    """Gives uv to the hosts that need it, and a Python to those without. Returns the hosts that are ready."""
+    problems = uv_setup.give_uv(
+        {s.entry.label: s.route for s in surveys if s.packages or not s.base_python}, tell
+    )
+    bare = {s.entry.label: s.route for s in surveys if not s.base_python and s.entry.label not in problems}
+    pythons, further = uv_setup.give_python(bare, tell)
+    for survey in surveys:
+        survey.base_python = pythons.get(survey.entry.label, survey.base_python)
+        if problem := (problems | further).get(survey.entry.label):
+            survey.note_failed_install(problem)
+    return [survey for survey in surveys if survey.entry.label not in problems | further]
+
+
+def _last(lines: Sequence[str], most: int = 3) -> str:
+    return " / ".join([line.strip()[:300] for line in lines if line.strip()][-most:]) or "it printed nothing"
 
 
 def _try(survey: Survey) -> str:
@@ -210,9 +255,10 @@ def _python_problem(survey: Survey, pythons: dict[str, tuple[tuple[int, int], st
         return f"{survey.base_python} has no pscluster; {cure}"
     found = ", ".join(f"{path} is {major}.{minor}" for path, ((major, minor), _) in pythons.items())
     absent = f"python={survey.entry.python} does not run" if survey.entry.python else "ssh's PATH has none"
-    return (
-        f"no Python {OLDEST_PYTHON[0]}.{OLDEST_PYTHON[1]} or newer: {found or absent}; "
-        "install one, or name it with `python=PATH` in the hosts file"
+    return f"no Python {OLDEST_PYTHON[0]}.{OLDEST_PYTHON[1]} or newer: {found or absent}; " + (
+        "correct the line"
+        if survey.entry.python
+        else "add --install, or name one with `python=PATH` in the hosts file"
     )
 
 

@@ -23,6 +23,7 @@ from pscluster.deploy.hosts.addresses import (
     resolve,
     zookeeper_problem,
 )
+from pscluster.deploy.hosts.packages import is_met
 from pscluster.deploy.hosts.port_check import MOST_NEEDED
 from pscluster.deploy.hosts.wheel import code_digest
 from pscluster.deploy.membership import private_zookeeper
@@ -54,6 +55,8 @@ class Question(msgspec.Struct, kw_only=True):
     """The keys of those files of `model.weights` that are not going to be sent."""
     plugins: list[bytes] = []
     """The sources of `model.plugins`, which the host gets as files only when the job starts."""
+    needs: list[str] = []
+    """The requirements of a script, if `--install` is given."""
     offer_peer: bool = False
     """Whether the job may want a server of its own ZooKeeper on this host."""
 
@@ -73,6 +76,10 @@ class Facts(msgspec.Struct, tag=True):
     """How many of the question's `ports` are free."""
     peer: Peer | None = None
     """Where a ZooKeeper server could listen, if that was asked and the host has ZooKeeper."""
+    venv: str = ""
+    """The name of the folder of this Python's venv."""
+    lacking: list[str] = []
+    """Those of the question's `needs` that this Python does not meet."""
 
 
 class Findings(msgspec.Struct, tag=True):
@@ -219,7 +226,10 @@ def main() -> None:
     questions: queue.SimpleQueue[Question] = queue.SimpleQueue()
     listen(Question, questions.put)
     question = questions.get()
-    write_all(1, frame(facts := _facts(question)))
+    facts = _facts(question)
+    facts.venv = os.fsencode(Path(sys.prefix).resolve().name).decode(errors="replace")
+    facts.lacking = [need for need in question.needs if not is_met(need)]
+    write_all(1, frame(facts))
     if question.job and (facts.devices.gpus or not question.only_with_gpu):
         try:
             findings = _findings(question)
