@@ -90,32 +90,39 @@ class Learning:
 
 
 class Asleep(task.GPT):
-    """Has the GPT's tensors. A pass sleeps in proportion to its rows, and gives fixed random gradients."""
+    """Has the GPT's tensors. A pass sleeps in proportion to its rows, and gives fixed random gradients.
+
+    The optimiser is a part of a step's compute, so a pass sleeps less by the CPU time that it last took.
+    """
 
     def __init__(self, size, seed):
         super().__init__(size, seed)
         self.row_seconds, self.slept = STEP_SECONDS * task.WORKERS / size.batch, 0.0
-        self.gradients = [torch.randn_like(tensor) for tensor in self.parameters()]
+        self.tensors, self.optimizer = list(self.parameters()), Stripes(self.parameters())
+        self.gradients = [torch.randn_like(tensor) for tensor in self.tensors]
 
     def forward(self, rows):
-        time.sleep(self.row_seconds * len(rows))
+        time.sleep(max(self.row_seconds * len(rows) - self.optimizer.seconds, 0))
         self.slept += self.row_seconds * len(rows)
-        return _Given.apply(torch.ones(()), self.gradients, *self.parameters())
+        return _Given.apply(torch.ones(()), self.gradients, *self.tensors)
 
 
 class Stripes(torch.optim.Optimizer):
-    """SGD on one stripe of each tensor in turn. It costs about as little as AdamW does on a GPU."""
+    """SGD on one stripe of each tensor in turn. All hosts share a few cores, which AdamW would swamp."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 1e-4})
+        self.seconds = 0.0
 
     @torch.no_grad()
     def step(self, closure=None):
+        began = time.thread_time()
         for group in self.param_groups:
             for tensor in group["params"]:
                 turn = int(self.state[tensor].setdefault("step", torch.zeros(())).add_(1)) % STRIPES
                 stripe, gradient = (whole.view(STRIPES, -1)[turn] for whole in (tensor, tensor.grad))
                 stripe.sub_(gradient, alpha=group["lr"])
+        self.seconds = time.thread_time() - began
 
 
 class Sleeping:
@@ -125,7 +132,7 @@ class Sleeping:
 
     def __init__(self, size, steps, folder, name):
         self.model = Asleep(size, 0)
-        self.optimizer = Stripes(self.model.parameters())
+        self.optimizer = self.model.optimizer
         self.batches = torch.arange(steps * size.batch).view(steps, -1)
         self.train = range(self.batches.numel())
         self.times = Path(folder, f"{name}-{os.getpid()}.times").open("w", buffering=1)  # noqa: SIM115
