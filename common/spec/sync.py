@@ -20,7 +20,8 @@ else:
     CodecName = Literal[*CODECS]
 
 MAX_PERIOD = 100_000
-ROUND_MOMENTUM = 0.7
+ROUND_MOMENTUM, ROUND_DAMPING = 0.5, 0.4
+"""For overlapped steps: the highest outer momentum, and how far the outer rate falls with the momentum."""
 
 _MOMENTUM_KEYS = ("outer_lr", "outer_momentum", "nesterov")
 _OF_OUTER = {"average": (), "elastic": ("outer_lr",)}
@@ -131,7 +132,7 @@ class SyncSpec(Section):
         is_round = self.may_overlap and self.outer != "diloco"
         momentum = min(momentum, ROUND_MOMENTUM) if is_round else momentum
         momentum = momentum if self.outer_momentum is None else self.outer_momentum
-        rate = 1 / (1 + momentum) if is_round else rate
+        rate = 1 - ROUND_DAMPING * momentum if is_round else rate
         ahead = self.nesterov is not False
         mix = (1.0, 0.0 if last and self.outer != "diloco" else momentum) if ahead else (0.0, 1.0)
         return Outer("outer_momentum", (self.outer_lr or rate, momentum, *mix), None)

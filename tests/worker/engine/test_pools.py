@@ -59,7 +59,7 @@ def test_a_death_in_mid_sum_costs_one_step_and_no_memory(train, job_gpus, tmp_pa
     assert [step for step in repeated_steps(tmp_path) if step <= 4] == [4]
     assert max(event["redone"] for event in run.events("view")) <= 1
     before, after = passes(tmp_path)[4]["memory"], passes(tmp_path)[-1]["memory"]
-    assert before == after == 3 if job_gpus == "none" else after - before < 2 * 100 * width
+    assert before == after == 3 if job_gpus == "none" else after - before < 2 * 100 * width, (before, after)
     status = json.loads((run.out / "status.json").read_text())
     assert [worker["sums_on_gpu"] for worker in status["workers"]] == [True] * 3
     assert sum(server["bytes_held"] for server in status["servers"]) <= 2**22

@@ -61,5 +61,8 @@ class HostDevice:
 
         return torch.from_numpy(values_of(block))
 
+    def trim(self):
+        pass
+
     def synchronize(self):
         pass

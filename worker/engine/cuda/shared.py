@@ -14,8 +14,13 @@ class CupyDevice(CudaDevice):
         super().__init__(0, str(major))
 
     def allocate(self, values: int) -> tuple[Block, int]:
-        cupy.get_default_memory_pool().free_all_blocks()
+        self.trim()
         return super().allocate(values)
+
+    def trim(self) -> None:
+        """Gives back the memory that CuPy keeps for arrays that are gone, once queued work has used it."""
+        cupy.cuda.Device().synchronize()
+        cupy.get_default_memory_pool().free_all_blocks()
 
     def array(self, block: Block) -> Array:
         """Returns a flat array on the block's memory, which it does not keep alive."""

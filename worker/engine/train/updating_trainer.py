@@ -67,7 +67,9 @@ class UpdatingTrainer(Trainer):
             self._version.apply(self._mean(last, turn), self._options.at(last.step))
         self._session.mend()
         self._session.lend()
-        self._rescued, self._weights = None, self._version.weights
+        had_copy, self._rescued, self._weights = self._rescued is not None, None, self._version.weights
+        if had_copy and self._shared:
+            self._shared.trim()
         self._pushes = not (turn.view.solo or turn.block)
         gradient = self._room_for_gradient(turn)
         if gradient is not self._gradient:
