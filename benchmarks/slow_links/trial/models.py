@@ -1,13 +1,12 @@
 """The trial's tasks. Every tensor has a first dimension for the workers, so that one pass serves them all."""
 
 import gzip
-import os
-from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks import mnist
 from benchmarks.slow_links import task
 
 
@@ -49,7 +48,7 @@ class Language:
 
 
 class Images:
-    """MNIST from the folder $MNIST, at a constant rate. A row is an image's bytes and then its label."""
+    """MNIST at a constant rate. A row is an image's bytes and then its label."""
 
     batch, clip = 128, None
 
@@ -59,7 +58,7 @@ class Images:
 
     @staticmethod
     def read(part):
-        files = (Path(os.environ["MNIST"], f"{part}-{n}-ubyte.gz") for n in ("images-idx3", "labels-idx1"))
+        files = ((mnist.DATA / f"{part}-{n}-ubyte.gz") for n in ("images-idx3", "labels-idx1"))
         x, y = (
             torch.frombuffer(bytearray(gzip.decompress(f.read_bytes())), dtype=torch.uint8) for f in files
         )

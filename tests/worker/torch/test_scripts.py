@@ -147,9 +147,10 @@ def test_frozen_tensors_do_not_cross_the_network_in_a_step(launch, script_job):
     cluster = {"workers": 1, "servers": 2, "replicas": 2, "transport": "tcp"}
     source = loop("time.sleep(0.01)", before)
     run = launch(script_job(source, train={"steps": 100}, cluster=cluster, checkpoint={"every": 0})).wait()
-    servers = json.loads((run.out / "status.json").read_text())["servers"]
-    moved = sum(server["bytes_sent"] + server["bytes_received"] for server in servers)
-    assert 4 * 2**20 < moved < 100 * 2**20  # It would be 16 MiB a step.
+    status = json.loads((run.out / "status.json").read_text())
+    moved = sum(server["bytes_sent"] + server["bytes_received"] for server in status["servers"])
+    # It would be 16 MiB a step. Only the chunk in which the frozen tensor meets the trained ones travels.
+    assert 4 * 2**20 < moved < 100 * 5 * status["chunk_bytes"] < 100 * 6 * 2**20
 
 
 @pytest.mark.parametrize("unused", [0, pytest.param(2**25, marks=pytest.mark.slow)])
