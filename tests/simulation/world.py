@@ -141,7 +141,7 @@ class World:
         if held and change._states[change.keepers[0]].is_apart:
             self.oracle.adopt(view, self.processes[change.keepers[0]].trainer.last_own)
             self.seen["regrouped"] += 1
-            if stamp.step < change.newest_step:
+            if any(own.held and stamp.step < own.held.step for own in change._states.values()):
                 raise Violation("redone", f"view {view} takes a script back to step {stamp.step}")
         elif held:
             self.oracle.loaded(view, held)
