@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.deploy.hosts.conftest import network
 from tests.deploy.hosts.test_outputs import files_in, project
 from tests.faults.audit import (
     assert_nothing_was_lost,
@@ -18,18 +19,11 @@ from tests.faults.audit import (
 )
 from tests.harness import ENDLESS, Process, assert_close, command, small_job, wait_until
 from tests.oracle import oracle
-from tests.testbed import zookeeper
-from tests.testbed.network import Network, NetworkRun
+from tests.testbed.network import NetworkRun
+
+__all__ = ["network"]
 
 HOSTS = ("host1", "host2", "host3")
-
-
-@pytest.fixture
-def network(tmp_path):
-    if reason := zookeeper.missing():
-        pytest.skip(reason)
-    with Network(tmp_path / "net") as made:
-        yield made
 
 
 @pytest.fixture

@@ -66,9 +66,7 @@ class LocalTorchLearner(TorchLearner):
     def step_locally(self, piece: Piece) -> None:
         self._period_weight += self._gradients.held_weight + self.weighing.weight
         self.watch.verdict()
-        if not self.weighing.weight:
-            self._gradients.clear()
-        grads = self._gradients.complete(self._layout.optimized, self.weighing.weight)
+        grads = self._gradients.complete_all(self.weighing.weight)
         self._stepped.update(grads)
         self._state.step_optimizer(bool(grads), self._state.clip_norm, self._update)
         self._gradients.reset()

@@ -351,8 +351,7 @@ class ScriptLoop:
             for param, grad in grads:
                 param.grad = grad
         # A merge between two turns would be lost if the batch were taken back.
-        is_ahead = turn.view.overlaps
-        if loop.done or self._is_split or not (is_ahead or self._session.check()):
+        if loop.done or self._is_split or not (turn.view.overlaps or self._session.check()):
             self._is_void = True
             if not self._is_split:
                 loop.drop_turn()

@@ -72,6 +72,12 @@ class Gradients:
         )
         return found
 
+    def complete_all(self, weight: float) -> Grads:
+        """Is `complete` for a worker that steps by itself. A last pass of no weight adds nothing."""
+        if not weight:
+            self.clear()
+        return self.complete(self._layout.optimized, weight)
+
     def preview(self, grads: Grads, weight: float, factor: float) -> Grads:
         """Returns the very values that `complete` would leave, and changes nothing."""
         if not self.held_weight and factor == self.damping:

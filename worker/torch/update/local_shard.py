@@ -57,9 +57,7 @@ class TorchShard(Holder, UpdateSite):
         assert self.stamp is not None
         layout, gradients = self._training.layout, self._training.gradients
         last_check()
-        if not weight:
-            gradients.clear()
-        self._grads, self._update = list(gradients.complete(layout.optimized, weight).values()), update
+        self._grads, self._update = list(gradients.complete_all(weight).values()), update
         if self._checked is not layout and not (self.can_take_back or self._training.state.scaler):
             self.check_finite()
             self._checked, self._nan_check = layout, NanCheck(layout.params, self._scalars, self.stamp.step)

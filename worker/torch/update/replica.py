@@ -43,11 +43,8 @@ class TorchReplica(UpdateSite):
 
     def send(self, weight: float, update: Update, last_check: Callable[[], None]) -> Hyper:
         """Only completes the gradient. The session applies it when the turn is finished."""
-        layout, gradients = self._training.layout, self._training.gradients
         last_check()
-        if not weight:
-            gradients.clear()
-        self._grads, self._update = list(gradients.complete(layout.optimized, weight).values()), update
+        self._grads, self._update = list(self._training.gradients.complete_all(weight).values()), update
         return ((),)
 
     def read_loss(self, loss: Tensor) -> Loss:
