@@ -235,7 +235,7 @@ class Downloads:
 
     def _pause(self) -> None:
         holder = self._record.holder.decode(errors="replace")
-        if self._record.downloads and not self._told:
+        if self._known and not self._told:  # A newer download restarts this worker, which says so then.
             self._told = True
             print(f"waiting for {holder}, which downloads for this host", flush=True)
         time.sleep(POLL_SECONDS)
