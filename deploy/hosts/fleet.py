@@ -4,18 +4,17 @@ import dataclasses
 import hashlib
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from pscluster.common.errors import InputError
 from pscluster.common.node import NodeConfig
-from pscluster.common.registry import address_towards
-from pscluster.common.spec.data import set_key
-from pscluster.common.spec.document import dotted
 from pscluster.common.spec.load import LoadedJob
-from pscluster.deploy.hosts import addresses, preflight, probe, routes, sending, slurm, wheel
+from pscluster.deploy.hosts import preflight, probe, routes, sending, slurm, wheel
+from pscluster.deploy.hosts.data_check import check_local_batch, compare_data
+from pscluster.deploy.hosts.launcher_address import far_hosts, launcher_address
 from pscluster.deploy.hosts.link_check import Links, check_links
 from pscluster.deploy.hosts.packages import script_packages
 from pscluster.deploy.hosts.port_check import check_ports
@@ -27,12 +26,9 @@ from pscluster.deploy.placement.devices import Devices
 from pscluster.deploy.placement.multi_host import HostEntry
 from pscluster.deploy.placement.one_host import Deployment, Slot
 from pscluster.deploy.supervise.orders import RunZooKeeper
-from pscluster.worker.data.fetch.files import blame
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.script.modules import module_file
 from pscluster.worker.tools.terminal import Tell
-
-_OF_A_HOST = (("model", "weights"), ("model", "plugins"))  # A plugin may import what a host lacks.
 
 
 class Fleet:
@@ -137,8 +133,9 @@ class Fleet:
             working[0].make_thorough()
             preflight.ask(working[:1], cluster.start_timeout, tell)
         self._check_data(working)
-        self._check_local_batch(deployment)
-        self._find_address()
+        check_local_batch(self._spec, len(deployment.of("worker")))
+        self.all_here = not far_hosts(surveys)
+        self.address = launcher_address(cluster, surveys)
         deployment = self._connect(deployment, sites, names, tell)
         self.parcel = sending.pack(self._spec, self._job.path, self._notices)
         self._note_oddities()
@@ -210,77 +207,8 @@ class Fleet:
 
     def _check_data(self, surveys: Sequence[Survey]) -> None:
         """Reports these hosts' problems with their data, along with all others found so far."""
-        sound = []
-        for survey in surveys:
-            if (findings := survey.findings) and findings.problem:
-                place = (
-                    f"{self._job.origins.place(findings.key)}: {dotted(findings.key)}: "
-                    if findings.key
-                    else ""
-                )
-                if findings.key[:1] not in ((), ("data",)) and findings.key[:2] not in _OF_A_HOST:
-                    raise InputError(findings.problem, key=findings.key)  # The job's own fault, on any host.
-                survey.add_problem(place + findings.problem)
-            elif findings:
-                sound.append((survey, findings))
-        infos = [msgspec.json.decode(f.info, type=DataInfo) for _, f in sound if f.info]
-        self.data = infos[0] if infos else None
-        machines: dict[str, probe.Findings] = {}
-        for index, (survey, findings) in enumerate(sound):
-            first = sound[0][0].entry.label
-            if not (self._spec.data and self._spec.data.local):
-                problem = _other_copy(findings, sound[0][1], first)
-            elif (
-                survey.facts and machines.setdefault(survey.facts.machine, findings).tables != findings.tables
-            ):
-                problem = "another line gives this machine other data; with data.local, list a machine once"
-            else:
-                problem = _other_kind(infos[index], infos[0], first)
-            survey.add_problem(problem)
+        self.data = compare_data(self._job, surveys)
         preflight.report(list(self._surveys.values()))
-
-    def _check_local_batch(self, deployment: Deployment) -> None:
-        workers = len(deployment.of("worker"))
-        if self._spec.data and self._spec.data.local and self._spec.train.batch < workers:
-            raise InputError(
-                f"with data.local each of the {workers} workers needs a sample, "
-                "or some data would go unused; raise it",
-                key=("train", "batch"),
-            )
-
-    def _far(self) -> list[tuple[HostEntry, probe.Facts]]:
-        """Returns the hosts that are not this machine."""
-        here = probe.machine_id()
-        return [(s.entry, s.facts) for s in self._surveys.values() if s.facts and s.facts.machine != here]
-
-    def _find_address(self) -> None:
-        """Finds the address at which the other hosts reach this machine."""
-        far = self._far()
-        self.all_here = not far
-        if self._cluster.address:
-            with blame("cluster", "address"):
-                self.address = addresses.own_address(self._cluster.address)
-                if far and addresses.is_loopback(self.address):
-                    raise InputError(f"other hosts cannot reach {self.address}; remove this key")
-        elif far:
-            found = (a for a in self._own_addresses() if not addresses.is_loopback(a) and addresses.is_own(a))
-            tunnelling = all(survey.route.via != "srun" for survey in self._surveys.values())
-            if (address := next(found, "127.0.0.1" if tunnelling else None)) is None:
-                raise InputError(
-                    f"cannot tell at which address {far[0][0].label} reaches this machine, "
-                    "where the coordinator runs; name it with --set cluster.address=ADDRESS"
-                )
-            self.address = address
-
-    def _own_addresses(self) -> Iterator[str]:
-        for entry, facts in self._far():
-            if facts.launcher and not entry.addr:
-                yield facts.launcher
-            for target in [facts.address] if facts.address else addresses.resolve(entry.name):
-                try:
-                    yield address_towards(f"[{target}]" if ":" in target else target)
-                except InputError:
-                    continue
 
     def _note_oddities(self) -> None:
         surveys = self._surveys.values()
@@ -341,32 +269,3 @@ class Fleet:
             lasting=plan is not None and facts.machine != probe.machine_id(),
             zookeeper=RunZooKeeper(plan.ensemble, peer) if plan and plan.ensemble and peer else None,
         )
-
-
-def _other_copy(found: probe.Findings, expected: probe.Findings, host: str) -> str | None:
-    """Returns how a host's copy of the shared data differs from the first host's, if it does."""
-    for phase, (rows, checksum) in found.tables.items():
-        due, due_checksum = expected.tables[phase]
-        if (rows, checksum) != (due, due_checksum):
-            how = (
-                f"{abs(rows - due):,} {'more' if rows > due else 'fewer'} samples"
-                if rows != due
-                else "other values"
-            )
-            where = dotted(("data", *set_key(phase)))
-            return f"{where} has {how} than on {host}; copy the same files, or set data.local: true"
-    return None
-
-
-def _other_kind(found: DataInfo, expected: DataInfo, host: str) -> str | None:
-    """Returns why a host's own data cannot train the same model as the first host's, if it cannot."""
-    if found.input_shape != expected.input_shape:
-        shapes = list(found.input_shape), list(expected.input_shape)
-        return f"its samples have the shape {shapes[0]}, and {host}'s {shapes[1]}; make them alike"
-    if found.class_names != expected.class_names:
-        return f"its class names differ from {host}'s; list all of them in data.train.classes or `vocabulary`"
-    if found.columns != expected.columns:
-        return f"its columns differ from {host}'s; name them, in one order, in data.train.columns"
-    if found.inputs != expected.inputs:
-        return f"its labels or further inputs differ from {host}'s in shape or type; make them alike"
-    return None

@@ -80,9 +80,18 @@ class Standby:
         return time.monotonic() - self.link.heard_at < 2 * self._terms.silence
 
     @property
+    def leads(self) -> bool:
+        """Whether this machine may run a coordinator, since the standby is not known to be ahead of it."""
+        return self.phase == "copying"
+
+    @property
     def is_sure(self) -> bool:
         """Whether the run's folder here is known to be the job's newest."""
-        return self.phase == "copying" and not self.in_doubt
+        return self.leads and not self.in_doubt
+
+    def has_finished_here(self) -> bool:
+        """Returns whether this machine's own coordinator has finished the job, which nothing can undo."""
+        return self.phase != "fetching" and (self._folder.read_result() or {}).get("state") == "finished"
 
     def note_started(self) -> None:
         """Begins the talk with a deputy whose link has just been started."""
