@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from pscluster.common.errors import InputError
 
@@ -31,7 +32,7 @@ def sync_folder(folder: Path) -> None:
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """Has `write` fill a file beside `path`, which takes that name once all of it is on the disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")  # Containers repeat process ids.
     try:
         write(partial)
         with partial.open("rb") as file:
@@ -107,12 +108,15 @@ class RunFolder:
     model = _File("model.safetensors")
     result = _File("result.json")
     last_status = _File("status.json")
+    report = _File("report.html")
     events = _File("events.jsonl")
     metrics = _File("metrics.jsonl")
     checkpoints = _File("checkpoints")
     logs = _File("logs")
     outputs = _File("outputs")
     tensorboard = _File("tensorboard")
+    before_resume = _File(".before-resume")
+    """While a resumed job runs, this folder has the files that described the run before."""
 
     def __init__(self, path: Path | str, link: str = "") -> None:
         """`link` is what `follow` has returned, in this process or in another of this machine."""
@@ -160,7 +164,7 @@ class RunFolder:
     def read_result(self) -> dict[str, Any] | None:
         try:
             result = json.loads(self.result.read_bytes())
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             return None
         return result if isinstance(result, dict) else None
 
@@ -178,6 +182,13 @@ class RunFolder:
         if choices:
             result["choices"] = choices
         write_atomically(self.result, json.dumps(result, indent=2) + "\n")
+
+    def former_port(self) -> int:
+        """Returns the port at which this run's status was last served, also before a resume; or else 0."""
+        url = self.read_status_url() or RunFolder(self.before_resume).read_status_url()
+        with contextlib.suppress(ValueError):
+            return urlsplit(url or "").port or 0
+        return 0
 
     def read_status_url(self) -> str | None:
         try:

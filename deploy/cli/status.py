@@ -6,17 +6,19 @@ import sys
 import textwrap
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pscluster.common.errors import EXIT_STATUS
+from pscluster.common.errors import EXIT_STATUS, InputError
 from pscluster.deploy.cli import VERSION, run
 from pscluster.deploy.status.client import Status
 from pscluster.deploy.status.follow import WatchedJob
 from pscluster.deploy.status.progress import LINE_SECONDS, on_terminal
 from pscluster.deploy.status.render import render
-from pscluster.worker.tools.terminal import one_line
+from pscluster.deploy.status.report import report_runs
+from pscluster.worker.tools.terminal import one_line, tell
 
 
 def _watch_on_terminal(news: Iterator[Status | str]) -> Status:
@@ -61,20 +63,32 @@ def _watch_in_lines(news: Iterator[Status | str], as_json: bool) -> Status:
 
 
 def command(
-    target: Annotated[str, typer.Argument(metavar="URL|DIR", help="A job's status URL, or its folder.")],
+    targets: Annotated[
+        list[str], typer.Argument(metavar="URL|DIR...", help="A job's status URL, or its folder.")
+    ],
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON; with --watch, one object a line.")
     ] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until the job ends.")] = False,
+    report: Annotated[
+        bool, typer.Option("--report", help="Write DIR/report.html; for several folders, comparison.html.")
+    ] = False,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where --report writes instead.")] = None,
     version: Annotated[bool, VERSION] = False,
 ) -> None:
-    """Show a job's status.
+    """Show a job's status, or write a page with the curves of one run or several.
 
     Exit status: 0 shown, 1 the coordinator does not answer, 2 bad input.
     With --watch it is the job's: 0 finished, 1 failed, 130 interrupted.
     """
-    job = WatchedJob(target)
+    if report and (watch or as_json):
+        raise InputError(f"--report writes a page once, so drop {'--watch' if watch else '--json'}")
+    if not report and (out or len(targets) > 1):
+        raise InputError(f"{'--out' if out else 'more than one run'} needs --report")
     with contextlib.suppress(BrokenPipeError):
+        if report:
+            return print(one_line(f"the report is {report_runs(targets, out, tell).absolute()}"))
+        job = WatchedJob(targets[0])
         if not watch:
             status = job.now()
             return print(json.dumps(status, indent=2) if as_json else "\n".join(render(status)))

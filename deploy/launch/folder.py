@@ -14,6 +14,7 @@ from pscluster.common.spec.load import LoadedJob
 from pscluster.common.spec.text import is_utf8
 from pscluster.common.stored.checkpoint import newest_step
 from pscluster.common.stored.runfolder import RunFolder, write_atomically
+from pscluster.deploy.status.report import is_report
 
 RUNS = Path("runs")
 BEFORE_RESUME = ".before-resume"
@@ -145,13 +146,17 @@ class Lease:
             self._aside.rmdir()
             os.truncate(folder.metrics, self._curve_bytes)
 
-    def settle(self, *, failed: bool) -> bool:
+    def settle(self, *, failed: bool, refused: bool = False) -> bool:
         """At the job's end, undoes a resume that has failed or was stopped with nothing new saved.
 
         Returns whether it did. Such a job's settings may never have been checked against the checkpoint.
+        Its report stays, like its logs, unless it was `refused` as bad input.
         """
         stopped = (self._folder.read_result() or {}).get("state") == "interrupted"
         if undone := self._resume and (failed or stopped) and self._progress() <= self._saved:
+            if not refused and is_report(report := self._folder.report):
+                with contextlib.suppress(OSError):
+                    report.replace(self._aside / report.name)
             self.undo()
         else:
             shutil.rmtree(self._aside, ignore_errors=True)
@@ -159,7 +164,7 @@ class Lease:
 
     @property
     def _aside(self) -> Path:
-        return self._folder.path / BEFORE_RESUME
+        return self._folder.before_resume
 
     def _progress(self) -> tuple[int, bool]:
         return newest_step(self._folder.checkpoints), self._folder.model.exists()
@@ -169,7 +174,8 @@ class Lease:
         _remove(self._aside)  # It is left when a launcher is killed.
         self._aside.mkdir()
         described = folder.job, folder.data, folder.result, folder.last_status, folder.status_url
-        for path in (*described, folder.tensorboard):
+        is_users = os.path.lexists(folder.report) and not is_report(folder.report)
+        for path in (*described, folder.tensorboard, *([] if is_users else [folder.report])):
             with contextlib.suppress(FileNotFoundError):
                 path.rename(self._aside / path.name)
             self._moved.append(path.name)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import time
 from typing import Any, NamedTuple
 
 from pscluster.common.errors import EXIT_STATUS, InputError, JobFailed
@@ -15,6 +16,7 @@ from pscluster.deploy.launch.start import started, take_folder
 from pscluster.deploy.options import LaunchOptions
 from pscluster.deploy.status.client import Status
 from pscluster.deploy.status.progress import Display
+from pscluster.deploy.status.report import leave_report
 from pscluster.worker.tools.terminal import named_figures, plain, tell
 
 
@@ -32,6 +34,7 @@ def launch(options: LaunchOptions) -> Launched:
         print(plain("\n".join([*plan.notices, plan.describe()])))
         return Launched(0, {})
     plan, lease = take_folder(plan, options)
+    began = time.monotonic()
     try:
         plan.job.install_snapshot(plan.folder)
         if options.detach:
@@ -41,7 +44,7 @@ def launch(options: LaunchOptions) -> Launched:
                 return Launched(status, {})
         result, refused, has_begun = _run(plan, options)
         result["out"] = str(plan.folder.path)
-        if lease.settle(failed=result["state"] == "failed"):
+        if lease.settle(failed=result["state"] == "failed", refused=refused):
             tell(f"nothing new was saved, so {plan.folder.path} is as it was before this resume")
             if refused:
                 return Launched(2, result)
@@ -50,8 +53,10 @@ def launch(options: LaunchOptions) -> Launched:
     except InputError:
         lease.undo()
         raise
-    except JobFailed:
+    except JobFailed as error:
         if not plan.folder.record.exists():  # Otherwise the job may be going on without this launcher.
+            conclude(plan.folder, JobEnding(time.monotonic() - began, False, str(error), None), {})
+            tell(leave_report(plan.folder))
             lease.settle(failed=True)
         raise
     finally:
@@ -93,13 +98,15 @@ def conclude(folder: RunFolder, ending: JobEnding, status: Status) -> dict[str, 
 
 
 def show_result(display: Display, folder: RunFolder, result: dict[str, Any], words: list[str]) -> None:
-    """Says how the job ended, and how to resume it with the further `words`."""
+    """Says how the job ended, leaves its report, and says how to resume it with the further `words`."""
     text = f"{result['state']} at step {result['steps']} after {result['seconds']:.1f} s"
     if result["state"] == "finished":
         if finite := {name: value for name, value in result["metrics"].items() if value is not None}:
             text += f": {', '.join(named_figures(finite))}"
         display.line(f"{text}\nthe model is {folder.model}")
+        display.line(leave_report(folder))
         return
     display.line(f"{text}: {result['reason']}\nthe logs are in {folder.logs}", error=True)
+    display.line(leave_report(folder), error=True)
     if any(folder.checkpoints.glob("step-*")):
         display.line(f"to go on: ps-launch {shlex.join([str(folder.path), '--resume', *words])}", error=True)

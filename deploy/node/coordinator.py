@@ -97,7 +97,8 @@ def coordinate(options: NodeOptions) -> int:
     status = CoordinatorKeeper(config, lambda: access.has_ended(claim.run), follower).run(
         options.leave_status
     )
-    if lease and lease.settle(failed=(folder.read_result() or {}).get("state") == "failed"):
+    failed = (folder.read_result() or {}).get("state") == "failed"
+    if lease and lease.settle(failed=failed, refused=follower.refused):
         log.warning("nothing new was saved, so %s is as it was before this resume", folder.path)
     return status
 

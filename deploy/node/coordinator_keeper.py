@@ -8,6 +8,7 @@ from pscluster.common.errors import EXIT_STATUS
 from pscluster.common.node import NodeConfig
 from pscluster.deploy.launch.follower import POLL_SECONDS, Follower, append_log
 from pscluster.deploy.node.keeper import MemberKeeper
+from pscluster.deploy.status.report import leave_report
 from pscluster.worker.tools.terminal import named_figures
 
 STOP_SECONDS = 15.0
@@ -34,7 +35,8 @@ class CoordinatorKeeper(MemberKeeper):
         if result["state"] == "finished":
             figures = ", ".join(named_figures(result["metrics"]))
             self.display.line(f"{figures}\nthe model is {folder.model}".lstrip())
-        elif any(folder.checkpoints.glob("step-*")):
+        self.display.line(leave_report(folder), error=result["state"] != "finished")
+        if result["state"] != "finished" and any(folder.checkpoints.glob("step-*")):
             self.display.line(
                 f"to go on, start the members again, with --out {folder.path} --resume", error=True
             )

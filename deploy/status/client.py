@@ -3,10 +3,15 @@
 import contextlib
 import http.client
 import json
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
+
+from pscluster.common.errors import EXIT_STATUS
+from pscluster.common.stored.checkpoint_format import list_checkpoints
 from pscluster.common.stored.runfolder import RunFolder, parse_lines, read_lines
 
 MAX_STATUS_BYTES = 16 << 20
@@ -72,21 +77,50 @@ def job_id_in(folder: RunFolder) -> str | None:
     return None
 
 
+class _Result(msgspec.Struct):
+    """What a status takes from result.json."""
+
+    state: str
+    steps: int = 0
+    seconds: float | None = None
+    metrics: dict[str, float | None] = {}
+    reason: str | None = None
+    traceback: str | None = None
+
+
+def stored_status(folder: RunFolder, member_state: str) -> Status:
+    """Returns the status that the coordinator stored last, or a bare one if there is none.
+
+    If the job was running then, what held only for that moment is left out, and its members get this state.
+    """
+    try:
+        status = _checked(json.loads(folder.last_status.read_bytes()))
+        lists = {key: status.get(key, []) for key in ("workers", "servers", "tables")}
+        msgspec.convert(lists, dict[str, list[dict[str, Any]]])
+    except (OSError, ValueError, RecursionError):
+        status = {"name": folder.path.resolve().name, "job_id": job_id_in(folder), "state": "starting"}
+        status |= {"step": 0, "steps": None, "workers": [], "servers": []}
+    if status["state"] not in EXIT_STATUS:
+        for member in (*status["workers"], *status["servers"]):
+            member["state"] = member["state"] if member.get("state") in ("lost", "left") else member_state
+        status |= {"limit": None, "waiting_for": None, "seconds_left": None}
+        with contextlib.suppress(OSError):
+            status["checkpoint_step"] = next((step for step, _ in list_checkpoints(folder.checkpoints)), None)
+            status["events"] = [*deque(read_lines(folder.events), 50)]
+    return status
+
+
 def last_status(folder: RunFolder) -> Status | None:
     """Returns the status of a job that has ended, or None.
 
-    The result overrules the stored status, which a crash leaves unwritten.
+    The result overrules the stored status, which after a crash is not the last one.
     """
-    result = folder.read_result()
-    if not result or not isinstance(result.get("state"), str):
-        return None
     try:
-        status = _checked(json.loads(folder.last_status.read_bytes()))
-    except (OSError, ValueError):
-        status = {"name": folder.path.absolute().name, "job_id": job_id_in(folder), "steps": None}
-        status |= {"workers": [], "servers": [], "events": list(read_lines(folder.events))[-50:]}
-    known = {key: result.get(key) for key in ("state", "reason", "seconds")}
-    return status | known | {"step": result.get("steps") or 0, "metrics": result.get("metrics") or {}}
+        result = msgspec.structs.asdict(msgspec.convert(folder.read_result(), _Result))
+    except msgspec.ValidationError:
+        return None
+    result["step"] = result.pop("steps")
+    return stored_status(folder, "stopped") | result
 
 
 class EventTail:

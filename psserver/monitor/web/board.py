@@ -17,6 +17,8 @@ class StatusBoard:
         """Where the status is served, which decides the `Host` headers that are accepted."""
         self.status: dict[str, Any] = {}
         self.history: dict[str, list[Any]] = {}
+        self.run: dict[str, str] = {}
+        """The run's `id`, which a resume keeps so that an open page can follow it, and its `report`."""
         self.shown_at = time.monotonic()
         self.final = False
         """Whether the snapshot is the job's last."""

@@ -1,9 +1,13 @@
 // A line chart over steps, drawn in SVG at the size it has on the screen.
 
-import { compact, element, whole } from "./format.js";
+import { stepMarks, verticalAxis } from "./axis.js";
+import { element, figure, percent, whole } from "./format.js";
 
-const MARGIN = { left: 48, right: 22, top: 8, bottom: 22 };
+const MARGIN = { right: 18, top: 16, bottom: 22 };
+const LETTER_WIDTH = 6.6;
+const CROSS_HEIGHT = 6;
 const FEW_POINTS = 40;
+const REACH = 5; // Among the points so many pixels left and right of the pointer, its height chooses.
 
 function shape(tag, attributes, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -12,38 +16,14 @@ function shape(tag, attributes, ...children) {
   return made;
 }
 
-/** Round values from at or below `low` to at or above `high`. */
-function ticks(low, high, wanted, finest = 0) {
-  const rough = Math.max((high - low) / wanted, finest);
-  const unit = 10 ** Math.floor(Math.log10(rough));
-  const gap = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough * 0.999);
-  const [first, last] = [Math.floor(low / gap + 1e-9), Math.ceil(high / gap - 1e-9)];
-  return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * gap);
-}
-
-/** A loss that has fallen tenfold gets a logarithmic axis; on a linear one its tail would lie flat. */
-function verticalAxis(values, { fromZero, mayBeLog, ceiling = Infinity }) {
-  let [low, high] = [Math.min(...values), Math.max(...values)];
-  if (mayBeLog && low > 0 && high / low > 20) {
-    const marks = ticks(Math.log10(low), Math.log10(high), 5, 1).map((power) => 10 ** power);
-    return { marks, warp: Math.log10 };
-  }
-  if (fromZero) low = 0;
-  if (high - low <= 1e-6 * Math.abs(high)) {
-    const room = Math.abs(high) / 10 || 1;
-    [low, high] = [low && low - room, Math.min(ceiling, high + room)];
-  }
-  return { marks: ticks(low, high, 5), warp: (value) => value };
-}
-
-/** A centred moving mean, which narrows towards the start so that the first steep fall keeps its shape. */
+/** A centred moving median, which a spike does not bend. It narrows towards the ends, so they keep their shape. */
 function smoothed(points) {
-  const reach = Math.floor(points.length / 60);
   return points.map(([step, value], index) => {
     if (value === null) return [step, null];
-    const near = points.slice(index - Math.min(reach, index), index + Math.min(reach, index) + 1);
-    const known = near.map((point) => point[1]).filter((other) => other !== null);
-    return [step, known.reduce((sum, other) => sum + other) / known.length];
+    const reach = Math.min(Math.floor(points.length / 60), index, points.length - 1 - index);
+    const near = points.slice(index - reach, index + reach + 1).map((point) => point[1]);
+    const known = near.filter((other) => other !== null).sort((a, b) => a - b);
+    return [step, known[known.length >> 1]];
   });
 }
 
@@ -57,83 +37,114 @@ function outline(points, x, y) {
   return pieces.join("");
 }
 
+/** Gives a point that is a mean of several steps as three: their lowest value, their highest, and itself. */
+const withExtremes = (points) => points.flatMap(([step, mean, ...extremes]) => [...extremes, mean].map((v) => [step, v]));
+const least = (items, measure) => items.reduce((a, b) => (measure(b) < measure(a) ? b : a));
+
 export class Chart {
-  #svg;
-  #heading = element("h2");
-  #series = [];
-  #changes = [];
+  #svg = shape("svg", { role: "img" });
+  #cursor = shape("g", { class: "cursor" });
+  #legend = element("span", "legend");
+  #reading = element("div", "reading");
+  #content = { series: [] };
+  #frame = null; // How steps and values were last mapped to pixels.
   #pointer = null;
 
-  /** `options` has `title`, `format` for a value, and optionally `tick`, `fromZero`, `mayBeLog`, `ceiling`. */
-  constructor(card, options) {
-    this.card = card;
-    this.options = options;
-    this.#svg = shape("svg", { role: "img", "aria-label": `${options.title} by step` });
-    card.append(this.#heading, this.#svg);
-    const point = (place) => {
-      this.#pointer = place;
-      this.#draw();
+  constructor(title) {
+    const plot = element("div", "plot", this.#svg, this.#reading);
+    this.card = element("section", "card chart", element("h2", "", element("span", "", title), this.#legend), plot);
+    this.#svg.setAttribute("aria-label", `${title} by step`);
+    const point = (event) => {
+      const { left, top } = this.#svg.getBoundingClientRect();
+      this.#pointer = event && [event.clientX - left, event.clientY - top];
+      this.#read();
     };
-    this.#svg.addEventListener("pointermove", (e) => point(e.clientX - this.#svg.getBoundingClientRect().left));
-    this.#svg.addEventListener("pointerleave", () => point(null));
-    new ResizeObserver(() => this.#draw()).observe(card);
+    this.#svg.onpointerdown = this.#svg.onpointermove = point;
+    this.#svg.onpointerleave = (event) => event.pointerType === "touch" || point(null);
+    new ResizeObserver(() => this.#draw()).observe(this.#svg);
   }
 
-  /** A series is {name, tone, smooth, points: [[step, value or null]]}; `changes` are steps to mark. */
-  show(series, changes) {
-    this.#series = series.filter(({ points }) => points.length);
-    this.#changes = changes;
+  /**
+   * `content` has the `series`, the `last` step, the steps of view `changes`, and optionally `fromZero`, `isShare`
+   * and `isOverlay`. A series is {name, tone, smooth, points}, and a point is [step, value or null, ...extremes].
+   */
+  show(content) {
+    this.#content = content;
     this.#draw();
   }
 
   #draw() {
+    const { series, last, changes, isOverlay } = this.#content;
     const { width, height } = this.#svg.getBoundingClientRect();
-    const all = this.#series.flatMap(({ points }) => points);
-    const values = all.map((point) => point[1]).filter((value) => value !== null);
-    this.#heading.replaceChildren(this.options.title);
-    if (!values.length || width < 2 * MARGIN.left) {
-      const words = all.length ? "no finite value" : "nothing yet";
-      return this.#svg.replaceChildren(shape("text", { x: "50%", y: "50%", "text-anchor": "middle" }, words));
-    }
-    const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
-    const last = Math.max(1, ...all.map((point) => point[0]));
-    const { marks, warp } = verticalAxis(values, this.options);
-    const [low, high] = [warp(marks[0]), warp(marks.at(-1))];
-    const x = (step) => left + ((right - left) * step) / last;
-    const y = (value) => bottom - ((bottom - top) * (warp(value) - low)) / (high - low);
-    const upright = (step, kind) => shape("line", { class: kind, x1: x(step), x2: x(step), y1: top, y2: bottom });
+    const values = series.flatMap(({ points }) => points.flatMap((point) => point.slice(1)));
+    const finite = values.filter((value) => value !== null);
+    const axis = finite.length ? verticalAxis(finite, this.#content) : { marks: [] };
+    const keys = series.filter(({ name }) => name && !isOverlay).map(({ name, tone }) => [`dot ${tone}`, name]);
+    if (axis.isLogarithmic) keys.push(["", "log scale"]);
+    if (finite.length < values.length) keys.push(["cross", "not finite"]);
+    if (values.length && changes.length) keys.push(["dash", "view change"]);
+    this.#legend.replaceChildren(...keys.map(([kind, words]) => element("small", kind, words)));
 
-    const parts = marks.flatMap((mark) => [
-      shape("line", { x1: left, x2: right, y1: y(mark), y2: y(mark) }),
-      shape("text", { x: left - 6, y: y(mark) + 4, "text-anchor": "end" }, (this.options.tick ?? compact)(mark)),
+    const left = 8 + LETTER_WIDTH * Math.max(4, ...axis.marks.map(([, words]) => words.length));
+    const [right, top, bottom] = [width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
+    const middle = (words) => shape("text", { x: "50%", y: "50%", "text-anchor": "middle" }, words);
+    this.#frame = null;
+    if (!values.length || right <= left) {
+      this.#svg.replaceChildren(middle("nothing yet"));
+      return this.#read();
+    }
+    const level = (place) => bottom - ((bottom - top) * (place - axis.marks[0][0])) / (axis.marks.at(-1)[0] - axis.marks[0][0]);
+    const x = (step) => left + ((right - left) * step) / last;
+    const y = (value) => (value === null ? CROSS_HEIGHT : level(axis.place(value)));
+    const upright = (step, kind) => shape("line", { class: kind, x1: x(step), x2: x(step), y1: top, y2: bottom });
+    this.#frame = { x, y, upright, width, digits: axis.digits };
+
+    const parts = axis.marks.flatMap(([place, words]) => [
+      shape("line", { x1: left, x2: right, y1: level(place), y2: level(place) }),
+      shape("text", { class: "value", x: left - 6, y: level(place) + 4, "text-anchor": "end" }, words),
     ]);
-    for (const step of ticks(0, last, Math.max(2, (right - left) / 55), 1).filter((mark) => mark <= last)) {
-      parts.push(shape("text", { x: x(step), y: height - 5, "text-anchor": "middle" }, step ? compact(step) : "step 0"));
+    for (const [step, words] of stepMarks(last, Math.max(2, (right - left) / 55))) {
+      parts.push(shape("text", { x: x(step), y: height - 5, "text-anchor": "middle" }, words));
     }
-    parts.push(...this.#changes.filter((step) => step <= last).map((step) => upright(step, "change")));
-    for (const { points, tone, smooth } of this.#series) {
-      if (smooth) parts.push(shape("path", { class: `raw ${tone}`, d: outline(points, x, y) }));
-      parts.push(shape("path", { class: tone, d: outline(smooth ? smoothed(points) : points, x, y) }));
-      for (const [step, value] of points.length <= FEW_POINTS ? points : []) {
-        if (value !== null) parts.push(shape("circle", { class: tone, cx: x(step), cy: y(value), r: 2.5 }));
-      }
-    }
-    const aimed = this.#pointer === null ? null : Math.min(1, Math.max(0, (this.#pointer - left) / (right - left))) * last;
-    if (aimed !== null) parts.push(upright(aimed, "cursor"));
-    this.#svg.replaceChildren(...parts);
-    this.#legend(aimed);
+    if (!finite.length) parts.push(middle("no finite value"));
+    parts.push(...changes.filter((step) => step <= last).map((step) => upright(step, "change")));
+    this.#svg.replaceChildren(...parts, ...series.flatMap((one) => this.#lines(one)), this.#cursor);
+    this.#read();
   }
 
-  /** With the pointer on the chart, each series' nearest point stands beside its name. */
-  #legend(aimed) {
-    for (const { name, tone, points } of this.#series) {
-      let text = name;
-      if (aimed !== null) {
-        const [step, value] = points.reduce((a, b) => (Math.abs(b[0] - aimed) < Math.abs(a[0] - aimed) ? b : a));
-        text = `${value === null ? "not finite" : this.options.format(value)} at ${whole(step)}`;
-      }
-      this.#heading.append(element("small", `dot ${tone}`, text));
+  #lines({ points, tone, smooth }) {
+    const { x, y } = this.#frame;
+    const parts = smooth ? [shape("path", { class: `raw ${tone}`, d: outline(withExtremes(points), x, y) })] : [];
+    parts.push(shape("path", { class: `line ${tone}`, d: outline(smooth ? smoothed(points) : points, x, y) }));
+    for (const [step, value] of points.length <= FEW_POINTS ? points : []) {
+      if (value !== null) parts.push(shape("circle", { class: tone, cx: x(step), cy: y(value), r: 2.5 }));
     }
-    if (aimed === null && this.#changes.length) this.#heading.append(element("small", "dash", "view change"));
+    const gaps = new Set(points.filter((point) => point[1] === null).map(([step]) => Math.round(x(step))));
+    const crosses = [...gaps].map((at) => `M${at - 3} ${CROSS_HEIGHT - 3}l6 6m0 -6l-6 6`).join("");
+    if (crosses) parts.push(shape("path", { class: `cross ${this.#content.isOverlay ? tone : "bad"}`, d: crosses }));
+    return parts;
+  }
+
+  /** Shows each series' point that is nearest to the pointer, in a box on the other side of the chart. */
+  #read() {
+    this.#reading.hidden = !(this.#pointer && this.#frame);
+    if (this.#reading.hidden) return this.#cursor.replaceChildren();
+    const { x, y, upright, width, digits } = this.#frame;
+    const [across, down] = this.#pointer;
+    const words = (value) => (this.#content.isShare && value !== null ? percent(value, digits - 2) : figure(value, digits));
+    const aside = ([step]) => Math.abs(x(step) - across);
+    const away = (point) => Math.hypot(aside(point), Math.min(...point.slice(1).map((value) => Math.abs(y(value) - down))));
+    const found = this.#content.series.map((one) => {
+      const near = one.points.filter((point) => aside(point) <= REACH);
+      return [one, near.length ? least(near, away) : least(one.points, aside)];
+    });
+    const rows = found.map(([{ name, tone }, [step, value, ...extremes]]) => {
+      const range = extremes.length ? ` (${extremes.map(words).join(" to ")})` : "";
+      return element("div", `dot ${tone}`, element("bdi", "", name), " ", element("b", "", words(value)), `${range} at ${whole(step)}`);
+    });
+    this.#reading.replaceChildren(...rows);
+    this.#reading.classList.toggle("left", across > width / 2);
+    const rings = found.map(([{ tone }, [step, value]]) => shape("circle", { class: tone, cx: x(step), cy: y(value), r: 4 }));
+    this.#cursor.replaceChildren(upright(least(found.map(([, point]) => point), aside)[0], ""), ...rings);
   }
 }

@@ -8,7 +8,6 @@ import logging
 import re
 import socket
 import time
-from importlib.resources import files
 from typing import Any
 
 from aiohttp import web
@@ -17,18 +16,14 @@ from aiohttp.typedefs import Handler
 
 from pscluster.common.errors import EXIT_STATUS
 from pscluster.psserver.monitor.web.board import StatusBoard
+from pscluster.psserver.monitor.web.page import content_policy, page
 
 PERIOD_SECONDS = 1.0
 STALE_SECONDS = 10.0
 """The coordinator shows a snapshot ten times a second; after so long without one it counts as stuck."""
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/dashboard.css": ("dashboard.css", "text/css"),
-    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("dashboard", "chart", "format")},
-}
 _HEADERS = {
     "Cache-Control": "no-store",
-    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'",
+    "Content-Security-Policy": content_policy(live=True),
     "X-Content-Type-Options": "nosniff",
 }
 _HOST = re.compile(r"(?:\[([^]]+)\]|([^:]+))(?::\d*)?")
@@ -46,14 +41,6 @@ def is_own_host(header: str, address: str) -> bool:
         ipaddress.ip_address(name)
         return True
     return name in ("localhost", address.lower()) or name.endswith(".localhost")
-
-
-def _file(name: str, kind: str) -> Handler:
-    async def answer(_: web.Request) -> web.Response:
-        text = files(__package__).joinpath(name).read_text(encoding="utf-8")
-        return web.Response(text=text, content_type=kind)
-
-    return answer
 
 
 def _change(sent: list[Any], now: list[Any]) -> dict[str, Any]:
@@ -99,7 +86,7 @@ class Streams:
         while True:
             final, status, history = board.final, board.status, board.history
             if final or status["state"] not in EXIT_STATUS:  # The end is told once the result is on the disk.
-                update = {"status": status}
+                update = {"status": status, "run": board.run}
                 if with_history:
                     update["history"] = {k: _change(sent.get(k, []), now) for k, now in history.items()}
                     sent = history
@@ -123,6 +110,9 @@ def _application(board: StatusBoard) -> web.Application:
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)
 
+    async def dashboard(_: web.Request) -> web.Response:
+        return web.Response(text=page(), content_type="text/html")
+
     async def status(_: web.Request) -> web.Response:
         return web.json_response(board.status)
 
@@ -144,9 +134,8 @@ def _application(board: StatusBoard) -> web.Application:
 
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_headers)
-    routes = {"/status": status, "/history": history, "/healthz": health, "/metrics": scrape}
+    routes = {"/": dashboard, "/status": status, "/history": history, "/healthz": health, "/metrics": scrape}
     app.add_routes(web.get(path, handler) for path, handler in routes.items())
-    app.add_routes(web.get(path, _file(*file)) for path, file in _FILES.items())
     app.router.add_get("/stream", Streams(board).answer, allow_head=False)
     return app
 

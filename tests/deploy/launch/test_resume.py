@@ -80,12 +80,13 @@ def test_a_new_rate_takes_effect(launch, finished):
 
 def test_a_resume_that_fails_leaves_the_run_as_it_was(launch, finished):
     _, run = finished
-    before = contents(run, but=("logs", "events.jsonl"))
+    before = contents(run, but=("logs", "events.jsonl", "report.html"))
     failed = launch(
         run, "--resume", out=run, train__steps=100, optimizer__lr=3e38, optimizer__weight_decay=1e6
     ).wait(1)
     assert "not finite" in failed.output and "as it was before this resume" in failed.output
-    assert contents(run, but=("logs", "events.jsonl")) == before
+    assert contents(run, but=("logs", "events.jsonl", "report.html")) == before
+    assert '"state":"failed"' in (run / "report.html").read_text()
 
 
 def test_weights_that_are_not_finite_are_not_saved_and_not_finished(launch, tmp_path):

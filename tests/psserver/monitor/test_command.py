@@ -32,7 +32,8 @@ def test_a_run_that_left_only_a_result(folder):
     (folder / "status.json").write_text("{")
     (folder / "result.json").write_text('{"state": "failed", "steps": 7, "reason": "it kept failing"}')
     shown = ps_status(folder, "--watch")
-    assert shown.returncode == 1 and "failed at step 7\nit kept failing" in shown.stdout
+    assert shown.returncode == 1
+    assert "failed at step 7\ncheckpoint at step 100\nit kept failing" in shown.stdout
 
 
 def test_a_status_of_another_shape(endpoint):

@@ -28,7 +28,7 @@ def visit(page, url):
 
 
 def assert_sound(page):
-    assert not re.search(r"NaN|undefined|null|Infinity", page.inner_html("body"))
+    assert not re.search(r"NaN|undefined|null|Infinity", page.inner_html("main") + page.inner_html("header"))
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
@@ -44,10 +44,10 @@ def test_it_shows_the_job(page, endpoint):
     assert page.inner_text("#limit") == endpoint.status["limit"]
     assert [page.locator(f"#{role} tbody .bar").count() for role in ("workers", "servers")] == [2, 1]
     assert page.inner_text("#tables tbody").split() == ["users", "adam", "32", "2,000", "800", "kB"]
-    assert page.locator("#loss path.first:not(.raw)").get_attribute("d").count("L") == 99
-    assert page.locator("#accuracy circle").count() == 4
-    page.hover("#accuracy svg")
-    assert "% at 50" in page.inner_text("#accuracy h2")
+    assert page.locator("[data-name=train_loss] path.first:not(.raw)").get_attribute("d").count("L") == 99
+    assert page.locator("[data-name=test_accuracy] circle").count() == 4
+    page.hover("[data-name=test_accuracy] svg")
+    assert "% at 50" in page.inner_text("[data-name=test_accuracy] .reading")
     assert "test accuracy" not in page.inner_text("#events")
     page.check("#routine")
     assert "test accuracy" in page.inner_text("#events")
@@ -58,7 +58,7 @@ def test_it_shows_the_job(page, endpoint):
     assert page.evaluate(background) != light
 
     endpoint.show(endpoint.status, endpoint.history | {"test": endpoint.history["test"][:2]})  # A rollback.
-    page.locator("#accuracy circle").nth(2).wait_for(state="detached")
+    page.locator("[data-name=test_accuracy] circle").nth(2).wait_for(state="detached")
 
 
 def test_a_hundred_members_with_odd_names_in_a_narrow_window(page, endpoint):
@@ -84,9 +84,15 @@ def test_a_lone_worker_with_no_accuracy_and_losses_that_are_null_flat_or_huge(pa
         tests = [{"step": 1, "test_loss": None}] if losses else []
         endpoint.history = {"train": train, "test": tests, "events": []}
         visit(page, endpoint.url)
-        assert page.is_hidden("#accuracy") and page.is_hidden("#servers") and page.is_hidden("#tables")
+        assert (
+            page.is_hidden("[data-name=test_accuracy]")
+            and page.is_hidden("#servers")
+            and page.is_hidden("#tables")
+        )
         assert "not finite" in page.inner_text("#tiles")
-        assert page.locator("#loss circle").count() == sum(loss is not None for loss in losses)
+        assert page.locator("[data-name=train_loss] circle").count() == sum(
+            loss is not None for loss in losses
+        )
         assert_sound(page)
 
 
@@ -107,13 +113,13 @@ def test_watchers_follow_a_real_job_through_a_coordinators_death_to_its_end(page
         assert run.status()["samples_per_second"] == 0
         with without_coordinator(status):
             wait_for_state(page, "no answer")
-            assert page.is_visible("#silence") and page.is_visible("#workers")
+            assert page.is_visible("#notice") and page.is_visible("#workers")
             wait_until(lambda: all("does not answer" in watch.output for watch in watches), "the silence")
         page.locator("#events", has_text="took over").wait_for()
         wait_until(lambda: all("took over" in watch.output for watch in watches), "the watches to go on")
     run.wait()
     wait_for_state(page, "finished")
-    assert page.is_hidden("#silence") and "1,500 of 1,500" in page.inner_text("#tiles")
+    assert page.is_hidden("#notice") and "1,500 of 1,500" in page.inner_text("#tiles")
     assert_sound(page)
     for watch in watches:
         assert json.loads(watch.wait().output.splitlines()[-1])["state"] == "finished"
