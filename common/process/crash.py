@@ -15,8 +15,9 @@ _WRONG_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirect
 class Crashed(Exception):
     """Stands for an exception whose traceback has been written. The message is that exception's last line."""
 
-    def __init__(self, how: str, mistake: str, *, hopeless: bool) -> None:
+    def __init__(self, how: str, mistake: str, *, hopeless: bool, text: str = "") -> None:
         super().__init__(how)
+        self.traceback = text
         self.mistake = mistake
         """The exception's `signature`. It is empty if the machine may be to blame, and not the code."""
         self.hopeless = hopeless
@@ -53,4 +54,5 @@ def report(error: BaseException, *, repeatable: bool = True) -> Crashed:
     os.write(2, whole.encode(errors="replace"))
     mistake = "" if _may_be_the_machine(error) else signature(text)
     hopeless = isinstance(error, SystemExit) or bool(mistake and not repeatable)
-    return Crashed(traceback.format_exception_only(error)[-1].strip()[:500], mistake, hopeless=hopeless)
+    how = traceback.format_exception_only(error)[-1].strip()[:500]
+    return Crashed(how, mistake, hopeless=hopeless, text=text)

@@ -1,5 +1,6 @@
 """Every message of the protocol. Arrays travel behind a message as raw float32 frames."""
 
+import enum
 from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
@@ -602,6 +603,28 @@ class StepRecord(msgspec.Struct, array_like=True, frozen=True):
     """The part of `compute` in which the worker waited for a free core."""
     weight: Amount | None = None
     """What `loss` is the mean over, if not the samples."""
+    ended: Amount = 0.0
+    blocked: Amount = 0.0
+    """The seconds on the worker's clock when the step ended, and how many of all those it was blocked."""
+
+
+class Use(enum.IntEnum):
+    """What a worker's time goes to. It is blocked by the exchange or by others, and cannot tell which."""
+
+    LOADING = 0
+    COMPUTING = 1
+    BLOCKED = 2
+    SCRIPT = 3
+
+
+class Spent(msgspec.Struct, array_like=True, frozen=True):
+    """A worker's clock, which has run since its first turn."""
+
+    seconds: tuple[Amount, Amount, Amount, Amount]
+    """They are in the order of `Use`."""
+    now: Use
+    samples: Natural
+    """The samples of all steps within local mode's periods, which have no records of their own."""
 
 
 class Logged(msgspec.Struct, array_like=True, frozen=True):
@@ -613,6 +636,7 @@ class Logged(msgspec.Struct, array_like=True, frozen=True):
 
 BUSY = ("computing", "evaluating", "saving", "finishing")
 """The states in which a worker does not listen. It is `finishing` while a script runs on after its loop."""
+LOADING, BETWEEN_STEPS = "loading", "between steps"
 DOWNLOADING, AWAITING_DOWNLOAD = "downloading", "awaiting a download"
 """The states of a script that has not joined: its download moves, or it waits for one of its host's."""
 
@@ -635,6 +659,14 @@ class Beat(Message, frozen=True):
     tables: tuple[tuple[Natural, Natural], ...] = ()
     """For each table, the rows whose primary the sender is, and the bytes that it holds."""
     transfers: tuple[Transfer, ...] = ()
+    spent: Spent | None = None
+
+    @property
+    def activity(self) -> str:
+        """The state for people. In the protocol, all of a worker's own part in a step is computing."""
+        if self.state != "computing" or self.spent is None:
+            return self.state
+        return {Use.LOADING: LOADING, Use.SCRIPT: BETWEEN_STEPS}.get(self.spent.now, self.state)
 
 
 class Evaluated(InView, frozen=True):
@@ -668,6 +700,13 @@ class Failed(Message, frozen=True):
     """The sender's script would give a wrong model, so the job must not go on without it either."""
 
     reason: str
+
+
+class Raised(Message, frozen=True):
+    """The sender's script has raised an exception. If that ends the job, the result has its traceback."""
+
+    exception: str
+    traceback: str
 
 
 class Leave(Message, frozen=True):

@@ -176,9 +176,10 @@ class RunFolder:
         metrics: dict[str, Any],
         reason: str,
         choices: Sequence[dict[str, Any]] = (),
+        traceback: str | None = None,
     ) -> None:
         result = {"format": FORMAT, "state": state, "steps": steps, "seconds": round(seconds, 3)}
-        result |= {"metrics": json_safe(metrics), "reason": reason or None}
+        result |= {"metrics": json_safe(metrics), "reason": reason or None, "traceback": traceback}
         if choices:
             result["choices"] = choices
         write_atomically(self.result, json.dumps(result, indent=2) + "\n")

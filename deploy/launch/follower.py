@@ -58,7 +58,7 @@ class Follower:
             self.chief = event.get("chief", self.chief)
             self.refused |= event.get("refused") is True
             self.has_begun |= event.get("kind") == "view"
-            if self._show_end or event.get("kind") != "end":
+            if event.get("kind") != "failure" and (self._show_end or event.get("kind") != "end"):
                 self.display.line("\n".join(lines))
 
     def catch_up(self) -> None:
@@ -107,6 +107,7 @@ class Transcript:
         self._shown: set[str] = set()
         self._tracebacks: dict[str, tuple[int, list[str]]] = {}
         """By member, the length of a traceback that is coming in, and its lines so far."""
+        self._last_tracebacks: dict[str, str] = {}
 
     def from_member(self, name: str, line: str, *, is_worker: bool) -> None:
         append_log(self._folder, name, line)
@@ -117,7 +118,7 @@ class Transcript:
             lines.append(line)
             if len(lines) >= length:
                 del self._tracebacks[name]
-                text = "\n".join(lines)
+                text = self._last_tracebacks[name] = "\n".join(lines)
                 self._show_once(f"[{name}] {text}", signature(text))
         elif line.startswith(("WARNING ", "ERROR ")):
             self._show_once(f"[{name}] {line.partition(' ')[2]}", line)
@@ -127,6 +128,12 @@ class Transcript:
     def from_host(self, host: str, line: str) -> None:
         append_log(self._folder, f"host-{host}", line)
         self._show_once(f"[{host}] {line}", line)
+
+    def note_failure(self, reason: str) -> None:
+        """Records why the job is stopped as failed. The coordinator, which gets only a signal, reads that."""
+        text = self._last_tracebacks.get(reason.partition(" ")[0], "")
+        traceback = f"{text}\n" if text and reason.partition(": ")[2] in text else None
+        append_event(self._folder, "failure", reason, traceback=traceback)
 
     def _show_once(self, text: str, key: str) -> None:
         if key not in self._shown and len(self._shown) < MAX_REMEMBERED:

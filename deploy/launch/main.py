@@ -7,6 +7,7 @@ import time
 from typing import Any, NamedTuple
 
 from pscluster.common.errors import EXIT_STATUS, InputError, JobFailed
+from pscluster.common.stored.run_events import seconds_so_far, told_failure
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.launch.detach import detach
 from pscluster.deploy.launch.follower import Follower
@@ -90,10 +91,17 @@ def conclude(folder: RunFolder, ending: JobEnding, status: Status) -> dict[str, 
         return result
     state = "interrupted" if ending.stopped and not failure else "failed"
     reason = failure or "it was stopped before a checkpoint could be taken"
-    result = {"seconds": ending.seconds, **result, "state": state, "reason": reason}
+    result = {
+        "seconds": max(ending.seconds, seconds_so_far(folder)),
+        **result,
+        "state": state,
+        "reason": reason,
+    }
+    if told := told_failure(folder):
+        result["traceback"] = told.traceback
     with contextlib.suppress(OSError):
         figures = result["steps"], result["seconds"], result["metrics"]
-        folder.write_result(state, *figures, reason, result.get("choices", ()))
+        folder.write_result(state, *figures, reason, result.get("choices", ()), result.get("traceback"))
     return result
 
 

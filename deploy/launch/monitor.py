@@ -220,6 +220,8 @@ class Monitor:
         """Tells the coordinators to save a checkpoint and end the job: as failed, or else as interrupted."""
         if not self._stopping.under_way:
             self._stopping.begin(failure)
+            if failure:
+                self._transcript.note_failure(failure)
             self._members.signal_coordinators(self._stopping.signal)
 
     def _on_exit(self, exited: Exited) -> None:

@@ -7,7 +7,8 @@ import sys
 import time
 from typing import Any
 
-from pscluster.worker.tools.terminal import clock, figure, named_figures, one_line, plain
+from pscluster.common.figures import figure, speed
+from pscluster.worker.tools.terminal import clock, named_figures, one_line, plain
 
 BAR_COLUMNS = 20
 LINE_SECONDS = 5.0
@@ -25,14 +26,21 @@ def _summary(status: dict[str, Any]) -> str:
     if (loss := status["metrics"].get("train_loss")) is not None:
         parts.append(f"loss {figure(loss)}")
     others = {name: value for name, value in status["metrics"].items() if name != "train_loss"}
-    parts += named_figures(others)[:SHOWN_METRICS]
+    parts += named_figures(others, status.get("percentages", ()))[:SHOWN_METRICS]
     if not status["waiting_for"]:
-        parts.append(f"{status['samples_per_second']:,.0f} samples/s")
+        parts.append(f"{speed(status['samples_per_second'])} samples/s")
     if status["seconds_left"] is not None:
         parts.append(f"{clock(status['seconds_left'])} left")
     if status["waiting_for"]:
         parts.append(f"waiting for {status['waiting_for']}")
+    if status["mode"] != "sync":
+        parts.append(f"{status['mode']} mode")
     return "  ".join(parts)
+
+
+def _has_news(status: dict[str, Any]) -> bool:
+    """Whether there is more to say than the step. Local mode has no loss until its first period ends."""
+    return bool(status["metrics"] or (status["period"] > 1 and status["samples_per_second"]))
 
 
 class Display:
@@ -71,7 +79,7 @@ class Display:
                     self._task, description=text, total=status["steps"], completed=status["step"]
                 )
                 self._bar.refresh()
-        elif status["state"] == "running" and status["metrics"] and time.monotonic() >= self._next_line:
+        elif status["state"] == "running" and _has_news(status) and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + LINE_SECONDS
             self.line(_summary(status))
 

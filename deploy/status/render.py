@@ -1,15 +1,20 @@
 """A status as lines of plain text."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from pscluster.common.errors import EXIT_STATUS, JobFailed
+from pscluster.common.figures import speed
 from pscluster.deploy.status.client import Status
 from pscluster.worker.tools.terminal import clock, named_figures, one_line, size, table
 
 SHOWN_EVENTS = 5
-_WORDS = {"WORKER", "SERVER", "HOST", "DEVICE", "STATE", "TABLE", "OPTIMIZER"}
+_WORDS = {"WORKER", "SERVER", "HOST", "DEVICE", "STATE", "TABLE", "OPTIMIZER", "CLOCK"}
+BAR_COLUMNS = 20
+_PARTS = {"loading": "L", "computing": "#", "exchanging": "X", "waiting": ".", "script": "S"}
+"""Each part of a worker's clock, and its character in the bar."""
 
 
 def _columns(header: str, rows: Sequence[Sequence[object]]) -> list[str]:
@@ -22,12 +27,22 @@ def _columns(header: str, rows: Sequence[Sequence[object]]) -> list[str]:
 
 
 def _worker(worker: dict[str, Any]) -> list[object]:
-    times = [worker["compute_seconds"], worker["wait_seconds"]]
+    times = [worker.get("step_seconds", 0), worker["compute_seconds"], worker["wait_seconds"]]
     return [
         *(worker[key] for key in ("id", "host", "device", "state", "step", "share")),
-        f"{worker['samples_per_second']:,.0f}",
-        *(f"{seconds * 1000:,.1f} ms" if any(times) else "-" for seconds in times),
+        speed(worker["samples_per_second"]),
+        *(f"{seconds * 1000:,.1f} ms" if times[1] else "-" for seconds in times),
     ]
+
+
+def _clock(worker: dict[str, Any]) -> list[object]:
+    """Returns a worker's parts as a bar of a fixed length, and as figures."""
+    parts = [worker["clock"][name] for name in _PARTS]
+    ends = [0, *(round(BAR_COLUMNS * total) for total in itertools.accumulate(parts))]
+    bar = "".join(
+        mark * (b - a) for mark, (a, b) in zip(_PARTS.values(), itertools.pairwise(ends), strict=True)
+    )
+    return [worker["id"], f"[{bar}]", *(f"{part:.0%}" for part in parts)]
 
 
 def _server(server: dict[str, Any]) -> list[object]:
@@ -51,10 +66,12 @@ def _heading(status: Status) -> list[str]:
     if not ended and status.get("seconds_left") is not None:
         parts.append(f"{clock(status['seconds_left'])} left")
     if status["state"] == "running":
-        parts.append(f"{status['samples_per_second']:,.0f} samples/s")
-    figures = named_figures(status["metrics"])
+        parts.append(f"{speed(status['samples_per_second'])} samples/s")
+    figures = named_figures(status["metrics"], status.get("percentages", ()))
     if status.get("checkpoint_step"):
         figures.append(f"checkpoint at step {status['checkpoint_step']}")
+    if status.get("chief"):
+        figures.append(f"chief {status['chief']}")
     if status.get("refused"):
         figures.append(f"{status['refused']} refused")
     lines = [", ".join(parts), ", ".join(figures), status.get("reason") or status.get("limit")]
@@ -75,9 +92,15 @@ def render(status: Status) -> list[str]:
 def _lines(status: Status) -> list[str]:
     lines = _heading(status)
     workers, servers = [*map(_worker, status["workers"])], [*map(_server, status["servers"])]
-    lines += _columns("WORKER HOST DEVICE STATE STEP SHARE SAMPLES/S COMPUTE WAIT", workers)
+    lines += _columns("WORKER HOST DEVICE STATE STEP SHARE SAMPLES/S PER-STEP COMPUTE WAIT", workers)
+    titles = " ".join(f"{name.upper()}({mark})" for name, mark in _PARTS.items())
+    lines += _columns(
+        f"WORKER CLOCK {titles}", [_clock(own) for own in status["workers"] if own.get("clock")]
+    )
     lines += _columns("SERVER HOST STATE LOAD HELD RECEIVED SENT", servers)
     lines += _columns("TABLE OPTIMIZER DIM ROWS HELD", [*map(_sharded_table, status.get("tables", []))])
+    if traceback := status.get("traceback"):
+        lines += ["", *map(one_line, traceback.splitlines())]
     if events := status.get("events", [])[-SHOWN_EVENTS:]:
         lines.append("")
     for event in events:

@@ -1,5 +1,6 @@
 """The job's status as plain data: what `GET /status` returns. It never holds a secret."""
 
+import functools
 import os
 import time
 from typing import Any
@@ -9,13 +10,17 @@ from pscluster.common.model.tensors import Sync
 from pscluster.common.node import NodeConfig
 from pscluster.common.protocol.messages import AWAITING_DOWNLOAD, DOWNLOADING
 from pscluster.common.protocol.modes import MODES
+from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import json_safe
 from pscluster.psserver.coordinator import sizing
 from pscluster.psserver.coordinator.auto.ladder import in_words
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.roster import RosterEntry
-from pscluster.psserver.monitor.bottleneck import Terms, limit
-from pscluster.psserver.monitor.history import History, Pace
+from pscluster.psserver.monitor.advice import Terms
+from pscluster.psserver.monitor.bottleneck import limit
+from pscluster.psserver.monitor.history import History
+from pscluster.psserver.monitor.pace import Pace
+from pscluster.psserver.monitor.pacing import Pacing
 
 Status = dict[str, Any]
 SHOWN_EVENTS = 50
@@ -46,7 +51,7 @@ def _member(machine: Coordinator, entry: RosterEntry, now: float) -> Status:
     elif machine.view and not machine.view.seat(member.id):
         state = "spare"
     else:
-        state = entry.beat.state
+        state = entry.beat.activity
     return {
         "id": member.name,
         "incarnation": member.id,
@@ -84,8 +89,20 @@ def _sync_in_words(sync: Sync, history: History, round_steps: int | None) -> str
     return f"{text}. Auto chose the mode at step {last['step']}: {last['reason']}."
 
 
-def describe(name: str, config: NodeConfig, machine: Coordinator, history: History, refused: int) -> Status:
-    now, view = time.monotonic(), machine.view
+def shown_step(machine: Coordinator) -> int:
+    """Returns the steps done. The machine knows only of whole periods, and not of a checkpoint to come."""
+    view, step = machine.view, machine.step
+    if not (machine.views.has_run or machine.ended):
+        return max(step, machine.saving.saved)
+    if view and job_state(machine) == "running" and MODES[view.sync.mode].has_periods:
+        slowest = min((machine.roster.entries[seat.member.id].beat.step for seat in view.workers), default=0)
+        return max(step, min(slowest, step + view.sync.period - 1))
+    return step
+
+
+def _members(machine: Coordinator, pacing: Pacing, now: float) -> tuple[list[Status], list[Status]]:
+    """Returns the rows of the workers and of the servers. An ended job's figures are of its whole run."""
+    view, whole = machine.view, bool(machine.ended)
     shares = {seat.member.id: seat.share for seat in view.workers} if view else {}
     seated = view.members if view else {}
     entries = [
@@ -93,46 +110,59 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
     ]
     workers, servers = [], []
     for entry in sorted(entries, key=lambda e: (len(e.member.name), e.member.name)):
-        row, beat = _member(machine, entry, now), entry.beat
-        pace = (
-            Pace()
-            if row["state"] in ("lost", "left")
-            else history.pace(entry.member.id, stale=bool(machine.ended))
-        )
-        if entry.member.role == "worker":
-            share = shares.get(entry.member.id, 0)
-            row |= {"device": entry.member.device, "step": beat.step, "share": share}
-            row |= {"sums_on_gpu": view is not None and entry.member.id in view.pooled}
-            row |= {"samples_per_second": round(pace.samples_per_second if share else 0, 1)}
-            row |= {"compute_seconds": pace.compute, "wait_seconds": pace.wait}
-            workers.append(row | {"queued_seconds": pace.queued})
+        row, beat, member = _member(machine, entry, now), entry.beat, entry.member
+        is_gone = row["state"] in ("lost", "left") and not whole
+        pace = Pace() if is_gone else pacing.pace(member.id, now, whole=whole)
+        if member.role == "worker":
+            share = shares.get(member.id, 0)
+            row |= {"device": member.device, "step": beat.step, "share": share}
+            row |= {"sums_on_gpu": view is not None and member.id in view.pooled}
+            row |= {"samples_per_second": round(pace.samples_per_second if share else 0, 3)}
+            row |= {"step_seconds": pace.step, "compute_seconds": pace.compute, "wait_seconds": pace.wait}
+            clock = None if is_gone else pacing.clock(member.id, now, whole=whole)
+            workers.append(row | {"queued_seconds": pace.queued, "clock": clock})
         else:
-            row |= {"endpoint": entry.member.endpoint, "step": beat.step, "bytes_held": beat.bytes_held}
+            row |= {"endpoint": member.endpoint, "step": beat.step, "bytes_held": beat.bytes_held}
             row |= {"bytes_received": beat.bytes_received, "bytes_sent": beat.bytes_sent}
             servers.append(
                 row | {"load": round(pace.load, 3), "bytes_per_second": round(pace.bytes_per_second)}
             )
-    model, steps = machine.model, machine.planned_steps
-    step_seconds = max((w["compute_seconds"] + w["wait_seconds"] for w in workers if w["share"]), default=0)
-    state, waiting_for = job_state(machine), machine.waiting_for()
-    stepping = bool(step_seconds) and state in ("running", "finished")
+    return workers, servers
+
+
+@functools.cache
+def _spec(job: str) -> JobSpec:
+    return JobSpec.model_validate_json(job)
+
+
+def describe(name: str, config: NodeConfig, machine: Coordinator, history: History, refused: int) -> Status:
+    now, view, pacing = time.monotonic(), machine.view, history.pacing
+    spec = _spec(machine.settings.welcome.job)
+    pacing.follow(view if machine.views.active else None, now)
+    pacing.forecast.note(shown_step(machine), now)
+    workers, servers = _members(machine, pacing, now)
+    model, step, steps, state = machine.model, shown_step(machine), machine.planned_steps, job_state(machine)
+    goes_on = state == "running" and machine.step < machine.steps
+    waiting_for = None if goes_on and pacing.is_on_time(now) else machine.waiting_for()
     sync = view.in_force if view else machine.model.sync if machine.model else Sync()
-    groups = len({seat.group for seat in view.workers}) if view else 0
-    by_clock = history.progress.step_seconds or step_seconds / sync.period / max(groups, 1)
-    left = round((steps - machine.step) * by_clock, 1) if steps and by_clock and state == "running" else None
+    left = pacing.forecast.seconds_for(steps - step, now) if steps and goes_on else None
     tuner, overlaps = machine.views.proposer.tuner, MODES[sync.mode].overlaps
-    terms = Terms(sync, machine.settings.script, tuner.advice)
-    cause = limit(workers, servers, history.progress.between_steps, terms, ended=bool(machine.ended))
+    cause = None
+    if state in ("running", "finished", "interrupted"):
+        cause = limit(workers, servers, Terms(spec, sync, tuner.advice), ended=bool(machine.ended))
+    reason, traceback = machine.ended and machine.ended.reason, None
     link, round_steps = tuner.link, tuner.round_steps if overlaps else None
     status = {
-        "name": name,
+        "name": spec.name,
         "job_id": config.job_id,
         "version": __version__,
         "state": state,
-        "reason": (machine.ended.reason or None) if machine.ended else None,
-        "step": machine.step,
+        "reason": reason or None,
+        "traceback": traceback,
+        "step": step,
         "steps": steps,
         "view": view.number if view else 0,
+        "chief": view.workers[0].member.name if view and view.workers else None,
         "replicas": min(map(len, view.placement)) if view else 0,
         "mode": "local" if overlaps else sync.mode,
         "overlap": overlaps,
@@ -148,11 +178,12 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
         "sizing": sizing.in_words(model, view) if model and view else None,
         "checkpoint_step": machine.saving.saved or None,
         "waiting_for": waiting_for,
-        "limit": cause if stepping else f"The job is waiting for {waiting_for}." if waiting_for else None,
-        "seconds": round(time.time() - history.started, 3),
-        "seconds_left": left,
-        "samples_per_second": round(sum(worker["samples_per_second"] for worker in workers), 1),
+        "limit": cause or (waiting_for and f"The job is waiting for {waiting_for}."),
+        "seconds": round(history.seconds, 3),
+        "seconds_left": left and round(left, 1),
+        "samples_per_second": round(sum(worker["samples_per_second"] for worker in workers), 3),
         "metrics": history.metrics,
+        "percentages": history.percentages,
         "refused": refused + history.refused,
         "recovery_timeout": machine.settings.cluster.recovery_timeout,
         "coordinator": {"id": config.name, "host": config.host, "pid": os.getpid()},

@@ -1,106 +1,102 @@
-"""One sentence on what limits the job, from how its members have spent the last few seconds.
+"""One sentence on what limits the job, from the parts of its workers' clocks.
 
-A step lasts as long as its slowest worker computes, plus what that worker then waits. The others wait
-for it as well, so only its wait says anything about the servers or the network.
+A step lasts as long as the worker takes that waits for no other. So the largest part of that worker's clock
+is the cause, unless the others are so much faster that the worker itself is.
 """
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from pscluster.common.codec.registry import CODECS
-from pscluster.common.model.tensors import Sync
 from pscluster.common.protocol.modes import MODES
+from pscluster.psserver.monitor.advice import Terms
 
 Row = dict[str, Any]
 
-STRAGGLER = 1.5
-"""A worker that takes this many times as long as the fastest is named as the cause."""
+OWN_PARTS = ("loading", "computing", "script")
+STRAGGLER, HELD_UP = 1.5, 0.2
+"""A worker is the cause if it takes so many times as long as the fastest, and that waits for this part."""
 CROWDED = 0.25
 """The part of a step that a worker may spend waiting for a core before that is the cause."""
 BUSY, EXPLAINED = 0.5, 0.7
-"""A server is the cause at this load, if its work also accounts for this part of the wait."""
-TESTING = 0.5
-GAIN = 1.1
-"""`auto` is advised only if it is expected to be so many times as fast."""
-_PAST = {" takes ": " took ", " waits ": " waited ", " computes ": " computed ", " is ": " was "}
+"""A server is the cause at this load, if its work also accounts for this part of the exchange."""
+_PAST = {" takes ": " took ", " waits ": " waited ", " spends ": " spent ", " is ": " was "}
 _VERBS = "|".join(_PAST)
 
 
-class Terms(NamedTuple):
-    """What the advice depends on, since it must be a setting that this job accepts."""
-
-    sync: Sync
-    is_script: bool = False
-    under_auto: Callable[[], tuple[str, float] | None] = lambda: None
-    """Returns in words what `auto` would choose, and how many times as fast that is, if known."""
-
-
-def limit(
-    workers: Sequence[Row], servers: Sequence[Row], testing: float, terms: Terms, *, ended: bool
-) -> str | None:
-    """Returns the sentence, or None if no worker has been timed.
-
-    The rows are those of the status, and `testing` is the part of the time that passes between steps.
-    """
-    timed = [worker for worker in workers if worker["share"] and worker["compute_seconds"]]
+def limit(workers: Sequence[Row], servers: Sequence[Row], terms: Terms, *, ended: bool) -> str | None:
+    """Returns the sentence, or None if no worker has a speed. The rows are those of the status."""
+    timed = [own for own in workers if own["share"] and own["clock"] and own["samples_per_second"]]
     if not timed:
         return None
-    timed.sort(key=lambda worker: worker["compute_seconds"])
-    cause, detail = _cause(timed, servers, testing, terms)
+    cause, detail, cure = _cause(timed, servers, terms)
     if ended:
-        return f"{cause} limited the job: {re.sub(_VERBS, lambda verb: _PAST[verb[0]], detail, count=1)}."
-    return f"{cause} limits the job: {detail}."
+        detail = re.sub(_VERBS, lambda verb: _PAST[verb[0]], detail)
+    return f"{cause} {'limited' if ended else 'limits'} the job: {'; '.join(filter(None, [detail, cure]))}."
 
 
-def _larger_batch(terms: Terms) -> str:
-    return "try a larger batch" if terms.is_script else "try a larger train.batch"
+def _seconds(worker: Row, parts: Sequence[str], terms: Terms) -> float:
+    """Returns what these parts take of one of the worker's steps, in a unit that all workers share."""
+    step = 1 if MODES[terms.sync.mode].is_lockstep else worker["share"] / worker["samples_per_second"]
+    return float(step * sum(worker["clock"][part] for part in parts))
 
 
-def _cure_for_network(terms: Terms) -> str:
-    sync = terms.sync
-    if sync.auto:
-        return f"auto is following it; if this lasts, {_larger_batch(terms)}"
-    is_exact = MODES[sync.mode].is_lockstep and not CODECS[sync.codec].packs
-    setting = "try sync.mode=auto" if is_exact else "try `sync: {mode: auto}` with no other key there"
-    if (expected := terms.under_auto()) is None:
-        return setting
-    choice, gain = expected
-    if gain < GAIN:
-        return _larger_batch(terms)
-    return f"{setting}, which should be about {gain:.{0 if gain >= 10 else 1}f} times as fast ({choice})"
+def _cause(workers: Sequence[Row], servers: Sequence[Row], terms: Terms) -> tuple[str, str, str]:
+    """Returns the cause, the figure that shows it, and any cure."""
+    ranked = sorted(workers, key=lambda worker: _seconds(worker, OWN_PARTS, terms))
+    fastest, slowest = ranked[0], ranked[-1]
+    is_uneven = _seconds(slowest, OWN_PARTS, terms) > STRAGGLER * _seconds(fastest, OWN_PARTS, terms)
+    is_held_up = fastest["clock"]["waiting"] >= HELD_UP
+    # Where workers go at their own pace, the fastest does the most.
+    goes_ahead = is_uneven and not is_held_up and not MODES[terms.sync.mode].is_lockstep
+    pacer = fastest if goes_ahead else slowest
+    clock = pacer["clock"]
+    own = sum(clock[part] for part in OWN_PARTS)
+    if pacer["queued_seconds"] >= CROWDED * pacer["step_seconds"] > 0:
+        queued = min(1, pacer["queued_seconds"] / pacer["step_seconds"])
+        detail = f"{pacer['id']} waits for one during {queued:.0%} of the time"
+        return f"A lack of free cores on {pacer['host']}", detail, ""
+    if is_uneven and is_held_up and own >= clock["exchanging"]:
+        return _straggler(slowest, fastest, terms)
+    part = max(clock, key=clock.__getitem__)
+    cause, detail, cure = _largest_part(part, clock[part], workers, servers, terms)
+    if goes_ahead:
+        detail += f", and {slowest['id']} is the slowest worker"
+    return cause, detail, cure
 
 
-def _cause(workers: Sequence[Row], servers: Sequence[Row], testing: float, terms: Terms) -> tuple[str, str]:
-    # Without a bound, async groups do not wait for each other, and the fastest does the most.
-    free = MODES[terms.sync.mode].hands_out_batches and terms.sync.staleness is None
-    fastest, slowest = workers[0], workers[0 if free else -1]
-    compute = slowest["compute_seconds"]
-    step = compute + slowest["wait_seconds"]
-    computing, queued = compute / step, slowest["queued_seconds"] / step
-    if testing >= TESTING and terms.is_script:
-        return (
-            "The script's work between steps",
-            f"it takes {testing:.0%} of the time; evaluate or save less often",
-        )
-    if testing >= TESTING:
-        return "Testing", f"it takes {testing:.0%} of the time; raise train.test_every"
-    if queued >= CROWDED:
-        return (
-            f"A lack of free cores on {slowest['host']}",
-            f"{slowest['id']} waits for one during {queued:.0%} of each step",
-        )
-    if computing >= 0.5 or not servers:
-        if (ratio := compute / fastest["compute_seconds"]) >= STRAGGLER:
-            return slowest["id"], f"it computes {ratio:.1f} times as long as {fastest['id']}"
-        return "Computing", f"it takes {computing:.0%} of each step"
-    busiest = max(servers, key=lambda server: server["load"])
-    if busiest["load"] >= max(BUSY, EXPLAINED * (1 - computing)):
-        return busiest["id"], f"it is busy {busiest['load']:.0%} of the time; add servers"
-    one_host = len({member["host"] for member in (*workers, *servers)}) == 1
-    if one_host:
-        return (
-            "The exchange with the servers",
-            f"it takes {1 - computing:.0%} of each step; {_larger_batch(terms)}",
-        )
-    return "The network", f"it takes {1 - computing:.0%} of each step; {_cure_for_network(terms)}"
+def _straggler(slowest: Row, fastest: Row, terms: Terms) -> tuple[str, str, str]:
+    part = max(OWN_PARTS, key=lambda one: _seconds(slowest, [one], terms) - _seconds(fastest, [one], terms))
+    words, cure = _own_part(part, terms)
+    detail = f"it spends {slowest['clock'][part]:.0%} of its time on {words}"
+    return (
+        slowest["id"],
+        f"{detail}, and {fastest['id']} waits during {fastest['clock']['waiting']:.0%}",
+        cure,
+    )
+
+
+def _own_part(part: str, terms: Terms) -> tuple[str, str]:
+    """Returns the part in words, and its cure."""
+    if part == "script":
+        return terms.between_steps()
+    return ("loading data", terms.faster_loading()) if part == "loading" else ("computing", "")
+
+
+def _largest_part(
+    part: str, size: float, workers: Sequence[Row], servers: Sequence[Row], terms: Terms
+) -> tuple[str, str, str]:
+    detail = f"it takes {size:.0%} of the time"
+    if part in OWN_PARTS:
+        words, cure = _own_part(part, terms)
+        return words.capitalize(), detail, cure
+    if part == "waiting":  # The slowest is another in each step, or the job has paused for a member.
+        return "Waiting for other members", detail, ""
+    busiest = max(servers, key=lambda server: server["load"], default=None)
+    if busiest and busiest["load"] >= max(BUSY, EXPLAINED * size):
+        return busiest["id"], f"it is busy {busiest['load']:.0%} of the time", "raise cluster.servers"
+    if len({member["host"] for member in (*workers, *servers)}) > 1:
+        return "The network", detail, terms.fewer_bytes()
+    return (
+        ("The exchange with the servers", detail, terms.larger_batch()) if servers else ("Saving", detail, "")
+    )

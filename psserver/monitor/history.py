@@ -7,60 +7,24 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from pscluster.common.protocol.messages import Beat, Logged, StepRecord
+from pscluster.common.figures import figure
+from pscluster.common.protocol.messages import Beat, Logged
 from pscluster.common.spec.cadence import Cadence
 from pscluster.common.spec.job import DisplaySpec
+from pscluster.common.stored.run_events import parts_of_run
 from pscluster.common.stored.runfolder import RunFolder, append_line, json_safe, read_lines
+from pscluster.psserver.monitor.pacing import Pacing
 
 MAX_EVENTS, MAX_POINTS = 1000, 2000
 MAX_OPEN_STEPS = 100_000
 POINT_SECONDS = 5.0
 """A point of the loss curve is the mean over a thousandth of the job, or over so long if that is less."""
-RECENT_SECONDS, PROGRESS_SECONDS = 3.0, 60.0
+CLOCKS = "worker clocks"
+"""The field of a training point that has those. No script can log a figure of this name."""
 
 Record = dict[str, Any]
-
-
-@dataclass
-class Pace:
-    """How a member has spent the last few seconds."""
-
-    samples_per_second: float = 0.0
-    compute: float = 0.0
-    """The seconds of computing in one step. `wait` has those of waiting."""
-    wait: float = 0.0
-    queued: float = 0.0
-    """The part of `compute` in which the worker waited for a free core."""
-    load: float = 0.0
-    """The part of its time in which a server was busy."""
-    bytes_per_second: float = 0.0
-
-
-class Progress:
-    """Measures by the clock how fast one worker has gone in the last minute.
-
-    Unlike `Pace`, this includes the time for testing.
-    """
-
-    def __init__(self) -> None:
-        self._marks: deque[tuple[float, int, float]] = deque()
-        """Each is a time, a step, and the seconds spent within steps so far."""
-        self.step_seconds = self.between_steps = 0.0
-        """The seconds per step, and the part of the time spent between steps. Both are 0 at first."""
-
-    def mark(self, now: float, records: Sequence[StepRecord]) -> None:
-        marks = self._marks
-        within = (marks[-1][2] if marks else 0.0) + sum(record.compute + record.wait for record in records)
-        marks.append((now, records[-1].step, within))
-        while len(marks) > 2 and now - marks[1][0] > PROGRESS_SECONDS:
-            marks.popleft()
-        seconds, steps = now - marks[0][0], records[-1].step - marks[0][1]
-        if seconds >= RECENT_SECONDS and steps > 0:
-            self.step_seconds = seconds / steps
-            self.between_steps = max(0.0, 1 - (within - marks[0][2]) / seconds)
 
 
 class UserMetrics:
@@ -141,15 +105,18 @@ class History:
         self.tests: list[Record] = []
         self.fresh: list[Record] = []
         """The points and tests that the TensorBoard writer has not taken yet; at first, all earlier ones."""
-        self.progress = Progress()
+        self.pacing = Pacing()
+        self._is_share: dict[str, bool] = {}
         self.refused = 0
         """How many messages all members have refused, including members that have gone."""
         self._refused: dict[str, int] = {}
-        self.started = time.time()
+        parts = parts_of_run(folder)
+        self._started = parts[-1][0] if parts else time.time()
+        self._lengths = [ended - began for began, ended in parts]
+        """The seconds of the run's jobs. The last is the present one, unless another starts."""
         for event in read_lines(folder.events):
             if event.get("kind") != "display":
                 self._remember(event)
-            self.started = event.get("time", self.started) if event.get("kind") == "start" else self.started
         for point in read_lines(folder.metrics):
             if isinstance(point.get("step"), int):
                 self._keep(point)
@@ -158,15 +125,23 @@ class History:
         self._user_metrics = UserMetrics()
         self._reached: dict[str, int] = {}
         self._closed = self.train[-1]["step"] if self.train else 0
-        self._point_at = time.monotonic()
-        self._recent: dict[str, deque[tuple[float, Beat]]] = defaultdict(deque)
+        self._point_at, self._clocks_at = time.monotonic(), -math.inf
 
     def note(self, kind: str, text: str, **facts: Any) -> None:
         event = json_safe({"time": round(time.time(), 3), "kind": kind, "text": text, **facts})
         self._remember(event)
         append_line(self._folder.events, event)
         if kind == "start":
-            self.started = event["time"]
+            self._started, self._lengths = event["time"], [*self._lengths, 0.0]
+
+    @property
+    def started(self) -> float:
+        return time.time() - self.seconds
+
+    @property
+    def seconds(self) -> float:
+        """How long the run has taken so far, with the earlier parts of one that was resumed."""
+        return sum(self._lengths[:-1]) + time.time() - self._started
 
     def _remember(self, event: Record) -> None:
         self.events.append(event)
@@ -178,7 +153,7 @@ class History:
         # A rollback has removed later tests, so this is a repeat, or a slow async group's.
         if metrics and not (self.tests and self.tests[-1]["step"] >= step):
             self._add({"step": step, "time": round(time.time(), 3), **metrics})
-            words = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in metrics.items())
+            words = ", ".join(f"{name.replace('_', ' ')} {figure(value)}" for name, value in metrics.items())
             self.note("test", f"step {step}: {words}", step=step, **metrics)
 
     def close_logs(self, before: float = math.inf) -> None:
@@ -191,7 +166,6 @@ class History:
 
     def roll_back(self, step: int) -> None:
         self._user_metrics.roll_back(step)
-        self.progress = Progress()
         if step < self._closed:
             self._bucket = [0.0, 0.0]
         self._closed = min(self._closed, step)
@@ -205,15 +179,9 @@ class History:
 
     def beat(self, member: str, beat: Beat, workers: Sequence[str], steps: int) -> None:
         """Takes a member's report. A step's loss is known once all `workers` of the view have reported it."""
-        now, recent = time.monotonic(), self._recent[member]
+        self.pacing.hear(member, beat, time.monotonic())
         self.refused += max(0, beat.refused - self._refused.get(member, 0))
         self._refused[member] = beat.refused
-        if beat.records and workers and member == workers[0]:
-            self.progress.mark(now, beat.records)
-        if beat.records or member not in workers:
-            recent.append((now, beat))
-        while len(recent) > 2 and now - recent[1][0] > RECENT_SECONDS:
-            recent.popleft()
         self._user_metrics.add(member, beat.logs)
         for record in beat.records:
             self._reached[member] = record.step
@@ -230,30 +198,10 @@ class History:
             self.close_logs(self._closed)
 
     def forget(self, keep: Collection[str]) -> None:
-        for member in [member for member in self._recent if member not in keep]:
-            del self._recent[member]
+        self.pacing.forget(keep)
+        for member in [member for member in self._refused if member not in keep]:
             self._reached.pop(member, None)
-            self._refused.pop(member, None)
-
-    def pace(self, member: str, *, stale: bool = False) -> Pace:
-        """Returns a member's recent pace.
-
-        That of a worker whose step is long overdue is zero, unless its `stale` one is asked for.
-        """
-        recent = self._recent.get(member) or deque()
-        records: list[StepRecord] = [record for _, beat in recent for record in beat.records]
-        if count := len(records):
-            compute, wait = sum(r.compute for r in records), sum(r.wait for r in records)
-            if not stale and time.monotonic() - recent[-1][0] > RECENT_SECONDS + 3 * (compute + wait) / count:
-                return Pace()
-            rate = sum(r.samples for r in records) / max(compute + wait, 1e-9)
-            return Pace(rate, compute / count, wait / count, sum(r.queued for r in records) / count)
-        if len(recent) < 2:
-            return Pace()
-        (began, first), (ended, last) = recent[0], recent[-1]
-        seconds = max(ended - began, 1e-9)
-        moved = last.bytes_received + last.bytes_sent - first.bytes_received - first.bytes_sent
-        return Pace(load=min(1.0, (last.busy - first.busy) / seconds), bytes_per_second=moved / seconds)
+            del self._refused[member]
 
     @property
     def metrics(self) -> Record:
@@ -261,6 +209,11 @@ class History:
         for point in self.tests:
             latest |= point
         return {name: value for name, value in latest.items() if name not in ("step", "time")}
+
+    @property
+    def percentages(self) -> list[str]:
+        """The metrics that are shown as percentages: accuracies that have always lain between 0 and 1."""
+        return sorted(name for name, is_share in self._is_share.items() if is_share)
 
     def _close_steps(self, through: int, steps: int, workers: Sequence[str]) -> None:
         self._closed, speed = through, None
@@ -272,12 +225,26 @@ class History:
             stretch, before = max(1, steps // 1000), self.train[-1]["step"] if self.train else 0
             due = step // stretch > before // stretch or step == steps
             if self._bucket[1] and (due or time.monotonic() - self._point_at > POINT_SECONDS):
-                speed = speed or round(sum(self.pace(worker).samples_per_second for worker in workers), 1)
+                speed = speed or self._speed(workers)
                 mean = self._bucket[0] / self._bucket[1]
-                self._add(
-                    {"step": step, "time": round(time.time(), 3), "loss": mean, "samples_per_second": speed}
-                )
+                point = {
+                    "step": step,
+                    "time": round(time.time(), 3),
+                    "loss": mean,
+                    "samples_per_second": speed,
+                }
+                self._add(point | self._clocks_if_due(is_last=step == steps))
                 self._bucket, self._point_at = [0.0, 0.0], time.monotonic()
+
+    def _clocks_if_due(self, *, is_last: bool) -> Record:
+        """Only a point now and then has the workers' clocks, which change slowly and take much room."""
+        if (now := time.monotonic()) - self._clocks_at < POINT_SECONDS and not is_last:
+            return {}
+        self._clocks_at = now
+        return {CLOCKS: self.pacing.clocks(now)}
+
+    def _speed(self, workers: Sequence[str]) -> float:
+        return round(sum(self.pacing.pace(own, time.monotonic()).samples_per_second for own in workers), 3)
 
     def _display(self, shown: Cadence, version: int, loss: float, workers: Sequence[str]) -> None:
         """Writes the event of `train.display`, which numbers steps from 0.
@@ -287,7 +254,8 @@ class History:
         step, before = version - 1, self._losses[-1][0] - 1 if self._losses else version - 2
         self._losses.append((version, loss))
         if shown.falls(before, step):
-            mean, pace = sum(own for _, own in self._losses) / len(self._losses), self.pace(workers[0])
+            mean = sum(own for _, own in self._losses) / len(self._losses)
+            pace = self.pacing.pace(workers[0], time.monotonic())
             event = {"time": round(time.time(), 3), "kind": "display", "text": f"step {step}: loss {mean:g}"}
             facts = {"step": step, "loss": mean, "last_loss": loss, "step_seconds": pace.compute + pace.wait}
             append_line(self._folder.events, event | facts)
@@ -299,5 +267,8 @@ class History:
 
     def _keep(self, point: Record) -> None:
         self.fresh.append(point)
-        add_point(self.train, self.tests, point)
+        for name in (name for name in point if "accuracy" in name.lower()):
+            is_share = point[name] is None or (isinstance(point[name], int | float) and 0 <= point[name] <= 1)
+            self._is_share[name] = is_share and self._is_share.get(name, True)
+        add_point(self.train, self.tests, {name: own for name, own in point.items() if name != CLOCKS})
         self.train, self.tests = (_thinned(c) if len(c) > MAX_POINTS else c for c in (self.train, self.tests))

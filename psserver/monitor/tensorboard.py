@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.psserver.monitor.history import Record, add_point
+from pscluster.psserver.monitor.history import CLOCKS, Record, add_point
 
 log = logging.getLogger(__name__)
 
@@ -132,6 +132,9 @@ class TensorBoard:
                     event.summary.value.add(
                         tag=_tag(field), simple_value=float("nan") if value is None else value
                     )
+            for worker, parts in point.get(CLOCKS, {}).items():
+                for part, size in parts.items():
+                    event.summary.value.add(tag=f"clock/{worker}/{part}", simple_value=size)
             self._writer.write(event.SerializeToString())
         self._writer.flush()
 

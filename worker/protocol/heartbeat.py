@@ -4,6 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from pscluster.common.protocol import messages as m
+from pscluster.worker.protocol.wall_clock import WallClock
 
 REPORT_SECONDS = 0.05
 """Finished steps are reported at most so often."""
@@ -34,7 +35,7 @@ class BeatNow(NamedTuple):
     """Asks for a beat ahead of whatever is posted next."""
 
 
-Progress = Doing | m.StepRecord | m.Logged | TableSizes | Quiet
+Progress = Doing | m.StepRecord | m.Logged | TableSizes | Quiet | WallClock
 """These can wait for the next beat, so posting one wakes no thread."""
 
 
@@ -45,6 +46,7 @@ class Heartbeat:
         self._doing = Doing("starting", 0)
         self._tables = TableSizes(())
         self._quiet = False
+        self._clock = WallClock()
         self._records: deque[m.StepRecord] = deque(maxlen=MAX_UNREPORTED)
         self._logs: deque[m.Logged] = deque(maxlen=MAX_UNREPORTED)
 
@@ -57,6 +59,8 @@ class Heartbeat:
             self._logs.append(progress)
         elif isinstance(progress, TableSizes):
             self._tables = progress
+        elif isinstance(progress, WallClock):
+            self._clock = progress
         else:
             self._quiet = progress.wanted
 
@@ -79,4 +83,5 @@ class Heartbeat:
         records = tuple(self._records.popleft() for _ in range(min(len(self._records), MAX_IN_A_BEAT)))
         logs = tuple(self._logs.popleft() for _ in range(min(len(self._logs), MAX_IN_A_BEAT)))
         state, step = self._doing
-        return m.Beat(state, step, records, moved, refused=refused, logs=logs, tables=self._tables.figures)
+        tables, spent = self._tables.figures, self._clock.read()
+        return m.Beat(state, step, records, moved, refused=refused, logs=logs, tables=tables, spent=spent)

@@ -10,6 +10,7 @@ from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol import messages as m
 from pscluster.common.protocol.view import Member
 from pscluster.worker.protocol.shelf import File
+from pscluster.worker.protocol.wall_clock import WallClock
 from pscluster.worker.runtime.local_shard import MakeHolder, host_holder
 from pscluster.worker.runtime.own_state import StateSource
 from pscluster.worker.runtime.pool.device import Pooling
@@ -28,6 +29,8 @@ class BaseSession(ABC):
     """
 
     me: Member
+    clock: WallClock
+    """The session turns it for its own waits and states, and a loop for its loading and a script's work."""
     torn = False
     """True while the worker changes its own state. If an exception leaves it so, there is nothing to save."""
 
@@ -89,8 +92,11 @@ class BaseSession(ABC):
         """Says what this worker does now, so that it is not taken for a stall. Restarts the step's clock."""
 
     @abstractmethod
-    def goes_on(self, turn: Turn, step: int) -> bool:
-        """Reports progress within a period. Returns False if the view has changed, so the rest is in vain."""
+    def goes_on(self, turn: Turn, step: int, samples: int = 0) -> bool:
+        """Reports progress within a period, with the `samples` of a step that has just been taken.
+
+        Returns False if the view has changed, so the rest is in vain.
+        """
 
     @abstractmethod
     def push(

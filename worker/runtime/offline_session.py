@@ -17,6 +17,7 @@ from pscluster.common.tables.memory import Allowance
 from pscluster.common.tables.terms import Limits
 from pscluster.worker.protocol.exchange import seed
 from pscluster.worker.protocol.shelf import File
+from pscluster.worker.protocol.wall_clock import WallClock
 from pscluster.worker.runtime.interface import BaseSession
 from pscluster.worker.runtime.local_shard import Holder, MakeHolder, host_holder
 from pscluster.worker.runtime.own_state import Handover, StateSource
@@ -48,6 +49,7 @@ class OfflineSession(BaseSession):
 
     def __init__(self) -> None:
         self.me = Member("alone", "alone", "worker", "localhost", os.getpid())
+        self.clock = WallClock()
         self._skipped = 0
         self._last: int | None = None
         """The step of the last turn."""
@@ -102,7 +104,7 @@ class OfflineSession(BaseSession):
     def begin(self, state: str) -> None:
         """Does nothing: without a launcher there is no coordinator to report to."""
 
-    def goes_on(self, turn: Turn, step: int) -> bool:
+    def goes_on(self, turn: Turn, step: int, samples: int = 0) -> bool:
         return True
 
     def log(self, step: int, figures: dict[str, float]) -> None:

@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -23,7 +23,7 @@ from pscluster.common.net import shm
 from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol import messages as m
-from pscluster.common.protocol.messages import COORDINATOR, Send
+from pscluster.common.protocol.messages import COORDINATOR, Send, Use
 from pscluster.common.protocol.payload import Payloads
 from pscluster.common.protocol.view import View
 from pscluster.common.tables.memory import Allowance
@@ -31,6 +31,7 @@ from pscluster.common.tables.terms import Limits
 from pscluster.worker.protocol import events as e
 from pscluster.worker.protocol.heartbeat import BeatNow, Doing
 from pscluster.worker.protocol.shelf import File
+from pscluster.worker.protocol.wall_clock import WallClock
 from pscluster.worker.runtime.buffers import HostMemory, reserve
 from pscluster.worker.runtime.interface import BaseSession
 from pscluster.worker.runtime.local_shard import MakeHolder, host_holder
@@ -48,6 +49,8 @@ if TYPE_CHECKING:
 SUPERSEDED_SECONDS = 1.0
 SETTLED_TURN = 3
 """By this turn of a view, the copies of the state that a worker has lent or fetched for it are freed."""
+_USES = {"computing": Use.COMPUTING, "waiting": Use.BLOCKED}
+"""What a state's time goes to. That of all others is the script's, or the engine's for testing and saving."""
 
 
 class Session(BaseSession):
@@ -70,7 +73,9 @@ class Session(BaseSession):
         self._post = self._network.post
         self.me = self._member_link.member
         self._allowance = Allowance()
-        self._stats = StepStats(self._post, on_progress)
+        self.clock = WallClock()
+        self._post(self.clock)
+        self._stats = StepStats(self._post, on_progress, self.clock)
         self._put_off: deque[e.Task | BaseException] = deque()
         """Tasks that were taken from the queue in the middle of a turn, and must wait for its end."""
         self._state, self._step = "starting", 0
@@ -146,6 +151,7 @@ class Session(BaseSession):
     def next_turn(self) -> Turn:
         while (self.has_news and not self._turns.is_urgent) or (turn := self._turns.take()) is None:
             self._do_next_task()
+        self.clock.start()
         self._stats.reached(turn.view, turn.step)
         self._turns_in_view = self._turns_in_view + 1 if turn.view.number == self._last_view else 1
         self._last_view = turn.view.number
@@ -194,29 +200,34 @@ class Session(BaseSession):
             self._turns.own.drifted = True
         self._report_after_steps(message)
 
+    def raised(self, exception: str, traceback: str) -> None:
+        """Tells the coordinator of a script's exception. It reads no loss, as the device may be past use."""
+        self._post(e.Report([Send(COORDINATOR, m.Raised(exception, traceback))]))
+
     def adopt_frozen(self, digest: str) -> None:
         self._post(e.Redeclared(digest))
 
     def assignment(self, request: m.Evaluate) -> m.Assignment:
         """Waits for the coordinator's answer. It asks again every second, since a new one may lead."""
-        self._show("waiting")
-        while True:
-            self._post(e.Report([Send(COORDINATOR, request)]))
-            with contextlib.suppress(queue.Empty):
-                while not isinstance(answer := self._network.assignments.get(timeout=1), BaseException):
-                    if answer.key == request.key:
-                        self._show("evaluating")
-                        return answer
-                self._network.assignments.put(answer)
-                raise answer
+        with self._blocked():
+            while True:
+                self._post(e.Report([Send(COORDINATOR, request)]))
+                with contextlib.suppress(queue.Empty):
+                    while not isinstance(answer := self._network.assignments.get(timeout=1), BaseException):
+                        if answer.key == request.key:
+                            return answer
+                    self._network.assignments.put(answer)
+                    raise answer
 
     def begin(self, state: str) -> None:
         self._show(state)
         self._stats.start_clock()
 
-    def goes_on(self, turn: Turn, step: int) -> bool:
+    def goes_on(self, turn: Turn, step: int, samples: int = 0) -> bool:
+        if samples:
+            self._stats.stepped_locally(samples)
         self._step = step
-        self._show(self._state)
+        self._post(Doing(self._state, step))
         return self._stays_in_view()
 
     def _stays_in_view(self) -> bool:
@@ -321,7 +332,17 @@ class Session(BaseSession):
     def _show(self, state: str) -> None:
         """Sets the state that the worker's beats carry."""
         self._state = state
+        self.clock.turn_to(_USES.get(state, Use.SCRIPT))
         self._post(Doing(state, self._step))
+
+    @contextlib.contextmanager
+    def _blocked(self) -> Iterator[None]:
+        """Surrounds a wait after which the worker goes on with whatever it was doing."""
+        state, use = self._state, self.clock.turn_to(Use.BLOCKED)
+        self._show("waiting")
+        yield
+        self._show(state)
+        self.clock.turn_to(use)
 
     def _report_after_steps(self, message: m.Message) -> None:
         """Sends a message that may end the job, so the coordinator must have heard of all steps before it."""
@@ -347,12 +368,9 @@ class Session(BaseSession):
 
     def _ask(self, question: e.Question) -> e.Answered:
         """Waits for rows of the servers' tables. After a view change the machine asks for them again."""
-        with self._asking:
-            state = self._state
-            self._show("waiting")  # A lost reply then shows as a stall.
+        with self._asking, self._blocked():  # A lost reply then shows as a stall.
             self._post(e.Asked(question))
             answer = self._network.answers.get()
-            self._show(state)
         if isinstance(answer, BaseException):
             self._network.answers.put(answer)
             raise answer

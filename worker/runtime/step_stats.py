@@ -14,6 +14,7 @@ from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
 from pscluster.worker.protocol.events import Post
 from pscluster.worker.protocol.heartbeat import BeatNow, Quiet
+from pscluster.worker.protocol.wall_clock import WallClock
 
 
 class Pending(Protocol):
@@ -41,12 +42,14 @@ class StepStats:
     `Session` calls it on the computing thread, which must also be the thread that makes it.
     """
 
-    def __init__(self, post: Post, on_progress: OnProgress) -> None:
-        self._post, self._on_progress = post, on_progress
+    def __init__(self, post: Post, on_progress: OnProgress, clock: WallClock) -> None:
+        self._post, self._on_progress, self._clock = post, on_progress, clock
         self._quiet = False
         self._pushed: _Pushed | None = None
         self._unreported: deque[tuple[m.StepRecord, Pending | None]] = deque()
         self._began = self._queued = self._waited = 0.0
+        self._in_period = 0.0, 0.0
+        """The seconds of computing in the period's earlier steps, and of waiting for a core in them."""
         try:
             self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY | os.O_CLOEXEC)
         except OSError:
@@ -54,6 +57,13 @@ class StepStats:
 
     def start_clock(self) -> None:
         self._began, self._queued = time.perf_counter(), self._seconds_queued()
+
+    def stepped_locally(self, samples: int) -> None:
+        """Notes a step within a period. A script's next one restarts the clock, so its time is set aside."""
+        now, queued = time.perf_counter(), self._seconds_queued()
+        self._in_period = self._in_period[0] + now - self._began, self._in_period[1] + queued - self._queued
+        self._began, self._queued = now, queued
+        self._clock.local_samples += samples
 
     def waited(self, seconds: float) -> None:
         """Notes a wait between two turns. It counts towards the next step."""
@@ -64,8 +74,8 @@ class StepStats:
     ) -> None:
         """Notes that this worker has done its part of the step that leads to version `step`."""
         now = time.perf_counter()
-        compute = now - self._began
-        queued = min(compute, max(0.0, self._seconds_queued() - self._queued))
+        compute = now - self._began + self._in_period[0]
+        queued = min(compute, max(0.0, self._seconds_queued() - self._queued + self._in_period[1]))
         known, pending = (loss, None) if loss is None or isinstance(loss, float | int) else (None, loss)
         if (quiet := pending is not None and view.solo) != self._quiet:
             self._quiet = quiet
@@ -78,11 +88,14 @@ class StepStats:
 
         In async mode a push may lead to any version, and counts if its view is still the present one.
         """
-        pushed, self._pushed = self._pushed, None
+        pushed, self._pushed, self._in_period = self._pushed, None, (0.0, 0.0)
         asynchronous = MODES[view.sync.mode].hands_out_batches
         if not pushed or (pushed.record.view != view.number if asynchronous else pushed.record.step != step):
             return
-        record = replace(pushed.record, step=step, wait=time.perf_counter() - pushed.at + self._waited)
+        wait, seconds = time.perf_counter() - pushed.at + self._waited, self._clock.seconds()
+        record = replace(
+            pushed.record, step=step, wait=wait, ended=sum(seconds), blocked=seconds[m.Use.BLOCKED]
+        )
         self._waited = 0.0
         self._unreported.append((record, pushed.pending))
         self.report(wait=False)
@@ -94,8 +107,13 @@ class StepStats:
     def burst(self, view: View, first: int, steps: Sequence[tuple[int, float]]) -> None:
         """A lone worker has applied these steps to version `first`, each with its samples and loss."""
         compute = (time.perf_counter() - self._began) / max(1, len(steps))
+        seconds = self._clock.seconds()
+        now, blocked = sum(seconds), seconds[m.Use.BLOCKED]
         for step, (samples, loss) in enumerate(steps, first + 1):
-            self._post(m.StepRecord(view.number, step, samples, loss, compute, 0.0, 0.0))
+            ended = max(0.0, now - compute * (first + len(steps) - step))
+            self._post(
+                m.StepRecord(view.number, step, samples, loss, compute, 0.0, 0.0, None, ended, blocked)
+            )
         if steps:
             self._on_progress(first + len(steps))
 

@@ -13,6 +13,7 @@ from pscluster.common.errors import InputError
 from pscluster.common.model.plan import Layout
 from pscluster.common.model.tensors import Floats, Model, TensorSpec
 from pscluster.common.optim.rules import choose_rule
+from pscluster.common.protocol.messages import Use
 from pscluster.common.spec.optimizer import OptimizerSpec
 from pscluster.common.spec.validate import suggest, validate
 from pscluster.worker.runtime.flat_optimizer import HostArithmetic
@@ -202,6 +203,7 @@ class Client:
         samples, loss = len(step.indices) if weight else 0, None if loss is None else float(loss)
         self._learner.note_gradient(samples, weight, loss, absent)
         self._loop.end()
+        self._participant.session.clock.turn_to(Use.SCRIPT)
 
     @property
     def is_chief(self) -> bool:

@@ -7,6 +7,8 @@ import re
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 
+from pscluster.common.figures import figure
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNLIMITED_COLUMNS = 1 << 20
 
@@ -51,16 +53,13 @@ def size(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
-def figure(value: float | None) -> str:
-    """Returns a metric's value as text. JSON has None in place of a value that was not finite."""
-    if value is None:
-        return "not finite"
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
-
-
-def named_figures(metrics: Mapping[str, float | None]) -> list[str]:
+def named_figures(metrics: Mapping[str, float | None], percentages: Container[str] = ()) -> list[str]:
     """Returns each metric in words, such as `test loss 0.0312`."""
-    return [f"{name.replace('_', ' ')} {figure(value)}" for name, value in metrics.items()]
+    texts = {
+        name: figure(value) if value is None or name not in percentages else f"{value:.2%}"
+        for name, value in metrics.items()
+    }
+    return [f"{name.replace('_', ' ')} {text}" for name, text in texts.items()]
 
 
 def table(rows: Sequence[Sequence[object]], right: Container[int] = ()) -> str:

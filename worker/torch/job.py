@@ -222,6 +222,8 @@ class Job:
             has_same_model = loop and self.caught_up and self._participant.sync.kind.shares_steps
             shared = session if has_same_model and self._participant.has_peers else None
             assert shared is None or isinstance(shared, Session)
+            if shared:
+                shared.begin("evaluating")
             figures = evaluation.run(self._training.model, shared, self._evaluation_key(evaluation.size))
             if loop:
                 loop.resume()

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from pscluster.common.model.tensors import Model
 from pscluster.common.optim.update import Hyper
+from pscluster.common.protocol.messages import Use
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.protocol.view import View
 from pscluster.worker.runtime.interface import BaseSession
@@ -90,6 +91,8 @@ class StepLoop:
         if self._paused and not self.done:
             self._session.begin("computing")
         self._paused = False
+        if not self.done:
+            self._session.clock.turn_to(Use.COMPUTING)
         while (turn := self.advance()) and not self.done:
             if not self._pieces:
                 self._open(turn)
@@ -105,7 +108,7 @@ class StepLoop:
         self.between_steps = True
         if MODES[turn.view.sync.mode].has_periods:
             self._learner.step_locally(piece)
-            if not self._session.goes_on(turn, piece.batch):
+            if not self._session.goes_on(turn, piece.batch, len(piece.positions)):
                 self._learner.abandon_period()
                 return self.drop_turn()
             if self._pieces:
@@ -133,13 +136,13 @@ class StepLoop:
         return self.turn
 
     def pause(self) -> None:
-        """Says that the time until the next `begin` goes to other work, such as an evaluation.
+        """Says that the time until the next `begin` goes to the script's own work.
 
         That time then does not count when the workers' speeds are compared.
         """
         if not self.done:
             self._paused = True
-            self._session.begin("evaluating")
+            self._session.clock.turn_to(Use.SCRIPT)
 
     def restart_turn(self) -> None:
         """Forgets the pieces of a turn that has not been pushed, so that `begin` deals them out anew."""

@@ -19,7 +19,7 @@ _JOB = [
     ("view", "view", "The number of the present view."),
     ("replicas", "replicas", "Copies of the chunk that has the fewest."),
     ("checkpoint_step", "checkpoint_step", "The step of the newest checkpoint."),
-    ("elapsed_seconds", "seconds", "Time since the job started."),
+    ("elapsed_seconds", "seconds", "Time that the run has taken, with the parts before a resume."),
     ("remaining_seconds", "seconds_left", "Time left at the recent speed."),
     ("samples_per_second", "samples_per_second", "Throughput of all workers."),
     ("refused_total", "refused", "Messages and connections that were refused."),
@@ -28,9 +28,11 @@ _WORKER = [
     ("step", "step", "The step that the worker is at."),
     ("share", "share", "The worker's samples of a batch."),
     ("samples_per_second", "samples_per_second", "The worker's throughput."),
+    ("step_seconds", "step_seconds", "Time that a step takes by the clock."),
     ("compute_seconds", "compute_seconds", "Time spent computing in a step."),
     ("wait_seconds", "wait_seconds", "Time spent waiting in a step."),
 ]
+_CLOCK = "The parts of the worker's recent wall clock, which add up to 1."
 _SERVER = [
     ("load_ratio", "load", "The part of its time in which the server is busy."),
     ("held_bytes", "bytes_held", "Parameters and optimiser state on the server."),
@@ -82,6 +84,10 @@ class _Snapshot(Collector):
             for name, field, words in rows:
                 samples = [([*key], member[field]) for key, member in members.items()]
                 yield self._family(f"{role}_{name}", words, [role, "host"], samples)
+            if role == "worker":
+                clocks = {key: member["clock"] for key, member in members.items() if member["clock"]}
+                samples = [([*key, part], size) for key, own in clocks.items() for part, size in own.items()]
+                yield self._family("worker_clock_ratio", _CLOCK, [role, "host", "part"], samples)
         if not status.get("tables"):
             return
         for name, field, words in _TABLE:

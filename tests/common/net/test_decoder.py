@@ -42,6 +42,8 @@ def values_of(kind):
             return st.none()
         case inspect.LiteralType():
             return st.sampled_from(kind.values)
+        case inspect.EnumType():
+            return st.sampled_from(kind.cls)
         case inspect.UnionType():
             return st.one_of(*map(values_of, kind.types))
         case inspect.VarTupleType():

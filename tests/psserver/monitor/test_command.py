@@ -92,7 +92,7 @@ def test_a_watch_on_a_terminal_redraws_and_keeps_names_as_text(endpoint, tmp_pat
     text = terminal.read()
     assert terminal.process.wait(PATIENCE) == 0
     assert text.startswith('<img src=x onerror="window.hit=1">[red]"\\ ?[2Jé: finished at step 100')
-    assert text.count("WORKER") == 1 and not terminal.screen.cursor.hidden
+    assert text.count("SAMPLES/S") == 1 and not terminal.screen.cursor.hidden
 
 
 def test_the_launcher_draws_a_bar_on_a_terminal_and_clears_it(tmp_path, started):

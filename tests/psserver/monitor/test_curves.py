@@ -10,7 +10,8 @@ import pytest
 
 from pscluster.common.protocol.messages import Beat, StepRecord
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.psserver.monitor.history import MAX_POINTS, History, Progress
+from pscluster.psserver.monitor.history import MAX_POINTS, History
+from pscluster.psserver.monitor.pace import PARTS
 from pscluster.psserver.monitor.tensorboard import TensorBoard
 from tests.harness import PATIENCE, wait_until
 from tests.psserver.monitor.rig import event_file_curves
@@ -22,7 +23,8 @@ def take_steps(history, steps, loss=1.0):
 
 def test_a_real_runs_event_file_holds_its_curves(finished):
     curves = event_file_curves(finished.out / "tensorboard")
-    assert curves.keys() == {"train/loss", "train/samples_per_second", "test/loss", "test/accuracy"}
+    clocks = {f"clock/worker-{number}/{part}" for number in range(2) for part in PARTS}
+    assert curves.keys() == {"train/loss", "train/samples_per_second", "test/loss", "test/accuracy", *clocks}
     points = map(json.loads, (finished.out / "metrics.jsonl").read_text().splitlines())
     assert dict(curves["train/loss"]) == pytest.approx({p["step"]: p["loss"] for p in points if "loss" in p})
     assert curves["test/accuracy"][-1] == (100, pytest.approx(finished.result["metrics"]["test_accuracy"]))
@@ -100,10 +102,3 @@ def test_refusals_stay_counted_when_their_member_has_gone(tmp_path):
         history.beat(member, Beat("serving", refused=refused), [], 0)
     history.forget(["b"])
     assert history.refused == 4
-
-
-def test_time_between_steps_counts_towards_the_time_left():
-    progress = Progress()
-    for step in range(1, 12):
-        progress.mark(2.0 * step, [StepRecord(1, step, 8, 1.0, 0.3, 0.2, 0)])
-    assert (progress.step_seconds, progress.between_steps) == pytest.approx((2, 0.75))

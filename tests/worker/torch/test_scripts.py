@@ -63,11 +63,11 @@ def test_logs_prints_and_a_long_evaluation(launch, script_job, tmp_path):
     job = script_job(source, [out / "status_url"], train={"steps": 6, "batch": 7}, cluster=PAIR | timeouts)
     run = launch(job, out=out).wait()
     assert len(run.events("view")) == 1
-    assert "[worker-0] INFO:root:worker-0 to finish evaluating" in run.output
+    assert "[worker-0] INFO:root:worker-0 to finish computing" in run.output
     draws = {line.split()[0]: line.split()[2:] for line in run.output.splitlines() if " draws " in line}
     assert [draws["[worker-0]"][2], draws["[worker-1]"][2]] == ["4", "3"]
     assert draws["[worker-0]"][0] != draws["[worker-1]"][0]
-    assert "rank 0.5000  test accuracy 0.2500" in run.output, "the progress line"
+    assert "rank 0.5000  test accuracy 25.00%" in run.output, "the progress line"
     assert run.result["steps"] == 6
     assert run.result["metrics"].items() >= {"rank": 0.5, "test_accuracy": 0.75}.items()
     points = [json.loads(line) for line in (run.out / "metrics.jsonl").read_text().splitlines()]

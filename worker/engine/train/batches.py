@@ -2,15 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pscluster.common.model.tensors import Model
+from pscluster.common.protocol.messages import Use
 from pscluster.common.protocol.modes import MODES
-from pscluster.common.protocol.view import Member, Seat, View
+from pscluster.common.protocol.view import Seat, View
 from pscluster.common.spec.job import TrainSpec
 from pscluster.worker.data.dataset import Dataset
 from pscluster.worker.data.samples.form import TRAIN
@@ -18,9 +20,13 @@ from pscluster.worker.engine.base.seeds import derive_key
 from pscluster.worker.engine.execute.feed import Samples
 from pscluster.worker.engine.execute.net import Net, Position
 from pscluster.worker.engine.train.loader import DeviceLoader
+from pscluster.worker.runtime.interface import BaseSession
 from pscluster.worker.runtime.session import Turn
 from pscluster.worker.training.batch_split import BatchSplit, Piece
 from pscluster.worker.training.sample_order import BatchOrder
+
+NOTABLE_SECONDS = 2e-4
+"""After a shorter wait for samples, the GPU is not asked whether it has stood idle."""
 
 
 class PassInput(NamedTuple):
@@ -37,7 +43,8 @@ class PassInput(NamedTuple):
 class Batches:
     """With local data, a host's workers cut a batch of their own, whose size is the sum of their shares."""
 
-    def __init__(self, me: Member, net: Net, data: Dataset, train: TrainSpec, model: Model) -> None:
+    def __init__(self, session: BaseSession, net: Net, data: Dataset, train: TrainSpec, model: Model) -> None:
+        me, self._clock, self._device = session.me, session.clock, net.device
         self._me, self._data, self._train, self._local = me, data, train, model.samples is None
         self._own_batches = MODES[model.sync.mode].has_periods
         self._order = functools.lru_cache(2)(
@@ -72,7 +79,7 @@ class Batches:
             later = (part for piece in self.split.after(turn) for part in piece.passes(micro))
             upcoming = itertools.chain((part for _, part in due[index + 1 :]), later)
             keys = ((part, size) for part in upcoming if len(part.positions) <= most)
-            samples = self._loader.get((part, size), max(most, len(part.positions)), keys)
+            samples = self._load((part, size), max(most, len(part.positions)), keys)
             own, whole = part.positions, piece.positions
             position = Position(piece.batch, own.start, 1 / len(whole), self._counted(turn.view, piece))
             yield PassInput(piece, samples, position, own.start == whole.start, own.stop == whole.stop)
@@ -81,6 +88,16 @@ class Batches:
         """Returns `n` samples for a trial pass."""
         n = min(n, len(self._data))
         return self._loader.get((Piece(0, range(n)), n), n)
+
+    def _load(self, key: tuple[Piece, int], size: int, upcoming: Iterable[tuple[Piece, int]]) -> Samples:
+        """A wait that ends while the GPU is still at work on earlier passes has cost nothing."""
+        use, began = self._clock.turn_to(Use.LOADING), time.perf_counter()
+        samples = self._loader.get(key, size, upcoming)
+        waited = time.perf_counter() - began
+        self._clock.turn_to(use)
+        if waited > NOTABLE_SECONDS and (queued := self._device.mark()) and not queued.done:
+            self._clock.was_computing(Use.LOADING, waited)
+        return samples
 
     def _batch_size(self, view: View) -> int:
         return sum(seat.share for seat in self.group(view))

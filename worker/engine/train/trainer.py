@@ -74,7 +74,7 @@ class Trainer(Learner):
 
             self._table_net = TableNet(*settings)
         self._net = self._table_net or Net(*settings)
-        self._batches = Batches(session.me, self._net, train, spec.train, self._model)
+        self._batches = Batches(session, self._net, train, spec.train, self._model)
         self._tests = Evaluation(self._net, sets, spec.train, self._model)
         self._views: dict[int, tuple[Any, list[Any]]] = {}
         local = spec.sync.kind.has_periods  # There shares count steps, so no trial pass helps.

@@ -14,6 +14,7 @@ from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Model, TensorSpec
 from pscluster.common.optim.update import Hyper
 from pscluster.common.protocol.download import FROZEN
+from pscluster.common.protocol.messages import Use
 from pscluster.worker.runtime.pool.device import Pooling
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.runtime.step_stats import Loss
@@ -184,7 +185,10 @@ class TorchLearner(Learner):
 
     def next_pass(self, turn: Turn) -> Any:
         """Begins the step's next micro-batch, and returns its samples."""
+        clock = self._participant.session.clock
+        clock.turn_to(Use.LOADING)
         self._pass = own = next(self._passes)
+        clock.turn_to(Use.COMPUTING)
         self._training.gradients.clear()
         model, samples = self._participant.model, len(own.piece.positions)
         if model.pieces:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pscluster.common.errors import Ended, InputError
 from pscluster.common.model.tensors import ENDLESS
+from pscluster.common.protocol.messages import Use
 from pscluster.common.stored.checkpoint import ANOTHER_ORDER
 from pscluster.common.stored.checkpoint_format import MANIFEST, SCRIPT_STATE
 from pscluster.worker.runtime.session import Turn
@@ -116,7 +117,11 @@ class Progress:
 
     def has_batch(self) -> bool:
         assert self._data is not None
-        return not self._ended_elsewhere and self._data.count(self.batches_done) > 0
+        clock = self._participant.session.clock
+        use = clock.turn_to(Use.LOADING)  # A stream is read to find that out.
+        found = not self._ended_elsewhere and self._data.count(self.batches_done) > 0
+        clock.turn_to(use)
+        return found
 
     def end(self, left: Left) -> None:
         self.left, self._end = left, self.batches_done

@@ -1,6 +1,7 @@
 """Runs a script's loops on the one step loop, and keeps the script's state at the job's version."""
 
 import contextlib
+import functools
 import logging
 import random
 from collections.abc import Generator
@@ -22,6 +23,7 @@ from pscluster.worker.torch.checks.body import BodyCheck
 from pscluster.worker.torch.data.checksums import tensor_marks
 from pscluster.worker.torch.data.loader import PassReader
 from pscluster.worker.torch.data.loops import DataLoop, SamplerDraws
+from pscluster.worker.torch.loop.gaps import GpuGaps
 from pscluster.worker.torch.loop.learner import TorchLearner
 from pscluster.worker.torch.loop.local_sgd import LocalTorchLearner
 from pscluster.worker.torch.loop.progress import Progress
@@ -88,6 +90,9 @@ class ScriptLoop:
             pooling=learner.pooling,
             overlapping=Overlapping.of(participant.sync, lambda: learner.replica),
         )
+        self._gaps: GpuGaps | None = None
+        if participant.spec and training.layout.device.type == "cuda":
+            self._gaps = GpuGaps(self._session.clock, functools.partial(torch.cuda.Event, enable_timing=True))
         self._seen: Turn | None = None
         """The last turn whose handover has been dealt with."""
         self._has_trained = self._is_prepared = self._is_decorrelated = self._is_past_limit = False
@@ -126,7 +131,10 @@ class ScriptLoop:
                         batch, self.in_pass = learner.next_pass(loop.advance()), True
                         self.passes_begun += 1
                         self._participant.had_no_batch = False
+                        if self._gaps:
+                            self._gaps.close()
                         yield batch
+                        self._session.clock.turn_to(m.Use.COMPUTING)
                         self._end_body()
         finally:
             reader.close()
@@ -135,7 +143,9 @@ class ScriptLoop:
     def step(self, loss: Any, weight: float | None, update: Update) -> bool:
         """Returns whether the model has moved on by this step."""
         self._update, participant = update, self._participant
+        self._session.clock.turn_to(m.Use.COMPUTING)
         if not self.in_pass and (outcome := self._begin_further_turn()) is not None:
+            self._session.clock.turn_to(m.Use.SCRIPT)
             return outcome
         loop, turn, before = self._loop, self._loop.advance(), self._participant.steps_done
         self._body.before_step()
@@ -177,9 +187,9 @@ class ScriptLoop:
 
     def resume(self) -> None:
         """Says what this worker does after an evaluation."""
-        self._session.begin(
-            "finishing" if self.progress.left else "computing" if self.in_pass else "evaluating"
-        )
+        self._session.begin("finishing" if self.progress.left else "computing")
+        if not self.in_pass:
+            self._session.clock.turn_to(m.Use.SCRIPT)
 
     def leave(self, raised: bool) -> None:
         """Comes whenever the script's loop may be over, with whether an exception has ended it."""
@@ -296,6 +306,9 @@ class ScriptLoop:
     def _after_step(self, *, stepped: bool, void: bool, settled: bool = False) -> bool:
         edits = self.learner.site.has_seen_edits
         self._body.after_step(stepped=stepped, void=void, settled=settled, edits_weights=edits)
+        self._session.clock.turn_to(m.Use.SCRIPT)
+        if self._gaps:
+            self._gaps.open()
         return stepped
 
     def _end_body(self) -> None:
