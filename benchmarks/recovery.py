@@ -1,10 +1,11 @@
 """Seconds from a fault to the next finished step, beside torchrun and torchft. Needs root.
 
-python -m benchmarks.recovery [servers] [workers[=VALUES]] [launcher] [peers]
+python -m benchmarks.recovery [servers] [silent[=TRIALS]] [workers[=VALUES]] [launcher] [peers]
 
 `servers` and `workers` say where pscluster's optimiser runs.
 """
 
+import functools
 import importlib.util
 import os
 import random
@@ -24,6 +25,8 @@ from tests.harness import Process, command, wait_until
 VALUES, WORKERS, STEP_SECONDS, BATCH = 1_000_000, 3, 0.05, 60
 SAMPLE = ("--sample-seconds", STEP_SECONDS * WORKERS / BATCH)
 """A step of ours takes longer when a worker is missing, since the others take over its samples."""
+OUTAGE_SECONDS = 5.0
+"""This is longer than a session. Repeated shorter outages teach a job to wait for the member instead."""
 
 
 def pause_after(folder, fault):
@@ -45,30 +48,37 @@ def show(label, seconds):
     )
 
 
+def trial(run, fault, cure=lambda _: None, lasts=0.0):
+    status, fired = until_whole(run, WORKERS, WORKERS), []
+    seconds = pause_after(run.folder, lambda: fired.append(fault(status)))
+    time.sleep(max(0.0, lasts - seconds))
+    cure(fired[0])
+    until_whole(run, WORKERS, WORKERS, status["view"])
+    return seconds
+
+
 def servers():
-    with on_hosts(WORKERS, VALUES, script_args=SAMPLE, batch=BATCH) as (network, run):
-
-        def trial(fault, cure=lambda _: None):
-            status, fired = until_whole(run, WORKERS, WORKERS), []
-            seconds = pause_after(run.folder, lambda: fired.append(fault(status)))
-            cure(fired[0])
-            until_whole(run, WORKERS, WORKERS, status["view"])
-            return seconds
-
+    with on_hosts(WORKERS, VALUES, script_args=SAMPLE, batch=BATCH) as (_, run):
         for name in ("worker-1", "server-1", "coordinator"):
-            kills = [trial(lambda status, name=name: hit(status, name, signal.SIGKILL)) for _ in range(7)]
-            show(f"pscluster, kill -9 of {name}", kills)
-        for name in ("worker-1", "server-1"):
-            freeze = lambda status, name=name: hit(status, name, signal.SIGSTOP)  # noqa: E731
-            show(
-                f"pscluster, SIGSTOP of {name}",
-                [trial(freeze, lambda pid: os.kill(pid, signal.SIGCONT)) for _ in range(3)],
-            )
-        cuts = [
-            trial(lambda _: network.isolate(network.hosts[1]), lambda _: network.heal()) for _ in range(3)
-        ]
-        show("pscluster, a host is cut off", cuts)
+            kill = functools.partial(hit, name=name, number=signal.SIGKILL)
+            show(f"pscluster, kill -9 of {name}", [trial(run, kill) for _ in range(7)])
         throughput(run)
+
+
+def silent(trials="3"):
+    """The faults that close no connection."""
+    with on_hosts(WORKERS, VALUES, script_args=SAMPLE, batch=BATCH) as (network, run):
+        host, faults = network.hosts[1], {}
+        for name in ("worker-1", "server-1"):
+            freeze = functools.partial(hit, name=name, number=signal.SIGSTOP)
+            faults[f"SIGSTOP of {name}"] = freeze, lambda pid: os.kill(pid, signal.SIGCONT)
+        faults["a host is cut off"] = lambda _: network.isolate(host), lambda _: network.heal()
+        faults["a host is frozen"] = (
+            lambda _: host.signal(signal.SIGSTOP),
+            lambda _: host.signal(signal.SIGCONT),
+        )
+        for label, (fault, cure) in faults.items():
+            show(f"pscluster, {label}", [trial(run, fault, cure, OUTAGE_SECONDS) for _ in range(int(trials))])
 
 
 def workers(*sizes):
@@ -177,7 +187,7 @@ def peers():
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ("servers", "workers", "launcher", "peers")
+    parts = sys.argv[1:] or ("servers", "silent", "workers", "launcher", "peers")
     if "peers" in parts and not importlib.util.find_spec("torchft"):
         raise SystemExit("first: pip install torchft-nightly opentelemetry-sdk==1.39.0")
     print(

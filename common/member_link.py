@@ -50,9 +50,13 @@ class MemberLink:
 
     def __init__(self, config: NodeConfig) -> None:
         self.config = config
+        keys, detour = Keys(config.secret, config.job_id), None
+        if config.registry.startswith(GATE):
+            from pscluster.common.net.detour_process import DetourProcess
+
+            detour = DetourProcess(config.registry, keys, config.direct)
         self.waker = Waker()
         self._changed = threading.Event()
-        keys = Keys(config.secret, config.job_id)
         self._registry = self._open(keys, config.session_timeout)
         self.terms = self._await_terms()
         if self.terms.session_timeout != config.session_timeout:
@@ -63,10 +67,8 @@ class MemberLink:
             config.id, keys, encrypt=self.terms.encrypt, link_timeout=self.terms.link_timeout
         )
         self.network.ports = self.terms.ports
-        if config.registry.startswith(GATE):
-            from pscluster.common.net.detour import Detour
-
-            self.network.detour = Detour(config.registry, keys, self.terms.link_timeout, config.direct)
+        if detour:
+            self.network.detour, detour.link_timeout = detour, self.terms.link_timeout
         self.segment: shm.SharedSegment | None = None
         domain = ""
         if self.terms.shared_memory:

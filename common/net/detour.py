@@ -1,5 +1,6 @@
 """How a member reaches, through the job's gate, the listeners that it cannot reach directly."""
 
+import abc
 import asyncio
 import concurrent.futures
 import contextlib
@@ -16,23 +17,43 @@ RETRY_SECONDS = 0.2
 CLOSE_SECONDS = 0.5
 
 
-class Detour:
+class Entrances(abc.ABC):
+    """Tells a `Link` where it should connect."""
+
+    def __init__(self, gate: str, direct: Collection[str]) -> None:
+        """`direct` has the addresses whose listeners this host reaches by itself."""
+        self.gate, self._direct = gate.rpartition("://")[2], direct
+        self.problem: str | None = None
+        """Why this process's last attempt to pass the gate failed, if it did."""
+
+    def entrance(self, endpoint: str) -> str:
+        """Returns `endpoint` if it is in direct reach, or else a port that takes one connection there."""
+        if endpoint != relay.DESK and relay.split_address(endpoint)[0] in self._direct:
+            return endpoint
+        entrance = socket.create_server(("127.0.0.1", 0))
+        port = entrance.getsockname()[1]
+        self.lead(entrance, endpoint)
+        return f"tcp://127.0.0.1:{port}"
+
+    @abc.abstractmethod
+    def lead(self, entrance: socket.socket, endpoint: str) -> None:
+        """Takes over a listening socket, and leads its first connection through the gate to `endpoint`."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Gives the last messages of closed links a moment to leave."""
+
+
+class Detour(Entrances):
     """Owns a process's connections to the gate, and the thread that moves their bytes.
 
-    A `Link` asks `entrance` where it should connect. All connections are made by the one thread, which is
-    older than any script, so that none of them is taken for a script's download.
+    All connections are made by the one thread, which is older than any script, so that none of them is taken
+    for a script's download.
     """
 
-    def __init__(self, gate: str, keys: Keys, link_timeout: float, direct: Collection[str] = ()) -> None:
-        """`direct` has the addresses whose listeners this host reaches by itself."""
-        self.gate, self._keys, self._timeout, self._direct = (
-            gate.rpartition("://")[2],
-            keys,
-            link_timeout,
-            direct,
-        )
-        self.problem: str | None = None
-        """Why the last attempt to pass the gate failed, if it did."""
+    def __init__(self, gate: str, keys: Keys, link_timeout: float) -> None:
+        super().__init__(gate, ())
+        self._keys, self._timeout = keys, link_timeout
         self._routes: list[relay.Route] = []
         self._paths = Paths(QUEUE_SHARE * link_timeout)
         self._passages: set[concurrent.futures.Future[None]] = set()
@@ -40,20 +61,13 @@ class Detour:
         self._thread = threading.Thread(target=self._run, name="detour", daemon=True)
         self._thread.start()
 
-    def entrance(self, endpoint: str) -> str:
-        """Returns `endpoint` if it is in direct reach, or else a port that takes one connection there."""
-        if endpoint != relay.DESK and relay.split_address(endpoint)[0] in self._direct:
-            return endpoint
-        entrance = socket.create_server(("127.0.0.1", 0))
+    def lead(self, entrance: socket.socket, endpoint: str) -> None:
         entrance.setblocking(False)
-        port = entrance.getsockname()[1]
         passage = asyncio.run_coroutine_threadsafe(self._pass(entrance, endpoint), self._loop)
         self._passages.add(passage)
         passage.add_done_callback(self._passages.discard)
-        return f"tcp://127.0.0.1:{port}"
 
     def close(self) -> None:
-        """Gives the last messages of closed links a moment to leave."""
         if self._thread.is_alive():
             concurrent.futures.wait(self._passages.copy(), CLOSE_SECONDS)
             self._loop.call_soon_threadsafe(self._closing.set)

@@ -9,8 +9,9 @@ full, since that is more than it holds without a queue. A link whose queue is sh
 import contextlib
 import math
 import socket
-import struct
 from collections import deque
+
+from pscluster.common.net.connection import Connection
 
 TICK_SECONDS, IDLE_TICK_SECONDS = 0.05, 0.25
 QUEUE_SHARE = 1 / 15
@@ -21,35 +22,17 @@ FLOW_BYTES = 4 << 10
 """So many bytes in a tick include some full packets."""
 BRAKE_SECONDS = 10.0
 """A window is held for so long after the last sign of a long queue."""
-_SO_COOKIE = 57
-_INFO = struct.Struct("=68xI20xI24xQQ12xI")
-"""Of Linux's `tcp_info`: rtt, rcv_rtt, bytes_acked, bytes_received and min_rtt. Times are in microseconds."""
 
 
-class _Path:
-    """One connection. ZeroMQ owns the descriptor, and may close it at any time."""
+class _Path(Connection):
+    """A connection that carries data, and what has lately passed through it."""
 
     def __init__(self, descriptor: int, port: int) -> None:
-        self.socket = _Borrowed(fileno=descriptor)
-        self._cookie = self.socket.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8)
-        here, there = self.socket.getsockname(), self.socket.getpeername()
-        self.host = there[0]
-        if port not in (here[1], there[1]):
-            raise OSError("the connection has closed")
-        self.is_remote = here[0] != there[0]
+        super().__init__(descriptor, port)
         self.acked, self.flowing = 0, False
         self.received: deque[tuple[float, int]] = deque()
         """Recent times, each with the bytes that had arrived by then."""
         self.braked_until = 0.0
-
-    def info(self) -> tuple[int, ...]:
-        """Raises OSError if the connection is gone, even if another one has its descriptor."""
-        if self.socket.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8) != self._cookie:
-            raise OSError("the connection has closed")
-        found = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
-        if len(found) < _INFO.size:
-            raise OSError("this kernel tells too little")
-        return _INFO.unpack(found)
 
     def arrived_since(self, then: float) -> float:
         received = self.received
@@ -66,13 +49,6 @@ class _Path:
     def allow(self, size: float) -> None:
         most = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_WINDOW_CLAMP, int(min(size, most)))
-
-
-class _Borrowed(socket.socket):
-    """A socket that never closes its descriptor."""
-
-    def __del__(self) -> None:
-        self.detach()
 
 
 class Paths:
@@ -109,13 +85,14 @@ class Paths:
 
     def _tend(self, path: _Path, now: float) -> bool:
         """Returns whether anything has arrived since the last tick."""
-        sent_trip, received_trip, acked, received, least = path.info()
+        facts = path.facts()
+        acked, received, least = facts.bytes_acked, facts.bytes_received, facts.min_rtt
         shortest = self._shortest[path.host] = min(self._shortest.get(path.host, math.inf), least / 1e6)
         fresh = received - path.received[-1][1] if path.received else 0
         # The kernel measures one round trip by what it sends, and the other by the full packets that come.
         # After a pause, the latter includes the pause.
         flowing = fresh > FLOW_BYTES
-        trip = max(sent_trip * (acked > path.acked), received_trip * (flowing and path.flowing)) / 1e6
+        trip = max(facts.rtt * (acked > path.acked), facts.rcv_rtt * (flowing and path.flowing)) / 1e6
         path.acked, path.flowing = acked, flowing
         path.received.append((now, received))
         earned = path.arrived_since(now - shortest - self._queue_seconds)

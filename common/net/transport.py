@@ -24,6 +24,7 @@ from pscluster.common import trace
 from pscluster.common.host.limits import usable_cores
 from pscluster.common.model.tensors import Floats
 from pscluster.common.net.auth import Authenticator
+from pscluster.common.net.connection import PULSE_SECONDS, Connection, Facts
 from pscluster.common.net.keys import Keys
 from pscluster.common.net.paths import QUEUE_SHARE, Paths
 from pscluster.common.net.ports import PortRange, take_port
@@ -31,7 +32,7 @@ from pscluster.common.protocol.messages import BULK, Greet, Message, Refused
 from pscluster.common.protocol.wire import MAX_FRAME_BYTES, Wire
 
 if TYPE_CHECKING:
-    from pscluster.common.net.detour import Detour
+    from pscluster.common.net.detour import Entrances
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Network:
         self.bytes_received = self.bytes_sent = self.refused = 0
         self.ports: PortRange | None = None
         """The range in which this process's listeners take their ports."""
-        self.detour: Detour | None = None
+        self.detour: Entrances | None = None
         """A member beyond the job's gate has one, and this network then owns it."""
         self._authenticator: Authenticator | None = None
         self._password = keys.tag.hex().encode()
@@ -189,6 +190,7 @@ class Listener:
         self.endpoint = tcp_endpoint(address, _port(self.socket.last_endpoint.decode()))
         self._peers: dict[int, str] = {}
         self._lost: list[str] = []
+        self._pulses: dict[str, Connection] = {}
 
     def send(self, to: str, message: Message, arrays: Sequence[Floats] = ()) -> None:
         """Drops the message if `to` is not connected; the other end's `Link` sees that and reports it."""
@@ -217,6 +219,16 @@ class Listener:
         lost, self._lost = self._lost, []
         return lost
 
+    def pulses(self) -> dict[str, Facts]:
+        """Returns the state of each member's control connection, where the kernel tells it."""
+        found = {}
+        for member, connection in list(self._pulses.items()):
+            try:
+                found[member] = connection.facts()
+            except OSError:
+                del self._pulses[member]
+        return found
+
     def _meet(self, sender: str, descriptor: int) -> None:
         self._read_monitor()  # An earlier connection may have had the same descriptor.
         self._lost = [peer for peer in self._lost if peer != sender]
@@ -225,6 +237,9 @@ class Listener:
         self._peers[descriptor] = sender
         if not self._control or sender.endswith(_LANE):
             self.network.paths.watch(descriptor, _port(self.endpoint))
+        else:
+            with contextlib.suppress(OSError):
+                self._pulses[sender] = Connection(descriptor, _port(self.endpoint))
 
     def _read_monitor(self) -> None:
         for _, descriptor in _events(self.monitor):
@@ -256,6 +271,8 @@ class Link:
             endpoint = network.detour.entrance(endpoint)
         self.socket.ipv6, self._port = "[" in endpoint, _port(endpoint)
         network.show_key(self.socket)
+        if use == "control":  # The coordinator judges the pings, so ZeroMQ waits for no answer.
+            self.socket.heartbeat_ivl, self.socket.heartbeat_timeout = int(PULSE_SECONDS * 1000), 0
         events = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         self.monitor = self.socket.get_monitor_socket(
             events, f"inproc://link-{time.monotonic_ns()}-{id(self)}"

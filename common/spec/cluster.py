@@ -22,6 +22,9 @@ HOST_AND_PORT = re.compile(r"((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[0-9A-Fa-f:.]+\
 Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 
+SESSION_SECONDS = 4.0
+"""The default `session_timeout`. A job that asks for more gets all of it, however good its links are."""
+
 
 class ClusterSpec(Section):
     """The `cluster` section: which processes a job has, and how long they wait for each other."""
@@ -53,7 +56,7 @@ class ClusterSpec(Section):
     status_port: Port = 0
     env: list[str] = Field(default_factory=list, max_length=256)
     max_restarts: int = Field(3, ge=0, le=1000)
-    session_timeout: Annotated[float, Field(ge=0.5, le=3600)] = 4.0
+    session_timeout: Annotated[float, Field(ge=0.5, le=3600)] = SESSION_SECONDS
     stall_timeout: Seconds = 30.0
     start_timeout: Seconds = 120.0
     recovery_timeout: Seconds = 120.0

@@ -103,9 +103,7 @@ class Admission:
         return [
             entry.dismiss(1, f"step {entry.beat.step} took longer than cluster.step_timeout")
             for entry in self._roster.seated(view)
-            if entry.beat.state in ("computing", "evaluating")
-            and now - entry.at_step_since > limit
-            and not entry.dismissed
+            if entry.stuck_for(now) > limit and not entry.dismissed
         ]
 
     def report_losses(self, lost: Mapping[str, str]) -> list[Effect]:

@@ -117,6 +117,8 @@ class Interrupt:
 class Tick:
     arriving: bool = False
     """Whether bytes of a checkpoint or a file have come since the last tick, even if no message is whole."""
+    pulses: dict[str, bool] = field(default_factory=dict)
+    """Whether each member's pulse still comes. One that is not listed is judged by its session."""
 
 
 # Effects, which the coordinator asks for.

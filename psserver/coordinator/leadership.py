@@ -21,6 +21,7 @@ from pscluster.common.stored.runfolder import RunFolder, read_lines, write_atomi
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.checkpoint_io import CheckpointIO, DiskAnswer
 from pscluster.psserver.coordinator.inbox import Inbox
+from pscluster.psserver.coordinator.liveness import Liveness, runs_on
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.status import describe
 from pscluster.psserver.monitor.history import History
@@ -115,6 +116,7 @@ class Leadership:
         self._history, self._tensorboard = History(folder, spec.train.display), TensorBoard(folder)
         step = self._history.train[-1]["step"] if self._takes_over and self._history.train else 0
         self._machine = Coordinator(settings, last, newest_step(folder.checkpoints), time.monotonic(), step)
+        self._liveness = Liveness(cluster.session_timeout, self._runs_here, time.monotonic())
         self._disk = CheckpointIO(folder, spec.checkpoint.keep, inbox.post)
         former_port = urlsplit(folder.read_status_url() or "").port or 0
         self._endpoint = StatusEndpoint(
@@ -164,8 +166,9 @@ class Leadership:
             while self._inbox.items and not machine.ended:
                 self._take(self._inbox.items.popleft())
             if time.monotonic() >= next_tick:
+                pulses = self._liveness.judge(listener.pulses(), machine.step, time.monotonic())
                 before, arrivals = arrivals, self._network.paths.arrivals
-                self._feed(e.Tick(arriving=arrivals > before))
+                self._feed(e.Tick(arriving=arrivals > before, pulses=pulses))
                 self._show()
                 next_tick = time.monotonic() + TICK_SECONDS
             self._publish()
@@ -182,6 +185,10 @@ class Leadership:
                 self._history.beat(sender, message, workers, machine.planned_steps or machine.step)
         for member in self._listener.lost():
             self._feed(e.Disconnected(member))
+
+    def _runs_here(self, member_id: str) -> bool:
+        entry = self._machine.roster.entries.get(member_id)
+        return entry is not None and runs_on(self._config.host, entry.member)
 
     def _take(self, item: DiskAnswer | e.Interrupt) -> None:
         if isinstance(item, BaseException):

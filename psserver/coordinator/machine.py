@@ -11,6 +11,7 @@ from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.admission import Admission
 from pscluster.psserver.coordinator.checkpointing import Checkpointing
 from pscluster.psserver.coordinator.evaluations import Evaluations
+from pscluster.psserver.coordinator.event_text import listing
 from pscluster.psserver.coordinator.membership import last_holders_leave, last_keepers
 from pscluster.psserver.coordinator.results import Results
 from pscluster.psserver.coordinator.roster import Roster, RosterEntry
@@ -84,8 +85,10 @@ class Coordinator:
                 self._interrupt(event)
             case e.End():
                 self.ended = event
-            case e.Tick(arriving):
-                if arriving:
+            case e.Tick(arriving, pulses):
+                self.roster.feel(pulses)
+                mute = [entry for entry in self.roster.seated(self.view) if entry.is_mute(now)]
+                if arriving or any(self._is_waited_for(entry) for entry in mute):
                     self._clock.moved(now)
                 self._watch_deadlines()
         if not self.ended:
@@ -126,6 +129,9 @@ class Coordinator:
         if self.ended:
             return None
         slow = self._now - self._clock.stepped_at >= 1
+        mute = [entry.member.name for entry in self.roster.seated(self.view) if entry.is_mute(self._now)]
+        if mute and slow and not self.views.obstacle:
+            return f"{listing(mute)} to return from a call that holds Python's GIL"
         return wait_in_words(
             self.views, self.saving, self._results, self.roster, self.step, slow=slow, last=self.winding_up
         )
@@ -227,11 +233,14 @@ class Coordinator:
             case _:
                 raise Refused(f"an unexpected {type(message).__name__}")
 
-    def _beat(self, entry: RosterEntry, beat: m.Beat) -> None:
-        view, change = self.view, self.views.change
-        # A lone worker answers a view change only between two steps, and has the only copy of the model.
+    def _is_waited_for(self, worker: RosterEntry) -> bool:
+        """A lone worker answers a view change only between two steps, and has the only copy of the model."""
+        change = self.views.change
         unanswered = change.unanswered | change.unanswered_workers if change else ()
-        awaited = self.views.active or entry.member.id in unanswered or beat.state == "saving"
+        return self.views.active or worker.member.id in unanswered
+
+    def _beat(self, entry: RosterEntry, beat: m.Beat) -> None:
+        view, awaited = self.view, self._is_waited_for(entry) or beat.state == "saving"
         if beat.moved != entry.beat.moved or (beat.state in m.BUSY and awaited):
             self._clock.moved(self._now)
         downloads = beat.state in (m.DOWNLOADING, m.AWAITING_DOWNLOAD) and not self.stopping
@@ -402,5 +411,5 @@ class Coordinator:
             # No step is taken in this view, so it does no harm if another coordinator reuses its number.
             saving.set_halting(True)
             self._advance(change.published())
-        if views.active or (self.view and self.view.solo):
+        if views.active or (self.view and self.view.solo) or (change and change.unanswered_workers):
             self._emit(self._admission.dismiss_stuck(self.view, now))

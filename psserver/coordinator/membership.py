@@ -45,6 +45,7 @@ def quorum(
     workers, servers = roster.present("worker", now), roster.present("server", now)
     if last is None:
         return Quorum(workers, servers, {}, _missing_at_start(settings, roster, workers, servers))
+    workers = [entry for entry in workers if last.seat(entry.member.id) or not entry.is_mute(now)]
     awaited = [member.name for i, member in last.members.items() if roster.is_awaited(i, now)]
     if awaited:
         return Quorum(workers, servers, {}, f"{listing(awaited)} to find the new coordinator")

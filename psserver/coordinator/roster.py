@@ -1,6 +1,7 @@
 """Who has come, who is still there, and whom a broken link is blamed on."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pscluster.common.protocol.messages import Beat, Dismiss, Leave, Message, Ready, Send
@@ -10,6 +11,8 @@ from pscluster.common.spec.cluster import ClusterSpec
 STRIKE_MEMORY = 600.0
 """Seconds for which a stall counts against its link."""
 REMEMBERED_DEPARTED = 64
+MUTE_SECONDS = 2.0
+"""A worker whose pulse comes without any message for so long is in a call that holds the GIL."""
 
 
 @dataclass
@@ -20,6 +23,8 @@ class RosterEntry:
     heard: float
     """When its last message came."""
     connected: bool = False
+    pulse: bool | None = None
+    """Whether its pulse still comes, if that can be told. It then counts in place of the session."""
     awaited: bool = False
     """It is in the view that an earlier coordinator left, and has had no time to find this one."""
     ready: Ready | None = None
@@ -39,6 +44,17 @@ class RosterEntry:
             last, self.beat = self.beat, message
             if (message.step, message.state, message.moved) != (last.step, last.state, last.moved):
                 self.at_step_since = now
+
+    def is_mute(self, now: float) -> bool:
+        """Returns whether this is a living worker whose Python threads do not get to run."""
+        living = self.member.role == "worker" and self.connected and bool(self.pulse)
+        return living and now - self.heard > MUTE_SECONDS
+
+    def stuck_for(self, now: float) -> float:
+        """Returns for how long a worker has been at one step. A mute one's last beat may be out of date."""
+        if self.beat.state in ("computing", "evaluating"):
+            return now - self.at_step_since
+        return now - self.heard if self.is_mute(now) and self.beat.state != "finishing" else 0.0
 
     def admit(self, ready: Ready) -> None:
         self.ready, self.awaited = ready, False
@@ -73,12 +89,18 @@ class Roster:
     def register(self, members: frozenset[str]) -> None:
         self.registered = members
 
+    def feel(self, pulses: Mapping[str, bool]) -> None:
+        for member_id, entry in self.entries.items():
+            entry.pulse = pulses.get(member_id)
+
     def absence(self, member_id: str, now: float) -> str | None:
         """Returns in words why a member cannot be in the next view, or None if it can."""
         entry = self.entries[member_id]
         if entry.dismissed:
             return "it asked to leave" if entry.leaving else "it was told to exit"
-        if member_id not in self.registered:
+        if entry.connected and entry.pulse is False:
+            return "it froze or was cut off"
+        if member_id not in self.registered and not entry.pulse:
             return "its session expired" if entry.connected else "its connection closed"
         if not entry.connected:
             return "it did not come to the new coordinator" if entry.awaited else "its connection closed"
@@ -86,7 +108,8 @@ class Roster:
             return "it is still starting"
         if now < entry.barred_until:
             return "its link stalled twice"
-        if now - entry.heard > max(self._cluster.stall_timeout, 2 * self._cluster.session_timeout):
+        patience = max(self._cluster.stall_timeout, 2 * self._cluster.session_timeout)
+        if now - entry.heard > patience and not entry.is_mute(now):  # That one has `step_timeout`.
             return f"it has been silent for {now - entry.heard:.0f} s"
         return None
 

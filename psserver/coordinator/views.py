@@ -101,7 +101,7 @@ class Views:
         if peer.dismissed:
             return
         self.demand(f"the link from {reporter.member.name} to {peer.member.name} broke")
-        if self._roster.absence(peer.member.id, now):
+        if self._roster.absence(peer.member.id, now) or peer.is_mute(now):
             return  # The link is not to blame. The view must change even so, should the peer come back.
         ends = self._roster.strike(reporter.member.id, peer.member.id, view, now)
         stuck = self._clock.fruitless >= STUCK_VIEWS
@@ -190,7 +190,8 @@ class Views:
     def _replace(
         self, found: Quorum, model: Model, causes: list[str], now: float, stopping: bool
     ) -> list[e.Effect]:
-        if not self._clock.allows_another_view():
+        excused = any(entry.is_mute(now) for entry in found.workers)  # A mute lead accepts no connection.
+        if not excused and not self._clock.allows_another_view():
             return [e.End("failed", f"no step finished in {MAX_FRUITLESS_VIEWS} views; last, {causes[0]}")]
         if self.view and stopping and model.tables:  # Copies that were under way may not fit.
             self.view = held_by(self.view, self._holders)

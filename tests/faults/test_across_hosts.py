@@ -63,7 +63,7 @@ def test_a_member_is_killed_frozen_and_cut_off(network, start, tmp_path, role):
 
     frozen = hit(status, name, signal.SIGSTOP)
     status = goes_on_after(run, status)
-    assert (name, "its session expired") in left(run)
+    assert (name, "it froze or was cut off") in left(run)
     os.kill(frozen, signal.SIGCONT)
     status = until_whole(run, 2, 2, status["view"])
 
