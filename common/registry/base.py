@@ -19,6 +19,7 @@ class Terms(msgspec.Struct, frozen=True):
     link_timeout: float
     recovery_timeout: float
     ports: tuple[int, int] | None = None
+    step_timeout: float | None = None
 
 
 class Leader(msgspec.Struct, frozen=True):

@@ -14,6 +14,7 @@ from pscluster.common.errors import Ended, InputError, JobFailed
 from pscluster.common.node import NodeConfig, OnProgress
 from pscluster.common.process.crash import Crashed, report
 from pscluster.common.process.imports import never_collected
+from pscluster.common.process.vigil import Vigil
 from pscluster.common.protocol.view import Role
 from pscluster.deploy.stop_signals import STOP_SIGNALS, die_with
 
@@ -38,6 +39,7 @@ class Logbook:
         self._step = memoryview(mmap.mmap(-1, 8)).cast("q")
         self._step[0] = NO_STEP
         self._verdict = mmap.mmap(-1, _VERDICT_BYTES)
+        self.vigil = Vigil()
 
     def note_step(self, step: int | None) -> None:
         self._step[0] = WITHOUT_STEPS if step is None else step
@@ -48,7 +50,7 @@ class Logbook:
     def read(self) -> tuple[int, dict[str, Any]]:
         """Returns the last step, and the facts of the end. A member that was killed has left none."""
         try:
-            return self._step[0], json.loads(self._verdict[: self._verdict.find(b"\0")])
+            return self._step[0], json.loads(self._verdict[: self._verdict.find(b"\0", 0)])
         except ValueError:
             return self._step[0], {}
 
@@ -97,6 +99,7 @@ def live(config: NodeConfig, supervisor: int, output: int, logbook: Logbook) -> 
     status = 1
     try:
         _detach(config, supervisor, output)
+        Vigil.own = logbook.vigil
         logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s", force=True)
         logging.getLogger("pscluster").setLevel(logging.INFO)
         log.info("%s starts on %s as process %d", config.id, config.host, os.getpid())

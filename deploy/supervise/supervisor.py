@@ -82,6 +82,9 @@ class _Child:
     def reap(self, *, may_restart: bool, insist: bool) -> Exited | None:
         """Returns None while the member runs. When it has ended, this decides whether it is started again."""
         if os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+            if self._logbook.vigil.is_overdue():
+                self._logbook.note_end(TimeoutError("its Python stood still for over cluster.step_timeout"))
+                _kill_group(self.pid)
             return None
         _kill_group(self.pid)  # Whatever it started; until it is reaped, its number cannot be reused.
         status, self.pid = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1]), 0

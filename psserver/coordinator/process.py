@@ -52,7 +52,8 @@ class CoordinatorProcess:
         """Waits to be elected. Returns whether another coordinator was seen to lead."""
         cluster, registry, config = self._spec.cluster, self._registry, self._config
         timeouts = cluster.session_timeout, cluster.link_timeout, cluster.recovery_timeout
-        terms = Terms(self._charter.encrypt, cluster.transport == "auto", *timeouts, cluster.port_range)
+        shares = cluster.transport == "auto"
+        terms = Terms(self._charter.encrypt, shares, *timeouts, cluster.port_range, cluster.step_timeout)
         registry.campaign(Leader(config.id, self._listener.endpoint, terms), config.replaces)
         fine_at, standby, told = time.monotonic(), False, False
         while not (registry.leader and registry.leader.id == config.id):

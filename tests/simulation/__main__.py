@@ -36,8 +36,9 @@ def main():
     parser.add_argument("--tables", action="store_true", help="give the model embedding tables")
     parser.add_argument("--state", action="store_true", help="let a part of each version live on the workers")
     parser.add_argument("--overlap", action="store_true", help="let the exchange overlap the steps")
+    parser.add_argument("--pulses", action="store_true", help="judge members by pulse, and hold the GIL")
     options = parser.parse_args()
-    kind = {"tables": options.tables, "state": options.state, "overlap": options.overlap}
+    kind = {name: getattr(options, name) for name in ("tables", "state", "overlap", "pulses")}
     if options.trace is not None:
         World(options.trace, tracing=True, **kind).run()
         return 0

@@ -6,7 +6,7 @@ from pscluster.common.protocol import messages as m
 from pscluster.psserver.coordinator import events as e
 from pscluster.psserver.coordinator.machine import Coordinator
 from tests.simulation.disk import Disk
-from tests.simulation.network import Process
+from tests.simulation.network import PULSE_TIMEOUT, Process
 
 TICK_SECONDS = 0.4
 
@@ -60,8 +60,15 @@ class CoordinatorProcess(Process):
     def on_lost(self, caller):
         self.feed(e.Disconnected(caller))
 
+    def _has_pulse(self, connection):
+        now, member = self.clock.now, connection.caller
+        healed = self.world.network.partitions.get(connection.ends, 0.0)
+        missed = member.silent_from <= now < member.silent_until
+        return not missed and healed <= now < connection.cut_at + PULSE_TIMEOUT
+
     def _tick(self):
-        self.feed(e.Tick())
+        pulses = {own: self._has_pulse(link) for own, link in self.callers.items() if self.world.pulses}
+        self.feed(e.Tick(pulses=pulses))
         self.after(TICK_SECONDS / 4 if self.world.schedule.switches else TICK_SECONDS, self._tick)
 
     def feed(self, event):

@@ -3,10 +3,12 @@
 from collections import deque
 
 from pscluster.psserver.coordinator import events as e
-from tests.simulation.network import LINK_TIMEOUT, SESSION_TIMEOUT
+from tests.simulation.network import LINK_TIMEOUT, PULSE_TIMEOUT, SESSION_TIMEOUT
 
 PATIENCE = 0.7
 """How long a fault waits for its trigger, which may be a message that this job never sends."""
+HOLD_SECONDS = 6.0
+"""A hold of the GIL outlasts the stall timeout."""
 
 
 class Faults:
@@ -32,6 +34,10 @@ class Faults:
         if self.pending:
             return last or (not self._armed and step > self.pending[0].step)
         return last and self.fired[-1:] == ["lasting_partition"] and self.clock.now < self._over_at
+
+    def are_holds(self):
+        """Whether all faults so far have been holds of the GIL."""
+        return 0 < len(self.fired) == self.world.seen["held the GIL"]
 
     def consider(self):
         if self._gentle and self.world.progress == self.world.schedule.steps and not self._armed:
@@ -142,6 +148,7 @@ class Faults:
         victim, seconds = self._pick("worker", "server"), self._seconds()
         if victim is None or self.registry.down:
             return None
+        victim.silent_from, victim.silent_until = self.clock.now, self.clock.now + seconds
         self.registry.expire(victim)
         self.clock.after(seconds, self.registry.register, victim)
         return seconds
@@ -150,6 +157,11 @@ class Faults:
         victim, seconds = self._pick("worker", "server", "coordinator"), self._seconds()
         if victim is None or victim.backlog is not None:
             return None
+        if self.world.pulses and victim.role == "worker" and self.rng.random() < 0.7:
+            seconds += HOLD_SECONDS  # Only its Python stands still.
+            self.world.seen["held the GIL"] += 1
+        else:
+            victim.silent_from, victim.silent_until = self.clock.now + PULSE_TIMEOUT, self.clock.now + seconds
         victim.freeze()
         self.clock.after(seconds, victim.wake)
         if seconds > SESSION_TIMEOUT and self.registry.down_until < self.clock.now + SESSION_TIMEOUT:

@@ -8,6 +8,7 @@ from pscluster.common.protocol import messages as m
 
 SESSION_TIMEOUT = 0.5
 LINK_TIMEOUT = 1.5 * SESSION_TIMEOUT
+PULSE_TIMEOUT = 0.1
 LOSABLE = (m.InView, m.Prepare, m.Seed, m.Activate)
 
 
@@ -33,6 +34,8 @@ class Process:
         self.alive = True
         self.backlog = None
         """What has come for this process while it is frozen."""
+        self.silent_from = self.silent_until = 0.0
+        """The time in which the coordinator misses its pulse."""
         self.callers = {}
         world.processes[self.id] = self
 
@@ -87,6 +90,7 @@ class Connection:
         self.ends = frozenset((caller.name, callee.name))
         self.latency = 0.06 if self.rng.random() < network.slowness else 0.002
         self.is_cut = self.broken = self.greeted = False
+        self.cut_at = math.inf
         healed = network.partitions.get(self.ends, 0.0)
         self.has_lane = has_lane
         self.due = dict.fromkeys(itertools.product((caller, callee), (False, True)), healed)
@@ -132,7 +136,7 @@ class Connection:
     def cut(self, noticed_after):
         """What is on its way is lost. The two ends find out separately."""
         if not self.is_cut:
-            self.is_cut = True
+            self.is_cut, self.cut_at = True, self.clock.now
             for end, notice in ((self.caller, self._caller_notices), (self.callee, self._callee_notices)):
                 self.clock.after(noticed_after + self.rng.random() * 0.01, end.run, self, notice)
 

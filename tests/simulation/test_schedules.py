@@ -94,6 +94,12 @@ def test_no_schedule_violates_an_invariant_of_workers_with_state():
 
 
 @pytest.mark.parametrize("state", [False, True])
+def test_no_schedule_violates_an_invariant_where_members_are_judged_by_their_pulses(state):
+    seen = seen_in(range(80), state=state, pulses=True)
+    assert [name for name in ("held the GIL", "suspect", "lose_host", "partition") if seen[name] < 3] == []
+
+
+@pytest.mark.parametrize("state", [False, True])
 def test_no_schedule_violates_an_invariant_of_overlapped_steps(state):
     seen = seen_in(range(30), state=state, overlap=True)
     assert [name for name in OF_OVERLAP if not seen[name]] == []

@@ -35,7 +35,9 @@ TIMEOUTS = {"session_timeout": SESSION_TIMEOUT, "stall_timeout": 4, "recovery_ti
 
 
 class World:
-    def __init__(self, seed, tracing=False, **kind):
+    def __init__(self, seed, tracing=False, pulses=False, **kind):
+        """Without `pulses`, the coordinator's kernel tells it nothing, and members are judged by session."""
+        self.pulses = pulses
         self.rng, self.clock, self.tracing = random.Random(seed), Clock(), tracing
         self.schedule = schedule = schedule_of(self.rng, **kind)
         self.memory_is_full = False
@@ -172,6 +174,8 @@ class World:
             # The stall timeout is the last resort. It would hide any hang that a new view happens to cure.
             if "stall_timeout" in note.text and not self.seen["message lost"]:
                 self._blemish = Violation("stall", note.text)
+        if note.kind == "left" and self.faults.are_holds():
+            raise Violation("evicted", note.text)
         self.seen["eviction"] += note.kind == "left" and "stalled twice" in note.text
 
     def ended(self, coordinator, end):

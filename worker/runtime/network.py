@@ -14,7 +14,16 @@ from pscluster.common.errors import Ended
 from pscluster.common.member_link import BEAT_SECONDS, MemberLink, Peers
 from pscluster.common.net.outboxes import Outboxes
 from pscluster.common.net.transport import Link, Listener, wait
-from pscluster.common.protocol.messages import COORDINATOR, Assignment, Pong, Probe, Send
+from pscluster.common.process.vigil import Vigil
+from pscluster.common.protocol.messages import (
+    AWAITING_DOWNLOAD,
+    COORDINATOR,
+    DOWNLOADING,
+    Assignment,
+    Pong,
+    Probe,
+    Send,
+)
 from pscluster.worker.protocol import events as e
 from pscluster.worker.protocol.heartbeat import REPORT_SECONDS, BeatNow, Heartbeat, Progress
 from pscluster.worker.protocol.link_meter import LinkMeter
@@ -24,6 +33,8 @@ log = logging.getLogger(__name__)
 
 HUNG_SECONDS = 2.0
 """A worker that is told to restart exits by force if its computing thread has not stopped after so long."""
+OUTSIDE_LOOP = ("starting", DOWNLOADING, AWAITING_DOWNLOAD, "finishing")
+"""In these states `step_timeout` does not limit a call that holds the GIL."""
 
 
 class NetworkThread:
@@ -76,6 +87,7 @@ class NetworkThread:
                 log.error("%s", error)
                 os._exit(error.status)
         finally:
+            Vigil.sign(None)
             self._member_link.close()
 
     def _loop(self) -> None:
@@ -176,8 +188,10 @@ class NetworkThread:
 
     def _beat(self) -> None:
         """Sends a beat. While no coordinator listens, the steps that it would report are kept."""
-        self._beat_at = time.monotonic()
+        self._beat_at, in_loop = time.monotonic(), False
         if self._member_link.connected:
             network = self._member_link.network
             beat = self._heartbeat.beat(self._moved + network.paths.arrivals, network.refused)
             self._member_link.send(replace(beat, transfers=self._meter.take()))
+            in_loop = beat.state not in OUTSIDE_LOOP
+        Vigil.sign(self._member_link.terms.step_timeout if in_loop else None)
