@@ -209,8 +209,13 @@ class Peers:
         self._view, self._lead = 0, ""
 
     def enter(self, view: View) -> None:
-        """Closes broken links, and with them whatever was queued for an old view."""
+        """Closes broken links, and with them whatever was queued for an old view.
+
+        A member that has missed a view closes all. If it was cut off, TCP may wait for seconds before it
+        tries them again, or give them up in the new view, and the member would be blamed for that.
+        """
         if view.number > self._view:
+            was_away = 0 < self._view < view.number - 1
             self._view, self._reported = view.number, set()
             called = [seat.member for seat in view.servers]
             if self._me.role == "worker":
@@ -219,7 +224,7 @@ class Peers:
             self._endpoints = {member.id: member.endpoint for member in called}
             for peer, link in list(self.links.items()):
                 link.check()
-                if link.broken or peer not in self._endpoints:
+                if link.broken or was_away or peer not in self._endpoints:
                     self.links.pop(peer).close()
 
     def add(self, servers: Sequence[Member]) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -115,3 +116,23 @@ def test_stopped_members_are_left_out_before_their_sessions_end_and_come_back(la
     assert left == [("worker-1", "it froze or was cut off"), ("server-0", "it froze or was cut off")]
     check(run)
     assert_nothing_was_lost(run)
+
+
+@pytest.mark.slow
+def test_a_host_that_is_back_just_before_its_links_break_is_not_blamed_for_them(tmp_path, started):
+    with Network(tmp_path / "network", hosts=3) as network:
+        job, hosts = audited_job(tmp_path, sample_seconds=0.003), network.hosts_file()
+        zookeeper = "--zookeeper", network.zookeeper().address
+        started.append(
+            run := network.launch(job, tmp_path / "run", "--hosts", hosts, *zookeeper, cwd=tmp_path)
+        )
+        status = until_whole(run, 3, 3)
+        for seconds in (5, 4.5, 5):
+            network.isolate(network.hosts[1])
+            time.sleep(seconds)
+            network.heal()
+            status = until_whole(run, 3, 3, status["view"])
+        assert [view["text"] for view in run.events("view") if "link" in view["text"]] == []
+        assert len(run.events("left")) >= 6
+        check(run)
+        assert_nothing_was_lost(run)

@@ -104,11 +104,12 @@ class MemberProcess(Process):
 
     def connect(self, view):
         if view.number > self._view:
+            was_away = 0 < self._view < view.number - 1
             self._view, self._reported = view.number, set()
             self.servers = {seat.member.id for seat in view.servers}
             self.servers |= {view.team(self.member)[0].id} if self.role == "worker" else set()
             for peer, link in list(self.links.items()):
-                if link.broken or peer not in self.servers:
+                if link.broken or was_away or peer not in self.servers:
                     self.links.pop(peer).cut(0.0)
 
     def on_broken(self):
