@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 
-from pscluster.common.protocol.messages import BUSY
+from pscluster.common.protocol.messages import BETWEEN_STEPS, BUSY, LOADING
 from pscluster.common.protocol.modes import MODES
 from pscluster.psserver.coordinator.events import Note
 from pscluster.psserver.coordinator.roster import RosterEntry
 from pscluster.psserver.coordinator.view_change import ViewChange
+
+_BUSY_WITH = {state: f"{{}} to finish {state}" for state in sorted(BUSY)} | {
+    "finishing": "the script of {} to end",
+    LOADING: "{} to load data",
+    BETWEEN_STEPS: "the script of {} to begin its next step",
+}
 
 
 def count(number: int, noun: str) -> str:
@@ -52,16 +58,10 @@ def view_note(change: ViewChange, causes: Sequence[str], paused: float, redone: 
 
 def busy_with(entries: Sequence[RosterEntry]) -> str:
     """Returns in words what these workers are too busy with to listen, or nothing if they all listen."""
-    busy = {state: [own.member.name for own in entries if own.beat.state == state] for state in sorted(BUSY)}
-    return listing(
-        [
-            f"the script of {listing(names)} to end"
-            if state == "finishing"
-            else f"{listing(names)} to finish {state}"
-            for state, names in busy.items()
-            if names
-        ]
-    )
+    doing = {
+        state: [own.member.name for own in entries if own.beat.activity == state] for state in _BUSY_WITH
+    }
+    return listing([_BUSY_WITH[state].format(listing(names)) for state, names in doing.items() if names])
 
 
 def change_waits_for(change: ViewChange) -> str | None:

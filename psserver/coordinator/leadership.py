@@ -17,13 +17,15 @@ from pscluster.common.protocol.view import View
 from pscluster.common.registry.base import Deposed, Registry, Unavailable
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.checkpoint import newest_manifest, newest_step, stored_frozen
+from pscluster.common.stored.run_events import Failure
 from pscluster.common.stored.runfolder import RunFolder, read_lines, write_atomically
 from pscluster.psserver.coordinator import events as e
+from pscluster.psserver.coordinator.causes import Causes
 from pscluster.psserver.coordinator.checkpoint_io import CheckpointIO, DiskAnswer
 from pscluster.psserver.coordinator.inbox import Inbox
 from pscluster.psserver.coordinator.liveness import Liveness, runs_on
 from pscluster.psserver.coordinator.machine import Coordinator
-from pscluster.psserver.coordinator.status import describe
+from pscluster.psserver.coordinator.status import describe, shown_step
 from pscluster.psserver.monitor.history import History
 from pscluster.psserver.monitor.tensorboard import TensorBoard
 from pscluster.psserver.monitor.web.endpoint import StatusEndpoint
@@ -125,6 +127,8 @@ class Leadership:
         self._unpublished: View | None = None
         self._waiting: tuple[str | None, float, bool] = (None, 0.0, False)
         """What the job waits for, since when, and whether the log has said so."""
+        self._causes = Causes(folder)
+        self._failure: Failure | None = None
 
     def run(self) -> None:
         """Leads the job to its end and raises `Ended`, or raises `Deposed` if another takes over."""
@@ -179,6 +183,9 @@ class Leadership:
     def _hear(self) -> None:
         machine = self._machine
         for sender, message, arrays in self._listener.receive():
+            if isinstance(message, m.Raised) and (entry := machine.roster.entries.get(sender)):
+                self._causes.raised(entry.member.name, message, machine.step)
+                continue
             self._feed(e.Heard(sender, message, arrays))
             if isinstance(message, m.Beat) and sender in machine.roster.entries:
                 workers = [seat.member.id for seat in machine.view.workers] if machine.view else []
@@ -205,6 +212,9 @@ class Leadership:
             return self._network.refuse(why)
         for effect in effects:
             self._do(effect)
+        self._history.pacing.follow(
+            self._machine.view if self._machine.views.active else None, time.monotonic()
+        )
 
     def _do(self, effect: e.Effect) -> None:
         match effect:
@@ -247,8 +257,9 @@ class Leadership:
         elif reason and not told and now - since > TELL_WAIT_SECONDS:
             self._waiting = reason, since, True
             history.note("waiting", f"waiting for {reason}")
+        history.pacing.forecast.note(shown_step(machine), now)
         self._endpoint.show(
-            describe(self._spec.name, self._config, machine, history, self._network.refused),
+            describe(self._spec, self._config, machine, history, self._network.refused, self._failure),
             {"train": [*history.train], "test": [*history.tests], "events": [*history.events]},
         )
         self._tensorboard.add(history.fresh)
@@ -258,20 +269,26 @@ class Leadership:
         """Writes the result to the disk, and only then tells the members that they may go."""
         machine, history, folder = self._machine, self._history, self._folder
         self._disk.close(FAREWELL_SECONDS)
-        if not self._earlier_result:
+        if self._earlier_result:
+            self._failure = Failure(end.reason, self._earlier_result.get("traceback"))
+        else:
+            self._failure = Failure(end.reason)
+            if end.outcome == "failed":
+                self._failure = self._causes.explain(end.reason, machine.step)
+            reason, traceback = self._failure
             if machine.view and machine.step == machine.steps:
                 history.close_last_steps(machine.step, [seat.member.id for seat in machine.view.workers])
             history.close_logs()
-            seconds = time.time() - history.started
+            seconds = history.seconds
             text = f"{end.outcome} at step {machine.step} after {seconds:.1f} s"
             facts: dict[str, object] = {"state": end.outcome} | ({"refused": True} if end.refused else {})
             if machine.view and machine.model and machine.view.end not in (None, ENDLESS):
                 facts["broke_off"] = machine.view.end, machine.model.steps
-            history.note("end", f"{text}: {end.reason}" if end.reason else text, **facts)
+            history.note("end", f"{text}: {reason}" if reason else text, **facts)
             self._show()
             try:
                 folder.write_result(
-                    end.outcome, machine.step, seconds, history.metrics, end.reason, history.choices
+                    end.outcome, machine.step, seconds, history.metrics, reason, history.choices, traceback
                 )
                 write_atomically(folder.last_status, json.dumps(self._endpoint.status) + "\n")
             except OSError as error:

@@ -1,6 +1,5 @@
 """The job's status as plain data: what `GET /status` returns. It never holds a secret."""
 
-import functools
 import os
 import time
 from typing import Any
@@ -11,6 +10,7 @@ from pscluster.common.node import NodeConfig
 from pscluster.common.protocol.messages import AWAITING_DOWNLOAD, DOWNLOADING
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import JobSpec
+from pscluster.common.stored.run_events import Failure
 from pscluster.common.stored.runfolder import json_safe
 from pscluster.psserver.coordinator import sizing
 from pscluster.psserver.coordinator.auto.ladder import in_words
@@ -130,16 +130,16 @@ def _members(machine: Coordinator, pacing: Pacing, now: float) -> tuple[list[Sta
     return workers, servers
 
 
-@functools.cache
-def _spec(job: str) -> JobSpec:
-    return JobSpec.model_validate_json(job)
-
-
-def describe(name: str, config: NodeConfig, machine: Coordinator, history: History, refused: int) -> Status:
+def describe(
+    spec: JobSpec,
+    config: NodeConfig,
+    machine: Coordinator,
+    history: History,
+    refused: int,
+    failure: Failure | None,
+) -> Status:
+    """`failure` is what has ended the job, if more is known of that than the machine knows."""
     now, view, pacing = time.monotonic(), machine.view, history.pacing
-    spec = _spec(machine.settings.welcome.job)
-    pacing.follow(view if machine.views.active else None, now)
-    pacing.forecast.note(shown_step(machine), now)
     workers, servers = _members(machine, pacing, now)
     model, step, steps, state = machine.model, shown_step(machine), machine.planned_steps, job_state(machine)
     goes_on = state == "running" and machine.step < machine.steps
@@ -150,7 +150,7 @@ def describe(name: str, config: NodeConfig, machine: Coordinator, history: Histo
     cause = None
     if state in ("running", "finished", "interrupted"):
         cause = limit(workers, servers, Terms(spec, sync, tuner.advice), ended=bool(machine.ended))
-    reason, traceback = machine.ended and machine.ended.reason, None
+    reason, traceback = failure or (machine.ended and machine.ended.reason, None)
     link, round_steps = tuner.link, tuner.round_steps if overlaps else None
     status = {
         "name": spec.name,

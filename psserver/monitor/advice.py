@@ -46,6 +46,8 @@ class Terms(NamedTuple):
         setting = (
             "try `sync: {mode: auto}` with no other key there" if has_other_keys else "try sync.mode=auto"
         )
+        if not given.kind.shares_steps:  # A resume cannot leave local mode, nor as a rule async mode.
+            return f"{setting}, in a new run"
         if (expected := self.under_auto()) is None:
             return setting
         choice, gain = expected

@@ -78,6 +78,7 @@ def test_a_slow_worker_that_holds_up_nobody_is_named_but_not_blamed():
         ({}, ("sync, int8", 4.26), "auto, which should be about 4.3 times as fast (sync, int8)."),
         ({}, ("sync, exact", 1.0), "; try a larger batch in a new run."),
         ({"codec": "bf16"}, None, "; try `sync: {mode: auto}` with no other key there."),
+        ({"mode": "local"}, None, "; try sync.mode=auto, in a new run."),
         ({"mode": "auto"}, None, "; auto is following it; if this lasts, try a larger batch in a new run."),
     ],
 )

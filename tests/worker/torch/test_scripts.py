@@ -63,7 +63,7 @@ def test_logs_prints_and_a_long_evaluation(launch, script_job, tmp_path):
     job = script_job(source, [out / "status_url"], train={"steps": 6, "batch": 7}, cluster=PAIR | timeouts)
     run = launch(job, out=out).wait()
     assert len(run.events("view")) == 1
-    assert "[worker-0] INFO:root:worker-0 to finish computing" in run.output
+    assert "[worker-0] INFO:root:the script of worker-0 to begin its next step" in run.output
     draws = {line.split()[0]: line.split()[2:] for line in run.output.splitlines() if " draws " in line}
     assert [draws["[worker-0]"][2], draws["[worker-1]"][2]] == ["4", "3"]
     assert draws["[worker-0]"][0] != draws["[worker-1]"][0]
