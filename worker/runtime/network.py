@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 HUNG_SECONDS = 2.0
 """A worker that is told to restart exits by force if its computing thread has not stopped after so long."""
+STANDSTILL_SECONDS = 0.6
+"""A round of the loop takes longer only if the thread has stood still. Nobody is left out for less."""
 OUTSIDE_LOOP = ("starting", DOWNLOADING, AWAITING_DOWNLOAD, "finishing")
 """In these states `step_timeout` does not limit a call that holds the GIL."""
 
@@ -57,6 +59,7 @@ class NetworkThread:
         self._moved = self._moved_when_tended = 0
         """Counts the messages from servers and workers."""
         self._beat_at = self._tended_at = 0.0
+        self._round_at, self._stood_still_at = time.monotonic(), 0.0
         self._posted: deque[e.Posted] = deque()
         self.tasks: queue.SimpleQueue[e.Task | BaseException] = queue.SimpleQueue()
         self.answers: queue.SimpleQueue[e.Answered | BaseException] = queue.SimpleQueue()
@@ -70,6 +73,10 @@ class NetworkThread:
         self._posted.append(item)
         if not isinstance(item, Progress):
             self._member_link.waker.wake()
+
+    def stood_still_since(self, moment: float) -> bool:
+        """Whether the process may have been frozen since then. Any thread may call this."""
+        return time.monotonic() - self._round_at > STANDSTILL_SECONDS or self._stood_still_at > moment
 
     def close(self) -> None:
         self._closing.set()
@@ -99,6 +106,9 @@ class NetworkThread:
             for report in self._peers.breaks(news):
                 member_link.send(report)
             now = time.monotonic()
+            if now - self._round_at > STANDSTILL_SECONDS:
+                self._stood_still_at = now
+            self._round_at = now
             # A signal or a change in the registry wakes the thread without posting anything.
             woken = member_link.waker.descriptor in news and not had_events
             changed = any(link.monitor in news for link in member_link.links)

@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from pscluster.worker.runtime.tables import Tables
 
 SUPERSEDED_SECONDS = 1.0
+REJOIN_SECONDS = 10.0
+"""A worker that wakes after it was left out hears of its next view within this time."""
 SETTLED_TURN = 3
 """By this turn of a view, the copies of the state that a worker has lent or fetched for it are freed."""
 _USES = {"computing": Use.COMPUTING, "waiting": Use.BLOCKED}
@@ -81,6 +83,8 @@ class Session(BaseSession):
         self._state, self._step = "starting", 0
         self._first_step = math.inf
         self._last_view = self._turns_in_view = 0
+        self._turn_times = deque([0.0], maxlen=2)
+        """When the last two turns were taken."""
         self._asking = threading.Lock()  # Without it, a script's threads would get each other's rows.
 
     def welcome(self) -> m.Welcome:
@@ -155,6 +159,7 @@ class Session(BaseSession):
         self._stats.reached(turn.view, turn.step)
         self._turns_in_view = self._turns_in_view + 1 if turn.view.number == self._last_view else 1
         self._last_view = turn.view.number
+        self._turn_times.append(time.monotonic())
         if self._turns_in_view == SETTLED_TURN:
             shm.return_freed_memory()
         self._first_step = min(turn.step, self._first_step)
@@ -255,6 +260,27 @@ class Session(BaseSession):
                 self._put_off.append(self._network.tasks.get(timeout=max(0, deadline - time.monotonic())))
             except queue.Empty:
                 return False
+        return True
+
+    def was_left_out(self, view: View) -> bool:
+        """Whether the job has gone on from this view while the worker was frozen. All tasks are left.
+
+        The last version that it has read from shared memory may then have been overwritten.
+        """
+
+        def is_return(task: e.Task | BaseException) -> bool:
+            later = task.order.next if isinstance(task, e.Entering) else getattr(task, "view", None)
+            seat = later.seat(self.me.id) if isinstance(later, View) else None
+            return seat is not None and seat.since > view.number
+
+        if view.solo or not self._network.stood_still_since(self._turn_times[0]):
+            return False
+        deadline = time.monotonic() + REJOIN_SECONDS
+        while not any(map(is_return, self._put_off)):
+            self.raise_if_ended()
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
         return True
 
     def absorb(self) -> None:

@@ -164,6 +164,15 @@ class Participant:
         """Whether this is a framework's chief that began as another worker, and so may lack a logger, say."""
         return self.has_framework and self.is_chief and not (self.welcome.leads or self.sets_up_as_chief)
 
+    def was_left_out(self) -> bool:
+        """Whether what the script has just raised may come of values that were not the job's."""
+        view = self.loop.view if self.loop else None
+        if view is None or self.has_left_loop or not isinstance(self.session, Session):
+            return False
+        with contextlib.suppress(Ended, JobFailed):
+            return self.session.was_left_out(view)
+        return False
+
     def indices(self, piece: Piece) -> npt.NDArray[np.int64]:
         """Returns the dataset's indices of the piece's samples."""
         return self.order.indices(piece.batch)[piece.positions.start : piece.positions.stop]

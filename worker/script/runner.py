@@ -137,9 +137,11 @@ def _run(
             downloads.finish(joining=False)  # Half of another worker's download may be why it has ended.
     except (Ended, JobFailed):
         raise
-    except InputError as error:
-        return error if (text := participant.reword(str(error))) == str(error) else InputError(text)
     except BaseException as error:
+        if isinstance(error, Exception) and participant.was_left_out():
+            return _Again("it woke up in a step that the job had taken without it")
+        if isinstance(error, InputError):
+            return error if (text := participant.reword(str(error))) == str(error) else InputError(text)
         if type(error).__name__ == "OutOfMemoryError" and participant.pass_samples > 1:
             size = participant.pass_samples // 2
             return _Again(
