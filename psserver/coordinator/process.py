@@ -43,7 +43,8 @@ class CoordinatorProcess:
             parts = self._config, self._spec, self._listener, self._registry, self._inbox, self._on_progress
             Leadership(*parts, self._read_view(), successor=successor).run()
         except Deposed:
-            raise JobFailed("another coordinator has taken over, or this one's session expired") from None
+            why = "another coordinator has taken over, or this one's session expired"
+            raise Ended(1, why, restart=True, planned=True) from None
         finally:
             self._registry.close()
             self._network.close()
