@@ -4,13 +4,16 @@
 /pscluster/JOB/leader     ephemeral; whoever creates it leads
 /pscluster/JOB/view       the newest view
 /pscluster/JOB/members/*  ephemeral, one for each server and worker; a server's holds its endpoint
+/pscluster/JOB/barred-*   one for each name under which no coordinator may lead
 """
 
 import contextlib
 import logging
 import threading
+from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from kazoo.client import KazooClient
 from kazoo.exceptions import KazooException, NoAuthError, NodeExistsError, NoNodeError
 from kazoo.handlers.threading import KazooTimeoutError
@@ -20,7 +23,7 @@ from kazoo.security import OPEN_ACL_UNSAFE, make_digest_acl
 
 from pscluster.common.errors import InputError
 from pscluster.common.net.keys import Keys
-from pscluster.common.registry.base import Unavailable
+from pscluster.common.registry.base import Leader, Unavailable
 
 BASE = "/pscluster"
 ANSWER_SECONDS = 2.0
@@ -67,6 +70,13 @@ def make_client(hosts: str, keys: Keys, timeout: float) -> Any:
     return client
 
 
+def make_admin(hosts: str, login: str) -> Any:
+    """Returns a client that is not started yet, for one who may change the ensemble itself."""
+    client = KazooClient(hosts, auth_data=[("digest", login)], randomize_hosts=False, logger=_quiet)
+    _limit_handshake(client, ANSWER_SECONDS)
+    return client
+
+
 def _limit_handshake(client: Any, seconds: float) -> None:
     """Limits each attempt to connect. kazoo would spend the whole session on a server that never answers."""
     dial, invoke = client.handler.create_connection, client._connection._invoke
@@ -81,6 +91,37 @@ def close_client(client: Any) -> None:
     stopper = threading.Thread(target=lambda: (client.stop(), client.close()), daemon=True)
     stopper.start()
     stopper.join(ANSWER_SECONDS)
+
+
+@contextlib.contextmanager
+def connected(client: Any) -> Iterator[None]:
+    """Starts a client for the block. Raises one of `NO_ANSWER`."""
+    try:
+        if not client.start_async().wait(3 * ANSWER_SECONDS):
+            raise KazooTimeoutError
+        yield
+    finally:
+        close_client(client)
+
+
+def bar(client: Any, root: str, name: str) -> bool:
+    """Keeps the coordinators of this name from ever leading. Returns False if it is too late, as one leads.
+
+    This writes and then reads, and a candidate does the same the other way round, so one sees the other.
+    """
+    with contextlib.suppress(NodeExistsError):
+        answer(client.create_async(f"{root}/barred-{name}"))
+    answer(client.sync_async(root))
+    with contextlib.suppress(NoNodeError):
+        leader = msgspec.msgpack.decode(answer(client.get_async(f"{root}/leader"))[0], type=Leader)
+        if leader.id.rpartition(".")[0] == name:
+            answer(client.delete_async(f"{root}/barred-{name}"))
+            return False
+    return True
+
+
+def is_barred(client: Any, root: str, candidate: Leader) -> bool:
+    return bool(answer(client.exists_async(f"{root}/barred-{candidate.id.rpartition('.')[0]}")))
 
 
 def create_job(client: Any, root: str, data: bytes = b"", *, view: bytes = b"", leader: bytes = b"") -> None:

@@ -193,7 +193,11 @@ class ZooKeeperRegistry(Registry):
         path = f"{self._root}/leader"
         if answer(client.exists_async(path, watch)):
             data, stat = answer(client.get_async(path))
-            self.leader = msgspec.msgpack.decode(data, type=Leader)
+            elected = msgspec.msgpack.decode(data, type=Leader)
+            if elected == self._candidate != self.leader and znodes.is_barred(client, self._root, elected):
+                self.ended = True  # For this candidate it has. Its node goes with its session.
+                return None
+            self.leader = elected
             if self.leader.id == self._replaces:
                 answer(client.delete_async(path, stat.version))
         else:

@@ -25,7 +25,6 @@ from pscluster.deploy.placement import multi_host
 from pscluster.deploy.placement.devices import Devices
 from pscluster.deploy.placement.multi_host import HostEntry
 from pscluster.deploy.placement.one_host import Deployment, Slot
-from pscluster.deploy.supervise.orders import RunZooKeeper
 from pscluster.worker.data.inspect import DataInfo
 from pscluster.worker.script.modules import module_file
 from pscluster.worker.tools.terminal import Tell
@@ -142,10 +141,7 @@ class Fleet:
         deployment = self._completed(deployment, names.get(probe.machine_id(), socket.gethostname()))
         free = {names[s.facts.machine]: s.facts.free_ports for s in self._surveys.values() if s.facts}
         check_ports(cluster, deployment, free, self.wiring.tunnels)
-        if self.wiring.direct:
-            self.standby = plan_standby(cluster, surveys, deployment, self.address, deployment.notices)
-        elif self._may_outlast:
-            deployment.notices.append("the job ends if this machine goes, since some hosts lack direct links")
+        self.standby = plan_standby(cluster, surveys, deployment, self.address, self.wiring)
         return deployment
 
     def _connect(
@@ -229,13 +225,8 @@ class Fleet:
                 f"`data=` has no effect on {', '.join(idle)}, where the job looks for no data file"
             )
 
-    def links(
-        self, members: Sequence[tuple[Slot, NodeConfig]], gate: tuple[str, int] | None
-    ) -> list[SupervisorLink]:
-        """Returns a link for the coordinator's supervisor, which runs here, and one for each host.
-
-        `gate` is where the job's gate listens, if it has one.
-        """
+    def links(self, members: Sequence[tuple[Slot, NodeConfig]]) -> list[SupervisorLink]:
+        """Returns a link for the coordinator's supervisor, which runs here, and one for each host."""
         replace = msgspec.structs.replace
         coordinator = replace(members[0][1], address=self.address)
         hosts = [SupervisorLink(coordinator.host, [coordinator])]
@@ -251,21 +242,17 @@ class Fleet:
                 works = any(config.role == "worker" for config in own)
                 terms = self._terms(f"{coordinator.job_id}-{len(hosts)}", label, facts, works)
                 own = [replace(config, address=address, paths=paths) for config in own]
-                route = survey.route
-                if gate and (tunnel := self.wiring.tunnels.get(label)):
-                    own, route = [*map(tunnel.configure, own)], routes.with_tunnel(route, tunnel.port, gate)
-                hosts.append(SupervisorLink(label, own, route, facts.python, terms))
+                hosts.append(SupervisorLink(label, own, survey.route, facts.python, terms))
         return hosts
 
     def _terms(self, tag: str, label: str, facts: probe.Facts, works: bool) -> RemoteTerms:
-        plan, cluster = self.standby, self._cluster
-        peer = plan.peers.get(label) if plan else None
+        cluster, tunnel = self._cluster, self.wiring.tunnels.get(label)
         return RemoteTerms(
             tag,
             cluster.start_timeout,
             cluster.recovery_timeout,
             self.parcel.files if works else {},
             self.parcel.weights if works else {},
-            lasting=plan is not None and facts.machine != probe.machine_id(),
-            zookeeper=RunZooKeeper(plan.ensemble, peer) if plan and plan.ensemble and peer else None,
+            lasting=bool(self.standby) and facts.machine != probe.machine_id() and not tunnel,
+            tunnel=tunnel,
         )

@@ -10,8 +10,6 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pscluster.common.node import NodeConfig
-from pscluster.common.registry.base import GATE
 from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.deploy.hosts import preflight, reach
 from pscluster.deploy.hosts.addresses import is_loopback
@@ -20,21 +18,9 @@ from pscluster.deploy.hosts.probe import machine_id
 from pscluster.deploy.hosts.reach import Beacon, BeaconServer, Call, Called, Listen, Listening
 from pscluster.deploy.hosts.remote_process import ProcessEnd, RemoteProcess, end_all
 from pscluster.deploy.hosts.routes import HostRoute, quote, with_tunnel
+from pscluster.deploy.hosts.tunnel import Tunnel
 from pscluster.deploy.hosts.wiring import HERE, wire
 from pscluster.worker.data.fetch.files import blame
-
-
-@dataclass(frozen=True)
-class Tunnel:
-    """A host's way to the job's gate, within the ssh connection of its supervisor."""
-
-    port: int
-    """Where it begins, on the host's loopback."""
-    direct: tuple[str, ...]
-    """The job's addresses that the host reaches without it."""
-
-    def configure(self, member: NodeConfig) -> NodeConfig:
-        return replace(member, registry=f"{GATE}127.0.0.1:{self.port}", direct=self.direct)
 
 
 @dataclass
@@ -47,11 +33,6 @@ class Links:
     addresses: dict[str, str] = field(default_factory=dict)
     """Where each host was found to listen."""
     notices: list[str] = field(default_factory=list)
-
-    @property
-    def direct(self) -> bool:
-        """Whether every connection can be made without the gate, and every host can hold a server."""
-        return not (self.tunnels or self.unreachable)
 
 
 def check_links(
@@ -105,11 +86,11 @@ def check_links(
         if len(spare := listening[label].spare_ports) < 2:
             far[label].add_problem(f"it {lacks[label]}, and has no ports for a tunnel; widen cluster.ports")
         else:
-            links.tunnels[label] = Tunnel(spare[0], tuple(sorted(direct)))
+            links.tunnels[label] = Tunnel(tuple(spare[:-1]), tuple(sorted(direct)))
         links.notices.append(f"{label} {lacks[label]}, so it gets a tunnel through ssh")
     preflight.report(list(surveys.values()))
     # A shared ssh connection keeps a tunnel after its client has gone, so the trial takes another port.
-    trials = {label: listening[label].spare_ports[1] for label in links.tunnels}
+    trials = {label: listening[label].spare_ports[-1] for label in links.tunnels}
     for label, why in _try_tunnels(cluster, {label: far[label] for label in trials}, trials).items():
         far[label].add_problem(
             f"it {lacks[label]}, and a tunnel through ssh does not work ({why}); set "

@@ -22,6 +22,7 @@ ANSWER_SECONDS = 20.0
 CALLS_AT_ONCE = 64
 OWN_LOOPBACK = "127.0.0.2"
 """A host without an address keeps its servers here. 127.0.0.1 may stand for the launcher's machine."""
+_SPARE_PORTS = 4
 _TUNNEL_PORTS = (20_000, 32_767)
 """Linux gives none of these to an outgoing connection, so one that is found free is likely to stay so."""
 
@@ -114,7 +115,9 @@ def _listen(order: Listen) -> Listening:
         with contextlib.suppress(InputError, OSError):
             beacon = BeaconServer(address, order.ports).beacon
     first, last = _TUNNEL_PORTS
-    return Listening(beacon, free_ports(order.ports or (first, random.randint(first + 100, last)), 2))
+    return Listening(
+        beacon, free_ports(order.ports or (first, random.randint(first + 100, last)), _SPARE_PORTS)
+    )
 
 
 def main() -> None:

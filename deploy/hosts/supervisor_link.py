@@ -1,5 +1,6 @@
 """The launcher's link to the supervisor of one host."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,11 +14,13 @@ from msgspec.structs import replace
 from pscluster.common.node import NodeConfig
 from pscluster.deploy.hosts import sending
 from pscluster.deploy.hosts.remote_process import ProcessEnd, RemoteProcess
-from pscluster.deploy.hosts.routes import HERE, HostRoute, quote
+from pscluster.deploy.hosts.routes import HERE, HostRoute, quote, with_tunnel
+from pscluster.deploy.hosts.tunnel import Tunnel
 from pscluster.deploy.supervise.orders import (
     Enter,
     Order,
     Outlast,
+    Outlasting,
     Ping,
     Pong,
     Report,
@@ -28,6 +31,8 @@ from pscluster.deploy.supervise.orders import (
 
 AGENT = "pscluster.deploy.supervise.agent"
 PING_SECONDS = 0.5
+SILENCE_SECONDS = 8.0
+"""A supervisor that has not answered its pings for so long is out of touch."""
 STEADY_SECONDS = 30.0
 """A supervisor that has run so long has earned its restarts back."""
 RETRY_SECONDS = 10.0
@@ -52,6 +57,7 @@ class RemoteTerms:
     lasting: bool = False
     """Whether the supervisor may be told to outlast the launcher."""
     zookeeper: RunZooKeeper | None = None
+    tunnel: Tunnel | None = None
 
     def setup(self) -> Iterator[Order]:
         """Yields the orders that each new supervisor needs before its members start."""
@@ -81,6 +87,12 @@ class SupervisorLink:
         self.heard_at = -math.inf
         """When a supervisor last reported anything."""
         self._outlast: Outlast | None = None
+        self.outlasts = False
+        """Whether the present supervisor has said that it will outlast the launcher."""
+        self.gate: tuple[str, int] | None = None
+        """Where the job's gate listens. A host with a tunnel needs that before its supervisor starts."""
+        self._tunnel_port = 0
+        self._tunnel_ports = itertools.cycle(terms.tunnel.ports if terms and terms.tunnel else ())
         self.process: RemoteProcess | None = None
         self.away = False
         """Whether a supervisor was lost, and no member has started here since."""
@@ -97,6 +109,14 @@ class SupervisorLink:
     def files(self) -> dict[str, bytes]:
         return self.terms.files if self.terms else {}
 
+    @property
+    def in_touch(self) -> bool:
+        return self.connected and time.monotonic() - self.heard_at < SILENCE_SECONDS
+
+    @property
+    def is_lasting(self) -> bool:
+        return bool(self.terms and self.terms.lasting)
+
     def hold_back(self, names: Container[str]) -> None:
         """Keeps these members in reserve. Call it before the supervisor starts."""
         self.reserve = [config for config in self.members if config.name in names]
@@ -108,12 +128,12 @@ class SupervisorLink:
         self.reserve = [config for config in self.reserve if config.name not in names]
         self.members, self._waiting = (*self.members, *called), [*self._waiting, *called]
         if called and self.connected:
-            self.order(StartMembers(called))
+            self.order(self._start_members(called))
         return called
 
     def outlast(self, terms: Outlast) -> None:
-        """Tells this supervisor and each later one to outlast the launcher, unless it runs on its machine."""
-        if self.terms and self.terms.lasting:
+        """Tells this supervisor and each later one to outlast the launcher, unless it depends on that."""
+        if self.is_lasting:
             self._outlast = terms
             self.order(terms)
 
@@ -122,6 +142,24 @@ class SupervisorLink:
         if self._outlast:
             self._outlast = None
             self.order(Tie())
+
+    def run_zookeeper(self, order: RunZooKeeper) -> None:
+        """Has this supervisor and each later one run a server. Any thread may call it."""
+        assert self.terms
+        self.terms = dataclasses.replace(self.terms, zookeeper=order)
+        self.order(order)
+
+    def hang_up(self) -> None:
+        """Drops the connection, and starts no other."""
+        self._due_at, self._outlast = math.inf, None
+        if self.process:
+            self.process.close()
+
+    def dismiss(self) -> None:
+        """Makes a new connection only to end what an earlier one has left running there."""
+        self._start([], lambda *_: None)
+        self.order(Tie())
+        self.pause()
 
     def pause(self) -> None:
         """Ends the supervisor. No other is started before `restart_later`."""
@@ -132,12 +170,14 @@ class SupervisorLink:
     def start_if_due(self, deliver: Deliver) -> bool:
         """Returns whether it has started a supervisor. `deliver` is called from another thread."""
         if is_due := time.monotonic() >= self._due_at:
+            self._tunnel_port = next(self._tunnel_ports, 0)
             self._start(self._waiting, deliver)
         return is_due
 
     def reconnect(self, deliver: Deliver) -> None:
         """Starts a supervisor without members, unless the host has one."""
         if not self.connected:
+            self._tunnel_port = 0
             self._start([], deliver)
 
     def note_member_started(self) -> None:
@@ -146,7 +186,8 @@ class SupervisorLink:
     def note_gone(self) -> int:
         """Returns how many supervisors in a row have been lost here."""
         steady = not self.away and time.monotonic() - self._began_at > STEADY_SECONDS
-        self.connected, self._losses = False, 1 if steady else self._losses + 1
+        self.connected = self.outlasts = False
+        self._losses = 1 if steady else self._losses + 1
         return self._losses
 
     def restart_later(self, living: Container[str], why: str = "the loss of its supervisor") -> None:
@@ -159,8 +200,9 @@ class SupervisorLink:
         self.connected, self._began_at, self._due_at = True, time.monotonic(), math.inf
         take, setup = functools.partial(self._take, deliver), self.terms.setup() if self.terms else ()
         if terms := self.terms:
+            port, gate = self._tunnel_port, self.gate
             self.process = RemoteProcess(
-                self.route,
+                with_tunnel(self.route, port, gate) if port and gate else self.route,
                 Report,
                 take,
                 login_seconds=terms.start_seconds,
@@ -177,7 +219,11 @@ class SupervisorLink:
         # With one hash seed, a set of strings has one order on all hosts and after a resume.
         script = f'export PYTHONHASHSEED="${{PYTHONHASHSEED:-0}}"; exec {agent}'
         outlast = [self._outlast] if self._outlast else []
-        self.process.start(script, itertools.chain(setup, outlast, [StartMembers(list(members))]))
+        self.process.start(script, itertools.chain(setup, outlast, [self._start_members(members)]))
+
+    def _start_members(self, members: Sequence[NodeConfig]) -> StartMembers:
+        tunnel = self.terms and self.terms.tunnel
+        return StartMembers(tunnel.configure(members, self._tunnel_port) if tunnel else list(members))
 
     def _take(self, deliver: Deliver, news: Report | str | ProcessEnd) -> None:
         assert self.process
@@ -185,6 +231,8 @@ class SupervisorLink:
             self.heard_at = time.monotonic()
         if isinstance(news, Pong) and self.terms:
             self.process.set_patience(self.terms.patience)
+        elif isinstance(news, Outlasting):
+            self.outlasts = True
         elif isinstance(news, ProcessEnd):
             if news.error and self.process.began_at is None:
                 deliver(self, f"cannot start its supervisor: {news.error}")

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from pscluster.common.errors import EXIT_STATUS, InputError
 from pscluster.common.registry import address_towards
+from pscluster.common.spec.cluster import ClusterSpec
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.gate.opening import open_gate
@@ -77,15 +78,13 @@ def _take_over(folder: RunFolder, record: JobRecord, display: Display, stopping:
     with contextlib.ExitStack() as stack:
         stack.enter_context(findable(folder))
         stack.enter_context(write_ticket(folder, ticket))
-        if record.ensemble and record.own and is_own(record.own.address):
+        if (ensemble := record.plan.ensemble) and is_own(ensemble.founder.address):
             command, log = private_zookeeper.find(), folder.logs / "zookeeper.log"
-            stack.enter_context(private_zookeeper.ensemble_server(command, record.ensemble, record.own, log))
-        if spec.cluster.listen:
-            parcel = replace(record.parcel, files=record.files)
-            try:
-                stack.enter_context(open_gate(spec.cluster, ticket, parcel, folder))
-            except InputError as error:
-                display.line(f"no outside machine can join any more: {error}", error=True)
+            stack.enter_context(private_zookeeper.ensemble_server(command, ensemble, ensemble.founder, log))
+        if spec.cluster.listen or any(link.terms and link.terms.tunnel for link in links):
+            gate = _open_gate_again(stack, spec.cluster, record, folder, display)
+            for link in links:
+                link.gate = gate
         follower = Follower(folder, ticket.job_id, _hooks(spec, folder), display, show_end=False)
         follower.catch_up()
         standby = Standby(deputy, links, record, folder)
@@ -94,6 +93,19 @@ def _take_over(folder: RunFolder, record: JobRecord, display: Display, stopping:
     shutil.rmtree(folder.path / BEFORE_RESUME, ignore_errors=True)
     show_result(display, folder, result, record.resume_words)
     return EXIT_STATUS[result["state"]]
+
+
+def _open_gate_again(
+    stack: contextlib.ExitStack, cluster: ClusterSpec, record: JobRecord, folder: RunFolder, display: Display
+) -> tuple[str, int]:
+    """Returns where the gate listens. If its port cannot be had, it opens on loopback, for the tunnels."""
+    parcel = replace(record.parcel, files=record.files)
+    try:
+        return stack.enter_context(open_gate(cluster, record.ticket, parcel, folder))
+    except InputError as error:
+        display.line(f"no outside machine can join any more: {error}", error=True)
+    closed = cluster.model_copy(update={"listen": None})
+    return stack.enter_context(open_gate(closed, record.ticket, parcel, folder))
 
 
 def _moved_here(host: HostRecord, folder: RunFolder) -> HostRecord:

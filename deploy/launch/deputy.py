@@ -1,4 +1,4 @@
-"""The program that stands in for a launcher, on one of its hosts. Its argument is the job's id.
+"""The program that stands in for a launcher, on one of its hosts. Its argument names its folder.
 
 It keeps a copy of the run's folder. While the launcher is silent it runs a coordinator on that copy, which
 leads once the registry has given up the launcher's own. So each folder only ever has one machine's
@@ -44,9 +44,9 @@ STANDING_SECONDS = 0.25
 """While orders come, the deputy says so often whether it has taken over."""
 
 
-def copy_of(job_id: str) -> Path:
+def copy_of(label: str) -> Path:
     """Returns where this host keeps a job's copy. Unlike a temporary folder, that outlasts a reboot."""
-    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "pscluster", job_id)
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "pscluster", label)
 
 
 class Deputy:
@@ -84,7 +84,8 @@ class Deputy:
         return self._has_led or (uplink.alone and not is_over)
 
     def _stand_by(self) -> None:
-        if self._config and self._config.charter and not self._leaving:
+        """Does nothing before the first copy has come. The run's history would be lost in a takeover."""
+        if self._config and self._config.charter and not self._leaving and self._folder.job.exists():
             charter = replace(self._config.charter, out=str(self._folder.path), out_link="")
             self._supervisor.start(replace(self._config, charter=charter))
             self._started = True
@@ -134,7 +135,8 @@ class Deputy:
         """Takes a SIGTERM, as from `--stop` on this host. A coordinator that leads saves and ends the job."""
         self._leaving = True
         self._supervisor.stop_restarting()
-        self._supervisor.signal(run_copy.STANDBY, signal.SIGINT)
+        for name in self._supervisor.running:
+            self._supervisor.signal(name, signal.SIGINT)
 
 
 def main() -> None:

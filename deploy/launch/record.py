@@ -16,8 +16,8 @@ from pscluster.common.node import NodeConfig
 from pscluster.common.stored.runfolder import RunFolder, sync_folder, write_whole
 from pscluster.deploy.hosts.routes import HostRoute
 from pscluster.deploy.hosts.sending import Parcel
+from pscluster.deploy.hosts.standby_plan import StandbyPlan
 from pscluster.deploy.hosts.supervisor_link import RemoteTerms, SupervisorLink
-from pscluster.deploy.membership.ensemble import Ensemble, Peer
 from pscluster.deploy.membership.tickets import Ticket
 
 
@@ -48,9 +48,7 @@ class HostRecord(msgspec.Struct, frozen=True):
 
 class JobRecord(msgspec.Struct, frozen=True):
     ticket: Ticket
-    ensemble: Ensemble | None
-    own: Peer | None
-    """The ensemble's server on the launcher's machine."""
+    plan: StandbyPlan
     resume_words: list[str]
     """The options that a resume needs to have the same hosts."""
     hosts: list[HostRecord] = []

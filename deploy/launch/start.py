@@ -1,7 +1,6 @@
 """Sets up what a planned job needs around its members: a folder, a secret, a registry and a ticket."""
 
 import contextlib
-import json
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,13 +13,13 @@ from pscluster.common.registry.embedded import RegistryServer
 from pscluster.deploy.gate.opening import open_gate
 from pscluster.deploy.hosts.addresses import is_loopback
 from pscluster.deploy.hosts.probe import machine_id
-from pscluster.deploy.hosts.supervisor_link import RemoteTerms, SupervisorLink
+from pscluster.deploy.hosts.supervisor_link import SupervisorLink
 from pscluster.deploy.launch.detach import findable
 from pscluster.deploy.launch.folder import FolderTaken, Lease, choose_folder
 from pscluster.deploy.launch.prepare import LaunchPlan
 from pscluster.deploy.launch.record import JobRecord
-from pscluster.deploy.launch.run_copy import STANDBY
 from pscluster.deploy.launch.standby import Standby
+from pscluster.deploy.launch.succession import deputy_link
 from pscluster.deploy.membership.private_zookeeper import ensemble_server, private_zookeeper
 from pscluster.deploy.membership.tickets import Ticket, write_ticket
 from pscluster.deploy.options import LaunchOptions
@@ -72,35 +71,18 @@ def started(
             for slot in slots
         ]
         if plan.fleet:
-            links = plan.fleet.links([*zip(slots, members, strict=True)], gate)
+            links = plan.fleet.links([*zip(slots, members, strict=True)])
         else:
             links = [SupervisorLink(members[0].host, members)]
         for link in links:
+            link.gate = gate
             link.hold_back({slot.name for slot in reserve})
         standby = None
         if plan.fleet and (where := plan.fleet.standby):
             parcel = msgspec.structs.replace(plan.parcel, files={})
-            record = JobRecord(ticket, where.ensemble, where.own, resume_words, parcel=parcel)
-            standby = Standby(_deputy(links, where.deputy), links, record, plan.folder)
+            record = JobRecord(ticket, where, resume_words, parcel=parcel)
+            standby = Standby(deputy_link(links, where.deputies[0]), links, record, plan.folder)
         yield job_id, links, standby
-
-
-def _deputy(links: list[SupervisorLink], label: str) -> SupervisorLink:
-    """Returns the link to the deputy, whose one member is the standby coordinator."""
-    host, first = next(link for link in links[1:] if link.name == label), links[0].members[0]
-    assert first.charter and host.terms
-    job = json.loads(first.charter.job)
-    job["cluster"] |= {"status_address": "127.0.0.1", "status_port": 0}  # The job's own are this machine's.
-    config = msgspec.structs.replace(
-        first,
-        name=STANDBY,
-        host=host.members[0].host,
-        address=host.members[0].address,
-        charter=msgspec.structs.replace(first.charter, job=json.dumps(job)),
-        note="the loss of the launcher",
-    )
-    terms = RemoteTerms(first.job_id, host.terms.start_seconds, host.terms.patience, lasting=True)
-    return SupervisorLink(label, [config], host.route, host.python, terms, "pscluster.deploy.launch.deputy")
 
 
 def _own_registry(stack: contextlib.ExitStack, plan: LaunchPlan, keys: Keys) -> str:
@@ -108,8 +90,10 @@ def _own_registry(stack: contextlib.ExitStack, plan: LaunchPlan, keys: Keys) -> 
     ports = plan.job.spec.cluster.port_range
     if plan.fleet and plan.zookeeper_command:
         timeout, log = plan.job.spec.cluster.session_timeout, plan.folder.logs / "zookeeper.log"
-        if (where := plan.fleet.standby) and where.ensemble and where.own:
-            stack.enter_context(ensemble_server(plan.zookeeper_command, where.ensemble, where.own, log))
+        if (where := plan.fleet.standby) and where.ensemble:
+            stack.enter_context(
+                ensemble_server(plan.zookeeper_command, where.ensemble, where.ensemble.founder, log)
+            )
             return where.ensemble.address
         return stack.enter_context(
             private_zookeeper(plan.zookeeper_command, plan.fleet.address, timeout, log, ports)

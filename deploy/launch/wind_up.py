@@ -63,7 +63,7 @@ class WindUp:
                 f"{why}, and the job may have gone on at {standby.link.name}; `ps-launch --attach {path}` "
                 f"follows it and fetches its results, and `ps-launch --stop {path}` ends it"
             )
-        if standby.armed and standby.place and not standby.in_touch:
+        if standby.armed and standby.place and not standby.link.in_touch:
             text = f"{standby.link.name} does not answer; a copy of the run may stay there in {standby.place}"
             self._follower.display.line(text, error=True)
 
@@ -100,7 +100,7 @@ class WindUp:
         match news:
             case int():
                 self._stopping.hurried |= self._stopping.is_new_signal()
-            case (_, Standing() as standing) if self._standby:
+            case (link, Standing() as standing) if self._standby and link is self._standby.link:
                 self._standby.take(standing)
             case (_, Output(name, line)):
                 self._transcript.from_member(name, line, is_worker=self._members.roles.get(name) == "worker")

@@ -81,7 +81,7 @@ def ensemble_server(
     command: list[str], ensemble: Ensemble, own: Peer, log: Path | None, parent: Path | None = None
 ) -> Iterator[None]:
     """Runs one server of an ensemble for the block. Its data lies in `parent`, or in the temporary folder."""
-    config = _config(own.address, own.client_port, ensemble.session_timeout, ensemble.settings())
+    config = _config(own.address, own.client_port, ensemble.session_timeout, ensemble.settings(own))
     command = [command[0], *_LOGIN_OPTIONS, *command[1:]]
     with (
         (log or Path(os.devnull)).open("ab") as output,

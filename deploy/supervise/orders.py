@@ -146,6 +146,10 @@ class Pong(msgspec.Struct, tag=True):
     pass
 
 
+class Outlasting(msgspec.Struct, tag=True):
+    """The answer to `Outlast`."""
+
+
 class Entered(msgspec.Struct, tag=True):
     folder: str
 
@@ -189,4 +193,4 @@ class Fetched(msgspec.Struct, tag=True):
 
 
 _FromDeputy = Standing | Held | Fetched | Appended | RunPiece | Whole
-Report = Started | Output | Exited | Pong | Entered | FilePiece | Collected | _FromDeputy
+Report = Started | Output | Exited | Pong | Outlasting | Entered | FilePiece | Collected | _FromDeputy

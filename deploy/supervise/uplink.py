@@ -16,7 +16,17 @@ from pathlib import Path
 from pscluster.deploy.framing import READ_BYTES, FrameDecoder, frame, write_all
 from pscluster.deploy.supervise.door import Door
 from pscluster.deploy.supervise.lookout import Lookout, Verdict
-from pscluster.deploy.supervise.orders import Enter, Order, Outlast, Output, Ping, Pong, Report, Tie
+from pscluster.deploy.supervise.orders import (
+    Enter,
+    Order,
+    Outlast,
+    Outlasting,
+    Output,
+    Ping,
+    Pong,
+    Report,
+    Tie,
+)
 from pscluster.deploy.supervise.supervisor import Supervisor
 
 UNSENT = "unsent"
@@ -157,6 +167,8 @@ class Uplink:
             if isinstance(order, Ping):
                 self.report(Pong())
             self._take(order)
+            if isinstance(order, Outlast):
+                self.report(Outlasting())
         self._heard_at = time.monotonic()
 
     def _wind_alarm(self) -> None:

@@ -10,6 +10,7 @@ from kazoo.exceptions import NoAuthError
 
 from pscluster.common.errors import InputError
 from pscluster.common.net.keys import Keys
+from pscluster.common.registry import znodes
 from pscluster.common.registry.base import Unavailable
 from tests.common.registry.sessions import PATIENCE, Job, leader_of, persist, view
 from tests.testbed.zookeeper import ZooKeeper, free_port
@@ -154,3 +155,15 @@ def test_an_ensemble_loses_the_node_that_the_job_talks_to(stack, new_job, tmp_pa
     job.close(leader)
     job.until(standby, lambda s: leader_of(s) == "second")
     assert persist(standby.read_view) == view(2)
+
+
+def test_a_barred_coordinator_never_leads_and_a_leader_cannot_be_barred(new_job):
+    job = new_job()
+    first, barred = job.leader("first.1"), job.standby("barred.1")
+    client, root = znodes.make_client(job.address, job.keys, PATIENCE), f"/pscluster/{job.id}"
+    with znodes.connected(client):
+        assert znodes.bar(client, root, "barred") and not znodes.bar(client, root, "first")
+    job.close(first)
+    assert leader_of(job.until(barred, lambda s: s.ended)) != "barred.1"
+    job.close(barred)
+    job.leader("first.2")
