@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,12 +15,17 @@ from tests.faults.audited import BATCH, MOMENTUM, RATE, SAMPLES, SEED
 from tests.harness import ENDLESS, pid_of
 
 
-def audited_job(folder, *, sample_seconds=0.001, slow=(), every=1000, steps=ENDLESS, **cluster):
+def audited_job(
+    folder, *, sample_seconds=0.001, samples=SAMPLES, slow=(), every=1000, steps=ENDLESS, **cluster
+):
+    """Writes the job, and returns its path. With `update="workers"` its script is the PyTorch one."""
     (folder / "job").mkdir()
-    shutil.copy(audited.__file__, folder / "job")
+    script = "audited_torch.py" if cluster.get("update") == "workers" else "audited.py"
+    for name in {"audited.py", script}:
+        shutil.copy(Path(__file__).with_name(name), folder / "job")
     job = {
-        "script": "audited.py",
-        "args": [str(folder), sample_seconds, *slow],
+        "script": script,
+        "args": [str(folder), sample_seconds, samples, *slow],
         "train": {"steps": steps},
         "cluster": {"gpus": "none", "balance": "off", **cluster},
         "checkpoint": {"every": every},
@@ -46,7 +52,8 @@ def check_checkpoint(folder):
     x, y = map(torch.from_numpy, audited.table())
     w = torch.zeros(audited.INPUTS, audited.OUTPUTS, requires_grad=True)
     optimizer = torch.optim.SGD([w], lr=RATE, momentum=MOMENTUM)
-    order, due = BatchOrder(SAMPLES, BATCH, SEED), np.zeros(SAMPLES)
+    due = np.zeros(len(weights["used"]))
+    order = BatchOrder(len(due), BATCH, SEED)
     for step in range(steps):
         indices = order.indices(step)
         due[indices] += BATCH / len(indices)

@@ -1,6 +1,7 @@
 """The script that the fault tests train: a small regression net, and a tensor that counts each sample's uses.
 
-A worker waits to join while a file `hold-NAME` is in the folder given, and writes its step to `step-NAME`.
+Its arguments are a folder, the seconds that a sample takes, the number of samples, and the slow workers.
+A worker waits to join while a file `hold-NAME` is in that folder, and writes its step to `step-NAME`.
 """
 
 import sys
@@ -23,20 +24,21 @@ if __name__ == "__main__":
     from pscluster.worker.script.participant import participant
 
     folder, name = Path(sys.argv[1]), participant().session.me.name
-    sample_seconds = float(sys.argv[2]) * (4 if name in sys.argv[3:] else 1)
+    sample_seconds = float(sys.argv[2]) * (4 if name in sys.argv[4:] else 1)
+    samples = int(sys.argv[3])
     while (folder / f"hold-{name}").exists():
         time.sleep(0.02)
     x, y = table()
-    w, used = np.zeros((INPUTS, OUTPUTS), np.float32), np.zeros(SAMPLES, np.float32)
+    w, used = np.zeros((INPUTS, OUTPUTS), np.float32), np.zeros(samples, np.float32)
     client = pscluster.Client()
     optimizer = {"lr": RATE, "momentum": MOMENTUM}
-    client.register({"w": w, "used": used}, samples=SAMPLES, batch=BATCH, seed=SEED, optimizer=optimizer)
+    client.register({"w": w, "used": used}, samples=samples, batch=BATCH, seed=SEED, optimizer=optimizer)
     with (folder / f"step-{name}").open("a", buffering=1) as log:
         while step := client.pull():
             rows, count = step.indices % len(x), len(step.indices)
             output = np.tanh(x[rows] @ w)
             error = (output - y[rows]) * (1 - output**2)
-            uses = np.bincount(step.indices, minlength=SAMPLES)
+            uses = np.bincount(step.indices, minlength=samples)
             time.sleep(sample_seconds * count)
             print(step.number, file=log)
             client.push({"w": x[rows].T @ error / count / 100, "used": -uses / count}, loss=np.mean(error**2))

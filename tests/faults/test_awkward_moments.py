@@ -15,6 +15,7 @@ from tests.faults.audit import (
     steps_seen_by_workers,
     until_whole,
 )
+from tests.faults.soak.scene import PRELOAD
 from tests.harness import pid_of, wait_until
 from tests.testbed.zookeeper import ZooKeeper
 
@@ -148,3 +149,34 @@ def test_shares_follow_speed_and_the_result_stays(tmp_path, launch):
     run.until_steps()
     check(run)
     assert "speeds differ" in run.events("view")[1]["text"]
+
+
+FREEZES = """
+import os, signal
+from pscluster.worker.torch.update.mean import MeanPusher
+
+def load(self, turn, own=MeanPusher.load):
+    if name == "worker-1" and turn.step == 5 and not (folder / "frozen").exists():
+        (folder / "frozen").touch()
+        os.kill(os.getpid(), signal.SIGSTOP)
+    own(self, turn)
+
+MeanPusher.load = load
+"""
+
+
+def test_a_worker_freezes_before_it_reads_a_mean_that_is_then_overwritten(tmp_path, launch, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("PYTHONPATH", str(PRELOAD), prepend=os.pathsep)
+    job = audited_job(tmp_path, sample_seconds=0.003, samples=2400, update="workers", workers=2, servers=1)
+    script = job.with_name("audited_torch.py")
+    script.write_text(FREEZES + script.read_text())
+    run = launch(job)
+    status = run.until(lambda status: status["step"] > 10, "steps without the frozen worker")
+    frozen = next(worker["pid"] for worker in status["workers"] if worker["id"] == "worker-1")
+    os.kill(frozen, signal.SIGCONT)
+    until_restarted(run, "worker-1", frozen)
+    until_whole(run, 2, 1, copies=1)
+    check(run)
+    assert "it woke up in a step that the job had taken without it" in run.output
+    assert_nothing_was_lost(run, sources=("servers", "workers"))

@@ -17,9 +17,9 @@ from tests.faults.audit import (
     steps_seen_by_workers,
     until_whole,
 )
+from tests.faults.soak.job import soak
 from tests.harness import ENDLESS, Process, assert_close, command, small_job, wait_until
 from tests.oracle import oracle
-from tests.testbed.network import NetworkRun
 
 __all__ = ["network"]
 
@@ -48,18 +48,15 @@ def again(network, tmp_path, started):
     """Runs `ps-launch --attach RUN`, or with another option, on the launcher's machine."""
 
     def launch(run, option="--attach"):
-        new = NetworkRun.__new__(NetworkRun)
-        new.out, new._switch = run.out, network.switch
-        Process.__init__(new, [*network.switch.prefix, *command("launch"), option, run.out], tmp_path)
-        started.append(new)
-        return new
+        started.append(network.attach(run, tmp_path, option))
+        return started[-1]
 
     return launch
 
 
 def copy_of(network, run):
     """Where the test finds the deputy's copy of the run."""
-    event = run.events("standby")[0]
+    event = run.events("standby")[-1]
     host = next(host for host in network.hosts if host.name == event["host"])
     return host.folder / Path(event["place"]).relative_to(network.private)
 
@@ -214,6 +211,37 @@ def test_the_deputys_host_is_lost_and_the_job_is_stopped_and_resumed(network, st
     hosts = "--hosts", network.hosts_file("host1")
     started.append(network.launch(job, run.out, "--resume", *hosts, cwd=tmp_path, train__steps=step + 5))
     assert_close(started[-1].wait().weights, oracle(job, step + 5))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_the_deputys_host_goes_for_good_and_then_the_launchers(network, start, again, tmp_path):
+    run = start(audited_job(tmp_path, sample_seconds=0.01, samples=2400, every=20, recovery_timeout=40))
+    lost = network.hosts[2]
+    until_whole(run, 3, 3)
+    network.isolate(lost)
+    lost.stop_sshd()
+    assert lost.kill()
+    wait_until(lambda: len(run.events("standby")) == 2, lambda: run.output)
+    assert [event["host"] for event in run.events("standby")] == ["host3", "host2"]
+
+    copy = copy_of(network, run)
+    power_off(network, run)
+    goal = steps_seen_by_workers(tmp_path) + 20
+    wait_until(lambda: any(int(p.name[5:]) > goal for p in copy.glob("checkpoints/step-*")), "a checkpoint")
+    network.heal()
+    steps = again(run, "--stop").wait().result["steps"]
+    assert steps > goal and "coordinator-standby-2" in [e["member"] for e in run.events("coordinator")]
+    check_checkpoint(run.out / "checkpoints" / f"step-{steps:08d}")
+    assert_nothing_was_lost(run)
+    wait_until(lambda: not ours(network), lambda: f"these to end: {ours(network)}", 30)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_a_tunnelled_host_is_left_out_with_the_launcher_and_taken_back(tmp_path):
+    kinds = "the launcher's machine loses power", "kill -9 the launcher"
+    assert soak(tmp_path, "training launcher", "servers", seed=0, faults=2, kinds=kinds)[0].total() == 2
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ from pathlib import Path
 import psutil
 
 from pscluster.deploy.status.client import fetch_status
-from tests.harness import Run, wait_until
+from tests.harness import Process, Run, command, wait_until
 from tests.testbed.zookeeper import ZooKeeper
 
 SUBNET = "10.77.0"
@@ -277,11 +277,11 @@ class Network:
             *("StrictModes=no", "UsePAM=no", "PidFile=none", "PasswordAuthentication=no"),
             *(f"MaxStartups={max_startups}", "LogLevel=VERBOSE", *more),
         ]
-        command = [_tool("sshd"), "-D", "-e", "-f", "/dev/null", "-h", key, *(f"-o{s}" for s in settings)]
+        sshd = [_tool("sshd"), "-D", "-e", "-f", "/dev/null", "-h", key, *(f"-o{s}" for s in settings)]
         for host in hosts:
             with (self.folder / f"{host.name}.sshd.log").open("ab") as log:
                 host.sshd = subprocess.Popen(
-                    [*host.prefix, *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                    [*host.prefix, *sshd], stdin=subprocess.DEVNULL, stdout=log, stderr=log
                 )
         for host in hosts:
             log = self.folder / f"{host.name}.sshd.log"
@@ -304,6 +304,13 @@ class Network:
         """A `harness.Run` on the switch. With `--hosts`, it gets this network's `--ssh` unless it has one."""
         ssh = ("--ssh", self.ssh) if "--hosts" in arguments and "--ssh" not in arguments else ()
         return NetworkRun(self, job, out, *arguments, *ssh, **options)
+
+    def attach(self, run, cwd, option="--attach", env=None):
+        """Runs `ps-launch --attach` on the switch for the folder of an earlier run, or another option."""
+        new = NetworkRun.__new__(NetworkRun)
+        new.out, new._switch = run.out, self.switch
+        Process.__init__(new, [*self.switch.prefix, *command("launch"), option, run.out], cwd, env)
+        return new
 
     def behind_nat(self, host, router, forwarded=()):
         """Moves `host` to a private network, from which it can only dial out, under `router`'s address.

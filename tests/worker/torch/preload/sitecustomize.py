@@ -7,13 +7,20 @@ import importlib
 import os
 import sys
 
-if sys.orig_argv[-1] == "pscluster.deploy.supervise.agent":
-    from pscluster.common.process.imports import never_collected
-
+if "pscluster.deploy.supervise.agent" in sys.orig_argv:
     # A CPU worker sets these for its script, which is too late once PyTorch has read them.
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
-    with never_collected():
-        import torch._dynamo  # noqa: F401  # Every optimiser loads it.
 
-        for name in os.environ.get("PSCLUSTER_TEST_PRELOAD", "").split():
-            importlib.import_module(name)
+    from pscluster.common.process.imports import never_collected
+    from pscluster.deploy.supervise import member
+
+    def preload(role, own=member.preload):
+        """A supervisor without workers, or one that only hands its connection over, imports none of this."""
+        own(role)
+        if role == "worker":
+            with never_collected():
+                # Every optimiser loads the first.
+                for name in ("torch._dynamo", *os.environ.get("PSCLUSTER_TEST_PRELOAD", "").split()):
+                    importlib.import_module(name)
+
+    member.preload = preload
