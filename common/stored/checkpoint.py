@@ -23,8 +23,9 @@ from pscluster.common.stored.checkpoint_format import (
     frozen_path,
     list_checkpoints,
 )
+from pscluster.common.stored.decoding import decode_json
 from pscluster.common.stored.table_files import TABLES, BucketReader
-from pscluster.common.stored.tensorfile import TensorFile, checksum
+from pscluster.common.stored.tensorfile import Damaged, TensorFile, check_sealed, checksum
 
 ANOTHER_ORDER = "and in another order some samples would be repeated and others left out"
 _ORDER_FIELDS: tuple[tuple[str, Key, str], ...] = (
@@ -55,7 +56,7 @@ def newest_manifest(folder: Path) -> Manifest | None:
     """Returns it without verifying it, for what all checkpoints of a run have in common."""
     for _, path in list_checkpoints(folder):
         with contextlib.suppress(OSError, ValueError):
-            return msgspec.json.decode((path / MANIFEST).read_bytes(), type=Manifest)
+            return decode_json((path / MANIFEST).read_bytes(), Manifest)
     return None
 
 
@@ -70,23 +71,32 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         """Verifies every byte. Raises `Corrupt`, or InputError for a format of a later release."""
         self.path = path
+        self._files: dict[str, TensorFile] = {}
         try:
             text = (path / MANIFEST).read_bytes()
-            version = msgspec.json.decode(text, type=_Versioned).format
+            version = decode_json(text, _Versioned).format
             if version > FORMAT:
                 raise InputError(
                     f"{path} has format {version}; this pscluster reads up to {FORMAT}. Upgrade it"
                 )
-            self.manifest = msgspec.json.decode(text, type=Manifest)
+            self.manifest = decode_json(text, Manifest)
             if self.manifest != self.manifest.sealed() or self.manifest.rule not in RULES:
                 raise Corrupt(f"{MANIFEST} does not match its checksum")
+            # A manifest must not lead to a device, or to any file outside its folder.
+            present = {str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()}
             for name in dict.fromkeys((WEIGHTS, STATE, *self.manifest.sha256)):
+                if name not in present:
+                    raise Corrupt(f"{name[:200]} is missing")
                 if checksum(path / name) != self.manifest.sha256.get(name):
                     raise Corrupt(f"{name} does not match its checksum")
-            self._files = {name: TensorFile.open(path / name) for name in (WEIGHTS, STATE)}
+            for name in (WEIGHTS, STATE):
+                self._files[name] = TensorFile.open(path / name)
+        except Damaged as why:
+            self.close()
+            raise Corrupt(f"{name} {why}") from None
         except FileNotFoundError as error:
             raise Corrupt(f"{os.path.relpath(error.filename, path)} is missing") from None
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except msgspec.DecodeError as error:
             raise Corrupt(f"{MANIFEST} cannot be read: {error}") from None
         self._updates = {tensor.name: tensor.updates for tensor in self.manifest.tensors}
         self._tables = {table.name: table for table in self.manifest.tables or ()}
@@ -108,6 +118,8 @@ class Checkpoint:
             fault = "its optimiser is one that only workers can run, with cluster.update: workers"
         if not fault and manifest.open_ended and not model.worker_state:
             fault = "it was taken after the script's first loop"
+        if not (fault or model.updates_on_workers):
+            fault = self._absent_entry(model)
         if fault:
             anew = "start a new run" if model.tables else f"start a new run with {self._as_start(model)}"
             raise InputError(
@@ -170,6 +182,29 @@ class Checkpoint:
             if (kind == "param") != (tensor.kind == "param") and not model.updates_on_workers:
                 return f"its tensor {tensor.name} is {'' if kind == 'param' else 'not '}in the optimiser"
         return None
+
+    def _absent_entry(self, model: Model) -> str | None:
+        """Names what `read` would not find, though the manifest lists it."""
+        for tensor in model.tensors:
+            entries = entries_of(model, tensor)
+            for file, entry in entries if self._updates.get(tensor.name) else entries[:1]:
+                if not self._files[file].has(entry):
+                    return f"its {file} has no {entry.name} of that size"
+        return None
+
+    def check_frozen(self) -> None:
+        """Raises InputError if the frozen tensors lie beside it, and are not as they were written."""
+        path = frozen_path(self.path.parent, self.manifest.frozen or "")
+        try:
+            if os.path.isfile(path):
+                check_sealed(path)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        except Damaged as why:
+            raise InputError(
+                f"{path} {why}; copy it again, or remove it and resume with the same base model, "
+                "which is then stored anew"
+            ) from None
 
     def _table_difference(self, model: Model) -> str | None:
         for table in model.tables:

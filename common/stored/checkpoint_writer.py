@@ -10,6 +10,7 @@ import numpy as np
 
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, Model
+from pscluster.common.protocol.download import FROZEN
 from pscluster.common.protocol.messages import Block, Offered, Part, RowsSaved, SaveRows
 from pscluster.common.protocol.view import Stamp
 from pscluster.common.stored.checkpoint_format import (
@@ -28,7 +29,7 @@ from pscluster.common.stored.checkpoint_format import (
 )
 from pscluster.common.stored.runfolder import sync_folder, write_atomically
 from pscluster.common.stored.table_files import TABLES, TableWriter, copy_export, put_in_place
-from pscluster.common.stored.tensorfile import TensorFile, checksum, merge
+from pscluster.common.stored.tensorfile import TensorFile, checksum, merge, seal
 from pscluster.common.tables.frames import one_array
 from pscluster.common.tables.terms import KEY_VALUES, width
 
@@ -62,13 +63,14 @@ def write_block(path: Path, block: Block) -> None:
 
 def write_frozen(folder: Path, digest: str, block: Block, *, last: bool) -> None:
     """Writes a block of the frozen tensors. The `last` gives the file its name, and an OSError removes it."""
-    partial = folder / f"{PARTIAL}frozen-{os.getpid()}" / digest
+    partial = folder / f"{PARTIAL}frozen-{os.getpid()}" / FROZEN  # A member chose the digest.
     try:
         if not block.size:
             raise OSError("the script has changed the frozen tensors since its loop")
         partial.parent.mkdir(parents=True, exist_ok=True)
         write_block(partial, block)
         if last:
+            seal(partial)
             sync_file(partial)
             partial.rename(frozen_path(folder, digest))
             partial.parent.rmdir()

@@ -10,6 +10,7 @@ import io
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -19,6 +20,7 @@ from numpy.lib import format as npy
 from pscluster.common.errors import InputError
 from pscluster.common.model.tensors import Floats, TableSpec
 from pscluster.common.protocol.view import Natural
+from pscluster.common.stored.decoding import decode_json
 from pscluster.common.stored.runfolder import sync_folder, write_atomically
 from pscluster.common.tables import terms
 from pscluster.common.tables.terms import KEY_VALUES, STATE, Keys
@@ -27,6 +29,7 @@ FORMAT = 1
 TABLES, ABOUT, KEYS, ROWS = "tables", "table.json", "keys.npy", "rows.npy"
 EXPORTED = (ABOUT, KEYS, ROWS)
 SCANNED_KEYS = 1 << 20
+_CURE = "export it again, or use a checkpoint's"
 
 
 class About(msgspec.Struct, frozen=True):
@@ -50,10 +53,30 @@ def _header(dtype: type, shape: tuple[int, ...]) -> bytes:
     return out.getvalue()
 
 
+def _mapped(path: Path, dtype: type, *shape: int | None) -> npt.NDArray[Any]:
+    """Maps an array of this type and shape, where None is any length. Raises InputError."""
+    try:
+        array = npy.open_memmap(path, "r")
+    except OSError as error:
+        raise _unreadable(error, path) from None
+    except Exception:  # The header is a Python literal, and a damaged one fails in many ways.
+        raise InputError(f"{path} is damaged; {_CURE}") from None
+    fits = array.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, array.shape, strict=True))
+    if array.dtype != dtype or not fits:
+        raise InputError(f"{path} does not fit the other files of its table; {_CURE}")
+    return array
+
+
+def _unreadable(error: OSError, path: Path) -> InputError:
+    return InputError(f"cannot read {path}: {error.strerror}; a finished run has its tables in {TABLES}/NAME")
+
+
 class TableWriter:
     """Owns one table's files while they are written, and appends records as they come. Raises OSError."""
 
     def __init__(self, folder: Path, table: TableSpec, seed: int, with_state: bool) -> None:
+        if not terms.TABLE_NAME.fullmatch(table.name):  # It has come from a member.
+            raise OSError(f"{table.name!a} cannot name a table's folder")
         self._folder, self._table, self._seed = folder / table.name, table, seed
         self._names = [KEYS, *value_files(table, with_state)]
         self.rows = 0
@@ -115,9 +138,12 @@ class BucketReader:
     """Gives a checkpoint's table bucket by bucket, however many those are. It keeps two bytes a row."""
 
     def __init__(self, folder: Path, table: TableSpec, buckets: int) -> None:
+        """Raises InputError."""
         self._table = table
         self._paths = [folder / table.name / name for name in (KEYS, *value_files(table))]
-        keys = np.load(self._paths[0], "r")
+        keys = _mapped(self._paths[0], np.int64, None)
+        for path in self._paths[1:]:
+            _mapped(path, np.float32, len(keys), table.dim)
         self._buckets = np.empty(len(keys), np.uint16)
         for start in range(0, len(keys), SCANNED_KEYS):
             part = slice(start, start + SCANNED_KEYS)
@@ -143,26 +169,18 @@ class StoredTable:
         path = Path(folder)
         try:
             text = (path / ABOUT).read_bytes()
-            version = msgspec.json.decode(text, type=dict).get("format")
+            version = decode_json(text, dict).get("format")
             if isinstance(version, int) and version > FORMAT:
                 raise InputError(
                     f"{path} has format {version}; this pscluster reads up to {FORMAT}. Upgrade it"
                 )
-            about = msgspec.json.decode(text, type=About)
-            self.keys: Keys = np.load(path / KEYS, "r")
-            self.rows: Floats = np.load(path / ROWS, "r")
+            about = decode_json(text, About)
         except OSError as error:
-            raise InputError(
-                f"cannot read {error.filename or path}: {error.strerror}; a finished run has its tables in "
-                f"{TABLES}/NAME"
-            ) from None
-        except (msgspec.DecodeError, ValueError, EOFError, RecursionError) as error:
-            raise InputError(f"{path} is damaged ({error}); export it again, or use a checkpoint's") from None
-        found = [(array.dtype, array.shape) for array in (self.keys, self.rows)]
-        if found != [(np.int64, (about.rows,)), (np.float32, (about.rows, about.dim))]:
-            raise InputError(
-                f"the files in {path} do not fit its {ABOUT}; export it again, or use a checkpoint's"
-            )
+            raise _unreadable(error, path / ABOUT) from None
+        except msgspec.DecodeError as error:
+            raise InputError(f"{path / ABOUT} is damaged ({error}); {_CURE}") from None
+        self.keys: Keys = _mapped(path / KEYS, np.int64, about.rows)
+        self.rows: Floats = _mapped(path / ROWS, np.float32, about.rows, about.dim)
         self.spec, self.seed = TableSpec(about.name, about.dim, "sgd", about.std, about.mean), about.seed
         self._order: Keys | None = None
 

@@ -23,6 +23,7 @@ KEY_VALUES = 2
 """A record is float32: a key's eight bytes, the row, and the optimiser's state."""
 DRAW_MEAN, DRAW_STD = 131070, 37837.2272
 """These describe a sum of four uniform 16-bit numbers, which is near normal and the same on any host."""
+TABLE_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
 class TableOptions(NamedTuple):
@@ -49,7 +50,7 @@ class Limits(NamedTuple):
 
 
 def check_table(table: TableSpec) -> None:
-    if not isinstance(table.name, str) or not re.fullmatch(r"\w[\w.-]{0,99}", table.name, re.ASCII):
+    if not isinstance(table.name, str) or not TABLE_NAME.fullmatch(table.name):
         raise InputError(
             f"{table.name!r} cannot name a table or its folder; use up to 100 letters, digits and . - _"
         )

@@ -58,6 +58,7 @@ def check_resumable(
             )
         return data, [f"{folder.path} has no checkpoint, so the job starts from step 0"]
     checkpoint.close()
+    checkpoint.check_frozen()
     if model is None:
         return data, _check_arguments(folder, spec)
     checkpoint.check_fits(model)

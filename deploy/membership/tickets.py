@@ -17,6 +17,7 @@ from pscluster.common.node import NodeConfig
 from pscluster.common.protocol.view import Role
 from pscluster.common.spec.cluster import HOST_AND_PORT
 from pscluster.common.spec.text import NotText, decode
+from pscluster.common.stored.decoding import decode_json
 from pscluster.common.stored.runfolder import RunFolder
 
 TICKET = "ticket.json"
@@ -91,7 +92,7 @@ def read_ticket(place: Path) -> Ticket:
     """Reads the ticket in a running job's folder, or a copy of one. Raises InputError."""
     path = place / TICKET if os.path.isdir(place) else place
     try:
-        ticket = msgspec.json.decode(decode(_read(path)), type=Ticket)
+        ticket = decode_json(decode(_read(path)), Ticket)
     except FileNotFoundError:
         if path == place:
             raise InputError(f"--run {place} does not exist; name a running job's folder") from None
@@ -111,6 +112,8 @@ def read_ticket(place: Path) -> Ticket:
             f"{path}: the job runs pscluster {ticket.version}, and this is {__version__}; install the same"
         )
     check_name(ticket.job_id, str(path))
+    if not re.fullmatch(r"[!-~ ]+", ticket.registry):
+        raise InputError(f"{path}: its registry, {ticket.registry!r}, is no address; copy the ticket again")
     if ticket.gate and not ((found := HOST_AND_PORT.fullmatch(ticket.gate)) and int(found[2]) <= 65535):
         raise InputError(f"{path}: its gate, {ticket.gate!r}, is no HOST:PORT; copy the ticket again")
     return ticket

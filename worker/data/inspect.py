@@ -7,6 +7,7 @@ import numpy as np
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.data import DataSpec, set_key
+from pscluster.common.stored.decoding import decode_json
 from pscluster.common.stored.runfolder import DATA_FORMAT, RunFolder
 from pscluster.worker.data.samples.form import DATA, LABEL, TEST, TRAIN, Input
 from pscluster.worker.data.samples.holdout import Holdout
@@ -66,10 +67,14 @@ class _StoredData(msgspec.Struct):
 def stored_data(run: RunFolder) -> DataInfo | None:
     """Returns what a run learned of its data, if it has kept that. Raises InputError."""
     try:
-        stored = msgspec.json.decode(run.data.read_bytes(), type=_StoredData)
+        stored = decode_json(run.data.read_bytes(), _StoredData)
         if stored.format != DATA_FORMAT:
             raise InputError(f"{run.data} is from a newer pscluster; upgrade this one")
-        return msgspec.json.decode(stored.data, type=DataInfo)
+        info = decode_json(stored.data, DataInfo)
+        shapes = [own.shape for inputs in info.inputs.values() for own in inputs.values()]
+        if not (TRAIN in info.inputs and all(info.inputs.values()) and all(n > 0 for s in shapes for n in s)):
+            raise msgspec.DecodeError("a set lacks its inputs")
+        return info
     except FileNotFoundError:
         return None
     except (OSError, msgspec.DecodeError) as error:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from pscluster.common.errors import InputError, Key
@@ -165,6 +166,14 @@ def _numbered(labels: ArrayField, classes: tuple[str, ...]) -> tuple[ArrayField,
         raise InputError(
             f"{labels.path} has the shape {list(labels.values.shape)}; give each sample one class name"
         )
+    if labels.dtype.kind == "U":  # NumPy would make a string even of numbers that are no characters.
+        points = (
+            np.ascontiguousarray(labels.values).view(f"{labels.dtype.byteorder}u4").reshape(labels.rows, -1)
+        )
+        if (bad := ((points > 0x10FFFF) | (points >> 11 == 0xD800 >> 11)).any(axis=1)).any():
+            raise InputError(
+                f"{labels.place(int(bad.argmax()))}: the label is not text; write the file again"
+            )
     names = labels.values.ravel().tolist()
     if labels.dtype.kind == "S":
         try:

@@ -52,6 +52,7 @@ def weights_in(folder: Path, tell: Tell) -> list[Path]:
     if checkpoint is None:
         return model
     checkpoint.close()
+    checkpoint.check_frozen()
     if not (model and filecmp.cmp(run.model, checkpoint.path / WEIGHTS)):
         tell(f"{folder} has not finished, so the weights are those of step {checkpoint.manifest.step}")
     frozen = frozen_path(run.checkpoints, checkpoint.manifest.frozen or "")

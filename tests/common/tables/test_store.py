@@ -120,7 +120,7 @@ def test_stored_rows_come_back_in_any_number_of_buckets(stored, tmp_path, monkey
         ("rows.npy", lambda data: data[:-4], "is damaged"),
         ("keys.npy", lambda data: b"", "is damaged"),
         ("table.json", lambda data: b"[]", "is damaged"),
-        ("table.json", lambda data: data.replace(b"100", b"99"), "do not fit its table.json"),
+        ("table.json", lambda data: data.replace(b"100", b"99"), "keys.npy does not fit"),
         ("table.json", lambda data: json.dumps({"format": 2}).encode(), "has format 2; .* Upgrade it"),
     ],
 )

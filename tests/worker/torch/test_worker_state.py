@@ -80,6 +80,17 @@ def test_frozen_tensors_reach_a_worker_that_has_others_and_are_stored_once(
     assert whole["base"].dtype == torch.bfloat16
     torch.testing.assert_close(whole, load_file(tmp_path / "saved.safetensors"), rtol=0, atol=0)
 
+    (frozen,) = run.out.glob("checkpoints/frozen-*")
+    sound = frozen.read_bytes()
+    frozen.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]))
+    refused = launch(run.out, "--resume", out=run.out, train__steps=9).wait(2)
+    assert f"{frozen} does not match its checksum" in refused.output
+    frozen.write_bytes(sound)
+    if site == "servers":  # The cure that the message names.
+        frozen.unlink()
+        launch(run.out, "--resume", out=run.out, train__steps=7, cluster__workers=1).wait()
+        assert frozen.read_bytes() == sound
+
     (tmp_path / "another base").touch()
     resumed = launch(run.out, "--resume", out=run.out, train__steps=9, cluster__workers=1).wait()
     assert resumed.output.count("as one process") == 1

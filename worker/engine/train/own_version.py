@@ -1,6 +1,5 @@
 """The weights and the optimiser's state of a worker that runs the update itself, and their files."""
 
-import io
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +19,7 @@ from pscluster.common.stored.checkpoint_format import (
     Summary,
     entries_of,
 )
-from pscluster.common.stored.tensorfile import make_header, read_header
+from pscluster.common.stored.tensorfile import contents_in_memory, make_header
 from pscluster.worker.engine.base.device import Device
 from pscluster.worker.protocol.shelf import JoinedFile
 from pscluster.worker.runtime.flat_optimizer import Arithmetic, FlatOptimizer
@@ -36,10 +35,9 @@ def _file_of(tensors: Mapping[TensorSpec, Floats]) -> JoinedFile:
 
 
 def _tensors_of(file: bytearray) -> dict[str, Floats]:
-    header = read_header(io.BytesIO(file[: 8 + int.from_bytes(file[:8], "little")]).read)
     return {
         name: np.frombuffer(file, np.float32, spec.size, span.start)
-        for name, (spec, span) in header.tensors.items()
+        for name, (spec, span) in contents_in_memory(file).items()
     }
 
 

@@ -1,7 +1,6 @@
 """Tensors of any type as the bytes of a safetensors file, and digests of those bytes."""
 
 import functools
-import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pscluster.common.errors import InputError
+from pscluster.common.errors import InputError, JobFailed
 from pscluster.common.model.tensors import TensorSpec
-from pscluster.common.stored.tensorfile import COPY_BYTES, make_header, read_header
+from pscluster.common.stored.tensorfile import COPY_BYTES, Damaged, contents_in_memory, make_header
 
 FLOATS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 DTYPES = FLOATS | {
@@ -103,9 +102,9 @@ def digests(tensors: Iterable[Tensor]) -> list[int]:
 class TensorBytes:
     """A safetensors file that is read straight from its tensors, so they must not change meanwhile."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], **metadata: str) -> None:
         self._tensors = tensors
-        self._header, self._spans = make_header([spec_of(*pair) for pair in tensors.items()])
+        self._header, self._spans = make_header([spec_of(*pair) for pair in tensors.items()], **metadata)
         self.size = len(self._header) + sum(map(len, self._spans.values()))
         self._open: tuple[str, Tensor] | None = None
 
@@ -139,15 +138,18 @@ def write_tensors(tensors: Mapping[str, Tensor], target: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_tensors(file: bytearray) -> dict[str, Tensor]:
-    """Returns the tensors of a whole file, in its memory. An empty file has none."""
+def read_tensors(name: str, file: bytearray) -> dict[str, Tensor]:
+    """Returns the tensors of a whole file, in its memory. An empty file has none. Raises JobFailed."""
     if not file:
         return {}
     data = torch.frombuffer(file, dtype=torch.uint8)
-    header = read_header(io.BytesIO(file[: 8 + int.from_bytes(file[:8], "little")]).read)
+    try:
+        contents = contents_in_memory(file)
+    except Damaged as why:
+        raise JobFailed(f"the {name} that this worker was sent {why}") from None
     return {
-        name: data[span.start : span.stop].view(_BY_NAME[spec.dtype]).view(spec.shape)
-        for name, (spec, span) in header.tensors.items()
+        spec.name: data[span.start : span.stop].view(_BY_NAME[spec.dtype]).view(spec.shape)
+        for spec, span in contents.values()
     }
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pscluster.common.errors import InputError
+from pscluster.common.protocol.download import FROZEN
+from pscluster.common.stored.tensorfile import CHECKSUM_ROOM
 from pscluster.worker.torch.state.files import TensorBytes, digests, plain_parts, read_tensors, spec_of
 from pscluster.worker.torch.state.tensors import ModelTensor, clean
 
@@ -46,7 +48,7 @@ class FrozenTensors(TensorBytes):
     def __init__(self, model: nn.Module, travelling: Collection[ModelTensor]) -> None:
         self._model = model
         self._left_out = {name for own in travelling for name in (own.name, *own.aliases)}
-        super().__init__(named_parts(model, self._left_out))
+        super().__init__(named_parts(model, self._left_out), sha256=CHECKSUM_ROOM)
         self.specs = tuple(spec_of(*pair) for pair in self._tensors.items())
         self._last = self._hash(self._tensors)
         self._first: Mapping[str, int | None] = self._last
@@ -82,10 +84,10 @@ class FrozenTensors(TensorBytes):
         Servers hold some frozen tensors themselves, so the file of a run that began with them lacks those.
         They count as changed from now on, and so stay in the checkpoints.
         """
-        stored = read_tensors(file)
+        stored = read_tensors(FROZEN, file)
         load_parts(self._model, {name: own for name, own in stored.items() if name in self._first})
         now = named_parts(self._model, self._left_out)
-        super().__init__({name: own for name, own in now.items() if name in stored})
+        super().__init__({name: own for name, own in now.items() if name in stored}, sha256=CHECKSUM_ROOM)
         self._last = self._hash(now)
         self._first = {name: own if name in stored else None for name, own in self._last.items()}
         self.digest, self._versions = digest, [own._version for own in self._tensors.values()]

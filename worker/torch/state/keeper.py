@@ -9,7 +9,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from pscluster.common.errors import Ended, InputError
+from pscluster.common.errors import Ended, InputError, JobFailed
 from pscluster.common.model.tensors import LOOP_STATE, MEAN, Floats
 from pscluster.common.optim.rules import RULES
 from pscluster.common.stored.checkpoint_format import (
@@ -21,6 +21,7 @@ from pscluster.common.stored.checkpoint_format import (
     StoredTensor,
     Summary,
 )
+from pscluster.common.stored.decoding import decode_json
 from pscluster.worker.runtime.own_state import Snapshot
 from pscluster.worker.torch.state.files import (
     DTYPES,
@@ -52,12 +53,16 @@ class Capture(NamedTuple):
     @classmethod
     def read(cls, files: Mapping[str, bytearray]) -> "Capture":
         weights, optimizer, script = (
-            read_tensors(files.get(name, bytearray())) for name in (WEIGHTS, STATE, SCRIPT_STATE)
+            read_tensors(name, files.get(name, bytearray())) for name in (WEIGHTS, STATE, SCRIPT_STATE)
         )
-        loop = tensor_text(optimizer.pop(LOOP_STATE)) if LOOP_STATE in optimizer else b""
-        values = json.loads(tensor_text(script.pop(_VALUES))) if script else {}
-        if MANIFEST in files:
-            manifest = msgspec.json.decode(files[MANIFEST], type=Manifest)
+        try:
+            loop = tensor_text(optimizer.pop(LOOP_STATE)) if LOOP_STATE in optimizer else b""
+            values = msgspec.convert(json.loads(tensor_text(script.pop(_VALUES))), dict) if script else {}
+            manifest = decode_json(files[MANIFEST], Manifest) if MANIFEST in files else None
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            names = ", ".join(files)
+            raise JobFailed(f"the state that this worker was sent ({names}) is damaged: {error!r}") from None
+        if manifest:
             values["served"] = (
                 manifest.step,
                 manifest.rule,

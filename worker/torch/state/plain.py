@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pscluster.common.errors import InputError
+from pscluster.common.errors import InputError, JobFailed
 from pscluster.worker.torch.state.files import storable
 
 _TAG = "__type__"
 MAX_DEPTH = 32
+_DTYPES = {name: own for name, own in vars(torch).items() if isinstance(own, torch.dtype)}
 
 
 def to_plain(value: Any, path: str, tensors: dict[str, Tensor] | None = None, depth: int = 0) -> Any:
@@ -71,16 +72,25 @@ def to_plain(value: Any, path: str, tensors: dict[str, Tensor] | None = None, de
 
 
 def from_plain(value: Any, tensors: Mapping[str, Tensor] | None = None, device: Any = "cpu") -> Any:
-    """Returns new objects, with copies of the `tensors`. Those that were on a GPU go to `device`."""
+    """Returns new objects, with copies of the `tensors`. Those that were on a GPU go to `device`.
+
+    Raises JobFailed for what `to_plain` cannot have made.
+    """
+    try:
+        return _rebuilt(value, tensors or {}, device)
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise JobFailed(f"the script's stored state is damaged: {error!r}") from None
+
+
+def _rebuilt(value: Any, tensors: Mapping[str, Tensor], device: Any) -> Any:
     if isinstance(value, list):
-        return [from_plain(item, tensors, device) for item in value]
+        return [_rebuilt(item, tensors, device) for item in value]
     if not isinstance(value, dict):
         return value
     kind = value.get(_TAG)
     if kind is None:
-        return {key: from_plain(item, tensors, device) for key, item in value.items()}
+        return {key: _rebuilt(item, tensors, device) for key, item in value.items()}
     if kind in ("tensor", "array"):
-        assert tensors is not None
         tensor = tensors[value["name"]].to(device if value.get("on_gpu") else "cpu", copy=True)
         return (
             tensor.numpy()
@@ -90,10 +100,10 @@ def from_plain(value: Any, tensors: Mapping[str, Tensor] | None = None, device: 
             else tensor
         )
     if kind == "dtype":
-        return getattr(torch, value["name"])
+        return _DTYPES[value["name"]]
     if kind == "device":
         return torch.device("cpu" if value["name"] == "cpu" else device)
-    items = from_plain(value["items"], tensors, device)
+    items = _rebuilt(value["items"], tensors, device)
     if kind == "deque":
         return deque(items, value["maxlen"])
     if kind in ("dict", "Counter"):
