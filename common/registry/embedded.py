@@ -5,9 +5,10 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import zmq
+from msgspec import Meta
 
 from pscluster.common.net.auth import Authenticator
 from pscluster.common.net.keys import Keys
@@ -24,8 +25,9 @@ ANSWER_SECONDS = 2.0
 class Alive(Message, frozen=True):
     """Keeps a session for `timeout` more seconds; 0 closes it."""
 
-    timeout: float
-    member: str = ""
+    timeout: Annotated[float, Meta(ge=0, le=86_400)]
+    member: Annotated[str, Meta(pattern=r"\A(?!\.\.?\Z)[^/\0]{0,255}\Z")] = ""
+    """It becomes the name of one znode."""
     candidate: Leader | None = None
     replaces: str = ""
     endpoint: str = ""

@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import hmac
+import ipaddress
 import logging
 import math
+import re
 import secrets
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 
 from pscluster.common.net import relay
@@ -20,8 +23,17 @@ log = logging.getLogger(__name__)
 MOST_WAITING = 256
 """So many connections may be waiting to show the ticket. A further one displaces one of them."""
 KNOCK_SECONDS = 10.0
+IDLE_SECONDS = 2.0
+"""A ticket's holder answers within one round trip, so a caller that has waited this long gives way first."""
 FRESH_SECONDS = 1.0
 """The list of the job's listeners is read again when it is older than this."""
+_ZEROMQ, _ZEROMQ_BYTES = re.compile(rb"\xff.{8}\x7f", re.DOTALL), 10
+"""A ZeroMQ listener sends this as soon as it has accepted a connection."""
+
+
+def origin_of(address: str) -> str:
+    """Returns what counts as one caller's address. Under IPv6, one machine may use all of a /64."""
+    return str(ipaddress.ip_network(f"{address.partition('%')[0]}/64", False)) if ":" in address else address
 
 
 class GatePort:
@@ -42,8 +54,8 @@ class GatePort:
         """`desk` is the desk's endpoint. `listeners` may block, and may raise `Unavailable`."""
         self._port, self._keys, self._desk, self._listeners = port, keys, desk, listeners
         self._link_timeout, self._paths = link_timeout, Paths(QUEUE_SHARE * link_timeout)
-        self._waiting: dict[str, list[asyncio.Task[None]]] = {}
-        """By their address, the callers that have not shown the ticket yet, the oldest first."""
+        self._waiting: dict[asyncio.Task[None], tuple[str, float]] = {}
+        """The callers that have not shown the ticket yet, the oldest first, with their origin and time."""
         self._callers: set[asyncio.Task[None]] = set()
         self._known: dict[bytes, str] = {}
         self._known_at = -math.inf
@@ -62,18 +74,26 @@ class GatePort:
             except OSError:  # The caller has gone already, or there is no descriptor to spare.
                 await asyncio.sleep(0.01)
                 continue
-            if sum(map(len, self._waiting.values())) >= MOST_WAITING:
-                # The address with the most gives way, so that a flood displaces only its own connections.
-                max(self._waiting.values(), key=len).pop(0).cancel()
+            if len(self._waiting) >= MOST_WAITING:
+                self._displace()
             caller = asyncio.create_task(self._attend(connection, address))
-            self._waiting.setdefault(address, []).append(caller)
+            self._waiting[caller] = origin_of(address), time.monotonic()
             self._callers.add(caller)
             caller.add_done_callback(self._callers.discard)
             await asyncio.sleep(0)  # The new task begins, and those under way get a turn.
 
+    def _displace(self) -> None:
+        """Ends an idle caller, or else the oldest of the origin with the most: a flood displaces itself."""
+        caller, (_, since) = next(iter(self._waiting.items()))
+        if time.monotonic() - since < IDLE_SECONDS:
+            ((most, _),) = Counter(origin for origin, _ in self._waiting.values()).most_common(1)
+            caller = next(own for own, (origin, _) in self._waiting.items() if origin == most)
+        del self._waiting[caller]
+        caller.cancel()
+
     async def drain(self, seconds: float) -> None:
         """Waits until what the members sent last has been passed on."""
-        if admitted := self._callers.difference(*self._waiting.values()):
+        if admitted := self._callers.difference(self._waiting):
             await asyncio.wait(admitted, timeout=seconds)
 
     async def _attend(self, connection: socket.socket, address: str) -> None:
@@ -81,13 +101,30 @@ class GatePort:
         with connection, contextlib.suppress(OSError):
             if (wanted := await self._challenge(connection, address)) is None:
                 return
-            if (endpoint := await self._find(wanted)) is None:
-                await loop.sock_sendall(connection, relay.UNKNOWN)
-                return
+            with contextlib.ExitStack() as stack:
+                if found := await self._reach(wanted, stack):
+                    member, greeting = found
+                    await loop.sock_sendall(connection, relay.OPEN + greeting)
+                    await relay.relay(member, connection, self._link_timeout, self._paths)
+                else:
+                    await loop.sock_sendall(connection, relay.UNKNOWN)
+
+    async def _reach(self, wanted: bytes, stack: contextlib.ExitStack) -> tuple[socket.socket, bytes] | None:
+        """Returns a connection to the member with this label, which `stack` closes, and its first bytes.
+
+        Another program may have taken a dead member's port, so only what greets as ZeroMQ does is a member.
+        """
+        if (endpoint := await self._find(wanted)) is None:
+            return None
+        try:
             routes = await asyncio.to_thread(relay.routes_to, endpoint)
-            with await relay.dial(routes, self._link_timeout) as member:
-                await loop.sock_sendall(connection, relay.OPEN)
-                await relay.relay(member, connection, self._link_timeout, self._paths)
+            member = stack.enter_context(await relay.dial(routes, self._link_timeout))
+            greeting = await asyncio.wait_for(
+                relay.receive_exactly(member, _ZEROMQ_BYTES), self._link_timeout
+            )
+        except (OSError, EOFError, ValueError):
+            return None
+        return (member, greeting) if _ZEROMQ.fullmatch(greeting) else None
 
     async def _challenge(self, connection: socket.socket, address: str) -> bytes | None:
         """Returns the label that the caller asks for, or None if it has not got the job's key."""
@@ -102,11 +139,8 @@ class GatePort:
         except (OSError, EOFError):
             return None
         finally:
-            me = asyncio.current_task()
-            if others := [task for task in self._waiting.get(address, ()) if task is not me]:
-                self._waiting[address] = others
-            else:
-                self._waiting.pop(address, None)
+            if (me := asyncio.current_task()) in self._waiting:
+                del self._waiting[me]
             if not admitted:
                 self._note_stranger(address)
 
