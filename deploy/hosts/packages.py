@@ -14,12 +14,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from pscluster.common.errors import InputError
 from pscluster.common.spec.text import read_text_file
-from pscluster.deploy.hosts.requirements_file import MAX_BYTES, read_requirements
+from pscluster.deploy.hosts.requirements_file import MAX_BYTES, parse_requirement, read_requirements
 
 _FRAMEWORKS = ("torch", "transformers", "lightning", "accelerate")
 """These are modules of pscluster's, and extras that name what each needs."""
@@ -56,7 +57,7 @@ def script_packages(script: Path, folder: Path) -> Packages | None:
                 return _from_lock(place)
         elif (place / "requirements.txt").is_file():
             return _from_requirements(place / "requirements.txt")
-    return _from_launcher(script, folder)
+    return _from_launcher(script, folder, _declared(place))
 
 
 def _project_folders(folder: Path) -> Iterator[Path]:
@@ -72,7 +73,7 @@ def _toml(path: Path) -> tuple[str, dict[str, Any]]:
     text = read_text_file(path, MAX_BYTES, "a project's files")
     try:
         return text, tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}; repair it") from None
 
 
@@ -97,7 +98,9 @@ def _from_lock(folder: Path) -> Packages:
                     "take it from an index or a git URL, and run `uv lock`"
                 )
             for need in package.get("dependencies", []) if place == "." else []:
-                if need["name"] != "pscluster":
+                if need["name"] == "pscluster":
+                    needs += [f"pscluster[{extra}]" for extra in need.get("extra", ())]
+                else:
                     version = need.get("version") or locked[need["name"]]["version"]
                     needs.append(
                         f"{need['name']}=={version}" + (f"; {m}" if (m := need.get("marker")) else "")
@@ -115,7 +118,7 @@ def _from_requirements(path: Path) -> Packages:
         found.requirements += _own_dependencies(path, found.project_extras)
     extras, needs, lines = set[str](), [], [*found.options, *found.urls]
     for index, requirement in enumerate(found.requirements):
-        if canonicalize_name(requirement.name) == "pscluster":  # The hosts get the launcher's own.
+        if _is_ours(requirement):  # The hosts get the launcher's own.
             extras |= requirement.extras
         else:
             needs.append(str(requirement))
@@ -130,12 +133,24 @@ def _own_dependencies(path: Path, extras: list[str]) -> list[Requirement]:
     project = _project(path.parent) if (path.parent / "pyproject.toml").is_file() else {}
     try:
         optional = [need for extra in extras for need in project["optional-dependencies"][extra]]
-        return [Requirement(need) for need in (*project["dependencies"], *optional)]
+        return [parse_requirement(need) for need in (*project["dependencies"], *optional)]
     except (KeyError, TypeError, InvalidRequirement):
         raise InputError(
             f"{path} names the project itself, but no pyproject.toml beside it lists those dependencies; "
             "list them in place of the `.`"
         ) from None
+
+
+def _declared(folder: Path) -> list[Requirement]:
+    """Returns the dependencies of the pyproject.toml in this folder, if it has one that lists any."""
+    path = folder / "pyproject.toml"
+    project = _project(folder) if path.is_file() else {}
+    try:
+        listed = msgspec.convert(project.get("dependencies", []), list[str])
+        return [] if project.get("name") == "pscluster" else [*map(parse_requirement, listed)]
+    except ValueError as error:
+        why = str(error).partition("\n")[0][:200]
+        raise InputError(f"{path}: project.dependencies is no list of packages ({why}); repair it") from None
 
 
 def _text(lines: Iterable[str]) -> str:
@@ -196,11 +211,15 @@ def _pin(name: str) -> str | None:
     return None if "dir_info" in origin else f"{name}=={package.version.partition('+')[0]}"
 
 
-def _from_launcher(script: Path, folder: Path) -> Packages | None:
+def _from_launcher(script: Path, folder: Path, declared: list[Requirement]) -> Packages | None:
+    """Of the `declared` requirements, those that this machine does not meet are left to uv."""
+    unmet = [need for need in declared if not _is_ours(need) and not _is_met_here(need)]
+    listed = [need for need in declared if need not in unmet]
     modules, owners = _imports(script, folder), importlib.metadata.packages_distributions()
     extras = modules & {*_FRAMEWORKS} & owners.keys()
     waiting = [Requirement(name) for module in sorted(modules) for name in owners.get(module, ())]
     waiting += [Requirement(f"pscluster[{extra}]") for extra in sorted(extras)]
+    waiting += listed
     always = {canonicalize_name(need.name) for need in requirements_of("pscluster", ())}
     direct, pins, seen = set[str](), dict[str, str | None](), set[str]()
     while waiting:
@@ -216,11 +235,17 @@ def _from_launcher(script: Path, folder: Path) -> Packages | None:
                 else:
                     pins[name] = _pin(name)
     direct |= {canonicalize_name(name) for module in modules for name in owners.get(module, ())}
+    direct |= {canonicalize_name(need.name) for need in listed}
+    for need in unmet:
+        pins.pop(canonicalize_name(need.name), None)
     wanted = [pin for name, pin in sorted(pins.items()) if pin and name in direct]
+    wanted += [str(need) for need in (*unmet, *(own for own in listed if own.extras and not _is_ours(own)))]
     local = [name for name, pin in sorted(pins.items()) if pin is None]
-    if not (direct & pins.keys()) - always:
+    if not (unmet or (direct & pins.keys()) - always):
         return None
-    files = {"requirements.txt": _text(wanted), "constraints.txt": _text(sorted(filter(None, pins.values())))}
+    # What was never installed beside this machine's versions may not go with all of them.
+    held = [] if unmet else sorted(filter(None, pins.values()))
+    files = {"requirements.txt": _text(wanted), "constraints.txt": _text(held)}
     notices = tuple(
         f"--install leaves out {name}, which was installed from a folder of this machine; "
         f"put it below {os.fspath(folder)}, or give its URL in a requirements.txt there"
@@ -230,14 +255,23 @@ def _from_launcher(script: Path, folder: Path) -> Packages | None:
     return Packages("the versions on this machine", files, wanted, [python], notices=notices)
 
 
+def _is_ours(need: Requirement) -> bool:
+    return canonicalize_name(need.name) == "pscluster"
+
+
+def _is_met_here(need: Requirement) -> bool:
+    """One with a marker may be meant for other machines, so it does not count."""
+    return not need.marker and is_met(str(need))
+
+
 def is_met(text: str) -> bool:
     """Returns whether this Python has what a requirement asks for. One with a URL cannot be told."""
     try:
-        need = Requirement(text)
+        need = parse_requirement(text)
         if need.marker and not need.marker.evaluate():
             return True
         version = importlib.metadata.version(need.name)
-    except (InvalidRequirement, importlib.metadata.PackageNotFoundError):
+    except (ValueError, KeyError, importlib.metadata.PackageNotFoundError):  # A marker may compare anything.
         return False
     plain = requirements_of(need.name, ()) if need.extras else []
     further = (

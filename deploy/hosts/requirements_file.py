@@ -1,5 +1,6 @@
 """Reads a project's requirements.txt, with the files that it names, for use on another machine."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -12,12 +13,13 @@ from pscluster.common.errors import InputError
 from pscluster.common.spec.text import read_text_file
 
 MAX_BYTES = 16 << 20
+MAX_LINE, MAX_FILES = 4096, 100
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[\s=]*(.*)")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+]*://")
 _PROJECT = re.compile(r"\./?(?:\[(.*)\])?")
 _INDEXES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
-_SWITCHES = ("--no-index", "--no-binary", "--only-binary", "--trusted-host", "--pre", "--prefer-binary")
+_SWITCHES = ("--no-index", "--trusted-host", "--pre", "--prefer-binary")
 
 
 @dataclass
@@ -33,6 +35,18 @@ class RequirementsFile:
     constraints: list[str] = field(default_factory=list)
     project_extras: list[str] | None = None
     """The extras with which it asks for the project itself, as `-e .[train]` does. Otherwise None."""
+    files: int = 0
+    """How often `-r` and `-c` have named a file."""
+
+
+def parse_requirement(text: str) -> Requirement:
+    """Raises InvalidRequirement, also for what the library's parser has not foreseen."""
+    try:
+        if len(text) <= MAX_LINE:
+            return Requirement(text)
+    except (SyntaxError, RecursionError, ValueError) as error:
+        raise InvalidRequirement(str(error)) from None
+    raise InvalidRequirement(f"it has more than {MAX_LINE:,} characters")
 
 
 def read_requirements(path: Path) -> RequirementsFile:
@@ -59,11 +73,16 @@ def _read_into(found: RequirementsFile, path: Path, within: tuple[Path, ...], *,
         option, value = match.groups() if (match := _OPTION.fullmatch(line)) else ("", line)
         if option in ("-r", "--requirement", "-c", "--constraint"):
             other, outer = path.parent / value.strip("\"'"), (*within, path.resolve())
-            if other.resolve() in outer or not other.is_file():
-                raise InputError(f"{place}: {value!r} is missing, or names this file again; correct the line")
+            if not os.path.isfile(other) or other.resolve() in outer:
+                raise InputError(f"{place}: {value[:200]!r} is missing, or names this file again; correct it")
+            found.files += 1
+            if found.files > MAX_FILES:
+                raise InputError(f"{place}: more than {MAX_FILES} files are named in all; join some")
             _read_into(found, other, outer, constraining=constraining or option in ("-c", "--constraint"))
         elif option in _INDEXES and not (_URL.match(value) or value.startswith(("/", "file:"))):
             raise InputError(f"{place}: the hosts have no {value!r}; give a URL, or a path that they have")
+        elif option in ("--no-binary", "--only-binary"):  # pip takes a list, and uv one name at a time.
+            found.options += [f"{option} {name.strip()}" for name in value.split(",")]
         elif option in (*_INDEXES, *_SWITCHES):
             found.options.append(f"{option} {shlex.quote(value) if ' ' in value else value}".strip())
         elif option in ("", "-e", "--editable"):
@@ -84,10 +103,10 @@ def _add(found: RequirementsFile, place: str, line: str, *, constraining: bool) 
             found.urls.append(text)
         return
     try:
-        requirement = Requirement(text)
+        requirement = parse_requirement(text)
     except InvalidRequirement:
         raise InputError(
-            f"{place}: {text!r} is nothing that a host can install; "
+            f"{place}: {text[:200]!r} is nothing that a host can install; "
             "write a package, as in `torch==2.4.1`, or a URL"
         ) from None
     is_ours = requirement.name.lower() == "pscluster"

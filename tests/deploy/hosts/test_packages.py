@@ -51,14 +51,15 @@ def test_a_requirements_file_is_flattened_and_our_own_line_is_left_out(tmp_path)
     files = {
         "requirements.txt": text.encode("utf-16"),  # As PowerShell's `pip freeze >` writes it.
         "more/base.txt": "-i https://example.invalid\na==1\n-c pins.txt\n",
-        "more/pins.txt": "c<3\n",
+        "more/pins.txt": "c<3\n--no-binary=a,b\n",
         "pyproject.toml": "[project]\ndependencies = ['d']\noptional-dependencies = {x = ['e']}",
         "src/train.py": "",
     }
     packages_of(tmp_path, files)
     found = script_packages(tmp_path / "src/train.py", tmp_path / "src")
     assert found.files == {
-        "requirements.txt": "-i https://example.invalid\na==1\nb>=2 --hash=sha256:00\nd\ne\n",
+        "requirements.txt": "-i https://example.invalid\n--no-binary a\n--no-binary b\n"
+        "a==1\nb>=2 --hash=sha256:00\nd\ne\n",
         "constraints.txt": "c<3\n",
     }
     assert found.extras == ("torch",)
@@ -88,6 +89,22 @@ def test_without_a_list_the_imports_get_the_launchers_versions(tmp_path):
     assert found.needs == [f"pytest=={pytest.__version__}"] and all(map(is_met, found.needs))
     assert f"pluggy=={importlib.metadata.version('pluggy')}\n" in found.files["constraints.txt"]
     assert not is_met("pytest<1") and not is_met("no-such-package") and is_met("absent; python_version<'3'")
+
+
+def test_a_pyproject_without_a_lock_adds_its_dependencies_in_the_launchers_versions(tmp_path):
+    text = "[project]\ndependencies = ['pscluster', 'pytest>1'{}]"
+    found = packages_of(tmp_path, {"pyproject.toml": text.format("")})
+    assert found.needs == [f"pytest=={pytest.__version__}"] and "pluggy==" in found.files["constraints.txt"]
+    found = packages_of(tmp_path, {"pyproject.toml": text.format(", 'absent<2', 'numpy<1'")})
+    assert found.needs[1:] == ["absent<2", "numpy<1"] and "numpy" not in found.files["constraints.txt"]
+    with pytest.raises(InputError, match=r"pyproject\.toml: project\.dependencies is no list"):
+        packages_of(tmp_path, {"pyproject.toml": text.format(", 'torch=2'")})
+
+
+def test_a_host_that_lacks_a_locked_extra_of_ours_does_not_meet_the_lock(tmp_path):
+    lock = "[[package]]\nsource.virtual = '.'\nname = 'p'\n"
+    lock += "dependencies = [{name = 'pscluster', extra = ['torch']}]"
+    assert packages_of(tmp_path, {"uv.lock": lock, "pyproject.toml": ""}).needs == ["pscluster[torch]"]
 
 
 def test_a_framework_brings_what_our_adapter_needs(tmp_path):
