@@ -164,7 +164,7 @@ def _crop(net: Builder, layer: CaffeLayer, block: Block, inputs: list[Value]) ->
     value = inputs[0]
     have, wanted = (known(own, "it crops to another blob's shape") for own in inputs)
     first = block.axis + len(have) + 1 if block.axis < 0 else block.axis
-    axes = range(first, len(have) + 1)
+    axes = range(first, len(have) + 1) if first >= 0 else range(0)
     offsets = block.offset if len(block.offset) > 1 else (block.offset or [0]) * len(axes)
     spares_batch = first > 0 or (first == 0 and not offsets[0])
     if not (axes and len(have) == len(wanted) and len(offsets) == len(axes) and spares_batch):
