@@ -70,7 +70,8 @@ def check_checkpoint(folder):
 
 def whole(status, workers, servers, copies=2):
     """Whether all members are at work, with so many copies of every chunk."""
-    working = [w for w in status["workers"] if w["share"] and w["state"] in ("computing", "waiting")]
+    at_work = "loading", "computing", "waiting", "between steps"
+    working = [w for w in status["workers"] if w["share"] and w["state"] in at_work]
     serving = [s for s in status["servers"] if s["state"] == "serving" and s["bytes_held"]]
     return (status["state"], len(working), len(serving), status["replicas"]) == (
         "running",

@@ -17,7 +17,7 @@ from zmq.utils import garbage
 from pscluster.common.errors import Ended, InputError, JobFailed
 from pscluster.common.host import gpus
 from pscluster.common.node import NodeConfig
-from pscluster.common.process.crash import report
+from pscluster.common.process.crash import Crashed, report
 from pscluster.common.protocol.messages import Failed, Shrink, Welcome
 from pscluster.common.spec.job import JobSpec
 from pscluster.launching import IN_JOB
@@ -80,6 +80,8 @@ def run_script(session: Session, config: NodeConfig, spec: JobSpec, welcome: Wel
         missing_line.watch()
         failure = _run(path, spec.module, participant, downloads)
         downloads.close()
+        if isinstance(failure, Crashed):
+            session.raised(str(failure), failure.traceback)
         if isinstance(failure, _Again):
             participant.restart(str(failure), failure.report)
         if failure and participant.is_catching_up and not participant.is_needed:

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.deploy.hosts.conftest import launch_on, network  # noqa: F401
-from tests.harness import ENDLESS, small_job
+from tests.harness import ENDLESS, PATIENCE, small_job
 from tests.psserver.monitor.rig import event_file_curves, ps_status
 from tests.worker.torch.conftest import preload_torch
 
@@ -27,6 +27,7 @@ class Timed:
     def __init__(self, folder, kind="client", sync=None, cluster=None, **plan):
         self.folder, self.job = folder, folder / "job.yaml"
         cluster = {"workers": 2, "gpus": "none", "balance": "off", "session_timeout": 20} | (cluster or {})
+        cluster["start_timeout"] = 2 * PATIENCE
         args = [str(folder), kind, json.dumps({"steps": 100_000} | plan)]
         job = {"script": str(SCRIPT), "args": args, "cluster": cluster, "sync": sync or {}}
         self.job.write_text(yaml.safe_dump(job))
@@ -63,6 +64,7 @@ class Timed:
 
     def until_true(self, run, limit):
         """Returns a status that agrees with the scripts' notes, and whose sentence matches `limit`."""
+        run.until(lambda s: s["state"] == "running", "the start", 2 * PATIENCE)  # A framework loads slowly.
         status = run.until(lambda s: self.agrees(s) and re.match(limit, s["limit"] or ""), "true figures")
         assert all(sum(own["clock"].values()) == pytest.approx(1) for own in status["workers"])
         speeds = [own["samples_per_second"] for own in status["workers"]]
@@ -129,6 +131,13 @@ def test_a_long_period_shows_its_progress(launch, tmp_path):
     assert status["step"] <= 2 + min(len(timed.naps(f"worker-{number}")) // 2 for number in range(2))
     assert status["sync"] == "The mode is local, period 50000." and status["waiting_for"] is None
     run.until(lambda s: s["seconds_left"] and re.search(r"step [1-9].*/s.*local mode", run.output), "a line")
+
+
+def test_an_exception_after_the_loop_has_its_traceback_too(launch, tmp_path):
+    run = launch(Timed(tmp_path, cluster={"workers": 1}, steps=3, fails_at_end=True).job).wait(1)
+    for shown in (run.result, json.loads((run.out / "status.json").read_text())):
+        assert shown["reason"].endswith("KeyError: 'best'") and 'raise KeyError("best")' in shown["traceback"]
+        assert not shown.get("refused")
 
 
 MODES = {

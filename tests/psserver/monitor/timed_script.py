@@ -142,3 +142,5 @@ def lightning():
 
 
 globals()[kind]()
+if plan.get("fails_at_end"):
+    raise KeyError("best")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pscluster.common.protocol.messages import Evaluate
+from pscluster.common.protocol.messages import Evaluate, Use
 from pscluster.worker.runtime.session import Session, Turn
 from pscluster.worker.torch.frameworks.role import Role
 from pscluster.worker.torch.job import Job
@@ -87,6 +87,7 @@ class Consensus(Role):
         assert isinstance(own.session, Session)
         key = f"barrier {self.job._evaluation_key(0)}"
         deadline = time.monotonic() + own.spec.cluster.step_timeout
+        own.session.clock.turn_to(Use.BLOCKED)
         while not (self.is_chief or self._ask(key, "") or time.monotonic() > deadline):
             if own.session.sees_new_view(BARRIER_SECONDS):
                 break
@@ -118,11 +119,13 @@ class Consensus(Role):
         sums: dict[int, dict[str, float]] = {at: {} for at, one in enumerate(members) if one not in present}
         sums[members.index(session.me.id)] = {name: float(value) for name, value in own.items()}
         key, began = f"sums {self._loop.learner.pushed_in} {turn.step}", time.monotonic()
+        use = session.clock.turn_to(Use.BLOCKED)
         while (answer := session.assignment(Evaluate(key, len(members), 0, sums))).batches:
             waited, goes_on = time.monotonic() - began, session.goes_on(turn, self._participant.steps_done)
             is_late = waited > (SUM_SECONDS if goes_on else SUM_SECONDS_IN_A_CHANGE)
             sums = {at: {} for at in range(len(members)) if is_late} | sums
             time.sleep(min(waited / 4, POLL_SECONDS))
+        session.clock.turn_to(use)
         return answer.totals
 
     @property

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from pscluster.common.protocol.messages import Use
 from pscluster.worker.torch.data.grouping import Grouping
 from pscluster.worker.torch.data.plain_draws import PlainDraws
 from pscluster.worker.torch.frameworks.consensus import Consensus
@@ -106,8 +107,11 @@ class Driver(Consensus):
     @contextlib.contextmanager
     def outside_pass(self) -> Iterator[None]:
         """Surrounds code that one process would run between two batches, and here in an open pass."""
+        clock = self._participant.session.clock
+        use = clock.turn_to(Use.SCRIPT)
         self._draws.take_up()
         yield
+        clock.turn_to(use)
         if self.has_peers:
             self._draws.set_aside()
 

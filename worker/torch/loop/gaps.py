@@ -50,7 +50,7 @@ class GpuGaps:
             end.record()
             self._unsettled.append(_Gap(self._start, end, script, loading))
             self._start = self._make_event()
-        while self._unsettled and self._unsettled[0].end.query():
+        while self._unsettled and self._unsettled[0].end.query() and self._unsettled[0].start.query():
             self._settle(self._unsettled.popleft())
 
     def _settle(self, gap: _Gap) -> None:
