@@ -21,6 +21,12 @@ OWN_PARTS = ("loading", "computing", "script")
 slow = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def _one_import_of_torch(request, monkeypatch):
+    if re.search("pytorch|framework|stream|every_display", request.node.name):
+        preload_torch(monkeypatch)
+
+
 class Timed:
     """A job of `timed_script.py`, and what its workers have written down."""
 
@@ -72,8 +78,7 @@ class Timed:
         return status
 
 
-def test_a_scripts_parts_reach_every_display_and_so_does_its_exception(launch, tmp_path, monkeypatch):
-    preload_torch(monkeypatch)
+def test_a_scripts_parts_reach_every_display_and_so_does_its_exception(launch, tmp_path):
     timed = Timed(tmp_path, "pytorch", loading=0.03, computing=0.02, script=0.15)
     run = launch(timed.job)
     status = timed.until_true(run, "The script's work between steps limits the job")
