@@ -180,6 +180,11 @@ class Run(Process):
         return load_file(self.out / "model.safetensors")
 
 
+def reported(path):
+    """The runs that a report holds."""
+    return json.loads(Path(path).read_bytes().partition(b'id="stored">')[2].partition(b"</script>")[0])
+
+
 def pid_of(status, name):
     members = [status["coordinator"], *status["workers"], *status["servers"]]
     return next(m["pid"] for m in members if m["id"] == name and m.get("state") not in ("lost", "left"))

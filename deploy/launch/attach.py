@@ -18,7 +18,7 @@ from pscluster.deploy.gate.opening import open_gate
 from pscluster.deploy.hosts.addresses import is_own
 from pscluster.deploy.launch.checked_job import CheckedJob
 from pscluster.deploy.launch.detach import findable, launcher_of, stop
-from pscluster.deploy.launch.folder import BEFORE_RESUME, lock_folder
+from pscluster.deploy.launch.folder import lock_folder
 from pscluster.deploy.launch.follower import POLL_SECONDS, Follower
 from pscluster.deploy.launch.main import conclude, show_result
 from pscluster.deploy.launch.monitor import Monitor
@@ -90,7 +90,7 @@ def _take_over(folder: RunFolder, record: JobRecord, display: Display, stopping:
         standby = Standby(deputy, links, record, folder)
         monitor = Monitor(links, follower, spec.cluster, script=bool(spec.script), standby=standby)
         result = conclude(folder, monitor.run(stopping=stopping), follower.status)
-    shutil.rmtree(folder.path / BEFORE_RESUME, ignore_errors=True)
+    shutil.rmtree(folder.before_resume, ignore_errors=True)
     show_result(display, folder, result, record.resume_words)
     return EXIT_STATUS[result["state"]]
 

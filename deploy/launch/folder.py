@@ -17,7 +17,6 @@ from pscluster.common.stored.runfolder import RunFolder, write_atomically
 from pscluster.deploy.status.report import is_report
 
 RUNS = Path("runs")
-BEFORE_RESUME = ".before-resume"
 
 
 def choose_folder(job: LoadedJob, out: Path | None, resume: bool) -> RunFolder:

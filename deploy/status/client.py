@@ -117,7 +117,7 @@ def last_status(folder: RunFolder) -> Status | None:
     """
     try:
         result = msgspec.structs.asdict(msgspec.convert(folder.read_result(), _Result))
-    except msgspec.ValidationError:
+    except ValueError:
         return None
     result["step"] = result.pop("steps")
     return stored_status(folder, "stopped") | result

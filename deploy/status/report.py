@@ -3,13 +3,15 @@
 import contextlib
 import os
 import shlex
+import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pscluster.common.errors import InputError, JobFailed
+from pscluster.common.errors import EXIT_STATUS, InputError, JobFailed
+from pscluster.common.stored.run_events import seconds_so_far
 from pscluster.common.stored.runfolder import RunFolder, parse_lines, write_atomically
 from pscluster.deploy.status.client import Status, last_status, stored_status
 from pscluster.deploy.status.follow import WatchedJob
@@ -39,11 +41,11 @@ def _is_event(record: Record) -> bool:
 def _records(path: Path, is_sound: Callable[[Record], bool], tell: Tell) -> Iterator[Record]:
     """Yields the sound lines, and tells of the others. A last one that is not whole is passed over."""
     damaged, first = 0, 0
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
         for number, line in enumerate(file, 1):
-            if (record := next(parse_lines(line), None)) and is_sound(record):
+            if (record := next(parse_lines(line.encode()), None)) and is_sound(record):
                 yield record
-            elif line.strip() and line.endswith(b"\n"):
+            elif line.strip() and line.endswith("\n"):
                 damaged, first = damaged + 1, first or number
     if damaged:
         others = f" and {damaged - 1} more" if damaged > 1 else ""
@@ -73,20 +75,25 @@ def _without_result(folder: RunFolder, curves: Curves) -> Status:
         cause = "It was killed, unless it runs on another machine"
     reason = f"The job has left no result, and its coordinator does not answer. {cause}."
     steps = [status["step"], *(point["step"] for point in newest)]
-    return status | {"state": "no result", "reason": reason, "step": max(steps), "metrics": curves.newest}
+    progress: Status = {"step": max(steps), "seconds": seconds_so_far(folder), "metrics": curves.newest}
+    if curves.train:
+        progress["samples_per_second"] = curves.train[-1].get("samples_per_second")
+    return status | progress | {"state": "no result", "reason": reason}
 
 
 def _gather(folder: RunFolder, label: str, tell: Tell) -> dict[str, Any]:
     """Returns a run as the page takes it. Raises OSError or InputError."""
-    status = last_status(folder)
-    if not status and os.path.exists(folder.result):
+    has_ended, status = os.path.exists(folder.result), last_status(folder)
+    if has_ended and not (status and status["state"] in EXIT_STATUS):
         raise InputError(f"{folder.result} is damaged; move it away for a report without the job's outcome")
     if not status:
         with contextlib.suppress(JobFailed):
             status = WatchedJob(str(folder.path)).now()
     events, left_out = _events(folder, tell)
     curves = Curves(_records(folder.metrics, is_point, tell))
-    status = (status or _without_result(folder, curves)) | {"events": []}
+    status = (status or _without_result(folder, curves)) | {"events": [], "percentages": curves.percentages}
+    if "coordinator" not in status and os.path.exists(folder.last_status):
+        tell(f"{folder.last_status} cannot be read, so the report goes without the members")
     status |= {key: _shortened(text, MAX_STATUS_LETTERS) for key, text in status.items() if type(text) is str}
     history = {"train": curves.train, "test": curves.tests, "events": events}
     facts = {"label": label, "made": time.time(), "events_left_out": left_out}
@@ -138,12 +145,16 @@ def report_runs(targets: Sequence[str], out: Path | None, tell: Tell) -> Path:
 def leave_report(folder: RunFolder) -> str:
     """Writes the report of a job that has ended, and returns a line that names it or says why there is none.
 
-    It never raises, so the job's outcome stands whatever happens here.
+    It never raises, so the job's outcome stands whatever happens here. Ctrl-C cuts it short, since the curves
+    of millions of steps take some time to read.
     """
+    on_interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         _write({folder.path.name: folder}, folder.report, lambda _: None)
     except KeyboardInterrupt:
         return f"the report was not written; `ps-status {shlex.quote(str(folder.path))} --report` makes it"
     except Exception as error:
         return f"the report was not written: {error}"
+    finally:
+        signal.signal(signal.SIGINT, on_interrupt)
     return f"the report is {folder.report}"

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import time
-from urllib.parse import urlsplit
 
 from pscluster.common.errors import EXIT_STATUS, Ended
 from pscluster.common.member_link import Reminder
@@ -27,6 +26,7 @@ from pscluster.psserver.coordinator.liveness import Liveness, runs_on
 from pscluster.psserver.coordinator.machine import Coordinator
 from pscluster.psserver.coordinator.status import describe, shown_step
 from pscluster.psserver.monitor.history import History
+from pscluster.psserver.monitor.status_file import StatusFile
 from pscluster.psserver.monitor.tensorboard import TensorBoard
 from pscluster.psserver.monitor.web.endpoint import StatusEndpoint
 
@@ -120,7 +120,7 @@ class Leadership:
         self._machine = Coordinator(settings, last, newest_step(folder.checkpoints), time.monotonic(), step)
         self._liveness = Liveness(cluster.session_timeout, self._runs_here, time.monotonic())
         self._disk = CheckpointIO(folder, spec.checkpoint.keep, inbox.post)
-        former_port = urlsplit(folder.read_status_url() or "").port or 0
+        self._status_file, former_port = StatusFile(folder), folder.former_port()
         self._endpoint = StatusEndpoint(
             cluster.status_address, cluster.status_port, former_port, listener.address, cluster.port_range
         )
@@ -146,6 +146,7 @@ class Leadership:
             history.note("start", text, job_id=config.job_id)
         if self._registry.notice:
             history.note("warning", self._registry.notice)
+        self._endpoint.run = {"id": str(next(read_lines(self._folder.events), {}).get("time"))}
         self._show()
         self._endpoint.start()
         with contextlib.suppress(OSError):
@@ -262,6 +263,8 @@ class Leadership:
             describe(self._spec, self._config, machine, history, self._network.refused, self._failure),
             {"train": [*history.train], "test": [*history.tests], "events": [*history.events]},
         )
+        if not (machine.ended or self._earlier_result):
+            self._status_file.refresh(self._endpoint.status)
         self._tensorboard.add(history.fresh)
         history.fresh.clear()
 
@@ -297,6 +300,7 @@ class Leadership:
             self._listener.send(member, m.Stop(end.outcome))
         if self._earlier_result:
             self._show()
+        self._endpoint.run = self._endpoint.run | {"report": str(folder.report)}
         self._endpoint.finish(FAREWELL_SECONDS)
         self._tensorboard.close()
         deadline = time.monotonic() + FAREWELL_SECONDS

@@ -126,12 +126,16 @@ class Curves:
     def __init__(self, points: Iterable[Record] = ()) -> None:
         self._curves = _Curve(_thin_train, 6), _Curve(_thin_tests, 4)
         self.train, self.tests = (curve.points for curve in self._curves)
+        self._is_share: dict[str, bool] = {}
         for point in points:
             self.add(point)
 
     def add(self, point: Record) -> None:
         if CLOCKS in point:
             point = {name: value for name, value in point.items() if name != CLOCKS}
+        for name, value in point.items():
+            if "accuracy" in name.lower():
+                self._is_share[name] = (value is None or 0 <= value <= 1) and self._is_share.get(name, True)
         if add_point(self.train, self.tests, point):
             self._reopen(point["step"])
         self._curves[0 if "loss" in point else 1].thin_if_due()
@@ -144,6 +148,11 @@ class Curves:
     def _reopen(self, step: int) -> None:
         for curve in self._curves:
             curve.thinned_to = min(curve.thinned_to, step)
+
+    @property
+    def percentages(self) -> list[str]:
+        """The names that are shown as percentages: accuracies that have always lain between 0 and 1."""
+        return sorted(name for name, is_share in self._is_share.items() if is_share)
 
     @property
     def newest(self) -> Record:

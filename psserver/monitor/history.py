@@ -15,16 +15,13 @@ from pscluster.common.spec.cadence import Cadence
 from pscluster.common.spec.job import DisplaySpec
 from pscluster.common.stored.run_events import parts_of_run
 from pscluster.common.stored.runfolder import RunFolder, append_line, json_safe, read_lines
+from pscluster.psserver.monitor.curves import CLOCKS, Curves, LossMean, Record, is_point
 from pscluster.psserver.monitor.pacing import Pacing
 
-MAX_EVENTS, MAX_POINTS = 1000, 2000
+MAX_EVENTS = 1000
 MAX_OPEN_STEPS = 100_000
 POINT_SECONDS = 5.0
 """A point of the loss curve is the mean over a thousandth of the job, or over so long if that is less."""
-CLOCKS = "worker clocks"
-"""The field of a training point that has those. No script can log a figure of this name."""
-
-Record = dict[str, Any]
 
 
 class UserMetrics:
@@ -52,30 +49,6 @@ class UserMetrics:
         ]
 
 
-def add_point(train: list[Record], tests: list[Record], point: Record) -> bool:
-    """Adds a point to its curve, and returns whether it replaced others.
-
-    A step that is done again replaces its earlier attempt and all after it.
-    """
-    curve, step = train if "loss" in point else tests, point["step"]
-    again = bool(curve) and curve[-1]["step"] >= step
-    if again:
-        tests[:] = [test for test in tests if test["step"] <= step]
-        curve[:] = [earlier for earlier in curve if earlier["step"] < step]
-    curve.append(point)
-    return again
-
-
-def _thinned(curve: list[Record]) -> list[Record]:
-    """Keeps the last point of each of some equal stretches of steps, so the curve stays evenly dense."""
-    stretch = 2 ** (curve[-1]["step"] // (MAX_POINTS * 3 // 4)).bit_length()  # Earlier stretches nest in it.
-    kept: dict[int, Record] = {}
-    for point in curve:  # A script may log some figures more rarely than others.
-        earlier = kept.get(point["step"] // stretch, point)
-        kept[point["step"] // stretch] = point if earlier.keys() <= point.keys() else earlier | point
-    return list(kept.values())
-
-
 def tested_metrics(totals: dict[str, float]) -> dict[str, float]:
     """Turns a test's sums into means.
 
@@ -101,12 +74,11 @@ class History:
         self.events: deque[Record] = deque(maxlen=MAX_EVENTS)
         self.choices: list[Record] = []
         """What `sync.mode: auto` has chosen in this run, each with its first step and its reason."""
-        self.train: list[Record] = []
-        self.tests: list[Record] = []
-        self.fresh: list[Record] = []
+        self.fresh = [*filter(is_point, read_lines(folder.metrics))]
         """The points and tests that the TensorBoard writer has not taken yet; at first, all earlier ones."""
+        self.curves = Curves(self.fresh)
+        self.train, self.tests = self.curves.train, self.curves.tests
         self.pacing = Pacing()
-        self._is_share: dict[str, bool] = {}
         self.refused = 0
         """How many messages all members have refused, including members that have gone."""
         self._refused: dict[str, int] = {}
@@ -117,11 +89,8 @@ class History:
         for event in read_lines(folder.events):
             if event.get("kind") != "display":
                 self._remember(event)
-        for point in read_lines(folder.metrics):
-            if isinstance(point.get("step"), int):
-                self._keep(point)
         self._open_steps: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        self._bucket = [0.0, 0.0]
+        self._mean = LossMean()
         self._user_metrics = UserMetrics()
         self._reached: dict[str, int] = {}
         self._closed = self.train[-1]["step"] if self.train else 0
@@ -133,10 +102,6 @@ class History:
         append_line(self._folder.events, event)
         if kind == "start":
             self._started, self._lengths = event["time"], [*self._lengths, 0.0]
-
-    @property
-    def started(self) -> float:
-        return time.time() - self.seconds
 
     @property
     def seconds(self) -> float:
@@ -157,6 +122,12 @@ class History:
             self.note("test", f"step {step}: {words}", step=step, **metrics)
 
     def close_logs(self, before: float = math.inf) -> None:
+        """Adds the figures of the steps below `before`, or at the job's end all of them.
+
+        Then it also adds the losses since the last training point, which may tell why the job has failed.
+        """
+        if before == math.inf and self._mean.weight:
+            self._add_mean(self._speed([*self._reached]), {}, self._closed)
         for step, figures in self._user_metrics.close(before):
             self._add({**figures, "step": step, "time": round(time.time(), 3)})
 
@@ -167,15 +138,14 @@ class History:
     def roll_back(self, step: int) -> None:
         self._user_metrics.roll_back(step)
         if step < self._closed:
-            self._bucket = [0.0, 0.0]
+            self._mean = LossMean()
         self._closed = min(self._closed, step)
         while self._losses and self._losses[-1][0] > step:
             self._losses.pop()
         self._reached = {worker: min(reached, step) for worker, reached in self._reached.items()}
         for later in [open_step for open_step in self._open_steps if open_step > step]:
             del self._open_steps[later]
-        self.train = [point for point in self.train if point["step"] <= step]
-        self.tests = [point for point in self.tests if point["step"] <= step]
+        self.curves.roll_back(step)
 
     def beat(self, member: str, beat: Beat, workers: Sequence[str], steps: int) -> None:
         """Takes a member's report. A step's loss is known once all `workers` of the view have reported it."""
@@ -205,36 +175,29 @@ class History:
 
     @property
     def metrics(self) -> Record:
-        latest = {"train_loss": self.train[-1]["loss"]} if self.train else {}
-        for point in self.tests:
-            latest |= point
-        return {name: value for name, value in latest.items() if name not in ("step", "time")}
+        return self.curves.newest
 
     @property
     def percentages(self) -> list[str]:
-        """The metrics that are shown as percentages: accuracies that have always lain between 0 and 1."""
-        return sorted(name for name, is_share in self._is_share.items() if is_share)
+        return self.curves.percentages
 
     def _close_steps(self, through: int, steps: int, workers: Sequence[str]) -> None:
-        self._closed, speed = through, None
+        self._closed, speed = through, 0.0
         for step in sorted(step for step in self._open_steps if step <= through):
             loss, samples = self._open_steps.pop(step)
             if self._shown and samples:
                 self._display(self._shown, step, loss / samples, workers)
-            self._bucket = [self._bucket[0] + loss, self._bucket[1] + samples]
+            self._mean.add(loss, samples)
             stretch, before = max(1, steps // 1000), self.train[-1]["step"] if self.train else 0
             due = step // stretch > before // stretch or step == steps
-            if self._bucket[1] and (due or time.monotonic() - self._point_at > POINT_SECONDS):
+            if self._mean.weight and (due or time.monotonic() - self._point_at > POINT_SECONDS):
                 speed = speed or self._speed(workers)
-                mean = self._bucket[0] / self._bucket[1]
-                point = {
-                    "step": step,
-                    "time": round(time.time(), 3),
-                    "loss": mean,
-                    "samples_per_second": speed,
-                }
-                self._add(point | self._clocks_if_due(is_last=step == steps))
-                self._bucket, self._point_at = [0.0, 0.0], time.monotonic()
+                self._add_mean(speed, self._clocks_if_due(is_last=step == steps), step)
+
+    def _add_mean(self, speed: float, clocks: Record, step: int) -> None:
+        point = {"step": step, "time": round(time.time(), 3), **self._mean.values()}
+        self._add(point | {"samples_per_second": speed} | clocks)
+        self._mean, self._point_at = LossMean(), time.monotonic()
 
     def _clocks_if_due(self, *, is_last: bool) -> Record:
         """Only a point now and then has the workers' clocks, which change slowly and take much room."""
@@ -263,12 +226,5 @@ class History:
     def _add(self, point: Record) -> None:
         point = json_safe(point)
         append_line(self._folder.metrics, point)
-        self._keep(point)
-
-    def _keep(self, point: Record) -> None:
         self.fresh.append(point)
-        for name in (name for name in point if "accuracy" in name.lower()):
-            is_share = point[name] is None or (isinstance(point[name], int | float) and 0 <= point[name] <= 1)
-            self._is_share[name] = is_share and self._is_share.get(name, True)
-        add_point(self.train, self.tests, {name: own for name, own in point.items() if name != CLOCKS})
-        self.train, self.tests = (_thinned(c) if len(c) > MAX_POINTS else c for c in (self.train, self.tests))
+        self.curves.add(point)

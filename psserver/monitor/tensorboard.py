@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.psserver.monitor.history import CLOCKS, Record, add_point
+from pscluster.psserver.monitor.curves import CLOCKS, Record, add_point
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from tests.faults.audit import (
     until_whole,
 )
 from tests.faults.soak.job import soak
-from tests.harness import ENDLESS, Process, assert_close, command, small_job, wait_until
+from tests.harness import ENDLESS, Process, assert_close, command, reported, small_job, wait_until
 from tests.oracle import oracle
 
 __all__ = ["network"]
@@ -125,6 +125,8 @@ def test_the_job_finishes_after_a_power_cut_and_attach_fetches_it(network, start
     assert attached.result["steps"] == 40 and (run.out / "checkpoints" / "step-00000040").exists()
     assert files_in(run.out / "outputs") == {"final.txt": b"the end"}
     assert "the script is done" in attached.output and "took over" in attached.output
+    (report,) = reported(run.out / "report.html")
+    assert report["status"]["state"] == "finished" and "took over" in str(report["history"]["events"])
     assert_all_is_gone(network, run)
 
 

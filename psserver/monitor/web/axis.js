@@ -37,18 +37,25 @@ function linearAxis(low, high, { fromZero, isShare }) {
   const [factor, power] = roundGap(Math.max(high / WANTED_MARKS - low / WANTED_MARKS, 1e-320));
   const place = (value) => value / Number(`${factor}e${power}`);
   const first = Math.floor(place(low) + 1e-3);
-  const words = (units) => (isShare ? `${label(units, power + 2)}%` : label(units, power, isScientific(size || 1)));
+  const words = (units) =>
+    isShare ? `${label(units, power + 2)}%` : label(units, power, isScientific(size || 1));
   return {
-    marks: from(first, Math.max(first + 1, Math.ceil(place(high) - 1e-3))).map((at) => [at, words(at * factor)]),
+    marks: from(first, Math.max(first + 1, Math.ceil(place(high) - 1e-3))).map((at) => [
+      at,
+      words(at * factor),
+    ]),
     place,
     digits: Math.max(4, Math.floor(Math.log10(size || 1)) - power + 2),
   };
 }
 
-/** Each place is a power of ten. With both signs or a zero, the axis is linear between -10^power and 10^power. */
+/** Each place is a power of ten. With both signs or a zero, the axis is linear up to ±10^power. */
 function logarithmicAxis(low, high, sizes) {
   const hasZero = low <= 0 && high >= 0;
-  const power = Math.max(-320, Math.floor(Math.log10(sizes[hasZero ? Math.floor(sizes.length / 10) : 0]) + 1e-9));
+  const power = Math.max(
+    -320,
+    Math.floor(Math.log10(sizes[hasZero ? Math.floor(sizes.length / 10) : 0]) + 1e-9),
+  );
   const place = (value) => {
     const decades = Math.log10(Math.abs(value)) - power;
     return Math.sign(value) * (decades < 0 ? 10 ** decades : 1 + decades);
@@ -65,7 +72,7 @@ function logarithmicAxis(low, high, sizes) {
   return { marks, place, digits: 4, isLogarithmic: true };
 }
 
-/** It is logarithmic if on a linear one most values would lie flat, within a tenth of the largest from zero. */
+/** Returns a logarithmic axis if most values would lie flat on a linear one, within its lowest tenth. */
 export function verticalAxis(values, options) {
   const sorted = ascending(values);
   const sizes = ascending(values.filter(Boolean).map(Math.abs));

@@ -4,10 +4,11 @@ import { stepMarks, verticalAxis } from "./axis.js";
 import { element, figure, percent, whole } from "./format.js";
 
 const MARGIN = { right: 18, top: 16, bottom: 22 };
-const LETTER_WIDTH = 6.6;
 const CROSS_HEIGHT = 6;
 const FEW_POINTS = 40;
 const REACH = 5; // Among the points so many pixels left and right of the pointer, its height chooses.
+
+const ruler = document.createElement("canvas").getContext("2d");
 
 function shape(tag, attributes, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -16,7 +17,7 @@ function shape(tag, attributes, ...children) {
   return made;
 }
 
-/** A centred moving median, which a spike does not bend. It narrows towards the ends, so they keep their shape. */
+/** A centred moving median, which a spike does not bend. It narrows so that the ends keep their shape. */
 function smoothed(points) {
   return points.map(([step, value], index) => {
     if (value === null) return [step, null];
@@ -38,7 +39,8 @@ function outline(points, x, y) {
 }
 
 /** Gives a point that is a mean of several steps as three: their lowest value, their highest, and itself. */
-const withExtremes = (points) => points.flatMap(([step, mean, ...extremes]) => [...extremes, mean].map((v) => [step, v]));
+const withExtremes = (points) =>
+  points.flatMap(([step, mean, ...extremes]) => [...extremes, mean].map((v) => [step, v]));
 const least = (items, measure) => items.reduce((a, b) => (measure(b) < measure(a) ? b : a));
 
 export class Chart {
@@ -52,7 +54,12 @@ export class Chart {
 
   constructor(title) {
     const plot = element("div", "plot", this.#svg, this.#reading);
-    this.card = element("section", "card chart", element("h2", "", element("span", "", title), this.#legend), plot);
+    this.card = element(
+      "section",
+      "card chart",
+      element("h2", "", element("span", "", title), this.#legend),
+      plot,
+    );
     this.#svg.setAttribute("aria-label", `${title} by step`);
     const point = (event) => {
       const { left, top } = this.#svg.getBoundingClientRect();
@@ -65,8 +72,8 @@ export class Chart {
   }
 
   /**
-   * `content` has the `series`, the `last` step, the steps of view `changes`, and optionally `fromZero`, `isShare`
-   * and `isOverlay`. A series is {name, tone, smooth, points}, and a point is [step, value or null, ...extremes].
+   * `content` has the `series`, the `last` step, the steps of view `changes`, `fromZero`, `isShare` and
+   * `isOverlay`. A series is {name, tone, smooth, points}, and a point is [step, value or null, ...extremes].
    */
   show(content) {
     this.#content = content;
@@ -79,13 +86,16 @@ export class Chart {
     const values = series.flatMap(({ points }) => points.flatMap((point) => point.slice(1)));
     const finite = values.filter((value) => value !== null);
     const axis = finite.length ? verticalAxis(finite, this.#content) : { marks: [] };
-    const keys = series.filter(({ name }) => name && !isOverlay).map(({ name, tone }) => [`dot ${tone}`, name]);
+    const keys = series
+      .filter(({ name }) => name && !isOverlay)
+      .map(({ name, tone }) => [`dot ${tone}`, name]);
     if (axis.isLogarithmic) keys.push(["", "log scale"]);
     if (finite.length < values.length) keys.push(["cross", "not finite"]);
     if (values.length && changes.length) keys.push(["dash", "view change"]);
     this.#legend.replaceChildren(...keys.map(([kind, words]) => element("small", kind, words)));
 
-    const left = 8 + LETTER_WIDTH * Math.max(4, ...axis.marks.map(([, words]) => words.length));
+    ruler.font = `11px ${getComputedStyle(document.body).fontFamily}`;
+    const left = 9 + Math.max(20, ...axis.marks.map(([, words]) => ruler.measureText(words).width));
     const [right, top, bottom] = [width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
     const middle = (words) => shape("text", { x: "50%", y: "50%", "text-anchor": "middle" }, words);
     this.#frame = null;
@@ -93,10 +103,12 @@ export class Chart {
       this.#svg.replaceChildren(middle("nothing yet"));
       return this.#read();
     }
-    const level = (place) => bottom - ((bottom - top) * (place - axis.marks[0][0])) / (axis.marks.at(-1)[0] - axis.marks[0][0]);
+    const level = (place) =>
+      bottom - ((bottom - top) * (place - axis.marks[0][0])) / (axis.marks.at(-1)[0] - axis.marks[0][0]);
     const x = (step) => left + ((right - left) * step) / last;
     const y = (value) => (value === null ? CROSS_HEIGHT : level(axis.place(value)));
-    const upright = (step, kind) => shape("line", { class: kind, x1: x(step), x2: x(step), y1: top, y2: bottom });
+    const upright = (step, kind) =>
+      shape("line", { class: kind, x1: x(step), x2: x(step), y1: top, y2: bottom });
     this.#frame = { x, y, upright, width, digits: axis.digits };
 
     const parts = axis.marks.flatMap(([place, words]) => [
@@ -114,14 +126,19 @@ export class Chart {
 
   #lines({ points, tone, smooth }) {
     const { x, y } = this.#frame;
-    const parts = smooth ? [shape("path", { class: `raw ${tone}`, d: outline(withExtremes(points), x, y) })] : [];
-    parts.push(shape("path", { class: `line ${tone}`, d: outline(smooth ? smoothed(points) : points, x, y) }));
+    const parts = smooth
+      ? [shape("path", { class: `raw ${tone}`, d: outline(withExtremes(points), x, y) })]
+      : [];
+    parts.push(
+      shape("path", { class: `line ${tone}`, d: outline(smooth ? smoothed(points) : points, x, y) }),
+    );
     for (const [step, value] of points.length <= FEW_POINTS ? points : []) {
       if (value !== null) parts.push(shape("circle", { class: tone, cx: x(step), cy: y(value), r: 2.5 }));
     }
     const gaps = new Set(points.filter((point) => point[1] === null).map(([step]) => Math.round(x(step))));
     const crosses = [...gaps].map((at) => `M${at - 3} ${CROSS_HEIGHT - 3}l6 6m0 -6l-6 6`).join("");
-    if (crosses) parts.push(shape("path", { class: `cross ${this.#content.isOverlay ? tone : "bad"}`, d: crosses }));
+    if (crosses)
+      parts.push(shape("path", { class: `cross ${this.#content.isOverlay ? tone : "bad"}`, d: crosses }));
     return parts;
   }
 
@@ -131,20 +148,40 @@ export class Chart {
     if (this.#reading.hidden) return this.#cursor.replaceChildren();
     const { x, y, upright, width, digits } = this.#frame;
     const [across, down] = this.#pointer;
-    const words = (value) => (this.#content.isShare && value !== null ? percent(value, digits - 2) : figure(value, digits));
+    const words = (value) =>
+      this.#content.isShare && value !== null ? percent(value, digits - 2) : figure(value, digits);
     const aside = ([step]) => Math.abs(x(step) - across);
-    const away = (point) => Math.hypot(aside(point), Math.min(...point.slice(1).map((value) => Math.abs(y(value) - down))));
+    const away = (point) =>
+      Math.hypot(aside(point), Math.min(...point.slice(1).map((value) => Math.abs(y(value) - down))));
     const found = this.#content.series.map((one) => {
       const near = one.points.filter((point) => aside(point) <= REACH);
       return [one, near.length ? least(near, away) : least(one.points, aside)];
     });
     const rows = found.map(([{ name, tone }, [step, value, ...extremes]]) => {
       const range = extremes.length ? ` (${extremes.map(words).join(" to ")})` : "";
-      return element("div", `dot ${tone}`, element("bdi", "", name), " ", element("b", "", words(value)), `${range} at ${whole(step)}`);
+      return element(
+        "div",
+        `dot ${tone}`,
+        element("bdi", "", name),
+        " ",
+        element("b", "", words(value)),
+        `${range} at ${whole(step)}`,
+      );
     });
     this.#reading.replaceChildren(...rows);
     this.#reading.classList.toggle("left", across > width / 2);
-    const rings = found.map(([{ tone }, [step, value]]) => shape("circle", { class: tone, cx: x(step), cy: y(value), r: 4 }));
-    this.#cursor.replaceChildren(upright(least(found.map(([, point]) => point), aside)[0], ""), ...rings);
+    const rings = found.map(([{ tone }, [step, value]]) =>
+      shape("circle", { class: tone, cx: x(step), cy: y(value), r: 4 }),
+    );
+    this.#cursor.replaceChildren(
+      upright(
+        least(
+          found.map(([, point]) => point),
+          aside,
+        )[0],
+        "",
+      ),
+      ...rings,
+    );
   }
 }

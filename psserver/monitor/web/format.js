@@ -2,9 +2,32 @@
 
 // Of job states, member states and kinds of event.
 const TONES = {
-  good: ["running", "finished", "computing", "waiting", "evaluating", "saving", "finishing", "serving",
-    "loading", "between steps", "joined", "restarted"],
-  warn: ["starting", "recovering", "stopping", "interrupted", "no result", "restoring", "leaving", "warning", "skipped", "coordinator"],
+  good: [
+    "running",
+    "finished",
+    "computing",
+    "waiting",
+    "evaluating",
+    "saving",
+    "finishing",
+    "serving",
+    "loading",
+    "between steps",
+    "joined",
+    "restarted",
+  ],
+  warn: [
+    "starting",
+    "recovering",
+    "stopping",
+    "interrupted",
+    "no result",
+    "restoring",
+    "leaving",
+    "warning",
+    "skipped",
+    "coordinator",
+  ],
   bad: ["failed", "lost", "left", "error", "failure", "refused", "abandoned"],
 };
 
@@ -19,7 +42,7 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-/** Hides an element without text. Leaves equal text alone, so that it can be selected and is announced only once. */
+/** Hides an element without text. Equal text is left alone, so it can be selected and is announced once. */
 export function say(selector, text, className) {
   const target = find(selector);
   if (target.textContent !== (text || "")) target.textContent = text || "";
@@ -28,7 +51,10 @@ export function say(selector, text, className) {
 }
 
 /** A stored run may lack a field that a running job has. */
-const orDash = (format) => (value, ...more) => (Number.isFinite(value) ? format(value, ...more) : "–");
+const orDash =
+  (format) =>
+  (value, ...more) =>
+    Number.isFinite(value) ? format(value, ...more) : "–";
 
 export const whole = orDash((value) => Math.round(value).toLocaleString("en-US"));
 export const percent = orDash((value, digits = 0) => `${(100 * value).toFixed(digits)}%`);
@@ -63,5 +89,5 @@ export const brief = orDash((seconds) =>
   seconds >= 1 ? `${seconds.toFixed(1)} s` : `${(1000 * seconds).toFixed(seconds < 0.1 ? 1 : 0)} ms`,
 );
 
-/** Unix seconds as 2026-01-31 23:59:59, in the reader's time zone. The Swedish form is the international one. */
+/** Unix seconds as 2026-01-31 23:59:59, in the reader's time zone. Sweden's form is ISO's. */
 export const date = orDash((seconds) => new Date(1000 * seconds).toLocaleString("sv-SE"));

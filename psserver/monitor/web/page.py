@@ -25,7 +25,7 @@ def _read(name: str) -> str:
 
 @functools.cache
 def _code() -> dict[str, str]:
-    script = "".join(re.sub(r"(?m)^import .*\n", "", _read(f"{name}.js")) for name in _MODULES)
+    script = "".join(re.sub(r"(?m)^import [^;]*;\n", "", _read(f"{name}.js")) for name in _MODULES)
     return {"script": script, "style": _read("dashboard.css")}
 
 

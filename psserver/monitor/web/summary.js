@@ -33,9 +33,15 @@ function outcome({ status }) {
 
 /** A live page names the report, and a report says when it was made. */
 function aboutReport({ status, report, made }) {
-  if (!made) return hasEnded(status) && report && `This page is kept in ${report}. If the job is resumed, this tab follows it.`;
+  if (!made)
+    return (
+      hasEnded(status) &&
+      report &&
+      `This page is kept in ${report}. If the job is resumed, this tab follows it.`
+    );
   const isGoing = !hasEnded(status) && status.state !== "no result";
-  return `This report was made on ${date(made)}${isGoing ? ", while the job ran. It does not follow the job" : ""}.`;
+  const caveat = isGoing ? ", while the job ran. It does not follow the job" : "";
+  return `This report was made on ${date(made)}${caveat}.`;
 }
 
 export function showSummary(run) {

@@ -1,9 +1,23 @@
 // The lists of the page: members, embedding tables, events, and the runs of a comparison.
 
 import { metricWords } from "./curves.js";
-import { brief, bytes, count, date, element, find, percent, rate, say, span, toneOf, whole } from "./format.js";
+import {
+  brief,
+  bytes,
+  count,
+  date,
+  element,
+  find,
+  percent,
+  rate,
+  say,
+  span,
+  toneOf,
+  whole,
+} from "./format.js";
 
 const ROUTINE = ["test", "checkpoint"];
+const LABELLED_PART = 0.12; // A smaller part of a bar has no room for its figure.
 // The parts of a worker's clock, each as [field, tone, words].
 const CLOCK = [
   ["loading", "fourth", "loading data"],
@@ -16,14 +30,21 @@ const CLOCK = [
 /** `parts` are [tone, part of the whole]. Pointing at the bar shows the `details`. */
 function meter(parts, words, details = words) {
   const bar = Object.assign(element("div", "bar"), { role: "img", ariaLabel: details });
-  for (const [tone, part] of parts) bar.appendChild(element("i", tone)).style.width = percent(part, 1);
+  for (const [tone, part] of parts) {
+    const label = parts.length > 1 && part >= LABELLED_PART ? percent(part) : "";
+    bar.appendChild(element("i", tone, label)).style.width = percent(part, 1);
+  }
   return Object.assign(element("div", "meter", bar, element("span", "", words)), { title: details });
 }
 
 /** The words beside the bar name its largest part. */
 function clockMeter({ clock }) {
   if (!clock) return meter([], "–");
-  const parts = CLOCK.map(([field, tone, words]) => [tone, clock[field], `${words} ${percent(clock[field])}`]);
+  const parts = CLOCK.map(([field, tone, words]) => [
+    tone,
+    clock[field],
+    `${words} ${percent(clock[field])}`,
+  ]);
   const largest = parts.reduce((a, b) => (b[1] > a[1] ? b : a));
   return meter(parts, largest[2], parts.map((part) => part[2]).join(", "));
 }
@@ -42,7 +63,7 @@ const WORKER_COLUMNS = [
   ["Step", "number", (worker) => whole(worker.step)],
   ["Share", "number optional", (worker) => whole(worker.share)],
   ["Samples/s", "number optional", (worker) => rate(worker.samples_per_second)],
-  ["Compute", "number optional", (worker) => brief(worker.compute_seconds || null)],
+  ["One step", "number optional", (worker) => brief(worker.step_seconds || null)],
   ["Its time", "wide", clockMeter],
 ];
 const SERVER_COLUMNS = [
@@ -69,8 +90,16 @@ function showRows(selector, rows, columns) {
   };
   find(selector).hidden = !rows.length;
   find(`${selector} table`).replaceChildren(
-    element("thead", "", element("tr", "", ...columns.map(([title, classes]) => element("th", classes, title)))),
-    element("tbody", "", ...rows.map((row) => element("tr", "", ...columns.map((column) => cell(row, column))))),
+    element(
+      "thead",
+      "",
+      element("tr", "", ...columns.map(([title, classes]) => element("th", classes, title))),
+    ),
+    element(
+      "tbody",
+      "",
+      ...rows.map((row) => element("tr", "", ...columns.map((column) => cell(row, column)))),
+    ),
   );
 }
 
@@ -83,7 +112,9 @@ function showRole(selector, members, columns) {
 
 export function showMembers({ workers, servers, tables }) {
   const parts = workers.some((worker) => worker.clock) ? CLOCK : [];
-  find("#workers .legend").replaceChildren(...parts.map(([, tone, words]) => element("small", `dot ${tone}`, words)));
+  find("#workers .legend").replaceChildren(
+    ...parts.map(([, tone, words]) => element("small", `dot ${tone}`, words)),
+  );
   showRole("#workers", workers, WORKER_COLUMNS);
   showRole("#servers", servers, SERVER_COLUMNS);
   showRows("#tables", tables ?? [], TABLE_COLUMNS);
@@ -93,7 +124,12 @@ export function showEvents({ history, events_left_out: leftOut }) {
   const shown = history.events.filter((event) => find("#routine").checked || !ROUTINE.includes(event.kind));
   const rows = shown.reverse().map((event) => {
     const mark = event.kind === "waiting" ? "warn" : toneOf(event.state ?? event.kind);
-    return element("li", "", element("time", "", date(event.time)), element("span", `dot ${mark}`, event.text));
+    return element(
+      "li",
+      "",
+      element("time", "", date(event.time)),
+      element("span", `dot ${mark}`, event.text),
+    );
   });
   const zone = `${Intl.DateTimeFormat().resolvedOptions().timeZone} time`;
   say("#events small", leftOut ? `${zone}; events.jsonl has ${whole(leftOut)} earlier ones` : zone);
@@ -107,7 +143,8 @@ export function showRuns(runs, choose) {
     button.onchange = () => choose(run);
     return element("label", "", button, element("span", `stroke ${run.tone}`, run.label));
   };
-  const metric = (key) => (run) => (Object.hasOwn(run.status.metrics, key) ? metricWords(key, run.status.metrics[key], runs) : "–");
+  const metric = (key) => (run) =>
+    Object.hasOwn(run.status.metrics, key) ? metricWords(key, run.status.metrics[key], runs) : "–";
   const keys = new Set(runs.flatMap((run) => Object.keys(run.status.metrics)));
   showRows("#runs", runs, [
     ["Run", "", name],

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.conftest import ROOT
-from tests.harness import ENDLESS, Process, assert_close, command, small_job, wait_until
+from tests.harness import ENDLESS, Process, assert_close, command, reported, small_job, wait_until
 from tests.oracle import oracle
 from tests.testbed import slurm as testbed_slurm
 from tests.testbed import zookeeper
@@ -118,6 +118,7 @@ def test_the_time_limits_signal_saves_a_checkpoint_and_leaves_nothing(cluster, t
     slurm.ask("scancel --batch --signal=TERM 1")
     batch.wait(130)
     step = json.loads((out / "result.json").read_text())["steps"]
+    assert reported(out / "report.html")[0]["status"]["step"] == step
     assert_close(load_file(out / "checkpoints" / f"step-{step:08d}" / "model.safetensors"), oracle(job, step))
     assert_only_daemons_are_left(network)
 

@@ -15,7 +15,7 @@ from pscluster.common.spec.load import load_job
 from pscluster.worker.engine.train.declare import declare
 from pscluster.worker.training.sample_order import BatchOrder
 from tests.deploy.hosts.conftest import copy_data
-from tests.harness import ENDLESS, Process, assert_close, command, small_job, wait_until
+from tests.harness import ENDLESS, Process, assert_close, command, reported, small_job, wait_until
 from tests.oracle import oracle
 from tests.testbed import nvml
 
@@ -116,6 +116,7 @@ def test_a_member_that_never_starts_is_named_and_fails_the_job(network, launch_o
     run = launch_on(["localhost", "host2 servers=0"], "digits", "--ssh", ssh, cluster__start_timeout=10)
     run.until(lambda status: "worker-1" in (status["waiting_for"] or ""), "it is named")
     run.wait(1)
+    assert reported(run.out / "report.html")[0]["status"]["reason"] == run.result["reason"]
     assert re.search("waiting for .*worker-1", run.output) and "worker-1" in run.result["reason"]
     network.assert_clean()
 

@@ -42,7 +42,7 @@ def test_a_thread_launches_and_resumes_and_leaves_nothing_behind(tmp_path, monke
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(pscluster.launch, Path("train.py"), set=sets, args=["3e-4", 2]).result()
     assert (first["state"], first["steps"], first["metrics"]) == ("finished", 3, {"train_loss": 0.5})
-    assert Path(first["out"], "model.safetensors").is_file()
+    assert Path(first["out"], "model.safetensors").is_file() and Path(first["out"], "report.html").is_file()
     assert "[worker-0] rate 3e-4 2" in capsys.readouterr().out
     second = pscluster.launch(first["out"], resume=True)
     assert (second["state"], second["out"]) == ("finished", first["out"])

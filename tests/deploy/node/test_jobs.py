@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.deploy.launch.test_script_arguments import WORDS, line_for, write_package
-from tests.harness import ENDLESS, assert_close, pid_of, small_job, wait_until
+from tests.harness import ENDLESS, assert_close, pid_of, reported, small_job, wait_until
 from tests.oracle import oracle
 
 SCRIPT = f"""
@@ -41,7 +41,8 @@ def test_a_job_of_nodes_equals_one_process_and_its_folder_is_then_safe(nodes, tm
     for member in members:
         member.wait()
     assert_close(run.weights, oracle(job))
-    assert "finished at step 100" in run.output
+    assert "finished at step 100" in run.output and f"the report is {run.out / 'report.html'}" in run.output
+    assert len(reported(run.out / "report.html")[0]["status"]["workers"]) == 2
     assert nodes.secret_file.stat().st_mode & 0o077 == 0
     secret, files = nodes.secret_file.read_bytes().strip(), [p for p in run.out.rglob("*") if p.is_file()]
     before = [path.read_bytes() for path in files]

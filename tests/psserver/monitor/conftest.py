@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from pscluster.psserver.monitor.web.endpoint import StatusEndpoint
-from tests.harness import Run, small_job
+from tests.harness import PATIENCE, Run, small_job
 
 
 @pytest.fixture(scope="session")
@@ -48,12 +48,18 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """Fails its test on a script error, or on a request that leaves the endpoint."""
+    """Fails its test on a script error, on a request that leaves the endpoint, or on any of a report."""
     opened, faults = browser.new_page(), []
-    opened.set_default_timeout(60_000)
+    opened.set_default_timeout(1000 * PATIENCE)
     opened.on("pageerror", faults.append)
     opened.on("console", lambda m: m.type == "error" and "net::ERR" not in m.text and faults.append(m.text))
-    opened.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
+
+    def check(request):
+        is_live = not opened.url.startswith("file:") and request.url.startswith("http://127.0.0.1:")
+        if not (is_live or request.is_navigation_request()):
+            faults.append(request.url)
+
+    opened.on("request", check)
     yield opened
     opened.close()
     assert not faults

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import os
 import pty
 import select
@@ -32,6 +33,10 @@ def ps_status(*arguments):
     done = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE)
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def write_lines(path, records):
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
 
 
 @contextlib.contextmanager

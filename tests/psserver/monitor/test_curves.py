@@ -10,7 +10,7 @@ import pytest
 
 from pscluster.common.protocol.messages import Beat, StepRecord
 from pscluster.common.stored.runfolder import RunFolder
-from pscluster.psserver.monitor.history import MAX_POINTS, History
+from pscluster.psserver.monitor.history import History
 from pscluster.psserver.monitor.pace import PARTS
 from pscluster.psserver.monitor.tensorboard import TensorBoard
 from tests.harness import PATIENCE, wait_until
@@ -88,12 +88,13 @@ def test_writes_that_fail_cost_a_warning_and_are_made_up_for(tmp_path):
     assert len(event_file_curves(tmp_path / "tensorboard")["train/loss"]) == 500
 
 
-def test_a_long_curve_is_thinned_evenly(tmp_path):
-    folder, steps = RunFolder(tmp_path), 10 * MAX_POINTS
-    folder.metrics.write_text("".join(f'{{"step": {n}, "loss": 1}}\n' for n in range(1, steps + 1)))
-    kept = [point["step"] for point in History(folder).train]
-    assert len(kept) <= MAX_POINTS and kept[-1] == steps
-    assert max(b - a for a, b in zip([0, *kept], kept, strict=False)) < steps / 400
+def test_the_losses_just_before_a_jobs_end_are_kept(tmp_path):
+    history = History(RunFolder(tmp_path))
+    records = tuple(StepRecord(1, n, 8, loss, 1, 1, 0) for n, loss in [(1, 1.0), (2, 1.0), (3, 70.0)])
+    history.beat("w", Beat("", records=records), ["w"], 10**6)
+    history.close_logs()
+    (point,) = History(RunFolder(tmp_path)).train
+    assert (point["step"], point["loss"], point["step_loss_max"]) == (3, 24, 70)
 
 
 def test_refusals_stay_counted_when_their_member_has_gone(tmp_path):

@@ -2,11 +2,14 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
+from pscluster.deploy.status.report import report_runs
 from tests.harness import PATIENCE, Process, command, pid_of, wait_until
-from tests.psserver.monitor.rig import NASTY, event_file_curves, frozen, without_coordinator
+from tests.psserver.monitor.rig import NASTY, event_file_curves, frozen, without_coordinator, write_lines
 
 PACED = """
 import os, time, numpy as np, pscluster
@@ -24,7 +27,7 @@ def wait_for_state(page, state):
 
 def visit(page, url):
     page.goto(url)
-    page.locator("#tiles dd").first.wait_for()
+    page.locator("main").wait_for()
 
 
 def assert_sound(page):
@@ -32,7 +35,32 @@ def assert_sound(page):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
+def chart(page, name):
+    return page.locator(f'[data-name="{name}"]')
+
+
+def labels(page, name):
+    """The labels of a chart's vertical axis, from the bottom. They are distinct, and none is cut off."""
+    marks = chart(page, name).locator("text.value")
+    marks.first.wait_for()
+    assert marks.evaluate_all("marks => marks.every(mark => mark.getBBox().x >= 0)")
+    texts = marks.all_text_contents()
+    assert 2 <= len(texts) == len(set(texts)) <= 9
+    return texts
+
+
+def reading(page, name, across, height):
+    """Points at a chart's frame, given parts of its width and its height, and returns what it says."""
+    lines = chart(page, name).locator("svg > line:not(.change)")
+    lines.first.scroll_into_view_if_needed()
+    bottom, top = lines.first.bounding_box(), lines.last.bounding_box()
+    page.mouse.move(top["x"] + across * top["width"], bottom["y"] + height * (top["y"] - bottom["y"]))
+    return chart(page, name).locator(".reading").inner_text().strip()
+
+
 def test_it_shows_the_job(page, endpoint):
+    clock = {"loading": 0.1, "computing": 0.2, "exchanging": 0.05, "waiting": 0.0, "script": 0.65}
+    endpoint.status["workers"][0]["clock"], endpoint.status["workers"][1]["clock"] = clock, None
     endpoint.status["seconds_left"] = 3725
     endpoint.status["tables"] = [
         {"name": "users", "dim": 32, "optimizer": "adam", "rows": 2000, "bytes": 800000}
@@ -43,6 +71,9 @@ def test_it_shows_the_job(page, endpoint):
     assert f"Test accuracy {endpoint.status['metrics']['test_accuracy']:.2%}" in tiles
     assert page.inner_text("#limit") == endpoint.status["limit"]
     assert [page.locator(f"#{role} tbody .bar").count() for role in ("workers", "servers")] == [2, 1]
+    widths = page.evaluate("[...document.querySelectorAll('#workers .bar i')].map(part => part.offsetWidth)")
+    assert [width / sum(widths) for width in widths] == pytest.approx([*clock.values()], abs=0.01)
+    assert page.inner_text("#workers .meter").split() == ["20%", "65%", "between", "steps", "65%"]
     assert page.inner_text("#tables tbody").split() == ["users", "adam", "32", "2,000", "800", "kB"]
     assert page.locator("[data-name=train_loss] path.first:not(.raw)").get_attribute("d").count("L") == 99
     assert page.locator("[data-name=test_accuracy] circle").count() == 4
@@ -125,3 +156,69 @@ def test_watchers_follow_a_real_job_through_a_coordinators_death_to_its_end(page
         assert json.loads(watch.wait().output.splitlines()[-1])["state"] == "finished"
     steps = [step for step, _ in event_file_curves(run.out / "tensorboard")["train/loss"]]
     assert steps == sorted(set(steps)) and (steps[0], steps[-1]) == (1, 1500)
+
+
+def test_a_tab_does_not_take_another_job_for_its_own(page, endpoint):
+    endpoint.run = {"id": "first"}
+    visit(page, endpoint.url)
+    endpoint.run = {"id": "second"}
+    endpoint.show(endpoint.status | {"name": "other", "job_id": "other-1"}, endpoint.history)
+    page.locator("#notice", has_text="Another job").wait_for()
+    assert page.inner_text("#name") == "small"
+
+
+def test_axes_of_any_size_and_sign(page, finished, tmp_path):
+    largest = 1.7976931348623157e308
+    curves = {
+        "zero": ([0, 0], ["0", "1"]),
+        "flat": ([-7.0, -7.000000000000001], ["-8", "-6"]),
+        "close": ([1e15, 1e15 + 4000], ["1e15", "1.000000000004e15"]),
+        "widest": ([-largest, largest], ["-2e308", "2e308"]),
+        "flat_and_largest": ([largest], ["1.6e308", "1.8e308"]),
+        "least": ([5e-324, 1e-323], ["0", "1e-320"]),
+        "decades": ([1e-300, 1, 1e300], ["1e-300", "1e300"]),
+        "negative": ([-47_000, -40, -32], ["-100,000", "-10"]),
+        "signs": ([0, -1, 2, 3, 1e4], ["-1", "10,000"]),
+        "counter": ([*range(1, 1001, 9)], ["0", "1,000"]),
+        "full_accuracy": ([1, 1], ["90%", "100%"]),
+        "constructor": ([1, None, 2], ["1", "2"]),
+        "__proto__": ([1, 2], ["1", "2"]),
+    }
+    folder = shutil.copytree(finished.out, tmp_path / "run")
+    points = [{name: own[n] for name, (own, _) in curves.items() if n < len(own)} for n in range(200)]
+    write_lines(folder / "metrics.jsonl", (own | {"step": n, "void": None} for n, own in enumerate(points)))
+    visit(page, report_runs([str(folder)], None, pytest.fail).as_uri())
+    for name, (_, ends) in curves.items():
+        texts = labels(page, name)
+        assert [texts[0], texts[-1]] == ends, name
+        box = (
+            chart(page, name)
+            .locator("path.line")
+            .evaluate("path => [path.getBBox().y, path.getBBox().height]")
+        )
+        assert 15 < box[0] <= sum(box) < 187, name
+    assert "no finite value" in chart(page, "void").inner_text()
+    assert_sound(page)
+
+
+def test_runs_of_every_release_lie_over_each_other(page, finished, tmp_path):
+    formats = Path(__file__).parents[2] / "formats"
+    stored = [
+        shutil.copytree(path.parent, tmp_path / path.parent.name) for path in formats.glob("*/events.jsonl")
+    ]
+    names = ["run-1", "killed-1", "run-3", "script-1", "script-3", "script-4"]
+    assert {path.name for path in stored} >= set(names)
+    odd = shutil.copytree(finished.out, tmp_path / NASTY.replace("\n", ""))
+    paths = [str(odd), *(str(tmp_path / name) for name in names)]
+    visit(page, report_runs(paths, tmp_path / "all.html", pytest.fail).as_uri())
+    assert page.locator("#runs label").all_text_contents() == [odd.name, *names]
+    colour = "items => items.map(item => getComputedStyle(item).getPropertyValue('--tone'))"
+    lines = chart(page, "train_loss").locator("path.line").evaluate_all(colour)
+    assert len(set(lines)) == 3 and lines == page.locator("#runs .stroke").evaluate_all(colour)[:3]
+    assert re.search(r"^run-1 2\.686 at 1$", reading(page, "train_loss", 0, 1), re.MULTILINE)
+    for name in names:
+        page.locator("#runs label", has_text=name).click()
+        assert page.inner_text("#state") == ("no result" if name == "killed-1" else "finished")
+        assert "worker-0" in page.inner_text("#workers") and "starts" in page.inner_text("#events")
+        assert_sound(page)
+    assert page.locator("img").count() == 0
