@@ -1,4 +1,4 @@
-"""Four hosts behind home routers: 10 Mbit/s, 50 ms, and queues that hold three seconds."""
+"""Four hosts behind home routers: 10 Mbit/s, and queues that hold three seconds."""
 
 import functools
 import os
@@ -32,14 +32,18 @@ checkpoint: {every: 2}
 
 @pytest.mark.slow
 @pytest.mark.timeout(800)
-def test_a_full_link_evicts_nobody(tmp_path, started):
-    """The first host's link also carries all that goes to the coordinator and to ZooKeeper."""
+@pytest.mark.parametrize("round_trip", [0.05, 0.001])
+def test_a_full_link_evicts_nobody(tmp_path, started, round_trip):
+    """The first host's link also carries all that goes to the coordinator and to ZooKeeper.
+
+    With the short round trip, the link looks like a LAN until it is full.
+    """
     torch = pytest.importorskip("torch")
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "job.yaml").write_text(JOB)
     with Network(tmp_path / "network", hosts=4) as network:
         network.shape(None)
-        network.delay(0.05, router=(BITS, DEPTH))
+        network.delay(round_trip, router=(BITS, DEPTH))
         first, arguments = network.hosts[0], ("--hosts", network.hosts_file(), "--ssh", network.ssh)
         run = Run(tmp_path / "job.yaml", tmp_path / "run", *arguments, prefix=first.prefix, cwd=tmp_path)
         started.append(run)
