@@ -180,3 +180,13 @@ def test_a_worker_freezes_before_it_reads_a_mean_that_is_then_overwritten(tmp_pa
     check(run)
     assert "it woke up in a step that the job had taken without it" in run.output
     assert_nothing_was_lost(run, sources=("servers", "workers"))
+
+
+def test_a_coordinator_that_has_lost_its_lead_has_not_crashed(tmp_path, launch):
+    run = launch(audited_job(tmp_path, samples=2400, workers=2, servers=1, max_restarts=0, session_timeout=2))
+    frozen, log = hit(until_whole(run, 2, 1, copies=1), "coordinator", signal.SIGSTOP), run.out / "logs"
+    run.until(lambda status: status["coordinator"]["pid"] != frozen, "another coordinator")
+    os.kill(frozen, signal.SIGCONT)
+    run.until(lambda _: "standing by" in (log / "coordinator.log").read_text(), "the first one to stand by")
+    run.until_steps()
+    check(run)
