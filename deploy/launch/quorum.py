@@ -1,7 +1,6 @@
 """Keeps three servers voting in a job's own ZooKeeper, so that any one machine may go."""
 
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -32,17 +31,12 @@ class Quorum:
         """`peers` are the hosts' servers, by label. One that is silent for `patience` seconds is replaced."""
         self.ensemble, self._patience = ensemble, patience
         self._links = {peers[link.name]: link for link in links[1:] if link.name in peers}
-        self._served_at: dict[Peer, float] = {}
+        self.is_whole = False
+        """Whether three voters have served at the last look."""
         self._due_by: dict[Peer, float] = {}
         """For each server that was called on, the time at which it is given up unless it has served again."""
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="quorum", daemon=True)
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether three voters have served within a session's time."""
-        since = time.monotonic() - self.ensemble.session_timeout - LOOK_SECONDS
-        return sum(self._served_at.get(peer, -math.inf) > since for peer in self.ensemble.voters) >= VOTERS
 
     def begin(self) -> None:
         """Later calls do nothing."""
@@ -65,7 +59,7 @@ class Quorum:
         watched = dict.fromkeys((*voters, *self._due_by) if is_founding else voters)
         serving = [peer for peer in watched if is_serving(peer)]
         now = time.monotonic()
-        self._served_at |= dict.fromkeys(serving, now)
+        self.is_whole = not is_founding and len(serving) == VOTERS
         # While none serves, this machine may be the one that is cut off, so nobody is blamed.
         self._due_by |= dict.fromkeys(serving or watched, now + self._patience)
         sound = [peer for peer in watched if now < self._due_by.setdefault(peer, now + self._patience)]

@@ -24,7 +24,7 @@ PATIENCE = 180
 GATE_PORT = 7000
 SAMPLES, STEP_SECONDS = 4800, 0.3
 PRELOAD = Path(__file__).parents[2] / "worker" / "torch" / "preload"
-AT_WORK = ("computing", "waiting", "serving")
+AT_WORK = ("loading", "computing", "between steps", "waiting", "serving")
 ONLY_SSH = """table inet out { chain out { type filter hook output priority 0;
     oif eth0 tcp flags & (syn | ack) == syn drop; }; }"""
 
