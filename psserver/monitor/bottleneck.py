@@ -17,7 +17,8 @@ OWN_PARTS = ("loading", "computing", "script")
 STRAGGLER, HELD_UP = 1.5, 0.2
 """A worker is the cause if it takes so many times as long as the fastest, and that waits for this part."""
 CROWDED = 0.25
-"""The part of a step that a worker may spend waiting for a core before that is the cause."""
+"""The part of a step that a worker may spend waiting for a core before that is the cause.
+It must also be half of the largest part, unless that is computing."""
 BUSY, EXPLAINED = 0.5, 0.7
 """A server is the cause at this load, if its work also accounts for this part of the exchange."""
 _PAST = {" takes ": " took ", " waits ": " waited ", " spends ": " spent ", " is ": " was "}
@@ -52,13 +53,13 @@ def _cause(workers: Sequence[Row], servers: Sequence[Row], terms: Terms) -> tupl
     pacer = fastest if goes_ahead else slowest
     clock = pacer["clock"]
     own = sum(clock[part] for part in OWN_PARTS)
-    if pacer["queued_seconds"] >= CROWDED * pacer["step_seconds"] > 0:
-        queued = min(1, pacer["queued_seconds"] / pacer["step_seconds"])
+    part = max(clock, key=clock.__getitem__)
+    queued = min(1, pacer["queued_seconds"] / pacer["step_seconds"]) if pacer["step_seconds"] else 0
+    if queued >= CROWDED and (part == "computing" or queued >= clock[part] / 2):
         detail = f"{pacer['id']} waits for one during {queued:.0%} of the time"
         return f"A lack of free cores on {pacer['host']}", detail, ""
     if is_uneven and is_held_up and own >= clock["exchanging"]:
         return _straggler(slowest, fastest, terms)
-    part = max(clock, key=clock.__getitem__)
     cause, detail, cure = _largest_part(part, clock[part], workers, servers, terms)
     if goes_ahead:
         detail += f", and {slowest['id']} is the slowest worker"

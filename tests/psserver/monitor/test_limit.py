@@ -39,6 +39,7 @@ CASES = {
         [],
     ),
     "Loading data limits the job: it takes 70%": ([worker("w", computing=0.3, loading=0.7)], []),
+    "Loading data limits the job: it takes 72%": ([worker("w", 0.28, computing=0.28, loading=0.72)], []),
     "The script's work between steps limits": ([worker("w", computing=0.3, script=0.7)], [server()]),
     "w limits the job: it spends 100% of its time on computing, and v waits during 80%.": (
         [worker("w", computing=1), FAST],
