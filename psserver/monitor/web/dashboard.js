@@ -7,6 +7,7 @@ import { showSummary } from "./summary.js";
 import { showEvents, showMembers, showRuns } from "./tables.js";
 
 const COLOURS = ["first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth"];
+const REST = 9; // The charts rest so many times as long as their drawing took.
 const STROKES = ["solid", "dashed", "dotted"];
 
 function showDetails(run, withEvents) {
@@ -35,10 +36,28 @@ function showReport(stored) {
   showCharts(runs, false);
 }
 
+let isResting = false;
+let undrawn = null;
+
+/** Rests after drawing, so that many charts on a slow machine do not keep the page busy all the time. */
+function drawLive(run) {
+  undrawn = isResting ? run : null;
+  find("#charts").ariaBusy = String(isResting);
+  if (isResting) return;
+  const began = performance.now();
+  isResting = true;
+  showCharts([run], !hasEnded(run.status));
+  const wake = () => {
+    isResting = false;
+    if (undrawn) drawLive(undrawn);
+  };
+  setTimeout(wake, REST * (performance.now() - began));
+}
+
 function showLive(update, changed) {
   const run = { ...update, curves: curvesOf(update.history) };
   showDetails(run, changed.includes("events"));
-  if (changed.length || hasEnded(run.status)) showCharts([run], !hasEnded(run.status));
+  if (changed.length || hasEnded(run.status)) drawLive(run);
 }
 
 const storedRuns = JSON.parse(find("#stored").textContent);
