@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,11 +44,13 @@ def check_links(
     far = {k: s for k, s in surveys.items() if s.facts and s.facts.machine != here and s.route.via == "ssh"}
     if not far:
         return Links()
+    machines = {label: survey.facts.machine for label, survey in far.items() if survey.facts}
+    lines = Counter(machines.values())
     with blame("cluster", "ports"):
         own = BeaconServer(launcher, cluster.port_range)
     with contextlib.closing(own), _conversation(far, {}, cluster.start_timeout) as talk:
         orders = {
-            k: Listen(s.facts.address, launcher, cluster.port_range, k in serving)
+            k: Listen(s.facts.address, launcher, cluster.port_range, k in serving, lines[machines[k]])
             for k, s in far.items()
             if s.facts
         }
@@ -78,19 +81,19 @@ def check_links(
         if far[label].entry.servers or far[label].entry.addr:
             far[label].add_problem(f"{why}; {cure} or correct `addr=`, or write servers=0 on its line")
         links.notices.append(f"{label} gets no server, since {why}")
-    lacks = {}
+    lacks, spares = {}, _share_ports({k: machines[k] for k in sorted(wiring.tunnelled)}, listening)
     for label in sorted(wiring.tunnelled):
         missed = [k or "this machine" for k in sorted({HERE, *wiring.serving} - reaches[label] - {label})]
         lacks[label] = f"cannot connect to {', '.join(missed) or f'ZooKeeper at {cluster.zookeeper}'}"
         direct = {beacons[k].address for k in reaches[label] & {HERE, *wiring.serving}}
-        if len(spare := listening[label].spare_ports) < 2:
+        if len(spare := spares[label]) < 2:
             far[label].add_problem(f"it {lacks[label]}, and has no ports for a tunnel; widen cluster.ports")
         else:
             links.tunnels[label] = Tunnel(tuple(spare[:-1]), tuple(sorted(direct)))
         links.notices.append(f"{label} {lacks[label]}, so it gets a tunnel through ssh")
     preflight.report(list(surveys.values()))
     # A shared ssh connection keeps a tunnel after its client has gone, so the trial takes another port.
-    trials = {label: listening[label].spare_ports[-1] for label in links.tunnels}
+    trials = {label: spares[label][-1] for label in links.tunnels}
     for label, why in _try_tunnels(cluster, {label: far[label] for label in trials}, trials).items():
         far[label].add_problem(
             f"it {lacks[label]}, and a tunnel through ssh does not work ({why}); set "
@@ -99,6 +102,15 @@ def check_links(
         )
     preflight.report(list(surveys.values()))
     return links
+
+
+def _share_ports(machines: Mapping[str, str], listening: Mapping[str, Listening]) -> dict[str, list[int]]:
+    """Deals each machine's spare ports round its labels, since all of them have found the same ones free."""
+    shares = {}
+    for label, machine in machines.items():
+        same = [other for other in machines if machines[other] == machine]
+        shares[label] = listening[same[0]].spare_ports[same.index(label) :: len(same)]
+    return shares
 
 
 def _beacons_for(caller: str, beacons: Mapping[str, Beacon]) -> dict[str, Beacon]:

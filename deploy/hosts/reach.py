@@ -42,6 +42,8 @@ class Listen(msgspec.Struct, tag=True):
     ports: PortRange | None
     serves: bool
     """A host that would hold no server listens on nothing."""
+    lines: int = 1
+    """So many lines of the hosts file lead to this machine, and each may need a tunnel."""
 
 
 class Listening(msgspec.Struct, tag=True):
@@ -115,9 +117,8 @@ def _listen(order: Listen) -> Listening:
         with contextlib.suppress(InputError, OSError):
             beacon = BeaconServer(address, order.ports).beacon
     first, last = _TUNNEL_PORTS
-    return Listening(
-        beacon, free_ports(order.ports or (first, random.randint(first + 100, last)), _SPARE_PORTS)
-    )
+    ports = order.ports or (first, random.randint(first + 1000, last))
+    return Listening(beacon, free_ports(ports, _SPARE_PORTS * order.lines))
 
 
 def main() -> None:

@@ -79,6 +79,15 @@ def test_hosts_behind_a_gateway_keep_their_servers_and_talk_directly(network, la
 
 
 @pytest.mark.slow
+def test_two_lines_for_one_machine_get_different_ports_for_their_tunnels(network, launch_on, tmp_path):
+    network.switch.admit_only()
+    job = small_job(tmp_path / "job", train={"steps": 5}, cluster={"ports": "7000-7009"})
+    run = launch_on(["host1", network.hosts[0].address], job).wait()
+    assert run.output.count("so it gets a tunnel") == 2 and not run.events("host")
+    assert len(json.loads((run.out / "status.json").read_text())["workers"]) == 2
+
+
+@pytest.mark.slow
 def test_auto_measures_the_link_through_a_tunnel_before_any_view(network, launch_on, tmp_path):
     network.switch.admit_only()
     job = small_job(tmp_path / "job", train={"steps": 5}, sync={"mode": "auto"})
