@@ -83,7 +83,7 @@ def render(status: Status) -> list[str]:
     """Raises JobFailed if fields are missing or of another type, as they may be in another version."""
     try:
         return _lines(status)
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, OSError):
         raise JobFailed(
             f"the status (of version {status.get('version')}) does not fit this table; use --json"
         ) from None

@@ -25,9 +25,8 @@ from pscluster.common.stored.runfolder import RunFolder
 from pscluster.deploy.framing import FrameDecoder, frame
 from pscluster.deploy.gate.desk import Desk
 from pscluster.deploy.gate.port import GatePort
-from pscluster.deploy.hosts.routes import HERE
 from pscluster.deploy.hosts.sending import Parcel
-from pscluster.deploy.launch.record import HostRecord, JobRecord, read_record
+from pscluster.deploy.launch.record import JobRecord, read_record
 from pscluster.deploy.membership.tickets import Ticket, read_ticket, write_ticket
 from pscluster.deploy.supervise.orders import FilePiece, Report
 from tests.fuzz.runner import WALL_SECONDS, Seed
@@ -41,7 +40,7 @@ def example(kind):
     match kind:
         case inspect.StructType() if kind.cls is Sync:
             return Sync()
-        case inspect.StructType() | inspect.NamedTupleType():
+        case inspect.StructType() | inspect.NamedTupleType() | inspect.DataclassType():
             return kind.cls(**{field.name: example(field.type) for field in kind.fields})
         case inspect.UnionType():
             return example(kind.types[0])
@@ -185,7 +184,6 @@ def tickets():
     with write_ticket(folder, ticket) as path:
         Path("copy.json").write_bytes(path.read_bytes())
     yield Seed("copy.json", read)
-    members = [ticket.member_config("worker", "worker-0", "a")]
-    host = HostRecord("a", members, [], HERE, "python3", None, "", False)
-    JobRecord(ticket, None, None, ["--hosts", "h"], [host, host], {"a": b"b"}).write(folder)
+    record = example(inspect.type_info(JobRecord))
+    msgspec.structs.replace(record, ticket=ticket, hosts=record.hosts * 2).write(folder)
     yield Seed(folder.record.name, lambda: read_record(folder), named="")

@@ -24,6 +24,7 @@ FINDINGS = [
     ("tables", "rows.npy", rb"\(\d+,", b"(-9,"),
     ("run_folders", "data.json", rb'"inputs":.*?}},', b'"inputs":{"train":{}},'),
     ("run_folders", "data.json", rb'"mean":', b'"mean":' + DEEP),
+    ("run_folders", "status.json", rb'"time": ?', b'"time": 1e300, "was": '),
     ("arrays", "y.npy", rb"b\0\0\0", b"b\0\0\x7f"),
     ("caffe", "deep.prototxt", rb"crop_param { axis: 1", b"crop_param { axis: -2147483648"),
     ("package_lists", "requirements.txt", rb"more.txt", b"a" * 5000),
@@ -41,6 +42,7 @@ FINDINGS = [
 """The target, the end of a file's name, and what replaces a pattern's first match in that file."""
 
 
+@pytest.mark.timeout(900)
 def test_no_reader_falls():
     """The harness forks, so it runs in a process that has no threads of other tests."""
     command = [sys.executable, "-m", "tests.fuzz", "--cases", str(CASES)]
