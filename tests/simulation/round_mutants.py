@@ -43,7 +43,7 @@ OF_ROUNDS = {
     ),
     "a void round moves the outer momentum": of_rounds(
         WRONG,
-        Edit(Anchor._apply_outer, "self._next_momentum[run]", "self._momentum[run]"),
+        Edit(Anchor.prepare, "self._momentum[run], self._next_momentum[run]", "(self._momentum[run],) * 2"),
         Edit(Anchor.commit, "= self._next_momentum, self._momentum", "= self._momentum, self._next_momentum"),
         suits=lambda schedule: schedule.outer_momentum > 0,
         first_seed=8,

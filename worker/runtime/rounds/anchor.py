@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pscluster.common.jit import jit
 from pscluster.common.model.plan import Plan
 from pscluster.common.model.tensors import Floats, aligned_zeros
 from pscluster.common.optim import kernels
@@ -25,6 +26,25 @@ from pscluster.worker.runtime.rounds.replica import Replica
 
 if TYPE_CHECKING:
     from pscluster.common.codec.host import HostCodec
+
+
+@jit("void(f4[::1], f4[::1], f4[::1], f4[::1], f4[::1], f4, f4, f4)")
+def _push(
+    x: Floats, a: Floats, v: Floats, new_v: Floats, y: Floats, keep: float, of_u: float, of_v: float
+) -> None:
+    """Turns x into u, and writes the new v and y, in one pass over memory."""
+    for i in range(len(x)):
+        u = x[i] - a[i]
+        velocity = keep * v[i] + u
+        x[i], new_v[i], y[i] = u, velocity, of_v * velocity + of_u * u
+
+
+@jit("void(f4[::1], f4[::1], f4[::1], f4)", error_model="numpy")
+def _hold_back(u: Floats, v: Floats, missed: Floats, gain: float) -> None:
+    for i in range(len(u)):
+        part = missed[i] / gain
+        u[i] -= part
+        v[i] -= part
 
 
 class Anchor:
@@ -63,22 +83,24 @@ class Anchor:
             if outer is None:
                 change[:], out[:], self._next_momentum[run] = 0, 0, self._momentum[run]
             elif is_param:
-                change -= self.values[run]
-                self._apply_outer(run, outer, out)
+                rate, *with_momentum = outer.options
+                keep, of_u, of_v = with_momentum or (0.0, 1.0, 0.0)
+                momenta = self._momentum[run], self._next_momentum[run]
+                _push(change, self.values[run], *momenta, out, keep, rate * of_u, rate * of_v)
             else:
                 out[:] = change - self.values[run] if self._servers_average else change
 
     def pack(self, chunk: int, outer: Outer, codec: "HostCodec", outbox: Floats, packed: Floats) -> None:
         """Packs a push. What that misses is not taken out of the worker's weights, so its steps see it."""
-        push = outbox[self._plan.span(chunk)]
-        missed = self._missed[: len(push)]
+        span = self._plan.span(chunk)
+        missed = self._missed[: span.stop - span.start]
         missed[:] = 0
-        codec.encode(chunk, push, (), missed, missed, packed[codec.span(chunk)])
-        np.divide(missed, outer.gain, out=push)
+        codec.encode(chunk, outbox[span], (), missed, missed, packed[codec.span(chunk)])
         for run, is_param in self._runs([chunk]):
             if is_param:
-                self._change[run] -= outbox[run]
-                self._next_momentum[run] -= outbox[run]
+                _hold_back(
+                    self._change[run], self._next_momentum[run], missed[run.start - span.start :], outer.gain
+                )
 
     def merge(self, chunks: range, reply: Floats) -> None:
         for run, is_param in self._runs(chunks):
@@ -104,17 +126,6 @@ class Anchor:
         else:
             self.values[:] = reply[self._whole]
         self._momentum, self._next_momentum = self._next_momentum, self._momentum
-
-    def _apply_outer(self, run: slice, outer: Outer, out: Floats) -> None:
-        change, (rate, *with_momentum) = self._change[run], outer.options
-        if not with_momentum:
-            np.multiply(change, rate, out=out)
-            return
-        (momentum, of_change, of_momentum), velocity = with_momentum, self._next_momentum[run]
-        np.multiply(self._momentum[run], momentum, out=velocity)
-        velocity += change
-        np.multiply(velocity, rate * of_momentum, out=out)
-        out += change * (rate * of_change)
 
     def _runs(self, chunks: Sequence[int]) -> Iterator[tuple[slice, bool]]:
         """Yields the stretches of neighbouring chunks that are all of parameters, or all of other tensors."""
