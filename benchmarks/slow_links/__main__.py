@@ -18,8 +18,8 @@ from benchmarks.jobs import gpu_name, hardware
 from benchmarks.slow_links import loss, results, summary, task, timing
 
 PEERS = {
-    "torchft": "diloco period=72 fragments=6 delay=11 zeta=1 eta=0.5",
-    "post-local SGD": "postlocal period=80",
+    "torchft": "diloco period=60 fragments=12 delay=4 zeta=1 eta=0.5",
+    "post-local SGD": "postlocal period=160",
     "PowerSGD": "powersgd rank=16 start=10",
 }
 

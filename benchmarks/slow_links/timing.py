@@ -45,6 +45,7 @@ def figures(folder, began, ended):
     times = first_times(folder)
     steps = max(times)
     return {
+        "tensors_on": sorted({path.read_text() for path in Path(folder).glob("*.device")}),
         "steps": steps,
         "seconds": last - first,
         "computing": grown.slept / (task.WORKERS * (last - first)),

@@ -11,6 +11,8 @@ from benchmarks.slow_links import task
 
 STEP_SECONDS = 0.1
 STRIPES = 8
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+"""Counting does not start CUDA, so the peers may still fork."""
 
 
 class _Given(torch.autograd.Function):
@@ -65,11 +67,10 @@ class Learning:
     clip = task.CLIP
 
     def __init__(self, size, seed, steps, shares):
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.train, self.held_out = (rows.to(device) for rows in task.rows(size))
+        self.train, self.held_out = (rows.to(DEVICE) for rows in task.rows(size))
         self.batches = task.batches(len(self.train), size.batch, steps, seed)
-        self.model, self.tester = Replayed(size, seed).to(device), task.GPT(size, seed).to(device)
-        if device == "cuda":
+        self.model, self.tester = Replayed(size, seed).to(DEVICE), task.GPT(size, seed).to(DEVICE)
+        if DEVICE == "cuda":
             self.model.capture([self.train[:share].clone() for share in shares])
         self.optimizer = torch.optim.AdamW(self.model.parameters(), size.rate, fused=True, **task.ADAMW)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -92,11 +93,13 @@ class Learning:
 class Asleep(task.GPT):
     """Has the GPT's tensors. A pass sleeps in proportion to its rows, and gives fixed random gradients.
 
-    The optimiser is a part of a step's compute, so a pass sleeps less by the CPU time that it last took.
+    The tensors are on the GPU if there is one, as those of a step of 100 ms would be. The optimiser is a part
+    of a step's compute, so a pass sleeps less by the CPU time that it last took.
     """
 
     def __init__(self, size, seed):
         super().__init__(size, seed)
+        self.to(DEVICE)
         self.row_seconds, self.slept = STEP_SECONDS * task.WORKERS / size.batch, 0.0
         self.tensors, self.optimizer = list(self.parameters()), Stripes(self.parameters())
         self.gradients = [torch.randn_like(tensor) for tensor in self.tensors]
@@ -104,7 +107,7 @@ class Asleep(task.GPT):
     def forward(self, rows):
         time.sleep(max(self.row_seconds * len(rows) - self.optimizer.seconds, 0))
         self.slept += self.row_seconds * len(rows)
-        return _Given.apply(torch.ones(()), self.gradients, *self.tensors)
+        return _Given.apply(torch.ones((), device=DEVICE), self.gradients, *self.tensors)
 
 
 class Stripes(torch.optim.Optimizer):
@@ -135,6 +138,7 @@ class Sleeping:
         self.optimizer = self.model.optimizer
         self.batches = torch.arange(steps * size.batch).view(steps, -1)
         self.train = range(self.batches.numel())
+        Path(folder, f"{name}.device").write_text(DEVICE)
         self.times = Path(folder, f"{name}-{os.getpid()}.times").open("w", buffering=1)  # noqa: SIM115
 
     def rows(self, indices):
