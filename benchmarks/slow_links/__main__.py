@@ -18,7 +18,7 @@ from benchmarks.jobs import gpu_name, hardware
 from benchmarks.slow_links import loss, results, summary, task, timing
 
 PEERS = {
-    "torchft": "diloco period=60 fragments=12 delay=4 zeta=1 eta=0.5",
+    "torchft": "diloco period=60 fragments=6 delay=9 zeta=1 eta=0.5",
     "post-local SGD": "postlocal period=160",
     "PowerSGD": "powersgd rank=16 start=10",
 }
