@@ -27,11 +27,11 @@ def _columns(header: str, rows: Sequence[Sequence[object]]) -> list[str]:
 
 
 def _worker(worker: dict[str, Any]) -> list[object]:
-    times = [worker.get("step_seconds", 0), worker["compute_seconds"], worker["wait_seconds"]]
+    seconds = worker.get("step_seconds")  # The runs of earlier releases lack it.
     return [
         *(worker[key] for key in ("id", "host", "device", "state", "step", "share")),
         speed(worker["samples_per_second"]),
-        *(f"{seconds * 1000:,.1f} ms" if times[1] else "-" for seconds in times),
+        f"{seconds * 1000:,.1f} ms" if seconds else "-",
     ]
 
 
@@ -92,7 +92,7 @@ def render(status: Status) -> list[str]:
 def _lines(status: Status) -> list[str]:
     lines = _heading(status)
     workers, servers = [*map(_worker, status["workers"])], [*map(_server, status["servers"])]
-    lines += _columns("WORKER HOST DEVICE STATE STEP SHARE SAMPLES/S PER-STEP COMPUTE WAIT", workers)
+    lines += _columns("WORKER HOST DEVICE STATE STEP SHARE SAMPLES/S PER-STEP", workers)
     titles = " ".join(f"{name.upper()}({mark})" for name, mark in _PARTS.items())
     lines += _columns(
         f"WORKER CLOCK {titles}", [_clock(own) for own in status["workers"] if own.get("clock")]
