@@ -15,6 +15,8 @@ markdown_extensions:
 not_in_nav: /configs/
 nav:
   - README.md
+  - Guides: [docs/guides/fine-tune.md, docs/guides/rented-machine.md, docs/guides/slow-link.md,
+      docs/guides/slow-job.md, docs/guides/after-a-failure.md]
   - Your script: [docs/transformers.md, docs/lightning.md, docs/accelerate.md, docs/pytorch.md,
       docs/pytorch-exactness.md, docs/coming-from-ddp.md, docs/tables.md, docs/client.md]
   - Jobs and layers: [docs/job.md, docs/layers.md, docs/data.md, docs/caffe.md, docs/singa.md, docs/tools.md]

@@ -192,7 +192,8 @@ class NetworkRun(Run):
 
 
 class Network:
-    """`switch` is the machine for the launcher and ZooKeeper; `hosts` are named host1, host2, ...
+    """`switch` is the machine for the launcher and ZooKeeper. `hosts` is a list of names, or a number of
+    hosts named host1, host2, ...
 
     Each machine sees a different folder at the path `private`. Over ssh, HOME and TMPDIR are its `home` and
     `tmp`. As on Debian, a machine's own name resolves to 127.0.1.1 there.
@@ -233,10 +234,9 @@ class Network:
 
     def _build(self, hosts):
         self.machines.append(Machine("switch", f"{SUBNET}.254", self.private))
-        for number in range(1, hosts + 1):
-            self.machines.append(
-                Machine(f"host{number}", f"{SUBNET}.{number}", self.folder / f"host{number}")
-            )
+        names = [f"host{n + 1}" for n in range(hosts)] if isinstance(hosts, int) else hosts
+        for number, name in enumerate(names, 1):
+            self.machines.append(Machine(name, f"{SUBNET}.{number}", self.folder / name))
         self.switch.shell(
             "ip link add eth0 type bridge; ip link set eth0 address 02:00:00:00:00:fe\n"
             + "".join(
