@@ -30,7 +30,9 @@ class Quorum:
     ) -> None:
         """`peers` are the hosts' servers, by label. One that is silent for `patience` seconds is replaced."""
         self.ensemble, self._patience = ensemble, patience
-        self._links = {peers[link.name]: link for link in links[1:] if link.name in peers}
+        by_label = {link.name: link for link in links[1:]}
+        self._links = {peer: by_label[label] for label, peer in peers.items()}
+        """In the order in which the hosts are called on."""
         self.is_whole = False
         """Whether three voters have served at the last look."""
         self._due_by: dict[Peer, float] = {}

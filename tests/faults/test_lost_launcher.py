@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pscluster.common.stored.runfolder import RunFolder
+from pscluster.deploy.launch.record import read_record
 from tests.deploy.hosts.conftest import network
 from tests.deploy.hosts.test_outputs import files_in, project
 from tests.faults.audit import (
@@ -135,6 +137,9 @@ def test_a_launcher_that_trains_loses_power_and_takes_the_job_back(network, star
     job = audited_job(tmp_path, sample_seconds=0.003, every=50)
     run = start(job, lines=("localhost", "host2", "host3"))
     status, copy = until_whole(run, 3, 3), run.copy
+    own = read_record(RunFolder(run.out)).plan.ensemble.founder
+    ask = f"exec 3<>/dev/tcp/{own.address}/{own.client_port}; echo srvr >&3; cat <&3"
+    assert "Mode: follower" in network.switch.shell(f"bash -c '{ask}'"), "ZooKeeper leads where members run"
     power_off(network, run)
     goal = steps_seen_by_workers(tmp_path) + 60
     wait_until(lambda: steps_seen_by_workers(tmp_path) > goal, "steps without the launcher's machine")
