@@ -15,10 +15,11 @@ from pscluster.deploy.launch.outputs import HostOutputs, store_outputs
 from pscluster.deploy.launch.standby import Standby
 from pscluster.deploy.launch.stopping import Stopping
 from pscluster.deploy.status.client import Status
-from pscluster.deploy.supervise.orders import Exited, Output, Report, Standing
+from pscluster.deploy.supervise.orders import Ask, Exited, Output, Report, Standing
 
 DOUBT_SECONDS = 3.0
-"""At the job's end, a deputy that may have taken over gets so long to say that it has not."""
+"""At the job's end, a deputy that may have taken over gets so long to say that it has not. One that
+is dismissed gets as long to answer."""
 
 News = tuple[SupervisorLink, Report | str | None] | Status | int
 """What a supervisor's link has delivered, a status, or the number of a signal."""
@@ -63,9 +64,16 @@ class WindUp:
                 f"{why}, and the job may have gone on at {standby.link.name}; `ps-launch --attach {path}` "
                 f"follows it and fetches its results, and `ps-launch --stop {path}` ends it"
             )
-        if standby.armed and standby.place and not standby.link.in_touch:
+        if standby.armed and standby.place and not self._answers(standby.link):
             text = f"{standby.link.name} does not answer; a copy of the run may stay there in {standby.place}"
             self._follower.display.line(text, error=True)
+
+    def _answers(self, deputy: SupervisorLink) -> bool:
+        asked_at = time.monotonic()
+        deputy.order(Ask())
+        while deputy.in_touch and deputy.heard_at < asked_at and time.monotonic() < asked_at + DOUBT_SECONDS:
+            self._take_next(0.02)
+        return deputy.heard_at >= asked_at
 
     def bring_outputs(self, deliver: Deliver, *, was_away: bool) -> None:
         """Waits for the files that a script wrote on its hosts, unless the user asks again to stop.
