@@ -3,12 +3,15 @@
 import json
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
+from pscluster.deploy.membership.tickets import TICKET
 from pscluster.deploy.status.report import report_runs
 from tests.harness import PATIENCE, Process, command, pid_of, wait_until
+from tests.psserver.monitor import logging_script
 from tests.psserver.monitor.rig import NASTY, event_file_curves, frozen, without_coordinator, write_lines
 
 PACED = """
@@ -156,6 +159,65 @@ def test_watchers_follow_a_real_job_through_a_coordinators_death_to_its_end(page
         assert json.loads(watch.wait().output.splitlines()[-1])["state"] == "finished"
     steps = [step for step, _ in event_file_curves(run.out / "tensorboard")["train/loss"]]
     assert steps == sorted(set(steps)) and (steps[0], steps[-1]) == (1, 1500)
+
+
+def assert_true_curves(page):
+    """Checks the charts of `logging_script`, whose last step is 4,500."""
+    page.locator('#charts:not([aria-busy="true"])').wait_for()
+    assert labels(page, "tiny") == ["-2e-4", "-1.8e-4", "-1.6e-4", "-1.4e-4", "-1.2e-4"]
+    assert labels(page, "huge") == ["1.24e15", "1.26e15", "1.28e15", "1.3e15", "1.32e15"]
+    assert labels(page, "rate") == ["2.99985e-4", "2.9999e-4", "2.99995e-4", "3e-4"]
+    assert reading(page, "rate", 0, 1) == "3e-4 at 0"
+    assert reading(page, "rate", 0.5, 0.5).startswith("2.9999")
+    assert "Test accuracy 85 Val accuracy 85.00%" in " ".join(page.inner_text("#tiles").split())
+    assert labels(page, "test_accuracy")[-1] == "100" and labels(page, "val_accuracy")[-1] == "95%"
+    for step in (701, 2222, 3903):
+        assert reading(page, "spiky", step / 4500, 0.9) == f"9 at {step:,}"
+    for step in (1501, 3001):
+        assert reading(page, "lone", step / 4500, 1.05) == f"not finite at {step:,}"
+    assert chart(page, "lone").locator("path.cross").get_attribute("d").count("M") == 2
+    assert "(1 to 30) at 2,505" in reading(page, "train_loss", 2505 / 4500, 1)
+    name = logging_script.LONG_NAME
+    assert labels(page, name) == ["10", "100", "1,000", "10,000", "100,000"]
+    assert reading(page, name, 0, 0.92) == "47,000 at 0" and reading(page, name, 1, 0.1).startswith("32 at")
+    title = chart(page, name).locator("h2")
+    assert name in title.inner_text() and title.evaluate("title => title.scrollWidth <= title.clientWidth")
+
+
+def assert_failed(page):
+    assert "ValueError: </script><img" in page.inner_text("#outcome")
+    page.click("#traceback summary")
+    assert 'logging_script.py", line' in page.inner_text("#traceback pre")
+    assert page.locator("img").count() == 0 and page.evaluate("window.hit") is None
+    assert re.fullmatch(r"20\d\d-\d\d-\d\d \d\d:\d\d:\d\d", page.inner_text("#events time"))
+    assert "interrupted at step" in page.inner_text("#events") and "worker-0" in page.inner_text("#workers")
+    assert_true_curves(page)
+    assert_sound(page)
+
+
+def test_a_tab_follows_a_stop_and_a_resume_to_a_failure_and_the_report_keeps_it(page, launch, tmp_path):
+    run = launch(logging_script.__file__, cluster__workers=1, cluster__gpus="none", cluster__max_restarts=0)
+    run.until_steps(1)
+    visit(page, run.url)
+    secret = json.loads((run.out / TICKET).read_text())["secret"]
+    run.process.send_signal(signal.SIGINT)
+    wait_for_state(page, "interrupted")
+    report = run.out / "report.html"
+    assert str(report) in page.inner_text("#report")
+    assert f"the report is {report}" in run.wait(130).output and secret not in report.read_text()
+
+    resumed = launch(run.out, "--resume", out=run.out)
+    wait_for_state(page, "running")
+    assert not report.exists()
+    (tmp_path / "hurry").touch()
+    wait_for_state(page, "failed")
+    resumed.wait(1)
+    assert page.is_hidden("#notice")
+    assert_failed(page)
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    visit(page, report.as_uri())
+    assert_failed(page)
 
 
 def test_a_tab_does_not_take_another_job_for_its_own(page, endpoint):
