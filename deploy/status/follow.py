@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -95,7 +96,14 @@ class WatchedJob:
         place = f" at {self._url}" if self._url else ""
         text = f"the job's coordinator does not answer{place}: {error.strerror or error}"
         if self._folder:
-            return f"{text}. The job has left no result; see {self._folder.logs}"
+            run = shlex.quote(str(self._folder.path))
+            way_on = (
+                f"--attach {run}` follows it" if self._folder.record.exists() else f"{run} --resume` goes on"
+            )
+            return (
+                f"{text}. The job has left no result; see {self._folder.logs}. "
+                f"`ps-status {run} --report` shows how far it came, and `ps-launch {way_on}"
+            )
         return f"{text}. If the job has ended, name its folder instead"
 
 

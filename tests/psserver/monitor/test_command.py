@@ -49,6 +49,18 @@ def test_a_coordinator_that_does_not_answer():
     assert (shown.returncode, shown.stdout) == (1, "") and "does not answer at http://127" in shown.stderr
 
 
+def test_a_killed_run_is_shown_the_ways_on(folder):
+    (folder / "result.json").unlink()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        (folder / "status_url").write_text(f"http://127.0.0.1:{closed.getsockname()[1]}")
+        shown = ps_status(folder)
+    assert shown.returncode == 1
+    assert (
+        f"`ps-status {folder} --report`" in shown.stderr and f"`ps-launch {folder} --resume`" in shown.stderr
+    )
+
+
 def test_another_job_on_the_port_is_never_shown(folder, endpoint):
     (folder / "result.json").unlink()
     (folder / "status_url").write_text(endpoint.url)
