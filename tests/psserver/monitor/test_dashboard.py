@@ -55,7 +55,8 @@ def labels(page, name):
 def reading(page, name, across, height):
     """Points at a chart's frame, given parts of its width and its height, and returns what it says."""
     lines = chart(page, name).locator("svg > line:not(.change)")
-    lines.first.scroll_into_view_if_needed()
+    lines.first.wait_for(state="attached")
+    chart(page, name).evaluate("card => card.scrollIntoView({block: 'center'})")
     bottom, top = lines.first.bounding_box(), lines.last.bounding_box()
     page.mouse.move(top["x"] + across * top["width"], bottom["y"] + height * (top["y"] - bottom["y"]))
     return chart(page, name).locator(".reading").inner_text().strip()
