@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pscluster.common.model.tensors import Floats
@@ -52,15 +52,6 @@ def average(
         if payloads.plan.tensors[tensor].kind == "bytes":
             out[start:stop] = parts[0][start:stop]
     return finite
-
-
-def add_up(sums: Mapping[int, Mapping[str, float]]) -> dict[str, float]:
-    """Returns the totals of an evaluation's figures. Parts are added in the order of their numbers."""
-    totals: dict[str, float] = {}
-    for _, own in sorted(sums.items()):
-        for name, value in own.items():
-            totals[name] = totals.get(name, 0) + value
-    return totals
 
 
 class Accumulator:

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from pscluster.common.protocol.accumulate import add_up
 from pscluster.common.protocol.messages import Assignment, Evaluate, Refused
+from pscluster.common.protocol.totals import add_up
 
 REMEMBERED = 16
 MAX_BATCHES = 1 << 24

@@ -1,7 +1,7 @@
 """What one view has brought in: the workers' evaluations, and the final model on the disk."""
 
-from pscluster.common.protocol.accumulate import add_up
 from pscluster.common.protocol.messages import Evaluated
+from pscluster.common.protocol.totals import add_up
 from pscluster.common.protocol.view import View
 from pscluster.psserver.coordinator.events import Effect, Tested
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from pscluster.common.errors import InputError
-from pscluster.common.protocol.accumulate import add_up
 from pscluster.common.protocol.messages import Evaluate
+from pscluster.common.protocol.totals import add_up
 from pscluster.worker.runtime.session import Session
 from pscluster.worker.torch.data.arguments import FROM_A_LOADER, is_stream, loader_options
 from pscluster.worker.torch.data.generators import set_aside, shared_generators

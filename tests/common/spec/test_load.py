@@ -149,9 +149,13 @@ def test_dumped_yaml_reads_back(value):
     assert parse_yaml(dump_yaml(value)).value == value
 
 
-def test_reading_jobs_and_data_imports_nothing_slow():
-    code = "import sys, pscluster.common.spec.load, pscluster.worker.data.dataset; print(*sys.modules)"
+@pytest.mark.parametrize(
+    "module", ["common.spec.load", "worker.data.dataset", "psserver.coordinator.process"]
+)
+def test_reading_jobs_and_data_and_coordinating_import_nothing_slow(module):
+    code = f"import sys, pscluster.{module}; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], check=True, capture_output=True, text=True
     ).stdout.split()
-    assert not {"numba", "torch", "urllib.request"} & set(loaded)
+    assert not {"numba", "torch"} & set(loaded)
+    assert "urllib.request" not in loaded or module.startswith("psserver")
