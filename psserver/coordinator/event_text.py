@@ -9,7 +9,7 @@ from pscluster.psserver.coordinator.roster import RosterEntry
 from pscluster.psserver.coordinator.view_change import ViewChange
 
 _BUSY_WITH = {state: f"{{}} to finish {state}" for state in sorted(BUSY)} | {
-    "finishing": "the script of {} to end",
+    "finishing": "the script of {} to end or to begin its next loop",
     LOADING: "{} to load data",
     BETWEEN_STEPS: "the script of {} to begin its next step",
 }

@@ -203,11 +203,13 @@ class Coordinator:
             case m.Full(_, reason):
                 self._interrupt(e.Interrupt(f"{entry.member.name} is out of memory: {reason}"))
             case m.Evaluated() if entry.member.role == "worker":
+                entry.has_ended |= message.step == self.steps
                 self._emit(self._results.evaluated(change.view, sender, message, self.steps))
                 self._finish_if_done()
             case m.Broken(view, peer) if peer in change.view.members:
                 views.link_broke(entry, self.roster.entries[peer], view, self._now)
             case m.Quit(_, step, final):
+                entry.has_ended |= final
                 how = "has ended" if final else "has left its loop"
                 views.end_at(step, f"the script of {entry.member.name} {how}", final=final)
             case m.Extend() if change.model.worker_state:

@@ -57,11 +57,16 @@ def quorum(
     # throw away the only copy of a chunk, the suspects get some time to come back.
     rows = [*holders, keepers]
     suspects = {i for row in rows if lost.keys() >= set(row) for i in row if not roster.is_dead(i)}
+    purpose = "with the only copy of some chunks"
+    # Likewise where it would cut off the code after a script's loop, or have the chief's run twice.
+    scripts = [roster.entries[seat.member.id] for seat in last.workers] if settings.script else []
+    if not suspects and need_worker and all(entry.is_past_loop for entry in scripts):
+        suspects = {i for entry in scripts if (i := entry.member.id) in lost and not roster.is_dead(i)}
+        purpose = "to the code after the script's loop"
     keepers = [entry.member.id for entry in workers if entry.member.id in keepers]
     obstacle = None
     if suspects and waited < settings.cluster.stall_timeout:
-        names = listing(sorted(last.members[i].name for i in suspects))
-        obstacle = f"{names} to come back with the only copy of some chunks"
+        obstacle = f"{listing(sorted(last.members[i].name for i in suspects))} to come back {purpose}"
     elif not workers and (need_worker or last.solo):
         obstacle = "a worker to join, since none is left"
     elif not servers and settings.servers and not (last.solo and not lost):

@@ -31,6 +31,8 @@ class RosterEntry:
     beat: Beat = field(default_factory=lambda: Beat("starting"))
     at_step_since: float = 0.0
     """When its beats last showed any change."""
+    has_ended: bool = False
+    """Whether this worker has said that it takes no more steps."""
     leaving: bool = False
     dismissed: bool = False
     barred_until: float = 0.0
@@ -55,6 +57,10 @@ class RosterEntry:
         if self.beat.state in ("computing", "evaluating"):
             return now - self.at_step_since
         return now - self.heard if self.is_mute(now) and self.beat.state != "finishing" else 0.0
+
+    @property
+    def is_past_loop(self) -> bool:
+        return self.has_ended or self.beat.state == "finishing"
 
     def admit(self, ready: Ready) -> None:
         self.ready, self.awaited = ready, False

@@ -106,7 +106,7 @@ class History:
     @property
     def seconds(self) -> float:
         """How long the run has taken so far, with the earlier parts of one that was resumed."""
-        return sum(self._lengths[:-1]) + time.time() - self._started
+        return sum(self._lengths[:-1]) + max(0.0, time.time() - self._started)
 
     def _remember(self, event: Record) -> None:
         self.events.append(event)

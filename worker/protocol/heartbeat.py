@@ -1,6 +1,7 @@
 """Gathers what the computing thread says about its progress, and makes the worker's beats from that."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pscluster.common.protocol import messages as m
@@ -33,6 +34,8 @@ class Quiet(NamedTuple):
 
 class BeatNow(NamedTuple):
     """Asks for a beat ahead of whatever is posted next."""
+
+    when_sent: Callable[[], None] = lambda: None
 
 
 Progress = Doing | m.StepRecord | m.Logged | TableSizes | Quiet | WallClock

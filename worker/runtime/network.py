@@ -74,6 +74,13 @@ class NetworkThread:
         if not isinstance(item, Progress):
             self._member_link.waker.wake()
 
+    def beat_now(self) -> None:
+        """Waits until a beat has left, so that the caller may then keep the GIL."""
+        sent = threading.Event()
+        self.post(BeatNow(sent.set))
+        if self._thread.is_alive():
+            sent.wait(STANDSTILL_SECONDS)
+
     def stood_still_since(self, moment: float) -> bool:
         """Whether the process may have been frozen since then. Any thread may call this."""
         return time.monotonic() - self._round_at > STANDSTILL_SECONDS or self._stood_still_at > moment
@@ -156,6 +163,7 @@ class NetworkThread:
             had_events = True
             if isinstance(item, BeatNow):
                 self._beat()
+                item.when_sent()
             else:
                 self._feed(item)
         return had_events

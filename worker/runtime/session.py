@@ -225,7 +225,10 @@ class Session(BaseSession):
                     raise answer
 
     def begin(self, state: str) -> None:
+        leaves_loop = state == "finishing" != self._state
         self._show(state)
+        if leaves_loop:  # The coordinator has other deadlines for this state.
+            self._network.beat_now()
         self._stats.start_clock()
 
     def goes_on(self, turn: Turn, step: int, samples: int = 0) -> bool:
