@@ -3,6 +3,11 @@
 Key = tuple[str | int, ...]
 
 
+def encodable(text: str) -> str:
+    """Spells out the bytes of a file's name that are not UTF-8, which no message could carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 class InputError(Exception):
     """Something that the user can correct. The message names the place and the cure.
 
@@ -11,7 +16,7 @@ class InputError(Exception):
     """
 
     def __init__(self, message: str, *, key: Key = ()) -> None:
-        super().__init__(message)
+        super().__init__(encodable(message))
         self.key = key
 
 

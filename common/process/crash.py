@@ -5,6 +5,8 @@ import re
 import sys
 import traceback
 
+from pscluster.common.errors import encodable
+
 MAX_TRACEBACK_CHARACTERS = 16_000
 TRACEBACK_FOLLOWS = re.compile(r"INFO it has raised an exception; the traceback has (\d+) lines:$")
 """The line that `report` writes first."""
@@ -46,13 +48,14 @@ def report(error: BaseException, *, repeatable: bool = True) -> Crashed:
     start = link = error.__traceback__
     while link and link.tb_frame.f_code.co_name != "<module>":
         link = link.tb_next
-    text = "".join(traceback.format_exception(type(error), error, link or start))[-MAX_TRACEBACK_CHARACTERS:]
+    text = "".join(traceback.format_exception(type(error), error, link or start))
+    text = encodable(text)[-MAX_TRACEBACK_CHARACTERS:]
     lines = text.count("\n")
     if sys.__stdout__ and not sys.__stdout__.closed:
         sys.__stdout__.flush()
     whole = f"INFO it has raised an exception; the traceback has {lines} lines:\n{text}"
-    os.write(2, whole.encode(errors="replace"))
+    os.write(2, whole.encode())
     mistake = "" if _may_be_the_machine(error) else signature(text)
     hopeless = isinstance(error, SystemExit) or bool(mistake and not repeatable)
-    how = traceback.format_exception_only(error)[-1].strip()[:500]
+    how = encodable(traceback.format_exception_only(error)[-1]).strip()[:500]
     return Crashed(how, mistake, hopeless=hopeless, text=text)

@@ -627,6 +627,14 @@ class Spent(msgspec.Struct, array_like=True, frozen=True):
     """The samples of all steps within local mode's periods, which have no records of their own."""
 
 
+class Horizon(msgspec.Struct, array_like=True, frozen=True):
+    """How far a script that may have several loops expects to train. Only the status uses it."""
+
+    step: Natural | None
+    is_of_loop: bool
+    """Whether that is only the present loop's end, since nothing tells how many more there will be."""
+
+
 class Logged(msgspec.Struct, array_like=True, frozen=True):
     """A script's own figures on version `step`."""
 
@@ -660,6 +668,7 @@ class Beat(Message, frozen=True):
     """For each table, the rows whose primary the sender is, and the bytes that it holds."""
     transfers: tuple[Transfer, ...] = ()
     spent: Spent | None = None
+    horizon: Horizon | None = None
 
     @property
     def activity(self) -> str:

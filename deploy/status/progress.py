@@ -8,7 +8,8 @@ import time
 from typing import Any
 
 from pscluster.common.figures import figure, speed
-from pscluster.worker.tools.terminal import clock, named_figures, one_line, plain
+from pscluster.deploy.status.render import time_left
+from pscluster.worker.tools.terminal import named_figures, one_line, plain
 
 BAR_COLUMNS = 20
 LINE_SECONDS = 5.0
@@ -30,7 +31,7 @@ def _summary(status: dict[str, Any]) -> str:
     if not status["waiting_for"]:
         parts.append(f"{speed(status['samples_per_second'])} samples/s")
     if status["seconds_left"] is not None:
-        parts.append(f"{clock(status['seconds_left'])} left")
+        parts.append(time_left(status))
     if status["waiting_for"]:
         parts.append(f"waiting for {status['waiting_for']}")
     if status["mode"] != "sync":

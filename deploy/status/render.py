@@ -57,14 +57,19 @@ def _sharded_table(facts: dict[str, Any]) -> list[object]:
     return [facts["name"], facts["optimizer"], facts["dim"], f"{facts['rows']:,}", size(facts["bytes"])]
 
 
+def time_left(status: Status) -> str:
+    return f"{clock(status['seconds_left'])} left{' in this loop' if status.get('may_go_on') else ''}"
+
+
 def _heading(status: Status) -> list[str]:
     ended = status["state"] in EXIT_STATUS
     of = f" of {status['steps']}" if status.get("steps") is not None else ""
+    of += " or more" if status.get("may_go_on") else ""
     parts = [f"{status.get('name')}: {status['state']} at step {status['step']}{of}"]
     if status.get("seconds") is not None:
         parts.append(f"{clock(status['seconds'])} {'in all' if ended else 'so far'}")
     if not ended and status.get("seconds_left") is not None:
-        parts.append(f"{clock(status['seconds_left'])} left")
+        parts.append(time_left(status))
     if status["state"] == "running":
         parts.append(f"{speed(status['samples_per_second'])} samples/s")
     figures = named_figures(status["metrics"], status.get("percentages", ()))

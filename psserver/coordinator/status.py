@@ -4,10 +4,12 @@ import os
 import time
 from typing import Any
 
+from msgspec.structs import astuple
+
 from pscluster import __version__
 from pscluster.common.model.tensors import Sync
 from pscluster.common.node import NodeConfig
-from pscluster.common.protocol.messages import AWAITING_DOWNLOAD, DOWNLOADING
+from pscluster.common.protocol.messages import AWAITING_DOWNLOAD, DOWNLOADING, Horizon
 from pscluster.common.protocol.modes import MODES
 from pscluster.common.spec.job import JobSpec
 from pscluster.common.stored.run_events import Failure
@@ -100,6 +102,15 @@ def shown_step(machine: Coordinator) -> int:
     return step
 
 
+def shown_end(machine: Coordinator, step: int) -> Horizon:
+    """Returns the step at which the training is expected to end. A script knows that best, until it has."""
+    view, is_over = machine.view, job_state(machine) == "finished"
+    chief = machine.roster.entries.get(view.workers[0].member.id) if view and view.workers else None
+    if not (view and chief and (own := chief.beat.horizon)) or view.final or is_over:
+        return Horizon(machine.planned_steps, False)
+    return Horizon(None, False) if own.step is None else Horizon(max(own.step, step), own.is_of_loop)
+
+
 def _members(machine: Coordinator, pacing: Pacing, now: float) -> tuple[list[Status], list[Status]]:
     """Returns the rows of the workers and of the servers. An ended job's figures are of its whole run."""
     view, whole = machine.view, bool(machine.ended)
@@ -141,7 +152,8 @@ def describe(
     """`failure` is what has ended the job, if more is known of that than the machine knows."""
     now, view, pacing = time.monotonic(), machine.view, history.pacing
     workers, servers = _members(machine, pacing, now)
-    model, step, steps, state = machine.model, shown_step(machine), machine.planned_steps, job_state(machine)
+    model, step, state = machine.model, shown_step(machine), job_state(machine)
+    steps, is_of_loop = astuple(shown_end(machine, step))
     goes_on = state == "running" and machine.step < machine.steps
     waiting_for = None if goes_on and pacing.is_on_time(now) else machine.waiting_for()
     sync = view.in_force if view else machine.model.sync if machine.model else Sync()
@@ -149,7 +161,9 @@ def describe(
     tuner, overlaps = machine.views.proposer.tuner, MODES[sync.mode].overlaps
     cause = None
     if state in ("running", "finished", "interrupted"):
-        cause = limit(workers, servers, Terms(spec, sync, tuner.advice), ended=bool(machine.ended))
+        terms = Terms(spec, sync, tuner.advice, streams=bool(model and model.samples is None))
+        cause = limit(workers, servers, terms, ended=bool(machine.ended))
+    speed = (machine.ended and pacing.whole_speed) or sum(own["samples_per_second"] for own in workers)
     reason, traceback = failure or (machine.ended and machine.ended.reason, None)
     link, round_steps = tuner.link, tuner.round_steps if overlaps else None
     status = {
@@ -161,6 +175,7 @@ def describe(
         "traceback": traceback,
         "step": step,
         "steps": steps,
+        "may_go_on": is_of_loop,
         "view": view.number if view else 0,
         "chief": view.workers[0].member.name if view and view.workers else None,
         "replicas": min(map(len, view.placement)) if view else 0,
@@ -181,7 +196,7 @@ def describe(
         "limit": cause or (waiting_for and f"The job is waiting for {waiting_for}."),
         "seconds": round(history.seconds, 3),
         "seconds_left": left and round(left, 1),
-        "samples_per_second": round(sum(worker["samples_per_second"] for worker in workers), 3),
+        "samples_per_second": round(speed, 3),
         "metrics": history.metrics,
         "percentages": history.percentages,
         "refused": refused + history.refused,

@@ -19,12 +19,16 @@ class Terms(NamedTuple):
     """The setting in force."""
     under_auto: Callable[[], tuple[str, float] | None] = lambda: None
     """Returns in words what `auto` would choose, and how many times as fast that is, if known."""
+    streams: bool = False
+    """Whether the data has no length."""
 
     def larger_batch(self) -> str:
         """A resume refuses another batch."""
         return f"{'try a larger batch' if self.spec.script else 'raise train.batch'} in a new run"
 
     def faster_loading(self) -> str:
+        if self.spec.script and self.streams:  # Unless a stream splits itself, each process gives all of it.
+            return "let the stream split itself by get_worker_info, and give its DataLoader more num_workers"
         if self.spec.script:
             return "give the DataLoader more num_workers"
         return "keep the data on a faster disk, or in a form that needs no decoding"

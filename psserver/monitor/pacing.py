@@ -1,6 +1,7 @@
 """The job's speed: each member's pace, who has waited for whom, and how long the rest will take."""
 
 import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 
@@ -80,6 +81,13 @@ class Pacing:
         self._open: dict[int, dict[str, StepRecord]] = {}
         self._settled_at = 0.0
         self.forecast = Forecast()
+        self._samples, self._first_step_at, self._last_step_at = 0, math.inf, 0.0
+        """These include the steps of workers that have gone."""
+
+    @property
+    def whole_speed(self) -> float:
+        """The samples per second of all steps so far, by the clock."""
+        return self._samples / max(self._last_step_at - self._first_step_at, 1e-9)
 
     def follow(self, view: View | None, now: float) -> None:
         """Takes the active view, or None while there is none."""
@@ -98,6 +106,9 @@ class Pacing:
             return self._servers[member].hear(beat, now, step_seconds, has_begun=self._layout is not None)
         account = self._accounts.get(member) or self._accounts.setdefault(member, _Account(now))
         account.pace.hear(beat, beat.spent, now)
+        if beat.records:
+            self._samples, self._last_step_at = self._samples + sum(own.samples for own in beat.records), now
+            self._first_step_at = min(self._first_step_at, now - account.pace.sums.seconds)
         mode = self._view and MODES[self._view.sync.mode]
         if self._view and mode and not (mode.overlaps or mode.hands_out_batches):
             self._match(self._view, member, beat.records)

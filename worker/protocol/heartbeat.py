@@ -38,7 +38,7 @@ class BeatNow(NamedTuple):
     when_sent: Callable[[], None] = lambda: None
 
 
-Progress = Doing | m.StepRecord | m.Logged | TableSizes | Quiet | WallClock
+Progress = Doing | m.StepRecord | m.Logged | m.Horizon | TableSizes | Quiet | WallClock
 """These can wait for the next beat, so posting one wakes no thread."""
 
 
@@ -48,6 +48,7 @@ class Heartbeat:
     def __init__(self) -> None:
         self._doing = Doing("starting", 0)
         self._tables = TableSizes(())
+        self._horizon: m.Horizon | None = None
         self._quiet = False
         self._clock = WallClock()
         self._records: deque[m.StepRecord] = deque(maxlen=MAX_UNREPORTED)
@@ -60,6 +61,8 @@ class Heartbeat:
             self._records.append(progress)
         elif isinstance(progress, m.Logged):
             self._logs.append(progress)
+        elif isinstance(progress, m.Horizon):
+            self._horizon = progress
         elif isinstance(progress, TableSizes):
             self._tables = progress
         elif isinstance(progress, WallClock):
@@ -87,4 +90,14 @@ class Heartbeat:
         logs = tuple(self._logs.popleft() for _ in range(min(len(self._logs), MAX_IN_A_BEAT)))
         state, step = self._doing
         tables, spent = self._tables.figures, self._clock.read()
-        return m.Beat(state, step, records, moved, refused=refused, logs=logs, tables=tables, spent=spent)
+        return m.Beat(
+            state,
+            step,
+            records,
+            moved,
+            refused=refused,
+            logs=logs,
+            tables=tables,
+            spent=spent,
+            horizon=self._horizon,
+        )

@@ -87,6 +87,9 @@ class BaseSession(ABC):
     def lend(self) -> None:  # noqa: B027
         """Gives the worker's state to those who have asked for this turn's version."""
 
+    def expect(self, horizon: m.Horizon) -> None:  # noqa: B027
+        """Tells the status how far the script means to train."""
+
     @abstractmethod
     def begin(self, state: str) -> None:
         """Says what this worker does now, so that it is not taken for a stall. Restarts the step's clock."""

@@ -332,6 +332,9 @@ class Session(BaseSession):
     def log(self, step: int, figures: dict[str, float]) -> None:
         self._post(m.Logged(step, figures))
 
+    def expect(self, horizon: m.Horizon) -> None:
+        self._post(horizon)
+
     def report_steps(self, *, wait: bool) -> None:
         self._stats.report(wait=wait)
 

@@ -16,6 +16,7 @@ STATES = ("starting", "running", "recovering", "stopping", *EXIT_STATUS)
 _JOB = [
     ("step", "step", "Steps done."),
     ("steps", "steps", "Steps that the job is to take."),
+    ("may_go_on", "may_go_on", "1 if those steps and the time left are only of the script's present loop."),
     ("view", "view", "The number of the present view."),
     ("replicas", "replicas", "Copies of the chunk that has the fewest."),
     ("checkpoint_step", "checkpoint_step", "The step of the newest checkpoint."),

@@ -6,9 +6,10 @@ import { date, element, find, hasEnded, rate, say, span, toneOf, whole } from ".
 function showTiles(run) {
   const { metrics, state, step, steps, seconds, seconds_left: left, samples_per_second: speed } = run.status;
   const isOver = hasEnded(run.status) || state === "no result";
+  const isOfLoop = run.status.may_go_on;
   const tiles = [
-    ["Step", whole(step), steps ? `of ${whole(steps)}` : ""],
-    ...(isOver ? [] : [["Time left", span(left)]]),
+    ["Step", whole(step), steps ? `of ${whole(steps)}${isOfLoop ? " or more" : ""}` : ""],
+    ...(isOver ? [] : [["Time left", span(left), isOfLoop ? "in this loop" : ""]]),
     [isOver ? "Took" : "Running for", span(seconds)],
     ["Throughput", rate(speed), "samples/s"],
     ...Object.entries(metrics).map(([name, value]) => [
@@ -64,6 +65,7 @@ export function showSummary(run) {
   say("#limit", status.limit);
   say("#sync", status.sync);
   say("#report", aboutReport(run));
-  const progress = state === "running" && steps ? `${Math.floor((100 * step) / steps)}%` : state;
+  const isKnown = state === "running" && steps && !status.may_go_on;
+  const progress = isKnown ? `${Math.floor((100 * step) / steps)}%` : state;
   document.title = `${progress} · ${status.name}`;
 }

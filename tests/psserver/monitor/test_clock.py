@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.deploy.hosts.conftest import launch_on, network  # noqa: F401
-from tests.harness import ENDLESS, PATIENCE, small_job
+from tests.harness import ENDLESS, PATIENCE, pid_of, small_job
 from tests.psserver.monitor.rig import event_file_curves, ps_status
 from tests.worker.torch.conftest import preload_torch
 
@@ -23,7 +23,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def _one_import_of_torch(request, monkeypatch):
-    if re.search("pytorch|framework|stream|every_display", request.node.name):
+    if re.search("pytorch|framework|stream|every_display|lightning|trainer", request.node.name):
         preload_torch(monkeypatch)
 
 
@@ -91,7 +91,7 @@ def test_a_scripts_parts_reach_every_display_and_so_does_its_exception(launch, t
     result = run.wait(1).result
     last = json.loads((run.out / "status.json").read_text())
     assert (last["reason"], last["traceback"]) == (result["reason"], result["traceback"])
-    assert result["reason"].endswith("failed: ValueError: the <b>rate</b> is off")
+    assert result["reason"].endswith(r"failed: ValueError: the <b>rate</b> of caf\udce9 is off")
     assert result["traceback"].startswith("Traceback") and 'nap("script")' in result["traceback"]
     shown = ps_status(run.out).stdout
     assert re.search(r"^worker-. +\[L*#*X*\.*S+\] ", shown, re.MULTILINE) and 'nap("script")' in shown
@@ -136,6 +136,30 @@ def test_a_long_period_shows_its_progress(launch, tmp_path):
     assert status["step"] <= 2 + min(len(timed.naps(f"worker-{number}")) // 2 for number in range(2))
     assert status["sync"] == "The mode is local, period 50000." and status["waiting_for"] is None
     run.until(lambda s: s["seconds_left"] and re.search(r"step [1-9].*/s.*local mode", run.output), "a line")
+
+
+@pytest.mark.parametrize(
+    ("kind", "limits", "end"),
+    [
+        ("pytorch", {}, None),
+        ("lightning", {}, 20_000),
+        pytest.param("trainer", {}, 20_000, marks=slow),
+        pytest.param("pytorch", {"train__epochs": 500}, 10_000, marks=slow),
+        pytest.param("lightning", {"train__steps": 9999}, 9999, marks=slow),
+    ],
+)
+def test_an_epochs_end_is_not_taken_for_the_jobs(launch, tmp_path, kind, limits, end):
+    pytest.importorskip({"pytorch": "torch", "trainer": "transformers"}.get(kind, kind))
+    run = launch(Timed(tmp_path, kind, steps=20, epochs=1000, computing=0.08).job, **limits)
+    for least in (2, 42):
+        status = run.until(lambda s, at=least: s["step"] >= at and s["step"] % 20 > 2 and s["seconds_left"])
+        assert (status["steps"], status["may_go_on"]) == (end or status["step"] // 20 * 20 + 20, not end)
+    assert (" or more, " in ps_status(run.out).stdout) == (not end)
+    os.kill(pid_of(status, "worker-0"), signal.SIGKILL)
+    run.until(lambda s: s["chief"] == "worker-1" and len(run.events("joined")) == 1, "a joiner")
+    os.kill(pid_of(run.until_steps(), "worker-1"), signal.SIGKILL)
+    status = run.until(lambda s: s["chief"] == "worker-0" and s["state"] == "running" and s["step"] % 20 > 2)
+    assert status["steps"] == (end or status["step"] // 20 * 20 + 20)
 
 
 def test_an_exception_after_the_loop_has_its_traceback_too(launch, tmp_path):

@@ -55,6 +55,16 @@ def test_waiting_is_no_exchange_although_the_slowest_is_another_in_each_step():
     assert job.pacing.pace("a", job.now).samples_per_second == pytest.approx(80)
 
 
+def test_the_whole_speed_counts_the_steps_of_a_worker_that_has_gone():
+    job = Job(Sync())
+    for _ in range(100):
+        job.take_step((0.1, 0.1), 0)
+    job.pacing.forget({"a"})
+    for _ in range(100):
+        job.spend("a", Use.COMPUTING, 0.02, ends_step=True)
+    assert job.pacing.whole_speed == pytest.approx((100 * 16 + 100 * 8) / 12, rel=0.01)
+
+
 def test_async_workers_without_a_bound_wait_for_nobody():
     job = Job(Sync("async"))
     for _ in range(100):

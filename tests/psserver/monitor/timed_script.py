@@ -6,6 +6,7 @@ them by worker. While the folder has a file `stall`, the work between steps does
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -16,7 +17,7 @@ from pscluster.worker.script.participant import participant
 
 BATCH, SAMPLES = 60, 60_000
 folder, kind, plan = Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
-me, steps = participant().session.me.name, plan["steps"]
+me, steps, epochs = participant().session.me.name, plan["steps"], plan.get("epochs", 1)
 notes = (folder / f"times-{me}.jsonl").open("a", buffering=1)
 
 
@@ -26,7 +27,7 @@ def nap(part, samples=0):
     while part == "script" and (folder / "stall").exists():
         time.sleep(0.05)
     if part == "script" and (folder / "raise").exists():
-        raise ValueError("the <b>rate</b> is off")
+        raise ValueError(os.fsdecode(b"the <b>rate</b> of caf\xe9 is off"))
     print(json.dumps([part, began, time.monotonic(), samples]), file=notes)
 
 
@@ -79,11 +80,12 @@ def pytorch():
 
     model, optimizer, loader = parts()
     job = ps.join(model, optimizer)
-    for batch in job.batches(loader):
-        loss = model(**batch)["loss"]
-        loss.backward()
-        job.step(loss)
-        nap("script")
+    for _ in range(epochs):
+        for batch in job.batches(loader):
+            loss = model(**batch)["loss"]
+            loss.backward()
+            job.step(loss)
+            nap("script")
 
 
 def accelerate():
@@ -108,7 +110,7 @@ def trainer():
             nap("script")
 
     model, optimizer, loader = parts()
-    settings = {"per_device_train_batch_size": BATCH, "num_train_epochs": 1, "save_strategy": "no"}
+    settings = {"per_device_train_batch_size": BATCH, "num_train_epochs": epochs, "save_strategy": "no"}
     arguments = transformers.TrainingArguments(folder / "out", report_to=[], disable_tqdm=True, **settings)
     own = transformers.Trainer(
         model, arguments, loader.collate_fn, loader.dataset, callbacks=[Slow()], optimizers=(optimizer, None)
@@ -138,7 +140,9 @@ def lightning():
             return optimizer
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    lightning.Trainer(strategy=pscluster.lightning.Strategy(), max_epochs=1, **quiet).fit(Module(), loader)
+    lightning.Trainer(strategy=pscluster.lightning.Strategy(), max_epochs=epochs, **quiet).fit(
+        Module(), loader
+    )
 
 
 globals()[kind]()

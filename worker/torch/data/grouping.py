@@ -1,6 +1,7 @@
 """How a framework's adapter wants a DataLoader's batches made into steps."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -30,6 +31,8 @@ class Grouping:
     """Every worker has exactly one pass for each of the loader's batches, as a script's own loop expects."""
     has_carry: Callable[[], bool] = lambda: False
     """It says whether the coming update will also take gradients that earlier steps have held back."""
+    steps_to_go: Callable[[float], float] = lambda _: math.inf
+    """It takes the steps that are left of this loop, and returns how many the framework still plans."""
 
 
 def accumulated(train: TrainSpec, grouping: Grouping) -> TrainSpec:

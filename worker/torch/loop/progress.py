@@ -1,5 +1,6 @@
 """Follows a script through its loops, and lets a worker that joins or resumes catch up with the job."""
 
+import math
 import zlib
 from collections import Counter
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from pscluster.common.errors import Ended, InputError
 from pscluster.common.model.tensors import ENDLESS
-from pscluster.common.protocol.messages import Use
+from pscluster.common.protocol.messages import Horizon, Use
 from pscluster.common.stored.checkpoint import ANOTHER_ORDER
 from pscluster.common.stored.checkpoint_format import MANIFEST, SCRIPT_STATE
 from pscluster.worker.runtime.session import Turn
@@ -114,6 +115,19 @@ class Progress:
         self._participant.split.parts = data.parts if data.grouping.accumulate > 1 else None
         self._participant.split.has_pass_per_part = data.grouping.has_pass_per_batch
         self._end, self._figures, self.left, self._ended_elsewhere = first, [], "", False
+
+    def horizon(self) -> Horizon:
+        """Returns where the training should end. The script must have reached the job's place."""
+        data, done = self._data, self.batches_done
+        assert data is not None
+        in_loop = data.first + data.length - done if data.length < ENDLESS else math.inf
+        allowed = self._participant.limit(ENDLESS, data.per_epoch, data.first, self._first_epoch)
+        in_all = data.grouping.steps_to_go(in_loop)
+        if allowed < ENDLESS:
+            in_all = min(in_all, data.first + allowed - done)
+        left = in_loop if math.isinf(in_all) else in_all
+        step = None if math.isinf(left) else self._participant.steps_done + max(0, int(left))
+        return Horizon(step, is_of_loop=math.isinf(in_all))
 
     def has_batch(self) -> bool:
         assert self._data is not None

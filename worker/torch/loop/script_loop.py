@@ -117,9 +117,13 @@ class ScriptLoop:
         training.gradients.reset()
         self.progress.begin(data)
         learner.read_from(data, reader)
+        is_announced = not self._has_state  # Without the state there is one loop, whose length is declared.
         try:
             with learner.watch.installed():
                 while self._reach(data):
+                    if not is_announced:
+                        self._session.expect(self.progress.horizon())
+                        is_announced = True
                     training.frozen.note_place(outside_loop=False)
                     if not loop.begin():
                         continue

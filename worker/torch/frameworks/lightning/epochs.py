@@ -91,7 +91,16 @@ class Epochs:
         size, most = self._trainer.accumulate_grad_batches, self._fit.max_batches - done_before
         if math.isinf(most) and isinstance(self._trainer.limit_train_batches, int):
             most = self._trainer.limit_train_batches - done_before
-        return Grouping(size, 1 / size, None if math.isinf(most) else most)
+        return Grouping(size, 1 / size, None if math.isinf(most) else most, steps_to_go=self._steps_to_go)
+
+    def _steps_to_go(self, in_epoch: float) -> float:
+        trainer, limits = self._trainer, [math.inf]
+        if trainer.max_steps >= 0:  # Lightning counts the step of each optimiser.
+            limits.append(math.ceil((trainer.max_steps - trainer.global_step) / len(trainer.optimizers)))
+        if trainer.max_epochs >= 0 and math.isfinite(batches := self._fit.max_batches):
+            later = trainer.max_epochs - trainer.current_epoch - 1
+            limits.append(in_epoch + later * math.ceil(batches / trainer.accumulate_grad_batches))
+        return min(limits)
 
     def _next_pass(self) -> tuple[Any] | None:
         found = self._driver.next_pass()

@@ -114,6 +114,7 @@ class Epochs:
         grouping = Grouping(
             self._accumulate, most_batches=plan.steps_in_epoch, skip=at.batches // self._accumulate
         )
+        grouping.steps_to_go = lambda _: self._trainer.state.max_steps - self._trainer.state.global_step
         at.is_cut = at.has_steps = False
         if self._is_stream:
             self._set_epoch(epoch)
