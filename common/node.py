@@ -31,6 +31,8 @@ class Charter(msgspec.Struct, frozen=True):
     """This is drawn anew for each run. A resumed run takes its checkpoint's instead."""
     reserve: tuple[tuple[str, ...], ...] = ()
     """The servers that are started only if the model needs them."""
+    tied: tuple[str, ...] = ()
+    """The hosts that a job which outlives its launcher loses with it: its own, and those behind tunnels."""
 
 
 class NodeConfig(msgspec.Struct, frozen=True, kw_only=True):

@@ -217,7 +217,7 @@ class Standby:
         yield Ask()
 
     def _replace_deputy(self, successor: SupervisorLink) -> None:
-        text = f"{self.link.name} does not answer, so {successor.name} gets a copy of the run"
+        text = f"the deputy on {self.link.name} does not answer, so {successor.name} gets a copy of the run"
         if self.place:
             text += f"; the old one stays in {self.place} until {self.link.name} is back"
         append_event(self._folder, "host", text, host=self.link.name)

@@ -108,6 +108,8 @@ def _charter(plan: LaunchPlan) -> Charter:
     networked = bool(cluster.zookeeper or plan.zookeeper_command or cluster.listen)
     exposed = networked or bool(plan.address and not is_loopback(plan.address))
     keeps_servers = cluster.replicas or networked or plan.fleet or spec.sync.needs_servers
+    tunnels = plan.fleet.wiring.tunnels if plan.fleet and plan.fleet.standby else {}
+    tied = [slot for slot in plan.deployment.slots if slot.role == "coordinator" or slot.entry in tunnels]
     return plan.job.charter(
         plan.folder,
         plan.shared_data,
@@ -120,4 +122,5 @@ def _charter(plan: LaunchPlan) -> Charter:
         trial=cluster.balance == "on" or (mixed and cluster.balance == "auto"),
         reserve=tuple(tuple(slot.name for slot in tier) for tier in plan.deployment.reserve),
         script_seed=secrets.randbits(32),
+        tied=tuple({slot.host for slot in tied}),
     )

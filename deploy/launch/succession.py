@@ -59,6 +59,8 @@ class Succession:
         self._here_at = time.monotonic()
         self._barring: threading.Thread | None = None
         self._is_barred = False
+        self._unfit: set[SupervisorLink] = set()
+        """The hosts that have answered while their deputy has failed, as on a full disk."""
         self._former: list[SupervisorLink] = []
         self._dismissed: set[SupervisorLink] = set()
 
@@ -75,8 +77,13 @@ class Succession:
         # A deputy that is silent on a host that answers may only be busy with a large checkpoint.
         if not (is_sure and deputy.process) or deputy.in_touch or (own.in_touch and not deputy.away):
             self._here_at = now
-        others = [host for host in self._hosts if host is not own and host.in_touch]
+        answering = [host for host in self._hosts if host is not own and host.in_touch]
+        others = [host for host in answering if host not in self._unfit] or (
+            [] if own.in_touch else answering
+        )
         if self._barring is None and others and now - self._here_at > self._patience:
+            if own.in_touch:
+                self._unfit.add(own)
             self._barring = threading.Thread(target=self._bar, args=[deputy], name="barring", daemon=True)
             self._barring.start()
         if self._barring is None or self._barring.is_alive() or not is_sure:

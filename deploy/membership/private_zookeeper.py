@@ -1,7 +1,9 @@
 """A ZooKeeper for one job. A keeper process restarts it, and removes it when the launcher goes."""
 
 import contextlib
+import fcntl
 import functools
+import glob
 import json
 import os
 import select
@@ -131,6 +133,19 @@ def _kept(
             keeper.wait()
 
 
+def _lock(folder: Path) -> None:
+    """Holds the folder until this process ends. Raises BlockingIOError if another does."""
+    fcntl.flock(os.open(folder, os.O_RDONLY | os.O_NOFOLLOW), fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    """A power cut leaves a keeper's folder behind. `data` is made only after the keeper has locked that."""
+    with contextlib.suppress(OSError):
+        if folder.lstat().st_uid == os.getuid() and (folder / "data").is_dir():
+            _lock(folder)
+            shutil.rmtree(folder)
+
+
 def _keep(files: dict[str, str], parent: str, command: list[str]) -> None:
     """Runs ZooKeeper until this process's input ends, and restarts it if it dies.
 
@@ -138,7 +153,11 @@ def _keep(files: dict[str, str], parent: str, command: list[str]) -> None:
     """
     for number in (signal.SIGTERM, signal.SIGHUP):  # The launcher needs ZooKeeper to save a last checkpoint.
         signal.signal(number, lambda *_: None)
-    with tempfile.TemporaryDirectory(prefix="pscluster-zookeeper-", dir=parent or None) as folder:
+    prefix = f"pscluster-zookeeper-{socket.gethostname()}@"
+    for earlier in Path(parent or tempfile.gettempdir()).glob(f"{glob.escape(prefix)}*"):
+        _remove_if_abandoned(earlier)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent or None) as folder:
+        _lock(Path(folder))
         Path(folder, "data").mkdir()
         for name, text in files.items():
             Path(folder, name).write_text(text)

@@ -52,6 +52,8 @@ class CoordinatorSettings:
     """The digests of the frozen tensors that the run's folder has."""
     reserve: Sequence[Sequence[str]] = ()
     """Further servers that the launcher can start, in tiers that have one for each host."""
+    tied: Sequence[str] = ()
+    """Hosts that one failure takes away together. They count as one where copies are placed."""
 
 
 # Events, which happen to the coordinator.

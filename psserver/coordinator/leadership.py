@@ -77,6 +77,7 @@ def _settings(spec: JobSpec, charter: Charter, folder: RunFolder, first_view: in
         checkpoint_seconds=60 * spec.checkpoint.minutes,
         script=bool(spec.script),
         reserve=charter.reserve,
+        tied=charter.tied,
         broke_off=_broke_off(folder) if spec.script else None,
         frozen=(manifest and manifest.frozen) or "",
         stored_frozen=stored_frozen(folder.checkpoints),

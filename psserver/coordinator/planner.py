@@ -94,7 +94,7 @@ def next_view(
         return Seat(member, since, shares.get(member.id, 0), samples, group.get(member.id, 0))
 
     staying = [entry for entry in servers if not entry.leaving] or servers
-    hosts = {entry.member.id: entry.member.host for entry in staying}
+    hosts = {own.member.id: "" if own.member.host in settings.tied else own.member.host for own in staying}
     if last and last.tensors == thawed:
         chunk_values, table = last.chunk_values, table_of(last)
     else:
@@ -111,7 +111,8 @@ def next_view(
     if repair_only and last and all(hosts.keys() & set(row) for row in table):
         table = placement.repair(table, hosts)
     else:
-        is_precious = len(set(hosts.values())) > 1 and not model.updates_on_workers  # A mean can be redone.
+        is_spread = len({own.member.host for own in staying}) > 1
+        is_precious = is_spread and not model.updates_on_workers  # A mean can be redone.
         replicas = settings.cluster.replicas or (2 if is_precious else 1)
         table = placement.arrange(table, hosts, replicas)
     index = {entry.member.id: position for position, entry in enumerate(servers)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -249,6 +250,19 @@ def test_the_deputys_host_goes_for_good_and_then_the_launchers(network, start, a
 def test_a_tunnelled_host_is_left_out_with_the_launcher_and_taken_back(tmp_path):
     kinds = "the launcher's machine loses power", "kill -9 the launcher"
     assert soak(tmp_path, "training launcher", "servers", seed=0, faults=2, kinds=kinds)[0].total() == 2
+
+
+@pytest.mark.slow
+def test_hosts_that_cannot_keep_a_copy_are_each_tried_once(network, tmp_path, started):
+    cluster = {"env": ["XDG_STATE_HOME"], "recovery_timeout": 8, "workers": None, "servers": None}
+    job = small_job(tmp_path, train={"steps": ENDLESS}, cluster=cluster)
+    hosts, env = network.hosts_file(*HOSTS), {"XDG_STATE_HOME": "/dev/null/state"}
+    started.append(run := network.launch(job, tmp_path / "run", "--hosts", hosts, cwd=tmp_path, env=env))
+    wait_until(lambda: run.events("host"), lambda: run.output)
+    time.sleep(30)
+    run.interrupt()
+    assert len(run.events("host")) <= 2 and not run.events("standby"), run.output
+    assert "cannot keep a copy of the run" in run.output
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def sent(effects, kind):
 class Job:
     """Starts a job, whose registry stores every view at once. `effects` has all that the coordinator did."""
 
-    def __init__(self, *names, every=0, model=MODEL, frozen=None, **cluster):
+    def __init__(self, *names, every=0, model=MODEL, frozen=None, tied=(), **cluster):
         """`frozen` has the digest of each worker whose frozen tensors are not "base"."""
         self.model, self._frozen = model, frozen or {}
         workers = sum(name[0] == "w" for name in names)
@@ -39,6 +39,7 @@ class Job:
             len(names) - workers,
             m.Welcome("", ""),
             checkpoints=CheckpointSpec(every=every).cadence,
+            tied=tied,
         )
         self.now, self.effects, self.registered = 0.0, [], frozenset()
         self.machine = Coordinator(settings, None, 0, self.now)

@@ -3,8 +3,12 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from pscluster.common.model.tensors import TensorSpec
 from pscluster.psserver.coordinator.placement import arrange, repair
+from pscluster.psserver.coordinator.planner import table_of
+from tests.psserver.coordinator.rig import MODEL, Job
 
 slots, replicas = st.integers(1, 64), st.integers(1, 3)
 clusters = st.lists(st.integers(0, 3), min_size=1, max_size=8).map(
@@ -72,3 +76,10 @@ def test_a_repair_copies_nothing_and_shares_out_the_promotions(servers):
     assert copied(before, after) == 0
     assert all(row and set(row) <= hosts.keys() for row in after)
     assert spread([row[0] for row in after], hosts) <= 1
+
+
+def test_hosts_that_go_with_the_launcher_never_have_both_copies():
+    large = replace(MODEL, tensors=(TensorSpec("weight", (10**8,)),))
+    for tied, shares_a_chunk in (((), True), (("host-s0", "host-s1"), False)):
+        rows = table_of(Job("w0", "s0", "s1", "s2", "s3", model=large, tied=tied).view)
+        assert ({"s0", "s1"} in map(set, rows)) == shares_a_chunk and {len(row) for row in rows} == {2}
