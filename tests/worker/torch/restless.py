@@ -1,5 +1,6 @@
 """Makes `auto` take another setting every few steps, whatever the link is, so that one host can test that."""
 
+import itertools
 import os
 
 from tests.worker.torch.conftest import PRELOAD
@@ -40,3 +41,10 @@ def assert_walked(run):
     """The job has entered overlap, changed it, and left it again."""
     assert [choice["overlap"] for choice in run.result["choices"]][:4] == [False, True, True, False]
     assert run.events("left") == run.events("restarted") == []
+
+
+def skipped_to(run):
+    """The steps that a chief may have skipped, as the job left overlap for its furthest worker's step."""
+    pairs = itertools.pairwise(run.result["choices"])
+    ends = [later["step"] for earlier, later in pairs if earlier["overlap"] and not later["overlap"]]
+    return [step for end in ends for step in range(end - 2, end + 1)]

@@ -74,7 +74,14 @@ class Attributes:
     def __init__(self, thing: object, model: nn.Module, leave_out: Collection[str] = ()) -> None:
         self._thing, self._model, self._leave_out = thing, model, leave_out
         self._outer = _containers_named_by(type(thing))
-        self._first = {name: mark for name, (_, mark) in self._plain().items()}
+        first = self._plain()
+        self._first = {name: mark for name, (_, mark) in first.items()}
+        self._scalars = {
+            name: own.detach().clone()
+            for name, (own, _) in first.items()
+            if isinstance(own, Tensor) and own.numel() == 1
+        }
+        """A running sum returns to its first value, and is then in no `state_dict`."""
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, (value, mark) in self._plain().items() if mark != self._first.get(name)}
@@ -82,9 +89,9 @@ class Attributes:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         now = self._plain()
         earlier = {
-            name: from_plain(json.loads(text))
+            name: self._scalars[name].clone() if sums else from_plain(json.loads(text))
             for name, (text, sums) in self._first.items()
-            if not sums and name in now and now[name][1] != (text, sums)
+            if (not sums or name in self._scalars) and name in now and now[name][1] != (text, sums)
         }
         for name, value in (earlier | dict(state)).items():
             holder = self._outer if name in self._outer else vars(self._thing)

@@ -15,7 +15,7 @@ from pscluster.launching import IN_JOB
 from tests.harness import Process
 from tests.testbed.zookeeper import free_port
 from tests.worker.torch.compare import PATIENCE, gap, losses_of
-from tests.worker.torch.restless import assert_walked, make_restless
+from tests.worker.torch.restless import assert_walked, make_restless, skipped_to
 
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.timeout(PATIENCE)
@@ -232,10 +232,13 @@ def test_the_modes_and_codecs_need_no_change(keys, plain, run_script, tmp_path, 
     assert found.final["eval_loss"] - first < 0.6 * (expected.final["eval_loss"] - first) < -0.1
     assert found.checkpoints == expected.checkpoints == ["checkpoint-48"]
     for word in ("epoch", "evaluated", "saved", "end"):
-        steps = (
+        steps, wanted = (
             [line.split()[1] for line in own.events if line.startswith(word)] for own in (found, expected)
         )
-        assert next(steps) == next(steps)
+        skipped = (
+            {str(step) for step in skipped_to(run)} if is_auto and word in ("evaluated", "saved") else ()
+        )
+        assert steps == [step for step in wanted if step in steps or step not in skipped]
     assert "cluster" not in keys or gap(found.weights, expected.weights) < 1e-4
 
 
@@ -243,6 +246,19 @@ def test_the_modes_and_codecs_need_no_change(keys, plain, run_script, tmp_path, 
 def test_a_missing_checkpoint_is_named(run_script):
     run = run_script({"resume": "nowhere"}, expected=2)
     assert "no whole checkpoint in nowhere" in run.output and "Traceback" not in run.output
+
+
+def test_a_running_sum_that_is_back_at_zero_is_loaded_too():
+    import torch
+
+    from pscluster.worker.torch.frameworks.callbacks import Attributes
+
+    ahead, behind = (SimpleNamespace(total=torch.tensor(0.0)) for _ in range(2))
+    sender, receiver = (Attributes(own, torch.nn.Linear(1, 1)) for own in (ahead, behind))
+    for _ in range(2):
+        behind.total += 3
+        receiver.load_state_dict(sender.state_dict())
+        assert behind.total == 0
 
 
 @pytest.fixture
