@@ -4,8 +4,8 @@ Key = tuple[str | int, ...]
 
 
 def encodable(text: str) -> str:
-    """Spells out the bytes of a file's name that are not UTF-8, which no message could carry."""
-    return text.encode(errors="backslashreplace").decode()
+    """Puts `?` for each byte of a file's name that is not UTF-8, which no message could carry."""
+    return text.encode(errors="replace").decode()
 
 
 class InputError(Exception):

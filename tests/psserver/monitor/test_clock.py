@@ -91,7 +91,7 @@ def test_a_scripts_parts_reach_every_display_and_so_does_its_exception(launch, t
     result = run.wait(1).result
     last = json.loads((run.out / "status.json").read_text())
     assert (last["reason"], last["traceback"]) == (result["reason"], result["traceback"])
-    assert result["reason"].endswith(r"failed: ValueError: the <b>rate</b> of caf\udce9 is off")
+    assert result["reason"].endswith("failed: ValueError: the <b>rate</b> of caf? is off")
     assert result["traceback"].startswith("Traceback") and 'nap("script")' in result["traceback"]
     shown = ps_status(run.out).stdout
     assert re.search(r"^worker-. +\[L*#*X*\.*S+\] ", shown, re.MULTILINE) and 'nap("script")' in shown
