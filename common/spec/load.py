@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pscluster.common.errors import InputError, Key
+from pscluster.common.errors import InputError, Key, encodable
 from pscluster.common.spec import bundled
 from pscluster.common.spec.data import INHERITED_KEYS, raw_sources
 from pscluster.common.spec.data_source import FILE_KEYS, NUMBER_OR_FILE
@@ -120,7 +120,7 @@ def job_from(
     """
     origins = Origins(str(path), lines, apply_overrides(raw, list(overrides)), files or {})
     if raw.get("name") is None:
-        raw["name"] = path.stem.encode(errors="replace").decode()
+        raw["name"] = encodable(path.stem)
     if raw.get("module") is not None and raw.get("script") is None:
         raw["script"] = "."
     with origins.located():

@@ -234,8 +234,7 @@ def main() -> None:
         try:
             findings = _findings(question)
         except InputError as error:
-            # A file's name need not be valid text, and a message's strings must be.
-            findings = Findings(problem=str(error).encode(errors="replace").decode(), key=error.key)
+            findings = Findings(problem=str(error), key=error.key)
         write_all(1, frame(findings))
     os._exit(0)
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from pscluster.common.errors import InputError, JobFailed
+from pscluster.common.errors import InputError, JobFailed, encodable
 from pscluster.deploy.stop_signals import STOP_SIGNALS, die_with
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def _answer(function: Callable[[], object], writer: int, parent: int) -> NoRetur
         try:
             outcome = 0, function()
         except (InputError, JobFailed) as error:
-            outcome = 2 if isinstance(error, InputError) else 1, str(error).encode(errors="replace").decode()
+            outcome = 2 if isinstance(error, InputError) else 1, encodable(str(error))
         sys.stderr.flush()
         with open(writer, "wb") as pipe:
             pipe.write(msgspec.json.encode(outcome))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pscluster.common.errors import encodable
 from pscluster.common.model.tensors import Floats
 from pscluster.worker.proto.binary import MAX_BYTES, Malformed, decode, read_message, text_of
 from pscluster.worker.proto.schema import CAFFE
@@ -234,7 +235,7 @@ def write_state(
         return
 
     def parts() -> Iterator[Any]:
-        name = weights.encode(errors="replace").decode()
+        name = encodable(weights)
         yield CAFFE.SolverState(iter=iteration, learned_net=name, current_step=steps_down)
         yield from (CAFFE.SolverState(history=[_raw(values)]) for values in history)
 

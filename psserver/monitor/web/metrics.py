@@ -7,7 +7,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pscluster.common.errors import EXIT_STATUS
+from pscluster.common.errors import EXIT_STATUS, encodable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 STATES = ("starting", "running", "recovering", "stopping", *EXIT_STATUS)
@@ -46,10 +46,6 @@ _TABLE = [
 ]
 
 
-def _text(value: str) -> str:
-    return value.encode(errors="replace").decode()
-
-
 class _Snapshot(Collector):
     """Presents one status to Prometheus's client library."""
 
@@ -63,7 +59,7 @@ class _Snapshot(Collector):
         family = kind(f"pscluster_{name}", words, labels=["name", *labels])
         for values, value in samples:
             if value is not None:
-                family.add_metric([*map(_text, [self._status["name"], *values])], value)
+                family.add_metric([*map(encodable, [self._status["name"], *values])], value)
         return family
 
     def collect(self) -> Iterator[Metric]:
